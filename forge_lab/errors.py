@@ -1,0 +1,25 @@
+"""The one exception that stands for a mistake the user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ForgeError(Exception):
+    """Says what is wrong and what to do about it. Shown as a message, without a traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython prints these lines in place of the stack."""
+        return [f"ForgeError: {self}"]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known name, or all of them where none is near."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, short enough to quote inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,89 @@
+"""What all settings share: strict names, and values read the way the user meant them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from forge_lab.errors import ForgeError, suggestion
+
+S = TypeVar("S", bound="Settings")
+
+
+class Settings(BaseModel):
+    """A job's settings. Flags, notebook parameters and saved settings all come from one such class.
+
+    A shell and papermill deliver `false`, `3e-4`, `1e4` and `none` as text or as the wrong kind of number;
+    each becomes the declared type here. Anything invalid raises `ForgeError`.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise ForgeError("\n".join(self._explain(problem) for problem in error.errors())) from None
+
+    @classmethod
+    def from_notebook(cls: type[S], namespace: Mapping[str, Any]) -> S:
+        """Take this class's settings out of a notebook's variables. `"auto"` leaves one unset."""
+        return cls(
+            **{
+                name: namespace[name]
+                for name, field in cls.model_fields.items()
+                if name in namespace and (field.annotation is str or namespace[name] != "auto")
+            }
+        )
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were set, as opposed to left at their defaults."""
+        return self.model_dump(exclude_unset=True)
+
+    def with_defaults(self: S, defaults: Mapping[str, Any]) -> S:
+        """A copy in which `defaults` fill what was not set."""
+        return type(self)(**{**defaults, **self.given()})
+
+    def replace(self: S, **changes: Any) -> S:
+        """A validated copy with some settings changed."""
+        return type(self)(**{**self.given(), **changes})
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        types = get_args(annotation) or (annotation,)
+        if isinstance(value, bool):
+            if str in types:  # papermill reads the word True as a boolean
+                return str(value)
+            if int in types or float in types:
+                raise ValueError("it should be a number")
+            return value
+        if isinstance(value, str) and type(None) in types and value.lower() in ("none", "null"):
+            return None
+        if Path in types and isinstance(value, (str, int, Path)):
+            if value == "":
+                raise ValueError("a path cannot be empty")
+            return Path(str(value)).expanduser()
+        if str in types and isinstance(value, Path):
+            return str(value)
+        if int in types and isinstance(value, str):
+            with contextlib.suppress(InvalidOperation):
+                if abs(number := Decimal(value)) < 2**63:
+                    return number
+        return value
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return reason
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            return f"There is no setting {name}. {suggestion(name, cls.model_fields)}"
+        return f"{name} cannot be {str(problem['input'])!r}: {reason.replace('Input should', 'it should')}."
