@@ -1,0 +1,14 @@
+"""What is in this machine, what is wrong with it, and what it can reach."""
+
+from forge_lab.hardware.device import peak_bf16_tflops, pick_device, pick_preset, supports_bf16, triton_works
+from forge_lab.hardware.report import Report, examine
+
+__all__ = [
+    "Report",
+    "examine",
+    "peak_bf16_tflops",
+    "pick_device",
+    "pick_preset",
+    "supports_bf16",
+    "triton_works",
+]

@@ -1,0 +1,105 @@
+"""Each capability, tried for real and compared with a known answer. probes.py runs these in a child."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from forge_lab.errors import first_line
+from forge_lab.hardware.device import supports_bf16
+from forge_lab.hardware.probes import Probe
+from forge_lab.hardware.speed import copy_rates, matmul_rates
+
+
+def run_checks(names: list[str], device: str, quick: bool, seed: int, out: str) -> None:
+    """Append a line to `out` as each check ends."""
+    target = torch.device(device)
+    dtype = torch.float32
+    if target.type == "cuda":
+        torch.cuda.set_device(target.index or 0)
+        dtype = torch.bfloat16 if supports_bf16(target) else torch.float16
+    checks: dict[str, Callable[[], Probe]] = {
+        "matmul": lambda: Probe(True, _name(dtype), matmul_rates(target, dtype, quick)),
+        "bandwidth": lambda: Probe(True, "copy", copy_rates(target, quick)),
+        "flash_attention": partial(_attention, SDPBackend.FLASH_ATTENTION, target, dtype),
+        "efficient_attention": partial(_attention, SDPBackend.EFFICIENT_ATTENTION, target, dtype),
+        "cudnn_attention": partial(_attention, SDPBackend.CUDNN_ATTENTION, target, dtype),
+        "math_attention": partial(_attention, SDPBackend.MATH, target, dtype),
+        "triton": partial(_triton, target),
+        "nf4": partial(_nf4, target, dtype),
+    }
+    for name in names:
+        torch.manual_seed(seed)
+        try:
+            result = checks[name]()
+        except Exception as error:
+            result = Probe(False, first_line(error))
+        with Path(out).open("a") as file:
+            print(json.dumps(result), file=file)
+        if target.type == "cuda" and not result.works:
+            return  # a failed kernel can spoil the GPU context, so the rest get a new process
+
+
+def _name(dtype: torch.dtype) -> str:
+    return {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}[dtype]
+
+
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    expected = expected.detach().cpu().double()
+    return float((actual.detach().cpu().double() - expected).norm() / expected.norm())
+
+
+def _verdict(errors: list[float], limit: float, detail: str) -> Probe:
+    for error in errors:
+        if not error <= limit:  # also true of NaN
+            return Probe(False, f"runs, but its result is wrong (relative error {error:.2g})")
+    return Probe(True, detail)
+
+
+def _attention(backend: SDPBackend, device: torch.device, dtype: torch.dtype) -> Probe:
+    """Causal attention and its gradients, against the formula in fp64 on the CPU."""
+    *inputs, upstream = torch.randn(4, 2, 4, 128, 64).to(dtype)
+    q, k, v = (x.double().requires_grad_() for x in inputs)
+    future = torch.ones(128, 128, dtype=torch.bool).triu(1)
+    exact = (q @ k.mT / 64**0.5).masked_fill(future, -torch.inf).softmax(-1) @ v
+    expected = [exact, *torch.autograd.grad(exact, (q, k, v), upstream.double())]
+
+    q, k, v = (x.to(device, copy=True).requires_grad_() for x in inputs)
+    with sdpa_kernel(backend):
+        output = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    actual = [output, *torch.autograd.grad(output, (q, k, v), upstream.to(device))]
+    errors = [_error(*pair) for pair in zip(actual, expected, strict=True)]
+    return _verdict(errors, 0.03, f"forward and backward in {_name(dtype)}")
+
+
+def _triton(device: torch.device) -> Probe:
+    if find_spec("triton") is None:
+        return Probe(False, "not installed; a GPU build of torch brings it")
+    if device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        return Probe(False, "TRITON_INTERPRET=1 turns its compiler off; unset that")
+    from forge_lab.hardware.triton_sum import row_sums
+
+    x = torch.randn(8, 100, device=device)
+    detail = "compiled and ran a kernel" if device.type == "cuda" else "on the CPU, in its interpreter"
+    return _verdict([_error(row_sums(x), x.sum(1))], 1e-4, detail)
+
+
+def _nf4(device: torch.device, dtype: torch.dtype) -> Probe:
+    """A round trip through 4 bits loses about 9% of a normal matrix; faulty kernels lose far more."""
+    if find_spec("bitsandbytes") is None:
+        return Probe(False, "bitsandbytes is not installed")
+    import bitsandbytes as bnb
+
+    weight = torch.randn(256, 256, device=device, dtype=dtype)
+    packed, state = bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+    errors = [_error(bnb.functional.dequantize_4bit(packed, state), weight)]
+    for rows in (8, 1):  # a single row takes another kernel
+        x = torch.randn(rows, 256, device=device, dtype=dtype)
+        errors.append(_error(bnb.matmul_4bit(x, packed.t(), state), x @ weight.T))
+    return _verdict(errors, 0.15, f"round trip and matmul; the round trip loses {errors[0]:.1%}")

@@ -1,0 +1,95 @@
+"""Where the work runs, and what that device can do."""
+
+import functools
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from forge_lab.errors import ForgeError
+from forge_lab.hardware.diagnoses import Diagnosis, diagnose, installed_tritons
+from forge_lab.hardware.gpus import TorchView, ask_torch, describe_gpu, torch_build
+from forge_lab.hardware.probes import run_probes
+from forge_lab.hardware.system import System, read_system
+
+# A card sold with 16 GB reports a little less, more so with ECC on.
+_GPU_PRESET_GB = 15.5
+
+
+def pick_device(requested: str = "auto") -> torch.device:
+    """The device for `auto`, `cpu` or `cuda` (which includes ROCm).
+
+    A GPU that is present but unusable raises `ForgeError`. Lesser findings are warnings, among them a GPU
+    that was hidden on purpose and integrated graphics, which both give the CPU.
+    """
+    check_request(requested)
+    if requested == "cpu":
+        return torch.device("cpu")
+    view, diagnoses = survey(read_system())
+    device = choose(requested, view, diagnoses)
+    for diagnosis in diagnoses:
+        warnings.warn(str(diagnosis), stacklevel=2)
+    return device
+
+
+def pick_preset(device: torch.device) -> Literal["cpu", "gpu"]:
+    """`gpu` for a card with bf16 and 16 GB or more. A smaller card runs the `cpu` preset's sizes."""
+    if device.type != "cuda":
+        return "cpu"
+    gpu = describe_gpu(device.index, System())
+    return "gpu" if gpu.bf16 and gpu.memory_gb >= _GPU_PRESET_GB else "cpu"
+
+
+def supports_bf16(device: torch.device) -> bool:
+    """Whether this is a GPU that computes in bf16 natively."""
+    return device.type == "cuda" and describe_gpu(device.index, System()).bf16
+
+
+def peak_bf16_tflops(device: torch.device) -> float | None:
+    """The data sheet's dense bf16 rate, or a partition's share of it. None on a CPU or an unknown card."""
+    peak = describe_gpu(device.index, read_system()).peak if device.type == "cuda" else None
+    return peak.bf16_tflops if peak else None
+
+
+@functools.cache
+def triton_works(device: torch.device) -> bool:
+    """Whether Triton compiles a kernel for this GPU that computes correctly. Takes seconds, once."""
+    return device.type == "cuda" and run_probes(["triton"], device)["triton"].works
+
+
+def check_request(requested: str) -> None:
+    if requested not in ("auto", "cpu", "cuda"):
+        raise ForgeError(
+            f"device cannot be {requested!r}. Choose auto, cpu or cuda; an AMD GPU is also cuda."
+        )
+
+
+def survey(system: System) -> tuple[TorchView, list[Diagnosis]]:
+    """What torch sees, and what is wrong."""
+    view = TorchView(torch_build())
+    # A wrong override can end the process at the first kernel, so the GPU is then left alone.
+    if not any(
+        d.code == "hsa_override" and d.severity == "error" for d in diagnose(system, view, os.environ)
+    ):
+        view = ask_torch(system)
+    return view, diagnose(system, view, os.environ, installed_tritons())
+
+
+def choose(requested: str, view: TorchView, diagnoses: Sequence[Diagnosis]) -> torch.device:
+    """The device that a request gets, or the `ForgeError` that says why it gets none."""
+    if requested == "cpu":
+        return torch.device("cpu")
+    findings = [str(diagnosis) for diagnosis in diagnoses]
+    if any(diagnosis.severity == "error" for diagnosis in diagnoses):
+        lines = ["A GPU is present but cannot be used.", *findings]
+    elif view.works:
+        return torch.device("cuda", view.current)
+    elif requested == "cuda":
+        reason = "this is a CPU build of torch" if view.build == "cpu" else view.failure
+        lines = [f"device=cuda needs a GPU, and torch has none: {reason}.", *findings]
+    else:
+        return torch.device("cpu")
+    way_out = "To run on the CPU instead, set device=cpu (`--device cpu`, or `-p device cpu` for notebooks)."
+    raise ForgeError("\n".join([*lines, way_out]))

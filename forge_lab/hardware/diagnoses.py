@@ -1,0 +1,236 @@
+"""What is wrong with a machine's GPU set-up, and the fix. docs/rocm.md has a section for each code."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import metadata
+from typing import Literal, NamedTuple
+
+from forge_lab.hardware.gpus import TorchView
+from forge_lab.hardware.peaks import amd_peak
+from forge_lab.hardware.system import INTEGRATED, System
+
+_BUILDS = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "CPU"}
+_TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
+_ROCR, _HIP, _CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+_DOCKER = "start the container with `--device /dev/kfd --device /dev/dri --group-add video`"
+
+
+class Diagnosis(NamedTuple):
+    """One finding. An error means that a GPU is present and cannot be used."""
+
+    code: str
+    severity: Literal["error", "warning"]
+    problem: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n  Fix: {self.fix}"
+
+
+def installed_tritons() -> list[str]:
+    """Every installed distribution that provides `import triton`, as "name version"."""
+    return sorted({f"{name} {d.version}" for name in _TRITONS for d in metadata.distributions(name=name)})
+
+
+def diagnose(
+    system: System, view: TorchView, environ: Mapping[str, str], tritons: Sequence[str] = ()
+) -> list[Diagnosis]:
+    """All findings, errors first."""
+    found = [*_two_tritons(tritons), *_visibility(system, view, environ)]
+    if not view.works and (hidden := _hidden(system, environ)):
+        found.append(hidden)
+    else:
+        found += [*_wrong_build(system, view), *_access(system, view), *_integrated(system, view)]
+    if view.works or not (system.amd or system.nvidia or _lists_a_card(view)):
+        # A GPU computes, or none is to be had: nothing above stands in the way.
+        found = [d if d.code == "integrated_first" else d._replace(severity="warning") for d in found]
+    found += _override(system, environ)
+    if not view.works and not any(d.severity == "error" or d.code == "gpu_hidden" for d in found):
+        found += _unexplained(system, view)
+    return sorted(found, key=lambda d: d.severity)
+
+
+def _lists_a_card(view: TorchView) -> bool:
+    return any(gpu.architecture not in INTEGRATED for gpu in view.gpus)
+
+
+def _install(build: str) -> str:
+    index = " --index-url https://download.pytorch.org/whl/rocm7.2" if build == "rocm" else ""
+    return (
+        f"Run `FORGE_LAB_TORCH={build} ./run.sh setup`. In an environment of your own, run "
+        f"`pip uninstall torch triton`, then `pip install torch{index}`."
+    )
+
+
+def _wrong_build(system: System, view: TorchView) -> Iterator[Diagnosis]:
+    if system.amd and view.build != "rocm":
+        vendor, build = "AMD", "rocm"
+    elif system.nvidia and view.build != "cuda" and not system.amd:
+        vendor, build = "NVIDIA", "cuda"
+    else:
+        return
+    yield Diagnosis(
+        "wrong_torch",
+        "error",
+        f"This machine has an {vendor} GPU, but torch is a {_BUILDS[view.build]} build. "
+        f"The GPU needs the {_BUILDS[build]} build.",
+        _install(build),
+    )
+
+
+def _access(system: System, view: TorchView) -> Iterator[Diagnosis]:
+    if not system.amd or (view.build == "rocm" and view.gpus):
+        return
+    if system.amd_without_driver:
+        yield Diagnosis(
+            "no_driver",
+            "error",
+            "An AMD Instinct card is on the PCI bus, but the amdgpu driver has not taken it.",
+            "On the host, run `sudo modprobe amdgpu`. If that fails, install AMD's amdgpu-dkms package; "
+            "`sudo dmesg | grep amdgpu` gives the reason.",
+        )
+    elif system.missing_files:
+        yield Diagnosis(
+            "no_kfd_access",
+            "error",
+            f"ROCm needs {' and '.join(system.missing_files)}, which this process does not have.",
+            f"In Docker, {_DOCKER}. Otherwise run `sudo modprobe amdgpu`.",
+        )
+    elif system.denied_files:
+        yield Diagnosis(
+            "no_kfd_access",
+            "error",
+            f"This user may not read and write {' and '.join(system.denied_files)}.",
+            "Run `sudo usermod -aG render,video $USER` and log in again. In Docker, pass `--group-add` "
+            "with the group number that `stat -c %g /dev/kfd` prints on the host.",
+        )
+    elif not system.amd_gpus:
+        yield Diagnosis(
+            "no_kfd_access",
+            "error",
+            f"The machine has {system.withheld} AMD GPU(s), and this container or job was given none.",
+            f"In Docker, {_DOCKER}. Under Slurm, ask for one with `--gpus 1`.",
+        )
+
+
+def _integrated(system: System, view: TorchView) -> Iterator[Diagnosis]:
+    cards = [index for index, gpu in enumerate(view.gpus) if gpu.architecture not in INTEGRATED]
+    if cards and view.current not in cards:
+        yield Diagnosis(
+            "integrated_first",
+            "error",
+            f"torch's first GPU is the processor's integrated graphics, not the {view.gpus[cards[0]].name}.",
+            f"Run `export {_HIP}={cards[0]}` and start again.",
+        )
+    elif system.amd_gpus and not (system.amd or system.nvidia or view.works):
+        yield Diagnosis(
+            "integrated_only",
+            "warning",
+            f"The only GPU is integrated Radeon graphics ({system.amd_gpus[0].gfx}), which this torch "
+            "cannot use. The work runs on the CPU.",
+            "None is needed; device=cpu silences this. If ROCm supports the chip, "
+            "`FORGE_LAB_TORCH=rocm ./run.sh setup` installs its torch.",
+        )
+
+
+def _two_tritons(tritons: Sequence[str]) -> Iterator[Diagnosis]:
+    if len(tritons) > 1:
+        names = " ".join(dict.fromkeys(triton.split()[0] for triton in tritons))
+        yield Diagnosis(
+            "two_tritons",
+            "warning",
+            f"More than one Triton is installed ({', '.join(tritons)}). They share one import name and "
+            "break each other, and with them torch.compile.",
+            f"Run `pip uninstall {names}`, then install torch again from where it came, which brings the "
+            "right one. If run.sh made the environment, delete it and run run.sh again.",
+        )
+
+
+def _filters(environ: Mapping[str, str], amd: bool) -> list[str]:
+    """The visibility variables that count, in the order in which they apply."""
+    names = (_ROCR, _HIP if _HIP in environ else _CUDA) if amd else (_CUDA,)
+    return [name for name in names if name in environ]
+
+
+def _entries(value: str) -> list[str]:
+    return [entry.strip() for entry in value.split(",") if entry.strip()]
+
+
+def _hides_all(value: str) -> bool:
+    return _entries(value) in ([], ["-1"], ["NoDevFiles"])  # the last is Slurm's word for a job without GPUs
+
+
+def _hidden(system: System, environ: Mapping[str, str]) -> Diagnosis | None:
+    for name in _filters(environ, system.amd):
+        if (system.amd or system.nvidia) and _hides_all(environ[name]):
+            return Diagnosis(
+                "gpu_hidden",
+                "warning",
+                f"{name}={environ[name]!r} hides every GPU, so the work runs on the CPU.",
+                f"Run `unset {name}` to use the GPU; device=cpu silences this.",
+            )
+    return None
+
+
+def _visibility(system: System, view: TorchView, environ: Mapping[str, str]) -> Iterator[Diagnosis]:
+    if system.nvidia and not system.amd and view.build != "rocm":
+        return
+    if _HIP in environ and _CUDA in environ and _entries(environ[_HIP]) != _entries(environ[_CUDA]):
+        yield Diagnosis(
+            "visibility_conflict",
+            "warning",
+            f"{_HIP}={environ[_HIP]!r} and {_CUDA}={environ[_CUDA]!r} disagree. ROCm follows the first.",
+            f"Run `unset {_CUDA}` and choose GPUs with {_HIP} alone.",
+        )
+    count, source = len(system.amd_gpus), "this machine offers"
+    for name in _filters(environ, amd=True):
+        if _hides_all(environ[name]):
+            return
+        entries = _entries(environ[name])
+        if count and (len(entries) > count or any(e.isdecimal() and int(e) >= count for e in entries)):
+            yield Diagnosis(
+                "visibility_conflict",
+                "error",
+                f"{name}={environ[name]!r} asks for a GPU beyond the {count} that {source}.",
+                f"Run `unset {name}`, or number the GPUs in it from 0 to {count - 1}.",
+            )
+            return
+        count, source = len(entries), f"{name}={environ[name]!r} leaves"
+
+
+def _override(system: System, environ: Mapping[str, str]) -> Iterator[Diagnosis]:
+    if not (value := environ.get("HSA_OVERRIDE_GFX_VERSION")):
+        return
+    parts = value.strip().split(".")
+    claimed = None
+    if len(parts) == 3 and all(part.isdecimal() for part in parts):
+        claimed = f"gfx{int(parts[0])}{int(parts[1]):x}{int(parts[2]):x}"
+    instinct = [
+        gpu.gfx
+        for gpu in system.amd_gpus
+        if gpu.gfx
+        and (gpu.gfx.startswith(("gfx94", "gfx95")) or amd_peak(gpu.compute_units, pci_id=gpu.pci_id))
+    ]
+    fix = "Run `unset HSA_OVERRIDE_GFX_VERSION`, and take it out of your shell profile or container."
+    if instinct and claimed not in instinct and not _hidden(system, environ):
+        problem = f"makes ROCm run another GPU's code on this {instinct[0]}, which crashes it."
+        yield Diagnosis("hsa_override", "error", f"HSA_OVERRIDE_GFX_VERSION={value} {problem}", fix)
+    else:
+        problem = "fixes the architecture that ROCm assumes. Only an unsupported Radeon needs it."
+        yield Diagnosis("hsa_override", "warning", f"HSA_OVERRIDE_GFX_VERSION={value} {problem}", fix)
+
+
+def _unexplained(system: System, view: TorchView) -> Iterator[Diagnosis]:
+    if not (system.amd or system.nvidia or _lists_a_card(view)):
+        return
+    if view.build == "rocm":
+        fix = (
+            "Check that `rocminfo` lists the card, and that this torch's ROCm release supports both the card "
+            "and the driver. AMD's rocm/pytorch container has a matching set."
+        )
+    else:
+        fix = (
+            f"Check that `nvidia-smi` lists the card and {_CUDA} names it, and that this torch's CUDA release "
+            "supports both the card and the driver. In Docker, pass `--gpus all`."
+        )
+    problem = f"A GPU is present, but torch cannot compute on it: {view.failure or 'it lists none'}."
+    yield Diagnosis("gpu_unusable", "error", problem, fix)

@@ -1,0 +1,68 @@
+"""Runs the checks in another process, so that a library that crashes, hangs or prints harms nothing."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_TIMEOUT_S = 300
+# The child imports from this process's path, and so tries the very libraries that this process would load.
+_CHILD = (
+    "import json, sys; job = json.loads(sys.argv[1]); sys.path[:] = job.pop('path'); "
+    "from forge_lab.hardware.checks import run_checks; run_checks(**job)"
+)
+
+
+class Probe(NamedTuple):
+    """The outcome of really trying something."""
+
+    works: bool
+    detail: str
+    rates: tuple[tuple[int, float], ...] = ()  # of a measurement: (size, rate), by growing size
+
+
+def run_probes(
+    names: Sequence[str], device: torch.device, *, quick: bool = False, seed: int = 0
+) -> dict[str, Probe]:
+    """Try each named check. One child runs them all; after a crash, a new one takes those that are left."""
+    results: dict[str, Probe] = {}
+    environ = {**os.environ, "TRITON_INTERPRET": "1"} if device.type == "cpu" else None
+    while left := [name for name in names if name not in results]:
+        with tempfile.TemporaryDirectory(prefix="forge_lab_") as folder:
+            out = Path(folder, "results.jsonl")
+            out.touch()
+            job = {"names": left, "device": str(device), "quick": quick, "seed": seed, "out": str(out)}
+            death = _run_child(json.dumps({**job, "path": [str(entry) for entry in sys.path]}), environ)
+            rows = [json.loads(line) for line in out.read_text().splitlines()]
+        for name, (works, detail, rates) in zip(left, rows, strict=False):
+            results[name] = Probe(works, detail, tuple((size, rate) for size, rate in rates))
+        if len(rows) < len(left) and (death or not rows):
+            results[left[len(rows)]] = Probe(False, death or "ended without an answer")
+    return results
+
+
+def _run_child(job: str, environ: dict[str, str] | None) -> str | None:
+    """How the child died, or None if it ended in good order."""
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", _CHILD, job],
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        return f"gave no answer in {_TIMEOUT_S} s"
+    if child.returncode == 0:
+        return None
+    cause = signal.strsignal(-child.returncode) if child.returncode < 0 else f"exit status {child.returncode}"
+    return ": ".join([f"crashed ({cause})", *child.stderr.strip().splitlines()[-1:]])

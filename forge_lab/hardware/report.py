@@ -1,0 +1,261 @@
+"""Everything that `forge-lab doctor` and the first notebook say about a machine."""
+
+import contextlib
+import platform
+import textwrap
+from collections import Counter
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from forge_lab import __version__
+from forge_lab.errors import ForgeError
+from forge_lab.hardware.device import check_request, choose, pick_preset, survey
+from forge_lab.hardware.diagnoses import Diagnosis, installed_tritons
+from forge_lab.hardware.gpus import Gpu
+from forge_lab.hardware.peaks import Peak, amd_peak
+from forge_lab.hardware.probes import Probe, run_probes
+from forge_lab.hardware.system import System, read_system
+
+_LABELS = {
+    "flash_attention": "Flash attention",
+    "efficient_attention": "Efficient attention",
+    "cudnn_attention": "cuDNN attention",
+    "math_attention": "Math attention",
+    "triton": "Triton",
+    "nf4": "4-bit (NF4)",
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a machine has, what works on it, how fast it is, and what is wrong with it."""
+
+    backend: str  # what computes: rocm, cuda or cpu
+    device: torch.device  # where the checks and measurements ran
+    refusal: str | None  # why the requested device cannot be had; the checks then ran on the CPU
+    preset: str
+    cpu: str
+    gpus: tuple[Gpu, ...]
+    system: System
+    versions: dict[str, str]
+    checks: dict[str, Probe]
+    matmul: Probe
+    bandwidth: Probe
+    diagnoses: tuple[Diagnosis, ...]
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """The GPU that was measured."""
+        return self.gpus[self.device.index] if self.device.type == "cuda" else None
+
+    @property
+    def peak(self) -> Peak | None:
+        return self.gpu.peak if self.gpu else None
+
+    @property
+    def matmul_tflops(self) -> float | None:
+        """The best rate of any size."""
+        return max((rate for _, rate in self.matmul.rates), default=None)
+
+    @property
+    def bandwidth_gbs(self) -> float | None:
+        """The rate of the largest copy, which caches help least."""
+        return self.bandwidth.rates[-1][1] if self.bandwidth.rates else None
+
+    def require_device(self) -> torch.device:
+        """The requested device, or the `ForgeError` that `pick_device` would raise."""
+        if self.refusal:
+            raise ForgeError(self.refusal)
+        return self.device
+
+    def sections(self) -> dict[str, list[tuple[str, str]]]:
+        """The findings in words, as labelled rows under the headings Machine, Versions, Checks and Speed."""
+        bf16 = "yes" if self.gpu and self.gpu.bf16 else "no" if self.gpu else "no: the CPU trains in fp32"
+        checks = [
+            (_LABELS[name], f"{'yes' if probe.works else 'no'}: {probe.detail}")
+            for name, probe in self.checks.items()
+        ]
+        tflops, gbs = (self.peak.bf16_tflops, self.peak.bandwidth_gbs) if self.peak else (None, None)
+        return {
+            "Machine": self._machine(),
+            "Versions": list(self.versions.items()),
+            "Checks": [("bf16", bf16), *checks],
+            "Speed": [
+                ("Matmul", _rate(self.matmul, self.matmul_tflops, "TFLOP/s", tflops)),
+                ("Bandwidth", _rate(self.bandwidth, self.bandwidth_gbs, "GB/s", gbs)),
+            ],
+        }
+
+    def to_text(self) -> str:
+        """For a terminal. The diagnoses come last, where they stay in sight."""
+        lines = []
+        for heading, rows in self.sections().items():
+            lines += [heading, *(f"  {label:<21}{value}" for label, value in rows), ""]
+        lines.append("Diagnoses")
+        lines += [textwrap.indent(f"{d.severity} ({d.code}): {d}", "  ") for d in self.diagnoses]
+        if self.refusal and not any(d.severity == "error" for d in self.diagnoses):
+            lines.append(f"  {self.refusal.splitlines()[0]}")
+        elif not self.diagnoses:
+            lines.append("  Nothing is wrong.")
+        return "\n".join(lines)
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values for `json.dumps`. docs/rocm.md lists the keys."""
+        return {
+            "backend": self.backend,
+            "device": None if self.refusal else str(self.device),
+            "preset": self.preset,
+            "cpu": self.cpu,
+            "gpus": [
+                {
+                    "name": gpu.name,
+                    "architecture": gpu.architecture,
+                    "memory_gb": round(gpu.memory_gb, 1),
+                    "compute_units": gpu.compute_units,
+                    "bf16": gpu.bf16,
+                    "peak_bf16_tflops": gpu.peak.bf16_tflops if gpu.peak else None,
+                    "peak_bandwidth_gbs": gpu.peak.bandwidth_gbs if gpu.peak else None,
+                }
+                for gpu in self.gpus
+            ],
+            "amd_gpus": [
+                {
+                    "gfx": gpu.gfx,
+                    "compute_units": gpu.compute_units,
+                    "wavefront": gpu.wavefront,
+                    "peak_bf16_tflops": peak.bf16_tflops if peak else None,
+                }
+                for gpu in self.system.amd_gpus
+                for peak in [amd_peak(gpu.compute_units, pci_id=gpu.pci_id)]
+            ],
+            "versions": self.versions,
+            "checks": {name: {"works": p.works, "detail": p.detail} for name, p in self.checks.items()},
+            "matmul_tflops": self.matmul_tflops,
+            "bandwidth_gbs": self.bandwidth_gbs,
+            "diagnoses": [diagnosis._asdict() for diagnosis in self.diagnoses],
+        }
+
+    def _machine(self) -> list[tuple[str, str]]:
+        backend = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "CPU"}[self.backend]
+        if self.refusal:
+            backend = "none: the GPU cannot be used, so the checks ran on the CPU"
+        rows = [("Backend", backend), ("Preset that fits", self.preset), ("CPU", self.cpu)]
+        in_torch = Counter(
+            f"{gpu.name}, {gpu.architecture}, {gpu.memory_gb:.0f} GB, {gpu.compute_units} compute units"
+            for gpu in self.gpus
+        )
+        rows += [("GPUs in torch", f"{n} × {text}") for text, n in in_torch.items()] or [
+            ("GPUs in torch", "none")
+        ]
+        for gpu, count in Counter(self.system.amd_gpus).items():
+            peak = amd_peak(gpu.compute_units, pci_id=gpu.pci_id)
+            known = f"{peak.card}, peak {peak.bf16_tflops:g} bf16 TFLOP/s" if peak else "peak unknown"
+            shape = f"{gpu.compute_units} compute units, wavefront {gpu.wavefront}"
+            rows.append(("GPUs in AMD's driver", f"{count} × {gpu.gfx or 'gfx unknown'}, {shape} ({known})"))
+        if self.system.withheld:
+            rows.append(("Withheld AMD GPUs", f"{self.system.withheld}, not given to this container or job"))
+        return rows
+
+
+def examine(
+    kfd_nodes: Path | None = None, device: str = "auto", *, quick: bool = False, seed: int = 0
+) -> Report:
+    """Look at the machine, try what it should be able to do, and measure it.
+
+    What is wrong with the machine is reported, not raised. `kfd_nodes` is a copy of a KFD topology to read
+    in place of this machine's. `quick` measures small sizes only, which understates a GPU.
+    """
+    check_request(device)
+    system = read_system(kfd_nodes)
+    view, diagnoses = survey(system)
+    try:
+        chosen, refusal = choose(device, view, diagnoses), None
+    except ForgeError as error:
+        chosen, refusal = torch.device("cpu"), str(error)
+    backend = view.build if chosen.type == "cuda" else "cpu"
+    absent = {"cpu": ("efficient_attention", "cudnn_attention"), "rocm": ("cudnn_attention",), "cuda": ()}
+    names = [name for name in _LABELS if name not in absent[backend]]
+    probes = run_probes(["matmul", "bandwidth", *names], chosen, quick=quick, seed=seed)
+    return Report(
+        backend=backend,
+        device=chosen,
+        refusal=refusal,
+        preset=pick_preset(chosen),
+        cpu=_cpu(),
+        gpus=view.gpus,
+        system=system,
+        versions=_versions(),
+        checks={name: probes[name] for name in names},
+        matmul=probes["matmul"],
+        bandwidth=probes["bandwidth"],
+        diagnoses=(*diagnoses, *_failed_checks(probes, chosen)),
+    )
+
+
+def _failed_checks(probes: dict[str, Probe], device: torch.device) -> list[Diagnosis]:
+    """A warning for each failure that costs something. A CPU is not expected to have Triton or 4-bit."""
+    matching = "Use a torch whose ROCm or CUDA release supports this GPU."
+    costs = {
+        "matmul": ("A matmul fails, so training will", matching),
+        "flash_attention": (
+            "Flash attention fails, so long contexts take more time and memory",
+            f"{matching} On a Radeon, try TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1.",
+        ),
+        "triton": (
+            "Triton fails, so training runs without torch.compile",
+            "Keep only the Triton that came with torch. It also needs a C compiler and Python's headers.",
+        ),
+        "nf4": (
+            "4-bit weights fail",
+            "Install bitsandbytes 0.50 or later. On AMD it needs ROCm 6.4 or later.",
+        ),
+    }
+    return [
+        Diagnosis("check_failed", "warning", f"{cost}: {probes[name].detail}.", fix)
+        for name, (cost, fix) in costs.items()
+        if not probes[name].works and (device.type == "cuda" or name == "matmul")
+    ]
+
+
+def _rate(probe: Probe, rate: float | None, unit: str, peak: float | None) -> str:
+    if rate is None:
+        return f"not measured: {probe.detail}"
+    text = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+    return f"{text} {unit} ({probe.detail})" + (
+        f", {rate / peak:.0%} of the peak of {peak:,.0f}" if peak else ""
+    )
+
+
+def _cpu() -> str:
+    name = platform.machine()
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
+            if line.startswith("model name"):
+                name = line.partition(":")[2].strip()
+                break
+    return f"{name}, {torch.get_num_threads()} threads in torch, {psutil.virtual_memory().total / 1e9:.0f} GB"
+
+
+def _versions() -> dict[str, str]:
+    """Read from metadata, so that a broken library is never imported here."""
+    versions = {
+        "forge_lab": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    if torch.version.hip:
+        versions["hip"] = torch.version.hip
+    elif torch.version.cuda:
+        versions["cuda"] = torch.version.cuda
+    versions["triton"] = ", ".join(installed_tritons()).removeprefix("triton ") or "not installed"
+    for name in ("transformers", "peft", "datasets", "bitsandbytes"):
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = "not installed"
+    return versions

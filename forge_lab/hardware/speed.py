@@ -1,0 +1,61 @@
+"""Measures the two rates that bound everything else: matrix multiplication and memory traffic."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+import torch
+
+Rates = tuple[tuple[int, float], ...]
+
+
+def matmul_rates(device: torch.device, dtype: torch.dtype, quick: bool) -> Rates:
+    """TFLOP/s of a square matmul, by the length of its side."""
+    sides = (512, 1024, 2048, 4096, 8192) if device.type == "cuda" else (128, 256, 512, 1024, 2048)
+    rates: list[tuple[int, float]] = []
+    for side in sides[:3] if quick else sides:
+        if rates and 3 * side**2 * dtype.itemsize > _room(device):
+            break
+        # Random values, because a GPU multiplies zeros with less power and so at a higher clock.
+        a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
+        seconds = _seconds(partial(torch.mm, a, b.T, out=out), device, quick)
+        rates.append((side, 2 * side**3 / seconds / 1e12))
+    return tuple(rates)
+
+
+def copy_rates(device: torch.device, quick: bool) -> Rates:
+    """GB/s read plus written by a copy, by its size in MiB. The largest outgrows the caches."""
+    sizes = (8, 32, 128, 512, 2048) if device.type == "cuda" else (2, 8, 32, 128, 512)
+    rates: list[tuple[int, float]] = []
+    for mib in sizes[:3] if quick else sizes:
+        if rates and 2 * mib * 2**20 > _room(device):
+            break
+        source, target = torch.ones(2, mib * 2**20 // 4, device=device)
+        # A kernel of torch's own: `copy_` would go to the driver's copy routine instead.
+        seconds = _seconds(partial(torch.neg, source, out=target), device, quick)
+        rates.append((mib, 2 * source.nbytes / seconds / 1e9))
+    return tuple(rates)
+
+
+def _room(device: torch.device) -> float:
+    """The bytes that a measurement may take: half of what is free."""
+    return (
+        torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    ) / 2
+
+
+def _seconds(work: Callable[[], object], device: torch.device, quick: bool) -> float:
+    """The time of one call, from the best of three batches that are long enough to hide the launch."""
+
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return (time.perf_counter() - start) / calls
+
+    batch(1)  # loads the kernel
+    calls = max(1, round((0.01 if quick else 0.1) / batch(1)))
+    return min(batch(calls) for _ in range(3))
