@@ -212,10 +212,10 @@ def _override(system: System, environ: Mapping[str, str]) -> Iterator[Diagnosis]
     ]
     fix = "Run `unset HSA_OVERRIDE_GFX_VERSION`, and take it out of your shell profile or container."
     if instinct and claimed not in instinct and not _hidden(system, environ):
-        problem = f"makes ROCm run another GPU's code on this {instinct[0]}, which crashes it."
+        problem = f"runs foreign code on this {instinct[0]} and crashes it."
         yield Diagnosis("hsa_override", "error", f"HSA_OVERRIDE_GFX_VERSION={value} {problem}", fix)
     else:
-        problem = "fixes the architecture that ROCm assumes. Only an unsupported Radeon needs it."
+        problem = "sets the architecture that ROCm assumes. Only an unsupported Radeon needs it."
         yield Diagnosis("hsa_override", "warning", f"HSA_OVERRIDE_GFX_VERSION={value} {problem}", fix)
 
 
