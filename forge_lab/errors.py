@@ -1,7 +1,7 @@
-"""The one exception that stands for a mistake the user can mend."""
+"""The exception that stands for a mistake the user can mend, and the phrases that its messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class ForgeError(Exception):
@@ -10,6 +10,10 @@ class ForgeError(Exception):
     def _render_traceback_(self) -> list[str]:
         """IPython prints these lines in place of the stack."""
         return [f"ForgeError: {self}"]
+
+
+class TerminatedError(ForgeError):
+    """The process was told to end. Raised once its work is saved, so that nothing after it runs."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -23,3 +27,12 @@ def first_line(error: BaseException) -> str:
     """What a library's exception says, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def differences(before: Mapping[str, object], now: Mapping[str, object]) -> str:
+    """A new indented line for each value that changed, or an empty string."""
+    return "".join(
+        f"\n  {name}: was {before[name]}, now {value}"
+        for name, value in now.items()
+        if name in before and before[name] != value
+    )

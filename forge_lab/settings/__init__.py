@@ -1,6 +1,20 @@
 """Each job's settings, declared once. Nothing here imports torch, so the command line starts quickly."""
 
 from forge_lab.settings.base import Settings
+from forge_lab.settings.convert import ConvertSettings, SourceSettings
+from forge_lab.settings.doctor import DoctorSettings
+from forge_lab.settings.generate import GenerateSettings, SampleSettings
 from forge_lab.settings.notebook import NotebookSettings
+from forge_lab.settings.training import PretrainSettings, TrainSettings
 
-__all__ = ["NotebookSettings", "Settings"]
+__all__ = [
+    "ConvertSettings",
+    "DoctorSettings",
+    "GenerateSettings",
+    "NotebookSettings",
+    "PretrainSettings",
+    "SampleSettings",
+    "Settings",
+    "SourceSettings",
+    "TrainSettings",
+]

@@ -1,0 +1,1 @@
+"""Text, tokenizers, token shards, and the examples that are cut from them."""

@@ -1,0 +1,152 @@
+"""The tokenizer that travels with shards and checkpoints, and is known by its hash."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from forge_lab.errors import ForgeError, first_line
+from forge_lab.storage import read_json, replacing, write_json
+
+DEFINITION = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+END_OF_TEXT = "<|endoftext|>"
+# A trained BPE gives these the first ids, in this order.
+RESERVED = (
+    END_OF_TEXT,
+    "<|pad|>",
+    "<|mask|>",
+    "<|fim_prefix|>",
+    "<|fim_middle|>",
+    "<|fim_suffix|>",
+    "<|file_sep|>",
+)
+_ROLES = ("eos_token", "bos_token", "pad_token", "mask_token", "unk_token")
+_TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the one that uses tokenizer.json as it stands
+
+
+class Tokenizer:
+    """Text to ids and back. It adds no token of its own, and text that spells a special token stays text.
+
+    `definition` is the content of a tokenizer.json. `config` names the special tokens by role
+    (`eos_token` at least), as a tokenizer_config.json does.
+    """
+
+    def __init__(self, definition: str, config: Mapping[str, Any]) -> None:
+        self._definition = definition
+        self.config = dict(config)
+        self.backend = tokenizers.Tokenizer.from_str(definition)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = True
+        eos_id = self.backend.token_to_id(self.config["eos_token"])
+        if eos_id is None:
+            raise ValueError(f"its end token {self.config['eos_token']} is not in its vocabulary")
+        self.eos_id: int = eos_id
+        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+
+    def __reduce__(self) -> tuple[type[Tokenizer], tuple[str, dict[str, Any]]]:
+        return Tokenizer, (self._definition, self.config)  # the backend's pickle forgets how we set it up
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> Tokenizer:
+        """Train a byte-level BPE of at most `vocab_size` ids; a small corpus yields fewer."""
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=list(RESERVED),
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        roles = {"eos_token": END_OF_TEXT, "pad_token": RESERVED[1], "mask_token": RESERVED[2]}
+        return cls(backend.to_str(), roles)
+
+    @classmethod
+    def from_pretrained(cls, name_or_path: str | Path) -> Tokenizer:
+        """Load from a folder (shards, a checkpoint, any Hugging Face tokenizer), a tokenizer.json or the Hub."""
+        path = Path(name_or_path).expanduser()
+        if path.name == DEFINITION and (path.parent / CONFIG).is_file():
+            path = path.parent
+        elif (path / DEFINITION).is_file() and not (path / CONFIG).is_file():
+            path = path / DEFINITION
+        try:
+            if path.is_file():
+                return cls._with_end_token(tokenizers.Tokenizer.from_file(str(path)), {})
+            config = read_json(path / CONFIG) if (path / CONFIG).is_file() else {}
+            if config.get("tokenizer_class") == _TRANSFORMERS_CLASS and isinstance(
+                config.get("eos_token"), str
+            ):
+                return cls((path / DEFINITION).read_text("utf-8"), config)
+            return cls._through_transformers(str(path) if path.exists() else str(name_or_path))
+        except ForgeError:
+            raise
+        except Exception as error:  # tokenizers raises bare Exceptions, and the Hub's client many kinds
+            raise ForgeError(
+                f"Cannot load the tokenizer {name_or_path}: {first_line(error)}. "
+                "Give a folder that holds a tokenizer.json, or the name of a model on the Hub."
+            ) from None
+
+    @classmethod
+    def _through_transformers(cls, name: str) -> Tokenizer:
+        from transformers import AutoTokenizer  # takes seconds, and our own tokenizers do not need it
+
+        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config = {role: str(token) for role in _ROLES if (token := getattr(loaded, role, None))}
+        if "eos_token" not in config and loaded.sep_token:
+            config["eos_token"] = str(loaded.sep_token)
+        if loaded.chat_template:
+            config["chat_template"] = loaded.chat_template
+        return cls._with_end_token(loaded.backend_tokenizer, config)
+
+    @classmethod
+    def _with_end_token(cls, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> Tokenizer:
+        if "eos_token" not in config:
+            usual = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+            config["eos_token"] = next((t for t in usual if backend.token_to_id(t) is not None), END_OF_TEXT)
+            backend.add_special_tokens([config["eos_token"]])
+        return cls(backend.to_str(), config)
+
+    def save_pretrained(self, folder: Path) -> None:
+        """Write the two files that `transformers.AutoTokenizer` loads."""
+        with replacing(folder / DEFINITION) as file:
+            file.write(self._definition.encode())
+        write_json(folder / CONFIG, {**self.config, "tokenizer_class": _TRANSFORMERS_CLASS})
+
+    @cached_property
+    def sha256(self) -> str:
+        """Hash of the definition, whatever its key order and white space."""
+        return hashlib.sha256(json.dumps(json.loads(self._definition), sort_keys=True).encode()).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Encode, behind the begin token if this tokenizer puts one before a text, as Llama's does."""
+        bos_id = self.backend.token_to_id(self.config.get("bos_token") or "")
+        return [token for token in self.backend.encode("").ids[:1] if token == bos_id] + self.encode(text)
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Encode on all cores."""
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=False)
+
+    def count_bytes(self, ids: Sequence[int]) -> int:
+        """UTF-8 bytes of the text that `ids` stand for. Special tokens stand for none."""
+        added = self.backend.get_added_tokens_decoder()
+        if not isinstance(self.backend.decoder, decoders.ByteLevel):
+            return len(self.backend.decode(list(ids), skip_special_tokens=True).encode())
+        # One letter of a byte-level token is one byte, so ids that stop inside a character count exactly.
+        plain = sum(len(self.backend.id_to_token(i) or "") for i in ids if i not in added)
+        return plain + sum(len(added[i].content.encode()) for i in ids if i in added and not added[i].special)

@@ -1,0 +1,76 @@
+"""Settings of the training loop, and of the jobs that use it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from forge_lab.settings.base import Settings
+from forge_lab.settings.notebook import Device, Seed
+
+
+class TrainSettings(Settings):
+    """What `fit` needs, whatever the model and the data."""
+
+    # These belong to one start of the trainer, and a resumed run does not inherit them.
+    PER_START: ClassVar[frozenset[str]] = frozenset({"run_dir", "resume", "extra_steps", "device", "compile"})
+    # These may differ when a run continues. A change to any other would make it another run.
+    CHANGEABLE: ClassVar[frozenset[str]] = PER_START | {
+        *("run_name", "max_steps", "num_workers", "grad_checkpoint"),
+        *("log_every", "save_every", "val_every", "keep_last"),
+        *("batch_size", "grad_accum"),  # as long as their product stays
+    }
+
+    run_dir: Path | None = Field(None, description="folder for the run's settings, log and checkpoints")
+    run_name: str | None = Field(None, description="the run's label in charts; none takes the folder's name")
+    resume: bool = Field(False, description="continue the run in run_dir, with its settings, if there is one")
+    max_steps: int | None = Field(None, ge=1, description="the step to stop at; none trains until stopped")
+    extra_steps: int | None = Field(None, ge=1, description="resume, and train this many steps more")
+    batch_size: int = Field(4, ge=1, description="examples in one forward pass")
+    grad_accum: int = Field(8, ge=1, description="forward passes in one step")
+    max_lr: float = Field(3e-4, gt=0, description="learning rate after the warm-up")
+    min_lr: float = Field(3e-5, ge=0, description="learning rate from the end of the schedule on")
+    warmup_steps: int = Field(100, ge=0, description="steps over which the rate rises")
+    schedule: Literal["cosine", "wsd"] = Field("cosine", description="cosine, or warmup-stable-decay")
+    schedule_steps: int | None = Field(
+        None, ge=1, description="the step at which the rate reaches min_lr; none follows the first max_steps"
+    )
+    weight_decay: float = Field(0.1, ge=0, description="AdamW's decay; norms and embeddings get none")
+    grad_clip: float = Field(1.0, ge=0, description="largest gradient norm; 0 turns clipping off")
+    grad_checkpoint: bool = Field(False, description="recompute activations: less memory, slower steps")
+    dtype: Literal["bf16", "fp16", "fp32"] = Field("bf16", description="precision on a GPU; a CPU uses fp32")
+    compile: bool | None = Field(None, description="torch.compile; none uses it on a GPU where Triton works")
+    num_workers: int = Field(2, ge=0, description="processes that prepare batches")
+    log_every: int = Field(10, ge=1, description="steps between rows of the log")
+    save_every: int = Field(500, ge=1, description="steps between checkpoints")
+    keep_last: int = Field(3, ge=0, description="checkpoints kept beside the best one; 0 keeps all")
+    val_every: int = Field(250, ge=1, description="steps between validations")
+    val_steps: int = Field(20, ge=1, description="batches in one validation")
+    seed: Seed = 0
+    device: Device = "auto"
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.batch_size * self.grad_accum
+
+    @model_validator(mode="after")
+    def _one_way_to_stop(self) -> TrainSettings:
+        if self.max_steps is not None and self.extra_steps is not None:
+            raise ValueError("Give max_steps (the step to stop at) or extra_steps (how many more), not both.")
+        return self
+
+
+class PretrainSettings(TrainSettings):
+    """Settings of `forge-lab pretrain` and notebook 04."""
+
+    # Data is recognised by its content, so its folder may move.
+    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir"}
+
+    config: Literal["tiny", "100M", "150M"] | None = Field(
+        None, description="the model's shape; none takes 100M on a GPU and tiny on a CPU"
+    )
+    context: int | None = Field(None, ge=2, description="tokens in one example; none takes the config's")
+    data_dir: Path | None = Field(None, description="a folder of shards from `forge-lab convert`")
+    synthetic: bool = Field(False, description="train on random ids, to try a machine without data")
