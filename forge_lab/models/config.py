@@ -1,0 +1,104 @@
+"""A transformer's shape, under the names that a Hugging Face Llama's config.json uses."""
+
+from __future__ import annotations
+
+from dataclasses import MISSING, asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from forge_lab.errors import ForgeError, suggestion
+from forge_lab.storage import read_json, write_json
+
+CONFIG_FILE = "config.json"
+# What our transformer always does. A config that asks for anything else is refused.
+_FIXED = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The shape of a Llama-style transformer."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    max_position_embeddings: int
+    tie_word_embeddings: bool = True
+    rope_theta: float = 10_000.0
+    rms_norm_eps: float = 1e-5
+    eos_token_id: int | list[int] | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.default is MISSING and not (isinstance(value, int) and value > 0):
+                raise ForgeError(f"The model's {field.name} must be a positive whole number, not {value!r}.")
+        heads = self.num_attention_heads
+        if self.hidden_size % (2 * heads) or heads % self.num_key_value_heads:
+            raise ForgeError(
+                f"hidden_size ({self.hidden_size}) must be a multiple of twice num_attention_heads ({heads}), "
+                f"and that a multiple of num_key_value_heads ({self.num_key_value_heads})."
+            )
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @classmethod
+    def from_pretrained(cls, folder: Path) -> ModelConfig:
+        path = folder / CONFIG_FILE
+        saved = read_json(path, "Give a run directory, a checkpoint, or the folder of a Llama model.")
+        rope = saved.get("rope_scaling") or saved.get("rope_parameters") or {}
+        found = {**saved, "rope_type": rope.get("rope_type", rope.get("type", "default"))}
+        for key, supported in {**_FIXED, "rope_type": "default", "quantization_config": None}.items():
+            if found.get(key, supported) != supported:
+                raise ForgeError(f"{path} sets {key} to {found[key]!r}. Only a plain Llama model loads here.")
+        values = {
+            # Where a key is absent, transformers' defaults hold, not ours.
+            "num_key_value_heads": saved.get("num_attention_heads"),
+            "tie_word_embeddings": False,
+            "rms_norm_eps": 1e-6,
+            **{key: value for key, value in (saved | rope).items() if value is not None},
+        }
+        wanted = [field.name for field in fields(cls) if field.default is MISSING or field.name in values]
+        arguments: dict[str, Any] = {name: values.get(name) for name in wanted}
+        config = cls(**arguments)
+        if values.get("head_dim", config.head_dim) != config.head_dim:
+            raise ForgeError(f"{path} sets a head_dim of its own. Only a plain Llama model loads here.")
+        return config
+
+    def save_pretrained(self, folder: Path) -> None:
+        llama = {"architectures": ["LlamaForCausalLM"], **_FIXED, "bos_token_id": None}
+        write_json(folder / CONFIG_FILE, llama | asdict(self))
+
+
+def named_config(name: str, **changes: Any) -> ModelConfig:
+    """`tiny`, `100M` or `150M`, with any field changed."""
+    base = ModelConfig(
+        vocab_size=32_000,
+        hidden_size=768,
+        intermediate_size=2048,
+        num_hidden_layers=12,
+        num_attention_heads=12,
+        num_key_value_heads=12,
+        max_position_embeddings=1024,
+    )
+    # Widths are multiples of 256, the block of llama.cpp's quantised formats.
+    shapes: dict[str, dict[str, Any]] = {
+        "tiny": {
+            "vocab_size": 4096,
+            "hidden_size": 256,
+            "intermediate_size": 512,
+            "num_hidden_layers": 4,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 256,
+        },
+        "100M": {},
+        "150M": {"num_hidden_layers": 18},
+    }
+    if name not in shapes:
+        raise ForgeError(f"There is no config {name}. {suggestion(name, shapes)}")
+    return replace(base, **(shapes[name] | changes))

@@ -1,0 +1,211 @@
+"""A Llama-style transformer. Its parameters have Hugging Face's names, so transformers loads its checkpoints."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from forge_lab.errors import ForgeError, differences
+from forge_lab.models import weights
+from forge_lab.models.config import ModelConfig
+
+Rotation = tuple[Tensor, Tensor]
+
+
+class KVCache:
+    """Keys and values of the `length` tokens seen so far, in tensors that are allocated once."""
+
+    def __init__(self, model: Transformer, batch_size: int, max_length: int) -> None:
+        config = model.config
+        shape = (
+            config.num_hidden_layers,
+            batch_size,
+            config.num_key_value_heads,
+            max_length,
+            config.head_dim,
+        )
+        self.keys = model.lm_head.weight.new_zeros(shape)
+        self.values = model.lm_head.weight.new_zeros(shape)
+        self.length = 0
+
+    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store a layer's new keys and values, and return all that it has."""
+        end = self.length + keys.shape[2]
+        self.keys[layer, :, :, self.length : end] = keys
+        self.values[layer, :, :, self.length : end] = values
+        return self.keys[layer, :, :, :end], self.values[layer, :, :, :end]
+
+
+def _rotation(positions: Tensor, config: ModelConfig) -> Rotation:
+    exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
+    angles = positions[:, None].float() * (1.0 / config.rope_theta**exponents)
+    return angles.cos(), angles.sin()
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """RoPE in the half-split form: feature i is paired with feature i + head_dim / 2."""
+    cos, sin = rotation
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer, self.head_dim = layer, config.head_dim
+        width, kv_width = config.hidden_size, config.num_key_value_heads * config.head_dim
+        self.grouped = kv_width != width
+        self.q_proj = nn.Linear(width, width, bias=False)
+        self.k_proj = nn.Linear(width, kv_width, bias=False)
+        self.v_proj = nn.Linear(width, kv_width, bias=False)
+        self.o_proj = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        q, k, v = (
+            projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = _rotate(q, rotation), _rotate(k, rotation)
+        if cache is not None:
+            k, v = cache.extend(self.layer, k, v)
+        if torch.version.hip:  # a strided V has given wrong values on MI300X (ROCm/pytorch issue 3230)
+            v = v.contiguous()
+        causal = mask is None and x.shape[1] > 1  # a flag rather than a mask lets SDPA use flash attention
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=bool(causal), enable_gqa=self.grouped)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, layer)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = SwiGLU(config)
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, mask, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Backbone(nn.Module):
+    """Ids to the last hidden states: everything but the head."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.grad_checkpoint = False
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, input_ids: Tensor, *, cache: KVCache | None = None) -> Tensor:
+        start, count = cache.length if cache else 0, input_ids.shape[1]
+        positions = torch.arange(start, start + count, device=input_ids.device)
+        rotation = _rotation(positions, self.config)
+        mask = None
+        if start and count > 1:  # SDPA's causal flag would align the new tokens with the first keys
+            mask = torch.arange(start + count, device=input_ids.device) <= positions[:, None]
+        x = self.embed_tokens(input_ids)
+        for block in self.layers:
+            if self.grad_checkpoint and self.training and cache is None:
+                x = checkpoint(block, x, rotation, mask, cache, use_reentrant=False)
+            else:
+                x = block(x, rotation, mask, cache)
+        if cache:
+            cache.length += count
+        return self.norm(x)
+
+
+class Transformer(nn.Module):
+    """Maps ids of shape [batch, tokens] to logits of shape [batch, tokens, vocabulary]."""
+
+    def __init__(self, config: ModelConfig, *, seed: int = 0) -> None:
+        super().__init__()
+        self.config = config
+        device = torch.get_default_device()
+        with torch.device("meta"):  # skips the layers' own initialisation, which would be thrown away
+            self.model = Backbone(config)
+            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self._allocate(device)
+        if device.type != "meta":
+            self._initialise(seed)
+
+    def forward(self, input_ids: Tensor, *, cache: KVCache | None = None) -> Tensor:
+        return self.lm_head(self.model(input_ids, cache=cache))
+
+    @classmethod
+    def from_pretrained(
+        cls, folder: str | Path, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> Transformer:
+        """Load one of our checkpoints, or the folder of a plain Hugging Face Llama."""
+        with torch.device("meta"):
+            model = cls(ModelConfig.from_pretrained(Path(folder))).to(dtype)
+        model._allocate(device)
+        weights.load_weights(model, Path(folder))
+        return model.eval()
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        self.config.save_pretrained(Path(folder))
+        weights.save_weights(self, Path(folder))
+
+    def load_weights(self, folder: Path) -> None:
+        """Take the weights of a checkpoint that has this model's config."""
+        if changes := differences(asdict(ModelConfig.from_pretrained(folder)), asdict(self.config)):
+            raise ForgeError(f"{folder} holds another model:{changes}\nUse its config, or a new run_dir.")
+        weights.load_weights(self, folder)
+
+    def set_grad_checkpoint(self, enabled: bool) -> None:
+        self.model.grad_checkpoint = enabled
+
+    def count_parameters(self) -> int:
+        return sum(weight.numel() for weight in self.parameters())
+
+    def flops_per_token(self, context: int) -> int:
+        """Of a forward and a backward pass, counted as PaLM and nanoGPT do: 6 a weight, plus attention."""
+        config = self.config
+        looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+        attention = 12 * config.num_hidden_layers * config.hidden_size * context
+        return 6 * (self.count_parameters() - looked_up) + attention
+
+    def activations_per_token(self) -> int:
+        """A floor on the numbers that an eager training pass holds for each token."""
+        config = self.config
+        block = 9 * config.hidden_size + 4 * config.intermediate_size
+        kept = config.hidden_size if self.model.grad_checkpoint else block
+        return config.num_hidden_layers * kept + 3 * config.vocab_size
+
+    def _allocate(self, device: torch.device | str) -> None:
+        self.to_empty(device=device)
+        if self.config.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    @torch.no_grad()
+    def _initialise(self, seed: int) -> None:
+        """Drawn on the CPU, so that a seed gives the same model on every device."""
+        generator = torch.Generator().manual_seed(seed)
+        for name, weight in self.named_parameters():
+            if weight.ndim == 1:
+                weight.fill_(1.0)
+                continue
+            std = 0.02
+            if name.endswith(("o_proj.weight", "down_proj.weight")):  # these add up along the residual stream
+                std /= (2 * self.config.num_hidden_layers) ** 0.5
+            weight.copy_(std * torch.randn(weight.shape, generator=generator, device="cpu"))
