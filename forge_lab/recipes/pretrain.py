@@ -1,0 +1,107 @@
+"""Pretraining a small language model: settings to data, model and objective."""
+
+import logging
+from typing import Any
+
+from forge_lab import hardware
+from forge_lab.data.examples import SyntheticExamples, TrainingData
+from forge_lab.data.shards import Shards
+from forge_lab.data.windows import next_token_data
+from forge_lab.errors import ForgeError
+from forge_lab.models import ModelConfig, Transformer, named_config
+from forge_lab.recipes.convert import preset_shards
+from forge_lab.recipes.workspace import Workspace
+from forge_lab.settings import PretrainSettings
+from forge_lab.training import CrossEntropy, FitResult, fit
+from forge_lab.training.plan import fill_settings, resumes, run_of
+
+logger = logging.getLogger(__name__)
+RUN_NAME = "sllm"
+VERIFY_UP_TO = 1_000_000_000  # tokens; more would delay every start, and `forge-lab inspect` checks any size
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "smoke": {
+        **{"config": "tiny", "context": 64, "max_steps": 30, "batch_size": 8, "grad_accum": 1},
+        **{
+            "max_lr": 2e-3,
+            "min_lr": 1e-4,
+            "warmup_steps": 5,
+            "log_every": 2,
+            "val_every": 10,
+            "val_steps": 4,
+        },
+    },
+    "cpu": {
+        **{"config": "tiny", "max_steps": 600, "batch_size": 4, "grad_accum": 1, "schedule": "wsd"},
+        **{"max_lr": 1.5e-3, "min_lr": 1e-4, "warmup_steps": 40, "val_every": 100, "save_every": 200},
+    },
+    "gpu": {
+        **{"config": "100M", "max_steps": 10_000, "batch_size": 8, "grad_accum": 8},
+        **{"max_lr": 1e-3, "min_lr": 1e-4, "warmup_steps": 300},
+    },
+}
+
+
+def pretrain(settings: PretrainSettings) -> FitResult:
+    """The whole job, as notebook 04 does it step by step."""
+    settings = resolve(settings)
+    data = load_data(settings)
+    return fit(CrossEntropy(build_model(settings, data)), data, settings)
+
+
+def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> PretrainSettings:
+    """Fill what the user did not set: from the run being resumed, then from a notebook's preset.
+
+    With a workspace, the run and its shards lie there by default, and missing shards are made.
+    """
+    defaults: dict[str, Any] = {}
+    if workspace:
+        defaults = PRESETS[workspace.preset]
+        if settings.run_dir is None:
+            settings = settings.replace(run_dir=workspace.run_dir(settings.run_name or RUN_NAME))
+    settings = fill_settings(settings, defaults)
+    if workspace and settings.data_dir is None and not settings.synthetic:
+        settings = settings.replace(data_dir=preset_shards(workspace).path)
+    name = settings.config or ("100M" if hardware.pick_device(settings.device).type == "cuda" else "tiny")
+    return settings.replace(
+        config=name, context=settings.context or named_config(name).max_position_embeddings
+    )
+
+
+def load_data(settings: PretrainSettings) -> TrainingData:
+    config = _config(settings)
+    context = config.max_position_embeddings
+    if settings.synthetic:
+        size = config.vocab_size
+        train, val = (
+            SyntheticExamples(size, context, [0, settings.seed]),
+            SyntheticExamples(size, context, [1, 0]),
+        )
+        return TrainingData(train, val, size, tokenizer=None, fingerprint="synthetic")
+    if settings.data_dir is None:
+        raise ForgeError(
+            "There is no data_dir. Give a folder of shards from `forge-lab convert`, or set synthetic."
+        )
+    shards = Shards(settings.data_dir)
+    if shards.count_tokens() <= VERIFY_UP_TO:
+        shards.verify()
+    data = next_token_data(shards, context, settings.seed)
+    if not shards.count_documents("val"):
+        logger.warning("%s has no validation documents, so its last tokens are held out.", shards.path)
+    return data
+
+
+def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
+    """A new model with the data's vocabulary, or the shape of the run being resumed. `fit` loads its weights."""
+    checkpoints = run_of(settings).checkpoints() if resumes(settings) else []
+    if checkpoints:
+        config = ModelConfig.from_pretrained(checkpoints[-1])
+    else:
+        eos_id = data.tokenizer.eos_id if data.tokenizer else None
+        config = _config(settings, vocab_size=data.vocab_size, eos_token_id=eos_id)
+    return Transformer(config, seed=settings.seed)
+
+
+def _config(settings: PretrainSettings, **changes: Any) -> ModelConfig:
+    settings = resolve(settings)
+    return named_config(str(settings.config), max_position_embeddings=settings.context, **changes)

@@ -1,0 +1,68 @@
+"""Examples to batches, prepared ahead in worker processes. Step s + 1 owns examples [sG, (s + 1)G)."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from forge_lab.data.examples import IGNORE, Examples
+from forge_lab.errors import ForgeError
+
+
+class Batch(NamedTuple):
+    """The examples of one step or validation. `tensors` are the objective's arguments."""
+
+    tensors: dict[str, Tensor]
+    target_count: int  # counted on the host, so that the device need not be asked
+
+    def split(self, size: int, device: torch.device) -> Iterator[dict[str, Tensor]]:
+        """Micro-batches on the device."""
+        moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
+        for start in range(0, len(moved["input_ids"]), size):
+            yield {name: tensor[start : start + size] for name, tensor in moved.items()}
+
+
+def make_batch(examples: Examples, indices: Iterable[int]) -> Batch:
+    rows = [examples[index] for index in indices]
+    input_ids = torch.from_numpy(np.stack([row.input_ids for row in rows]))
+    targets = torch.from_numpy(np.stack([row.targets for row in rows]))
+    return Batch({"input_ids": input_ids, "targets": targets}, int((targets != IGNORE).sum()))
+
+
+def step_batches(
+    examples: Examples, size: int, steps: range, *, num_workers: int, pin_memory: bool
+) -> Generator[Batch, None, None]:
+    """The batch of each of `steps`, counted from 0. The workers end when the iterator is closed."""
+    loader = DataLoader(
+        _Steps(examples, size),
+        batch_size=None,
+        sampler=steps,
+        num_workers=min(num_workers, os.cpu_count() or 1),
+        pin_memory=pin_memory,
+        worker_init_fn=_leave_process_group,
+        generator=torch.Generator(),  # or it would draw from the user's
+    )
+    for batch in loader:
+        if isinstance(batch, ForgeError):
+            raise batch
+        yield batch
+
+
+class _Steps(Dataset):
+    def __init__(self, examples: Examples, size: int) -> None:
+        self._examples, self._size = examples, size
+
+    def __getitem__(self, step: int) -> Batch | ForgeError:
+        try:
+            return make_batch(self._examples, range(step * self._size, (step + 1) * self._size))
+        except ForgeError as error:  # raised here, it would reach the user wrapped in the worker's traceback
+            return error
+
+
+def _leave_process_group(_worker: int) -> None:
+    """Ctrl+C goes to the whole group. The workers must outlive it while the trainer finishes its step."""
+    os.setpgrp()

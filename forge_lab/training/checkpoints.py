@@ -1,0 +1,103 @@
+"""A checkpoint: a Hugging Face folder plus the training state, written aside and then renamed."""
+
+import os
+import shutil
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.errors import ForgeError
+from forge_lab.runs import Run
+from forge_lab.storage import PARTIAL, read_versioned, write_json
+from forge_lab.training.engine import Engine
+from forge_lab.training.optimizers import load_named_state, named_state
+
+FORMAT = "forge_lab.checkpoint"
+FORMAT_VERSION = 1
+STATE_FILE = "training_state.json"
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+@dataclass
+class Progress:
+    """How far a run has come. The step alone decides which examples come next."""
+
+    step: int = 0
+    elapsed_s: float = 0.0
+    dropped_steps: int = 0
+    val_loss: float | None = None  # of the weights at this very step, if they were validated
+
+
+def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progress: Progress) -> None:
+    folder = run.checkpoints_dir / f"step_{progress.step:08d}"
+    aside = folder.with_name(folder.name + PARTIAL)
+    for leftover in run.checkpoints_dir.glob(f"step_*{PARTIAL}"):
+        shutil.rmtree(leftover)
+    model = engine.objective.model
+    state = {"format": FORMAT, "format_version": FORMAT_VERSION, "loss_scaler": engine.scaler.state_dict()}
+    try:
+        aside.mkdir(parents=True)
+        model.save_pretrained(aside)
+        if tokenizer:
+            tokenizer.save_pretrained(aside)
+        save_file(named_state(engine.optimizer, dict(model.named_parameters())), aside / OPTIMIZER_FILE)
+        write_json(aside / STATE_FILE, state | asdict(progress))
+        for path in (*aside.iterdir(), aside):
+            _flush(path)
+        aside.rename(folder)
+        _flush(run.checkpoints_dir)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(aside, ignore_errors=True)
+        raise ForgeError(
+            f"Cannot save {folder} ({error}). Earlier checkpoints are whole: make room on the disk, and resume."
+        ) from None
+
+
+def load_checkpoint(folder: Path, engine: Engine) -> Progress:
+    state = _read_state(folder)
+    model = engine.objective.model
+    model.load_weights(folder)
+    try:
+        load_named_state(engine.optimizer, dict(model.named_parameters()), load_file(folder / OPTIMIZER_FILE))
+    except (SafetensorError, FileNotFoundError, KeyError) as error:
+        raise ForgeError(
+            f"Cannot read {folder / OPTIMIZER_FILE} ({error}). "
+            "Restore it, or move that checkpoint away to resume from the one before."
+        ) from None
+    if state["loss_scaler"]:
+        engine.scaler.load_state_dict(state["loss_scaler"])
+    return Progress(**{field.name: state[field.name] for field in fields(Progress)})
+
+
+def prune_checkpoints(run: Run, keep_last: int) -> None:
+    """Keep the newest `keep_last`, and the one with the lowest validation loss."""
+    checkpoints = run.checkpoints()
+    losses = {}
+    for folder in checkpoints:
+        try:
+            losses[folder] = _read_state(folder)["val_loss"]
+        except ForgeError:
+            continue  # what we cannot read is not ours to delete
+    best = min(
+        (folder for folder in losses if losses[folder] is not None), key=losses.__getitem__, default=None
+    )
+    for folder in checkpoints[: -keep_last or 0]:
+        if folder in losses and folder != best:
+            shutil.rmtree(folder.rename(folder.with_name(folder.name + PARTIAL)))
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    keys = ("loss_scaler", *(field.name for field in fields(Progress)))
+    return read_versioned(folder / STATE_FILE, FORMAT, FORMAT_VERSION, keys)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

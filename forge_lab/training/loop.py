@@ -1,0 +1,214 @@
+"""The training loop: when to update, log, validate, save and stop."""
+
+import gc
+import logging
+import math
+import signal
+import sys
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from tqdm import tqdm
+
+from forge_lab import hardware
+from forge_lab.data.examples import IGNORE, TrainingData
+from forge_lab.errors import ForgeError, TerminatedError
+from forge_lab.runs import Run, RunWriter
+from forge_lab.settings import TrainSettings
+from forge_lab.storage import claimed
+from forge_lab.training import memory
+from forge_lab.training.accelerator import Accelerator
+from forge_lab.training.batches import Batch, make_batch, step_batches
+from forge_lab.training.checkpoints import Progress, load_checkpoint, prune_checkpoints, save_checkpoint
+from forge_lab.training.engine import Engine, Update
+from forge_lab.training.interrupts import deferred_signals
+from forge_lab.training.objectives import CrossEntropy
+from forge_lab.training.plan import Plan, make_plan, run_of
+from forge_lab.training.schedule import learning_rate
+
+logger = logging.getLogger(__name__)
+PATIENCE = 10  # dropped updates in a row that end a run
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """How `fit` ended. The model holds the weights of `checkpoint`."""
+
+    run: Run
+    state: Literal["finished", "stopped"]
+    step: int
+    val_loss: float | None
+    dropped_steps: int
+    checkpoint: Path
+
+    def __str__(self) -> str:
+        loss = "" if self.val_loss is None else f", validation loss {self.val_loss:.3f}"
+        dropped = f", {self.dropped_steps} non-finite updates dropped" if self.dropped_steps else ""
+        return f"{self.state.capitalize()} at step {self.step}{loss}{dropped}. Checkpoint: {self.checkpoint}"
+
+
+def fit(objective: CrossEntropy, data: TrainingData, settings: TrainSettings) -> FitResult:
+    """Train until the stop step, an interrupt or a stop request, and save.
+
+    A finished run is loaded and left as it is. After SIGTERM it saves and raises `TerminatedError`.
+    """
+    run, accelerator = run_of(settings), Accelerator.choose(settings)
+    plan = make_plan(settings, data)  # refuses before the folder is made
+    context = len(data.train[0].input_ids)
+    objective.model.set_grad_checkpoint(plan.settings.grad_checkpoint)
+    memory.check_fits(objective.model, plan.settings, context, accelerator.device)
+    try:
+        with claimed(run.path):
+            plan = make_plan(settings, data)  # another trainer may have moved on before we held the lock
+            return _Trainer(run, plan, Engine(objective, plan.settings, accelerator), data).train()
+    except (RuntimeError, MemoryError) as error:
+        if not memory.is_out_of_memory(error):
+            raise
+    # Out here the traceback is gone, and with it the frames that held the activations.
+    objective.zero_grad()
+    gc.collect()
+    torch.cuda.empty_cache()
+    raise memory.too_large(plan.settings, context, accelerator.device)
+
+
+class _Trainer:
+    def __init__(self, run: Run, plan: Plan, engine: Engine, data: TrainingData) -> None:
+        self.run, self.plan, self.engine, self.data, self.settings = run, plan, engine, data, plan.settings
+        self.writer = RunWriter(run)
+        self.progress = load_checkpoint(plan.checkpoint, engine) if plan.checkpoint else Progress()
+        self.stop_step = self.settings.max_steps or sys.maxsize
+        self.began = time.monotonic() - self.progress.elapsed_s
+        self.peak_tflops = hardware.peak_bf16_tflops(engine.accelerator.device)
+        self.tokens, self.seconds = 0, 0.0  # since the last row of the log, without validation and saving
+        self.bad_in_a_row = 0
+        self.val_batch = make_batch(data.val, range(plan.record["data"]["val_examples"]))
+        targets = self.val_batch.tensors["targets"]
+        self.val_bytes = (
+            data.tokenizer.count_bytes(targets[targets != IGNORE].tolist()) if data.tokenizer else 0
+        )
+
+    def train(self) -> FitResult:
+        progress = self.progress
+        if progress.step >= self.stop_step:
+            logger.info("%s is already at step %d: there is nothing to train.", self.run.path, progress.step)
+            return self._result()
+        logger.info("Training from step %d on %s.", progress.step, self.engine.accelerator)
+        with deferred_signals() as signals:
+            self.writer.begin(self.plan.record, progress.step)
+            with self.writer.alive(step=progress.step, dropped_steps=progress.dropped_steps):
+                if progress.step == 0:
+                    self._validate()
+                self._steps(signals)
+                self.writer.status["state"] = self._result().state
+        if signal.SIGTERM in signals:
+            raise TerminatedError(
+                f"Terminated. Step {progress.step} is saved in {self.run.path}: resume from it."
+            )
+        return self._result()
+
+    def _steps(self, signals: list[signal.Signals]) -> None:
+        settings, progress = self.settings, self.progress
+        batches = step_batches(
+            self.data.train,
+            settings.examples_per_step,
+            range(progress.step, self.stop_step),
+            num_workers=settings.num_workers,
+            pin_memory=self.engine.accelerator.device.type == "cuda",
+        )
+        bar = tqdm(total=settings.max_steps, initial=progress.step, unit="step", disable=None)
+        with closing(batches), bar:
+            while progress.step < self.stop_step:
+                began = time.monotonic()
+                batch = next(batches)
+                update = self._update(batch)
+                self.seconds += time.monotonic() - began
+                bar.set_postfix(loss=f"{update.loss:.3f}", refresh=False)
+                bar.update()
+
+                step, stopping = progress.step, bool(signals) or self.run.stop_path.exists()
+                last = step == self.stop_step
+                if stopping or last or step % settings.log_every == 0:
+                    self._log(update, batch)
+                if self.bad_in_a_row >= PATIENCE:
+                    raise self._diverged(f"{PATIENCE} updates in a row had a non-finite loss or gradient")
+                if stopping and not last:
+                    self._save()  # before validating: whoever sent the signal may not wait long
+                    if signal.SIGTERM not in signals:
+                        self._validate()
+                    return
+                if last or step % settings.val_every == 0:
+                    self._validate()
+                if last and progress.val_loss is None:
+                    raise self._diverged("the validation loss is not finite")
+                if last or (step % settings.save_every == 0 and not self.bad_in_a_row):
+                    self._save()
+
+    def _update(self, batch: Batch) -> Update:
+        progress = self.progress
+        update = self.engine.update(batch, learning_rate(progress.step + 1, self.settings))
+        progress.step, progress.val_loss = progress.step + 1, None
+        progress.dropped_steps += not update.applied
+        self.bad_in_a_row = 0 if update.applied else self.bad_in_a_row + (not update.rescaling)
+        self.tokens += batch.tensors["input_ids"].numel()
+        self.writer.status.update(step=progress.step, dropped_steps=progress.dropped_steps)
+        return update
+
+    def _log(self, update: Update, batch: Batch) -> None:
+        speed = self.tokens / self.seconds
+        flops = speed * self.engine.objective.model.flops_per_token(batch.tensors["input_ids"].shape[1])
+        self.tokens, self.seconds = 0, 0.0
+        self.writer.log(
+            {
+                "step": self.progress.step,
+                "loss": update.loss,
+                "lr": learning_rate(self.progress.step, self.settings),
+                "grad_norm": update.grad_norm,
+                "tok_per_sec": round(speed, 1),
+                "elapsed_s": self._elapsed(),
+                **memory.memory_in_use(self.engine.accelerator.device),
+                "mfu": round(flops / (self.peak_tflops * 1e12), 5) if self.peak_tflops else None,
+                "dropped_steps": self.progress.dropped_steps,
+            }
+        )
+
+    def _validate(self) -> None:
+        nats = self.engine.evaluate(self.val_batch)
+        loss = nats / max(self.val_batch.target_count, 1)
+        self.progress.val_loss = loss if math.isfinite(loss) else None
+        self.writer.log(
+            {
+                "step": self.progress.step,
+                "val_loss": loss,
+                "val_bpb": nats / math.log(2) / self.val_bytes if self.val_bytes else None,
+                "elapsed_s": self._elapsed(),
+            }
+        )
+
+    def _save(self) -> None:
+        self.progress.elapsed_s = self._elapsed()
+        save_checkpoint(self.run, self.engine, self.data.tokenizer, self.progress)
+        prune_checkpoints(self.run, self.settings.keep_last)
+
+    def _elapsed(self) -> float:
+        return round(time.monotonic() - self.began, 3)
+
+    def _diverged(self, cause: str) -> ForgeError:
+        return ForgeError(
+            f"Training stopped at step {self.progress.step}: {cause}. Earlier checkpoints are whole. "
+            "Start a new run with a lower max_lr or a longer warm-up, or with bf16 in place of fp16."
+        )
+
+    def _result(self) -> FitResult:
+        progress = self.progress
+        return FitResult(
+            run=self.run,
+            state="finished" if progress.step >= self.stop_step else "stopped",
+            step=progress.step,
+            val_loss=progress.val_loss,
+            dropped_steps=progress.dropped_steps,
+            checkpoint=self.run.latest_checkpoint(),
+        )

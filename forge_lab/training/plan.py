@@ -1,0 +1,129 @@
+"""What a start of the trainer does to its run directory: begin, continue, nothing, or refuse."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from forge_lab.data.examples import TrainingData
+from forge_lab.errors import ForgeError, differences
+from forge_lab.runs import Run, checkpoint_step
+from forge_lab.settings import TrainSettings
+from forge_lab.training.schedule import default_schedule_steps
+
+T = TypeVar("T", bound=TrainSettings)
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: TrainSettings  # with the stop step in max_steps, and the schedule's length settled
+    checkpoint: Path | None
+    record: dict[str, Any]
+
+
+def run_of(settings: TrainSettings) -> Run:
+    if settings.run_dir is None:
+        raise ForgeError("There is no run_dir. Name a folder for the run's log and checkpoints.")
+    return Run(settings.run_dir)
+
+
+def resumes(settings: TrainSettings) -> bool:
+    return settings.resume or settings.extra_steps is not None
+
+
+def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
+    """Fill what the user did not set: from the run that is being resumed, and then from `defaults`."""
+    record = _record_if_used(run_of(settings)) if resumes(settings) else None
+    saved = record["settings"] if record else {}
+    inherited = type(settings).model_fields.keys() - settings.PER_START
+    filling = {**defaults, **{name: value for name, value in saved.items() if name in inherited}}
+    if settings.extra_steps is not None:
+        filling.pop("max_steps", None)
+    if "max_lr" in settings.given() and "min_lr" not in saved:
+        # The default floor would lie above a very small max_lr, and the rate would rise to it.
+        floor = filling.get("min_lr", settings.min_lr)
+        filling["min_lr"] = floor if floor <= settings.max_lr else settings.max_lr / 10
+    return settings.with_defaults(filling)
+
+
+def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
+    """Raises, with nothing written, unless these settings and data may use the run directory."""
+    run, settings = run_of(settings), fill_settings(settings, {})
+    before = _record_if_used(run)
+    checkpoint = next(reversed(run.checkpoints()), None)
+    step = checkpoint_step(checkpoint) if checkpoint else 0
+    stop = settings.max_steps if settings.extra_steps is None else step + settings.extra_steps
+    length = settings.schedule_steps or (before and before["settings"]["schedule_steps"])
+    settled = settings.replace(
+        max_steps=stop,
+        extra_steps=None,
+        schedule_steps=length or default_schedule_steps(stop, settings.warmup_steps),
+    )
+    record: dict[str, Any] = {
+        "job": type(settings).__name__.removesuffix("Settings").lower(),
+        "settings": {
+            name: str(value.resolve()) if isinstance(value, Path) else value
+            for name, value in settled.model_dump().items()
+        },
+        "data": {
+            "fingerprint": data.fingerprint,
+            "tokenizer_sha256": data.tokenizer.sha256 if data.tokenizer else None,
+            # Fixed at the first start, so that a later change of batch_size validates on the same examples.
+            "val_examples": before["data"]["val_examples"]
+            if before
+            else min(settings.val_steps * settings.batch_size, len(data.val)),
+        },
+    }
+    if before:
+        _check_same_run(run, before, record, type(settings))
+        if not resumes(settings) and stop != step:
+            change = differences(before["settings"], {"max_steps": stop})
+            raise ForgeError(
+                f"{run.path} already holds a run, saved at step {step}.{change}\n"
+                "Set resume to continue it, or choose a new run_dir."
+            )
+    _check_schedule(settled)
+    return Plan(settled, checkpoint, record)
+
+
+def _record_if_used(run: Run) -> dict[str, Any] | None:
+    """A run that failed before it logged or saved a step has nothing to lose, and may start afresh."""
+    record = run.record()
+    if record is None:
+        for path in (run.log_path, run.status_path, run.checkpoints_dir):
+            if path.exists():
+                raise ForgeError(f"{run.path} holds {path.name} but no run.json. Choose a new run_dir.")
+    used = run.checkpoints() or any(row["step"] for row, _ in run.read_log())
+    return record if used else None
+
+
+def _check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind: type[TrainSettings]) -> None:
+    def fixed(record: dict[str, Any]) -> dict[str, Any]:
+        # A setting that did not exist when the run began counts as having had its default.
+        values = {name: field.default for name, field in kind.model_fields.items()} | record["settings"]
+        return {
+            "job": record["job"],
+            **{name: value for name, value in values.items() if name not in kind.CHANGEABLE},
+            "batch_size × grad_accum": values["batch_size"] * values["grad_accum"],
+        }
+
+    if changes := differences(fixed(before), fixed(now)):
+        raise ForgeError(
+            f"{run.path} holds a run with other settings:{changes}\nUse those, or choose a new run_dir."
+        )
+    for key, what in (("tokenizer_sha256", "another tokenizer"), ("fingerprint", "other data")):
+        if before["data"][key] != now["data"][key]:
+            raise ForgeError(
+                f"{run.path} was trained with {what}. Give it the shards that it began with, "
+                "or choose a new run_dir."
+            )
+
+
+def _check_schedule(settings: TrainSettings) -> None:
+    if settings.min_lr > settings.max_lr:
+        raise ForgeError(f"min_lr ({settings.min_lr}) is above max_lr ({settings.max_lr}). Lower min_lr.")
+    if settings.schedule_steps and settings.schedule_steps <= settings.warmup_steps:
+        raise ForgeError(
+            f"schedule_steps ({settings.schedule_steps}) leaves no step after warmup_steps "
+            f"({settings.warmup_steps}). Lengthen the schedule, or shorten the warm-up."
+        )
