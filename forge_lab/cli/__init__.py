@@ -1,0 +1,32 @@
+"""The `forge-lab` command."""
+
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+from forge_lab.cli.parser import parse
+from forge_lab.errors import ForgeError, TerminatedError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A user's mistake ends in a message, not a traceback."""
+    logger, handler = logging.getLogger("forge_lab"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
+        return arguments.command(arguments) or 0
+    except ForgeError as error:
+        print(f"forge-lab: {error}", file=sys.stderr)
+        return 128 + signal.SIGTERM if isinstance(error, TerminatedError) else 1
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        print(f"forge-lab: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("forge-lab: interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,73 @@
+"""What each command does. Imports stand inside the functions, so that `--help` loads no torch."""
+
+import json
+import signal
+from argparse import Namespace
+from dataclasses import asdict
+
+
+def doctor(arguments: Namespace) -> None:
+    """Report the GPUs, what works on them, and how to mend what does not."""
+    from forge_lab.hardware import examine
+
+    report = examine(arguments.settings.kfd_nodes)
+    print(json.dumps(report.to_json(), indent=2) if arguments.json else report.to_text())
+
+
+def init(arguments: Namespace) -> None:
+    """Copy the notebooks into a folder."""
+    from forge_lab.launch.notebooks import copy_notebooks
+
+    copied, kept = copy_notebooks(arguments.folder)
+    print(*(f"wrote {path}" for path in copied), *(f"kept your {path}" for path in kept), sep="\n")
+
+
+def run(arguments: Namespace) -> None:
+    """Execute notebooks headlessly, with parameters."""
+    from forge_lab.launch.batch import run_notebooks
+    from forge_lab.launch.notebooks import read_parameter_file
+
+    pairs = [pair for path in arguments.f for pair in read_parameter_file(path).items()] + arguments.p
+    parameters = {name.replace("-", "_"): value for name, value in pairs}
+    executed = list(run_notebooks(arguments.notebooks, parameters))
+    print("\nExecuted notebooks:", *executed, sep="\n  ")
+
+
+def convert(arguments: Namespace) -> None:
+    """Turn text into token shards."""
+    from forge_lab.recipes.convert import convert
+    from forge_lab.recipes.inspect import describe, summary
+
+    shards = convert(arguments.sources, arguments.out, arguments.settings)
+    print(f"Shards are in {shards.path}\n{describe(summary(shards))}")
+
+
+def inspect(arguments: Namespace) -> None:
+    """Verify shards, and show what they hold."""
+    from forge_lab.recipes.inspect import describe, inspect
+
+    report = inspect(arguments.path, arguments.rows)
+    print(json.dumps(report) if arguments.json else describe(report))
+
+
+def pretrain(arguments: Namespace) -> int:
+    """Pretrain a small language model on shards."""
+    from forge_lab.recipes.pretrain import pretrain
+
+    result = pretrain(arguments.settings)
+    print(result)
+    return 0 if result.state == "finished" else 128 + signal.SIGINT
+
+
+def generate(arguments: Namespace) -> None:
+    """Continue a prompt with a trained model."""
+    from forge_lab.recipes.generate import complete, load_model
+
+    model, tokenizer = load_model(arguments.model, arguments.settings.device)
+    result = complete(model, tokenizer, arguments.prompt, arguments.settings)
+    if arguments.json:
+        print(json.dumps({name: value for name, value in asdict(result).items() if value is not None}))
+    elif result.text is None:
+        print(*result.tokens, sep=",")
+    else:
+        print((arguments.prompt if isinstance(arguments.prompt, str) else "") + result.text)

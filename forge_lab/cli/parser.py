@@ -1,0 +1,110 @@
+"""The commands and their flags. A job's flags come from its settings class."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from forge_lab import __version__
+from forge_lab.cli import commands
+from forge_lab.errors import ForgeError, suggestion
+from forge_lab.settings import ConvertSettings, DoctorSettings, GenerateSettings, PretrainSettings, Settings
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The arguments, with the function to call in `command` and a job's validated settings in `settings`."""
+    arguments, unknown = _parser().parse_known_args(argv)
+    if unknown:
+        flag = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
+        flags = [action.option_strings[0] for action in arguments.parser._actions if action.option_strings]
+        raise ForgeError(f"{arguments.parser.prog} does not take {flag}. {suggestion(flag, flags)}")
+    if kind := arguments.settings_class:
+        arguments.settings = kind(**{k: v for k, v in vars(arguments).items() if k in kind.model_fields})
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="forge-lab", description="Language-model research on AMD GPUs and others."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    group = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        function: Callable[..., Any], settings: type[Settings] | None = None
+    ) -> argparse.ArgumentParser:
+        about = function.__doc__
+        # No abbreviations: a flag added later would change what they mean.
+        added = group.add_parser(function.__name__, help=about, description=about, allow_abbrev=False)
+        added.set_defaults(command=function, parser=added, settings_class=settings)
+        if settings:
+            _add_settings(added, settings)
+        return added
+
+    doctor = command(commands.doctor, DoctorSettings)
+
+    command(commands.init).add_argument("folder", type=Path, metavar="DIR")
+
+    run = command(commands.run)
+    run.add_argument("notebooks", nargs="+", metavar="NOTEBOOK", help="a path, a number such as 04, or all")
+    run.add_argument(
+        "-p", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a parameter; beats FILE"
+    )
+    run.add_argument("-f", action="append", default=[], type=Path, metavar="FILE", help="parameters in YAML")
+
+    convert = command(commands.convert, ConvertSettings)
+    convert.add_argument(
+        "sources", nargs="+", metavar="SRC", help="a file, a folder, a data set's name, or stdlib"
+    )
+    convert.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    convert.add_argument("--to", choices=["shards"], default="shards", help="the format to write")
+
+    inspect = command(commands.inspect)
+    inspect.add_argument("path", type=Path, metavar="PATH")
+    inspect.add_argument("--rows", type=_count, default=3, metavar="N", help="documents to show (default: 3)")
+
+    command(commands.pretrain, PretrainSettings)
+
+    generate = command(commands.generate, GenerateSettings)
+    generate.add_argument(
+        "model", metavar="MODEL", help="a run directory, a checkpoint, or a Llama's folder or name"
+    )
+    prompt = generate.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT")
+    prompt.add_argument(*_spellings("prompt_ids"), dest="prompt", type=_ids, metavar="1,2,3")
+
+    for reporting in (doctor, inspect, generate):
+        reporting.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
+    """Values stay text here: the settings class reads them, as it does for a notebook."""
+    group = parser.add_argument_group("settings")
+    for name, field in settings.model_fields.items():
+        switch = bool in (field.annotation, *get_args(field.annotation))
+        options: dict[str, Any] = {"nargs": "?", "const": "true"} if switch else {}
+        group.add_argument(
+            *_spellings(name),
+            default=argparse.SUPPRESS,
+            metavar="true|false" if switch else "X",
+            help=f"{field.description} (default: {str(field.default).lower()})".replace("%", "%%"),
+            **options,
+        )
+
+
+def _spellings(name: str) -> list[str]:
+    return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip("[]").replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write whole numbers such as 1,2,3, not {text!r}") from None
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"write a whole number, 0 or more, not {text!r}")
+    return int(text)

@@ -1,0 +1,103 @@
+"""Executing notebooks headlessly through papermill."""
+
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+
+from forge_lab.errors import ForgeError, TerminatedError
+from forge_lab.launch.notebooks import assign_parameters, find_notebooks
+from forge_lab.settings import NotebookSettings
+
+_LONGEST_SOCKET_PATH = 100
+
+
+def run_notebooks(names: Sequence[str], parameters: Mapping[str, Any]) -> Iterator[Path]:
+    """Check every name and parameter, then execute the notebooks in turn. Yields each executed copy."""
+    assigned = assign_parameters(find_notebooks(names), parameters)
+    folder = NotebookSettings.from_notebook(parameters).work_dir.resolve() / "executed"
+    for notebook in assigned:
+        if notebook.resolve().parent == folder:
+            raise ForgeError(f"{notebook} would be overwritten by its executed copy. Run a copy of it.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for notebook, values in assigned.items():
+        print(f"== {notebook.stem}", flush=True)
+        _Execution(notebook, folder / notebook.name).run(values)
+        yield folder / notebook.name
+
+
+class _Execution:
+    """One notebook in one kernel.
+
+    Left to itself, papermill kills the kernel within seconds of a signal, which may be in the middle of a save.
+    Here the signal goes on to the kernel, the running cell may finish, and no later cell starts.
+    """
+
+    def __init__(self, notebook: Path, copy: Path) -> None:
+        self._notebook, self._copy = notebook, copy
+        self._manager: AsyncKernelManager | None = None
+        self._signal: int | None = None
+
+    def run(self, parameters: dict[str, Any]) -> None:
+        numbers = [
+            n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN
+        ]
+        before = {number: signal.signal(number, self._forward) for number in numbers}
+        try:
+            with tempfile.TemporaryDirectory(prefix="forge_lab_") as private:
+                self._execute(parameters, Path(private) / "kernel")
+        except (papermill.PapermillExecutionError, DeadKernelError) as error:
+            self._raise_if_signalled()
+            raise ForgeError(f"{_describe(error)}\n{self._notebook.stem} failed: see {self._copy}") from None
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        self._raise_if_signalled()
+
+    def _execute(self, parameters: dict[str, Any], sockets: Path) -> None:
+        execution = self
+
+        class ThisInterpreter(AsyncKernelManager):
+            """Looks in no folder of kernels: one installed as python3 may belong to another environment."""
+
+            def __init__(self, **traits: Any) -> None:
+                super().__init__(**traits, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+                if len(bytes(sockets)) < _LONGEST_SOCKET_PATH:  # then no TCP port is opened
+                    self.transport, self.ip = "ipc", str(sockets)
+                execution._manager = self
+
+        papermill.execute_notebook(
+            *(str(path).replace("{", "{{").replace("}", "}}") for path in (self._notebook, self._copy)),
+            parameters,
+            kernel_name="python3",
+            kernel_manager_class=ThisInterpreter,
+            on_cell_start=self._raise_if_signalled,
+            progress_bar=False,
+            stdout_file=sys.stdout,
+            stderr_file=sys.stderr,
+        )
+
+    def _forward(self, number: int, _frame: object) -> None:
+        self._signal = number
+        if pid := getattr(self._manager and self._manager.provisioner, "pid", None):
+            os.kill(pid, signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+
+    def _raise_if_signalled(self, **_: Any) -> None:
+        if self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self._signal:
+            raise TerminatedError(f"Terminated in {self._notebook.stem}: see {self._copy}")
+
+
+def _describe(error: Any) -> str:
+    if isinstance(error, DeadKernelError):
+        return "The kernel died, most often for lack of memory. Try a smaller preset or batch_size."
+    return str(error.evalue) if error.ename == "ForgeError" else f"{error.ename}: {error.evalue}"

@@ -1,0 +1,126 @@
+"""Finding the notebooks that ship with the package, and checking parameters against them."""
+
+import ast
+import contextlib
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from forge_lab import settings
+from forge_lab.errors import ForgeError, first_line, suggestion
+from forge_lab.storage import read_json
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def shipped_notebooks() -> list[Path]:
+    """Those in the wheel or, in an editable install, in the checkout."""
+    folder = _PACKAGE / "_notebooks" if (_PACKAGE / "_notebooks").is_dir() else _PACKAGE.parent / "notebooks"
+    return sorted(folder.glob("[0-9][0-9]_*.ipynb"))
+
+
+def copy_notebooks(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Copy the notebooks into a folder, over nothing. Returns the new files, and those that were there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    copied, kept = [], []
+    for source in shipped_notebooks():
+        if (target := folder / source.name).exists():
+            kept.append(target)
+        else:
+            copied.append(shutil.copyfile(source, target))
+    return copied, kept
+
+
+def find_notebooks(names: Sequence[str]) -> list[Path]:
+    """Each name is `all`, a path, or a number. A copy in the current folder stands in for a shipped one."""
+    series = [Path(path.name) if Path(path.name).is_file() else path for path in shipped_notebooks()]
+    found: list[Path] = []
+    for name in names:
+        if name == "all":
+            found += series
+        elif Path(name).is_file():
+            found.append(Path(name))
+        elif matches := [path for path in series if name.zfill(2) in (path.name[:2], path.stem, path.name)]:
+            found += matches
+        else:
+            known = ["all", *(path.stem for path in series)]
+            raise ForgeError(f"{name} is neither a file nor a notebook's number. {suggestion(name, known)}")
+    return list(dict.fromkeys(found))
+
+
+def read_parameter_file(path: Path) -> dict[str, Any]:
+    """YAML or JSON. Every value stays as it was typed, so that `no`, `007` and `1.10` can be names."""
+    try:
+        content = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+    except yaml.YAMLError as error:
+        raise ForgeError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise ForgeError(f"{path} should hold one `name: value` line for each parameter.")
+    return {name: "null" if value in ("", "~") else value for name, value in content.items()}
+
+
+def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
+    """Give each notebook the parameters that it has. Raises on a name that none has, or on a bad value."""
+    assigned: dict[Path, dict[str, Any]] = {}
+    known: set[str] = set()
+    for path in notebooks:
+        notebook = read_json(path, "Give the path of a notebook.")
+        names = _parameter_names(notebook, path)
+        known |= names
+        values = {name: value for name, value in given.items() if name in names}
+        declared: set[str] = set()
+        for kind in _settings_classes(notebook):
+            kind.from_notebook(values)
+            declared |= kind.model_fields.keys()
+        # A notebook reads its declared settings by their types. Any other must arrive in the right one.
+        assigned[path] = {
+            name: value if name in declared else _literal(value) for name, value in values.items()
+        }
+    for name in given.keys() - known:
+        hint = suggestion(name, known) if known else "Tag a cell as `parameters`."
+        raise ForgeError(
+            f"There is no parameter {name} in {', '.join(path.stem for path in notebooks)}. {hint}"
+        )
+    return assigned
+
+
+def _parameter_names(notebook: dict[str, Any], path: Path) -> set[str]:
+    if "cells" not in notebook:
+        raise ForgeError(f"{path} is not a notebook. Give the path of an .ipynb file.")
+    cells = [cell for cell in notebook["cells"] if "parameters" in cell.get("metadata", {}).get("tags", [])]
+    lines = "".join(cells[0]["source"]).splitlines() if cells else []
+    try:
+        tree = ast.parse("\n".join(line for line in lines if not line.startswith(("%", "!"))))
+    except SyntaxError as error:
+        raise ForgeError(f"The parameters cell of {path} is not valid Python: {first_line(error)}.") from None
+    return {
+        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    }
+
+
+def _settings_classes(notebook: dict[str, Any]) -> list[type[settings.Settings]]:
+    names = notebook.get("metadata", {}).get("forge_lab", {}).get("settings", [])
+    return [getattr(settings, name) for name in names if name in settings.__all__]
+
+
+def _literal(value: Any) -> Any:
+    """What a typed word most likely means, for a parameter whose type nobody declared."""
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    words = {"true": True, "false": False, "none": None, "null": None}
+    if value.lower() in words:
+        return words[value.lower()]
+    if re.fullmatch(r"-?[1-9]\d*[eE]\+?\d\d?", value):
+        return int(float(value))
+    with contextlib.suppress(ValueError, SyntaxError):
+        if isinstance(parsed := ast.literal_eval(value), (int, float, list, dict)):
+            return parsed
+    return value

@@ -1,0 +1,1 @@
+"""What the notebooks show. Text from users and models is always escaped."""

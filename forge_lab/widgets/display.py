@@ -1,0 +1,59 @@
+"""Tables and pictures that stay in an executed notebook."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+from IPython.display import Image
+from matplotlib.figure import Figure
+
+from forge_lab.settings import Settings
+
+_CELL = 'style="text-align:left; padding:2px 14px 2px 0; white-space:pre-wrap; line-height:1.4"'
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows under a header, with notes below. Every value is shown as text, never as markup."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    notes: Sequence[str] = ()
+
+    def html(self) -> str:
+        def line(tag: str, cells: Sequence[object]) -> str:
+            return "<tr>" + "".join(f"<{tag} {_CELL}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+        body = "".join(line("td", row) for row in self.rows)
+        notes = "".join(f"<div {_CELL}>{escape(note)}</div>" for note in self.notes)
+        # The classes keep MathJax from typesetting whatever stands between two dollar signs.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>{notes}</div>"
+        )
+
+    _repr_html_ = html
+
+    def __repr__(self) -> str:
+        return "\n".join([*(" | ".join(map(str, row)) for row in (self.header, *self.rows)), *self.notes])
+
+
+def settings_table(settings: Settings) -> Table:
+    """Each setting's value and meaning."""
+    fields = type(settings).model_fields
+    return Table(
+        ["setting", "value", "meaning"],
+        [[name, value, fields[name].description] for name, value in settings.model_dump().items()],
+    )
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
+def picture(figure: Figure) -> Image:
+    """A figure as a cell's result. It needs no pyplot, which would keep every figure alive."""
+    return Image(png(figure), format="png")
