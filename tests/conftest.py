@@ -2,6 +2,12 @@ import os
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
+
+# The models are too small to gain from threads, and threads that wait by spinning slow subprocesses down.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
 
 
 @pytest.fixture
@@ -11,6 +17,47 @@ def fixtures():
     if not folder:
         pytest.skip("FORGE_LAB_FIXTURES does not name the folder of outside fixtures")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """Real text: the first files of the standard library. Tests that damage shards copy these first."""
+    from forge_lab.recipes.convert import convert
+    from forge_lab.settings import ConvertSettings
+
+    chosen = ConvertSettings(vocab_size=400, max_documents=12, val_fraction=0.25, shard_tokens=30_000)
+    return convert(["stdlib"], tmp_path_factory.mktemp("shards"), chosen)
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Downloads a model, or skips where the Hub cannot be reached. CI may not skip."""
+    from huggingface_hub import snapshot_download
+
+    def download(name, patterns=("*.json", "*.txt")):
+        try:
+            return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        except Exception as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"cannot download {name}: {type(error).__name__}")
+
+    return download
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `forge-lab` in this process. Returns what it printed: its errors, if it was to fail."""
+    from forge_lab.cli import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        returned = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert returned == status, printed.err
+        return printed.err if status else printed.out
+
+    return run
 
 
 def pytest_runtest_setup(item):

@@ -78,6 +78,7 @@ class _Execution:
             *(str(path).replace("{", "{{").replace("}", "}}") for path in (self._notebook, self._copy)),
             parameters,
             kernel_name="python3",
+            language="python",
             kernel_manager_class=ThisInterpreter,
             on_cell_start=self._raise_if_signalled,
             progress_bar=False,

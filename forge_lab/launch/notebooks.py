@@ -66,7 +66,7 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
 def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
     """Give each notebook the parameters that it has. Raises on a name that none has, or on a bad value."""
     assigned: dict[Path, dict[str, Any]] = {}
-    known: set[str] = set()
+    known = {"work_dir"}  # says where the executed copies go, whether or not a notebook has it
     for path in notebooks:
         notebook = read_json(path, "Give the path of a notebook.")
         names = _parameter_names(notebook, path)
@@ -81,7 +81,7 @@ def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> di
             name: value if name in declared else _literal(value) for name, value in values.items()
         }
     for name in given.keys() - known:
-        hint = suggestion(name, known) if known else "Tag a cell as `parameters`."
+        hint = suggestion(name, known)
         raise ForgeError(
             f"There is no parameter {name} in {', '.join(path.stem for path in notebooks)}. {hint}"
         )

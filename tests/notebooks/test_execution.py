@@ -1,0 +1,103 @@
+import base64
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import matplotlib.image
+import pytest
+
+from forge_lab.data.shards import Shards
+from forge_lab.launch.notebooks import find_notebooks, shipped_notebooks
+from forge_lab.runs import Run, checkpoint_step
+
+from support import losses, outputs, start, wait_until
+
+
+@pytest.fixture(scope="module")
+def series(tmp_path_factory):
+    """Every notebook at smoke, with one parameter that only some of them have."""
+    work = tmp_path_factory.mktemp("work")
+    process = start("run", "all", "-p", "preset", "smoke", "-p", "work_dir", work, "-p", "run_name", "007")
+    printed = process.communicate()[0]
+    assert process.returncode == 0, printed
+    return work, printed
+
+
+def pictures(path):
+    encoded = [
+        output["data"]["image/png"] for output in outputs(path) if "image/png" in output.get("data", {})
+    ]
+    return [matplotlib.image.imread(io.BytesIO(base64.b64decode(picture))) for picture in encoded]
+
+
+def printed_in(path):
+    return "".join("".join(output.get("text", "")) for output in outputs(path))
+
+
+@pytest.mark.parametrize("name", [path.name for path in shipped_notebooks()])
+def test_each_leaves_a_picture_and_no_warning(series, name):
+    work, printed = series
+    path = work / "executed" / name
+    assert str(path) in printed
+    assert any(
+        (picture[..., 2] - picture[..., 0] > 0.3).sum() > 200 for picture in pictures(path)
+    )  # blue data
+    assert not [output for output in outputs(path) if output.get("name") == "stderr"]
+
+
+def test_02_makes_the_shards_that_04_learns_from(series):
+    work, _ = series
+    shards, run = Shards(work / "shards" / "smoke"), Run(work / "runs" / "smoke" / "007")
+    assert f"{shards.count_tokens():,} tokens" in printed_in(work / "executed" / "02_shard_conversion.ipynb")
+    assert run.record()["data"]["fingerprint"] == shards.fingerprint
+    validations = [row["val_loss"] for row in run.rows("val_loss")]
+    assert validations[-1] < validations[0] - 0.7
+    sample = printed_in(work / "executed" / "04_sllm_pretraining.ipynb").split("─── sample 3 ───\n")[1]
+    assert sample.startswith("def __init__") and len(sample) > 60
+
+
+def test_04_again_trains_nothing(series, cli):
+    work, _ = series
+    log = (work / "runs" / "smoke" / "007" / "train_log.jsonl").read_bytes()
+    printed = cli("run", "4", "-p", "preset", "smoke", "-p", "work_dir", work, "-p", "run_name", "007")
+    assert "Finished at step 30" in printed
+    assert (work / "runs" / "smoke" / "007" / "train_log.jsonl").read_bytes() == log
+
+
+def test_plain_papermill_runs_04_alone_and_values_mean_what_they_say(tmp_path):
+    given = {"preset": "smoke", "work_dir": tmp_path, "max_steps": "1e1", "grad_checkpoint": "false"}
+    flags = [str(word) for pair in given.items() for word in ("-p", *pair)]
+    command = [sys.executable, "-m", "papermill", *find_notebooks(["04"]), tmp_path / "out.ipynb"]
+    subprocess.run([*command, *flags, "-y", "max_lr: 3e-4"], check=True)
+    run = Run(tmp_path / "runs" / "smoke" / "sllm")
+    saved = run.record()["settings"]
+    assert (saved["max_steps"], saved["grad_checkpoint"], saved["max_lr"]) == (10, False, 3e-4)
+    assert checkpoint_step(run.latest_checkpoint()) == 10
+    assert pictures(tmp_path / "out.ipynb")
+
+
+def test_a_mistake_inside_a_notebook_is_one_message(cli, tmp_path):
+    message = cli(
+        "run", "02", "04", "-p", "work_dir", tmp_path, "-p", "source", tmp_path / "missing", status=1
+    )
+    assert "is not a file or a folder" in message and "Traceback" not in message
+    assert [path.name for path in (tmp_path / "executed").iterdir()] == ["02_shard_conversion.ipynb"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_run_and_no_later_cell_starts(shards, tmp_path, number):
+    given = {"preset": "smoke", "work_dir": tmp_path, "data_dir": shards.path, "max_steps": "none"}
+    (tmp_path / "given.json").write_text(json.dumps(given, default=str))
+    run = Run(tmp_path / "runs" / "smoke" / "sllm")
+    with start("run", "04", "-f", tmp_path / "given.json") as process:
+        try:
+            wait_until(lambda: losses(run.path), process)
+        finally:
+            process.send_signal(number)
+        printed = process.communicate(timeout=120)[0]
+    assert process.returncode == 128 + number and "Traceback" not in printed, printed
+    assert checkpoint_step(run.latest_checkpoint()) == max(losses(run.path))
+    assert pictures(tmp_path / "executed" / "04_sllm_pretraining.ipynb")
+    assert "sample 1" not in printed

@@ -1,0 +1,70 @@
+"""What several test modules share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from forge_lab.models import ModelConfig, Transformer
+from forge_lab.runs import Run
+
+COMMAND = [sys.executable, "-m", "forge_lab"]
+
+
+def small_model(seed=0, **changes):
+    shape = {
+        **{"vocab_size": 400, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2},
+        **{"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 32},
+    }
+    return Transformer(ModelConfig(**shape | changes), seed=seed)
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def texts_of(shards, split=None):
+    return [shards.tokenizer.decode(document[:-1].tolist()) for document in shards.documents(split)]
+
+
+def contents(folder):
+    """Every file under a folder, to show that nothing was harmed."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def losses(run_dir):
+    return {row["step"]: row["loss"] for row in Run(run_dir).rows("loss")}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def start(*arguments, **options):
+    """The command in a process group of its own, as a shell would start it."""
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+
+
+def wait_until(condition, process=None):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process is None or process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def outputs(notebook_path):
+    return [
+        output
+        for cell in json.loads(notebook_path.read_text())["cells"]
+        for output in cell.get("outputs", [])
+    ]

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+import pytest
+
+OPTIONAL = [
+    "IPython",
+    "ipywidgets",
+    "papermill",
+    "matplotlib",
+    "datasets",
+    "bitsandbytes",
+    "triton",
+    "transformers",
+]
+
+
+@pytest.mark.parametrize(
+    ("modules", "absent"),
+    [
+        (
+            "forge_lab, forge_lab.cli, forge_lab.runs, forge_lab.settings, forge_lab.recipes.convert",
+            ["torch"],
+        ),
+        (
+            "forge_lab.training, forge_lab.decoding, forge_lab.recipes.pretrain, forge_lab.recipes.generate",
+            OPTIONAL,
+        ),
+    ],
+)
+def test_modules_import_where_packages_are_absent(modules, absent):
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

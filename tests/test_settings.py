@@ -1,0 +1,71 @@
+from pathlib import Path
+
+import pytest
+
+from forge_lab import ForgeError
+from forge_lab.settings import PretrainSettings, SampleSettings
+
+
+def test_the_defaults_are_the_published_ones():
+    published = {
+        **{"max_steps": None, "extra_steps": None, "num_workers": 2, "batch_size": 4, "grad_accum": 8},
+        **{"max_lr": 3e-4, "min_lr": 3e-5, "warmup_steps": 100, "weight_decay": 0.1, "grad_clip": 1.0},
+        **{"grad_checkpoint": False, "dtype": "bf16", "synthetic": False, "resume": False},
+        **{"log_every": 10, "save_every": 500, "val_every": 250, "val_steps": 20},
+    }
+    assert published.items() <= PretrainSettings().model_dump().items()
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "meant"),
+    [
+        ("resume", "false", False),
+        ("resume", "True", True),
+        ("max_lr", "3e-4", 3e-4),
+        ("max_steps", "1e4", 10_000),
+        ("max_steps", 1e4, 10_000),
+        ("max_steps", "10_000", 10_000),
+        ("max_steps", "none", None),
+        ("max_steps", "null", None),
+        ("seed", "9007199254740993", 9007199254740993),
+        ("run_name", 12, "12"),
+        ("run_name", "007", "007"),
+        ("run_dir", 2026, Path("2026")),
+        ("run_dir", "~/run", Path.home() / "run"),
+    ],
+)
+def test_a_value_means_what_the_user_meant(name, given, meant):
+    value = getattr(PretrainSettings(**{name: given}), name)
+    assert value == meant
+    assert type(value) is type(meant)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"max_step": 5}, "Did you mean max_steps"),
+        ({"max_steps": "2.5"}, "max_steps cannot be '2.5'"),
+        ({"max_steps": "nan"}, "max_steps cannot be"),
+        ({"max_steps": True}, "should be a number"),
+        ({"max_lr": "inf"}, "finite"),
+        ({"batch_size": 0}, "batch_size cannot be '0'"),
+        ({"resume": "maybe"}, "resume cannot be 'maybe'"),
+        ({"config": "1B"}, "'tiny', '100M' or '150M'"),
+        ({"run_dir": ""}, "cannot be empty"),
+        ({"max_steps": 5, "extra_steps": 5}, "not both"),
+    ],
+)
+def test_a_bad_value_is_named(values, message):
+    with pytest.raises(ForgeError, match=message):
+        PretrainSettings(**values)
+
+
+def test_auto_leaves_a_setting_to_the_preset():
+    settings = PretrainSettings.from_notebook({"max_steps": None, "max_lr": "auto", "unrelated": 1})
+    filled = settings.with_defaults({"max_steps": 30, "max_lr": 0.01})
+    assert (filled.max_steps, filled.max_lr) == (None, 0.01)
+
+
+@pytest.mark.parametrize("text", ["auto", "none", "false", "1e4"])
+def test_a_prompt_stays_text(text):
+    assert SampleSettings.from_notebook({"prompt": text}).prompt == text
