@@ -13,10 +13,14 @@ IGNORE = -100
 
 
 class Example(NamedTuple):
-    """`targets[i]` is what the model should predict at position i, or `IGNORE`. Both are int64."""
+    """`targets[i]` is what the model should predict at position i, or `IGNORE`. Both are int64.
+
+    `weights` (float32) scale each target's loss. A target of weight 0 still counts in the mean.
+    """
 
     input_ids: np.ndarray
     targets: np.ndarray
+    weights: np.ndarray | None = None
 
 
 class Examples(Protocol):

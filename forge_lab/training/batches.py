@@ -28,9 +28,12 @@ class Batch(NamedTuple):
 
 def make_batch(examples: Examples, indices: Iterable[int]) -> Batch:
     rows = [examples[index] for index in indices]
-    input_ids = torch.from_numpy(np.stack([row.input_ids for row in rows]))
-    targets = torch.from_numpy(np.stack([row.targets for row in rows]))
-    return Batch({"input_ids": input_ids, "targets": targets}, int((targets != IGNORE).sum()))
+    tensors = {
+        name: torch.from_numpy(np.stack([getattr(row, name) for row in rows]))
+        for name, value in rows[0]._asdict().items()
+        if value is not None
+    }
+    return Batch(tensors, int((tensors["targets"] != IGNORE).sum()))
 
 
 def step_batches(

@@ -33,6 +33,7 @@ class CrossEntropy(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, input_ids: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         logits = self.model(input_ids).flatten(0, 1).float()
-        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="sum")
+        losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="none")
+        return losses.sum() if weights is None else (losses * weights.flatten()).sum()

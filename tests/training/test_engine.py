@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -118,3 +119,12 @@ def test_the_schedules_are_those_of_transformers(schedule):
     expected = [settings.max_lr * peer.lr_lambdas[0](step) for step in steps]
     assert [learning_rate(step, settings) for step in steps] == pytest.approx(expected)
     assert [learning_rate(step, settings) for step in (1, 10, 9999)] == pytest.approx([1.5e-5, 1.5e-4, 3e-5])
+
+
+def test_weights_scale_each_targets_loss(data):
+    objective, example = CrossEntropy(small_model()), data.train[0]
+    weights = np.where(np.arange(32) < 5, 3, 0).astype(np.float32)
+    weighted = make_batch([example._replace(weights=weights)], [0])
+    first_five = make_batch([example._replace(targets=np.where(weights, example.targets, IGNORE))], [0])
+    assert weighted.target_count == 32
+    torch.testing.assert_close(objective(**weighted.tensors), 3 * objective(**first_five.tensors))
