@@ -1,6 +1,7 @@
 """Examples to batches, prepared ahead in worker processes. Step s + 1 owns examples [sG, (s + 1)G)."""
 
 import os
+import signal
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
@@ -67,5 +68,6 @@ class _Steps(Dataset):
 
 
 def _leave_process_group(_worker: int) -> None:
-    """Ctrl+C goes to the whole group. The workers must outlive it while the trainer finishes its step."""
-    os.setpgrp()
+    """Workers must outlive a signal to the whole job while the trainer finishes its step. They end with it."""
+    os.setpgrp()  # Ctrl+C and a hang-up go to the group
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and systemd send this to every process

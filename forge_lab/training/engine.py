@@ -1,16 +1,22 @@
 """The arithmetic of one update and of one validation."""
 
+import logging
 import math
 from typing import NamedTuple
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from forge_lab.errors import first_line
 from forge_lab.settings import TrainSettings
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.batches import Batch
+from forge_lab.training.memory import is_out_of_memory
 from forge_lab.training.objectives import CrossEntropy
 from forge_lab.training.optimizers import build_optimizer
+
+logger = logging.getLogger(__name__)
 
 
 class Update(NamedTuple):
@@ -35,15 +41,14 @@ class Engine:
 
     def update(self, batch: Batch, rate: float) -> Update:
         """One optimizer step, dropped whole if anything in it is not finite. Waits for the device once."""
-        device = self.accelerator.device
-        self.objective.train()
-        self.optimizer.zero_grad()
-        total = torch.zeros((), device=device)
-        for micro_batch in batch.split(self._settings.batch_size, device):
-            with self.accelerator.autocast():
-                share = self._forward(**micro_batch) / max(batch.target_count, 1)
-            self.scaler.scale(share).backward()
-            total += share.detach()
+        try:
+            total = self._accumulate(batch)
+        except TorchDynamoException as error:
+            if is_out_of_memory(error):
+                raise
+            logger.warning("torch.compile failed (%s), so training goes on uncompiled.", first_line(error))
+            self._forward = self.objective
+            total = self._accumulate(batch)
         self.scaler.unscale_(self.optimizer)
         weights = [weight for weight in self.objective.parameters() if weight.grad is not None]
         norm = get_total_norm([weight.grad for weight in weights if weight.grad is not None])
@@ -60,6 +65,19 @@ class Engine:
         self.scaler.update()
         self.optimizer.zero_grad()
         return Update(loss, grad_norm, applied, rescaling)
+
+    def _accumulate(self, batch: Batch) -> torch.Tensor:
+        """The step's gradients, and its mean loss."""
+        device = self.accelerator.device
+        self.objective.train()
+        self.optimizer.zero_grad()
+        total = torch.zeros((), device=device)
+        for micro_batch in batch.split(self._settings.batch_size, device):
+            with self.accelerator.autocast():
+                share = self._forward(**micro_batch) / max(batch.target_count, 1)
+            self.scaler.scale(share).backward()
+            total += share.detach()
+        return total
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> float:

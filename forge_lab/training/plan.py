@@ -53,6 +53,8 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
     checkpoint = next(reversed(run.checkpoints()), None)
     step = checkpoint_step(checkpoint) if checkpoint else 0
     stop = settings.max_steps if settings.extra_steps is None else step + settings.extra_steps
+    if settings.extra_steps and not before:
+        raise ForgeError(f"{run.path} holds no run to extend. Check the path, or start one with max_steps.")
     length = settings.schedule_steps or (before and before["settings"]["schedule_steps"])
     settled = settings.replace(
         max_steps=stop,
@@ -78,8 +80,9 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
         _check_same_run(run, before, record, type(settings))
         if not resumes(settings) and stop != step:
             change = differences(before["settings"], {"max_steps": stop})
+            saved = f"saved at step {step}" if step else "which ended before its first checkpoint"
             raise ForgeError(
-                f"{run.path} already holds a run, saved at step {step}.{change}\n"
+                f"{run.path} already holds a run, {saved}.{change}\n"
                 "Set resume to continue it, or choose a new run_dir."
             )
     _check_schedule(settled)

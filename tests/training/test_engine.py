@@ -1,12 +1,15 @@
+import functools
 import math
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, get_wsd_schedule
 from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
+from forge_lab import hardware
 from forge_lab.data.examples import IGNORE
 from forge_lab.settings import TrainSettings
 from forge_lab.training import CrossEntropy
@@ -76,10 +79,50 @@ def test_half_precision_follows_fp32(data, device, dtype, compiled):
     assert found == pytest.approx(expected, abs=0.02)
 
 
+class Calls(TorchFunctionMode):
+    """Records every torch function and tensor method that is called."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.append((function.__name__, args, kwargs or {}))
+        return function(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_training_can_use_flash_attention(data, device):
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), Calls() as calls:
         assert run_steps(engine_for(device, torch.bfloat16), data, 1)[0].applied
+    # A GPU's flash attention takes no mask, though the CPU's does.
+    asked = {(args[3], options["is_causal"]) for name, args, options in calls.seen if "attention" in name}
+    assert asked == {(None, True)}
+
+
+def test_a_failure_to_compile_is_reported_once_and_changes_nothing(data, monkeypatch, caplog):
+    def broken(*_):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=broken))
+    assert run_steps(engine_for(compiled=True), data) == run_steps(engine_for(), data)
+    assert caplog.text.count("goes on uncompiled") == 1
+
+
+@pytest.mark.parametrize(
+    ("bf16", "triton", "expected"),
+    [
+        (True, True, "cuda, bf16, compiled"),
+        (False, True, "cuda, fp16, compiled"),
+        (True, False, "cuda, bf16"),
+    ],
+)
+def test_a_gpu_gets_what_it_can_do_and_a_warning_for_the_rest(monkeypatch, caplog, bf16, triton, expected):
+    monkeypatch.setattr(hardware, "pick_device", lambda _: torch.device("cuda:0"))
+    monkeypatch.setattr(hardware, "supports_bf16", lambda _: bf16)
+    monkeypatch.setattr(hardware, "triton_works", lambda _: triton)
+    assert str(Accelerator.choose(TrainSettings())) == expected
+    assert len(caplog.records) == 2 - bf16 - triton
 
 
 def test_the_objective_compiles_to_one_graph(data):
@@ -92,11 +135,12 @@ def test_more_micro_batches_read_no_more_values_back(data):
         engine = engine_for(batch_size=batch_size)
         run_steps(engine, data, 1)
         batch = make_batch(data.train, range(8))
-        with torch.profiler.profile() as profile:
+        with Calls() as calls:
             engine.update(batch, 0.01)
-        return sum(event.name == "aten::_local_scalar_dense" for event in profile.events())
+        waiting = ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__")
+        return sum(name in waiting for name, *_ in calls.seen)
 
-    assert reads(1) == reads(8)
+    assert reads(1) == reads(8) == 1
 
 
 def test_fp16_lowers_a_scale_that_overflows(data):
