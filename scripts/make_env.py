@@ -95,12 +95,17 @@ def suitable_build() -> str:
     return str(runpy.run_path(str(CHECKOUT / "forge_lab/hardware/system.py"))["read_system"]().build)
 
 
-def needs_cuda_12(driver: Path = Path("/sys/module/nvidia/version")) -> bool:
-    """Whether NVIDIA's driver is too old for the default wheel, which is built for CUDA 13."""
+def older_cuda() -> str | None:
+    """The build for a card or a driver that the default wheel, which is built for CUDA 13, leaves out."""
+    query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
     try:
-        return int(driver.read_text().partition(".")[0]) < 580
-    except (OSError, ValueError):
-        return False
+        version, capability = subprocess.check_output(query, text=True).splitlines()[0].split(",")
+        driver, card = int(version.partition(".")[0]), float(capability)
+    except (OSError, ValueError, IndexError, subprocess.CalledProcessError):
+        return None
+    if card < 7.5:
+        return "cu126"
+    return None if driver >= 580 else "cu129" if card >= 10 else "cu126"  # 12.6 has no code for Blackwell
 
 
 def pip(venv: Path, *arguments: str) -> bool:
@@ -117,8 +122,8 @@ def install_torch(venv: Path, build: str) -> None:
     elif build == "rocm":
         # The local version keeps a CPU or CUDA wheel from pip's other sources from winning.
         done = pip(venv, f"{TORCH}+{ROCM}", "--index-url", INDEX + ROCM)
-    elif build == "cuda" and needs_cuda_12():
-        done = pip(venv, f"{TORCH}+cu126", "--index-url", INDEX + "cu126")
+    elif build == "cuda" and (older := older_cuda()):
+        done = pip(venv, f"{TORCH}+{older}", "--index-url", INDEX + older)
     elif build == "cuda" or platform.system() != "Linux":
         done = pip(venv, TORCH)
     else:

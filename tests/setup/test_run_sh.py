@@ -224,12 +224,21 @@ def test_detection_needs_only_the_standard_library():
     )
 
 
-def test_an_old_nvidia_driver_gets_cuda_12(script, tmp_path):
-    driver = tmp_path / "version"
-    assert not script["needs_cuda_12"](driver)
-    for version, old in (("570.86.15\n", True), ("580.65.06\n", False)):
-        driver.write_text(version)
-        assert script["needs_cuda_12"](driver) == old
+@pytest.mark.parametrize(
+    ("card", "build"),
+    [
+        ("580.65, 9.0", None),
+        ("570.86, 9.0", "cu126"),
+        ("580.65, 7.0", "cu126"),
+        ("570.86, 12.0", "cu129"),
+        ("", None),
+    ],
+)
+def test_an_old_nvidia_card_or_driver_gets_cuda_12(script, tmp_path, monkeypatch, card, build):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{card}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert script["older_cuda"]() == build
 
 
 def test_every_place_names_the_same_torch(script):
