@@ -26,7 +26,7 @@ def write_jsonl(path, records):
 
 
 def texts_of(shards, split=None):
-    return [shards.tokenizer.decode(document[:-1].tolist()) for document in shards.documents(split)]
+    return [shards.tokenizer.decode(row.input_ids[:-1].tolist()) for row in shards.rows(split)]
 
 
 def contents(folder):
@@ -68,3 +68,7 @@ def outputs(notebook_path):
         for cell in json.loads(notebook_path.read_text())["cells"]
         for output in cell.get("outputs", [])
     ]
+
+
+def rows_of(shards, split=None):
+    return [(row.input_ids.tolist(), row.labels_or_ids().tolist()) for row in shards.rows(split)]

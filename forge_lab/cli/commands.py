@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> None:
 
 
 def convert(arguments: Namespace) -> None:
-    """Turn text into token shards."""
+    """Turn text, instruction data or other shards into token shards."""
     from forge_lab.recipes.convert import convert
     from forge_lab.recipes.inspect import describe, summary
 
@@ -43,10 +43,10 @@ def convert(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
-    """Verify shards, and show what they hold."""
+    """Check shards or text, and show what they hold."""
     from forge_lab.recipes.inspect import describe, inspect
 
-    report = inspect(arguments.path, arguments.rows)
+    report = inspect(arguments.path, arguments.rows, arguments.settings)
     print(json.dumps(report) if arguments.json else describe(report))
 
 

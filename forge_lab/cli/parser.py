@@ -8,7 +8,14 @@ from typing import Any, get_args
 from forge_lab import __version__
 from forge_lab.cli import commands
 from forge_lab.errors import ForgeError, suggestion
-from forge_lab.settings import ConvertSettings, DoctorSettings, GenerateSettings, PretrainSettings, Settings
+from forge_lab.settings import (
+    ConvertSettings,
+    DoctorSettings,
+    GenerateSettings,
+    PretrainSettings,
+    ReadSettings,
+    Settings,
+)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -54,12 +61,14 @@ def _parser() -> argparse.ArgumentParser:
 
     convert = command(commands.convert, ConvertSettings)
     convert.add_argument(
-        "sources", nargs="+", metavar="SRC", help="a file, a folder, a data set's name, or stdlib"
+        "sources",
+        nargs="+",
+        metavar="SRC",
+        help="a file, a folder, a data set's name, stdlib or stdlib_functions",
     )
     convert.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
-    convert.add_argument("--to", choices=["shards"], default="shards", help="the format to write")
 
-    inspect = command(commands.inspect)
+    inspect = command(commands.inspect, ReadSettings)
     inspect.add_argument("path", type=Path, metavar="PATH")
     inspect.add_argument("--rows", type=_count, default=3, metavar="N", help="documents to show (default: 3)")
 

@@ -1,127 +1,120 @@
-"""Writing a shard set. The manifest comes last, so a half-written set never looks whole."""
+"""Rows to shard files, in the same little memory however large a shard is."""
 
 import hashlib
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from array import array
+from collections.abc import Iterator
+from typing import IO, Any
 
 import numpy as np
 
-from forge_lab.data import megatron
-from forge_lab.data.shards import FORMAT, FORMAT_VERSION, MANIFEST, SPLITS, UNFINISHED, file_sha256
-from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.errors import ForgeError
-from forge_lab.storage import LOCK, claimed, write_json
+from forge_lab.data.formats import matrices, megatron, ndlist
+from forge_lab.data.formats.token_file import Row, boundaries_of
+from forge_lab.data.shard_folder import ShardFolder
+from forge_lab.data.shards import file_sha256
+from forge_lab.settings import ConvertSettings
 
-_OUR_FILES = re.compile(r"((train|val)_\d+\.(bin|idx)|tokenizer(_config)?\.json|manifest\.json)(\.partial)?")
-
-
-@contextmanager
-def new_shard_folder(folder: Path) -> Iterator[None]:
-    """Claim a folder that is new, empty, or left by a killed conversion. A failure leaves it as it was."""
-    existed = folder.exists()
-    names = {path.name for path in folder.glob("*")} - {LOCK, "lost+found"}
-    if names and UNFINISHED not in names:
-        raise ForgeError(f"{folder} already holds {min(names)}. Choose a new or an empty folder.")
-    with claimed(folder):
-        if (folder / MANIFEST).exists():
-            raise ForgeError(f"{folder} already holds shards. Choose a new or an empty folder.")
-        write_json(folder / UNFINISHED, {"format": FORMAT, "format_version": FORMAT_VERSION})
-        _remove_our_files(folder)
-        try:
-            yield
-        except BaseException:
-            _remove_our_files(folder)
-            raise
-        finally:
-            (folder / UNFINISHED).unlink()
-            (folder / LOCK).unlink()
-            if not existed and not any(folder.iterdir()):
-                folder.rmdir()
-
-
-def _remove_our_files(folder: Path) -> None:
-    for path in folder.iterdir():
-        if _OUR_FILES.fullmatch(path.name):
-            path.unlink()
+_SPOOLED = np.dtype("<i4")
 
 
 class ShardWriter:
-    """Takes documents one at a time, and holds one shard of them in memory at most.
+    """Collects a shard's rows in `spool`, a scratch file, because every format's header needs all the lengths.
 
-    A hash of its ids decides a document's split, so that copies of it never stand on both sides.
+    A hash of its ids decides a row's split, so that copies of it never stand on both sides.
     """
 
     def __init__(
-        self, folder: Path, tokenizer: Tokenizer, *, val_fraction: float, shard_tokens: int, seed: int
+        self,
+        folder: ShardFolder,
+        spool: IO[bytes],
+        settings: ConvertSettings,
+        *,
+        vocab_size: int,
+        labelled: bool,
+        val_fraction: float,
     ) -> None:
-        self._folder, self._tokenizer = folder, tokenizer
-        self._val_fraction, self._shard_tokens, self._key = val_fraction, shard_tokens, str(seed).encode()
-        self._dtype = megatron.token_type(tokenizer.vocab_size)
-        self._pending: dict[str, list[np.ndarray]] = {split: [] for split in SPLITS}
-        self._pending_tokens = 0
-        self._entries: list[dict[str, Any]] = []
+        self._folder, self._spool, self._settings = folder, spool, settings
+        self._dtype, self._labelled, self._val_fraction = (
+            megatron.token_type(vocab_size),
+            labelled,
+            val_fraction,
+        )
+        self._key = str(settings.seed).encode()
+        self._lengths, self._draws, self._tokens, self._widest = array("q"), array("d"), 0, 0
 
-    def add(self, ids: list[int]) -> None:
-        """Add a document, and the end token after it."""
-        if self._pending_tokens >= self._shard_tokens:
-            self._flush()
-        document = np.array([*ids, self._tokenizer.eos_id], self._dtype)
-        self._pending["val" if self._draw(document) < self._val_fraction else "train"].append(document)
-        self._pending_tokens += len(document)
-
-    def finish(self, origin: Mapping[str, Any]) -> None:
-        """Write what is left, the tokenizer, and the manifest with `origin` in it."""
-        self._fill_empty_split()
-        self._flush()
-        tokenizer = self._tokenizer
-        tokenizer.save_pretrained(self._folder)
-        manifest = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "tokenizer": {
-                "sha256": tokenizer.sha256,
-                "vocab_size": tokenizer.vocab_size,
-                "eos_id": tokenizer.eos_id,
-            },
-            "documents": sum(entry["documents"] for entry in self._entries),
-            "tokens": sum(entry["tokens"] for entry in self._entries),
-            "shards": self._entries,
-            "origin": origin,
-        }
-        write_json(self._folder / MANIFEST, manifest)
-
-    def _draw(self, document: np.ndarray) -> float:
-        return int.from_bytes(hashlib.sha256(self._key + document.tobytes()).digest()[:8], "big") / 2**64
-
-    def _fill_empty_split(self) -> None:
-        """Among few documents, chance can leave a split empty. Move the nearest one over, with its copies."""
-        written = {entry["split"] for entry in self._entries}
-        for empty, other, nearest in (("train", "val", max), ("val", "train", min)):
-            if empty in written or self._pending[empty] or not self._val_fraction:
-                continue
-            drawn = [(self._draw(document), document) for document in self._pending[other]]
-            chosen = nearest((draw for draw, _ in drawn), default=None)
-            rest = [document for draw, document in drawn if draw != chosen]
-            if rest or other in written or empty == "train":
-                self._pending = {other: rest, empty: [document for draw, document in drawn if draw == chosen]}
-
-    def _flush(self) -> None:
-        for split in SPLITS:
-            if not (documents := self._pending[split]):
-                continue
-            name = f"{split}_{sum(entry['split'] == split for entry in self._entries):05d}"
-            megatron.write_pair(self._folder / f"{name}.idx", documents, self._dtype)
-            self._entries.append(
-                {
-                    "name": name,
-                    "split": split,
-                    "documents": len(documents),
-                    "tokens": sum(map(len, documents)),
-                    "sha256": {kind: file_sha256(self._folder / f"{name}.{kind}") for kind in ("bin", "idx")},
-                }
+    def add(self, row: Row, split: str | None = None) -> None:
+        """Add a row to `split`, or to the one that its hash picks."""
+        length = len(row.input_ids)
+        if self._lengths and self._is_full(length):
+            self._flush(self._held_out())
+        content = row.input_ids.astype(_SPOOLED, copy=False).tobytes()
+        self._spool.write(content)
+        if self._labelled:
+            self._spool.write(row.labels_or_ids().astype(_SPOOLED, copy=False).tobytes())
+        if split is None and self._val_fraction:
+            self._draws.append(
+                int.from_bytes(hashlib.sha256(self._key + content).digest()[:8], "big") / 2**64
             )
-            self._pending[split] = []
-        self._pending_tokens = 0
+        else:
+            self._draws.append(-1 if split == "val" else 1)
+        self._lengths.append(length)
+        self._tokens, self._widest = self._tokens + length, max(self._widest, length)
+
+    def close(self) -> None:
+        """Write the last shard. If chance has left a split empty, the nearest row moves over, with its copies."""
+        held_out, draws = self._held_out(), np.array(self._draws)
+        written = {entry["split"] for entry in self._folder.entries}
+        if self._val_fraction and len(draws):
+            if "train" not in written and held_out.all():
+                held_out = draws < draws.max()
+            elif "val" not in written and not held_out.any() and ("train" in written or np.ptp(draws)):
+                held_out = draws == draws.min()
+        self._flush(held_out)
+
+    def _held_out(self) -> np.ndarray:
+        return np.array(self._draws) < self._val_fraction
+
+    def _is_full(self, length: int) -> bool:
+        if self._settings.to == "shards":
+            return self._tokens >= self._settings.shard_tokens
+        cells = (len(self._lengths) + 1) * max(self._widest, length)  # padding takes room too
+        return cells > min(self._settings.shard_tokens, ndlist.MOST_CELLS)
+
+    def _flush(self, held_out: np.ndarray) -> None:
+        splits = {"train": np.flatnonzero(~held_out), "val": np.flatnonzero(held_out)}
+        self._folder.commit([self._write(split, chosen) for split, chosen in splits.items() if len(chosen)])
+        self._spool.seek(0)
+        self._spool.truncate()
+        self._lengths, self._draws, self._tokens, self._widest = array("q"), array("d"), 0, 0
+
+    def _write(self, split: str, chosen: np.ndarray) -> dict[str, Any]:
+        number = sum(entry["split"] == split for entry in self._folder.entries)
+        stem = self._settings.shard_name if split == "train" else "val"
+        folder, lengths = self._folder.path, np.array(self._lengths)[chosen]
+        if self._settings.to == "shards":
+            names = [f"{stem}_{number:05d}{ending}" for ending in (".idx", ".bin")]
+            ids = (row.input_ids for row in self._rows(chosen))
+            megatron.write_megatron(folder / names[0], lengths, ids, self._dtype)
+            if self._labelled:
+                names += [f"{stem}_{number:05d}.labels{ending}" for ending in (".idx", ".bin")]
+                labels = (row.labels_or_ids() for row in self._rows(chosen))
+                megatron.write_megatron(folder / names[2], lengths, labels, megatron.LABEL_TYPE)
+        else:
+            shape = (len(lengths), max(int(lengths.max()), 1))
+            arrays = {name: matrices.padded(self._rows(chosen), shape[1], name) for name in matrices.NAMES}
+            if self._settings.to == "ndlist":
+                names = [f"{stem}_{number}.ndlist"]
+                ndlist.write_ndlist(folder / names[0], shape, arrays)
+            else:
+                names = [f"{stem}_{number}.pt{ending}" for ending in (matrices.IDS, matrices.LABELS)]
+                for name, rows in zip(names, arrays.values(), strict=True):
+                    matrices.write_npy(folder / name, shape, rows)
+        files = {name: file_sha256(folder / name) for name in names}
+        return {"split": split, "documents": len(lengths), "tokens": int(lengths.sum()), "files": files}
+
+    def _rows(self, chosen: np.ndarray) -> Iterator[Row]:
+        columns = 2 if self._labelled else 1
+        offsets = boundaries_of(np.array(self._lengths)) * (columns * _SPOOLED.itemsize)
+        for start, stop in zip(offsets[chosen].tolist(), offsets[chosen + 1].tolist(), strict=True):
+            self._spool.seek(start)
+            values = np.frombuffer(self._spool.read(stop - start), _SPOOLED)
+            yield Row(*np.split(values, 2)) if self._labelled else Row(values)

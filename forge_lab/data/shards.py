@@ -1,15 +1,19 @@
-"""A shard set: Megatron pairs for training and validation, their tokenizer, and a manifest."""
+"""A set of token shards: ours, with a manifest, or anybody else's."""
 
 import hashlib
 import json
+import re
+import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from forge_lab.data.megatron import MegatronPair
+from forge_lab.data.formats.recognise import IN_MEMORY, find_token_files, open_token_file, shard_name
+from forge_lab.data.formats.token_file import Row, TokenFile
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.storage import read_versioned
@@ -19,57 +23,76 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"  # stands in the folder from a conversion's start to its end
 SPLITS = ("train", "val")
+LARGEST_VOCABULARY = 2**31  # ids are stored as i32 at most
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])", re.IGNORECASE)
 
 
 class Shards:
-    """An opened shard set. Opening checks its structure and tokenizer; `verify` reads every byte."""
+    """A folder of shards, or one shard. Opening checks the structure; `verify` reads every byte.
 
-    def __init__(self, path: str | Path) -> None:
+    `tokenizer` is for shards that came without one. With ours, it must be the one that they were made with.
+    """
+
+    def __init__(self, path: str | Path, tokenizer: Tokenizer | None = None) -> None:
         self.path = Path(path).expanduser()
-        if not (self.path / MANIFEST).is_file():
-            raise ForgeError(self._why_no_manifest())
-        keys = ("tokenizer", "shards", "origin")
-        self.manifest = read_versioned(self.path / MANIFEST, FORMAT, FORMAT_VERSION, keys)
-        self.pairs: dict[str, list[MegatronPair]] = {split: [] for split in SPLITS}
+        self.tokenizer = tokenizer
+        self.manifest: dict[str, Any] | None = None
+        self.paths: dict[str, list[Path]] = {split: [] for split in SPLITS}
+        self.formats: set[str] = set()
+        self.labelled = False
+        self._mapped: dict[Path, TokenFile] = {}
+        self._lengths: dict[Path, np.ndarray] = {}
         self._checksums: dict[Path, str] = {}
-        try:
-            self.vocab_size = int(self.manifest["tokenizer"]["vocab_size"])
-            self.tokenizer = self._load_tokenizer(self.manifest["tokenizer"])
-            for entry in self.manifest["shards"]:
-                self._open(entry)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ForgeError(
-                f"{self.path / MANIFEST} is damaged ({error!r}). Restore it, or convert the source again."
-            ) from None
+        if has_our_file(self.path, MANIFEST):
+            self._open_ours()
+        else:
+            self._open_foreign()
 
     def __repr__(self) -> str:
         return f"Shards({str(self.path)!r})"
 
-    def count_documents(self, split: str | None = None) -> int:
-        return sum(len(pair) for pair in self._pairs_of(split))
+    def files(self, split: str | None = None) -> Iterator[TokenFile]:
+        """The shards of a split, or of both with training first. One that cannot be mapped is loaded anew."""
+        for path in self._paths_of(split):
+            yield self._mapped[path] if path in self._mapped else open_token_file(path)
 
-    def count_tokens(self, split: str | None = None) -> int:
-        return sum(len(pair.tokens) for pair in self._pairs_of(split))
+    def rows(self, split: str | None = None) -> Iterator[Row]:
+        """Each document's ids and labels, without padding."""
+        for file in self.files(split):
+            yield from file
 
     def lengths(self, split: str | None = None) -> np.ndarray:
         """Tokens in each document, its end token included."""
-        return np.concatenate([np.empty(0, int), *(np.diff(p.boundaries) for p in self._pairs_of(split))])
+        return np.concatenate([np.empty(0, int), *(self._lengths[path] for path in self._paths_of(split))])
 
-    def documents(self, split: str | None = None) -> Iterator[np.ndarray]:
-        """The ids of each document of a split, or of both with the training documents first."""
-        for pair in self._pairs_of(split):
-            yield from (pair[i] for i in range(len(pair)))
+    def count_documents(self, split: str | None = None) -> int:
+        return sum(len(self._lengths[path]) for path in self._paths_of(split))
+
+    def count_tokens(self, split: str | None = None) -> int:
+        return sum(int(self._lengths[path].sum()) for path in self._paths_of(split))
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The tokenizer's or the manifest's. With neither, every id is read to find the largest."""
+        if self.tokenizer:
+            return self.tokenizer.vocab_size
+        if self.manifest:
+            return int(self.manifest["vocab_size"])
+        return 1 + max(file.check(LARGEST_VOCABULARY) for file in self.files())
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for the same tokens in the same splits, wherever the folder lies."""
-        content = [[entry["split"], entry["sha256"]] for entry in self.manifest["shards"]]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        """The same for the same shards, wherever they lie. Foreign ones are judged by samples of their ids."""
+        if self.manifest:
+            content = [[entry["split"], list(entry["files"].values())] for entry in self.manifest["shards"]]
+        else:
+            content = [[split, _sampled_sha256(file)] for split in SPLITS for file in self.files(split)]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
     def verify(self) -> None:
-        """Raise unless every id is in the vocabulary and every file has its checksum."""
-        for pair in self._pairs_of(None):
-            check_ids(pair.tokens, self.vocab_size, pair.path)
+        """Raise unless every id is in the vocabulary and every file has the manifest's checksum."""
+        for file in self.files():
+            file.check(self.vocab_size)
         for path, expected in self._checksums.items():
             if file_sha256(path) != expected:
                 raise ForgeError(
@@ -77,45 +100,92 @@ class Shards:
                     "Copy it again, or convert the source again."
                 )
 
-    def _pairs_of(self, split: str | None) -> list[MegatronPair]:
-        return self.pairs[split] if split else [pair for name in SPLITS for pair in self.pairs[name]]
+    def _paths_of(self, split: str | None) -> list[Path]:
+        return self.paths[split] if split else [path for name in SPLITS for path in self.paths[name]]
 
-    def _open(self, entry: dict[str, Any]) -> None:
-        pair = MegatronPair(self.path / f"{Path(entry['name']).name}.idx")
-        if (len(pair), len(pair.tokens)) != (entry["documents"], entry["tokens"]):
+    def _add(self, path: Path, split: str) -> TokenFile:
+        if len(self._mapped) == 100:  # each mapping holds a descriptor, and the usual limit is 1,024
+            with suppress(ValueError, OSError):
+                resource.setrlimit(
+                    resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+                )
+        file = open_token_file(path)
+        self.paths[split].append(path)
+        self.formats.add(file.format)
+        self.labelled |= file.labels is not None
+        self._lengths[path] = np.diff(file.boundaries)
+        if file.format not in IN_MEMORY:
+            self._mapped[path] = file
+        return file
+
+    def _open_foreign(self) -> None:
+        if has_our_file(self.path, UNFINISHED):
             raise ForgeError(
-                f"{pair.path} holds {len(pair):,} documents and {len(pair.tokens):,} tokens, but {MANIFEST} "
-                f"lists {entry['documents']:,} and {entry['tokens']:,}. Copy it again, or convert again."
+                f"The conversion into {self.path} has not finished. Run it again to continue it."
             )
-        self.pairs[entry["split"]].append(pair)
-        self._checksums |= {pair.path: entry["sha256"]["bin"], pair.index: entry["sha256"]["idx"]}
+        if not (paths := find_token_files(self.path)):
+            found = "holds no token shards" if self.path.exists() else "does not exist"
+            raise ForgeError(
+                f"{self.path} {found}. Make shards with `forge-lab convert SRC --out DIR` or notebook 02."
+            )
+        held_out = {path for path in paths if _HELD_OUT.search(shard_name(path))}
+        for path in paths:
+            self._add(path, "val" if path in held_out and len(held_out) < len(paths) else "train")
+        if self.tokenizer is None and (paths[0].parent / DEFINITION).is_file():
+            self.tokenizer = Tokenizer.from_pretrained(paths[0].parent)
 
-    def _load_tokenizer(self, expected: dict[str, Any]) -> Tokenizer:
+    def _open_ours(self) -> None:
+        keys = ("vocab_size", "tokenizer", "shards", "origin")
+        self.manifest = read_versioned(self.path / MANIFEST, FORMAT, FORMAT_VERSION, keys)
+        try:
+            self._take_tokenizer(self.manifest["tokenizer"])
+            for entry in self.manifest["shards"]:
+                checksums = {
+                    self.path / Path(name).name: value for name, value in dict(entry["files"]).items()
+                }
+                if missing := [path for path in checksums if not path.is_file()]:
+                    raise ForgeError(f"{missing[0]} is missing. Copy it back, or convert the source again.")
+                file = self._add(next(iter(checksums)), entry["split"])
+                if (len(file), file.tokens) != (entry["documents"], entry["tokens"]):
+                    raise ForgeError(
+                        f"{file.path} holds {len(file):,} documents and {file.tokens:,} tokens, but {MANIFEST} "
+                        f"lists {entry['documents']:,} and {entry['tokens']:,}. Copy it again, or convert again."
+                    )
+                self._checksums |= checksums
+        except (KeyError, TypeError, ValueError, StopIteration) as error:
+            raise ForgeError(
+                f"{self.path / MANIFEST} is damaged ({error!r}). Restore it, or convert the source again."
+            ) from None
+
+    def _take_tokenizer(self, expected: dict[str, Any] | None) -> None:
+        if expected is None:
+            return
+        if self.tokenizer and self.tokenizer.sha256 != expected["sha256"]:
+            raise ForgeError(
+                f"The tokenizer given is not the one that {self.path} was made with. Leave it out: "
+                "these shards bring their own."
+            )
         remedy = "Put the original back, or convert the text again with the tokenizer that you want."
         if not (self.path / DEFINITION).is_file():
             raise ForgeError(f"{self.path / DEFINITION} is missing. {remedy}")
-        tokenizer = Tokenizer.from_pretrained(self.path)
-        if (tokenizer.sha256, tokenizer.eos_id) != (expected["sha256"], expected["eos_id"]):
+        self.tokenizer = Tokenizer.from_pretrained(self.path)
+        if (self.tokenizer.sha256, self.tokenizer.eos_id) != (expected["sha256"], expected["eos_id"]):
             raise ForgeError(
                 f"{self.path / DEFINITION} is not the tokenizer that these shards were made with. {remedy}"
             )
-        return tokenizer
-
-    def _why_no_manifest(self) -> str:
-        if (self.path / UNFINISHED).exists():
-            return f"The conversion into {self.path} has not finished. Run `forge-lab convert` again."
-        found = "is not a folder of shards" if self.path.exists() else "does not exist"
-        return f"{self.path} {found}. Make shards with `forge-lab convert SRC --out DIR` or notebook 02."
 
 
-def check_ids(ids: np.ndarray, vocab_size: int, path: Path) -> None:
-    """Refuse an id that the embedding has no row for. On a GPU it would end the process."""
-    if len(ids) and not (ids.min() >= 0 and ids.max() < vocab_size):
-        worst = ids.max() if ids.max() >= vocab_size else ids.min()
-        raise ForgeError(
-            f"{path} holds the id {worst}, outside the vocabulary of {vocab_size:,}. "
-            "It is damaged or was made with another tokenizer: convert the source again."
-        )
+def holds_shards(path: Path) -> bool:
+    """Whether a path names token shards, whole or not, rather than text."""
+    return has_our_file(path, MANIFEST) or has_our_file(path, UNFINISHED) or bool(find_token_files(path))
+
+
+def has_our_file(folder: Path, name: str) -> bool:
+    """Other programs write a manifest.json too. Ours names its format in its first lines."""
+    if not (folder / name).is_file():
+        return False
+    with (folder / name).open("rb") as file:
+        return FORMAT.encode() in file.read(4096)
 
 
 def file_sha256(path: Path) -> str:
@@ -123,4 +193,12 @@ def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
+    return digest.hexdigest()
+
+
+def _sampled_sha256(file: TokenFile, samples: int = 16, length: int = 65_536) -> str:
+    digest = hashlib.sha256(file.boundaries.astype("<i8").tobytes())
+    for start in range(0, file.tokens, max(length, file.tokens // samples)):
+        row = file.read(start, start + length)
+        digest.update(row.input_ids.astype("<i8").tobytes() + row.labels_or_ids().astype("<i8").tobytes())
     return digest.hexdigest()

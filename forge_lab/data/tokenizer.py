@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,8 @@ RESERVED = (
     "<|fim_suffix|>",
     "<|file_sep|>",
 )
+# A byte-level vocabulary shows each visible byte as itself, and the others as the letters from U+0100 on.
+_BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 _ROLES = ("eos_token", "bos_token", "pad_token", "mask_token", "unk_token")
 _TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the one that uses tokenizer.json as it stands
 
@@ -42,10 +45,7 @@ class Tokenizer:
     def __init__(self, definition: str, config: Mapping[str, Any]) -> None:
         self._definition = definition
         self.config = dict(config)
-        self.backend = tokenizers.Tokenizer.from_str(definition)
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        self.backend.encode_special_tokens = True
+        self.backend = _backend(json.loads(definition))
         eos_id = self.backend.token_to_id(self.config["eos_token"])
         if eos_id is None:
             raise ValueError(f"its end token {self.config['eos_token']} is not in its vocabulary")
@@ -58,6 +58,8 @@ class Tokenizer:
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Tokenizer:
         """Train a byte-level BPE of at most `vocab_size` ids; a small corpus yields fewer."""
+        if vocab_size < 256 + len(RESERVED):
+            raise ForgeError(f"A byte-level BPE needs a vocab_size of {256 + len(RESERVED)} or more.")
         backend = tokenizers.Tokenizer(models.BPE())
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
@@ -86,6 +88,8 @@ class Tokenizer:
             if config.get("tokenizer_class") == _TRANSFORMERS_CLASS and isinstance(
                 config.get("eos_token"), str
             ):
+                if (template := path / "chat_template.jinja").is_file():
+                    config["chat_template"] = template.read_text("utf-8")
                 return cls((path / DEFINITION).read_text("utf-8"), config)
             return cls._through_transformers(str(path) if path.exists() else str(name_or_path))
         except ForgeError:
@@ -127,6 +131,14 @@ class Tokenizer:
         """Hash of the definition, whatever its key order and white space."""
         return hashlib.sha256(json.dumps(json.loads(self._definition), sort_keys=True).encode()).hexdigest()
 
+    @cached_property
+    def missing_bytes(self) -> bytes:
+        """Those that a byte-level vocabulary lacks, and drops from any text. SmolLM2's lacks some."""
+        if not isinstance(self.backend.decoder, decoders.ByteLevel):
+            return b""
+        letters = pre_tokenizers.ByteLevel.alphabet()
+        return bytes_of("".join(letter for letter in letters if self.backend.token_to_id(letter) is None))
+
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
 
@@ -142,6 +154,28 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)
 
+    def encode_piece(self, text: str) -> list[int]:
+        """Encode text from the middle of a document: without the space that some tokenizers put in front."""
+        return self._piece_backend.encode(text, add_special_tokens=False).ids
+
+    def encode_pieces(self, texts: list[str]) -> list[list[int]]:
+        return [
+            encoding.ids
+            for encoding in self._piece_backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def decode_piece(self, ids: Sequence[int]) -> str:
+        """Decode ids from the middle of a document, keeping a space at their start."""
+        return self._piece_backend.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def _piece_backend(self) -> tokenizers.Tokenizer:
+        definition = json.loads(self._definition)
+        steps = {
+            key: _without_leading_space(definition[key]) for key in ("normalizer", "pre_tokenizer", "decoder")
+        }
+        return _backend(definition | steps)
+
     def count_bytes(self, ids: Sequence[int]) -> int:
         """UTF-8 bytes of the text that `ids` stand for. Special tokens stand for none."""
         added = self.backend.get_added_tokens_decoder()
@@ -150,3 +184,37 @@ class Tokenizer:
         # One letter of a byte-level token is one byte, so ids that stop inside a character count exactly.
         plain = sum(len(self.backend.id_to_token(i) or "") for i in ids if i not in added)
         return plain + sum(len(added[i].content.encode()) for i in ids if i in added and not added[i].special)
+
+
+def bytes_of(token: str) -> bytes:
+    """What a token of a byte-level vocabulary stands for."""
+    return token.translate(_BYTE_OF_LETTER).encode("latin-1", errors="replace")
+
+
+def _backend(definition: dict[str, Any]) -> tokenizers.Tokenizer:
+    for token in definition.get("added_tokens", []):
+        # Qwen does not mark its sentinels as special, so any text that spells one would become it.
+        token["special"] |= bool(
+            re.fullmatch(r"<\|.+\|>|<fim[_-]\w+>|▁?<(PRE|MID|SUF|EOT)>", token["content"])
+        )
+    backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True
+    return backend
+
+
+def _without_leading_space(step: Any) -> Any:
+    """A normalizer, pre-tokenizer or decoder that neither adds a space before a text nor takes one away."""
+    if isinstance(step, list):
+        return [kept for inner in step if (kept := _without_leading_space(inner)) is not None]
+    if not isinstance(step, dict):
+        return step
+    if step.get("type") in ("Prepend", "Strip"):
+        return None
+    if step.get("type") == "Metaspace":
+        return {key: value for key, value in step.items() if key != "add_prefix_space"} | {
+            "prepend_scheme": "never"
+        }
+    changed = {key: _without_leading_space(value) for key, value in step.items()}
+    return changed | {"add_prefix_space": False} if step.get("add_prefix_space") else changed

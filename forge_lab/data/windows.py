@@ -2,66 +2,155 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
-from forge_lab.data.examples import Example, TrainingData, shuffled
-from forge_lab.data.megatron import MegatronPair
-from forge_lab.data.shards import Shards, check_ids
+from forge_lab.data.examples import IGNORE, Example, Examples, TrainingData, shuffled
+from forge_lab.data.fim import FimTransform, Segment
+from forge_lab.data.formats.recognise import open_token_file
+from forge_lab.data.formats.token_file import Row, TokenFile, check_row
+from forge_lab.data.shards import Shards
 from forge_lab.errors import ForgeError
+from forge_lab.settings import FimSettings
 
 TAIL_SHARE = 0.05  # of the tokens, held out where the shards have no validation documents
+LOOK_AROUND = 65_536  # tokens searched each way for a document's start and its separators
+
+
+class TokenStream:
+    """The documents of some shards end to end, or the `span` of their tokens."""
+
+    def __init__(self, files: Iterable[TokenFile], vocab_size: int, span: slice = slice(None)) -> None:
+        self._files, self._vocab_size = list(files), vocab_size
+        self._starts = [0, *itertools.accumulate(file.tokens for file in self._files)]
+        self._span = range(self._starts[-1])[span]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A spawned worker opens the files; it is not sent the tokens."""
+        paths, span = [file.path for file in self._files], slice(self._span.start, self._span.stop)
+        return _reopen, (paths, self._vocab_size, span)
+
+    def __len__(self) -> int:
+        return len(self._span)
+
+    def read(self, start: int, stop: int) -> Row:
+        """Ids and labels as int64. Fewer come back at the stream's end."""
+        wanted, pieces = self._span[start:stop], []
+        start = wanted.start
+        while start < wanted.stop:
+            shard = bisect.bisect_right(self._starts, start) - 1
+            file, first = self._files[shard], self._starts[shard]
+            pieces.append(file.read(start - first, wanted.stop - first))
+            check_row(pieces[-1], self._vocab_size, file.path)
+            start += len(pieces[-1].input_ids)
+        ids = np.concatenate([piece.input_ids.astype(np.int64) for piece in pieces])
+        if all(piece.labels is None for piece in pieces):
+            return Row(ids)
+        return Row(ids, np.concatenate([piece.labels_or_ids().astype(np.int64) for piece in pieces]))
 
 
 class TokenWindows:
-    """The windows within `span` of the shards' tokens, shuffled. In an epoch, each is seen once."""
+    """The windows of a stream, shuffled. In an epoch, each is seen once."""
 
-    def __init__(
-        self, pairs: Sequence[MegatronPair], span: range, *, context: int, vocab_size: int, seed: int
-    ) -> None:
-        self._pairs, self._span = pairs, span
-        self._context, self._vocab_size, self._seed = context, vocab_size, seed
-        self._starts = [0, *itertools.accumulate(len(pair.tokens) for pair in pairs)]
+    def __init__(self, stream: TokenStream, context: int, seed: int) -> None:
+        self._stream, self._context, self._seed = stream, context, seed
 
     def __len__(self) -> int:
-        return (len(self._span) - 1) // self._context
+        return (len(self._stream) - 1) // self._context
 
     def __getitem__(self, index: int) -> Example:
-        start = self._span.start + shuffled(index, len(self), self._seed) * self._context
-        ids = self._read(start, start + self._context + 1)
-        return Example(ids[:-1], ids[1:])
-
-    def _read(self, start: int, stop: int) -> np.ndarray:
-        pieces = []
-        while start < stop:
-            shard = bisect.bisect_right(self._starts, start) - 1
-            pair, first = self._pairs[shard], self._starts[shard]
-            pieces.append(pair.tokens[start - first : stop - first])
-            check_ids(pieces[-1], self._vocab_size, pair.path)
-            start += len(pieces[-1])
-        return np.concatenate(pieces, dtype=np.int64)
+        start = shuffled(index, len(self), self._seed) * self._context
+        row = self._stream.read(start, start + self._context + 1)
+        return Example(row.input_ids[:-1], row.labels_or_ids()[1:])
 
 
-def next_token_data(shards: Shards, context: int, seed: int) -> TrainingData:
-    """Training and validation windows. The validation windows do not depend on the seed."""
-    train_pairs, train_span = shards.pairs["train"], range(shards.count_tokens("train"))
-    val_pairs, val_span = shards.pairs["val"], range(shards.count_tokens("val"))
-    if len(val_span) < 2:
-        cut = len(train_span) - max(2, int(TAIL_SHARE * len(train_span)))
-        val_pairs, val_span, train_span = train_pairs, train_span[cut:], train_span[:cut]
-    if len(train_span) <= context:
+class FimWindows:
+    """Windows in which some documents are rearranged for infilling, anew in every epoch.
+
+    Rearranging adds tokens, which push a window's last ones out. So the windows overlap by somewhat more than
+    is expected to be added, and what one loses stands at the start of the next.
+    """
+
+    def __init__(
+        self, stream: TokenStream, context: int, seed: int, transform: FimTransform, document_length: float
+    ) -> None:
+        self._stream, self._context, self._seed, self.transform = stream, context, seed, transform
+        settings = transform.settings
+        overlap = (
+            math.ceil(12 * (1 + 2 * settings.fim_rate * context / document_length))
+            if settings.fim_rate
+            else 0
+        )
+        self._stride = context - min(overlap, context // 2)
+        self._around = LOOK_AROUND if settings.fim_no_prefix or settings.fim_split_sample else 1
+
+    def __len__(self) -> int:
+        return (len(self._stream) - 1) // self._stride
+
+    def __getitem__(self, index: int) -> Example:
+        segments = self.segments(index)
+        ids = np.array(list(itertools.chain.from_iterable(segment.ids for segment in segments)), np.int64)
+        targets = ids[1:].copy()
+        if segments[-1].role == "pad":
+            targets[-len(segments[-1].ids) :] = IGNORE
+        return Example(ids[:-1], targets)
+
+    def segments(self, index: int) -> list[Segment]:
+        """An example's `context` + 1 tokens, by role."""
+        start, length = shuffled(index, len(self), self._seed) * self._stride, self._context + 1
+        first = max(start - self._around, 0)
+        ids = self._stream.read(first, start + length + self._around).input_ids
+        return self.transform.apply(ids, f"{self._seed} {index}", start=start - first, length=length)
+
+
+def next_token_data(shards: Shards, context: int, seed: int, fim: FimSettings | None = None) -> TrainingData:
+    """Training and validation windows. The validation windows depend on neither the seed nor `fim`."""
+    train, val = token_streams(shards)
+    if len(train) <= context:
         raise ForgeError(
-            f"{shards.path} leaves {len(train_span):,} tokens to train on, and one context of {context:,} "
+            f"{shards.path} leaves {len(train):,} tokens to train on, and one context of {context:,} "
             f"needs {context + 1:,}. Convert more text, or set a shorter context."
         )
-    size = shards.vocab_size
+    examples: Examples = (
+        fim_windows(shards, context, seed, fim, train)
+        if fim and fim.fim_rate
+        else TokenWindows(train, context, seed)
+    )
     return TrainingData(
-        train=TokenWindows(train_pairs, train_span, context=context, vocab_size=size, seed=seed),
-        val=TokenWindows(
-            val_pairs, val_span, context=min(context, len(val_span) - 1), vocab_size=size, seed=0
-        ),
-        vocab_size=size,
+        train=examples,
+        val=TokenWindows(val, min(context, len(val) - 1), seed=0),
+        vocab_size=shards.vocab_size,
         tokenizer=shards.tokenizer,
         fingerprint=shards.fingerprint,
     )
+
+
+def fim_windows(
+    shards: Shards, context: int, seed: int, settings: FimSettings, stream: TokenStream | None = None
+) -> FimWindows:
+    """The training windows, rearranged."""
+    if shards.tokenizer is None:
+        raise ForgeError(
+            f"Fill-in-the-middle needs the tokenizer of {shards.path}. Name it, or set fim_rate to 0."
+        )
+    if shards.labelled:
+        raise ForgeError(f"Fill-in-the-middle would lose the labels of {shards.path}. Set fim_rate to 0.")
+    document_length = max(shards.count_tokens() / max(shards.count_documents(), 1), 1)
+    transform = FimTransform(shards.tokenizer, settings)
+    return FimWindows(stream or token_streams(shards)[0], context, seed, transform, document_length)
+
+
+def token_streams(shards: Shards) -> tuple[TokenStream, TokenStream]:
+    """The training and the validation tokens. Without validation documents, the last tokens are held out."""
+    files, size = list(shards.files("train")), shards.vocab_size
+    if shards.count_tokens("val") > 1:
+        return TokenStream(files, size), TokenStream(shards.files("val"), size)
+    held_out = max(2, int(TAIL_SHARE * shards.count_tokens("train")))
+    return TokenStream(files, size, slice(-held_out)), TokenStream(files, size, slice(-held_out, None))
+
+
+def _reopen(paths: list[Path], vocab_size: int, span: slice) -> TokenStream:
+    return TokenStream(map(open_token_file, paths), vocab_size, span)

@@ -1,119 +1,224 @@
-"""Text to token shards."""
+"""Text, instruction data or anybody's token shards to shards, .npy pairs or .ndlist."""
 
+import logging
+import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from forge_lab.data.corpus import STDLIB, Corpus
-from forge_lab.data.shard_writer import ShardWriter, new_shard_folder
-from forge_lab.data.shards import MANIFEST, Shards
+from forge_lab.data.encoding import Encoder, batches, texts_in
+from forge_lab.data.examples import IGNORE
+from forge_lab.data.formats import flat
+from forge_lab.data.formats.recognise import one_of_each, open_token_file
+from forge_lab.data.formats.token_file import PAD_ID, Row, check_row
+from forge_lab.data.shard_folder import ShardFolder, check_same_conversion
+from forge_lab.data.shard_writer import ShardWriter
+from forge_lab.data.shards import MANIFEST, SPLITS, Shards, has_our_file, holds_shards
+from forge_lab.data.text.corpus import Corpus, file_state, fingerprint_of
+from forge_lab.data.text.documents import Document
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.errors import ForgeError, differences
-from forge_lab.recipes.workspace import Workspace
+from forge_lab.errors import ForgeError
 from forge_lab.settings import ConvertSettings
 
+logger = logging.getLogger(__name__)
 TOKENIZER_SAMPLE = 100_000_000  # characters from the start of the corpus on which a BPE is trained
-_BATCH = 4_000_000  # characters handed to the tokenizer's threads at once
+TEXT_VAL_FRACTION = 0.02
 
-PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
-    "smoke": (STDLIB, {"vocab_size": 1024, "max_documents": 40, "val_fraction": 0.1}),
-    "cpu": (STDLIB, {"vocab_size": 4096, "val_fraction": 0.05}),
-    "gpu": ("codeparrot/codeparrot-clean", {"max_documents": 400_000, "val_fraction": 0.005}),
-}
+
+@dataclass
+class _Rows:
+    """What is to be written, from the first row that an earlier try did not write."""
+
+    rows: Iterable[tuple[Row, str | None]]
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    labelled: bool
+    val_fraction: float
+    notes: Counter[str] = field(default_factory=Counter)
 
 
 def convert(
     sources: Sequence[str | Path], out: str | Path, settings: ConvertSettings | None = None
 ) -> Shards:
-    """Tokenise the sources into the folder `out`. If it already holds this very conversion, open that."""
+    """Convert the sources into the folder `out`, or continue doing so. If it holds the result, open that."""
     settings, out = settings or ConvertSettings(), Path(out).expanduser()
-    corpus = Corpus(
-        sources,
-        text_key=settings.text_key,
-        dataset_config=settings.dataset_config,
-        dataset_split=settings.dataset_split,
-    )
+    sources = [sources] if isinstance(sources, (str, Path)) else sources
+    tokenised = [bool(str(source)) and holds_shards(Path(source).expanduser()) for source in sources]
+    if any(tokenised) and not all(tokenised):
+        raise ForgeError(
+            f"{sources[tokenised.index(True)]} holds token shards, and {sources[tokenised.index(False)]} does not. "
+            "Convert them separately."
+        )
+    job = (_FromShards if any(tokenised) else _FromCorpus)(sources, settings)
     origin = {
-        "sources": corpus.sources,
-        "fingerprint": corpus.fingerprint(),
+        "sources": list(map(str, sources)),
+        "fingerprint": job.fingerprint,
         "settings": settings.model_dump(),
     }
-    if (out / MANIFEST).exists():
-        return _same_conversion(Shards(out), origin)
+    if has_our_file(out, MANIFEST):
+        shards = Shards(out)
+        check_same_conversion(out, (shards.manifest or {})["origin"], origin)
+        return shards
 
-    with new_shard_folder(out):
-        tokenizer = _tokenizer(corpus, settings)
-        writer = ShardWriter(
-            out,
-            tokenizer,
-            val_fraction=settings.val_fraction,
-            shard_tokens=settings.shard_tokens,
-            seed=settings.seed,
+    with ShardFolder.claim(out, origin) as folder:
+        if done := sum(entry["documents"] for entry in folder.entries):
+            logger.info("Continuing after %s documents.", f"{done:,}")
+        source = job.prepare(folder, done)
+        if source.tokenizer:
+            source.tokenizer.save_pretrained(out)
+        _write(source, folder, settings, done)
+        report = job.report()
+        folder.finish(
+            source.vocab_size, source.tokenizer, report | {"notes": {**report["notes"], **source.notes}}
         )
-        text_bytes = 0
-        with tqdm(desc="Tokenising", total=settings.max_documents, unit=" documents", disable=None) as bar:
-            for texts in _batches(islice(corpus, settings.max_documents), _BATCH):
-                for ids in tokenizer.encode_batch(texts):
-                    writer.add(ids)
-                text_bytes += sum(len(text.encode()) for text in texts)
-                bar.update(len(texts))
-        if not text_bytes:
-            left_out = "".join(f" Left out: {count} {reason}." for reason, count in corpus.skipped.items())
-            raise ForgeError(
-                f"There is no text in {', '.join(corpus.sources)}.{left_out} Give text files or JSON Lines."
-            )
-        writer.finish({**origin, "text_bytes": text_bytes, "skipped": dict(corpus.skipped)})
     return Shards(out)
 
 
-def preset_shards(
-    workspace: Workspace,
-    data_dir: Path | None = None,
-    source: str | None = None,
-    settings: ConvertSettings | None = None,
-) -> Shards:
-    """A notebook's shards. Those in `data_dir` are opened unless a source or a setting asks for others."""
-    out, settings = data_dir or workspace.shards_dir, settings or ConvertSettings()
-    if source is None and settings.given().keys() <= {"seed"} and (out / MANIFEST).exists():
-        return Shards(out)
-    default_source, defaults = PRESETS[workspace.preset]
-    if source not in (None, default_source):  # a preset never cuts the user's own corpus short
-        defaults = {name: value for name, value in defaults.items() if name != "max_documents"}
-    settings = settings.with_defaults({**defaults, "seed": workspace.seed})
-    return convert([source or default_source], out, settings)
+def _write(source: _Rows, folder: ShardFolder, settings: ConvertSettings, done: int) -> None:
+    with tempfile.TemporaryFile(dir=folder.path) as spool:
+        options: dict[str, Any] = {
+            name: getattr(source, name) for name in ("vocab_size", "labelled", "val_fraction")
+        }
+        writer = ShardWriter(folder, spool, settings, **options)
+        total = settings.max_documents
+        for row, split in tqdm(
+            source.rows, "Converting", total, initial=done, unit=" documents", disable=None
+        ):
+            writer.add(row, split)
+        writer.close()
 
 
-def _tokenizer(corpus: Corpus, settings: ConvertSettings) -> Tokenizer:
-    if settings.tokenizer is not None:
-        return Tokenizer.from_pretrained(settings.tokenizer)
-    sample = next(_batches(islice(corpus, settings.max_documents), TOKENIZER_SAMPLE), [])
-    return Tokenizer.train(sample, settings.vocab_size)
+class _FromCorpus:
+    def __init__(self, sources: Sequence[str | Path], settings: ConvertSettings) -> None:
+        self._corpus, self._settings = Corpus(sources, settings), settings
+        self.fingerprint = self._corpus.fingerprint()
+        self._text_bytes = 0
 
-
-def _batches(texts: Iterable[str], characters: int) -> Iterator[list[str]]:
-    batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text)
-        if size >= characters:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _same_conversion(shards: Shards, origin: dict[str, Any]) -> Shards:
-    before = shards.manifest["origin"]
-    changes = differences(ConvertSettings(**before["settings"]).model_dump(), origin["settings"])
-    if before["fingerprint"] != origin["fingerprint"]:
-        other = differences({"sources": before["sources"]}, {"sources": origin["sources"]})
-        changes += other or "\n  the source's files have changed"
-    if changes:
-        raise ForgeError(
-            f"{shards.path} holds the shards of another conversion:{changes}\n"
-            "Choose another folder, or delete that one if no run needs it."
+    def prepare(self, folder: ShardFolder, done: int) -> _Rows:
+        corpus, settings = self._corpus, self._settings
+        if (first := next(iter(corpus), None)) is None:
+            notes = "".join(f" {reason.capitalize()}: {count}." for reason, count in corpus.notes.items())
+            raise ForgeError(f"There is no text in {', '.join(corpus.sources)}.{notes} Give text or records.")
+        if isinstance(first, Row):
+            return self._prepare_rows(done)
+        if done or settings.tokenizer:
+            tokenizer = Tokenizer.from_pretrained(folder.path if done else str(settings.tokenizer))
+        else:
+            sample = next(batches(corpus, TOKENIZER_SAMPLE))
+            tokenizer = Tokenizer.train(
+                chain.from_iterable(map(texts_in, sample)), settings.vocab_size or 32_000
+            )
+        rows = Encoder(tokenizer, settings).rows(islice(self._counted(tokenizer), done, None))
+        fraction = TEXT_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+        return _Rows(
+            ((row, None) for row in rows), tokenizer, tokenizer.vocab_size, isinstance(first, list), fraction
         )
-    return shards
+
+    def report(self) -> dict[str, Any]:
+        return {"formats": self._corpus.formats, "text_bytes": self._text_bytes, "notes": self._corpus.notes}
+
+    def _counted(self, tokenizer: Tokenizer) -> Iterator[Document]:
+        missing = tokenizer.missing_bytes
+        for document in self._corpus:
+            for data in map(str.encode, texts_in(document)):
+                self._text_bytes += len(data)
+                if missing and (lost := len(data) - len(data.translate(None, missing))):
+                    self._corpus.notes["bytes that the tokenizer has no token for left out"] += lost
+            yield document
+
+    def _prepare_rows(self, done: int) -> _Rows:
+        """Records that are already tokenised. One pass finds their largest id, and a second writes them."""
+        settings, place = self._settings, ", ".join(self._corpus.sources)
+        tokenizer = Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
+        limit = tokenizer.vocab_size if tokenizer else settings.vocab_size
+        largest, labelled = 0, False
+        for row in self._token_rows():
+            largest = max(largest, check_row(row, limit or 2**63, place))
+            labelled |= row.labels is not None
+        notes: Counter[str] = Counter()
+        rows = islice(
+            _noting_padding(((row, None) for row in self._token_rows()), settings, notes), done, None
+        )
+        return _Rows(rows, tokenizer, limit or largest + 1, labelled, settings.val_fraction or 0, notes)
+
+    def _token_rows(self) -> Iterator[Row]:
+        return (row for row in self._corpus if isinstance(row, Row))
+
+
+class _FromShards:
+    def __init__(self, sources: Sequence[str | Path], settings: ConvertSettings) -> None:
+        self._settings = settings
+        given = Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
+        self._sets = [Shards(source, given) for source in sources]
+        self._tokenizer = self._sets[0].tokenizer
+        for shards in self._sets:
+            if (shards.tokenizer and shards.tokenizer.sha256) != (self._tokenizer and self._tokenizer.sha256):
+                raise ForgeError(
+                    f"{shards.path} has another tokenizer than {sources[0]}. Convert them separately."
+                )
+        # A shell's *.bin *.idx names each shard twice, and numbers them in the wrong order.
+        self._paths = {
+            s: one_of_each(path for shards in self._sets for path in shards.paths[s]) for s in SPLITS
+        }
+        self.fingerprint = fingerprint_of(
+            file_state(path) for paths in self._paths.values() for path in paths
+        )
+
+    def prepare(self, _folder: ShardFolder, done: int) -> _Rows:
+        settings, notes = self._settings, Counter[str]()
+        for shards in self._sets:
+            shards.verify()
+        if not any(shards.count_tokens() for shards in self._sets):
+            raise ForgeError(f"There are no tokens in {self._sets[0].path}. Check the path.")
+        vocab_size = max(shards.vocab_size for shards in self._sets)
+        if settings.vocab_size and not self._tokenizer:
+            for file in chain.from_iterable(shards.files() for shards in self._sets):
+                file.check(settings.vocab_size)
+            vocab_size = settings.vocab_size
+        rows = islice(_noting_padding(self._rows(), settings, notes), done, settings.max_documents)
+        labelled = any(shards.labelled for shards in self._sets)
+        fraction = 0 if self._paths["val"] else settings.val_fraction or 0
+        return _Rows(rows, self._tokenizer, vocab_size, labelled, fraction, notes)
+
+    def report(self) -> dict[str, Any]:
+        formats = Counter(name for shards in self._sets for name in shards.formats)
+        return {"formats": formats, "text_bytes": None, "notes": {}}
+
+    def _rows(self) -> Iterator[tuple[Row, str | None]]:
+        """Shards that are already split stay so, unless val_fraction is 0."""
+        keep = bool(self._paths["val"]) and self._settings.val_fraction != 0
+        for split, paths in self._paths.items():
+            for file in map(open_token_file, paths):
+                rows: Iterable[Row] = file
+                if file.format in flat.FORMATS and self._tokenizer:
+                    rows = _documents_in(file, self._tokenizer.eos_id)
+                yield from ((row, split if keep else None) for row in rows)
+
+
+def _documents_in(pieces: Iterable[Row], eos_id: int) -> Iterator[Row]:
+    """A flat stream, cut after each end token."""
+    for piece in pieces:
+        ends = sorted({0, *(np.flatnonzero(piece.input_ids == eos_id) + 1).tolist(), len(piece.input_ids)})
+        yield from (Row(piece.input_ids[start:stop]) for start, stop in pairwise(ends))
+
+
+def _noting_padding(
+    rows: Iterable[tuple[Row, str | None]], settings: ConvertSettings, notes: Counter[str]
+) -> Iterator[tuple[Row, str | None]]:
+    """A matrix cannot tell a row's own trailing (0, -100) from padding."""
+    for row, split in rows:
+        if settings.to != "shards" and (trailing := _trailing_padding(row)):
+            notes["untrained ids 0 at the end of a row, which became padding"] += trailing
+            row = Row(row.input_ids[:-trailing], row.labels_or_ids()[:-trailing])
+        yield row, split
+
+
+def _trailing_padding(row: Row) -> int:
+    real = np.flatnonzero((row.input_ids != PAD_ID) | (row.labels_or_ids() != IGNORE))
+    return len(row.input_ids) - (int(real[-1]) + 1 if len(real) else 0)

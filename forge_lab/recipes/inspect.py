@@ -1,52 +1,89 @@
-"""What a set of shards holds."""
+"""What a file or folder holds, be it shards or text."""
 
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from forge_lab.data.shards import SPLITS, Shards
+from forge_lab.data.encoding import texts_in
+from forge_lab.data.formats.token_file import Row
+from forge_lab.data.shards import FORMAT, SPLITS, Shards, holds_shards
+from forge_lab.data.text.corpus import Corpus
+from forge_lab.errors import ForgeError
+from forge_lab.settings import ReadSettings
 
-_EXCERPT = 100  # characters of a row that the text report shows
+_EXCERPT = 100  # characters of a document that a report shows
 
 
-def inspect(path: str | Path, rows: int = 3) -> dict[str, Any]:
-    """Verify the shards, and describe them with their first `rows` documents, training documents first."""
+def inspect(path: str | Path, rows: int = 3, settings: ReadSettings | None = None) -> dict[str, Any]:
+    """Read and check everything, and describe it with its first `rows` documents, training documents first.
+
+    Text has no tokens yet: its `tokens` is None and its `rows` are empty.
+    """
+    path = Path(path).expanduser()
+    if not holds_shards(path) and path.exists():
+        return _inspect_corpus(Corpus([path], settings), rows)
     shards = Shards(path)
     shards.verify()
-    documents = [document.tolist() for document in islice(shards.documents(), rows)]
-    return {
-        **summary(shards),
-        "rows": [{"input_ids": ids, "labels": ids} for ids in documents],
-        "excerpts": [shards.tokenizer.decode(ids[:_EXCERPT])[:_EXCERPT] for ids in documents],
-    }
+    first = list(islice(shards.rows(), rows))
+    spell = shards.tokenizer.decode if shards.tokenizer else str
+    excerpts = [spell(row.input_ids[:_EXCERPT].tolist())[:_EXCERPT] for row in first]
+    return {**summary(shards), "rows": list(map(_listed, first)), "excerpts": excerpts}
 
 
 def summary(shards: Shards) -> dict[str, Any]:
-    """The counts, without reading any token."""
+    """The counts of a set of shards."""
+    ours = shards.manifest is not None and shards.formats == {"megatron"}
     return {
-        "format": shards.manifest["format"],
-        "format_version": shards.manifest["format_version"],
+        "format": FORMAT if ours else ", ".join(sorted(shards.formats)),
         "documents": shards.count_documents(),
         "tokens": shards.count_tokens(),
+        "labelled": shards.labelled,
         "splits": {
             split: {"documents": shards.count_documents(split), "tokens": shards.count_tokens(split)}
             for split in SPLITS
         },
+        "shards": sum(map(len, shards.paths.values())),
         "vocab_size": shards.vocab_size,
-        "tokenizer_sha256": shards.tokenizer.sha256,
-        "skipped": shards.manifest["origin"].get("skipped", {}),
+        "tokenizer_sha256": shards.tokenizer and shards.tokenizer.sha256,
+        "notes": shards.manifest["origin"].get("notes", {}) if shards.manifest else {},
     }
 
 
 def describe(report: dict[str, Any]) -> str:
     """The result of `inspect` or `summary`, for people."""
-    lines = [f"{'format':<11}{report['format']}, version {report['format_version']}"]
-    for name, counts in {"all": report, **report["splits"]}.items():
-        lines.append(f"{name:<11}{counts['documents']:,} documents, {counts['tokens']:,} tokens")
-    lines.append(f"{'tokenizer':<11}{report['vocab_size']:,} ids, hash {report['tokenizer_sha256'][:12]}")
-    lines += [f"{'left out':<11}{reason}: {count:,}" for reason, count in report["skipped"].items()]
-    for number, (row, excerpt) in enumerate(
-        zip(report.get("rows", []), report.get("excerpts", []), strict=True)
-    ):
-        lines.append(f"{f'row {number}':<11}{len(row['input_ids']):,} tokens: {excerpt!r}")
-    return "\n".join(lines)
+    lines = [("format", report["format"] + (", labelled" if report["labelled"] else ""))]
+    for name, counts in {"all": report, **report.get("splits", {})}.items():
+        tokens = "not tokenised yet" if counts["tokens"] is None else f"{counts['tokens']:,} tokens"
+        lines.append((name, f"{counts['documents']:,} documents, {tokens}"))
+    if "vocab_size" in report:
+        tokenizer = (
+            f"tokenizer {report['tokenizer_sha256'][:12]}" if report["tokenizer_sha256"] else "no tokenizer"
+        )
+        lines.append(("vocabulary", f"{report['vocab_size']:,} ids, {tokenizer}"))
+    lines += [("note", f"{reason}: {count:,}") for reason, count in report["notes"].items()]
+    lines += [(f"row {number}", repr(excerpt)) for number, excerpt in enumerate(report.get("excerpts", []))]
+    return "\n".join(f"{name:<12}{text}" for name, text in lines)
+
+
+def _inspect_corpus(corpus: Corpus, count: int) -> dict[str, Any]:
+    report: dict[str, Any] = {"documents": 0, "tokens": None, "labelled": False, "rows": [], "excerpts": []}
+    for document in corpus:
+        if isinstance(document, Row):
+            report["tokens"] = (report["tokens"] or 0) + len(document.input_ids)
+        report["labelled"] |= (
+            document.labels is not None if isinstance(document, Row) else isinstance(document, list)
+        )
+        report["documents"] += 1
+        if report["documents"] > count:
+            continue
+        if isinstance(document, Row):
+            report["rows"].append(_listed(document))
+        excerpt = " | ".join(texts_in(document)) or str(report["rows"][-1]["input_ids"][:_EXCERPT])
+        report["excerpts"].append(excerpt[:_EXCERPT])
+    if not report["documents"]:
+        raise ForgeError(f"{corpus.sources[0]} holds neither shards nor text. Check the path.")
+    return {"format": ", ".join(sorted(corpus.formats)), **report, "notes": dict(corpus.notes)}
+
+
+def _listed(row: Row) -> dict[str, list[int]]:
+    return {"input_ids": row.input_ids.tolist(), "labels": row.labels_or_ids().tolist()}

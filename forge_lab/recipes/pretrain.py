@@ -5,11 +5,13 @@ from typing import Any
 
 from forge_lab import hardware
 from forge_lab.data.examples import SyntheticExamples, TrainingData
+from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.shards import Shards
+from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer, named_config
-from forge_lab.recipes.convert import preset_shards
+from forge_lab.recipes.preset_data import preset_shards
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
 from forge_lab.training import CrossEntropy, FitResult, fit
@@ -17,6 +19,7 @@ from forge_lab.training.plan import fill_settings, resumes, run_of
 
 logger = logging.getLogger(__name__)
 RUN_NAME = "sllm"
+PRESET_FIM_RATE = 0.5
 VERIFY_UP_TO = 1_000_000_000  # tokens; more would delay every start, and `forge-lab inspect` checks any size
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -62,6 +65,8 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
     settings = fill_settings(settings, defaults)
     if workspace and settings.data_dir is None and not settings.synthetic:
         settings = settings.replace(data_dir=preset_shards(workspace).path)
+    if workspace and "fim_rate" not in settings.given() and _allows_fim(settings):
+        settings = settings.replace(fim_rate=PRESET_FIM_RATE)
     name = settings.config or ("100M" if hardware.pick_device(settings.device).type == "cuda" else "tiny")
     return settings.replace(
         config=name, context=settings.context or named_config(name).max_position_embeddings
@@ -72,20 +77,20 @@ def load_data(settings: PretrainSettings) -> TrainingData:
     config = _config(settings)
     context = config.max_position_embeddings
     if settings.synthetic:
+        if settings.data_dir:
+            raise ForgeError("Give data_dir or synthetic, not both.")
+        if settings.fim_rate:
+            raise ForgeError("Synthetic ids have no text to cut. Set fim_rate to 0.")
         size = config.vocab_size
         train, val = (
             SyntheticExamples(size, context, [0, settings.seed]),
             SyntheticExamples(size, context, [1, 0]),
         )
         return TrainingData(train, val, size, tokenizer=None, fingerprint="synthetic")
-    if settings.data_dir is None:
-        raise ForgeError(
-            "There is no data_dir. Give a folder of shards from `forge-lab convert`, or set synthetic."
-        )
-    shards = Shards(settings.data_dir)
+    shards = _open_shards(settings)
     if shards.count_tokens() <= VERIFY_UP_TO:
         shards.verify()
-    data = next_token_data(shards, context, settings.seed)
+    data = next_token_data(shards, context, settings.seed, fim=settings)
     if not shards.count_documents("val"):
         logger.warning("%s has no validation documents, so its last tokens are held out.", shards.path)
     return data
@@ -105,3 +110,24 @@ def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
 def _config(settings: PretrainSettings, **changes: Any) -> ModelConfig:
     settings = resolve(settings)
     return named_config(str(settings.config), max_position_embeddings=settings.context, **changes)
+
+
+def _open_shards(settings: PretrainSettings) -> Shards:
+    if settings.data_dir is None:
+        raise ForgeError(
+            "There is no data_dir. Give a folder of shards from `forge-lab convert`, or set synthetic."
+        )
+    return Shards(
+        settings.data_dir, Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
+    )
+
+
+def _allows_fim(settings: PretrainSettings) -> bool:
+    """Whether the data is plain text whose tokenizer has the sentinels."""
+    if settings.synthetic or (shards := _open_shards(settings)).labelled or shards.tokenizer is None:
+        return False
+    try:
+        Sentinels.find(shards.tokenizer, settings.fim_extra_tokens)
+    except ForgeError:
+        return False
+    return True

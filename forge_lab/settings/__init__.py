@@ -1,8 +1,9 @@
 """Each job's settings, declared once. Nothing here imports torch, so the command line starts quickly."""
 
 from forge_lab.settings.base import Settings
-from forge_lab.settings.convert import ConvertSettings, SourceSettings
+from forge_lab.settings.convert import ConvertSettings, ReadSettings, SourceSettings
 from forge_lab.settings.doctor import DoctorSettings
+from forge_lab.settings.fim import FimDataSettings, FimSettings
 from forge_lab.settings.generate import GenerateSettings, SampleSettings
 from forge_lab.settings.notebook import NotebookSettings
 from forge_lab.settings.training import PretrainSettings, TrainSettings
@@ -10,9 +11,12 @@ from forge_lab.settings.training import PretrainSettings, TrainSettings
 __all__ = [
     "ConvertSettings",
     "DoctorSettings",
+    "FimDataSettings",
+    "FimSettings",
     "GenerateSettings",
     "NotebookSettings",
     "PretrainSettings",
+    "ReadSettings",
     "SampleSettings",
     "Settings",
     "SourceSettings",

@@ -1,33 +1,81 @@
-"""Settings of `forge-lab convert` and notebook 02."""
+"""Settings of `forge-lab convert`, `forge-lab inspect` and notebook 02."""
 
 from pathlib import Path
+from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from forge_lab.settings.base import Settings
 from forge_lab.settings.notebook import Seed
 
 
-class ConvertSettings(Settings):
-    """How text is read, tokenised and split."""
+class ReadSettings(Settings):
+    """How text and records are read."""
 
-    tokenizer: str | None = Field(
-        None, description="a Hugging Face tokenizer's name or folder; none trains a byte-level BPE"
-    )
-    vocab_size: int = Field(32_000, ge=300, le=2**22, description="size of the BPE that is trained")
     text_key: str | None = Field(
-        None, description="the field of a record that holds its text; none looks for text, content or code"
+        None, description="the field of a record that holds its text, if not a usual one"
     )
+    encoding: str | None = Field(None, description="of files that have no byte order mark; none means UTF-8")
     dataset_config: str | None = Field(None, description="configuration (subset) of a Hub data set")
     dataset_split: str = Field("train", description="split of a Hub data set")
     max_documents: int | None = Field(None, ge=1, description="stop after this many documents")
-    val_fraction: float = Field(0.02, ge=0, lt=1, description="share of the documents kept for validation")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("it should be the name of an encoding, such as cp1252") from None
+        return encoding
+
+
+class ConvertSettings(ReadSettings):
+    """How documents are tokenised, split and written."""
+
+    to: Literal["shards", "npy", "ndlist"] = Field("shards", description="the format: shards, npy or ndlist")
+    tokenizer: str | None = Field(
+        None, description="a Hugging Face tokenizer's name or folder; with none, a BPE is trained on text"
+    )
+    vocab_size: int | None = Field(
+        None,
+        ge=1,
+        le=2**22,
+        description="of the BPE that is trained (none: 32000), or of ids with no tokenizer",
+    )
+    chat_template: bool = Field(
+        True, description="lay conversations out by the tokenizer's template, if it has one"
+    )
+    split_sample: str | None = Field(
+        None,
+        min_length=1,
+        description="a separator token such as <|file_sep|>; text that spells it becomes it",
+    )
+    val_fraction: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="share of documents for validation; none is 0.02 of text, and no new split of ids",
+    )
     shard_tokens: int = Field(100_000_000, ge=1, description="start new shard files after this many tokens")
+    shard_name: str = Field(
+        "train", pattern=r"^\w[\w-]*$", description="training files are called NAME_0, NAME_1 and so on"
+    )
     seed: Seed = 0
+
+    @field_validator("shard_name")
+    @classmethod
+    def _not_the_other_split(cls, name: str) -> str:
+        if name == "val":
+            raise ValueError("the validation files have that name")
+        return name
 
 
 class SourceSettings(Settings):
     """Notebook 02's stand-ins for the command's SRC and --out."""
 
     source: str | None = Field(None, description="a file, a folder, a data set's name, or stdlib")
-    data_dir: Path | None = Field(None, description="where the shards go; notebook 04 has the same parameter")
+    data_dir: Path | None = Field(
+        None, description="where the shards go; later notebooks have the same parameter"
+    )
+    instructions: str | None = Field(None, description="a source of instruction data")

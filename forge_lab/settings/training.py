@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 from pydantic import Field, model_validator
 
 from forge_lab.settings.base import Settings
+from forge_lab.settings.fim import FimSettings
 from forge_lab.settings.notebook import Device, Seed
 
 
@@ -62,15 +63,21 @@ class TrainSettings(Settings):
         return self
 
 
-class PretrainSettings(TrainSettings):
+class PretrainSettings(FimSettings, TrainSettings):
     """Settings of `forge-lab pretrain` and notebook 04."""
 
-    # Data is recognised by its content, so its folder may move.
-    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir"}
+    # Data and tokenizer are recognised by their content, so they may move.
+    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "tokenizer"}
 
     config: Literal["tiny", "100M", "150M"] | None = Field(
         None, description="the model's shape; none takes 100M on a GPU and tiny on a CPU"
     )
     context: int | None = Field(None, ge=2, description="tokens in one example; none takes the config's")
-    data_dir: Path | None = Field(None, description="a folder of shards from `forge-lab convert`")
+    data_dir: Path | None = Field(
+        None, description="token shards, in any format that `forge-lab inspect` reads"
+    )
+    tokenizer: str | None = Field(
+        None, description="name or folder of the tokenizer of shards that bring none"
+    )
     synthetic: bool = Field(False, description="train on random ids, to try a machine without data")
+    fim_rate: float = Field(0.0, ge=0, le=1, description=FimSettings.model_fields["fim_rate"].description)

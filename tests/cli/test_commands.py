@@ -6,6 +6,7 @@ import signal
 import subprocess
 from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -94,7 +95,7 @@ def test_the_gpu_preset_trains_the_100m_model(shards, tmp_path):
     [
         ("convert missing --out out", "'missing' is not a file or a folder"),
         ("inspect missing", "does not exist. Make shards with"),
-        ("inspect .", "is not a folder of shards"),
+        ("inspect .", "holds neither shards nor text"),
         ("pretrain --synthetic", "There is no run_dir"),
         ("pretrain --run_dir run", "There is no data_dir"),
         ("pretrain --run_dir run --data_dir missing", "does not exist"),
@@ -102,6 +103,8 @@ def test_the_gpu_preset_trains_the_100m_model(shards, tmp_path):
         ("pretrain --run_dir run --max_lr fast", "max_lr cannot be 'fast'"),
         ("pretrain --run_dir run --synthetic --min_lr 1", "is above max_lr"),
         ("pretrain --run_dir run --synthetic --batch_size 1e7 --device cpu", "does not fit"),
+        ("pretrain --run_dir run --synthetic --extra_steps 1", "holds no run to extend"),
+        ("pretrain --run_dir run --synthetic --data_dir shards", "not both"),
         ("generate missing --prompt a", "missing is not a folder"),
         ("generate . --prompt a", "config.json is missing"),
         ("doctor --kfd_nodes missing", "missing"),
@@ -134,6 +137,22 @@ def test_ctrl_c_saves_and_a_second_trainer_is_refused(cli, shards, tmp_path):
             process.kill()
     assert process.returncode == 130 and "Stopped at step" in printed and "Traceback" not in printed
     assert checkpoint_step(Run(tmp_path).latest_checkpoint()) == max(losses(tmp_path))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_every_process_of_the_job_saves(tmp_path, number):
+    with start("pretrain", "--run_dir", tmp_path, "--synthetic", *QUICK) as process:
+        try:
+            wait_until(lambda: len(losses(tmp_path)) > 4, process)
+            workers = psutil.Process(process.pid).children() if number == signal.SIGTERM else []
+            for target in (*workers, process):
+                target.send_signal(number)
+            printed = process.communicate(timeout=120)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 143 and "Traceback" not in printed
+    assert checkpoint_step(Run(tmp_path).latest_checkpoint()) == max(losses(tmp_path))
+    assert not any(worker.is_running() for worker in workers)
 
 
 def test_a_terminal_shows_a_progress_bar(tmp_path):

@@ -6,13 +6,15 @@ import datasets
 import pytest
 
 from forge_lab import ForgeError
+from forge_lab.data import encoding
 from forge_lab.data.shards import Shards
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.recipes.convert import convert, preset_shards
+from forge_lab.recipes.convert import convert
+from forge_lab.recipes.preset_data import preset_instructions, preset_shards
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import ConvertSettings
 
-from support import contents, edit_json, texts_of, write_jsonl
+from support import contents, edit_json, rows_of, start, texts_of, wait_until, write_jsonl
 
 TEXTS = [f"document {number} says {'größe ' * number}<|endoftext|>" for number in range(200)]
 
@@ -31,17 +33,15 @@ def test_every_document_arrives_once_and_the_manifest_is_true(source, tmp_path):
     shards = convert([source], tmp_path / "out", ConvertSettings(val_fraction=0.2, shard_tokens=5000))
     assert sorted(texts_of(shards)) == sorted(TEXTS)
     assert 25 < shards.count_documents("val") < 55
-    assert len(shards.pairs["train"]) > 2
-    assert all(document.tolist().index(0) == len(document) - 1 for document in shards.documents())
+    assert len(shards.paths["train"]) > 2
+    assert all(ids.index(0) == len(ids) - 1 for ids, _ in rows_of(shards))
 
     manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
     assert (manifest["format_version"], manifest["documents"]) == (1, 200)
     assert manifest["tokens"] == sum(path.stat().st_size for path in shards.path.glob("*.bin")) / 2
     for entry in manifest["shards"]:
-        for kind, checksum in entry["sha256"].items():
-            assert (
-                hashlib.sha256((shards.path / f"{entry['name']}.{kind}").read_bytes()).hexdigest() == checksum
-            )
+        for name, checksum in entry["files"].items():
+            assert hashlib.sha256((shards.path / name).read_bytes()).hexdigest() == checksum
 
 
 @pytest.mark.parametrize(("count", "fraction"), [(2, 0.01), (2, 0.99), (5, 0.01), (50, 0.5)])
@@ -59,7 +59,7 @@ def test_the_same_conversion_again_does_nothing_and_another_is_refused(source, t
     before = contents(out)
     assert convert([source], out).fingerprint == first.fingerprint
     assert convert([source], tmp_path / "twin").fingerprint == first.fingerprint
-    with pytest.raises(ForgeError, match="vocab_size: was 32000, now 500"):
+    with pytest.raises(ForgeError, match="vocab_size: was None, now 500"):
         convert([source], out, ConvertSettings(vocab_size=500))
     write_jsonl(source, [{"text": "edited"}])
     with pytest.raises(ForgeError, match="files have changed"):
@@ -80,32 +80,95 @@ def test_a_folder_with_other_files_is_left_alone(source, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_failed_conversion_leaves_nothing(source, shards, tmp_path):
-    source.write_text(source.read_text() * 40 + "not JSON\n")  # long enough for shards to be written first
-    with pytest.raises(ForgeError, match="line 8001"):
-        convert([source], tmp_path / "out", ConvertSettings(tokenizer=shards.path, shard_tokens=500_000))
+def test_a_conversion_that_fails_at_once_leaves_nothing(source, tmp_path):
+    source.write_text(source.read_text() + "not JSON\n")
+    with pytest.raises(ForgeError, match="line 201"):
+        convert([source], tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_late_failure_never_looks_whole_and_a_mended_source_starts_over(
+    source, shards, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(encoding, "BATCH", 2000)
+    settings, out = ConvertSettings(tokenizer=shards.path, shard_tokens=9000), tmp_path / "out"
+    source.write_text(source.read_text() + "not JSON\n")
+    with pytest.raises(ForgeError, match="line 201"):
+        convert([source], out, settings)
+    assert len(list(out.glob("*.idx"))) > 3
+    with pytest.raises(ForgeError, match="has not finished"):
+        Shards(out)
+    with pytest.raises(ForgeError, match="another conversion"):
+        convert(["stdlib"], out, settings)
+    write_jsonl(source, [{"text": "mended"}])
+    assert texts_of(convert([source], out, settings)) == ["mended"]
+    assert len(list(out.glob("*.idx"))) == 1
+
+
+@pytest.mark.parametrize("to", ["shards", "ndlist"])
+def test_a_killed_conversion_continues_to_the_same_files(tmp_path, cli, to):
+    source = write_jsonl(
+        tmp_path / "text.jsonl", [{"text": f"{number} {TEXTS[9]}"} for number in range(3000)]
+    )
+    arguments, out = ["convert", source, "--shard_tokens", 200, "--to", to, "--out"], tmp_path / "out"
+    with start(*arguments, out) as process:
+        wait_until(lambda: list(out.glob("train_*5.*")), process)
+        process.kill()
+    assert "has not finished" in cli("inspect", out, status=1)
+    first = min(out.glob("train_*"))
+    written = first.stat().st_mtime_ns
+    cli(*arguments, out)
+    cli(*arguments, tmp_path / "whole")
+    assert first.stat().st_mtime_ns == written
+    found, expected = (
+        {path.name: data for path, data in contents(f).items()} for f in (out, tmp_path / "whole")
+    )
+    assert found == expected
+
+
+def test_a_separator_becomes_its_token_only_on_request(shards, tmp_path):
+    source = write_jsonl(tmp_path / "repos.jsonl", [{"text": "<|file_sep|>a<|file_sep|><|file_sep|>b"}])
+    for separator, count in ((None, 0), ("<|file_sep|>", 3)):
+        made = convert(
+            [source], tmp_path / str(count), ConvertSettings(tokenizer=shards.path, split_sample=separator)
+        )
+        assert texts_of(made) == ["<|file_sep|>a<|file_sep|><|file_sep|>b"]
+        assert rows_of(made)[0][0].count(6) == count
+
+
+def test_bytes_that_a_tokenizer_drops_are_counted(hub, tmp_path):
+    source = write_jsonl(tmp_path / "text.jsonl", [{"text": "a\x04b\x04"}])
+    made = convert([source], tmp_path / "out", ConvertSettings(tokenizer=hub("HuggingFaceTB/SmolLM2-135M")))
+    assert (texts_of(made), list(made.manifest["origin"]["notes"].values())) == (["ab"], [2])
 
 
 def test_a_source_without_text_is_refused(tmp_path):
     (tmp_path / "picture.png").write_bytes(b"\0")
-    with pytest.raises(ForgeError, match=r"There is no text in .* Left out: 1 files"):
+    with pytest.raises(ForgeError, match=r"There is no text in .* left out: 1"):
         convert([tmp_path], tmp_path / "out")
 
 
-def test_the_gpu_preset_streams_its_corpus(tmp_path, monkeypatch):
-    """The Hub's data set is replaced by a local one with the same split and text column."""
-    (tmp_path / "standin").mkdir()
-    write_jsonl(tmp_path / "standin" / "train.jsonl", [{"path": "a.py", "content": text} for text in TEXTS])
-    load, asked = datasets.load_dataset, []
+def test_the_gpu_preset_streams_its_data(tmp_path, monkeypatch):
+    """The Hub's data sets are replaced by local ones with the same splits and columns."""
+    turns = [{"from": "human", "value": "Q", "weight": 0.0}, {"from": "gpt", "value": "A", "weight": 1.0}]
+    stand_ins = {
+        "codeparrot/codeparrot-clean": [{"path": "a.py", "content": text} for text in TEXTS],
+        "Open-Orca/SlimOrca": [{"conversations": [{"from": "system", "value": "S", "weight": None}, *turns]}],
+    }
+    for name, records in stand_ins.items():
+        (tmp_path / name).mkdir(parents=True)
+        write_jsonl(tmp_path / name / "train.jsonl", records)
+    load = datasets.load_dataset
 
     def stand_in(name, *arguments, **options):
-        asked.append((name, options["streaming"]))
-        return load(str(tmp_path / "standin"), *arguments, **options)
+        assert options["streaming"]
+        return load(str(tmp_path / name), *arguments, **options)
 
     monkeypatch.setattr(datasets, "load_dataset", stand_in)
     assert sorted(texts_of(preset_shards(Workspace(tmp_path, "gpu")))) == sorted(TEXTS)
-    assert set(asked) == {("codeparrot/codeparrot-clean", True)}
+    assert texts_of(preset_instructions(Workspace(tmp_path, "gpu"))) == [
+        "### System:\nS\n\n### Instruction:\nQ\n\n### Output:\nA"
+    ]
 
 
 def test_a_preset_never_cuts_the_users_corpus_short(source, tmp_path):
@@ -133,7 +196,7 @@ def test_a_changed_token_is_noticed(copy, token, message):
     [
         ({"format_version": 99}, "Upgrade forge_lab"),
         ({"shards": [{}]}, "is damaged"),
-        ({"format": "x"}, "is not a"),
+        ({"format_version": "1"}, "is not a"),
     ],
 )
 def test_a_manifest_that_we_cannot_read_is_refused(copy, changes, message):

@@ -24,8 +24,8 @@ def test_seeds_and_epochs_give_unrelated_orders():
 
 @pytest.mark.parametrize("split", ["train", "val"])
 def test_an_epoch_holds_each_window_of_its_split_once(shards, split):
-    assert len(shards.pairs["train"]) > 1  # so that windows cross from one file into the next
-    stream = np.concatenate(list(shards.documents(split))).tolist()
+    assert len(shards.paths["train"]) > 1  # so that windows cross from one file into the next
+    stream = np.concatenate([row.input_ids for row in shards.rows(split)]).tolist()
     windows = getattr(next_token_data(shards, 50, seed=3), split)
     expected = [(stream[i : i + 50], stream[i + 1 : i + 51]) for i in range(0, len(stream) - 50, 50)]
     found = [(windows[i].input_ids.tolist(), windows[i].targets.tolist()) for i in range(len(windows))]

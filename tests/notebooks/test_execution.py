@@ -1,6 +1,8 @@
 import base64
 import io
 import json
+import math
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ import pytest
 from forge_lab.data.shards import Shards
 from forge_lab.launch.notebooks import find_notebooks, shipped_notebooks
 from forge_lab.runs import Run, checkpoint_step
+from forge_lab.widgets.tokens import GREEN
 
 from support import losses, outputs, start, wait_until
 
@@ -56,6 +59,30 @@ def test_02_makes_the_shards_that_04_learns_from(series):
     assert validations[-1] < validations[0] - 0.7
     sample = printed_in(work / "executed" / "04_sllm_pretraining.ipynb").split("─── sample 3 ───\n")[1]
     assert sample.startswith("def __init__") and len(sample) > 60
+
+
+def shown_in(path):
+    return "".join("".join(output.get("data", {}).get("text/html", "")) for output in outputs(path))
+
+
+def test_02_labels_instructions_and_its_round_trips_hold(series):
+    work, _ = series
+    [labelled] = map(Shards, (work / "shards").glob("smoke_instructions_*"))
+    assert labelled.labelled and labelled.count_documents() == 200
+    shown = shown_in(work / "executed" / "02_shard_conversion.ipynb")
+    assert shown.count("200 of 200") == 3
+    assert f'background:{GREEN}">def ' in shown
+
+
+def test_03_colours_the_parts_and_04_fills_a_hole(series):
+    work, _ = series
+    shown = shown_in(work / "executed" / "03_fim_data.ipynb")
+    assert all(shown.count(f'title="{role}"') >= 2 for role in ("prefix", "middle", "suffix"))
+    assert Run(work / "runs" / "smoke" / "007").record()["settings"]["fim_rate"] == 0.5
+    shown = shown_in(work / "executed" / "04_sllm_pretraining.ipynb")
+    found = [float(loss) for loss in re.findall(r"suffix[^<]*</td><td[^>]*>([\d.]+)", shown)]
+    assert 'title="middle"' in shown
+    assert len(set(found)) == 3 and max(found) < math.log(1024) - 0.5
 
 
 def test_04_again_trains_nothing(series, cli):

@@ -8,7 +8,7 @@ from forge_lab.runs import Run, RunWriter
 from forge_lab.widgets import dashboard
 from forge_lab.widgets.dashboard import Dashboard
 from forge_lab.widgets.history import MOST_POINTS, History
-from forge_lab.widgets.shards import token_view
+from forge_lab.widgets.tokens import token_view
 from forge_lab.widgets.training_view import status_table
 
 from support import edit_json, wait_until

@@ -1,0 +1,37 @@
+"""A bare stream of ids: nanoGPT's .bin, and llm.c's, which has a header."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from forge_lab.data.formats.token_file import TokenFile, damaged, mapped
+
+FORMATS = ("nanogpt", "llm.c")
+# The magic number, with the version and the type that go with it: GPT-2's files, then Llama 3's.
+LLMC = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
+_LLMC_HEADER = 1024
+_LONGEST_ROW = 1 << 24  # the stream knows no documents, but a row must fit in memory
+
+
+def read_nanogpt(path: Path) -> TokenFile:
+    count, odd = divmod(path.stat().st_size, 2)
+    if odd or not count:
+        raise damaged(path, f"its {2 * count + odd:,} bytes are not a run of 16-bit ids")
+    return _stream(path, "nanogpt", mapped(path, "<u2", 0, count))
+
+
+def read_llmc(path: Path) -> TokenFile:
+    with path.open("rb") as file:
+        magic, version, count = struct.unpack("<4sii", file.read(12).ljust(12, b"\0"))
+    known_version, dtype = LLMC[magic]
+    size, expected = path.stat().st_size, _LLMC_HEADER + count * np.dtype(dtype).itemsize
+    if version != known_version:
+        raise damaged(path, f"its llm.c header has version {version}, not {known_version}")
+    if size != expected or count < 0:
+        raise damaged(path, f"it has {size:,} bytes where its header claims {expected:,}")
+    return _stream(path, "llm.c", mapped(path, dtype, _LLMC_HEADER, count))
+
+
+def _stream(path: Path, format: str, ids: np.ndarray) -> TokenFile:
+    return TokenFile(path, format, ids, None, np.array([*range(0, len(ids), _LONGEST_ROW), len(ids)]))

@@ -1,0 +1,128 @@
+"""Padded matrices of ids and labels: a pair of .npy files, or both in one npz or safetensors file."""
+
+import io
+import math
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+from safetensors import safe_open
+
+from forge_lab.data.examples import IGNORE
+from forge_lab.data.formats.token_file import PAD_ID, Row, TokenFile, damaged, mapped
+from forge_lab.errors import ForgeError, first_line
+from forge_lab.storage import replacing
+
+IDS, LABELS = ".ids.npy", ".lbl.npy"
+NAMES = ("input_ids", "labels")
+_LONGEST_HEADER = 16_384
+_BEST_DEFLATE = 1_100  # deflate cannot shrink anything more than 1,032 times
+
+
+def read_npy(path: Path) -> TokenFile:
+    """A pair, or a lone .npy of ids."""
+    labels = None
+    if path.name.endswith(IDS):
+        partner = path.with_name(path.name.removesuffix(IDS) + LABELS)
+        for half in (path, partner):
+            if not half.is_file():
+                raise ForgeError(
+                    f"{half} is missing. The ids and the labels of a shard must lie side by side."
+                )
+        labels = _map_npy(partner)
+    return TokenFile.from_matrices(path, "npy", _map_npy(path), labels)
+
+
+def read_npz(path: Path) -> TokenFile:
+    arrays = {}
+    with open_zip(path) as archive:
+        for name in archive.namelist():
+            try:
+                content = archive.read(name)
+            except Exception as error:  # zipfile, zlib, bz2 and lzma each have their own
+                raise damaged(path, f"{name} does not unpack ({first_line(error)})") from None
+            shape, order, dtype, offset = _npy_header(io.BytesIO(content), len(content), path)
+            array = np.frombuffer(content, dtype, math.prod(shape), offset)
+            arrays[name.removesuffix(".npy")] = array.reshape(shape[::order]).transpose(
+                range(len(shape))[::order]
+            )
+    return from_named(path, "npz", arrays)
+
+
+def read_safetensors(path: Path) -> TokenFile:
+    try:
+        with safe_open(path, "np") as file:
+            names = file.keys()
+            arrays = {name: file.get_tensor(name) for name in names if len(names) <= 2 or name in NAMES}
+    except Exception as error:  # a type that NumPy lacks is not a SafetensorError
+        raise damaged(path, first_line(error)) from None
+    return from_named(path, "safetensors", arrays)
+
+
+def from_named(path: Path, format: str, arrays: Mapping[str, np.ndarray]) -> TokenFile:
+    """Arrays are known by name. Unnamed ones, which have numbers for names, come as ids and then labels."""
+    if "input_ids" in arrays:
+        return TokenFile.from_matrices(path, format, arrays["input_ids"], arrays.get("labels"))
+    for prefix in ("", "arr_"):
+        if arrays and arrays.keys() <= {f"{prefix}0", f"{prefix}1"} and f"{prefix}0" in arrays:
+            return TokenFile.from_matrices(path, format, arrays[f"{prefix}0"], arrays.get(f"{prefix}1"))
+    raise ForgeError(f"{path} has no array named input_ids, so it is not a shard. Check the path.")
+
+
+def write_npy(path: Path, shape: tuple[int, int], rows: Iterable[np.ndarray]) -> None:
+    with replacing(path) as file:
+        npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": shape})
+        file.writelines(row.tobytes() for row in rows)
+
+
+def padded(rows: Iterable[Row], width: int, name: str) -> Iterator[np.ndarray]:
+    """The `input_ids` or `labels` of each row as int64, right-padded to `width`."""
+    for row in rows:
+        values, fill = (row.input_ids, PAD_ID) if name == "input_ids" else (row.labels_or_ids(), IGNORE)
+        line = np.full(width, fill, "<i8")
+        line[: len(values)] = values
+        yield line
+
+
+def open_zip(path: Path) -> zipfile.ZipFile:
+    """Refuses an archive whose directory claims more than the file can hold."""
+    try:
+        archive = zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise damaged(path, f"it is not a whole zip archive ({first_line(error)})") from None
+    members, size = archive.infolist(), path.stat().st_size
+    if sum(member.compress_size for member in members) > size or any(
+        member.file_size > member.compress_size * (_BEST_DEFLATE if member.compress_type else 1)
+        for member in members
+    ):
+        archive.close()
+        raise damaged(path, f"its directory claims more than its {size:,} bytes can hold")
+    return archive
+
+
+def _map_npy(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        shape, order, dtype, offset = _npy_header(file, path.stat().st_size, path)
+    array = mapped(path, dtype, offset, math.prod(shape))
+    return array.reshape(shape[::order]).transpose(range(len(shape))[::order])
+
+
+def _npy_header(file: IO[bytes], size: int, path: Path) -> tuple[tuple[int, ...], int, np.dtype, int]:
+    """The shape, 1 for C's order or -1 for Fortran's, the type, and where the data start."""
+    head = io.BytesIO(file.read(_LONGEST_HEADER))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the spelling of old or damaged headers
+            read = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
+            shape, fortran, dtype = read(head)
+    except Exception as error:  # the header is Python source, and fails in all of a parser's ways
+        raise damaged(path, f"its .npy header is not readable ({first_line(error)})") from None
+    if dtype.kind not in "biuf" or not all(0 <= side < 2**40 for side in shape):
+        raise damaged(path, f"it holds {dtype} {list(shape)}, not a matrix of integers")
+    if size != (expected := head.tell() + math.prod(shape) * dtype.itemsize):
+        raise damaged(path, f"an array has {size:,} bytes where its header claims {expected:,}")
+    return shape, -1 if fortran else 1, dtype, head.tell()

@@ -1,0 +1,121 @@
+"""One shard of token ids, whichever format it came in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from forge_lab.data.examples import IGNORE
+from forge_lab.errors import ForgeError
+
+PAD_ID = 0
+_CHUNK = 1 << 22  # numbers looked at in one go, so that a scan needs little memory
+
+
+class Row(NamedTuple):
+    """A document. `labels` stand beside their ids, unshifted, and are `IGNORE` where there is no loss."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray | None = None  # none: every id is its own label
+
+    def labels_or_ids(self) -> np.ndarray:
+        return self.input_ids if self.labels is None else self.labels
+
+
+@dataclass(frozen=True, eq=False)
+class TokenFile:
+    """`ids` and `labels` are either flat, or matrices with a right-padded row for each document.
+
+    Either way `boundaries` counts real tokens: where each document starts, and then the total.
+    """
+
+    path: Path
+    format: str
+    ids: np.ndarray
+    labels: np.ndarray | None
+    boundaries: np.ndarray
+
+    @classmethod
+    def from_matrices(cls, path: Path, format: str, ids: np.ndarray, labels: np.ndarray | None) -> TokenFile:
+        """Only a trailing run of (id 0, label -100) is padding: elsewhere, id 0 is a real token."""
+        for name, array in (("input_ids", ids), ("labels", labels)):
+            if array is not None and (array.dtype.kind not in "iu" or array.ndim not in (1, 2)):
+                raise damaged(path, f"{name} is {array.dtype} {list(array.shape)}, not a matrix of integers")
+        if labels is not None and labels.shape != ids.shape:
+            raise damaged(path, f"input_ids has the shape {list(ids.shape)}, but labels {list(labels.shape)}")
+        ids, labels = np.atleast_2d(ids), None if labels is None else np.atleast_2d(labels)
+        count, width = ids.shape
+        if count and not width:
+            raise damaged(path, f"its {count:,} rows have no columns")
+        lengths = np.full(count, width)
+        if labels is not None and count:
+            for start in range(0, count, step := max(_CHUNK // width, 1)):
+                rows = slice(start, start + step)
+                real = (ids[rows] != PAD_ID) | (labels[rows] != IGNORE)
+                lengths[rows] = np.where(real.any(1), width - real[:, ::-1].argmax(1), 0)
+        return cls(path, format, ids, labels, boundaries_of(lengths))
+
+    def __len__(self) -> int:
+        return len(self.boundaries) - 1
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[document] for document in range(len(self)))
+
+    def __getitem__(self, document: int) -> Row:
+        start, stop = self.boundaries[document], self.boundaries[document + 1]
+        place = (document, slice(stop - start)) if self.ids.ndim == 2 else slice(start, stop)
+        return Row(self.ids[place], None if self.labels is None else self.labels[place])
+
+    @property
+    def tokens(self) -> int:
+        return int(self.boundaries[-1])
+
+    def read(self, start: int, stop: int) -> Row:
+        """A stretch of the documents laid end to end."""
+        place: slice | tuple[np.ndarray, np.ndarray] = slice(start, stop)
+        if self.ids.ndim == 2:
+            positions = np.arange(start, min(stop, self.tokens))
+            rows = self.boundaries.searchsorted(positions, "right") - 1
+            place = rows, positions - self.boundaries[rows]
+        return Row(self.ids[place], None if self.labels is None else self.labels[place])
+
+    def check(self, vocab_size: int) -> int:
+        """Raise on an id or a label outside the vocabulary. Returns the largest of them."""
+        step = _CHUNK if self.ids.ndim == 1 else max(_CHUNK // max(self.ids.shape[1], 1), 1)
+        chunks = (slice(start, start + step) for start in range(0, len(self.ids), step))
+        rows = (Row(self.ids[chunk], None if self.labels is None else self.labels[chunk]) for chunk in chunks)
+        return max((check_row(row, vocab_size, self.path) for row in rows), default=0)
+
+
+def check_row(row: Row, vocab_size: int, place: Path | str) -> int:
+    """Refuse an id that the embedding has no row for: on a GPU it would end the process. Returns the largest."""
+    largest = 0
+    labels = None if row.labels is None else row.labels[row.labels != IGNORE]
+    for name, values in (("id", row.input_ids), ("label", labels)):
+        if values is None or not values.size:
+            continue
+        low, high = int(values.min()), int(values.max())
+        if low < 0 or high >= vocab_size:
+            raise ForgeError(
+                f"{place} holds the {name} {low if low < 0 else high}, outside the vocabulary of "
+                f"{vocab_size:,}. It is damaged, or was made with another tokenizer."
+            )
+        largest = max(largest, high)
+    return largest
+
+
+def boundaries_of(lengths: np.ndarray | list[int]) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def mapped(path: Path, dtype: np.dtype | str, offset: int, count: int) -> np.ndarray:
+    """`count` numbers of a file, which the caller has checked to be there."""
+    return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype)
+
+
+def damaged(path: Path, cause: str) -> ForgeError:
+    return ForgeError(f"{path} is damaged: {cause}. Copy it again, or make it again from its source.")

@@ -1,0 +1,122 @@
+"""Cutting tokenised text at any character, so that each part has the ids that it would have alone."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from forge_lab.data.tokenizer import Tokenizer, bytes_of
+
+# Where every pre-tokenizer that we know starts a new word, whatever stands further left or right: before a space
+# that follows a visible ASCII character, and before a line end that follows a letter or a digit. BPE never merges
+# across words, so the tokens between two such places stay as they are.
+_WORD_START = re.compile(rb"(?<=[!-~]) |(?<=[0-9A-Za-z])[\r\n]")
+_LAST_WORD_START = re.compile(rb"(?s:.*)(?:(?<=[!-~])(?= )|(?<=[0-9A-Za-z])(?=[\r\n]))")
+_QWEN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_KNOWN_SPLITS = (_QWEN, _QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))  # the second is Llama 3's
+
+
+class Cutter:
+    """`fast` says whether only the tokens near a cut are encoded again, or else each whole part."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        definition = json.loads(tokenizer.backend.to_str())
+        self._bytes = _bytes_of_tokens(tokenizer, definition)
+        self._sizes = np.array([len(token) for token in self._bytes])
+        self.fast = _splits_into_known_words(definition)
+        # A token whose first byte continues a character. Text cannot be cut before it.
+        self.continues = np.array([token[:1] >= b"\x80" and token[:1] < b"\xc0" for token in self._bytes])
+
+    def cut(self, ids: np.ndarray, places: Sequence[float]) -> list[list[int]] | None:
+        """Cut the text of `ids` at `places`: numbers in [0, 1), each of which picks one of its length + 1 gaps.
+
+        Returns each part's ids, or None if `ids` are not whole characters.
+        """
+        tokens = ids.tolist()
+        if not self.fast:
+            text = self._tokenizer.decode_piece(tokens)
+            if "\ufffd" in text and not self._is_text(tokens):
+                return None
+            edges = _edges(text, places)
+            return [self._tokenizer.encode_piece(text[a:b]) for a, b in pairwise(edges)]
+
+        data = b"".join(map(self._bytes.__getitem__, tokens))
+        try:
+            text = data.decode()
+        except UnicodeDecodeError:
+            return None
+        edges = _edges(text, places)
+        if len(text) < len(data):
+            edges = [len(text[:edge].encode()) for edge in edges]
+        ends = self._sizes[ids].cumsum()
+        return [self._part(tokens, ends, data, a, b) for a, b in pairwise(edges)]
+
+    def _part(self, tokens: list[int], ends: np.ndarray, data: bytes, start: int, stop: int) -> list[int]:
+        encode = self._tokenizer.encode_piece
+        first, last = _WORD_START.search(data, start + 1, stop), _LAST_WORD_START.match(data, start, stop)
+        if first and last:
+            left, right = first.start(), last.end()
+            i, j = ends.searchsorted((left, right)).tolist()
+            if ends[i] == left and ends[j] == right:  # always, if this tokenizer wrote the ids
+                return (
+                    encode(data[start:left].decode())
+                    + tokens[i + 1 : j + 1]
+                    + encode(data[right:stop].decode())
+                )
+        return encode(data[start:stop].decode())
+
+    def _is_text(self, tokens: list[int]) -> bool:
+        data = b"".join(map(self._bytes.__getitem__, tokens))
+        return data.decode(errors="ignore").encode() == data
+
+
+def _edges(text: str, places: Sequence[float]) -> list[int]:
+    return [0, *sorted(int(place * (len(text) + 1)) for place in places), len(text)]
+
+
+def _bytes_of_tokens(tokenizer: Tokenizer, definition: dict[str, Any]) -> list[bytes]:
+    """Exact for a byte-level BPE. For other tokenizers only the bytes that stand alone, such as <0xE6>, matter."""
+    byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
+    added = {token["id"] for token in definition["added_tokens"]}
+    table = [b""] * tokenizer.vocab_size
+    for token, number in tokenizer.backend.get_vocab().items():
+        if byte_level and number not in added:
+            table[number] = bytes_of(token)
+        elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            table[number] = bytes.fromhex(token[3:5])
+        else:
+            table[number] = token.encode()
+    return table
+
+
+def _splits_into_known_words(definition: dict[str, Any]) -> bool:
+    model, splitter = definition["model"], definition["pre_tokenizer"] or {}
+    *earlier, last = splitter.get("pretokenizers") or [splitter]
+    patterns = [step for step in earlier if step["type"] != "Digits"]
+    known = [
+        step
+        for step in patterns
+        if step.get("pattern", {}).get("Regex") in _KNOWN_SPLITS
+        and step["behavior"] == "Isolated"
+        and not step["invert"]
+    ]
+    return bool(
+        model["type"] == "BPE"
+        and not any(model.get(key) for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))
+        and (definition["normalizer"] or {"type": "NFC"})["type"] == "NFC"
+        and (definition["decoder"] or {}).get("type") == last.get("type") == "ByteLevel"
+        and not last["add_prefix_space"]
+        and patterns == known
+        and len(known) + last.get("use_regex", True) == 1
+        and all(
+            token["special"] or not (token["lstrip"] or token["rstrip"] or re.search(r"\s", token["content"]))
+            for token in definition["added_tokens"]
+        )
+    )

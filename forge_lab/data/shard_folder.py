@@ -1,0 +1,114 @@
+"""The folder that a conversion writes. Its manifest comes last, so a half-written set never looks whole."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from forge_lab.data.shards import FORMAT, FORMAT_VERSION, MANIFEST, UNFINISHED, has_our_file
+from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.errors import ForgeError, differences
+from forge_lab.settings import ConvertSettings
+from forge_lab.storage import LOCK, PARTIAL, claimed, read_versioned, write_json
+
+_OUR_FILES = re.compile(
+    r"(.+_\d+(\.labels)?\.(bin|idx|ndlist|pt\.(ids|lbl)\.npy)|tokenizer(_config)?\.json|manifest\.json)(\.partial)?"
+)
+
+
+class ShardFolder:
+    """A conversion under way. `entries` lists the shards that are complete, also those of an earlier try."""
+
+    def __init__(self, path: Path, origin: dict[str, Any]) -> None:
+        self.path, self.origin = path, origin
+        self.entries: list[dict[str, Any]] = []
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, origin: dict[str, Any]) -> Iterator[ShardFolder]:
+        """Take a folder that is new, empty, or left unfinished by the same conversion.
+
+        After a failure its complete shards stay for the next try. With none, it is left as it was found.
+        """
+        existed = path.exists()
+        names = {entry.name for entry in path.glob("*")} - {LOCK, UNFINISHED + PARTIAL, "lost+found"}
+        if names and not has_our_file(path, UNFINISHED):
+            raise ForgeError(f"{path} already holds {min(names)}. Choose a new or an empty folder.")
+        folder = cls(path, origin)
+        with claimed(path):
+            folder._continue()
+            try:
+                yield folder
+            except BaseException:
+                if not folder.entries:
+                    folder._sweep()
+                    folder._release()
+                    if not existed and not any(path.iterdir()):
+                        path.rmdir()
+                raise
+            folder._release()
+
+    def commit(self, entries: list[dict[str, Any]]) -> None:
+        """Record shards as complete."""
+        progress = {"origin": self.origin, "shards": self.entries + entries}
+        write_json(self.path / UNFINISHED, {"format": FORMAT, "format_version": FORMAT_VERSION, **progress})
+        self.entries += entries
+
+    def finish(self, vocab_size: int, tokenizer: Tokenizer | None, report: dict[str, Any]) -> None:
+        manifest = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "vocab_size": vocab_size,
+            "tokenizer": tokenizer and {"sha256": tokenizer.sha256, "eos_id": tokenizer.eos_id},
+            "documents": sum(entry["documents"] for entry in self.entries),
+            "tokens": sum(entry["tokens"] for entry in self.entries),
+            "shards": self.entries,
+            "origin": self.origin | report,
+        }
+        write_json(self.path / MANIFEST, manifest)
+
+    def _continue(self) -> None:
+        if (self.path / MANIFEST).exists():
+            raise ForgeError(f"{self.path} already holds shards. Choose a new or an empty folder.")
+        if (self.path / UNFINISHED).exists():
+            before = read_versioned(self.path / UNFINISHED, FORMAT, FORMAT_VERSION, ("origin", "shards"))
+            if before["shards"] and before["origin"]["sources"] != self.origin["sources"]:
+                check_same_conversion(self.path, before["origin"], self.origin)
+            if not _changes(
+                before["origin"], self.origin
+            ):  # or else a source or a setting was mended: start over
+                self.entries = before["shards"]
+        self.commit([])
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Remove the files of ours that no complete shard needs."""
+        needed = {name for entry in self.entries for name in entry["files"]}
+        needed |= {"tokenizer.json", "tokenizer_config.json"} if needed else set()
+        for path in self.path.iterdir():
+            if _OUR_FILES.fullmatch(path.name) and path.name not in needed:
+                path.unlink()
+
+    def _release(self) -> None:
+        for name in (UNFINISHED, LOCK):
+            (self.path / name).unlink(missing_ok=True)
+
+
+def check_same_conversion(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    if changes := _changes(before, now):
+        raise ForgeError(
+            f"{folder} holds the shards of another conversion:{changes}\n"
+            "Choose another folder, or delete that one if no run needs it."
+        )
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    defaults = ConvertSettings().model_dump()  # for settings that are newer than the shards
+    changes = differences(defaults | before["settings"], now["settings"])
+    if before["fingerprint"] != now["fingerprint"]:
+        other = differences({"sources": before["sources"]}, {"sources": now["sources"]})
+        changes += other or "\n  the source's files have changed"
+    return changes

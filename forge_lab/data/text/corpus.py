@@ -1,0 +1,156 @@
+"""Where documents come from: files and folders, a `datasets` data set, or Python's standard library."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from forge_lab.data.formats.token_file import Row
+from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
+from forge_lab.data.text import files, stdlib
+from forge_lab.data.text.decoding import NotTextError
+from forge_lab.data.text.documents import Document, document_of
+from forge_lab.errors import ForgeError, first_line
+from forge_lab.settings import ReadSettings
+from forge_lab.storage import looks_like_hub_name
+
+STDLIB = "stdlib"
+STDLIB_FUNCTIONS = "stdlib_functions"
+DATASET_PREFIX = "hf:"
+_KINDS = {str: "plain text", list: "instruction data", Row: "token ids"}
+
+
+class _File(NamedTuple):
+    path: Path
+    named: bool = False  # by the user, who should hear why if it cannot be read
+    among_code: bool = True
+    functions: bool = False
+
+
+class Corpus:
+    """The documents of some sources, in a fixed order. Each pass reads them anew.
+
+    A source is a file, a folder, `stdlib`, `stdlib_functions`, or a data set's name (`owner/name`, or `hf:` and
+    anything that `datasets.load_dataset` takes). All documents are of one kind: text, conversations or rows of
+    ids. After a pass, `formats` counts the files read, and `notes` what was left out or cut.
+    """
+
+    def __init__(self, sources: Sequence[str | Path], settings: ReadSettings | None = None) -> None:
+        self.sources, self._settings = [str(source) for source in sources], settings or ReadSettings()
+        self.formats: Counter[str] = Counter()
+        self.notes: Counter[str] = Counter()
+        self._unlisted: Counter[str] = Counter()
+        self._parts = [part for source in self.sources for part in self._list(source)]
+
+    def __iter__(self) -> Iterator[Document]:
+        self.formats, self.notes = Counter(), self._unlisted.copy()
+        return islice(self._documents(), self._settings.max_documents)
+
+    def fingerprint(self) -> str:
+        """Changes when a file is added, removed or edited. A data set counts by its name alone."""
+        parts = (
+            part if isinstance(part, str) else (*file_state(part.path), part.functions)
+            for part in self._parts
+        )
+        return fingerprint_of(parts)
+
+    def _documents(self) -> Iterator[Document]:
+        first: tuple[type, Path | str] | None = None
+        for part in self._parts:
+            name = part if isinstance(part, str) else part.path
+            for document in self._stream(part) if isinstance(part, str) else self._read(part):
+                if reason := _useless(document):
+                    self.notes[reason] += 1
+                    continue
+                first = first or (type(document), name)
+                if type(document) is not first[0]:
+                    raise ForgeError(
+                        f"{name} holds {_KINDS[type(document)]}, and {first[1]} {_KINDS[first[0]]}. "
+                        "Convert one kind at a time: name the files, or a field with text_key."
+                    )
+                yield document
+
+    def _list(self, source: str) -> Sequence[_File | str]:
+        """The files of a source, or the name of its data set."""
+        path = Path(source).expanduser()
+        if source in (STDLIB, STDLIB_FUNCTIONS):
+            return [_File(file, functions=source == STDLIB_FUNCTIONS) for file in stdlib.stdlib_files()]
+        if source and path.is_dir():
+            found = list(self._walk(path))
+            code = any(files.ending_of(file) not in (*files.RECORD_ENDINGS, ".parquet") for file in found)
+            return [_File(file, among_code=code) for file in found]
+        if path.is_file():
+            return [_File(path, named=True, among_code=False)]
+        if source.startswith(DATASET_PREFIX) or looks_like_hub_name(source):
+            return [source]
+        raise ForgeError(
+            f"{source!r} is not a file or a folder. Check the path; for a data set on the Hub write "
+            f"{DATASET_PREFIX}NAME, and for the embedded corpus {STDLIB}."
+        )
+
+    def _walk(self, folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+        above = (*above, folder.resolve())
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith("."):
+                self._unlisted["hidden files and folders left out"] += 1
+            elif path.is_file():
+                yield path
+            elif not path.is_dir() or path.resolve() in above:
+                self._unlisted["special files, and broken or circular links, left out"] += 1
+            elif has_our_file(path, MANIFEST) or has_our_file(path, UNFINISHED):
+                self._unlisted["folders of shards left out"] += 1
+            else:
+                yield from self._walk(path, above)
+
+    def _read(self, file: _File) -> Iterator[Document]:
+        started = False
+        try:
+            format = files.format_of(file.path, self._settings, among_code=file.among_code)
+            for document in files.read_documents(file.path, format, self._settings, self.notes):
+                self.formats[format] += not started
+                started = True
+                yield from stdlib.function_pairs(str(document)) if file.functions else [document]
+        except NotTextError:
+            if file.named or started or not file.among_code:
+                raise
+            self.notes["binary files, or files in another encoding, left out"] += 1
+        except SyntaxError:
+            self.notes["files that this Python cannot parse left out"] += 1
+
+    def _stream(self, source: str) -> Iterator[Document]:
+        name, settings = source.removeprefix(DATASET_PREFIX), self._settings
+        self.formats["datasets"] += 1
+        try:
+            import datasets
+
+            rows = datasets.load_dataset(
+                name, settings.dataset_config, split=settings.dataset_split, streaming=True
+            )
+            for number, row in enumerate(rows, 1):
+                yield document_of(row, f"{name}, row {number}", settings.text_key)
+        except ForgeError:
+            raise
+        except Exception as error:  # datasets passes on whatever its readers and the network raise
+            also = "" if source != name else "no such file or folder exists, and "
+            raise ForgeError(
+                f"Cannot read {name}: {also}streaming it as a data set failed ({first_line(error)}). Check the "
+                f"name, dataset_config, dataset_split and the network, or use the source {STDLIB}, which needs none."
+            ) from None
+
+
+def file_state(path: Path) -> tuple[str, int, int]:
+    status = path.stat()
+    return path.name, status.st_size, status.st_mtime_ns
+
+
+def fingerprint_of(states: Iterable[object]) -> str:
+    return hashlib.sha256(ascii(list(states)).encode()).hexdigest()
+
+
+def _useless(document: Document) -> str | None:
+    if isinstance(document, list):
+        return None if any(turn.trained for turn in document) else "conversations without an answer left out"
+    empty = not len(document.input_ids) if isinstance(document, Row) else not document or document.isspace()
+    return "empty documents left out" if empty else None

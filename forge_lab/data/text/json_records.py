@@ -1,0 +1,118 @@
+"""JSON Lines and JSON arrays, a record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from forge_lab.data.text.decoding import LONGEST_RECORD, lines_of
+from forge_lab.errors import ForgeError
+
+DEEPEST = 64  # levels of nesting
+_DECODER = json.JSONDecoder(strict=False)
+_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined leave byte order marks on later lines
+
+
+def read_json_lines(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    """Each record, after its line's number."""
+    for number, line in enumerate(lines_of(text, path), 1):
+        if line := line.lstrip("\ufeff").strip():
+            try:
+                yield number, _shallow(_DECODER.decode(line), line, 0, len(line))
+            except (ValueError, RecursionError) as error:
+                raise _invalid(path, number, error, "Put one whole object on each line.") from None
+
+
+def read_json_values(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    """The items of an array, or objects one after another, however they are spread over lines."""
+    stream = _Stream(text, path)
+    while first := stream.peek():
+        if first != "[":
+            yield stream.value()
+            continue
+        stream.skip()
+        while stream.peek() != "]":
+            yield stream.value()
+            if (after := stream.peek()) == ",":
+                stream.skip()
+            elif after != "]":
+                cause = "a comma is missing" if after else "the array is not closed"
+                raise ForgeError(
+                    f"{path}, line {stream.line} is not valid JSON ({cause}). Mend or copy it again."
+                )
+        stream.skip()
+
+
+class _Stream:
+    def __init__(self, text: IO[str], path: Path) -> None:
+        self._text, self._path = text, path
+        self._buffer, self._at, self.line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not blank, or nothing at the end."""
+        while True:
+            blank = _BLANK.match(self._buffer, self._at)
+            self._move(blank.end() if blank else self._at)
+            if self._at < len(self._buffer) or not self._more():
+                return self._buffer[self._at : self._at + 1]
+
+    def skip(self) -> None:
+        self._at += 1
+
+    def value(self) -> tuple[int, Any]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                _shallow(value, self._buffer, self._at, end)
+            except json.JSONDecodeError as error:
+                # An error near the buffer's end, or a string left open, may only mean that more must be read.
+                if error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated"):
+                    if len(self._buffer) - self._at > LONGEST_RECORD:
+                        raise ForgeError(
+                            f"{self._path}, line {self.line} begins a value of more than {LONGEST_RECORD:,} "
+                            "characters. Save the records as an array, or one on each line."
+                        ) from None
+                    if self._more():
+                        continue
+                line = self.line + self._buffer.count("\n", self._at, error.pos)
+                raise _invalid(self._path, line, error, "Mend or copy it again.") from None
+            except (ValueError, RecursionError) as error:
+                raise _invalid(self._path, self.line, error, "Mend it.") from None
+            line = self.line
+            self._move(end)
+            return line, value
+
+    def _move(self, to: int) -> None:
+        self.line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _more(self) -> bool:
+        if block := self._text.read(max(1 << 16, len(self._buffer) - self._at)):
+            self._buffer, self._at = self._buffer[self._at :] + block, 0
+        return bool(block)
+
+
+def _shallow(value: Any, source: str, start: int, end: int) -> Any:
+    """`value`, unless it is nested too deeply. Python's own limit differs from one version to the next."""
+    if source.count("[", start, end) + source.count("{", start, end) > DEEPEST:
+        level = [value]
+        for _ in range(DEEPEST):
+            level = [
+                inner
+                for outer in level
+                for inner in (
+                    outer.values() if isinstance(outer, dict) else outer if isinstance(outer, list) else ()
+                )
+                if isinstance(inner, (dict, list))
+            ]
+            if not level:
+                return value
+        raise RecursionError
+    return value
+
+
+def _invalid(path: Path, line: int, error: Exception, remedy: str) -> ForgeError:
+    if isinstance(error, RecursionError):
+        return ForgeError(f"{path}, line {line} is nested more than {DEEPEST} levels deep. Flatten it.")
+    return ForgeError(f"{path}, line {line} is not valid JSON ({getattr(error, 'msg', error)}). {remedy}")

@@ -1,0 +1,83 @@
+"""Using and judging a model that was trained with fill-in-the-middle."""
+
+import random
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+from forge_lab import decoding
+from forge_lab.data.examples import Examples
+from forge_lab.data.fim import FimTransform
+from forge_lab.data.sentinels import Sentinels
+from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.errors import ForgeError
+from forge_lab.models import Transformer
+from forge_lab.settings import FimSettings, GenerateSettings
+
+
+@dataclass(frozen=True)
+class MiddleLoss:
+    """Nats a token on the same middles, each after its prefix."""
+
+    with_suffix: float
+    with_wrong_suffix: float  # another example's: the same layout, but nothing to learn from
+    without_suffix: float  # plain text from left to right
+    tokens: int
+
+
+def infill(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    prefix: str,
+    suffix: str,
+    settings: GenerateSettings,
+    fim: FimSettings | None = None,
+) -> decoding.Generation:
+    """Write what belongs between `prefix` and `suffix`, asking in the order that `fim` trains most."""
+    fim = fim or FimSettings()
+    sentinels = Sentinels.find(tokenizer, fim.fim_extra_tokens)
+    before, after = tokenizer.encode_piece(prefix), tokenizer.encode_piece(suffix)
+    prompt = tokenizer.encode_prompt("") + sentinels.arrange(before, [], after, spm=fim.fim_spm_rate >= 0.5)
+    ends = {*sentinels, tokenizer.backend.token_to_id(fim.fim_split_sample or "") or sentinels.eod}
+    result = decoding.generate(model, prompt, settings, end_ids=ends)
+    middle = result.tokens[:-1] if result.finish_reason == "end" else result.tokens
+    return replace(result, text=tokenizer.decode_piece(middle))
+
+
+@torch.inference_mode()
+def middle_loss(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    examples: Examples,
+    fim: FimSettings | None = None,
+    count: int = 100,
+) -> MiddleLoss:
+    """Cut a hole in each of the first `count` examples, and measure how much the suffix helps to fill it."""
+    fim = fim or FimSettings()
+    transform = FimTransform(tokenizer, fim.replace(fim_rate=1, fim_split_sample=None, fim_no_prefix=None))
+    holes = []
+    for index in range(min(count, len(examples))):
+        ids = examples[index].input_ids
+        segments = transform.apply(ids, index, length=len(ids))
+        roles = [segment.role for segment in segments]
+        parts = {
+            segment.role: segment.ids for segment in segments[: roles.index("end") if "end" in roles else 0]
+        }
+        if parts.keys() >= {"prefix", "middle", "suffix"}:
+            holes.append((parts["prefix"], parts["middle"], parts["suffix"]))
+    if len(holes) < 2:
+        raise ForgeError("There is too little validation text to cut holes in. Convert more text.")
+
+    totals, rng = [0.0, 0.0, 0.0], random.Random(0)
+    for number, (prefix, middle, suffix) in enumerate(holes):
+        wrong = [token for part in holes[number - 1] for token in part][-len(suffix) :]
+        spm = rng.random() < fim.fim_spm_rate
+        layouts = [transform.sentinels.arrange(prefix, middle, shown, spm) for shown in (suffix, wrong)]
+        for way, layout in enumerate([*layouts, prefix + middle]):
+            tokens = torch.tensor(layout, device=model.lm_head.weight.device)
+            logits = model(tokens[None, :-1])[0, -len(middle) :].float()
+            totals[way] += F.cross_entropy(logits, tokens[-len(middle) :], reduction="sum").item()
+    tokens_judged = sum(len(middle) for _, middle, _ in holes)
+    with_suffix, with_wrong_suffix, without_suffix = (total / tokens_judged for total in totals)
+    return MiddleLoss(with_suffix, with_wrong_suffix, without_suffix, tokens_judged)

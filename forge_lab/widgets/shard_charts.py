@@ -1,0 +1,47 @@
+"""Charts of a shard set: how long its documents are, and what padding them would waste."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from forge_lab.data.shards import Shards
+
+
+def length_chart(shards: Shards) -> Figure:
+    """A histogram of the documents' lengths in each split."""
+    lengths = shards.lengths()
+    bins = np.geomspace(max(lengths.min(), 1), lengths.max() + 1, 31).tolist()
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.hist(
+        [shards.lengths("train"), shards.lengths("val")], bins, stacked=True, label=["training", "validation"]
+    )
+    axes.set(xscale="log", xlabel="tokens in a document", ylabel="documents")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend()
+    return figure
+
+
+def padding_waste(lengths: np.ndarray, batch_size: int) -> float:
+    """The share of positions that are padding, when each batch of these rows is padded to its longest."""
+    starts = np.arange(0, len(lengths), batch_size)
+    cells = np.maximum.reduceat(lengths, starts) * np.diff([*starts, len(lengths)])
+    return float(1 - lengths.sum() / cells.sum())
+
+
+def padding_chart(shards: Shards, batch_size: int = 8) -> Figure:
+    """The waste of three ways to make rows of different lengths into matrices."""
+    lengths = shards.lengths()
+    ways = {
+        "all rows to the longest": padding_waste(lengths, len(lengths)),
+        f"random batches of {batch_size}": padding_waste(
+            np.random.default_rng(0).permutation(lengths), batch_size
+        ),
+        f"batches of {batch_size} of like length": padding_waste(np.sort(lengths), batch_size),
+    }
+    figure = Figure(figsize=(8, 2.2), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(ways), [100 * waste for waste in ways.values()]), fmt="%.0f%%", padding=3)
+    axes.set(xlim=(0, 105), xlabel="positions that are padding (%)", ylabel="padding")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
