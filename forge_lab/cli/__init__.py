@@ -1,5 +1,6 @@
 """The `forge-lab` command."""
 
+import io
 import logging
 import signal
 import sys
@@ -11,6 +12,8 @@ from forge_lab.errors import ForgeError, TerminatedError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake ends in a message, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may know ASCII only
     logger, handler = logging.getLogger("forge_lab"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

@@ -32,12 +32,12 @@ class Settings(BaseModel):
 
     @classmethod
     def from_notebook(cls: type[S], namespace: Mapping[str, Any]) -> S:
-        """Take this class's settings out of a notebook's variables. `"auto"` leaves one unset."""
+        """Take this class's settings out of a notebook's variables. `"auto"` leaves any but a prompt unset."""
         return cls(
             **{
                 name: namespace[name]
-                for name, field in cls.model_fields.items()
-                if name in namespace and (field.annotation is str or namespace[name] != "auto")
+                for name in cls.model_fields
+                if name in namespace and (name == "prompt" or namespace[name] != "auto")
             }
         )
 

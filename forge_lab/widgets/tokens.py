@@ -47,5 +47,5 @@ def coloured(spans: Iterable[tuple[str, str, str]], legend: Mapping[str, str] | 
     )
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><div style="margin-bottom:6px">{keys}</div>'
-        f'<pre style="white-space:pre-wrap;line-height:1.35;margin:0">{body}</pre></div>'
+        f'<pre style="white-space:pre-wrap;font-family:monospace;line-height:1.35;margin:0 0 8px">{body}</pre></div>'
     )

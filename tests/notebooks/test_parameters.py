@@ -24,7 +24,7 @@ def test_a_notebooks_parameters_are_its_declared_settings(path):
     assert literals.keys() == {name for kind in classes for name in kind.model_fields}
     assert {"preset", "work_dir", "seed"} <= literals.keys()
     for kind in classes:
-        kind.from_notebook(literals)
+        assert "auto" not in kind.from_notebook(literals).given().values()
 
     # A cell that rebound a parameter would break the validating cell when it is run again.
     later = ast.walk(ast.parse("\n".join(cell.source for cell in code[1:])))

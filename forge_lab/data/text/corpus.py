@@ -151,6 +151,9 @@ def fingerprint_of(states: Iterable[object]) -> str:
 
 def _useless(document: Document) -> str | None:
     if isinstance(document, list):
-        return None if any(turn.trained for turn in document) else "conversations without an answer left out"
+        if not any(turn.trained for turn in document):
+            return "conversations without an answer left out"
+        asked = any(turn.content.strip() for turn in document if turn.role != "assistant")
+        return None if asked else "conversations without a question left out"
     empty = not len(document.input_ids) if isinstance(document, Row) else not document or document.isspace()
     return "empty documents left out" if empty else None

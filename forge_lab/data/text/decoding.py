@@ -61,7 +61,7 @@ def _open(path: Path, encoding: str | None, errors: str) -> Iterator[IO[str]]:
             encoding = encoding or _unmarked_utf16(head) or "utf-8"
             if b"\0" in head and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32")):
                 raise NotTextError(
-                    f"{path} is a binary file of no known format. Give text, records or shards."
+                    f"{path} holds NUL bytes, so it is not text, and it is no known format of shards. Check it."
                 )
             with io.TextIOWrapper(stream, encoding, errors) as text:
                 yield text
