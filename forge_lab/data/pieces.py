@@ -4,22 +4,17 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from forge_lab.data.tokenizer import Tokenizer, bytes_of
+from forge_lab.data.words import has_known_words
 
 # Where every pre-tokenizer that we know starts a new word, whatever stands further left or right: before a space
 # that follows a visible ASCII character, and before a line end that follows a letter or a digit. BPE never merges
 # across words, so the tokens between two such places stay as they are.
 _WORD_START = re.compile(rb"(?<=[!-~]) |(?<=[0-9A-Za-z])[\r\n]")
 _LAST_WORD_START = re.compile(rb"(?s:.*)(?:(?<=[!-~])(?= )|(?<=[0-9A-Za-z])(?=[\r\n]))")
-_QWEN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
-    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_KNOWN_SPLITS = (_QWEN, _QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))  # the second is Llama 3's
 
 
 class Cutter:
@@ -27,10 +22,9 @@ class Cutter:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        definition = json.loads(tokenizer.backend.to_str())
-        self._bytes = _bytes_of_tokens(tokenizer, definition)
+        self._bytes = _bytes_of_tokens(tokenizer)
         self._sizes = np.array([len(token) for token in self._bytes])
-        self.fast = _splits_into_known_words(definition)
+        self.fast = has_known_words(tokenizer)
         # A token whose first byte continues a character. Text cannot be cut before it.
         self.continues = np.array([token[:1] >= b"\x80" and token[:1] < b"\xc0" for token in self._bytes])
 
@@ -81,8 +75,9 @@ def _edges(text: str, places: Sequence[float]) -> list[int]:
     return [0, *sorted(int(place * (len(text) + 1)) for place in places), len(text)]
 
 
-def _bytes_of_tokens(tokenizer: Tokenizer, definition: dict[str, Any]) -> list[bytes]:
+def _bytes_of_tokens(tokenizer: Tokenizer) -> list[bytes]:
     """Exact for a byte-level BPE. For other tokenizers only the bytes that stand alone, such as <0xE6>, matter."""
+    definition = json.loads(tokenizer.backend.to_str())
     byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
     added = {token["id"] for token in definition["added_tokens"]}
     table = [b""] * tokenizer.vocab_size
@@ -94,29 +89,3 @@ def _bytes_of_tokens(tokenizer: Tokenizer, definition: dict[str, Any]) -> list[b
         else:
             table[number] = token.encode()
     return table
-
-
-def _splits_into_known_words(definition: dict[str, Any]) -> bool:
-    model, splitter = definition["model"], definition["pre_tokenizer"] or {}
-    *earlier, last = splitter.get("pretokenizers") or [splitter]
-    patterns = [step for step in earlier if step["type"] != "Digits"]
-    known = [
-        step
-        for step in patterns
-        if step.get("pattern", {}).get("Regex") in _KNOWN_SPLITS
-        and step["behavior"] == "Isolated"
-        and not step["invert"]
-    ]
-    return bool(
-        model["type"] == "BPE"
-        and not any(model.get(key) for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))
-        and (definition["normalizer"] or {"type": "NFC"})["type"] == "NFC"
-        and (definition["decoder"] or {}).get("type") == last.get("type") == "ByteLevel"
-        and not last["add_prefix_space"]
-        and patterns == known
-        and len(known) + last.get("use_regex", True) == 1
-        and all(
-            token["special"] or not (token["lstrip"] or token["rstrip"] or re.search(r"\s", token["content"]))
-            for token in definition["added_tokens"]
-        )
-    )

@@ -109,7 +109,12 @@ def test_answers_of_weight_zero_and_missing_answers(shards, tmp_path):
             ("gpt", "right", 1),
         ]
     ]
-    source = write_jsonl(tmp_path / "a.jsonl", [{"conversations": turns}, {"conversations": turns[:1]}, {"instruction": None, "output": "a"}])
+    source = write_jsonl(
+        tmp_path / "a.jsonl",
+        [{"conversations": turns}, {"conversations": turns[:1]}, {"instruction": None, "output": "a"}],
+    )
     made = convert([source], tmp_path / "out", ConvertSettings(tokenizer=shards.path))
     assert [trained_text(made.tokenizer, *row) for row in rows_of(made)] == ["right<|endoftext|>"]
-    assert made.manifest["origin"]["notes"] == {f"conversations without {what} left out": 1 for what in ("an answer", "a question")}
+    assert made.manifest["origin"]["notes"] == {
+        f"conversations without {what} left out": 1 for what in ("an answer", "a question")
+    }

@@ -3,6 +3,7 @@ import json
 import shutil
 
 import datasets
+import psutil
 import pytest
 
 from forge_lab import ForgeError
@@ -51,6 +52,14 @@ def test_both_splits_get_documents_and_share_none(tmp_path, count, fraction):
     train, val = set(texts_of(shards, "train")), set(texts_of(shards, "val"))
     assert train and val and not train & val
     assert shards.count_documents() == 2 * count
+
+
+@pytest.mark.parametrize("source", ["stdlib", "stdlib_functions"])
+def test_workers_write_what_one_process_does(shards, tmp_path, monkeypatch, source):
+    settings = ConvertSettings(tokenizer=shards.path, max_documents=10)
+    alone = convert([source], tmp_path / "alone", settings)
+    monkeypatch.setattr(encoding, "BATCH", 1)
+    assert convert([source], tmp_path / "workers", settings).fingerprint == alone.fingerprint
 
 
 def test_the_same_conversion_again_does_nothing_and_another_is_refused(source, tmp_path):
@@ -108,12 +117,15 @@ def test_a_late_failure_never_looks_whole_and_a_mended_source_starts_over(
 @pytest.mark.parametrize("to", ["shards", "ndlist"])
 def test_a_killed_conversion_continues_to_the_same_files(tmp_path, cli, to):
     source = write_jsonl(
-        tmp_path / "text.jsonl", [{"text": f"{number} {TEXTS[9]}"} for number in range(3000)]
+        tmp_path / "text.jsonl", [{"text": f"{number} {TEXTS[199]}"} for number in range(900)]
     )
-    arguments, out = ["convert", source, "--shard_tokens", 200, "--to", to, "--out"], tmp_path / "out"
+    arguments, out = ["convert", source, "--shard_tokens", 1000, "--to", to, "--out"], tmp_path / "out"
     with start(*arguments, out) as process:
         wait_until(lambda: list(out.glob("train_*5.*")), process)
+        workers = psutil.Process(process.pid).children()
         process.kill()
+        process.communicate(timeout=60)  # returns once the workers, which share its output, have ended too
+    assert workers
     assert "has not finished" in cli("inspect", out, status=1)
     first = min(out.glob("train_*"))
     written = first.stat().st_mtime_ns

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import LlamaTokenizer, Qwen2Tokenizer
 
 from forge_lab import ForgeError
+from forge_lab.data import words
 from forge_lab.data.fim import FimTransform
 from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.text.corpus import Corpus
@@ -156,6 +157,21 @@ def test_on_real_code_the_fast_way_gives_the_same_and_encodes_little(kinds, kind
     assert sum(map(len, seen)) < 0.15 * total
 
 
+@pytest.mark.parametrize("kind", ["ours", "starcoder", "qwen", "codellama"])
+def test_the_word_cache_gives_the_tokenizers_ids(kinds, kind, monkeypatch):
+    monkeypatch.setattr(words, "MOST_REMEMBERED", 500)
+    tokenizer = kinds[kind][0]
+    cache = words.WordCache(tokenizer)
+    assert cache.usable == (kind != "codellama")
+
+    @given(st.lists(TEXTS | st.text("ab1 '\n._é\u0301s"), max_size=4))
+    @example(list(Corpus(["stdlib"], ReadSettings(max_documents=15))))
+    def check(texts):
+        assert [ids.tolist() for ids in cache.encode_batch(texts)] == tokenizer.encode_batch(texts)
+
+    check()
+
+
 @pytest.mark.parametrize("kind", ["ours", "codellama"])
 @given(st.lists(TEXTS, min_size=1, max_size=4), st.integers(), st.integers(0, 9), st.integers(1, 70))
 def test_a_window_has_its_length_and_only_whole_pieces(kinds, kind, texts, seed, start, length):
@@ -237,16 +253,16 @@ def test_a_begin_token_stays_in_front(kinds):
 
 
 def test_padding_is_never_a_target_and_an_epoch_loses_no_text(shards, tmp_path):
-    words = [f"w{number}x" for number in range(3000)]
-    records = [{"text": " ".join(words[start : start + 30])} for start in range(0, 3000, 30)]
+    names = [f"w{number}x" for number in range(3000)]
+    records = [{"text": " ".join(names[start : start + 30])} for start in range(0, 3000, 30)]
     source = write_jsonl(tmp_path / "a.jsonl", records)
     made = convert([source], tmp_path / "out", ConvertSettings(tokenizer=shards.path))
     windows = fim_windows(made, 128, 0, FimSettings(fim_rate=1))
     seen, padded = "", 0
     for index in range(len(windows)):
-        example = windows[index]
-        assert len(example.input_ids) == len(example.targets) == 128 and 1 not in example.targets
-        padded += (example.targets == -100).sum()
+        input_ids, targets, _ = windows[index]
+        assert len(input_ids) == len(targets) == 128 and 1 not in targets
+        padded += (targets == -100).sum()
         ids = [token for role, part in windows.segments(index) if role != "pad" for token in part]
         seen += "|".join(text for text, _, _ in undone(ids, made.tokenizer, windows.transform.sentinels, {0}))
     assert 0 < padded < 0.02 * 128 * len(windows)
