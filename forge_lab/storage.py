@@ -89,3 +89,9 @@ def looks_like_hub_name(source: str) -> bool:
     path = Path(source)
     named = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) is not None
     return named and not path.parent.exists() and path.suffix not in (".txt", ".json", ".jsonl", ".gz")
+
+
+def refuse_pointer(path: Path, head: bytes) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    if head.startswith(b"version https://git-lfs"):
+        raise ForgeError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")

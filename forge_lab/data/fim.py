@@ -41,6 +41,7 @@ class FimTransform:
                     f"fim_split_sample {name} must be a token of this tokenizer, and not a sentinel."
                 )
             self._separator = separator
+        self.ends = (self.sentinels.eod, self._separator)
         self._special = np.zeros(tokenizer.vocab_size, bool)
         added = tokenizer.backend.get_added_tokens_decoder()
         self._special[[*(number for number, token in added.items() if token.special), *self.sentinels]] = True

@@ -57,11 +57,14 @@ class ShardFolder:
         write_json(self.path / UNFINISHED, {"format": FORMAT, "format_version": FORMAT_VERSION, **progress})
         self.entries += entries
 
-    def finish(self, vocab_size: int, tokenizer: Tokenizer | None, report: dict[str, Any]) -> None:
+    def finish(
+        self, vocab_size: int, labelled: bool, tokenizer: Tokenizer | None, report: dict[str, Any]
+    ) -> None:
         manifest = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "vocab_size": vocab_size,
+            "labelled": labelled,
             "tokenizer": tokenizer and {"sha256": tokenizer.sha256, "eos_id": tokenizer.eos_id},
             "documents": sum(entry["documents"] for entry in self.entries),
             "tokens": sum(entry["tokens"] for entry in self.entries),

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from forge_lab.data.formats.recognise import IN_MEMORY, find_token_files, open_token_file, shard_name
+from forge_lab.data.formats.folders import find_token_files, held_out, sort_entries
+from forge_lab.data.formats.recognise import IN_MEMORY, open_token_file
 from forge_lab.data.formats.token_file import Row, TokenFile
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError
@@ -24,7 +24,6 @@ MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"  # stands in the folder from a conversion's start to its end
 SPLITS = ("train", "val")
 LARGEST_VOCABULARY = 2**31  # ids are stored as i32 at most
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])", re.IGNORECASE)
 
 
 class Shards:
@@ -40,6 +39,7 @@ class Shards:
         self.paths: dict[str, list[Path]] = {split: [] for split in SPLITS}
         self.formats: set[str] = set()
         self.labelled = False
+        self.notes: dict[str, int] = {}  # what was left out or cut on the way here
         self._mapped: dict[Path, TokenFile] = {}
         self._lengths: dict[Path, np.ndarray] = {}
         self._checksums: dict[Path, str] = {}
@@ -128,9 +128,11 @@ class Shards:
             raise ForgeError(
                 f"{self.path} {found}. Make shards with `forge-lab convert SRC --out DIR` or notebook 02."
             )
-        held_out = {path for path in paths if _HELD_OUT.search(shard_name(path))}
+        validation = held_out(paths)
         for path in paths:
-            self._add(path, "val" if path in held_out and len(held_out) < len(paths) else "train")
+            self._add(path, "val" if path in validation else "train")
+        if self.path.is_dir() and (others := sort_entries(self.path)[1]):
+            self.notes["files and folders beside the shards left out"] = len(others)
         if self.tokenizer is None and (paths[0].parent / DEFINITION).is_file():
             self.tokenizer = Tokenizer.from_pretrained(paths[0].parent)
 
@@ -152,6 +154,11 @@ class Shards:
                         f"lists {entry['documents']:,} and {entry['tokens']:,}. Copy it again, or convert again."
                     )
                 self._checksums |= checksums
+            # Matrices always have labels, also where they only repeat the ids.
+            self.labelled, self.notes = (
+                bool(self.manifest["labelled"]),
+                dict(self.manifest["origin"]["notes"]),
+            )
         except (KeyError, TypeError, ValueError, StopIteration) as error:
             raise ForgeError(
                 f"{self.path / MANIFEST} is damaged ({error!r}). Restore it, or convert the source again."

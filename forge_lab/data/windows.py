@@ -18,6 +18,7 @@ from forge_lab.settings import FimSettings
 
 TAIL_SHARE = 0.05  # of the tokens, held out where the shards have no validation documents
 LOOK_AROUND = 65_536  # tokens searched each way for a document's start and its separators
+_SAMPLE = 16_384
 
 
 class TokenStream:
@@ -74,16 +75,13 @@ class FimWindows:
     is expected to be added, and what one loses stands at the start of the next.
     """
 
-    def __init__(
-        self, stream: TokenStream, context: int, seed: int, transform: FimTransform, document_length: float
-    ) -> None:
+    def __init__(self, stream: TokenStream, context: int, seed: int, transform: FimTransform) -> None:
         self._stream, self._context, self._seed, self.transform = stream, context, seed, transform
         settings = transform.settings
-        overlap = (
-            math.ceil(12 * (1 + 2 * settings.fim_rate * context / document_length))
-            if settings.fim_rate
-            else 0
-        )
+        starts = range(0, len(stream), max(len(stream) // 16, _SAMPLE))
+        sample = np.concatenate([stream.read(start, start + _SAMPLE).input_ids for start in starts])
+        pieces = context * np.isin(sample, transform.ends).mean()  # in an average window
+        overlap = math.ceil(12 * (1 + 2 * settings.fim_rate * pieces)) if settings.fim_rate else 0
         self._stride = context - min(overlap, context // 2)
         self._around = LOOK_AROUND if settings.fim_no_prefix or settings.fim_split_sample else 1
 
@@ -138,9 +136,8 @@ def fim_windows(
         )
     if shards.labelled:
         raise ForgeError(f"Fill-in-the-middle would lose the labels of {shards.path}. Set fim_rate to 0.")
-    document_length = max(shards.count_tokens() / max(shards.count_documents(), 1), 1)
     transform = FimTransform(shards.tokenizer, settings)
-    return FimWindows(stream or token_streams(shards)[0], context, seed, transform, document_length)
+    return FimWindows(stream or token_streams(shards)[0], context, seed, transform)
 
 
 def token_streams(shards: Shards) -> tuple[TokenStream, TokenStream]:

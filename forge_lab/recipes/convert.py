@@ -15,7 +15,8 @@ from tqdm import tqdm
 from forge_lab.data.encoding import Encoder, batches, texts_in
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats import flat
-from forge_lab.data.formats.recognise import one_of_each, open_token_file
+from forge_lab.data.formats.folders import held_out, one_of_each
+from forge_lab.data.formats.recognise import open_token_file
 from forge_lab.data.formats.token_file import PAD_ID, Row, check_row
 from forge_lab.data.shard_folder import ShardFolder, check_same_conversion
 from forge_lab.data.shard_writer import ShardWriter
@@ -75,7 +76,10 @@ def convert(
         _write(source, folder, settings, done)
         report = job.report()
         folder.finish(
-            source.vocab_size, source.tokenizer, report | {"notes": {**report["notes"], **source.notes}}
+            source.vocab_size,
+            source.labelled,
+            source.tokenizer,
+            report | {"notes": {**report["notes"], **source.notes}},
         )
     return Shards(out)
 
@@ -166,6 +170,11 @@ class _FromShards:
         self._paths = {
             s: one_of_each(path for shards in self._sets for path in shards.paths[s]) for s in SPLITS
         }
+        named = held_out([p for shards in self._sets if not shards.manifest for p in shards.paths["train"]])
+        self._paths = {
+            "train": [path for path in self._paths["train"] if path not in named],
+            "val": one_of_each([*self._paths["val"], *named]),
+        }
         self.fingerprint = fingerprint_of(
             file_state(path) for paths in self._paths.values() for path in paths
         )
@@ -188,7 +197,8 @@ class _FromShards:
 
     def report(self) -> dict[str, Any]:
         formats = Counter(name for shards in self._sets for name in shards.formats)
-        return {"formats": formats, "text_bytes": None, "notes": {}}
+        notes = sum((Counter(shards.notes) for shards in self._sets if not shards.manifest), Counter[str]())
+        return {"formats": formats, "text_bytes": None, "notes": notes}
 
     def _rows(self) -> Iterator[tuple[Row, str | None]]:
         """Shards that are already split stay so, unless val_fraction is 0."""

@@ -45,7 +45,7 @@ def summary(shards: Shards) -> dict[str, Any]:
         "shards": sum(map(len, shards.paths.values())),
         "vocab_size": shards.vocab_size,
         "tokenizer_sha256": shards.tokenizer and shards.tokenizer.sha256,
-        "notes": shards.manifest["origin"].get("notes", {}) if shards.manifest else {},
+        "notes": shards.notes,
     }
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from forge_lab.data.shards import MANIFEST, UNFINISHED, Shards, has_our_file, holds_shards
-from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS
+from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS, Corpus
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import ConvertSettings
@@ -30,6 +30,10 @@ def preset_shards(
 ) -> Shards:
     """Text shards. Those in `data_dir` are opened unless a source or a setting asks for others."""
     out, settings = data_dir or workspace.shards_dir, settings or ConvertSettings()
+    if data_dir is None and source and not _is_text(source, settings):
+        out = out.with_name(
+            f"{out.name}_{Path(source).stem}"
+        )  # later notebooks expect text in the usual place
     if source is None and settings.given().keys() <= {"seed"} and _is_complete(out):
         return Shards(out)
     return _convert(TEXT[workspace.preset], source, out, settings.with_defaults({"seed": workspace.seed}))
@@ -40,6 +44,10 @@ def preset_instructions(
 ) -> Shards:
     """Labelled shards with the tokenizer of `text`, in the workspace and named after that tokenizer."""
     text = text or preset_shards(workspace)
+    if source and holds_shards(Path(source).expanduser()):
+        return Shards(source)  # already tokenised, by a tokenizer of their own
+    if text.labelled and not source:
+        return text
     name = text.tokenizer.sha256[:8] if text.tokenizer else "own"
     label = f"{Path(source).stem}_" if source else ""
     out = workspace.shards_dir.with_name(f"{workspace.preset}_instructions_{label}{name}")
@@ -48,6 +56,13 @@ def preset_instructions(
     folder = text.path if text.path.is_dir() else text.path.parent
     settings = ConvertSettings(tokenizer=folder.resolve() if text.tokenizer else None, seed=workspace.seed)
     return _convert(INSTRUCTIONS[workspace.preset], source, out, settings)
+
+
+def _is_text(source: str, settings: ConvertSettings) -> bool:
+    if holds_shards(Path(source).expanduser()):
+        shards = Shards(source)
+        return not shards.labelled and bool(shards.tokenizer or settings.tokenizer)
+    return isinstance(next(iter(Corpus([source], settings)), ""), str)
 
 
 def _is_complete(folder: Path) -> bool:

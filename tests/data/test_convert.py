@@ -187,6 +187,17 @@ def test_a_preset_never_cuts_the_users_corpus_short(source, tmp_path):
     assert preset_shards(Workspace(tmp_path, "smoke"), source=str(source)).count_documents() == len(TEXTS)
 
 
+def test_a_notebooks_source_that_is_not_text_gets_a_folder_of_its_own(tmp_path):
+    workspace, source = (
+        Workspace(tmp_path, "smoke"),
+        write_jsonl(tmp_path / "qa.jsonl", [{"instruction": "q", "output": "a"}]),
+    )
+    made = preset_shards(workspace, source=str(source))
+    assert made.labelled and not workspace.shards_dir.exists()
+    assert preset_instructions(workspace, made) is made
+    assert preset_instructions(workspace, made, str(made.path / "train_00000.idx")).labelled
+
+
 def test_another_tokenizer_is_noticed(copy):
     Tokenizer.train(TEXTS, 400).save_pretrained(copy)
     with pytest.raises(ForgeError, match="is not the tokenizer that these shards were made with"):

@@ -162,11 +162,27 @@ def test_prose_that_resembles_records_stays_one_text(tmp_path, text):
     assert read(tmp_path / "a.txt", text)[0] == [text]
 
 
-def test_among_code_a_json_or_csv_file_without_known_fields_is_text(tmp_path):
-    contents = {"a.py": "pass\n", "package.json": '{"name": "x"}', "z.csv": "x,y\n1,2\n"}
+def test_among_code_json_and_csv_files_are_text(tmp_path):
+    contents = {
+        "a.py": "pass\n",
+        "en.json": '{"text": "OK"}',
+        "log.jsonl": '{"step": 1}',
+        "z.csv": "code,y\n1,2\n",
+    }
     for name, text in contents.items():
         (tmp_path / name).write_text(text)
     assert list(Corpus([tmp_path])) == list(contents.values())
+
+
+def test_a_data_sets_folder_is_read_without_its_card_and_with_its_history(tmp_path):
+    (tmp_path / "README.md").write_text("# A card")
+    write_jsonl(
+        tmp_path / "train.jsonl",
+        [{"system": "s", "instruction": "c", "output": "d", "history": [["a", "b"]]}],
+    )
+    corpus = Corpus([tmp_path])
+    assert [[turn.content for turn in turns] for turns in corpus] == [list("sabcd")]
+    assert list(corpus.notes.values()) == [1]
 
 
 def test_another_encoding_is_refused_by_line_until_it_is_named(tmp_path):
@@ -184,6 +200,7 @@ def test_another_encoding_is_refused_by_line_until_it_is_named(tmp_path):
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line 2 starts a row that is not valid CSV"),
         ("a.csv", "text,Text\na,b\n", "line 1 names the column text twice"),
         ("a.csv", "question,answer\na,b\n", "no header with text"),
+        ("a.csv", "id,type,body\n1,prose,hello\n2,code,print\n3,prose,more\n", "no header with text"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON .the array is not closed"),
         ("a.json", '[{"text": "a", "deep": ' + "[" * 70 + "]" * 70 + "}]", "more than 64 levels"),
         ("a.jsonl", "[" * 100_000, "more than 64 levels"),

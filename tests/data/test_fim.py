@@ -1,6 +1,7 @@
 import collections
 import itertools
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from forge_lab import ForgeError
 from forge_lab.data import words
 from forge_lab.data.fim import FimTransform
 from forge_lab.data.sentinels import Sentinels
+from forge_lab.data.shards import Shards
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.data.windows import fim_windows, next_token_data
@@ -252,21 +254,29 @@ def test_a_begin_token_stays_in_front(kinds):
     assert transformed(transform, ids, fim_rate=1)[:2] == [ids[0], transform.sentinels.prefix]
 
 
-def test_padding_is_never_a_target_and_an_epoch_loses_no_text(shards, tmp_path):
+@pytest.mark.parametrize("flat", [False, True])
+def test_padding_is_never_a_target_and_an_epoch_loses_no_text(shards, tmp_path, flat):
     names = [f"w{number}x" for number in range(3000)]
     records = [{"text": " ".join(names[start : start + 30])} for start in range(0, 3000, 30)]
     source = write_jsonl(tmp_path / "a.jsonl", records)
     made = convert([source], tmp_path / "out", ConvertSettings(tokenizer=shards.path))
-    windows = fim_windows(made, 128, 0, FimSettings(fim_rate=1))
+    if flat:  # the same ids, with nothing but their end tokens to show where documents end
+        for split in ("train", "val"):
+            shutil.copy(made.path / f"{split}_00000.bin", tmp_path / f"{split}.bin")
+    windows = fim_windows(
+        Shards(tmp_path, made.tokenizer) if flat else made, 1024, 0, FimSettings(fim_rate=1)
+    )
     seen, padded = "", 0
     for index in range(len(windows)):
         input_ids, targets, _ = windows[index]
-        assert len(input_ids) == len(targets) == 128 and 1 not in targets
+        assert len(input_ids) == len(targets) == 1024 and 1 not in targets
         padded += (targets == -100).sum()
         ids = [token for role, part in windows.segments(index) if role != "pad" for token in part]
         seen += "|".join(text for text, _, _ in undone(ids, made.tokenizer, windows.transform.sentinels, {0}))
-    assert 0 < padded < 0.02 * 128 * len(windows)
-    expected = " ".join(made.tokenizer.decode(row.input_ids[:-1]) for row in made.rows("train")).split()[:-30]
+    assert 0 < padded < 0.002 * 1024 * len(windows)
+    expected = " ".join(made.tokenizer.decode(row.input_ids[:-1]) for row in made.rows("train")).split()[
+        :-300
+    ]  # less the last, partial window
     assert [word for word in expected if word not in seen] == []
 
 

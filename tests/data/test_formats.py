@@ -180,6 +180,7 @@ def test_text_keeps_its_split_and_tokenizer_through_matrices(shards, tmp_path):
     back = convert([npy.path], tmp_path / "back")
     assert all(rows_of(back, split) == rows_of(shards, split) for split in ("train", "val"))
     assert back.tokenizer.sha256 == shards.tokenizer.sha256
+    assert not npy.labelled and not back.labelled
     ids, labels = (np.load(npy.path / f"val_0.pt.{kind}.npy") for kind in ("ids", "lbl"))
     assert ids.dtype == labels.dtype == np.int64 and (labels != -100).sum() == shards.count_tokens("val")
 
@@ -203,10 +204,56 @@ def test_shards_go_by_number_and_count_once(tmp_path):
     assert rows_of(convert(sorted(source.glob("slim*")), tmp_path / "out")) == rows_of(Shards(source))
 
 
-def test_a_stray_binary_does_not_turn_code_into_shards(tmp_path):
-    (tmp_path / "main.c").write_text("int main;")
-    saved(tmp_path / "firmware.bin", b"\1\0\2\0")
-    assert convert([tmp_path], tmp_path / "out").manifest["origin"]["formats"] == {"text": 1}
+def lay_out(folder, names):
+    for number, name in enumerate(names, 4):
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith("model_1000.pt"):
+            torch.save({"weight": torch.zeros(3)}, path)
+        elif name.endswith(".pt"):
+            save_pt(path, [([number], [number])])
+        elif name.endswith(".npy"):
+            np.save(path, np.array([number]))
+        else:
+            saved(path, bytes([number, 0]) if name.endswith(".bin") else b'{"text": "a"}')
+    return folder
+
+
+@pytest.mark.parametrize(
+    "stray", ["test.bin", "firmware_v2.bin", "train_labels.npy", "model_1000.pt", "data/train.bin"]
+)
+def test_a_stray_binary_does_not_turn_text_into_shards(tmp_path, stray):
+    made = convert([lay_out(tmp_path / "source", ["main.c", stray])], tmp_path / "out")
+    assert made.manifest["origin"]["formats"] == {"text": 1}
+    assert list(made.notes.values()) == [1]
+
+
+@pytest.mark.parametrize(
+    ("names", "train", "val", "left_out"),
+    [
+        ("books.bin code_1.bin wiki.bin README.md", [4, 5, 6], [], []),
+        ("train.bin dev.bin meta.pkl prepare.py input.txt", [4], [5], [2]),
+        ("train/s_0.pt val/s_0.pt README.md", [4], [5], []),
+        ("alpaca.pt model_1000.pt notes.txt", [4], [], [1]),
+        ("train.npy train.labels.npy", [4], [], []),
+    ],
+)
+def test_folders_of_shards_as_people_have_them(tmp_path, names, train, val, left_out):
+    made = convert([lay_out(tmp_path / "source", names.split())], tmp_path / "out")
+    assert [[ids[0] for ids, _ in rows_of(made, split)] for split in ("train", "val")] == [train, val]
+    assert list(made.notes.values()) == left_out
+
+
+def test_files_named_one_by_one_keep_their_split(tmp_path):
+    made = convert(sorted(lay_out(tmp_path / "source", ["train.bin", "val.bin"]).iterdir()), tmp_path / "out")
+    assert rows_of(made, "val") == [([5], [5])]
+
+
+def test_masks_and_keys_in_another_case_are_honoured(tmp_path):
+    arrays = {"Input_IDs": [[2, 5, 6, 2]], "Labels": [[2, -100, 6, 2]], "attention_mask": [[0, 1, 1, 0]]}
+    torch.save({name: torch.tensor(rows) for name, rows in arrays.items()}, tmp_path / "matrix.pt")
+    torch.save({name: list(torch.tensor(rows)) for name, rows in arrays.items()}, tmp_path / "lists.pt")
+    np.savez(tmp_path / "arrays.npz", **arrays)
+    assert rows_of(Shards(tmp_path)) == [([5, 6], [-100, 6])] * 3
 
 
 def test_tokenised_records_lose_their_masked_padding(tmp_path):
@@ -268,6 +315,8 @@ def test_a_pt_file_runs_no_code(tmp_path):
         (lambda f: saved(f / "a_document.bin", b"\0\1"), r"a_document\.idx is missing"),
         (lambda f: saved(f / "a.bin", b"\0\1\2"), "not a run of 16-bit ids"),
         (lambda f: saved(f / "a.bin", llmc_bytes([1, 2])[:-2]), "header claims 1,028"),
+        (lambda f: saved(f / "a.bin", np.arange(70_000, 70_020, dtype="<u4").tobytes()), "32-bit ids"),
+        (lambda f: saved(f / "a.bin", b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
         (lambda f: saved(f / "a.ndlist", ndlist_bytes(4)), "version 4"),
         (lambda f: saved(f / "a.npz", npz_bytes(weights=IDS)), "no array named input_ids"),
     ],

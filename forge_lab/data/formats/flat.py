@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from forge_lab.data.formats.token_file import TokenFile, damaged, mapped
+from forge_lab.errors import ForgeError
 
 FORMATS = ("nanogpt", "llm.c")
 # The magic number, with the version and the type that go with it: GPT-2's files, then Llama 3's.
@@ -18,7 +19,13 @@ def read_nanogpt(path: Path) -> TokenFile:
     count, odd = divmod(path.stat().st_size, 2)
     if odd or not count:
         raise damaged(path, f"its {2 * count + odd:,} bytes are not a run of 16-bit ids")
-    return _stream(path, "nanogpt", mapped(path, "<u2", 0, count))
+    ids = mapped(path, "<u2", 0, count)
+    if count >= 16 and count % 2 == 0 and ids[1:8192:2].max() < 4 <= ids[:8192:2].max():
+        raise ForgeError(
+            f"{path} seems to hold 32-bit ids, and a bare .bin must hold 16-bit ones. "
+            "Put its Megatron .idx beside it, or save the ids with numpy.save."
+        )
+    return _stream(path, "nanogpt", ids)
 
 
 def read_llmc(path: Path) -> TokenFile:

@@ -13,12 +13,13 @@ from numpy.lib import format as npy
 from safetensors import safe_open
 
 from forge_lab.data.examples import IGNORE
-from forge_lab.data.formats.token_file import PAD_ID, Row, TokenFile, damaged, mapped
+from forge_lab.data.formats.token_file import PAD_ID, Row, TokenFile, boundaries_of, damaged, mapped
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.storage import replacing
 
 IDS, LABELS = ".ids.npy", ".lbl.npy"
 NAMES = ("input_ids", "labels")
+MASK = "attention_mask"
 _LONGEST_HEADER = 16_384
 _BEST_DEFLATE = 1_100  # deflate cannot shrink anything more than 1,032 times
 
@@ -33,6 +34,8 @@ def read_npy(path: Path) -> TokenFile:
                 raise ForgeError(
                     f"{half} is missing. The ids and the labels of a shard must lie side by side."
                 )
+        labels = _map_npy(partner)
+    elif (partner := path.with_suffix(".labels.npy")).is_file():
         labels = _map_npy(partner)
     return TokenFile.from_matrices(path, "npy", _map_npy(path), labels)
 
@@ -57,7 +60,11 @@ def read_safetensors(path: Path) -> TokenFile:
     try:
         with safe_open(path, "np") as file:
             names = file.keys()
-            arrays = {name: file.get_tensor(name) for name in names if len(names) <= 2 or name in NAMES}
+            arrays = {
+                name: file.get_tensor(name)
+                for name in names
+                if len(names) <= 2 or name.lower() in (*NAMES, MASK)
+            }
     except Exception as error:  # a type that NumPy lacks is not a SafetensorError
         raise damaged(path, first_line(error)) from None
     return from_named(path, "safetensors", arrays)
@@ -65,8 +72,17 @@ def read_safetensors(path: Path) -> TokenFile:
 
 def from_named(path: Path, format: str, arrays: Mapping[str, np.ndarray]) -> TokenFile:
     """Arrays are known by name. Unnamed ones, which have numbers for names, come as ids and then labels."""
+    arrays = {name.lower(): array for name, array in arrays.items()}
     if "input_ids" in arrays:
-        return TokenFile.from_matrices(path, format, arrays["input_ids"], arrays.get("labels"))
+        file = TokenFile.from_matrices(path, format, arrays["input_ids"], arrays.get("labels"))
+        if MASK not in arrays:
+            return file
+        if (real := np.atleast_2d(arrays[MASK]) != 0).shape != file.ids.shape:
+            raise damaged(
+                path, f"input_ids has the shape {list(file.ids.shape)}, but {MASK} {list(real.shape)}"
+            )
+        labels = None if file.labels is None else file.labels[real]
+        return TokenFile(path, format, file.ids[real], labels, boundaries_of(real.sum(1)))
     for prefix in ("", "arr_"):
         if arrays and arrays.keys() <= {f"{prefix}0", f"{prefix}1"} and f"{prefix}0" in arrays:
             return TokenFile.from_matrices(path, format, arrays[f"{prefix}0"], arrays.get(f"{prefix}1"))

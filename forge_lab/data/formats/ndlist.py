@@ -19,6 +19,7 @@ _TYPES = {
     for sign, kind in (("", "i"), ("U", "u"))
     for bits in (8, 16, 32, 64)
 }
+_TYPES |= {"BOOLEAN": "u1", "FLOAT32": "f4"}  # an attention mask may be either
 
 
 def read_ndlist(path: Path) -> TokenFile:

@@ -1,12 +1,13 @@
-"""Telling token files apart by their content, and finding the shards in a folder."""
+"""Telling token files apart by their content."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from forge_lab.data.formats import flat, matrices, megatron, ndlist, torch_lists
 from forge_lab.data.formats.token_file import TokenFile, damaged
 from forge_lab.errors import ForgeError
+from forge_lab.storage import refuse_pointer
 
 # Best first: where one shard lies there in several formats, the first of them counts.
 _READERS: dict[str, Callable[[Path], TokenFile]] = {
@@ -20,17 +21,17 @@ _READERS: dict[str, Callable[[Path], TokenFile]] = {
     "pt": torch_lists.read_torch_lists,
 }
 IN_MEMORY = ("safetensors", "npz", "pt")  # the others are memory-mapped
-_ENDINGS = re.compile(r"(\.(pt|ids|lbl|labels|npy|npz|ndlist|safetensors|bin|idx))+$", re.IGNORECASE)
-_SHARD_NAME = re.compile(r"train|val|test|shard|token|\d$", re.IGNORECASE)
+FORMATS = tuple(_READERS)
 
 
 def open_token_file(path: Path) -> TokenFile:
     """Either file of a pair opens the pair."""
-    path = _leader(path)
+    path = leader_of(path)
     if (format := format_of(path)) is not None:
         return _READERS[format](path)
     if not path.is_file():
         raise ForgeError(f"{path} is missing. Copy it back, or convert the source again.")
+    refuse_pointer(path, _head(path))
     if _head(path).startswith(b"\x80"):
         raise ForgeError(
             f"{path} is a bare pickle, as torch wrote before 1.6. Save it again with a newer torch."
@@ -40,7 +41,7 @@ def open_token_file(path: Path) -> TokenFile:
 
 def format_of(path: Path) -> str | None:
     """The format of a token file, or None for anything else."""
-    path = _leader(path)
+    path = leader_of(path)
     head = _head(path)
     if head.startswith(megatron.MAGIC) or (path.suffix == ".idx" and path.with_suffix(".bin").is_file()):
         return "megatron"
@@ -60,47 +61,10 @@ def format_of(path: Path) -> str | None:
     return "nanogpt" if path.suffix.lower() == ".bin" and not plain else None
 
 
-def find_token_files(path: Path) -> list[Path]:
-    """The shards that a path names: a file, a Megatron prefix, or those directly inside a folder."""
-    if (index := Path(f"{path}.idx")).is_file() and not path.exists():
-        return [index]
-    if not path.is_dir():
-        claimed = path.is_file() and (
-            format_of(path) or path.suffix in (".pt", ".npy", ".npz", ".ndlist", ".idx")
-        )
-        return [_leader(path)] if claimed else []
-    entries = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
-    candidates = [entry for entry in entries if entry.is_file() and _ENDINGS.search(entry.name)]
-    if len(candidates) < len(entries):  # then a stray firmware.bin or model.pt must not turn code into shards
-        candidates = [entry for entry in candidates if _surely_a_shard(entry)]
-    return one_of_each(_leader(entry) for entry in candidates)
-
-
-def one_of_each(paths: Iterable[Path]) -> list[Path]:
-    """Each shard once, in its best format, ordered by the numbers in its name."""
-    ranks = {name: rank for rank, name in enumerate(_READERS)}
-    best: dict[Path, Path] = {}
-    for path in sorted(set(paths), key=lambda path: (ranks.get(format_of(path) or "", len(ranks)), path)):
-        best.setdefault(path.with_name(shard_name(path)), path)
-    return [
-        best[key] for key in sorted(best, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(20), str(key)))
-    ]
-
-
-def shard_name(path: Path) -> str:
-    """A file's name without the endings that say its format."""
-    return _ENDINGS.sub("", path.name) or path.name
-
-
-def _surely_a_shard(path: Path) -> bool:
-    leader = _leader(path)
-    certain = format_of(leader) in ("megatron", "llm.c") or leader.name.endswith((matrices.IDS, ".ndlist"))
-    return certain or bool(_SHARD_NAME.search(shard_name(path)))
-
-
-def _leader(path: Path) -> Path:
+def leader_of(path: Path) -> Path:
     """The file by which a shard of several files goes."""
     name = re.sub(r"\.labels\.(bin|idx)$", ".idx", path.name)
+    name = re.sub(r"\.labels\.npy$", ".npy", name)
     if name.endswith(matrices.LABELS):
         name = name.removesuffix(matrices.LABELS) + matrices.IDS
     # Megatron's own tool ends its names in _document. Without its index, such a file is not nanoGPT's.

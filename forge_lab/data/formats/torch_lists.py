@@ -6,33 +6,38 @@ from typing import Any
 
 import numpy as np
 
-from forge_lab.data.formats.matrices import NAMES, open_zip
+from forge_lab.data.formats.matrices import MASK, NAMES, from_named, open_zip
 from forge_lab.data.formats.token_file import TokenFile, boundaries_of, damaged
 from forge_lab.errors import ForgeError, first_line
 
 
 def read_torch_lists(path: Path) -> TokenFile:
     content = _load(path)
-    if not isinstance(content, dict) or "input_ids" not in content:
+    if not isinstance(content, dict):
+        content = {}
+    content = {str(key).lower(): value for key, value in content.items() if value is not None}
+    if "input_ids" not in content:
         raise ForgeError(f"{path} is not a dict with input_ids, so it is not a shard. Check the path.")
-    columns = [_column(content[name], name, path) for name in NAMES if content.get(name) is not None]
-    if not columns or any(isinstance(column, list) != isinstance(columns[0], list) for column in columns):
-        raise damaged(path, "input_ids and labels should both be lists of tensors")
-    ids, labels = columns[0], columns[1] if len(columns) > 1 else None
+    columns = {name: _column(content[name], name, path) for name in (*NAMES, MASK) if name in content}
+    ids = columns["input_ids"]
+    if any(isinstance(column, list) != isinstance(ids, list) for column in columns.values()):
+        raise damaged(path, f"{' and '.join(columns)} should all be lists of tensors")
     if not isinstance(ids, list):
-        return TokenFile.from_matrices(path, "pt", ids, labels)
-    if labels is not None:
-        if len(labels) != len(ids):
-            raise damaged(path, f"it has {len(ids):,} rows of input_ids, but {len(labels):,} of labels")
-        for number, (row, its_labels) in enumerate(zip(ids, labels, strict=True)):
-            if len(row) != len(its_labels):
-                raise damaged(
-                    path, f"row {number} has {len(row):,} input_ids, but {len(its_labels):,} labels"
-                )
-    lengths = [len(row) for row in ids]
-    return TokenFile(
-        path, "pt", _joined(ids), None if labels is None else _joined(labels), boundaries_of(lengths)
-    )
+        return from_named(path, "pt", columns)
+    for name, column in columns.items():
+        if len(column) != len(ids):
+            raise damaged(path, f"it has {len(ids):,} rows of input_ids, but {len(column):,} of {name}")
+        for number, (row, other) in enumerate(zip(ids, column, strict=True)):
+            if len(row) != len(other):
+                raise damaged(path, f"row {number} has {len(row):,} input_ids, but {len(other):,} {name}")
+    if masks := columns.pop(MASK, None):
+        columns = {
+            name: [row[mask != 0] for row, mask in zip(rows, masks, strict=True)]
+            for name, rows in columns.items()
+        }
+    labels = _joined(columns["labels"]) if "labels" in columns else None
+    ids = columns["input_ids"]
+    return TokenFile(path, "pt", _joined(ids), labels, boundaries_of([len(row) for row in ids]))
 
 
 def _load(path: Path) -> Any:
@@ -64,7 +69,7 @@ def _column(value: Any, name: str, path: Path) -> Any:
     ):  # rows may share storage, within reason
         raise damaged(path, f"{name} claims far more numbers than the file has bytes")
     for number, array in enumerate(arrays if several else []):
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        if array.ndim != 1 or (array.size and array.dtype.kind not in ("biuf" if name == MASK else "iu")):
             raise damaged(
                 path, f"row {number} of {name} is {array.dtype} {list(array.shape)}, not 1-D integers"
             )

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from forge_lab.data.formats.folders import held_out, is_paper
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
 from forge_lab.data.text import files, stdlib
@@ -79,8 +80,18 @@ class Corpus:
             return [_File(file, functions=source == STDLIB_FUNCTIONS) for file in stdlib.stdlib_files()]
         if source and path.is_dir():
             found = list(self._walk(path))
-            code = any(files.ending_of(file) not in (*files.RECORD_ENDINGS, ".parquet") for file in found)
-            return [_File(file, among_code=code) for file in found]
+            data = [file for file in found if not is_paper(file)]
+            if not data or any(
+                files.ending_of(file) not in (*files.RECORD_ENDINGS, ".parquet") for file in data
+            ):
+                return [_File(file) for file in found]
+            self._unlisted += Counter(
+                {
+                    "READMEs and other papers of a data set left out": len(found) - len(data),
+                    "files named for validation or test, but split like the rest": len(held_out(data)),
+                }
+            )
+            return [_File(file, among_code=False) for file in data]
         if path.is_file():
             return [_File(path, named=True, among_code=False)]
         if source.startswith(DATASET_PREFIX) or looks_like_hub_name(source):
@@ -108,6 +119,8 @@ class Corpus:
         started = False
         try:
             format = files.format_of(file.path, self._settings, among_code=file.among_code)
+            if format == "text" and files.ending_of(file.path) in files.RECORD_ENDINGS:
+                self.notes["JSON and CSV files among other files, read as plain text"] += 1
             for document in files.read_documents(file.path, format, self._settings, self.notes):
                 self.formats[format] += not started
                 started = True

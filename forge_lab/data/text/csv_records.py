@@ -24,11 +24,16 @@ class Header(NamedTuple):
 
 def find_header(lines: Sequence[str], text_key: str | None) -> Header | None:
     """The first line that, split at some delimiter, names fields that we can use."""
-    found = []
+    found: list[Header] = []
+    widths: set[tuple[str, int]] = set()  # of the lines so far that could be a header of other names
     for number, line in enumerate(lines[:HEADER_WITHIN], 1):
         for delimiter in _DELIMITERS:
             cells = csv.reader([line[:4096].replace("\0", "")], delimiter=delimiter, skipinitialspace=True)
             names = [name.strip() for name in next(cells, [])]
+            if (delimiter, len(names)) in widths:
+                continue  # a row of data, in which "text" or "code" is only a value
+            if len(names) > 1 and all(name.isidentifier() for name in names) and f"{delimiter} " not in line:
+                widths.add((delimiter, len(names)))
             if has_known_fields(names, text_key):
                 found.append(
                     Header(number, delimiter, names, line.count(f"{delimiter} ") == len(names) - 1 > 0)
@@ -80,6 +85,10 @@ def read_csv(
                 f"{path}, line {line} has {len(cells)} values where the header has {width}. Put quotes round a "
                 f"value that holds {delimiter!r} or a line break, and remove any notes below the table."
             )
+        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            skipped[
+                "quoted values with tabs and line breaks, which may be several rows and a stray quote"
+            ] += 1
         if [cell.strip().lstrip("\ufeff") for cell in cells] == header.names:
             skipped["repeated headers"] += 1
         else:

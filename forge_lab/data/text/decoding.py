@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from forge_lab.errors import ForgeError
+from forge_lab.storage import refuse_pointer
 
 LONGEST_RECORD = 1 << 26  # characters in a line, a JSON value or a CSV field
 # UTF-32's marks come first: the little-endian one begins with UTF-16's.
@@ -57,6 +58,10 @@ def _open(path: Path, encoding: str | None, errors: str) -> Iterator[IO[str]]:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         try:
             head = stream.peek(4096)[:4096]
+            try:
+                refuse_pointer(path, head)
+            except ForgeError as error:
+                raise NotTextError(str(error)) from None
             encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
             encoding = encoding or _unmarked_utf16(head) or "utf-8"
             if b"\0" in head and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32")):

@@ -93,11 +93,18 @@ def _exchange(fields: dict[str, Any], place: str) -> Conversation:
     }
     # A spreadsheet turns the answer "42" into a number.
     texts = {role: str(v) if isinstance(v, (int, float)) else _text(v, place) for role, v in parts.items()}
-    return [
+    turns = [
         Turn(role, text, role == "assistant")
         for role, text in texts.items()
         if text.strip() or role == "user"
     ]
+    earlier = []  # Alpaca's history: pairs of a question and its answer
+    for pair in _list(fields["history"], "history", place) if fields.get("history") else []:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ForgeError(f"{place} should have [question, answer] pairs in history. Mend that record.")
+        earlier += [Turn("user", _text(pair[0], place)), Turn("assistant", _text(pair[1], place), True)]
+    system = int(turns[0].role == "system")
+    return turns[:system] + earlier + turns[system:]
 
 
 def _turn(turn: Any, place: str) -> Turn:

@@ -29,13 +29,13 @@ def format_of(path: Path, settings: ReadSettings, *, among_code: bool) -> str:
     """parquet, jsonl, json, csv or text.
 
     Content with fields that we know decides. Failing that the ending does, so that the reader can say what is
-    wrong. Among code, files are text unless their ending allows records, and a package.json is text as well.
+    wrong. Among code, a .json or .csv is one more source file, and so is a .jsonl of something else.
     """
     ending = ending_of(path)
     with path.open("rb") as file:
         if (file.read(4) == b"PAR1" and ending not in (".txt", ".md")) or ending == ".parquet":
             return "parquet"
-    if among_code and ending not in RECORD_ENDINGS:
+    if among_code and RECORD_ENDINGS.get(ending) != "jsonl":
         return "text"
     with open_text(path, settings.encoding) as text:
         head = text.read(1 << 16)
@@ -46,7 +46,7 @@ def format_of(path: Path, settings: ReadSettings, *, among_code: bool) -> str:
                 return _json_format(head)
     elif ending not in (".json", ".jsonl", ".ndjson") and _is_table(head, path, settings.text_key):
         return "csv"
-    if ending not in RECORD_ENDINGS or (among_code and RECORD_ENDINGS[ending] != "jsonl"):
+    if ending not in RECORD_ENDINGS or among_code:
         return "text"
     return RECORD_ENDINGS[ending]
 

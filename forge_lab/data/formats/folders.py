@@ -1,0 +1,82 @@
+"""Which files of a folder are shards, and whether the folder is one of shards at all."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from forge_lab.data.formats import matrices
+from forge_lab.data.formats.recognise import FORMATS, IN_MEMORY, format_of, leader_of
+
+_ENDINGS = re.compile(r"(\.(pt|ids|lbl|labels|npy|npz|ndlist|safetensors|bin|idx))+$", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
+_SUBFOLDERS = ("train", "val", "valid", "validation", "dev", "test", "data")
+_PAPERS = re.compile(
+    r"(readme|licen[cs]e|notice)(\.\w+)?|(dataset_infos?|tokenizer\w*)\.json|.*\.pkl", re.IGNORECASE
+)
+
+
+def find_token_files(path: Path) -> list[Path]:
+    """The shards that a path names: a file, a Megatron prefix, or a folder.
+
+    Beside text or code, a .bin or .pt may be anything. Then at least one file must prove to be a shard.
+    """
+    if (index := Path(f"{path}.idx")).is_file() and not path.exists():
+        return [index]
+    if not path.is_dir():
+        claimed = path.is_file() and (
+            format_of(path) or path.suffix in (".pt", ".npy", ".npz", ".ndlist", ".idx")
+        )
+        return [leader_of(path)] if claimed else []
+    shards, others = sort_entries(path)
+    if others:
+        shards = [shard for shard in shards if format_of(shard) not in IN_MEMORY or _is_certain(shard)]
+    return one_of_each(shards) if not others or any(map(_is_certain, shards)) else []
+
+
+def sort_entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """What may be shards, also in subfolders named after a split, and what else there is besides papers."""
+    entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".") and not is_paper(entry)]
+    shards = [leader_of(entry) for entry in entries if entry.is_file() and _ENDINGS.search(entry.name)]
+    others = [entry for entry in entries if not (entry.is_file() and _ENDINGS.search(entry.name))]
+    for inner in (
+        [] if shards else [entry for entry in others if entry.is_dir() and entry.name in _SUBFOLDERS]
+    ):
+        # Among code, data/ and test/ hold the code's own data.
+        if all(entry.name in _SUBFOLDERS for entry in others) and (found := sort_entries(inner))[0]:
+            shards += found[0]
+            others = [*(entry for entry in others if entry != inner), *found[1]]
+    return shards, others
+
+
+def one_of_each(paths: Iterable[Path]) -> list[Path]:
+    """Each shard once, in its best format, ordered by the numbers in its name."""
+    ranks = {name: rank for rank, name in enumerate(FORMATS)}
+    best: dict[Path, Path] = {}
+    for path in sorted(set(paths), key=lambda path: (ranks.get(format_of(path) or "", len(ranks)), path)):
+        best.setdefault(path.with_name(_ENDINGS.sub("", path.name) or path.name), path)
+    return [
+        best[key] for key in sorted(best, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(20), str(key)))
+    ]
+
+
+def held_out(paths: list[Path]) -> set[Path]:
+    """Those whose name or folder says validation, unless that would leave nothing to train on."""
+    named = {path for path in paths if _HELD_OUT.search(path.name) or _HELD_OUT.fullmatch(path.parent.name)}
+    if len(named) == len(paths):
+        named = {path for path in paths if _HELD_OUT.search(path.name)}
+    return named if len(named) < len(paths) else set()
+
+
+def is_paper(path: Path) -> bool:
+    """A file that comes with a data set without being part of it."""
+    return bool(_PAPERS.fullmatch(path.name))
+
+
+def _is_certain(path: Path) -> bool:
+    if format_of(path) in IN_MEMORY:  # these name their arrays near one end of the file
+        with path.open("rb") as file:
+            head = file.read(1 << 16)
+            file.seek(max(path.stat().st_size - 4096, 0))
+            return b"input_ids" in (head + file.read()).lower()
+    named = path.name == "train.bin" or path.name.endswith((matrices.IDS, ".ndlist"))
+    return named or format_of(path) in ("megatron", "llm.c")
