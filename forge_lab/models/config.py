@@ -7,16 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from forge_lab.errors import ForgeError, suggestion
+from forge_lab.models import llada
 from forge_lab.storage import read_json, write_json
 
 CONFIG_FILE = "config.json"
 # What our transformer always does. A config that asks for anything else is refused.
 _FIXED = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+_DIFFUSION_ONLY = {"mask_token_id": None, "qkv_bias": False, "embedding_size": None}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The shape of a Llama-style transformer."""
+    """The shape of a Llama-style transformer.
+
+    With a `mask_token_id` it is a diffusion model: attention looks both ways, the logits at a position are
+    for that position, and its files are a LLaDA's.
+    """
 
     vocab_size: int
     hidden_size: int
@@ -29,6 +35,9 @@ class ModelConfig:
     rope_theta: float = 10_000.0
     rms_norm_eps: float = 1e-5
     eos_token_id: int | list[int] | None = None
+    mask_token_id: int | None = None
+    qkv_bias: bool = False
+    embedding_size: int | None = None  # rows of the embedding and the head, if padded beyond vocab_size
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -41,6 +50,25 @@ class ModelConfig:
                 f"hidden_size ({self.hidden_size}) must be a multiple of twice num_attention_heads ({heads}), "
                 f"and that a multiple of num_key_value_heads ({self.num_key_value_heads})."
             )
+        if self.mask_token_id is None:
+            if self.qkv_bias or self.embedding_size:
+                raise ForgeError("A Llama's files cannot hold qkv_bias or embedding_size. Leave them unset.")
+        elif not isinstance(self.embedding_rows, int) or self.embedding_rows < self.vocab_size:
+            raise ForgeError(
+                f"embedding_size ({self.embedding_size!r}) must be at least vocab_size ({self.vocab_size})."
+            )
+        elif not 0 <= self.mask_token_id < self.embedding_rows:
+            raise ForgeError(
+                f"mask_token_id ({self.mask_token_id}) must be from 0 to {self.embedding_rows - 1}."
+            )
+
+    @property
+    def bidirectional(self) -> bool:
+        return self.mask_token_id is not None
+
+    @property
+    def embedding_rows(self) -> int:
+        return self.embedding_size or self.vocab_size
 
     @property
     def head_dim(self) -> int:
@@ -49,7 +77,9 @@ class ModelConfig:
     @classmethod
     def from_pretrained(cls, folder: Path) -> ModelConfig:
         path = folder / CONFIG_FILE
-        saved = read_json(path, "Give a run directory, a checkpoint, or the folder of a Llama model.")
+        saved = read_json(path, "Give a run directory, a checkpoint, or the folder of a Llama or a LLaDA.")
+        if saved.get("model_type") == llada.MODEL_TYPE:
+            return cls(**llada.read_config(saved, path))
         rope = saved.get("rope_scaling") or saved.get("rope_parameters") or {}
         found = {**saved, "rope_type": rope.get("rope_type", rope.get("type", "default"))}
         for key, supported in {**_FIXED, "rope_type": "default", "quantization_config": None}.items():
@@ -61,6 +91,7 @@ class ModelConfig:
             "tie_word_embeddings": False,
             "rms_norm_eps": 1e-6,
             **{key: value for key, value in (saved | rope).items() if value is not None},
+            **_DIFFUSION_ONLY,
         }
         wanted = [field.name for field in fields(cls) if field.default is MISSING or field.name in values]
         arguments: dict[str, Any] = {name: values.get(name) for name in wanted}
@@ -70,8 +101,12 @@ class ModelConfig:
         return config
 
     def save_pretrained(self, folder: Path) -> None:
-        llama = {"architectures": ["LlamaForCausalLM"], **_FIXED, "bos_token_id": None}
-        write_json(folder / CONFIG_FILE, llama | asdict(self))
+        if self.bidirectional:  # as a Llama, other software would load it and attend one way without a word
+            content = llada.write_config(asdict(self))
+        else:
+            content = {"architectures": ["LlamaForCausalLM"], **_FIXED, "bos_token_id": None}
+            content |= {key: value for key, value in asdict(self).items() if key not in _DIFFUSION_ONLY}
+        write_json(folder / CONFIG_FILE, content)
 
 
 def named_config(name: str, **changes: Any) -> ModelConfig:

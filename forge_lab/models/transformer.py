@@ -1,9 +1,10 @@
-"""A Llama-style transformer. Its parameters have Hugging Face's names, so transformers loads its checkpoints."""
+"""A Llama-style transformer, causal or bidirectional. Its parameters have Hugging Face's names."""
 
 from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +12,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from forge_lab.errors import ForgeError, differences
-from forge_lab.models import weights
+from forge_lab.models import llada, weights
 from forge_lab.models.config import ModelConfig
 
 Rotation = tuple[Tensor, Tensor]
 
 
 class KVCache:
-    """Keys and values of the `length` tokens seen so far, in tensors that are allocated once."""
+    """Keys and values, in tensors that are allocated once.
+
+    A causal model appends to the `length` tokens seen so far. A bidirectional one overwrites the positions
+    that it recomputes, and attends to all `max_length`.
+    """
 
     def __init__(self, model: Transformer, batch_size: int, max_length: int) -> None:
         config = model.config
@@ -40,10 +45,23 @@ class KVCache:
         self.values[layer, :, :, self.length : end] = values
         return self.keys[layer, :, :, :end], self.values[layer, :, :, :end]
 
+    def overwrite(self, layer: int, keys: Tensor, values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Store a layer's keys and values at each row's `positions`, and return all that it has."""
+        index = positions[:, None, :, None].expand_as(keys)
+        return self.keys[layer].scatter_(2, index, keys), self.values[layer].scatter_(2, index, values)
+
+
+class Layout(NamedTuple):
+    """Where the tokens of a pass stand and what they may see, which is the same in every layer."""
+
+    positions: Tensor  # [batch or 1, tokens]
+    rotation: Rotation
+    mask: Tensor | None
+
 
 def _rotation(positions: Tensor, config: ModelConfig) -> Rotation:
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
-    angles = positions[:, None].float() * (1.0 / config.rope_theta**exponents)
+    angles = positions[:, None, :, None].float() * (1.0 / config.rope_theta**exponents)
     return angles.cos(), angles.sin()
 
 
@@ -57,25 +75,29 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.layer, self.head_dim = layer, config.head_dim
+        self.layer, self.head_dim, self.bidirectional = layer, config.head_dim, config.bidirectional
         width, kv_width = config.hidden_size, config.num_key_value_heads * config.head_dim
         self.grouped = kv_width != width
-        self.q_proj = nn.Linear(width, width, bias=False)
-        self.k_proj = nn.Linear(width, kv_width, bias=False)
-        self.v_proj = nn.Linear(width, kv_width, bias=False)
+        self.q_proj = nn.Linear(width, width, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
         self.o_proj = nn.Linear(width, width, bias=False)
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+        positions, rotation, mask = layout
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, k = _rotate(q, rotation), _rotate(k, rotation)
-        if cache is not None:
+        if cache is not None and self.bidirectional:
+            k, v = cache.overwrite(self.layer, k, v, positions)
+        elif cache is not None:
             k, v = cache.extend(self.layer, k, v)
         if torch.version.hip:  # a strided V has given wrong values on MI300X (ROCm/pytorch issue 3230)
             v = v.contiguous()
-        causal = mask is None and x.shape[1] > 1  # a flag rather than a mask lets SDPA use flash attention
+        # A flag rather than a mask lets SDPA use flash attention.
+        causal = not self.bidirectional and mask is None and x.shape[1] > 1
         mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=bool(causal), enable_gqa=self.grouped)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
@@ -99,8 +121,8 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config)
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, mask, cache)
+    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), layout, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -111,24 +133,33 @@ class Backbone(nn.Module):
         super().__init__()
         self.config = config
         self.grad_checkpoint = False
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = nn.Embedding(config.embedding_rows, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, input_ids: Tensor, *, cache: KVCache | None = None) -> Tensor:
+    def forward(
+        self,
+        input_ids: Tensor,
+        *,
+        cache: KVCache | None = None,
+        positions: Tensor | None = None,
+        visible: Tensor | None = None,
+    ) -> Tensor:
+        """A bidirectional model also takes the ids' `positions`, and which keys are `visible` (not padding)."""
         start, count = cache.length if cache else 0, input_ids.shape[1]
-        positions = torch.arange(start, start + count, device=input_ids.device)
-        rotation = _rotation(positions, self.config)
-        mask = None
+        if positions is None:
+            positions = torch.arange(start, start + count, device=input_ids.device)[None]
+        mask = None if visible is None else visible[:, None, None]
         if start and count > 1:  # SDPA's causal flag would align the new tokens with the first keys
-            mask = torch.arange(start + count, device=input_ids.device) <= positions[:, None]
+            mask = torch.arange(start + count, device=input_ids.device) <= positions.T
+        layout = Layout(positions, _rotation(positions, self.config), mask)
         x = self.embed_tokens(input_ids)
         for block in self.layers:
             if self.grad_checkpoint and self.training and cache is None:
-                x = checkpoint(block, x, rotation, mask, cache, use_reentrant=False)
+                x = checkpoint(block, x, layout, cache, use_reentrant=False)
             else:
-                x = block(x, rotation, mask, cache)
-        if cache:
+                x = block(x, layout, cache)
+        if cache and not self.config.bidirectional:
             cache.length += count
         return self.norm(x)
 
@@ -142,7 +173,7 @@ class Transformer(nn.Module):
         device = torch.get_default_device()
         with torch.device("meta"):  # skips the layers' own initialisation, which would be thrown away
             self.model = Backbone(config)
-            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+            self.lm_head = nn.Linear(config.hidden_size, config.embedding_rows, bias=False)
         self._allocate(device)
         if device.type != "meta":
             self._initialise(seed)
@@ -154,23 +185,23 @@ class Transformer(nn.Module):
     def from_pretrained(
         cls, folder: str | Path, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> Transformer:
-        """Load one of our checkpoints, or the folder of a plain Hugging Face Llama."""
+        """Load one of our checkpoints, or the folder of a plain Hugging Face Llama or of a LLaDA."""
         with torch.device("meta"):
             model = cls(ModelConfig.from_pretrained(Path(folder))).to(dtype)
         model._allocate(device)
-        weights.load_weights(model, Path(folder))
+        weights.load_weights(model, Path(folder), model._stored_name)
         return model.eval()
 
     def save_pretrained(self, folder: str | Path) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
         self.config.save_pretrained(Path(folder))
-        weights.save_weights(self, Path(folder))
+        weights.save_weights(self, Path(folder), self._stored_name)
 
     def load_weights(self, folder: Path) -> None:
         """Take the weights of a checkpoint that has this model's config."""
         if changes := differences(asdict(ModelConfig.from_pretrained(folder)), asdict(self.config)):
             raise ForgeError(f"{folder} holds another model:{changes}\nUse its config, or a new run_dir.")
-        weights.load_weights(self, folder)
+        weights.load_weights(self, folder, self._stored_name)
 
     def set_grad_checkpoint(self, enabled: bool) -> None:
         self.model.grad_checkpoint = enabled
@@ -181,7 +212,7 @@ class Transformer(nn.Module):
     def flops_per_token(self, context: int) -> int:
         """Of a forward and a backward pass, counted as PaLM and nanoGPT do: 6 a weight, plus attention."""
         config = self.config
-        looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+        looked_up = 0 if config.tie_word_embeddings else config.embedding_rows * config.hidden_size
         attention = 12 * config.num_hidden_layers * config.hidden_size * context
         return 6 * (self.count_parameters() - looked_up) + attention
 
@@ -190,7 +221,10 @@ class Transformer(nn.Module):
         config = self.config
         block = 9 * config.hidden_size + 4 * config.intermediate_size
         kept = config.hidden_size if self.model.grad_checkpoint else block
-        return config.num_hidden_layers * kept + 3 * config.vocab_size
+        return config.num_hidden_layers * kept + 3 * config.embedding_rows
+
+    def _stored_name(self, name: str) -> str:
+        return llada.tensor_name(name) if self.config.bidirectional else name
 
     def _allocate(self, device: torch.device | str) -> None:
         self.to_empty(device=device)
@@ -203,7 +237,7 @@ class Transformer(nn.Module):
         generator = torch.Generator().manual_seed(seed)
         for name, weight in self.named_parameters():
             if weight.ndim == 1:
-                weight.fill_(1.0)
+                weight.fill_(0.0 if name.endswith(".bias") else 1.0)
                 continue
             std = 0.02
             if name.endswith(("o_proj.weight", "down_proj.weight")):  # these add up along the residual stream

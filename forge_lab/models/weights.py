@@ -1,6 +1,6 @@
 """A model's tensors in a Hugging Face folder: one safetensors file, or several with an index."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -14,17 +14,19 @@ from forge_lab.storage import read_json
 WEIGHTS_FILE = "model.safetensors"
 
 
-def save_weights(model: nn.Module, folder: Path) -> None:
+def save_weights(model: nn.Module, folder: Path, stored_name: Callable[[str], str] = str) -> None:
     """A tied weight is stored once, under its first name, as transformers does."""
-    tensors = {name: weight.detach().cpu().contiguous() for name, weight in model.named_parameters()}
+    tensors = {
+        stored_name(name): weight.detach().cpu().contiguous() for name, weight in model.named_parameters()
+    }
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
 
 @torch.no_grad()
-def load_weights(model: nn.Module, folder: Path) -> None:
+def load_weights(model: nn.Module, folder: Path, stored_name: Callable[[str], str] = str) -> None:
     """Copy the folder's tensors into the model one at a time, so that it is never in memory twice."""
-    missing, extra = dict(model.named_parameters()), []
-    aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - missing.keys()
+    missing, extra = {stored_name(name): weight for name, weight in model.named_parameters()}, []
+    aliases = {stored_name(name) for name, _ in model.named_parameters(remove_duplicate=False)} - set(missing)
     for name, tensor in _tensors(folder):
         if name in missing:
             weight = missing.pop(name)
