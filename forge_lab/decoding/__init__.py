@@ -1,5 +1,6 @@
 """Drawing new tokens from a model."""
 
 from forge_lab.decoding.autoregressive import Generation, generate
+from forge_lab.decoding.diffusion import Denoising, denoise
 
-__all__ = ["Generation", "generate"]
+__all__ = ["Denoising", "Generation", "denoise", "generate"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forge_lab.errors import ForgeError
 from forge_lab.models import KVCache, Transformer
-from forge_lab.settings import GenerateSettings
+from forge_lab.settings.generate import DrawSettings
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,11 @@ class Generation:
 
 @torch.inference_mode()
 def generate(
-    model: Transformer, prompt: Sequence[int], settings: GenerateSettings, *, end_ids: Collection[int] = ()
+    model: Transformer, prompt: Sequence[int], settings: DrawSettings, *, end_ids: Collection[int] = ()
 ) -> Generation:
     """Continue `prompt` until one of `end_ids`, `settings.gen_length` or the end of the context."""
+    if model.config.bidirectional:
+        raise ForgeError("This is a diffusion model, which does not predict the next token. Use denoise.")
     context = model.config.max_position_embeddings
     check_prompt(prompt, model.config.vocab_size, context - 1)
     device = model.lm_head.weight.device

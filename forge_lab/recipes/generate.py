@@ -7,41 +7,99 @@ from pathlib import Path
 import torch
 
 from forge_lab import decoding, hardware
+from forge_lab.data.chat import HeadingFormat, TemplateFormat
+from forge_lab.data.examples import IGNORE
+from forge_lab.data.text.documents import Turn
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.models import Transformer
 from forge_lab.runs import Run
-from forge_lab.settings import GenerateSettings
+from forge_lab.settings.generate import DrawSettings, GenerateSettings
 from forge_lab.storage import looks_like_hub_name
+
+MASK = "<|mask|>"
 
 
 def load_model(source: str | Path, device: str = "auto") -> tuple[Transformer, Tokenizer | None]:
-    """A run directory's newest checkpoint, a checkpoint, or a Llama from a folder or the Hub."""
+    """A run directory's newest checkpoint, a checkpoint, or a Llama or LLaDA from a folder or the Hub."""
     folder, target = model_folder(source), hardware.pick_device(device)
     dtype = torch.bfloat16 if target.type == "cuda" and hardware.supports_bf16(target) else torch.float32
-    model = Transformer.from_pretrained(folder, device=target, dtype=dtype)
+    try:
+        model = Transformer.from_pretrained(folder, device=target, dtype=dtype)
+    except torch.OutOfMemoryError:
+        raise ForgeError(
+            f"{source} does not fit in this GPU's free memory. Free some, or set device to cpu."
+        ) from None
     return model, Tokenizer.from_pretrained(folder) if (folder / DEFINITION).exists() else None
 
 
 def complete(
-    model: Transformer, tokenizer: Tokenizer | None, prompt: str | Sequence[int], settings: GenerateSettings
+    model: Transformer, tokenizer: Tokenizer | None, prompt: str | Sequence[int], settings: DrawSettings
 ) -> decoding.Generation:
-    """Continue a text or a list of ids. The result's `text` is the new part, without an end token."""
-    if not isinstance(prompt, str):
-        ids = list(prompt)
-    elif tokenizer is None:
-        raise ForgeError("This model has no tokenizer. Give the prompt as ids, with prompt_ids.")
-    else:
-        ids = tokenizer.encode_prompt(prompt) or [tokenizer.eos_id]  # what stands before every document
+    """Continue a text or a list of ids. The result's `text` is the new part, without an end token.
+
+    A diffusion model also fills the prompt's masks, and `text` then begins at the first of them.
+    """
+    chosen = GenerateSettings(
+        **{k: v for k, v in settings.given().items() if k in GenerateSettings.model_fields}
+    )
+    ids = prompt_ids(model, tokenizer, prompt, chat=chosen.chat)
     eos = model.config.eos_token_id
     end_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
-    result = decoding.generate(model, ids, settings, end_ids=end_ids)
+    if tokenizer and chosen.chat:
+        end_ids = [*end_ids, _chat_turn(tokenizer, str(prompt))[1]]
+    result: decoding.Generation
+    if model.config.bidirectional:
+        result = denoised = decoding.denoise(model, [ids], chosen, end_ids=end_ids)[0]
+        start, sequence = denoised.positions[0], denoised.filled(ids)
+    else:
+        _refuse_diffusion_settings(chosen)
+        result = decoding.generate(model, ids, chosen, end_ids=end_ids)
+        start, sequence = len(ids), ids + result.tokens
     if tokenizer is None:
         return result
-    new = result.tokens[:-1] if result.finish_reason == "end" else result.tokens
+    if result.finish_reason == "end":
+        sequence.pop()
     # Some tokenizers drop the space before a text's first word, so decode it behind the prompt.
-    before, whole = tokenizer.decode(ids), tokenizer.decode([*ids, *new])
-    return replace(result, text=whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new))
+    before, whole = tokenizer.decode(sequence[:start]), tokenizer.decode(sequence)
+    text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(sequence[start:])
+    return replace(result, text=text)
+
+
+def prompt_ids(
+    model: Transformer, tokenizer: Tokenizer | None, prompt: str | Sequence[int], *, chat: bool = False
+) -> list[int]:
+    """The ids that the model is given. For a diffusion model, each `<|mask|>` in a text is one mask."""
+    if not isinstance(prompt, str):
+        if chat:
+            raise ForgeError("chat needs a text. Give prompt in place of prompt_ids, or leave chat off.")
+        return list(prompt)
+    if tokenizer is None:
+        raise ForgeError("This model has no tokenizer. Give the prompt as ids, with prompt_ids.")
+    mask_id = model.config.mask_token_id
+    if mask_id is None or MASK not in prompt:
+        ids = _chat_turn(tokenizer, prompt)[0] if chat else tokenizer.encode_prompt(prompt)
+        return ids or [tokenizer.eos_id]  # what stands before every document
+    if chat:
+        raise ForgeError(f"A chat message cannot hold {MASK}. Leave chat off to fill masks.")
+    first, *rest = prompt.split(MASK)
+    return tokenizer.encode_prompt(first) + [
+        i for piece in rest for i in (mask_id, *tokenizer.encode_piece(piece))
+    ]
+
+
+def _chat_turn(tokenizer: Tokenizer, message: str) -> tuple[list[int], int]:
+    """The ids before an answer and the one that ends it, laid out as `convert` lays out instructions."""
+    layout = (TemplateFormat if tokenizer.config.get("chat_template") else HeadingFormat)(tokenizer)
+    [row] = layout.encode_batch([[Turn("user", message), Turn("assistant", "", trained=True)]])
+    answer = (row.labels_or_ids() != IGNORE).nonzero()[0]
+    return row.input_ids[: answer[0]].tolist(), int(row.input_ids[answer[-1]])
+
+
+def _refuse_diffusion_settings(settings: GenerateSettings) -> None:
+    for name, field in GenerateSettings.model_fields.items():
+        if name not in (*DrawSettings.model_fields, "chat") and getattr(settings, name) != field.default:
+            raise ForgeError(f"{name} is for diffusion models, and this one is autoregressive. Leave it out.")
 
 
 def model_folder(source: str | Path) -> Path:

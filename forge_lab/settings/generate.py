@@ -1,22 +1,54 @@
 """Settings of `forge-lab generate`, and of the samples in notebooks."""
 
-from pydantic import Field
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, model_validator
 
 from forge_lab.settings.base import Settings
 from forge_lab.settings.notebook import Device, Seed
 
 
-class GenerateSettings(Settings):
-    """How new tokens are drawn."""
+class DrawSettings(Settings):
+    """How new tokens are drawn, from any kind of model."""
 
-    gen_length: int = Field(128, ge=1, description="the most new tokens")
+    gen_length: int = Field(128, ge=0, description="the most new tokens; 0 only fills the prompt's masks")
     temperature: float = Field(0.0, ge=0, description="0 takes the likeliest token; higher is more varied")
     top_p: float = Field(1.0, gt=0, le=1, description="draw from the likeliest tokens that add up to this")
     seed: Seed = 0
     device: Device = "auto"
 
 
-class SampleSettings(GenerateSettings):
+class GenerateSettings(DrawSettings):
+    """Settings of `forge-lab generate`. Those from `block_length` on are for diffusion models."""
+
+    chat: bool = Field(False, description="send the prompt as a user's turn, in the model's chat template")
+    block_length: int = Field(32, ge=1, description="masks that are filled before any later one")
+    steps: int | None = Field(None, ge=1, description="the most passes; none allows one for each mask")
+    remasking: Literal["low_confidence", "random"] = Field(
+        "low_confidence", description="which proposals a step takes back: low_confidence or random"
+    )
+    cfg_scale: float = Field(0.0, ge=0, description="strength of classifier-free guidance; 0 is none")
+    threshold: float | None = Field(None, ge=0, le=1, description="commit every token that is this confident")
+    factor: float | None = Field(
+        None, gt=0, description="commit the most tokens n for which (n + 1)(1 - confidence) stays below this"
+    )
+    cache: Literal["none", "prefix", "dual"] = Field(
+        "none", description="reuse keys and values: none, prefix (before the block) or dual (on both sides)"
+    )
+    graph: bool = Field(True, description="on a GPU, replay a repeated pass as a CUDA or HIP graph")
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> GenerateSettings:
+        if (self.threshold is not None) + (self.factor is not None) + (self.remasking == "random") > 1:
+            raise ValueError(
+                "threshold, factor and remasking=random each choose what is committed. Give one."
+            )
+        return self
+
+
+class SampleSettings(DrawSettings):
     """The samples that close a training notebook."""
 
     prompt: str = Field("def ", description="the text that the model continues")
