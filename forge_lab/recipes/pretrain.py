@@ -1,16 +1,22 @@
 """Pretraining a small language model: settings to data, model and objective."""
 
 import logging
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from forge_lab import hardware
+from forge_lab.data.diffusion import MaskedExamples, diffusion_data, mask_id_of
 from forge_lab.data.examples import SyntheticExamples, TrainingData
+from forge_lab.data.padded_rows import padded_row_data
 from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.shards import Shards
-from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer, named_config
+from forge_lab.models.diffusion import to_diffusion
+from forge_lab.recipes.generate import model_folder
 from forge_lab.recipes.preset_data import preset_shards
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
@@ -20,6 +26,7 @@ from forge_lab.training.plan import fill_settings, resumes, run_of
 logger = logging.getLogger(__name__)
 RUN_NAME = "sllm"
 PRESET_FIM_RATE = 0.5
+INIT_CONTEXT = 1024  # the default with init, whose own context may be far too long to train on
 VERIFY_UP_TO = 1_000_000_000  # tokens; more would delay every start, and `forge-lab inspect` checks any size
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -59,7 +66,7 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
     """
     defaults: dict[str, Any] = {}
     if workspace:
-        defaults = PRESETS[workspace.preset]
+        defaults = PRESETS[workspace.preset] | ({"config": None} if settings.init else {})
         if settings.run_dir is None:
             settings = settings.replace(run_dir=workspace.run_dir(settings.run_name or RUN_NAME))
     settings = fill_settings(settings, defaults)
@@ -67,6 +74,8 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
         settings = settings.replace(data_dir=preset_shards(workspace).path)
     if workspace and "fim_rate" not in settings.given() and _allows_fim(settings):
         settings = settings.replace(fim_rate=PRESET_FIM_RATE)
+    if settings.init:
+        return _resolve_init(settings)
     name = settings.config or ("100M" if hardware.pick_device(settings.device).type == "cuda" else "tiny")
     return settings.replace(
         config=name, context=settings.context or named_config(name).max_position_embeddings
@@ -74,14 +83,24 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
 
 
 def load_data(settings: PretrainSettings) -> TrainingData:
-    config = _config(settings)
-    context = config.max_position_embeddings
+    """The examples of the chosen objective."""
+    settings = resolve(settings)
+    data = _next_token_data(settings)
+    if settings.init:
+        data = _with_vocabulary_of(_source(settings), data)
+    if settings.objective == "autoregressive":
+        return data
+    return diffusion_data(data, _mask_id(settings, data), settings.seed)
+
+
+def _next_token_data(settings: PretrainSettings) -> TrainingData:
+    config, context = _config(settings), int(settings.context or 0)
     if settings.synthetic:
         if settings.data_dir:
             raise ForgeError("Give data_dir or synthetic, not both.")
         if settings.fim_rate:
             raise ForgeError("Synthetic ids have no text to cut. Set fim_rate to 0.")
-        size = config.vocab_size
+        size = config.vocab_size - (config.mask_token_id == config.vocab_size - 1)  # without an added mask
         train, val = (
             SyntheticExamples(size, context, [0, settings.seed]),
             SyntheticExamples(size, context, [1, 0]),
@@ -90,6 +109,8 @@ def load_data(settings: PretrainSettings) -> TrainingData:
     shards = _open_shards(settings)
     if shards.count_tokens() <= VERIFY_UP_TO:
         shards.verify()
+    if settings.objective == "diffusion" and shards.labelled and not settings.fim_rate:
+        return padded_row_data(shards, context, settings.seed)
     data = next_token_data(shards, context, settings.seed, fim=settings)
     if not shards.count_documents("val"):
         logger.warning("%s has no validation documents, so its last tokens are held out.", shards.path)
@@ -97,19 +118,67 @@ def load_data(settings: PretrainSettings) -> TrainingData:
 
 
 def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
-    """A new model with the data's vocabulary, or the shape of the run being resumed. `fit` loads its weights."""
-    checkpoints = run_of(settings).checkpoints() if resumes(settings) else []
-    if checkpoints:
-        config = ModelConfig.from_pretrained(checkpoints[-1])
-    else:
-        eos_id = data.tokenizer.eos_id if data.tokenizer else None
-        config = _config(settings, vocab_size=data.vocab_size, eos_token_id=eos_id)
+    """A new model with the data's vocabulary, or `init`. Of a run being resumed, the shape: `fit` loads its weights."""
+    settings = resolve(settings)
+    if checkpoint := _own_checkpoint(settings):
+        return Transformer(ModelConfig.from_pretrained(checkpoint), seed=settings.seed)
+    mask_id = data.train.mask_id if isinstance(data.train, MaskedExamples) else None
+    if settings.init:
+        model = Transformer.from_pretrained(_source(settings))
+        return (
+            model
+            if mask_id == model.config.mask_token_id or mask_id is None
+            else to_diffusion(model, mask_id)
+        )
+    eos_id = data.tokenizer.eos_id if data.tokenizer else None
+    config = replace(
+        _config(settings), vocab_size=data.vocab_size, eos_token_id=eos_id, mask_token_id=mask_id
+    )
     return Transformer(config, seed=settings.seed)
 
 
-def _config(settings: PretrainSettings, **changes: Any) -> ModelConfig:
-    settings = resolve(settings)
-    return named_config(str(settings.config), max_position_embeddings=settings.context, **changes)
+def _config(settings: PretrainSettings) -> ModelConfig:
+    if settings.init:
+        return ModelConfig.from_pretrained(_source(settings))
+    return named_config(str(settings.config), max_position_embeddings=settings.context)
+
+
+def _own_checkpoint(settings: PretrainSettings) -> Path | None:
+    return next(reversed(run_of(settings).checkpoints()), None) if resumes(settings) else None
+
+
+def _source(settings: PretrainSettings) -> Path:
+    """`init`, until the run has a checkpoint of its own. From then on, `init` may be deleted."""
+    return _own_checkpoint(settings) or model_folder(str(settings.init))
+
+
+def _resolve_init(settings: PretrainSettings) -> PretrainSettings:
+    if settings.config:
+        raise ForgeError("init brings its own shape. Leave out config, or init.")
+    if (path := Path(str(settings.init)).expanduser()).exists():
+        settings = settings.replace(init=path.resolve())
+    config = _config(settings)
+    if config.bidirectional and settings.objective != "diffusion":
+        raise ForgeError(f"{_source(settings)} is a diffusion model. Set objective to diffusion.")
+    longest = config.max_position_embeddings
+    if (settings.context or 0) > longest:
+        raise ForgeError(f"{settings.init} has a context of {longest:,}. Set context to that, or less.")
+    return settings.replace(context=settings.context or min(longest, INIT_CONTEXT))
+
+
+def _with_vocabulary_of(model: Path, data: TrainingData) -> TrainingData:
+    """Shards that bring no tokenizer are taken to have the model's."""
+    size = ModelConfig.from_pretrained(model).vocab_size
+    its = Tokenizer.from_pretrained(model) if (model / DEFINITION).is_file() else None
+    differs = its and data.tokenizer and its.backend.get_vocab() != data.tokenizer.backend.get_vocab()
+    if differs or data.vocab_size > size:
+        raise ForgeError(f"The shards have another vocabulary than {model}. Convert them with its tokenizer.")
+    return replace(data, vocab_size=size, tokenizer=data.tokenizer or its)
+
+
+def _mask_id(settings: PretrainSettings, data: TrainingData) -> int:
+    known = _config(settings).mask_token_id
+    return mask_id_of(data) if known is None else known
 
 
 def _open_shards(settings: PretrainSettings) -> Shards:
@@ -123,7 +192,9 @@ def _open_shards(settings: PretrainSettings) -> Shards:
 
 
 def _allows_fim(settings: PretrainSettings) -> bool:
-    """Whether the data is plain text whose tokenizer has the sentinels."""
+    """Whether the data is plain text whose tokenizer has the sentinels. A diffusion model needs no FIM."""
+    if settings.objective == "diffusion":
+        return False
     if settings.synthetic or (shards := _open_shards(settings)).labelled or shards.tokenizer is None:
         return False
     try:

@@ -69,6 +69,14 @@ class PretrainSettings(FimSettings, TrainSettings):
     # Data and tokenizer are recognised by their content, so they may move.
     CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "tokenizer"}
 
+    objective: Literal["autoregressive", "diffusion"] = Field(
+        "autoregressive", description="autoregressive predicts the next token; diffusion fills in masked ones"
+    )
+    init: str | None = Field(
+        None,
+        min_length=1,
+        description="a run, checkpoint, Llama or LLaDA to start from; none starts at random",
+    )
     config: Literal["tiny", "100M", "150M"] | None = Field(
         None, description="the model's shape; none takes 100M on a GPU and tiny on a CPU"
     )

@@ -1,0 +1,60 @@
+"""Labelled documents, one to an example, for a model that attends both ways.
+
+Packed end to end, the next document's prompt would give away where an answer ends. Here the end token fills
+the rest of the row and is a target, so the model learns to choose its answer's length among the masks.
+"""
+
+import logging
+
+import numpy as np
+
+from forge_lab.data.examples import IGNORE, Example, TrainingData, shuffled
+from forge_lab.data.formats.token_file import PAD_ID, boundaries_of
+from forge_lab.data.shards import Shards
+from forge_lab.data.windows import TAIL_SHARE, TokenStream
+from forge_lab.errors import ForgeError
+
+logger = logging.getLogger(__name__)
+
+
+class PaddedRows:
+    """The documents between `boundaries`, shuffled, as next-token examples of one `width`."""
+
+    def __init__(
+        self, stream: TokenStream, boundaries: np.ndarray, width: int, end_id: int, seed: int
+    ) -> None:
+        self._stream, self._boundaries = stream, boundaries
+        self._documents = np.flatnonzero(np.diff(boundaries))  # a row of a matrix can be all padding
+        self._width, self._end_id, self._seed = width, end_id, seed
+
+    def __len__(self) -> int:
+        return len(self._documents)
+
+    def __getitem__(self, index: int) -> Example:
+        document = self._documents[shuffled(index, len(self), self._seed)]
+        start, stop = self._boundaries[document : document + 2].tolist()
+        row = self._stream.read(start, min(stop, start + self._width))
+        padding = np.full(self._width - len(row.input_ids), self._end_id)
+        return Example(np.r_[row.input_ids, padding], np.r_[row.labels_or_ids()[1:], padding, IGNORE])
+
+
+def padded_row_data(shards: Shards, context: int, seed: int) -> TrainingData:
+    """Rows as wide as the longest document, or `context`. Without validation documents, the last are held out."""
+    lengths, count = shards.lengths(), shards.count_documents("train")
+    if not shards.count_tokens("val"):
+        count -= max(1, int(TAIL_SHARE * count))
+    if not (lengths[:count].any() and lengths[count:].any()):
+        raise ForgeError(
+            f"{shards.path} has too few documents to train on some and validate on others. Add more."
+        )
+    if cut := int((lengths > context).sum()):
+        logger.warning("%d of %d documents are cut to the context of %d tokens.", cut, len(lengths), context)
+    stream, boundaries = TokenStream(shards.files(), shards.vocab_size), boundaries_of(lengths)
+    width, end_id = min(context, int(lengths.max())), shards.tokenizer.eos_id if shards.tokenizer else PAD_ID
+    return TrainingData(
+        train=PaddedRows(stream, boundaries[: count + 1], width, end_id, seed),
+        val=PaddedRows(stream, boundaries[count:], width, end_id, seed=0),
+        vocab_size=shards.vocab_size,
+        tokenizer=shards.tokenizer,
+        fingerprint=shards.fingerprint,
+    )
