@@ -2,6 +2,7 @@
 
 from forge_lab.settings.base import Settings
 from forge_lab.settings.convert import ConvertSettings, ReadSettings, SourceSettings
+from forge_lab.settings.diffusion import DenoiseSettings, SortingSettings
 from forge_lab.settings.doctor import DoctorSettings
 from forge_lab.settings.fim import FimDataSettings, FimSettings
 from forge_lab.settings.generate import GenerateSettings, SampleSettings
@@ -10,6 +11,7 @@ from forge_lab.settings.training import PretrainSettings, TrainSettings
 
 __all__ = [
     "ConvertSettings",
+    "DenoiseSettings",
     "DoctorSettings",
     "FimDataSettings",
     "FimSettings",
@@ -19,6 +21,7 @@ __all__ = [
     "ReadSettings",
     "SampleSettings",
     "Settings",
+    "SortingSettings",
     "SourceSettings",
     "TrainSettings",
 ]

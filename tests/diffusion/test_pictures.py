@@ -1,0 +1,58 @@
+import re
+from html import unescape
+
+import pytest
+
+from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.decoding import Denoising, Generation
+from forge_lab.decoding.comparison import Score, compare
+from forge_lab.widgets.denoising import decision_map, player
+from forge_lab.widgets.display import png
+from forge_lab.widgets.scores import score_chart, score_table
+
+RESULT = Denoising(
+    [7, 8, 9], 3, "gen_length", positions=[1, 3, 4], decided_at=[2, 3, 1], confidences=[0.2, 0.9, 1.0]
+)
+
+
+def test_the_player_shows_each_token_from_its_pass_on():
+    html = player(RESULT, [5, 2, 6], None).data
+    assert re.sub("<[^>]+>", "", html.split("<pre")[1].split(">", 1)[1]) == "5 7 6 8 9 "
+    assert re.findall(r"var\(--pass\) - (\d), 1\)\">(\d)", html) == [("1", "7"), ("2", "8"), ("0", "9")]
+    assert len(set(re.findall(r'confidence [\d.]+" style="background:(#\w+)', html))) == 3
+
+
+def test_markup_in_a_prompt_or_an_answer_stays_text():
+    plain = Tokenizer.train([], 263)
+    plain.backend.add_tokens(["<script>"])
+    tokenizer = Tokenizer(plain.backend.to_str(), plain.config)
+    result = Denoising([263], 1, "gen_length", positions=[1], decided_at=[1], confidences=[1.0])
+    html = player(result, [263], tokenizer).data
+    assert "<script" not in html and unescape(html).count("<script>") == 2
+
+
+def test_the_map_greys_a_position_until_it_is_decided():
+    figure = decision_map({r"$\nonsense$": RESULT})
+    cells = figure.axes[0].images[0].get_array()[..., :3]
+    kinds = [["w" if c.min() == 1 else "g" if c.min() == c.max() else "C" for c in row] for row in cells]
+    assert ["".join(row) for row in kinds] == ["ggC", "Cgw", "wCw"]
+    assert png(figure)
+
+
+def test_solvers_take_turns_and_only_whole_answers_count():
+    calls = []
+
+    def solver(name, answer):
+        return lambda prompt: calls.append(name) or Generation([], len(prompt), "end", answer(prompt))
+
+    scores = compare({"a": solver("a", str.upper), "b": solver("b", str.title)}, [("x", "X"), ("xyz", "XYZ")])
+    assert calls == ["a", "b"] * 3
+    assert [(score.name, score.accuracy, score.passes) for score in scores] == [("a", 1, 2), ("b", 0.5, 2)]
+
+
+def test_the_chart_and_the_table_show_the_scores():
+    scores = [Score("slow", 0.98, 24, 0.03, 0.03), Score("fast", 0.5, 2, 0.005, 0.005)]
+    by_passes, by_time = score_chart(scores).axes
+    assert by_passes.lines[1].get_xydata().tolist() == [[2, 50]]
+    assert by_time.lines[0].get_xydata()[0] == pytest.approx([30, 98])
+    assert score_table(scores).rows[1] == ["fast", "50.0%", "2.0", "5.0", "6.0×"]
