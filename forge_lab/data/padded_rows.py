@@ -18,21 +18,19 @@ logger = logging.getLogger(__name__)
 
 
 class PaddedRows:
-    """The documents between `boundaries`, shuffled, as next-token examples of one `width`."""
+    """Documents, each a (start, stop) in the stream, shuffled, as next-token examples of one `width`."""
 
     def __init__(
-        self, stream: TokenStream, boundaries: np.ndarray, width: int, end_id: int, seed: int
+        self, stream: TokenStream, documents: np.ndarray, width: int, end_id: int, seed: int
     ) -> None:
-        self._stream, self._boundaries = stream, boundaries
-        self._documents = np.flatnonzero(np.diff(boundaries))  # a row of a matrix can be all padding
+        self._stream, self._documents = stream, documents
         self._width, self._end_id, self._seed = width, end_id, seed
 
     def __len__(self) -> int:
         return len(self._documents)
 
     def __getitem__(self, index: int) -> Example:
-        document = self._documents[shuffled(index, len(self), self._seed)]
-        start, stop = self._boundaries[document : document + 2].tolist()
+        start, stop = self._documents[shuffled(index, len(self), self._seed)].tolist()
         row = self._stream.read(start, min(stop, start + self._width))
         padding = np.full(self._width - len(row.input_ids), self._end_id)
         return Example(np.r_[row.input_ids, padding], np.r_[row.labels_or_ids()[1:], padding, IGNORE])
@@ -43,17 +41,24 @@ def padded_row_data(shards: Shards, context: int, seed: int) -> TrainingData:
     lengths, count = shards.lengths(), shards.count_documents("train")
     if not shards.count_tokens("val"):
         count -= max(1, int(TAIL_SHARE * count))
-    if not (lengths[:count].any() and lengths[count:].any()):
+    useful = np.array([(row.labels_or_ids()[1:context] != IGNORE).any() for row in shards.rows()], bool)
+    if not (useful[:count].any() and useful[count:].any()):
         raise ForgeError(
-            f"{shards.path} has too few documents to train on some and validate on others. Add more."
+            f"{shards.path} has too few documents with an answer in their first {context:,} tokens to train on "
+            "some and validate on others. Add more, or set a longer context."
         )
-    if cut := int((lengths > context).sum()):
+    if left_out := int((~useful).sum()):
+        logger.warning(
+            "%d of %d documents are left out: no answer begins in the context.", left_out, len(useful)
+        )
+    if cut := int((lengths[useful] > context).sum()):
         logger.warning("%d of %d documents are cut to the context of %d tokens.", cut, len(lengths), context)
     stream, boundaries = TokenStream(shards.files(), shards.vocab_size), boundaries_of(lengths)
+    documents = np.column_stack([boundaries[:-1], boundaries[1:]])
     width, end_id = min(context, int(lengths.max())), shards.tokenizer.eos_id if shards.tokenizer else PAD_ID
     return TrainingData(
-        train=PaddedRows(stream, boundaries[: count + 1], width, end_id, seed),
-        val=PaddedRows(stream, boundaries[count:], width, end_id, seed=0),
+        train=PaddedRows(stream, documents[:count][useful[:count]], width, end_id, seed),
+        val=PaddedRows(stream, documents[count:][useful[count:]], width, end_id, seed=0),
         vocab_size=shards.vocab_size,
         tokenizer=shards.tokenizer,
         fingerprint=shards.fingerprint,

@@ -24,7 +24,8 @@ class Score:
 
 def strategies(length: int, block_length: int) -> dict[str, GenerateSettings]:
     """The usual ways to fill `length` masks. The first is the baseline."""
-    whole = GenerateSettings(gen_length=length, block_length=length)
+    # No graphs: only the strategies with many passes would pay for a capture, on every problem.
+    whole = GenerateSettings(gen_length=length, block_length=length, graph=False)
     blocks = whole.replace(block_length=block_length)
     return {
         "one token a step": whole,

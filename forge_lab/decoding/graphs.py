@@ -35,7 +35,7 @@ class Replayed:
         if self._replay is None and self._calls > EAGER_CALLS and not Replayed.failed:
             try:
                 self._replay = capture(self._function, inputs)
-            except (RuntimeError, AssertionError) as error:  # torch asserts that it was built for a GPU
+            except (RuntimeError, AssertionError, ValueError) as error:  # the last two: there is no GPU
                 Replayed.failed = True
                 logger.warning("Graphs do not work here (%s), so decoding does without.", first_line(error))
         return (self._replay or self._function)(*inputs)
@@ -44,13 +44,14 @@ class Replayed:
 def capture(function: Callable[..., Tensor], example: tuple[Tensor, ...]) -> Callable[..., Tensor]:
     """Record the function on inputs of these shapes, and check one replay against an ordinary call."""
     held = [tensor.clone() for tensor in example]
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
+    device = example[0].device
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):  # the outer context restores the stream even if the capture fails
         expected = function(*held).float()  # also lets the libraries set up their memory for this stream
         with torch.cuda.graph(graph, stream=stream):
             output = function(*held)
-    torch.cuda.current_stream().wait_stream(stream)
+    torch.cuda.current_stream(device).wait_stream(stream)
 
     def replay(*inputs: Tensor) -> Tensor:
         for target, tensor in zip(held, inputs, strict=True):
@@ -58,6 +59,7 @@ def capture(function: Callable[..., Tensor], example: tuple[Tensor, ...]) -> Cal
         graph.replay()
         return output
 
+    output.fill_(torch.nan)  # or an empty graph would pass
     if not (replay(*example).float() - expected).norm() <= 0.02 * expected.norm():
         raise RuntimeError("a replay gave other values than an ordinary pass")
     return replay

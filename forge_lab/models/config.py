@@ -44,6 +44,12 @@ class ModelConfig:
             value = getattr(self, field.name)
             if field.default is MISSING and not (isinstance(value, int) and value > 0):
                 raise ForgeError(f"The model's {field.name} must be a positive whole number, not {value!r}.")
+        for name in ("rope_theta", "rms_norm_eps"):
+            if not (isinstance(value := getattr(self, name), (int, float)) and value > 0):
+                raise ForgeError(f"The model's {name} must be a positive number, not {value!r}.")
+        ends = self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
+        if not all(isinstance(token, int | None) for token in (*ends, self.mask_token_id)):
+            raise ForgeError("The model's eos_token_id and mask_token_id must be whole numbers.")
         heads = self.num_attention_heads
         if self.hidden_size % (2 * heads) or heads % self.num_key_value_heads:
             raise ForgeError(

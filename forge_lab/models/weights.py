@@ -26,7 +26,8 @@ def save_weights(model: nn.Module, folder: Path, stored_name: Callable[[str], st
 def load_weights(model: nn.Module, folder: Path, stored_name: Callable[[str], str] = str) -> None:
     """Copy the folder's tensors into the model one at a time, so that it is never in memory twice."""
     missing, extra = {stored_name(name): weight for name, weight in model.named_parameters()}, []
-    aliases = {stored_name(name) for name, _ in model.named_parameters(remove_duplicate=False)} - set(missing)
+    every = {stored_name(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
+    copies = {}  # some files store a tied weight under both of its names
     for name, tensor in _tensors(folder):
         if name in missing:
             weight = missing.pop(name)
@@ -35,9 +36,14 @@ def load_weights(model: nn.Module, folder: Path, stored_name: Callable[[str], st
                     f"{name} in {folder} has the shape {list(tensor.shape)}, but the config asks for "
                     f"{list(weight.shape)}. Use the config that was saved with these weights."
                 )
+            if weight.is_floating_point() != tensor.is_floating_point():
+                raise ForgeError(f"{name} in {folder} is {tensor.dtype}, which its config does not explain.")
             weight.copy_(tensor)
-        elif name not in aliases and not name.endswith(".inv_freq"):  # older Llamas stored RoPE's table
+        elif name in every:
+            copies[name] = tensor
+        elif not name.endswith(".inv_freq"):  # older Llamas stored RoPE's table
             extra.append(name)
+    extra += [name for name, tensor in copies.items() if not torch.equal(every[name], tensor.to(every[name]))]
     if missing or extra:
         raise ForgeError(
             f"The weights in {folder} do not fit its config. Missing: {_some(missing)}. Extra: {_some(extra)}."

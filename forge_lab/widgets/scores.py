@@ -42,7 +42,8 @@ def score_chart(scores: Sequence[Score]) -> Figure:
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("right answers (%)")
+    lowest, highest = (100 * pick(score.accuracy for score in scores) for pick in (min, max))
+    panels[0].set(ylabel="right answers (%)", ylim=(max(lowest - 5, -2), min(highest + 5, 102)))
     legend = figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside right center", labelspacing=0.8
     )

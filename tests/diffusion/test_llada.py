@@ -97,6 +97,26 @@ def test_missing_and_extra_tensors_are_named_as_the_file_names_them(folder):
         Transformer.from_pretrained(folder)
 
 
+def test_a_head_that_the_config_calls_tied_must_equal_the_embedding(folder):
+    edit_json(folder / "config.json", weight_tying=True)
+    with pytest.raises(ForgeError, match=r"Extra: model\.transformer\.ff_out\.weight"):
+        Transformer.from_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.transformer.ff_out.weight"] = tensors["model.transformer.wte.weight"].clone()
+    save_file(tensors, folder / "copy")
+    (folder / "copy").replace(folder / "model.safetensors")
+    assert Transformer.from_pretrained(folder).config.tie_word_embeddings
+
+
+def test_integer_weights_are_refused(folder):
+    tensors = {
+        name: tensor.to(torch.int8) for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ForgeError, match=r"is torch\.int8"):
+        Transformer.from_pretrained(folder)
+
+
 def test_a_llama_that_names_a_mask_token_stays_causal(tmp_path):
     small_model().save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", mask_token_id=2)

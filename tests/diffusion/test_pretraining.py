@@ -5,7 +5,9 @@ import shutil
 import pytest
 import torch
 
+from forge_lab import ForgeError
 from forge_lab.data.examples import IGNORE
+from forge_lab.data.padded_rows import padded_row_data
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.models import Transformer
 from forge_lab.recipes import pretrain
@@ -130,3 +132,26 @@ def test_an_init_with_another_tokenizer_is_refused(cli, shards, tmp_path):
     init = saved(small_model(), tmp_path / "init", Tokenizer.train([], 263))
     arguments = ["--run_dir", tmp_path / "run", "--data_dir", shards.path, "--init", init, "--max_steps", 1]
     assert "another vocabulary" in cli("pretrain", *arguments, *QUICK, status=1)
+
+
+def test_rows_whose_answer_lies_past_the_context_are_left_out_and_counted(tmp_path, caplog):
+    rows = [
+        {"input_ids": [5] * 9, "labels": [-100] * prompt + [5] * (9 - prompt)} for prompt in (2, 8, 2, 8, 2)
+    ]
+    shards = convert([write_jsonl(tmp_path / "rows.jsonl", rows)], tmp_path / "out")
+    assert len(padded_row_data(shards, 6, seed=0).train) == 2
+    assert "2 of 5 documents are left out" in caplog.text
+    with pytest.raises(ForgeError, match="set a longer context"):
+        padded_row_data(shards, 2, seed=0)
+
+
+def test_notebook_04_trains_and_samples_with_this_objective(cli, shards, tmp_path):
+    given = {
+        "preset": "smoke",
+        "work_dir": tmp_path,
+        "data_dir": shards.path,
+        "objective": "diffusion",
+        "max_steps": 2,
+    }
+    printed = cli("run", "04", *(word for pair in given.items() for word in ("-p", *pair)))
+    assert "Finished at step 2" in printed and "sample 3" in printed

@@ -77,6 +77,8 @@ def test_the_seed_alone_decides_the_weights():
     [
         ({"model_type": "gpt2"}, "sets model_type to 'gpt2'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "sets rope_type to 'llama3'"),
+        ({"rope_theta": "5e5"}, "rope_theta must be a positive number"),
+        ({"eos_token_id": "a"}, "eos_token_id and mask_token_id must be whole"),
         ({"head_dim": 4}, "head_dim"),
         ({"hidden_size": None}, "hidden_size must be a positive whole number"),
         ({"num_hidden_layers": 3}, "Missing: model.layers.2"),
