@@ -5,9 +5,9 @@ import signal
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from forge_lab.data.examples import IGNORE, Examples
@@ -19,22 +19,37 @@ class Batch(NamedTuple):
 
     tensors: dict[str, Tensor]
     target_count: int  # counted on the host, so that the device need not be asked
+    lengths: tuple[int, ...] = ()  # of the rows, where they differ and are padded on the right
+
+    def count_tokens(self) -> int:
+        return sum(self.lengths) or self.tensors["input_ids"].numel()
 
     def split(self, size: int, device: torch.device) -> Iterator[dict[str, Tensor]]:
-        """Micro-batches on the device."""
+        """Micro-batches on the device, each as long as its own longest row."""
         moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
         for start in range(0, len(moved["input_ids"]), size):
-            yield {name: tensor[start : start + size] for name, tensor in moved.items()}
+            longest = max(self.lengths[start : start + size], default=None)
+            # Copied: a compiled step would be compiled again for a view with other strides.
+            yield {
+                name: tensor[start : start + size, :longest].clone(memory_format=torch.contiguous_format)
+                for name, tensor in moved.items()
+            }
 
 
 def make_batch(examples: Examples, indices: Iterable[int]) -> Batch:
-    rows = [examples[index] for index in indices]
+    """Empty examples are left out, which is how a step comes to be short. Padding suits causal models only."""
+    rows = [row for index in indices if len((row := examples[index]).input_ids)]
+    lengths = tuple(len(row.input_ids) for row in rows)
     tensors = {
-        name: torch.from_numpy(np.stack([getattr(row, name) for row in rows]))
+        name: pad_sequence(
+            [torch.tensor(getattr(row, name)) for row in rows],
+            batch_first=True,
+            padding_value=IGNORE if name == "targets" else 0,
+        )
         for name, value in rows[0]._asdict().items()
         if value is not None
     }
-    return Batch(tensors, int((tensors["targets"] != IGNORE).sum()))
+    return Batch(tensors, int((tensors["targets"] != IGNORE).sum()), lengths if len(set(lengths)) > 1 else ())
 
 
 def step_batches(

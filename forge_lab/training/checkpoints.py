@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -75,19 +76,24 @@ def load_checkpoint(folder: Path, engine: Engine) -> Progress:
 
 def prune_checkpoints(run: Run, keep_last: int) -> None:
     """Keep the newest `keep_last`, and the one with the lowest validation loss."""
-    checkpoints = run.checkpoints()
-    losses = {}
-    for folder in checkpoints:
-        try:
-            losses[folder] = _read_state(folder)["val_loss"]
-        except ForgeError:
-            continue  # what we cannot read is not ours to delete
-    best = min(
-        (folder for folder in losses if losses[folder] is not None), key=losses.__getitem__, default=None
-    )
-    for folder in checkpoints[: -keep_last or 0]:
-        if folder in losses and folder != best:
+    readable, best = _val_losses(run), best_checkpoint(run)  # what we cannot read is not ours to delete
+    for folder in run.checkpoints()[: -keep_last or 0]:
+        if folder in readable and folder != best:
             shutil.rmtree(folder.rename(folder.with_name(folder.name + PARTIAL)))
+
+
+def best_checkpoint(run: Run) -> Path:
+    """The one with the lowest validation loss, or the newest where none was validated."""
+    losses = {folder: loss for folder, loss in _val_losses(run).items() if loss is not None}
+    return min(losses, key=losses.__getitem__) if losses else run.latest_checkpoint()
+
+
+def _val_losses(run: Run) -> dict[Path, float | None]:
+    losses = {}
+    for folder in run.checkpoints():
+        with suppress(ForgeError):
+            losses[folder] = _read_state(folder)["val_loss"]
+    return losses
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

@@ -37,7 +37,8 @@ class Engine:
         self.scaler = torch.amp.GradScaler(
             accelerator.device.type, enabled=accelerator.dtype == torch.float16
         )
-        self._forward = torch.compile(objective, dynamic=False) if accelerator.compile else objective
+        # Compiled for the first shape, and once more for all shapes if another ever comes.
+        self._forward = torch.compile(objective) if accelerator.compile else objective
 
     def update(self, batch: Batch, rate: float) -> Update:
         """One optimizer step, dropped whole if anything in it is not finite. Waits for the device once."""

@@ -6,6 +6,7 @@ import math
 import signal
 import sys
 import time
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,20 +52,30 @@ class FitResult:
         return f"{self.state.capitalize()} at step {self.step}{loss}{dropped}. Checkpoint: {self.checkpoint}"
 
 
-def fit(objective: CrossEntropy, data: TrainingData, settings: TrainSettings) -> FitResult:
+def fit(
+    objective: CrossEntropy,
+    data: TrainingData,
+    settings: TrainSettings,
+    *,
+    before_step: Callable[[int], Mapping[str, float]] = lambda step: {},
+    is_milestone: Callable[[int], bool] = lambda step: False,
+) -> FitResult:
     """Train until the stop step, an interrupt or a stop request, and save.
 
     A finished run is loaded and left as it is. After SIGTERM it saves and raises `TerminatedError`.
+    `before_step` gets each step's number, from 1, and what it returns joins that step's row of the log.
+    A step that `is_milestone` is validated and saved, whatever `val_every` and `save_every` say.
     """
     run, accelerator = run_of(settings), Accelerator.choose(settings)
     plan = make_plan(settings, data)  # refuses before the folder is made
     context = len(data.train[0].input_ids)
-    objective.model.set_grad_checkpoint(plan.settings.grad_checkpoint)
-    memory.check_fits(objective.model, plan.settings, context, accelerator.device)
+    memory.check_fits(objective, plan.settings, context, accelerator.device)
     try:
         with claimed(run.path):
             plan = make_plan(settings, data)  # another trainer may have moved on before we held the lock
-            return _Trainer(run, plan, Engine(objective, plan.settings, accelerator), data).train()
+            return _Trainer(
+                run, plan, Engine(objective, plan.settings, accelerator), data, before_step, is_milestone
+            ).train()
     except (RuntimeError, MemoryError) as error:
         if not memory.is_out_of_memory(error):
             raise
@@ -76,7 +87,16 @@ def fit(objective: CrossEntropy, data: TrainingData, settings: TrainSettings) ->
 
 
 class _Trainer:
-    def __init__(self, run: Run, plan: Plan, engine: Engine, data: TrainingData) -> None:
+    def __init__(
+        self,
+        run: Run,
+        plan: Plan,
+        engine: Engine,
+        data: TrainingData,
+        before_step: Callable[[int], Mapping[str, float]],
+        is_milestone: Callable[[int], bool],
+    ) -> None:
+        self.before_step, self.is_milestone = before_step, is_milestone
         self.run, self.plan, self.engine, self.data, self.settings = run, plan, engine, data, plan.settings
         self.writer = RunWriter(run)
         self.progress = load_checkpoint(plan.checkpoint, engine) if plan.checkpoint else Progress()
@@ -124,28 +144,31 @@ class _Trainer:
             while progress.step < self.stop_step:
                 began = time.monotonic()
                 batch = next(batches)
+                scheduled = self.before_step(progress.step + 1)
                 update = self._update(batch)
                 self.seconds += time.monotonic() - began
                 bar.set_postfix(loss=f"{update.loss:.3f}", refresh=False)
                 bar.update()
 
                 step, stopping = progress.step, bool(signals) or self.run.stop_path.exists()
-                last = step == self.stop_step
+                last, milestone = step == self.stop_step, self.is_milestone(step)
                 if stopping or last or step % settings.log_every == 0:
-                    self._log(update, batch)
+                    self._log(update, batch, scheduled)
                 if self.bad_in_a_row >= PATIENCE:
                     raise self._diverged(f"{PATIENCE} updates in a row had a non-finite loss or gradient")
-                if stopping and not last:
+                if stopping and not (last or milestone):
                     self._save()  # before validating: whoever sent the signal may not wait long
                     if signal.SIGTERM not in signals:
                         self._validate()
                     return
-                if last or step % settings.val_every == 0:
+                if last or milestone or step % settings.val_every == 0:
                     self._validate()
                 if last and progress.val_loss is None:
                     raise self._diverged("the validation loss is not finite")
-                if last or (step % settings.save_every == 0 and not self.bad_in_a_row):
+                if last or milestone or (step % settings.save_every == 0 and not self.bad_in_a_row):
                     self._save()
+                if stopping:
+                    return
 
     def _update(self, batch: Batch) -> Update:
         progress = self.progress
@@ -153,11 +176,11 @@ class _Trainer:
         progress.step, progress.val_loss = progress.step + 1, None
         progress.dropped_steps += not update.applied
         self.bad_in_a_row = 0 if update.applied else self.bad_in_a_row + (not update.rescaling)
-        self.tokens += batch.tensors["input_ids"].numel()
+        self.tokens += batch.count_tokens()
         self.writer.status.update(step=progress.step, dropped_steps=progress.dropped_steps)
         return update
 
-    def _log(self, update: Update, batch: Batch) -> None:
+    def _log(self, update: Update, batch: Batch, scheduled: Mapping[str, float]) -> None:
         speed = self.tokens / self.seconds
         flops = speed * self.engine.objective.model.flops_per_token(batch.tensors["input_ids"].shape[1])
         self.tokens, self.seconds = 0, 0.0
@@ -172,6 +195,7 @@ class _Trainer:
                 **memory.memory_in_use(self.engine.accelerator.device),
                 "mfu": round(flops / (self.peak_tflops * 1e12), 5) if self.peak_tflops else None,
                 "dropped_steps": self.progress.dropped_steps,
+                **scheduled,
             }
         )
 

@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from forge_lab.errors import ForgeError
 from forge_lab.settings import TrainSettings
-from forge_lab.training.objectives import LanguageModel
+from forge_lab.training.objectives import CrossEntropy
 
 GB = 1e9
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -23,14 +24,40 @@ def memory_in_use(device: torch.device) -> dict[str, float | None]:
     return {"vram_gb": vram, "ram_gb": round(psutil.Process().memory_info().rss / GB, 3)}
 
 
-def check_fits(model: LanguageModel, settings: TrainSettings, context: int, device: torch.device) -> None:
-    """On a CPU, refuse a batch that cannot fit: the system would kill the process without a word."""
-    if device.type != "cpu":
-        return
-    # Each weight has a gradient and two moments beside it, all in fp32.
-    weights = sum(weight.numel() for _, weight in model.named_parameters())
-    need = 4 * (4 * weights + settings.batch_size * context * model.activations_per_token())
-    if need > _capacity(device):
+class Estimate(NamedTuple):
+    """A floor on the bytes that training needs."""
+
+    state: int  # the weights in fp32, and beside each trained one a gradient and two moments
+    activations: int  # of one eager pass
+
+    def __str__(self) -> str:
+        return (
+            f"at least {sum(self) / GB:,.1f} GB: {self.state / GB:,.1f} for weights, gradients and "
+            f"optimizer, {self.activations / GB:,.1f} for activations"
+        )
+
+
+def estimate(
+    objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device
+) -> Estimate:
+    """The objective may be on the meta device, so this can come before anything is allocated."""
+    objective.model.set_grad_checkpoint(settings.grad_checkpoint)
+    width = 4 if device.type == "cpu" or settings.dtype == "fp32" else 2
+    return Estimate(
+        sum(weight.numel() * (16 if weight.requires_grad else 4) for weight in objective.parameters()),
+        width * settings.batch_size * context * objective.model.activations_per_token(),
+    )
+
+
+def check_fits(objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device) -> None:
+    """Refuse a model that cannot fit, and on a CPU a batch: the system would kill the process without a word."""
+    needed = estimate(objective, settings, context, device)
+    if needed.state > _capacity(device):
+        raise ForgeError(
+            f"Training this model needs {needed}. This {'GPU' if device.type == 'cuda' else 'machine'} has "
+            f"{_capacity(device) / GB:,.1f} GB. Choose a smaller model."
+        )
+    if device.type == "cpu" and (need := sum(needed)) > _capacity(device):
         raise too_large(settings, context, device, f"needs at least {need / GB:,.1f} GB, and ")
 
 

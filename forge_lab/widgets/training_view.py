@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from forge_lab.widgets.display import Table
 from forge_lab.widgets.history import History
 
-_SMALL_PANELS = {"lr": "learning rate", "grad_norm": "gradient norm", "tok_per_sec": "tokens / s"}
+_SMALL_PANELS = {"lr": "learning rate", "grad_norm": "gradient norm"}
 
 
 def status_table(histories: Sequence[History]) -> Table:
@@ -55,8 +55,11 @@ def curves(histories: Sequence[History]) -> Figure:
     # Fixed margins: an automatic layout would double the time of a frame.
     figure = Figure(figsize=(11, 4.4), dpi=96)
     margins = {"left": 0.06, "right": 0.985, "top": 0.96, "bottom": 0.11, "wspace": 0.33, "hspace": 0.17}
+    # A ternary run's λ takes the place of the speed, which the table still gives.
+    blended = any("lambda" in history.train.latest for history in histories)
+    small = _SMALL_PANELS | ({"lambda": "λ (1 is ternary)"} if blended else {"tok_per_sec": "tokens / s"})
     panels = figure.subplot_mosaic(
-        [["loss", "lr", "grad_norm"], ["loss", "tok_per_sec", "memory"]],
+        [["loss", "lr", "grad_norm"], ["loss", list(small)[-1], "memory"]],
         width_ratios=[2.3, 1, 1],
         gridspec_kw=margins,
         sharex=True,
@@ -67,7 +70,7 @@ def curves(histories: Sequence[History]) -> Figure:
         lines += panels["loss"].plot(*history.train.points("loss"), color=colour, alpha=0.45, linewidth=1)
         lines += panels["loss"].plot(*history.val.points("val_loss"), "o-", color=colour, markersize=4)
         labels += [f"{history.name}: training", f"{history.name}: validation"]
-        for panel, key in {**{key: key for key in _SMALL_PANELS}, "memory": _memory_key(history)}.items():
+        for panel, key in {**{key: key for key in small}, "memory": _memory_key(history)}.items():
             steps, values = history.train.points(key)
             panels[panel].plot(steps, values, "-" if len(steps) > 1 else ".", color=colour, linewidth=1.2)
     for text in panels["loss"].legend(lines, labels, loc="upper right", fontsize=9).get_texts():
@@ -76,7 +79,7 @@ def curves(histories: Sequence[History]) -> Figure:
     kinds = sorted({"GPU" if _memory_key(history) == "vram_gb" else "RAM" for history in histories})
     for name, label in {
         "loss": "loss (nats / token)",
-        **_SMALL_PANELS,
+        **small,
         "memory": f"{' or '.join(kinds)} (GB)",
     }.items():
         axes = panels[name]
@@ -93,7 +96,10 @@ def curves(histories: Sequence[History]) -> Figure:
     panels["lr"].yaxis.set_major_formatter(
         lambda rate, _: f"{rate:.1e}".replace("e-0", "e-") if rate else "0"
     )
-    panels["tok_per_sec"].yaxis.set_major_formatter(EngFormatter(sep=""))
+    if blended:
+        panels["lambda"].set_yticks([0, 0.5, 1])
+    else:
+        panels["tok_per_sec"].yaxis.set_major_formatter(EngFormatter(sep=""))
     return figure
 
 
