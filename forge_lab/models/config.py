@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.models import llada
+from forge_lab.models.ternary_config import Form, from_bitnet, to_bitnet
 from forge_lab.storage import read_json, write_json
 
 CONFIG_FILE = "config.json"
@@ -38,6 +39,8 @@ class ModelConfig:
     mask_token_id: int | None = None
     qkv_bias: bool = False
     embedding_size: int | None = None  # rows of the embedding and the head, if padded beyond vocab_size
+    ternary: Form | None = None  # whether the blocks' linear layers are, and in which form
+    sub_norms: bool = False  # a ternary model's extra norms, before each output projection
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -55,6 +58,10 @@ class ModelConfig:
             raise ForgeError(
                 f"hidden_size ({self.hidden_size}) must be a multiple of twice num_attention_heads ({heads}), "
                 f"and that a multiple of num_key_value_heads ({self.num_key_value_heads})."
+            )
+        if self.ternary not in (None, *get_args(Form)) or (self.sub_norms and not self.ternary):
+            raise ForgeError(
+                "ternary must be latent, packed or unset, and only a ternary model has sub_norms."
             )
         if self.mask_token_id is None:
             if self.qkv_bias or self.embedding_size:
@@ -86,6 +93,7 @@ class ModelConfig:
         saved = read_json(path, "Give a run directory, a checkpoint, or the folder of a Llama or a LLaDA.")
         if saved.get("model_type") == llada.MODEL_TYPE:
             return cls(**llada.read_config(saved, path))
+        saved = from_bitnet(saved)
         rope = saved.get("rope_scaling") or saved.get("rope_parameters") or {}
         found = {**saved, "rope_type": rope.get("rope_type", rope.get("type", "default"))}
         for key, supported in {**_FIXED, "rope_type": "default", "quantization_config": None}.items():
@@ -112,11 +120,12 @@ class ModelConfig:
         else:
             content = {"architectures": ["LlamaForCausalLM"], **_FIXED, "bos_token_id": None}
             content |= {key: value for key, value in asdict(self).items() if key not in _DIFFUSION_ONLY}
+            content = to_bitnet(content)
         write_json(folder / CONFIG_FILE, content)
 
 
 def named_config(name: str, **changes: Any) -> ModelConfig:
-    """`tiny`, `100M` or `150M`, with any field changed."""
+    """`tiny`, `100M`, `150M`, `1B`, `3B` or `10B`, with any field changed."""
     base = ModelConfig(
         vocab_size=32_000,
         hidden_size=768,
@@ -139,7 +148,18 @@ def named_config(name: str, **changes: Any) -> ModelConfig:
         },
         "100M": {},
         "150M": {"num_hidden_layers": 18},
+        "1B": _large(2048, 5632, layers=22, kv_heads=4),
+        "3B": _large(3072, 8192, layers=28, kv_heads=8),
+        "10B": _large(4096, 14336, layers=45, kv_heads=8),
     }
     if name not in shapes:
         raise ForgeError(f"There is no config {name}. {suggestion(name, shapes)}")
     return replace(base, **(shapes[name] | changes))
+
+
+def _large(width: int, mlp: int, *, layers: int, kv_heads: int) -> dict[str, int]:
+    return {
+        **{"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers},
+        **{"num_attention_heads": width // 128, "num_key_value_heads": kv_heads},
+        "max_position_embeddings": 2048,
+    }

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from forge_lab.errors import ForgeError, differences
 from forge_lab.models import llada, weights
 from forge_lab.models.config import ModelConfig
+from forge_lab.models.ternary import pack, ternarize
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -97,8 +98,9 @@ class Attention(nn.Module):
         if torch.version.hip:  # a strided V has given wrong values on MI300X (ROCm/pytorch issue 3230)
             v = v.contiguous()
         # A flag rather than a mask lets SDPA use flash attention.
-        causal = not self.bidirectional and mask is None and x.shape[1] > 1
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=bool(causal), enable_gqa=self.grouped)
+        # The length comes first: compiled for any length it is a symbol, which `and` settles and SDPA refuses.
+        causal = x.shape[1] > 1 and mask is None and not self.bidirectional
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=self.grouped)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -174,6 +176,10 @@ class Transformer(nn.Module):
         with torch.device("meta"):  # skips the layers' own initialisation, which would be thrown away
             self.model = Backbone(config)
             self.lm_head = nn.Linear(config.hidden_size, config.embedding_rows, bias=False)
+            if config.ternary:
+                ternarize(self, sub_norms=config.sub_norms)
+            if config.ternary == "packed":
+                pack(self)
         self._allocate(device)
         if device.type != "meta":
             self._initialise(seed)

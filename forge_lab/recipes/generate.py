@@ -12,12 +12,14 @@ from forge_lab.data.examples import IGNORE
 from forge_lab.data.text.documents import Turn
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.models import Transformer
+from forge_lab.models import ModelConfig, Transformer
+from forge_lab.models.ternary import pack
 from forge_lab.runs import Run
 from forge_lab.settings.generate import DrawSettings, GenerateSettings
 from forge_lab.storage import looks_like_hub_name
 
 MASK = "<|mask|>"
+STAGE_2_DIR = "stage2"  # inside the folder of a ternary run's stage 1
 
 
 def load_model(source: str | Path, device: str = "auto") -> tuple[Transformer, Tokenizer | None]:
@@ -25,7 +27,11 @@ def load_model(source: str | Path, device: str = "auto") -> tuple[Transformer, T
     folder, target = model_folder(source), hardware.pick_device(device)
     dtype = torch.bfloat16 if target.type == "cuda" and hardware.supports_bf16(target) else torch.float32
     try:
-        model = Transformer.from_pretrained(folder, device=target, dtype=dtype)
+        if ModelConfig.from_pretrained(folder).ternary == "latent":
+            # Packed from fp32: rounded to bf16 first, some weights would get another code.
+            model = pack(Transformer.from_pretrained(folder)).to(target, dtype)
+        else:
+            model = Transformer.from_pretrained(folder, device=target, dtype=dtype)
     except torch.OutOfMemoryError:
         raise ForgeError(
             f"{source} does not fit in this GPU's free memory. Free some, or set device to cpu."
@@ -104,6 +110,8 @@ def _refuse_diffusion_settings(settings: GenerateSettings) -> None:
 
 def model_folder(source: str | Path) -> Path:
     run = Run(source)
+    if later := Run(run.path / STAGE_2_DIR).checkpoints():
+        return later[-1]
     if run.record():
         return run.latest_checkpoint()
     if run.path.is_dir():

@@ -1,0 +1,131 @@
+"""Ternary as a transform: it swaps the linear layers of our transformer, or of a transformers Llama."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from forge_lab.errors import ForgeError
+from forge_lab.kernels.ternary import PER_BYTE, unpack_codes
+from forge_lab.models.config import ModelConfig
+from forge_lab.models.ternary_config import Form, quantization_config
+from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear, quantise_weight
+
+M = TypeVar("M", bound=nn.Module)
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+SUB_NORMS = {"o_proj": "attn_sub_norm", "down_proj": "ffn_sub_norm"}
+
+
+def ternarize(model: M, *, sub_norms: bool = False) -> M:
+    """Make the blocks' linear layers ternary, in place. Embeddings, norms and the head stay dense.
+
+    The model becomes fp32, because bf16 would lose the small updates that add up to a change of code.
+    `sub_norms` puts an RMSNorm before each block's two output projections.
+    """
+    linears = {name: layer for name, layer in model.named_modules() if name.endswith(PROJECTIONS)}
+    if ternary_layers(model):
+        raise ForgeError("This model is ternary already. Give a dense one.")
+    if {name.rpartition(".")[2] for name in linears} != set(PROJECTIONS):
+        raise ForgeError(
+            f"Only a model with a Llama's layers ({', '.join(PROJECTIONS)}) can be made ternary."
+        )
+    for name, linear in linears.items():
+        if type(linear) is not nn.Linear:
+            raise ForgeError(f"{name} is quantised or has an adapter. Give the plain, dense model.")
+    config: Any = model.config
+    if getattr(config, "bidirectional", False):
+        raise ForgeError(
+            "A diffusion model's files cannot hold ternary layers. Give an autoregressive model."
+        )
+    model.float()
+    for name, linear in linears.items():
+        path, _, leaf = name.rpartition(".")
+        parent, norm = model.get_submodule(path), None
+        if sub_norms and leaf in SUB_NORMS:
+            norm = nn.RMSNorm(linear.in_features, config.rms_norm_eps, device=linear.weight.device)
+            parent.add_module(SUB_NORMS[leaf], norm)
+        parent.add_module(leaf, TernaryLinear(linear, norm))
+    _record(model, "latent", sub_norms)
+    return model
+
+
+def pack(model: M) -> M:
+    """Replace the latent weights by their two-bit codes, in place. The model can then no longer train."""
+    layers = ternary_layers(model)
+    if not layers:
+        raise ForgeError(
+            "This model has no ternary layers to pack. Call ternarize, or train with `forge-lab qat`."
+        )
+    for name, layer in layers.items():
+        if isinstance(layer, TernaryLinear) and len(layer.weight) % PER_BYTE:
+            raise ForgeError(
+                f"{name} has {len(layer.weight)} outputs, and a byte holds {PER_BYTE} of them. "
+                f"Use a model whose widths are multiples of {PER_BYTE}."
+            )
+    _record(model, "packed", any(layer.norms for layer in layers.values()))
+    for name in list(layers):
+        if isinstance(layer := layers.pop(name), TernaryLinear):
+            model.set_submodule(name, PackedLinear(layer))
+    return model.eval()
+
+
+def ternary_layers(model: nn.Module) -> dict[str, TernaryLinear | PackedLinear]:
+    kinds = (TernaryLinear, PackedLinear)
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
+
+
+def effective_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each weight as the model computes with it: a ternary layer's is its codes times its scale."""
+    layers = ternary_layers(model)
+    for name, weight in model.named_parameters():
+        owner, _, leaf = name.rpartition(".")
+        layer = layers.get(owner)
+        if layer is None or leaf == "bias":
+            yield name, weight.detach()
+        elif isinstance(layer, TernaryLinear):
+            codes, scale = quantise_weight(weight)
+            yield name, codes.to(torch.int8) * scale  # int8 has no -0
+        elif leaf == "weight":
+            yield name, unpack_codes(weight) * layer.weight_scale
+
+
+def warm_up(model: nn.Module, steps: int) -> Callable[[int], dict[str, float]]:
+    """For `fit`'s `before_step`: sets λ to step / `steps`, up to 1, and has it logged. A dense model has no λ."""
+    layers = [layer for layer in model.modules() if isinstance(layer, TernaryLinear)]
+
+    def before_step(step: int) -> dict[str, float]:
+        if not layers:
+            return {}
+        value = min(step / steps, 1.0) if steps else 1.0
+        blend = torch.full((), value, device=layers[0].weight.device) if value < 1 else None
+        for layer in layers:
+            layer.blend = blend
+        return {"lambda": value}
+
+    return before_step
+
+
+@torch.no_grad()
+def calibrate_sub_norms(model: nn.Module, input_ids: Tensor) -> None:
+    """Set each new norm's gain to the size of what it is fed, so that a trained model keeps its balance."""
+
+    def match(norm: Any, inputs: tuple[Tensor]) -> None:
+        norm.weight.fill_(inputs[0].square().mean(-1).add(norm.eps).sqrt().median())
+
+    norms = [norm for layer in ternary_layers(model).values() for norm in layer.norms]
+    hooks = [norm.register_forward_pre_hook(match) for norm in norms]
+    try:
+        model(input_ids)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _record(model: Any, form: Form, sub_norms: bool) -> None:
+    """Note the change in the config, or `save_pretrained` would write what loads as a dense model."""
+    if isinstance(model.config, ModelConfig):
+        model.config = replace(model.config, ternary=form, sub_norms=sub_norms)
+    else:
+        model.config.quantization_config, model.config.sub_norms = quantization_config(form), sub_norms
