@@ -26,6 +26,7 @@ OPTIONAL = [
             "forge_lab.training, forge_lab.decoding, forge_lab.recipes.pretrain, forge_lab.recipes.generate",
             OPTIONAL,
         ),
+        ("forge_lab.kernels.ternary, forge_lab.recipes.qat, forge_lab.recipes.export", [*OPTIONAL, "gguf"]),
     ],
 )
 def test_modules_import_where_packages_are_absent(modules, absent):

@@ -4,6 +4,10 @@ import json
 import signal
 from argparse import Namespace
 from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from forge_lab.training import FitResult
 
 
 def doctor(arguments: Namespace) -> None:
@@ -54,9 +58,21 @@ def pretrain(arguments: Namespace) -> int:
     """Pretrain a small language model on shards."""
     from forge_lab.recipes.pretrain import pretrain
 
-    result = pretrain(arguments.settings)
-    print(result)
-    return 0 if result.state == "finished" else 128 + signal.SIGINT
+    return _report(pretrain(arguments.settings))
+
+
+def qat(arguments: Namespace) -> int:
+    """Train a ternary model: on text (stage 1), then on instructions (stage 2)."""
+    from forge_lab.recipes.qat import qat
+
+    return _report(qat(arguments.settings))
+
+
+def export(arguments: Namespace) -> None:
+    """Write a trained model for transformers or llama.cpp, and check what was written."""
+    from forge_lab.recipes.export import export
+
+    print(export(arguments.model, arguments.out, arguments.settings))
 
 
 def generate(arguments: Namespace) -> None:
@@ -71,3 +87,8 @@ def generate(arguments: Namespace) -> None:
         print(*result.tokens, sep=",")
     else:
         print((arguments.prompt if isinstance(arguments.prompt, str) else "") + result.text)
+
+
+def _report(result: "FitResult") -> int:
+    print(result)
+    return 0 if result.state == "finished" else 128 + signal.SIGINT

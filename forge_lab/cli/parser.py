@@ -11,8 +11,10 @@ from forge_lab.errors import ForgeError, suggestion
 from forge_lab.settings import (
     ConvertSettings,
     DoctorSettings,
+    ExportSettings,
     GenerateSettings,
     PretrainSettings,
+    QatSettings,
     ReadSettings,
     Settings,
 )
@@ -73,6 +75,12 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--rows", type=_count, default=3, metavar="N", help="documents to show (default: 3)")
 
     command(commands.pretrain, PretrainSettings)
+
+    command(commands.qat, QatSettings)
+
+    export = command(commands.export, ExportSettings)
+    export.add_argument("model", metavar="RUN_DIR", help="a run directory, a checkpoint, or a Llama's folder")
+    export.add_argument("--out", required=True, type=Path, metavar="PATH", help="a new folder, or a new file")
 
     generate = command(commands.generate, GenerateSettings)
     generate.add_argument(

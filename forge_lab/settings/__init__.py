@@ -7,17 +7,21 @@ from forge_lab.settings.doctor import DoctorSettings
 from forge_lab.settings.fim import FimDataSettings, FimSettings
 from forge_lab.settings.generate import GenerateSettings, SampleSettings
 from forge_lab.settings.notebook import NotebookSettings
+from forge_lab.settings.qat import ExportSettings, InstructionSettings, QatSettings
 from forge_lab.settings.training import PretrainSettings, TrainSettings
 
 __all__ = [
     "ConvertSettings",
     "DenoiseSettings",
     "DoctorSettings",
+    "ExportSettings",
     "FimDataSettings",
     "FimSettings",
     "GenerateSettings",
+    "InstructionSettings",
     "NotebookSettings",
     "PretrainSettings",
+    "QatSettings",
     "ReadSettings",
     "SampleSettings",
     "Settings",

@@ -1,0 +1,103 @@
+"""Labelled rows as examples: shard after shard, shuffled within each, with one shard open at a time."""
+
+import bisect
+import hashlib
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forge_lab.data.examples import IGNORE, Example, shuffled
+from forge_lab.data.formats.recognise import open_token_file
+from forge_lab.data.formats.token_file import Row, TokenFile
+from forge_lab.errors import ForgeError
+
+logger = logging.getLogger(__name__)
+VAL_SHARE, VAL_SEED = 0.05, 42
+_EMPTY = Example(np.empty(0, np.int64), np.empty(0, np.int64))
+
+
+class InstructionExamples:
+    """The training rows of some shards. `val` holds a part of the first shard, which is never among them.
+
+    No step spans two shards: a shard's last step is filled up with empty examples, which a batch leaves out.
+    Rows are cut to `context`, and those left without a target are passed over. Both are counted.
+    """
+
+    def __init__(
+        self, paths: Sequence[Path], *, context: int, vocab_size: int, step_size: int, seed: int
+    ) -> None:
+        self._paths, self._context, self._step_size, self._seed = paths, context, step_size, seed
+        self._open: dict[int, TokenFile] = {}
+        self.val: list[Example] = []
+        self.cut = self.left_out = 0
+        digest = hashlib.sha256()
+        self._rows = [self._scan(shard, vocab_size, digest) for shard in range(len(paths))]
+        self.fingerprint = digest.hexdigest()
+        self._ends = list(itertools.accumulate(math.ceil(len(rows) / step_size) for rows in self._rows))
+        if not any(self._ends):
+            raise ForgeError(
+                f"{paths[0].parent} leaves no row to train on: {len(self.val)} held out for validation, and "
+                f"{self.left_out:,} without a label in the first {context:,} tokens. "
+                "Give more rows, or a longer context."
+            )
+        if self.cut or self.left_out:
+            logger.info(
+                "%d rows are cut to the context of %d tokens, and %d without a label there are left out.",
+                *(self.cut, context, self.left_out),
+            )
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._ends[-1]
+
+    def ends_shard(self, step: int) -> bool:
+        """Whether this step, counted from 1, is the last of a shard."""
+        return (step - 1) % self.steps_per_epoch + 1 in self._ends
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch * self._step_size
+
+    def __getitem__(self, index: int) -> Example:
+        epoch, index = divmod(index, len(self))
+        shard = bisect.bisect_right(self._ends, index // self._step_size)
+        rows, place = self._rows[shard], index - (self._ends[shard - 1] if shard else 0) * self._step_size
+        if place >= len(rows):
+            return _EMPTY
+        turn = epoch * len(self._rows) + shard  # so that no two shards or epochs share an order
+        return self._example(
+            self._file(shard)[rows[shuffled(turn * len(rows) + place, len(rows), self._seed)]]
+        )
+
+    def _file(self, shard: int) -> TokenFile:
+        if shard not in self._open:
+            self._open.clear()  # first, or two would be in memory
+            self._open[shard] = open_token_file(self._paths[shard])
+        return self._open[shard]
+
+    def _example(self, row: Row) -> Example:
+        """Copies, so that an example does not keep its shard alive."""
+        end = self._context + 1
+        return Example(row.input_ids[:end][:-1].astype(np.int64), row.labels_or_ids()[1:end].astype(np.int64))
+
+    def _scan(self, shard: int, vocab_size: int, digest: Any) -> np.ndarray:
+        """The numbers of a shard's training rows. The first shard that has any gives up the validation rows."""
+        file, usable = self._file(shard), []
+        file.check(vocab_size)
+        for number, row in enumerate(file):
+            example = self._example(row)
+            if (example.targets != IGNORE).any():
+                usable.append(number)
+                self.cut += len(row.input_ids) > self._context + 1
+                digest.update(b"%d %b %b" % (shard, example.input_ids.tobytes(), example.targets.tobytes()))
+        self.left_out += len(file) - len(usable)
+        held_out = []
+        if usable and not self.val:
+            count = max(int(VAL_SHARE * len(usable)), 1)
+            held_out = [shuffled(index, len(usable), VAL_SEED) for index in range(count)]
+            self.val = [self._example(file[usable[place]]) for place in held_out]
+        return np.delete(np.array(usable, np.int64), held_out)

@@ -1,0 +1,71 @@
+"""Settings of ternary training, and of export."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from forge_lab.settings.base import Settings
+from forge_lab.settings.training import TrainSettings
+
+
+class QatSettings(TrainSettings):
+    """Settings of `forge-lab qat` and notebook 05. Stage 2 has defaults of its own, in `STAGE_2`."""
+
+    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "epochs"}
+    STAGE_2: ClassVar[dict[str, float]] = {
+        **{"batch_size": 2, "grad_accum": 5, "max_lr": 2e-5, "warmup_steps": 0, "weight_decay": 1e-4},
+        **{"save_every": 1000, "val_every": 1000, "lambda_steps": 0},
+        "num_workers": 0,  # each would hold a shard of its own
+    }
+
+    stage: int = Field(
+        1, ge=1, le=2, description="1 trains on text; 2 on instructions, with the defaults in docs/ternary.md"
+    )
+    data_dir: Path | None = Field(None, description="shards: of text for stage 1, labelled for stage 2")
+    init: str | None = Field(
+        None, description="the run, checkpoint or Llama to start from; stage 2 looks in run_dir by itself"
+    )
+    random_init: bool = Field(False, description="start from random weights, as stage 1 does without init")
+    config: Literal["tiny", "100M", "150M", "1B", "3B", "10B"] | None = Field(
+        None, description="the shape of random weights; none takes 100M on a GPU and tiny on a CPU"
+    )
+    context: int | None = Field(
+        None, ge=2, description="tokens in one example; none takes the model's, up to 2,048"
+    )
+    sub_norms: bool = Field(False, description="add a norm before each block's two output projections")
+    max_lr: float = Field(
+        1e-3, gt=0, description="learning rate after the warm-up; codes need a high one to flip"
+    )
+    lambda_steps: int | None = Field(
+        None, ge=0, description="steps over which λ rises to 1; none takes a fifth of the run, at most 1,000"
+    )
+    distill: float = Field(0.0, ge=0, le=1, description="the share of the loss that follows the teacher")
+    teacher: str | None = Field(None, description="the model to distil from; none takes init")
+    epochs: int = Field(1, ge=1, description="stage 2's passes over the shards, unless max_steps is set")
+
+
+class InstructionSettings(Settings):
+    """Stage 2 in notebook 05, whose other settings are stage 1's."""
+
+    instructions_dir: Path | None = Field(None, description="labelled shards; none takes the preset's")
+    instruction_steps: int | None = Field(
+        None, ge=1, description="stage 2's max_steps; none takes the preset's"
+    )
+    instruction_lr: float | None = Field(None, gt=0, description="stage 2's constant learning rate")
+
+
+class ExportSettings(Settings):
+    """Settings of `forge-lab export`."""
+
+    to: Literal["hf", "gguf"] = Field(
+        "hf", description="hf, a folder for transformers, or gguf for llama.cpp"
+    )
+    gguf_type: Literal["TQ2_0", "TQ1_0", "F16"] | None = Field(
+        None, description="TQ2_0, TQ1_0 or F16; none takes TQ2_0 for a ternary model and F16 for a dense one"
+    )
+
+    @field_validator("gguf_type", mode="before")
+    @classmethod
+    def _in_either_case(cls, value: Any) -> Any:
+        return value.upper() if isinstance(value, str) else value

@@ -1,0 +1,145 @@
+import json
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from forge_lab.data.examples import IGNORE
+from forge_lab.models import Transformer, named_config
+from forge_lab.models.ternary import pack, ternarize, ternary_layers
+from forge_lab.recipes import qat
+from forge_lab.recipes.convert import convert
+from forge_lab.runs import Run, checkpoint_step
+from forge_lab.settings import ConvertSettings, QatSettings
+from forge_lab.training import CrossEntropy, Distillation, memory, validation_loss
+from forge_lab.training.checkpoints import best_checkpoint
+
+from support import losses, small_model
+
+SMALL = {
+    "batch_size": 4,
+    "grad_accum": 1,
+    "warmup_steps": 2,
+    "log_every": 1,
+    "val_steps": 4,
+    "num_workers": 0,
+}
+
+
+@pytest.fixture
+def stage_1(cli, shards, tmp_path):
+    def run(name="run", status=0, **changes):
+        chosen = {**SMALL, "device": "cpu", "data_dir": shards.path, "run_dir": tmp_path / name} | changes
+        printed = cli(
+            "qat", *(word for key, value in chosen.items() for word in (f"--{key}", value)), status=status
+        )
+        return printed if status else Run(tmp_path / name)
+
+    return run
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_training_wins_back_what_rounding_cost(stage_1, dense_run, device):
+    run = stage_1(init=dense_run.path, max_steps=30, distill=0.3, device=device)
+    assert [row["lambda"] for row in run.rows("loss")] == [min(step / 6, 1) for step in range(1, 31)]
+    settings = QatSettings(**run.record()["settings"])
+    data, dense = qat.load_data(settings), Transformer.from_pretrained(dense_run.latest_checkpoint())
+    before, (rounded, trained) = (
+        validation_loss(dense, data, settings),
+        [r["val_loss"] for r in run.rows("val_loss")],
+    )
+    assert validation_loss(ternarize(dense), data, settings) == pytest.approx(rounded)  # validated at λ = 1
+    assert rounded > before and rounded - trained > 0.9 * (rounded - before)
+
+
+def test_a_run_resumed_inside_the_warm_up_logs_the_same_losses(stage_1, dense_run):
+    chosen = {"init": dense_run.path, "distill": 0.5, "sub_norms": True, "lambda_steps": 5}
+    whole = stage_1("whole", max_steps=7, **chosen)
+    stage_1("parts", max_steps=3, **chosen)
+    assert losses(stage_1("parts", max_steps=7, resume=True).path) == losses(whole.path)
+    assert "distill: was 0.5, now 0.1" in stage_1("parts", 1, max_steps=9, resume=True, distill=0.1)
+
+
+def test_from_scratch_the_best_validated_step_is_kept(stage_1, monkeypatch):
+    scripted = iter([9.0, 5.0, 3.0, 4.0, 6.0])
+    monkeypatch.setattr("forge_lab.training.engine.Engine.evaluate", lambda *_: next(scripted))
+    run = stage_1(max_steps=4, context=16, val_every=1, keep_last=1, max_lr=1e-6)
+    assert [checkpoint_step(folder) for folder in run.checkpoints()] == [2, 4]
+    block = Transformer.from_pretrained(best_checkpoint(run)).model.layers[0]
+    assert checkpoint_step(qat.starting_point(run.path)) == 2
+    assert block.mlp.down_proj.weight.std().item() == pytest.approx(0.02 / 8**0.5, rel=0.02)
+
+
+def test_distillation_has_the_gradient_of_the_mixture_and_the_value_of_cross_entropy():
+    student, teacher = ternarize(small_model()), small_model(seed=1)
+    teacher.lm_head.weight.data *= 20
+    ids, targets = torch.randint(400, (2, 2, 9), generator=torch.Generator().manual_seed(0))
+    targets[0, :5] = IGNORE
+    kept = targets != IGNORE
+    ours, theirs = student(ids)[kept].log_softmax(-1), teacher(ids)[kept].log_softmax(-1).detach()
+    hard = F.nll_loss(ours, targets[kept], reduction="sum")
+    mixture = 0.7 * hard + 0.3 * F.kl_div(ours, theirs, reduction="sum", log_target=True)
+    expected = torch.autograd.grad(mixture, list(student.parameters()))
+
+    objective = Distillation(student, teacher, 0.3)
+    (loss := objective(ids, targets)).backward()
+    torch.testing.assert_close([weight.grad for weight in student.parameters()], expected)
+    torch.testing.assert_close([loss, objective.eval()(ids, targets)], [hard, hard])
+    assert all(weight.grad is None for weight in teacher.parameters())
+
+
+def test_10b_is_built_on_the_meta_device_and_refused_before_it_is_allocated(stage_1, tmp_path, monkeypatch):
+    with torch.device("meta"):
+        model = ternarize(Transformer(named_config("10B")), sub_norms=True)
+    assert round(model.count_parameters() / 1e9, 1) == 9.9 and len(ternary_layers(model)) == 7 * 45
+    needed = memory.estimate(CrossEntropy(model), QatSettings(), 2048, torch.device("cuda"))
+    assert needed.state == 16 * model.count_parameters()
+    assert sum(weight.nbytes for weight in pack(model).parameters()) < 3.1e9
+
+    monkeypatch.setattr(memory, "_capacity", lambda _: 64e9)
+    monkeypatch.setattr(Transformer, "_initialise", lambda *_: pytest.fail("it was allocated"))
+    message = stage_1(status=1, config="10B", max_steps=1)
+    assert "for weights, gradients and optimizer" in message and "has 64.0 GB" in message
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"distill": 0.5}, "Give init or teacher"),
+        ({"teacher": "DENSE"}, "no effect while distill is 0"),
+        ({"init": "DENSE", "config": "tiny"}, "its own shape, which is not tiny"),
+        ({"init": "DENSE", "random_init": True}, "Leave one out"),
+        ({"init": "DENSE", "context": 65}, "has a context of 64"),
+        ({"init": "/no/such/run"}, "is not a folder"),
+        ({"epochs": 2}, "epochs is for stage 2"),
+        ({"stage": 3}, "stage cannot be '3'"),
+        ({"stage": 2}, "set random_init"),
+        ({"stage": 2, "init": "DENSE"}, "holds no ternary model"),
+        ({"stage": 2, "random_init": True}, "has no labels"),
+        ({"stage": 2, "lambda_steps": 5}, "λ is 1 throughout"),
+        ({"data_dir": "none"}, "There is no data_dir"),
+    ],
+)
+def test_a_mistake_is_one_message_and_writes_nothing(stage_1, dense_run, tmp_path, changes, message):
+    changes = {name: dense_run.path if value == "DENSE" else value for name, value in changes.items()}
+    assert message in stage_1(status=1, max_steps=1, **changes)
+    assert not list(tmp_path.iterdir())
+
+
+def test_another_tokenizer_or_a_packed_model_is_refused(cli, stage_1, dense_run, tmp_path):
+    other = convert(["stdlib"], tmp_path / "other", ConvertSettings(vocab_size=400, max_documents=3))
+    assert "another tokenizer" in stage_1(status=1, init=dense_run.path, data_dir=other.path, max_steps=1)
+    pack(ternarize(small_model())).save_pretrained(tmp_path / "packed")
+    assert "is packed" in stage_1(status=1, init=tmp_path / "packed", max_steps=1)
+
+
+def test_the_teacher_stays_the_checkpoint_that_it_was(stage_1, dense_run, tmp_path):
+    dense = Run(shutil.copytree(dense_run.path, tmp_path / "dense"))
+    first = dense.latest_checkpoint()
+    stage_1(init=dense.path, distill=0.5, max_steps=1)
+    state = shutil.copytree(first, first.with_name("step_00000999")) / "training_state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"val_loss": 0.1}))
+    run = stage_1(init=dense.path, distill=0.5, max_steps=2, resume=True)
+    assert run.record()["settings"]["teacher"] == str(first)
