@@ -128,3 +128,20 @@ def test_a_signal_saves_the_run_and_no_later_cell_starts(shards, tmp_path, numbe
     assert checkpoint_step(run.latest_checkpoint()) == max(losses(run.path))
     assert pictures(tmp_path / "executed" / "04_sllm_pretraining.ipynb")
     assert "sample 1" not in printed
+
+
+def test_05_goes_on_from_04_to_a_table_and_exports(series):
+    work, _ = series
+    runs = work / "runs" / "smoke"
+    assert Run(runs / "007_ternary" / "qat").record()["settings"]["init"].startswith(str(runs / "007") + "/")
+    shown = shown_in(work / "executed" / "05_ternary_qat.ipynb")
+    cell = "</td><td[^>]*>"
+    table = {
+        name: (float(a), float(b))
+        for name, a, b in re.findall(rf">([\w ]+){cell}([\d.]+){cell}([\d.]+) MB", shown)
+    }
+    assert list(table) == ["dense", "rounded without training", "QAT", "QAT with distillation", "dense twin"]
+    assert table["QAT"][0] < table["rounded without training"][0] > table["dense"][0]
+    assert table["QAT"][1] < table["dense"][1] / 4
+    exports = runs / "007_ternary" / "distilled" / "stage2" / "exports" / "step_00000004"
+    assert sorted(path.name for path in exports.iterdir()) == ["TQ1_0.gguf", "TQ2_0.gguf", "hf"]
