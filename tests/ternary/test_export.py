@@ -127,19 +127,9 @@ def test_llama_cpp_gives_our_ids_and_our_perplexity(cli, llama_cpp, runs, shards
     out, ids = tmp_path / "model.gguf", shards.tokenizer.encode(text)
     cli("export", runs[name].path, "--to", "gguf", "--gguf_type", kind, "--out", out)
     assert json.loads(llama_cpp("tokenize", out, text, "--ids")) == ids
-    flags = [
-        "-c",
-        CONTEXT,
-        "-b",
-        CONTEXT,
-        "--chunks",
-        CHUNKS,
-        "-t",
-        1,
-        "--save-all-logits",
-        tmp_path / "logits",
-    ]
-    llama_cpp("perplexity", out, text, *flags)
+    # In passes of 16 tokens: for longer ones it would unpack the weights for BLAS, and skip its ternary kernels.
+    flags = ["-c", CONTEXT, "-b", CONTEXT, "-ub", 16, "--chunks", CHUNKS, "-t", 1]
+    llama_cpp("perplexity", out, text, *flags, "--save-all-logits", tmp_path / "logits")
     theirs, model = (
         saved_logits(tmp_path / "logits"),
         Transformer.from_pretrained(runs[name].latest_checkpoint()),
