@@ -6,6 +6,8 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from forge_lab.errors import ForgeError
+
 if TYPE_CHECKING:
     from forge_lab.training import FitResult
 
@@ -76,17 +78,30 @@ def export(arguments: Namespace) -> None:
 
 
 def generate(arguments: Namespace) -> None:
-    """Continue a prompt with a trained model."""
-    from forge_lab.recipes.generate import complete, load_model
+    """Continue a prompt with a trained model, or fill a hole in it."""
+    from forge_lab.recipes.generate import MASK, complete, load_model
+    from forge_lab.recipes.infill import fim_settings_of, infill
 
-    model, tokenizer = load_model(arguments.model, arguments.settings.device)
-    result = complete(model, tokenizer, arguments.prompt, arguments.settings)
+    prompt, suffix, settings = arguments.prompt, arguments.suffix, arguments.settings
+    model, tokenizer = load_model(arguments.model, settings.device)
+    if suffix is None:
+        result = complete(model, tokenizer, prompt, settings)
+    elif tokenizer and isinstance(prompt, str) and not (model.config.bidirectional or settings.chat):
+        result = infill(model, tokenizer, prompt, suffix, settings, fim_settings_of(arguments.model))
+    else:
+        raise ForgeError(
+            "suffix needs a text prompt, a next-token model with a tokenizer, and no chat. "
+            f"For a diffusion model, write {MASK} in the prompt."
+        )
     if arguments.json:
         print(json.dumps({name: value for name, value in asdict(result).items() if value is not None}))
     elif result.text is None:
         print(*result.tokens, sep=",")
     else:
-        print((arguments.prompt if isinstance(arguments.prompt, str) else "") + result.text)
+        before = prompt if isinstance(prompt, str) and not settings.chat else ""
+        print(
+            (before.split(MASK)[0] if model.config.bidirectional else before) + result.text + (suffix or "")
+        )
 
 
 def _report(result: "FitResult") -> int:

@@ -84,11 +84,12 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = command(commands.generate, GenerateSettings)
     generate.add_argument(
-        "model", metavar="MODEL", help="a run directory, a checkpoint, or a Llama's folder or name"
+        "model", metavar="MODEL", help="a run directory, a checkpoint, or a Llama's or LLaDA's folder or name"
     )
     prompt = generate.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT")
     prompt.add_argument(*_spellings("prompt_ids"), dest="prompt", type=_ids, metavar="1,2,3")
+    generate.add_argument("--suffix", metavar="TEXT", help="write what belongs between the prompt and this")
 
     for reporting in (doctor, inspect, generate):
         reporting.add_argument("--json", action="store_true", help="print JSON")

@@ -1,6 +1,7 @@
 """Text from a trained model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from forge_lab import decoding, hardware
 from forge_lab.data.chat import HeadingFormat, TemplateFormat
 from forge_lab.data.examples import IGNORE
+from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.text.documents import Turn
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError, first_line
@@ -54,14 +56,22 @@ def complete(
     end_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
     if tokenizer and chosen.chat:
         end_ids = [*end_ids, _chat_turn(tokenizer, str(prompt))[1]]
+    if tokenizer and isinstance(prompt, str):
+        with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
+            end_ids = [*end_ids, *Sentinels.find(tokenizer)[:3]]
     result: decoding.Generation
-    if model.config.bidirectional:
-        result = denoised = decoding.denoise(model, [ids], chosen, end_ids=end_ids)[0]
-        start, sequence = denoised.positions[0], denoised.filled(ids)
-    else:
-        _refuse_diffusion_settings(chosen)
-        result = decoding.generate(model, ids, chosen, end_ids=end_ids)
-        start, sequence = len(ids), ids + result.tokens
+    try:
+        if model.config.bidirectional:
+            result = denoised = decoding.denoise(model, [ids], chosen, end_ids=end_ids)[0]
+            start, sequence = denoised.positions[0], denoised.filled(ids)
+        else:
+            _refuse_diffusion_settings(chosen)
+            result = decoding.generate(model, ids, chosen, end_ids=end_ids)
+            start, sequence = len(ids), ids + result.tokens
+    except torch.OutOfMemoryError:
+        raise ForgeError(
+            "Decoding does not fit in this GPU's memory. Shorten the prompt or gen_length."
+        ) from None
     if tokenizer is None:
         return result
     if result.finish_reason == "end":

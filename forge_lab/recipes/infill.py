@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
+from forge_lab.runs import Run
 from forge_lab.settings import FimSettings, GenerateSettings
 
 
@@ -24,6 +26,14 @@ class MiddleLoss:
     with_wrong_suffix: float  # another example's: the same layout, but nothing to learn from
     without_suffix: float  # plain text from left to right
     tokens: int
+
+
+def fim_settings_of(source: str | Path) -> FimSettings:
+    """Those that a run was trained with. Any other model gets the defaults."""
+    saved = (Run(source).record() or {}).get("settings", {})
+    if saved.get("fim_rate") == 0:
+        raise ForgeError(f"{source} has not learnt to fill holes. Train with a fim_rate above 0.")
+    return FimSettings.from_notebook(saved)
 
 
 def infill(

@@ -32,14 +32,8 @@ VERIFY_UP_TO = 1_000_000_000  # tokens; more would delay every start, and `forge
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
         **{"config": "tiny", "context": 64, "max_steps": 30, "batch_size": 8, "grad_accum": 1},
-        **{
-            "max_lr": 2e-3,
-            "min_lr": 1e-4,
-            "warmup_steps": 5,
-            "log_every": 2,
-            "val_every": 10,
-            "val_steps": 4,
-        },
+        **{"max_lr": 2e-3, "min_lr": 1e-4, "warmup_steps": 5},
+        **{"log_every": 2, "val_every": 10, "val_steps": 4},
     },
     "cpu": {
         **{"config": "tiny", "max_steps": 600, "batch_size": 4, "grad_accum": 1, "schedule": "wsd"},

@@ -71,6 +71,28 @@ def test_resume_needs_only_the_run_dir_and_the_shards_may_move(cli, shards, tmp_
     assert "config: was tiny, now 100M" in refusal
 
 
+def test_generate_fills_a_hole_only_with_a_model_that_learnt_to(cli, shards, tmp_path):
+    for name, flags in (("fim", ["--fim_rate", 1]), ("plain", []), ("masked", ["--objective", "diffusion"])):
+        cli(
+            "pretrain",
+            "--run_dir",
+            tmp_path / name,
+            "--data_dir",
+            shards.path,
+            "--max_steps",
+            1,
+            *flags,
+            *QUICK,
+        )
+    hole = ["--prompt", "x = ", "--suffix", " + 1", "--gen_length", 3, "--temperature", 1]
+    middle = json.loads(cli("generate", tmp_path / "fim", *hole, "--json"))["text"]
+    assert middle and cli("generate", tmp_path / "fim", *hole) == f"x = {middle} + 1\n"
+    assert "fim_rate above 0" in cli("generate", tmp_path / "plain", *hole, status=1)
+    assert "write <|mask|>" in cli("generate", tmp_path / "masked", *hole, status=1)
+    filled = cli("generate", tmp_path / "masked", "--prompt", "x = <|mask|> + 1", "--gen_length", 0)
+    assert filled.startswith("x = ") and filled.count(" + 1") == 1 and "<|mask|>" not in filled
+
+
 def test_synthetic_data_needs_no_shards_and_gives_no_text(cli, tmp_path):
     cli("pretrain", "--run_dir", tmp_path, "--synthetic", "--max_steps", 15, *QUICK)
     first, last = (row["val_loss"] for row in Run(tmp_path).rows("val_loss"))
