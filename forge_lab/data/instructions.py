@@ -87,6 +87,8 @@ class InstructionExamples:
     def _scan(self, shard: int, vocab_size: int, digest: Any) -> np.ndarray:
         """The numbers of a shard's training rows. The first shard that has any gives up the validation rows."""
         file, usable = self._file(shard), []
+        if file.labels is None:
+            raise ForgeError(f"{file.path} has no labels, so its prompts would be trained on. Move it away.")
         file.check(vocab_size)
         for number, row in enumerate(file):
             example = self._example(row)

@@ -86,9 +86,9 @@ def effective_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, weight.detach()
         elif isinstance(layer, TernaryLinear):
             codes, scale = quantise_weight(weight)
-            yield name, codes.to(torch.int8) * scale  # int8 has no -0
+            yield name, codes.to(torch.int8) / (1 / scale)  # rounded as when packed; int8 has no -0
         elif leaf == "weight":
-            yield name, unpack_codes(weight) * layer.weight_scale
+            yield name, unpack_codes(weight) / layer.weight_scale
 
 
 def warm_up(model: nn.Module, steps: int) -> Callable[[int], dict[str, float]]:

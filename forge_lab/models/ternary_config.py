@@ -7,10 +7,10 @@ _MODES: dict[Form, str] = {"latent": "online", "packed": "offline"}
 
 
 def quantization_config(form: Form) -> dict[str, Any]:
-    # `autobitlinear` multiplies by weight_scale. `bitlinear` divides by it, and would load our files silently.
+    # `bitlinear` divides by weight_scale. `autobitlinear` would silently multiply by it, and fails in bf16.
     return {
         "quant_method": "bitnet",
-        "linear_class": "autobitlinear",
+        "linear_class": "bitlinear" if form == "packed" else "autobitlinear",
         "quantization_mode": _MODES[form],
         "modules_to_not_convert": ["lm_head"],
     }

@@ -60,7 +60,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         codes, scale = quantise_weight(layer.weight)
         self.weight = nn.Parameter(pack_codes(codes), requires_grad=False)
-        self.weight_scale = nn.Parameter(scale.reshape(1), requires_grad=False)
+        self.weight_scale = nn.Parameter(1 / scale.reshape(1), requires_grad=False)  # as `bitlinear` has it
         self.bias, self.norms = layer.bias, layer.norms
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,5 +68,5 @@ class PackedLinear(nn.Module):
             x = norm(x.to(norm.weight.dtype))
         levels, per_token = quantise_activations(x)
         sums = ternary_matmul(levels.to(torch.int8).flatten(0, -2), self.weight)
-        y = (sums.unflatten(0, x.shape[:-1]) * (self.weight_scale / per_token)).to(x.dtype)
+        y = (sums.unflatten(0, x.shape[:-1]) / (self.weight_scale * per_token)).to(x.dtype)
         return y if self.bias is None else y + self.bias

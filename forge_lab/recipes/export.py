@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
+from forge_lab.models.config import CONFIG_FILE
 from forge_lab.models.ternary import effective_weights, pack
 from forge_lab.recipes.generate import model_folder
 from forge_lab.settings import ExportSettings
@@ -49,7 +50,10 @@ def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Exp
         if not weight.isfinite().all():
             raise ForgeError(f"{name} in {folder} is not finite. Export an earlier checkpoint.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f"{out.name}.", suffix=PARTIAL, dir=out.parent) as scratch:
+    existed = out.exists()  # it may be the working directory or a mount point, which must stay
+    with TemporaryDirectory(
+        prefix=f"{out.name}.", suffix=PARTIAL, dir=out if existed else out.parent
+    ) as scratch:
         aside = Path(scratch) / out.name
         try:
             if settings.to == "hf":
@@ -65,7 +69,11 @@ def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Exp
                 f"Read back, the export differs from the model in {wrong[0]}, so it was not kept. "
                 "Check the disk, and export again."
             )
-        aside.rename(out)
+        if existed:
+            for file in sorted(aside.iterdir(), key=lambda file: file.name == CONFIG_FILE):  # the config last
+                file.rename(out / file.name)
+        else:
+            aside.rename(out)
     return Export(folder, out, layout)
 
 

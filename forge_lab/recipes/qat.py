@@ -45,8 +45,11 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
     defaults, folder = dict(defaults or {}), run_of(settings).path
     if settings.stage == 2 and _holds_stage_1(folder):
         settings = settings.replace(run_dir=folder / STAGE_2_DIR)
-        if not settings.random_init:
-            settings = settings.with_defaults({"init": folder})
+        if settings.random_init:
+            raise ForgeError(
+                f"{folder} holds a stage 1, which random weights would hide. Choose a new run_dir."
+            )
+        settings = settings.with_defaults({"init": folder})
     if settings.init and not looks_like_hub_name(settings.init):
         settings = settings.replace(init=Path(settings.init).expanduser().resolve())
     if fill_settings(settings, {}).stage == 2:
@@ -66,6 +69,13 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
     if settings.distill and (teacher := settings.teacher or settings.init):
         # A checkpoint rather than a run, so that the teacher stays the same if its run goes on.
         pinned = teacher if looks_like_hub_name(teacher) else starting_point(teacher).resolve()
+        before = (run_of(settings).record() or {}).get("settings", {}).get("teacher")
+        if (
+            before
+            and run_of(settings).checkpoints()
+            and Path(before).parent == Run(teacher).checkpoints_dir.resolve()
+        ):
+            pinned = before
         settings = settings.replace(teacher=pinned)
     source = _source(settings)
     longest = (_read_config(source) if source else named_config(str(settings.config))).max_position_embeddings
@@ -128,6 +138,7 @@ def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
     memory.check_fits(outline, settings, context, device)
     logger.info("Training needs %s.", memory.estimate(outline, settings, context, device))
 
+    logger.info("The weights come from %s.", source or "a random draw")
     model = Transformer.from_pretrained(source) if source else Transformer(config, seed=settings.seed)
     if not model.config.ternary:
         ternarize(model, sub_norms=config.sub_norms)

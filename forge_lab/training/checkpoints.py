@@ -58,6 +58,11 @@ def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progr
         ) from None
 
 
+def record_validation(folder: Path, val_loss: float | None) -> None:
+    """For a checkpoint that was saved before it was validated."""
+    write_json(folder / STATE_FILE, _read_state(folder) | {"val_loss": val_loss})
+
+
 def load_checkpoint(folder: Path, engine: Engine) -> Progress:
     state = _read_state(folder)
     model = engine.objective.model

@@ -24,7 +24,13 @@ from forge_lab.storage import claimed
 from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.batches import Batch, make_batch, step_batches
-from forge_lab.training.checkpoints import Progress, load_checkpoint, prune_checkpoints, save_checkpoint
+from forge_lab.training.checkpoints import (
+    Progress,
+    load_checkpoint,
+    prune_checkpoints,
+    record_validation,
+    save_checkpoint,
+)
 from forge_lab.training.engine import Engine, Update
 from forge_lab.training.interrupts import deferred_signals
 from forge_lab.training.objectives import CrossEntropy
@@ -160,12 +166,17 @@ class _Trainer:
                     self._save()  # before validating: whoever sent the signal may not wait long
                     if signal.SIGTERM not in signals:
                         self._validate()
+                        record_validation(self.run.latest_checkpoint(), progress.val_loss)
                     return
                 if last or milestone or step % settings.val_every == 0:
                     self._validate()
                 if last and progress.val_loss is None:
                     raise self._diverged("the validation loss is not finite")
-                if last or milestone or (step % settings.save_every == 0 and not self.bad_in_a_row):
+                if (
+                    last
+                    or stopping
+                    or ((milestone or step % settings.save_every == 0) and not self.bad_in_a_row)
+                ):
                     self._save()
                 if stopping:
                     return

@@ -121,11 +121,9 @@ def test_a_killed_conversion_continues_to_the_same_files(tmp_path, cli, to):
     )
     arguments, out = ["convert", source, "--shard_tokens", 1000, "--to", to, "--out"], tmp_path / "out"
     with start(*arguments, out) as process:
-        wait_until(lambda: list(out.glob("train_*5.*")), process)
-        workers = psutil.Process(process.pid).children()
+        wait_until(lambda: list(out.glob("train_*5.*")) and psutil.Process(process.pid).children(), process)
         process.kill()
         process.communicate(timeout=60)  # returns once the workers, which share its output, have ended too
-    assert workers
     assert "has not finished" in cli("inspect", out, status=1)
     first = min(out.glob("train_*"))
     written = first.stat().st_mtime_ns

@@ -91,6 +91,8 @@ def test_transformers_runs_the_export_as_we_run_the_checkpoint(cli, runs, shards
     ours = perplexity(Transformer.from_pretrained(runs[name].latest_checkpoint()), ids)
     assert ours < shards.vocab_size / 4
     assert perplexity(lambda chunks: peer(chunks).logits, ids) == pytest.approx(ours, rel=5e-4)
+    halved = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert perplexity(lambda chunks: halved(chunks).logits.float(), ids) == pytest.approx(ours, rel=5e-3)
     assert type(peer).__name__ == ("BitNetForCausalLM" if name == "sub_norms" else "LlamaForCausalLM")
     assert hasattr(peer.config, "quantization_config") == (name != "dense")
 
@@ -225,3 +227,11 @@ def test_an_export_that_reads_back_wrong_is_not_kept(cli, runs, tmp_path, monkey
     monkeypatch.setattr(gguf, "quantize", lambda values, kind: quantize(-values, kind))
     message = cli("export", runs["ternary"].path, "--to", target, "--out", tmp_path / "out", status=1)
     assert "differs from the model" in message and not list(tmp_path.iterdir())
+
+
+def test_an_empty_working_directory_is_filled_not_replaced(cli, dense_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = tmp_path.stat().st_ino
+    cli("export", dense_run.path, "--to", "hf", "--out", ".")
+    assert tmp_path.stat().st_ino == before
+    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors"}

@@ -142,7 +142,12 @@ def test_what_cannot_be_done_is_refused(action, message):
 def test_a_bitnet_whose_scale_means_the_inverse_is_refused(tmp_path):
     pack(ternarize(small_model())).save_pretrained(tmp_path)
     edit_json(
-        tmp_path / "config.json", quantization_config={"quant_method": "bitnet", "linear_class": "bitlinear"}
+        tmp_path / "config.json",
+        quantization_config={
+            "quant_method": "bitnet",
+            "linear_class": "autobitlinear",
+            "quantization_mode": "offline",
+        },
     )
     with pytest.raises(ForgeError, match="quantization_config"):
         Transformer.from_pretrained(tmp_path)

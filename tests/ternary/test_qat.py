@@ -15,7 +15,7 @@ from forge_lab.settings import ConvertSettings, QatSettings
 from forge_lab.training import CrossEntropy, Distillation, memory, validation_loss
 from forge_lab.training.checkpoints import best_checkpoint
 
-from support import losses, small_model
+from support import edit_json, losses, small_model
 
 SMALL = {
     "batch_size": 4,
@@ -143,3 +143,14 @@ def test_the_teacher_stays_the_checkpoint_that_it_was(stage_1, dense_run, tmp_pa
     state.write_text(json.dumps(json.loads(state.read_text()) | {"val_loss": 0.1}))
     run = stage_1(init=dense.path, distill=0.5, max_steps=2, resume=True)
     assert run.record()["settings"]["teacher"] == str(first)
+
+
+def test_the_same_command_resumes_after_its_teacher_has_trained_on(stage_1, dense_run, tmp_path):
+    teacher = Run(shutil.copytree(dense_run.path, tmp_path / "teacher"))
+    first, chosen = (
+        teacher.latest_checkpoint(),
+        {"init": teacher.path, "teacher": teacher.path, "distill": 0.5},
+    )
+    stage_1(max_steps=1, **chosen)
+    edit_json(shutil.copytree(first, first.with_name("step_00009999")) / "training_state.json", val_loss=0.1)
+    assert stage_1(extra_steps=1, **chosen).record()["settings"]["teacher"] == str(first)

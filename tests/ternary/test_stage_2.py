@@ -210,3 +210,14 @@ def test_rows_of_many_lengths_compile_into_a_few_whole_graphs(rows, tmp_path, mo
     with torch.compiler.set_stance("default"):
         stage_2(tmp_path / "run", rows, init=tmp_path / "start", compile=True)
     assert 1 <= len(graphs) <= 3  # the first shape, any length, and a single row
+
+
+def test_a_shard_without_labels_is_refused_by_name(rows):
+    torch.save({"input_ids": [torch.tensor([1, 2, 3])]}, rows / "slimorca_data_4.pt")
+    with pytest.raises(ForgeError, match=r"slimorca_data_4\.pt has no labels"):
+        examples_of(rows)
+
+
+def test_random_weights_never_hide_a_stage_1(first, rows):
+    with pytest.raises(ForgeError, match="would hide"):
+        stage_2(first.path, rows, random_init=True)

@@ -71,6 +71,7 @@ def test_an_interrupt_finishes_the_step_saves_and_restores_the_handler(train, tm
     )
     assert (result.state, result.step, checkpoint_step(result.checkpoint)) == ("stopped", 4, 4)
     assert result.run.rows("val_loss")[-1]["step"] == 4
+    assert json.loads((result.checkpoint / "training_state.json").read_text())["val_loss"] == result.val_loss
     assert signal.getsignal(signal.SIGINT) is handler
 
     train("undisturbed", max_steps=8, schedule_steps=100_000)
