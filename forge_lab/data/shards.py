@@ -14,7 +14,7 @@ import numpy as np
 from forge_lab.data.formats.folders import find_token_files, held_out, sort_entries
 from forge_lab.data.formats.recognise import IN_MEMORY, open_token_file
 from forge_lab.data.formats.token_file import Row, TokenFile
-from forge_lab.data.tokenizer import DEFINITION, Tokenizer
+from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.storage import read_versioned
 
@@ -133,8 +133,7 @@ class Shards:
             self._add(path, "val" if path in validation else "train")
         if self.path.is_dir() and (others := sort_entries(self.path)[1]):
             self.notes["files and folders beside the shards left out"] = len(others)
-        if self.tokenizer is None and (paths[0].parent / DEFINITION).is_file():
-            self.tokenizer = Tokenizer.from_pretrained(paths[0].parent)
+        self.tokenizer = self.tokenizer or tokenizer_in(paths[0].parent)
 
     def _open_ours(self) -> None:
         keys = ("vocab_size", "tokenizer", "shards", "origin")

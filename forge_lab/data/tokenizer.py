@@ -186,6 +186,11 @@ class Tokenizer:
         return plain + sum(len(added[i].content.encode()) for i in ids if i in added and not added[i].special)
 
 
+def tokenizer_in(folder: Path) -> Tokenizer | None:
+    """That of a model's or shards' folder, which need not have one."""
+    return Tokenizer.from_pretrained(folder) if (folder / DEFINITION).is_file() else None
+
+
 def bytes_of(token: str) -> bytes:
     """What a token of a byte-level vocabulary stands for."""
     return token.translate(_BYTE_OF_LETTER).encode("latin-1", errors="replace")

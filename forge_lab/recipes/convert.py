@@ -86,10 +86,14 @@ def convert(
 
 def _write(source: _Rows, folder: ShardFolder, settings: ConvertSettings, done: int) -> None:
     with tempfile.TemporaryFile(dir=folder.path) as spool:
-        options: dict[str, Any] = {
-            name: getattr(source, name) for name in ("vocab_size", "labelled", "val_fraction")
-        }
-        writer = ShardWriter(folder, spool, settings, **options)
+        writer = ShardWriter(
+            folder,
+            spool,
+            settings,
+            vocab_size=source.vocab_size,
+            labelled=source.labelled,
+            val_fraction=source.val_fraction,
+        )
         total = settings.max_documents
         for row, split in tqdm(
             source.rows, "Converting", total, initial=done, unit=" documents", disable=None

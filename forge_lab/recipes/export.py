@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 
-from forge_lab.data.tokenizer import DEFINITION, Tokenizer
+from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
 from forge_lab.models.config import CONFIG_FILE
@@ -45,7 +45,7 @@ def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Exp
     if out.exists() and (settings.to == "gguf" or not out.is_dir() or any(out.iterdir())):
         raise ForgeError(f"{out} exists, and an export replaces nothing. Choose another path, or delete it.")
     model = Transformer.from_pretrained(folder)
-    tokenizer = Tokenizer.from_pretrained(folder) if (folder / DEFINITION).is_file() else None
+    tokenizer = tokenizer_in(folder)
     for name, weight in model.named_parameters():
         if not weight.isfinite().all():
             raise ForgeError(f"{name} in {folder} is not finite. Export an earlier checkpoint.")

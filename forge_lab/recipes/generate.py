@@ -12,7 +12,7 @@ from forge_lab.data.chat import HeadingFormat, TemplateFormat
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.text.documents import Turn
-from forge_lab.data.tokenizer import DEFINITION, Tokenizer
+from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.ternary import pack
@@ -38,7 +38,7 @@ def load_model(source: str | Path, device: str = "auto") -> tuple[Transformer, T
         raise ForgeError(
             f"{source} does not fit in this GPU's free memory. Free some, or set device to cpu."
         ) from None
-    return model, Tokenizer.from_pretrained(folder) if (folder / DEFINITION).exists() else None
+    return model, tokenizer_in(folder)
 
 
 def complete(

@@ -11,7 +11,7 @@ from forge_lab.data.examples import SyntheticExamples, TrainingData
 from forge_lab.data.padded_rows import padded_row_data
 from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.shards import Shards
-from forge_lab.data.tokenizer import DEFINITION, Tokenizer
+from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer, named_config
@@ -21,7 +21,7 @@ from forge_lab.recipes.preset_data import preset_shards
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
 from forge_lab.training import CrossEntropy, FitResult, fit
-from forge_lab.training.plan import fill_settings, resumes, run_of
+from forge_lab.training.plan import fill_settings, resumed_checkpoint
 
 logger = logging.getLogger(__name__)
 RUN_NAME = "sllm"
@@ -114,7 +114,7 @@ def _next_token_data(settings: PretrainSettings) -> TrainingData:
 def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
     """A new model with the data's vocabulary, or `init`. Of a run being resumed, the shape: `fit` loads its weights."""
     settings = resolve(settings)
-    if checkpoint := _own_checkpoint(settings):
+    if checkpoint := resumed_checkpoint(settings):
         return Transformer(ModelConfig.from_pretrained(checkpoint), seed=settings.seed)
     mask_id = data.train.mask_id if isinstance(data.train, MaskedExamples) else None
     if settings.init:
@@ -137,13 +137,9 @@ def _config(settings: PretrainSettings) -> ModelConfig:
     return named_config(str(settings.config), max_position_embeddings=settings.context)
 
 
-def _own_checkpoint(settings: PretrainSettings) -> Path | None:
-    return next(reversed(run_of(settings).checkpoints()), None) if resumes(settings) else None
-
-
 def _source(settings: PretrainSettings) -> Path:
     """`init`, until the run has a checkpoint of its own. From then on, `init` may be deleted."""
-    return _own_checkpoint(settings) or model_folder(str(settings.init))
+    return resumed_checkpoint(settings) or model_folder(str(settings.init))
 
 
 def _resolve_init(settings: PretrainSettings) -> PretrainSettings:
@@ -163,7 +159,7 @@ def _resolve_init(settings: PretrainSettings) -> PretrainSettings:
 def _with_vocabulary_of(model: Path, data: TrainingData) -> TrainingData:
     """Shards that bring no tokenizer are taken to have the model's."""
     size = ModelConfig.from_pretrained(model).vocab_size
-    its = Tokenizer.from_pretrained(model) if (model / DEFINITION).is_file() else None
+    its = tokenizer_in(model)
     differs = its and data.tokenizer and its.backend.get_vocab() != data.tokenizer.backend.get_vocab()
     if differs or data.vocab_size > size:
         raise ForgeError(f"The shards have another vocabulary than {model}. Convert them with its tokenizer.")

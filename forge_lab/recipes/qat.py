@@ -13,7 +13,7 @@ from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
 from forge_lab.data.instructions import InstructionExamples
 from forge_lab.data.shards import Shards
-from forge_lab.data.tokenizer import DEFINITION, Tokenizer
+from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer, named_config
@@ -25,7 +25,7 @@ from forge_lab.settings import QatSettings
 from forge_lab.storage import looks_like_hub_name
 from forge_lab.training import CrossEntropy, Distillation, FitResult, fit, memory
 from forge_lab.training.checkpoints import best_checkpoint
-from forge_lab.training.plan import fill_settings, resumes, run_of
+from forge_lab.training.plan import fill_settings, resumed_checkpoint, run_of
 
 logger = logging.getLogger(__name__)
 LONGEST_CONTEXT = 2048
@@ -181,8 +181,8 @@ def _holds_stage_1(folder: Path) -> bool:
 
 def _source(settings: QatSettings) -> Path | None:
     """Where the weights come from. A checkpoint of the run itself comes before `init`."""
-    if checkpoints := run_of(settings).checkpoints() if resumes(settings) else []:
-        return checkpoints[-1]
+    if checkpoint := resumed_checkpoint(settings):
+        return checkpoint
     source = starting_point(settings.init) if settings.init else None
     if settings.stage == 2 and not settings.random_init and not (source and _read_config(source).ternary):
         raise ForgeError(
@@ -227,7 +227,7 @@ def _student_config(settings: QatSettings, data: TrainingData, source: Path | No
 
 def _shared_tokenizer(model: Path, ours: Tokenizer | None) -> Tokenizer | None:
     """The shards' tokenizer, which must number its tokens as the model's does, or else the model's."""
-    its = Tokenizer.from_pretrained(model) if (model / DEFINITION).is_file() else None
+    its = tokenizer_in(model)
     if its and ours and its.backend.get_vocab() != ours.backend.get_vocab():
         raise ForgeError(
             f"The shards were made with another tokenizer than {model}. "

@@ -31,6 +31,11 @@ def resumes(settings: TrainSettings) -> bool:
     return settings.resume or settings.extra_steps is not None
 
 
+def resumed_checkpoint(settings: TrainSettings) -> Path | None:
+    """The newest checkpoint of the run that is being resumed, if there is one."""
+    return next(reversed(run_of(settings).checkpoints()), None) if resumes(settings) else None
+
+
 def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
     """Fill what the user did not set: from the run that is being resumed, and then from `defaults`."""
     record = _record_if_used(run_of(settings)) if resumes(settings) else None

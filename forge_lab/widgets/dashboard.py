@@ -8,12 +8,12 @@ from html import escape
 from pathlib import Path
 
 import ipywidgets
-from IPython.display import DisplayHandle, Image, display
+from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
 
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run
-from forge_lab.widgets.display import png
+from forge_lab.widgets.display import picture, png
 from forge_lab.widgets.history import History
 from forge_lab.widgets.training_view import curves, status_table
 
@@ -64,7 +64,7 @@ class Dashboard:
         self._closing.set()
         self._thread.join()
         self._thread = None
-        image = Image(png(self.figure()), format="png")
+        image = picture(self.figure())
         for handle, still in zip(self._handles, (status_table(self._histories), image), strict=True):
             if handle:  # there is none outside IPython
                 handle.update(still)
@@ -73,7 +73,7 @@ class Dashboard:
         """Display the runs as they stand now."""
         if missing := [history.run.path for history in self._histories if not history.run.record()]:
             raise ForgeError(f"{missing[0]} holds no run. Check the path.")
-        image = Image(png(self.figure()), format="png")
+        image = picture(self.figure())
         display(status_table(self._histories), image)
 
     def figure(self) -> Figure:

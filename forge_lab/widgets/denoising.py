@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding import Denoising
+from forge_lab.widgets.tokens import spell
 
 # Evenly spaced in colour: most of what a trained model commits lies above 0.9.
 _STOPS = (0, 0.5, 0.9, 0.99, 0.999, 1)
@@ -42,7 +43,7 @@ def player(result: Denoising, prompt: Sequence[int], tokenizer: Tokenizer | None
     )
     spans = []
     for position, token in enumerate(result.filled(prompt)):
-        text = escape(tokenizer.decode_piece([token]) if tokenizer else f"{token} ")
+        text = escape(spell(tokenizer, [token]))
         if position in history:
             step, confidence = history[position]
             text = (
