@@ -1,7 +1,16 @@
 """The command that ports code. Imports stand inside the function, so that `--help` loads no torch."""
 
 import json
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `migrate` that do not come from its settings."""
+    parser.add_argument(
+        "source", type=Path, metavar="SRC", help="a file, or a folder with all that is under it"
+    )
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
 
 
 def migrate(arguments: Namespace) -> int:

@@ -109,10 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     migrate = command(migration.migrate, MigrateSettings)
-    migrate.add_argument(
-        "source", type=Path, metavar="SRC", help="a file, or a folder with all that is under it"
-    )
-    migrate.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    migration.add_arguments(migrate)
 
     for reporting in (doctor, inspect, generate, migrate):
         reporting.add_argument("--json", action="store_true", help="print JSON")
