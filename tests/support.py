@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import symtable
 import sys
 import time
 from pathlib import Path
@@ -19,8 +20,13 @@ SHARDS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # an older torch has 
 
 def small_model(seed=0, **changes):
     shape = {
-        **{"vocab_size": 400, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2},
-        **{"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 32},
+        "vocab_size": 400,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32,
     }
     return Transformer(ModelConfig(**shape | changes), seed=seed)
 
@@ -86,6 +92,12 @@ def outputs(notebook_path):
         for cell in json.loads(notebook_path.read_text())["cells"]
         for output in cell.get("outputs", [])
     ]
+
+
+def global_names(cells):
+    """The variables, functions and imports that a notebook's code cells define."""
+    symbols = symtable.symtable("\n".join(cell.source for cell in cells), "cells", "exec").get_symbols()
+    return {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
 
 
 def rows_of(shards, split=None):

@@ -69,13 +69,13 @@ def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> di
     known = {"work_dir"}  # says where the executed copies go, whether or not a notebook has it
     for path in notebooks:
         notebook = read_json(path, "Give the path of a notebook.")
-        names = _parameter_names(notebook, path)
+        classes = _settings_classes(notebook)
+        declared = {name for kind in classes for name in kind.model_fields}
+        names = _parameter_names(notebook, path) | declared  # the cell lists only the most used settings
         known |= names
         values = {name: value for name, value in given.items() if name in names}
-        declared: set[str] = set()
-        for kind in _settings_classes(notebook):
+        for kind in classes:
             kind.from_notebook(values)
-            declared |= kind.model_fields.keys()
         # A notebook reads its declared settings by their types. Any other must arrive in the right one.
         assigned[path] = {
             name: value if name in declared else _literal(value) for name, value in values.items()

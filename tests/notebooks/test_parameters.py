@@ -4,12 +4,16 @@ import nbformat
 import pytest
 
 from forge_lab import settings
+from forge_lab.errors import ForgeError
 from forge_lab.launch.notebooks import (
     assign_parameters,
     find_notebooks,
     read_parameter_file,
     shipped_notebooks,
 )
+from forge_lab.settings.notebook import refuse_misspelt
+
+from support import global_names
 
 
 @pytest.mark.parametrize("path", shipped_notebooks(), ids=lambda path: path.stem)
@@ -21,16 +25,25 @@ def test_a_notebooks_parameters_are_its_declared_settings(path):
     assert code[0].metadata.tags == ["parameters"]
     literals = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(code[0].source).body}
     classes = [getattr(settings, name) for name in notebook.metadata.forge_lab.settings]
-    assert literals.keys() == {name for kind in classes for name in kind.model_fields}
+    declared = {name for kind in classes for name in kind.model_fields}
+    assert literals.keys() <= declared
+    assert code[0].source.startswith("# Parameters") and len(code[0].source.splitlines()) <= 25
+    assert "refuse_misspelt(globals())" in code[1].source
     assert {"preset", "work_dir", "seed"} <= literals.keys()
     for kind in classes:
         assert "auto" not in kind.from_notebook(literals).given().values()
 
-    # A cell that rebound a parameter would break the validating cell when it is run again.
-    later = ast.walk(ast.parse("\n".join(cell.source for cell in code[1:])))
-    assert not literals.keys() & {
-        n.id for n in later if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-    }
+    # A variable with a setting's name would be taken for that setting when the settings cell is run again.
+    assert not declared & global_names(code[1:])
+
+
+def test_a_misspelt_line_in_the_parameters_cell_is_refused():
+    def check(*cells):
+        refuse_misspelt({"PretrainSettings": settings.PretrainSettings, "In": ["", *cells, "max_step = 1"]})
+
+    with pytest.raises(ForgeError, match=r"no setting max_step\. Did you mean max_steps"):
+        check("# Parameters\nseed = 1", "# Parameters\nmax_step = 5")
+    check("# Parameters\nmax_step = 5", "# Parameters\nmax_steps = 5\nmy_own = 3")
 
 
 @pytest.mark.parametrize(
