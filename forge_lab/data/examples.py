@@ -1,8 +1,8 @@
 """What a trainer is fed. An example is a pure function of the seed and its index, so resuming is exact."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -43,6 +43,8 @@ class TrainingData:
     vocab_size: int
     tokenizer: Tokenizer | None
     fingerprint: str  # differs when the tokens do; a run refuses to continue on other data
+    # Where `val` mixes several sources: the validation examples of each, by name.
+    val_sources: Mapping[str, Examples] = field(default_factory=dict)
 
 
 class SyntheticExamples:
