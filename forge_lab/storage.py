@@ -1,10 +1,12 @@
-"""Writing files so that a crash never leaves half of one, and reading back the versioned ones."""
+"""Files on disk: atomic writes, locks, versioned JSON, and paths that survive a move."""
 
 import errno
 import fcntl
 import json
 import os
 import re
+import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,8 +19,8 @@ LOCK = ".lock"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside `path`, and take its name only once everything is on the disk."""
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a binary file that replaces `path` once it is complete and on the disk."""
     aside = path.with_name(path.name + PARTIAL)
     try:
         with aside.open("wb") as file:
@@ -30,8 +32,76 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         aside.unlink(missing_ok=True)
 
 
+replacing = atomic_write
+
+
+@contextmanager
+def atomic_folder(path: Path, *, last: str | None = None) -> Iterator[Path]:
+    """Yield an empty folder whose content appears at `path` once it is complete and on the disk.
+
+    After an exception `path` is as it was. A killed process leaves only a folder named `*.partial`.
+
+    Args:
+        path: A new folder appears by one rename. One that exists is kept, because it may be a mount point or
+            the working directory: the files are renamed into it one by one, replacing those of the same name.
+        last: The file that is renamed last into an existing folder, so that it marks the content as complete.
+    """
+    path = path.resolve()
+    if path.exists() and not path.is_dir():
+        raise ForgeError(f"{path} is a file. Give the path of a folder.")
+    existed = path.exists()
+    aside = (path if existed else path.parent) / f"{path.name[:50]}.{uuid.uuid4().hex[:8]}{PARTIAL}"
+    aside.mkdir(parents=True)
+    try:
+        yield aside
+        for written in (*aside.rglob("*"), aside):
+            if not written.is_symlink():
+                fsync(written)
+        if existed:
+            _move_into(aside, path, last)
+        else:
+            aside.rename(path)
+            fsync(path.parent)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _move_into(source: Path, target: Path, last: str | None = None) -> None:
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name == last):
+        destination = target / entry.name
+        if all(path.is_dir() and not path.is_symlink() for path in (entry, destination)):
+            _move_into(entry, destination)
+        else:
+            entry.replace(destination)
+    fsync(target)
+
+
+def fsync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def relocate(stored: str, old: str | Path, new: Path) -> str:
+    """Follow a stored path after the folder that stored it was moved or copied from `old` to `new`.
+
+    Returns the path that is to `new` what `stored` was to `old`, if that exists. Otherwise the target did not
+    travel with the folder, or `stored` is a name on the Hub, and it is returned unchanged.
+    """
+    if not (Path(stored).is_absolute() and Path(old).is_absolute()):
+        return stored
+    moved = os.path.normpath(new.resolve() / os.path.relpath(stored, old))
+    return os.path.realpath(moved) if os.path.exists(moved) else stored  # noqa: PTH110 (Path.exists can raise)
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
@@ -85,13 +155,13 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def looks_like_hub_name(source: str) -> bool:
-    """`owner/name`, unless a folder `owner` or a file ending shows that it is a mistyped path."""
+    """Whether `source` has the form `owner/name`, and no folder `owner` or file suffix marks it as a path."""
     path = Path(source)
     named = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) is not None
     return named and not path.parent.exists() and path.suffix not in (".txt", ".json", ".jsonl", ".gz")
 
 
 def refuse_pointer(path: Path, head: bytes) -> None:
-    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    """Raise if `head`, the first bytes of `path`, is the text that Git leaves in place of a file without LFS."""
     if head.startswith(b"version https://git-lfs"):
         raise ForgeError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")

@@ -15,7 +15,7 @@ from forge_lab.data.text.documents import Turn
 from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
 from forge_lab.data.tuning import Layout
 from forge_lab.decoding.pretrained import generate_batch
-from forge_lab.errors import ForgeError, first_line
+from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
 from forge_lab.hardware.device import inference_dtype
 from forge_lab.models import ModelConfig, Transformer
@@ -23,11 +23,9 @@ from forge_lab.models.config import OtherArchitectureError
 from forge_lab.models.lora import CausalModel, is_adapter
 from forge_lab.models.parallel import load_in_parts
 from forge_lab.models.ternary import pack
-from forge_lab.recipes.tune_sources import checkpoint_of, load_causal
-from forge_lab.runs import STAGE_2_DIR, Run
+from forge_lab.recipes.loading import model_folder
+from forge_lab.recipes.tune_sources import load_causal
 from forge_lab.settings.generate import DrawSettings, GenerateSettings
-from forge_lab.storage import looks_like_hub_name
-from forge_lab.training.integrity import newest_whole
 
 MASK = "<|mask|>"
 
@@ -171,23 +169,3 @@ def _is_other_architecture(folder: Path) -> bool:
     except OtherArchitectureError:
         return True
     return False
-
-
-def model_folder(source: str | Path) -> Path:
-    run = Run(source)
-    if checkpoint := newest_whole(Run(run.path / STAGE_2_DIR), weights_only=True) or checkpoint_of(source):
-        return checkpoint
-    if run.path.is_dir():
-        return run.path
-    problem = ""
-    if looks_like_hub_name(str(source)):
-        from huggingface_hub import snapshot_download
-
-        try:
-            patterns = ["config.json", "tokenizer*", "*.jinja", "model*.safetensors*"]
-            return Path(snapshot_download(str(source), allow_patterns=patterns))
-        except Exception as error:  # the Hub's client raises many kinds
-            problem = f", and fetching it from the Hub failed ({first_line(error)})"
-    raise ForgeError(
-        f"{source} is not a folder{problem}. Give a run directory, a checkpoint or a model's name."
-    )
