@@ -189,7 +189,9 @@ def install_project(venv: Path, versions: dict[str, str], extras: list[str]) -> 
         raise ForgeError("the installation failed; pip's reason is above. Running this again continues it.")
     # A CPU torch brings no Triton. The tests use its interpreter, and skip where it cannot be had.
     if "dev" in extras and not facts["triton"] and platform.system() == "Linux":
-        pip(venv, "--constraint", str(pins), "triton")
+        # torch 2.6's compiler imports a class that Triton 3.3 removed, even to compile for a CPU.
+        triton = "triton<3.3" if versions["torch"].startswith("2.6.") else "triton"
+        pip(venv, "--constraint", str(pins), triton)
 
 
 def read_state(venv: Path) -> dict[str, Any]:
