@@ -55,7 +55,7 @@ class Group(NamedTuple):
 
 
 @contextmanager
-def joined(device: str = "auto") -> Iterator[Group]:
+def process_group(device: str = "auto") -> Iterator[Group]:
     """Join torchrun's other processes for the rest of this one's life. Outside torchrun it does nothing.
 
     The first process to fail inside the block keeps its error. The others raise a `PeerError` that quotes it.
@@ -66,7 +66,7 @@ def joined(device: str = "auto") -> Iterator[Group]:
     if not dist.is_initialized():
         _join(pick_device(device))
     try:
-        with blaming():
+        with report_peer_failure():
             yield Group(rank(), world_size())
     except (PeerError, TerminatedError):
         raise
@@ -78,8 +78,11 @@ def joined(device: str = "auto") -> Iterator[Group]:
         raise
 
 
+joined = process_group
+
+
 @contextmanager
-def blaming() -> Iterator[None]:
+def report_peer_failure() -> Iterator[None]:
     """A broken connection means that another process has failed: raise its error in place of ours."""
     try:
         yield

@@ -44,7 +44,7 @@ class Batch(NamedTuple):
             }
 
 
-class Share(NamedTuple):
+class RankSlice(NamedTuple):
     """A process's part of some examples. They are dealt out a micro-batch at a time, as cards are.
 
     So the micro-batches are those of one process alone, unless they must shrink to give each process one.
@@ -96,11 +96,11 @@ def step_batches(
     *,
     num_workers: int,
     pin_memory: bool,
-    share: Share | None = None,
+    share: RankSlice | None = None,
 ) -> Generator[Batch, None, None]:
     """The batch of each of `steps`, counted from 0. The workers end when the iterator is closed."""
     loader = DataLoader(
-        _Steps(examples, size, share or Share(size, Group())),
+        _Steps(examples, size, share or RankSlice(size, Group())),
         batch_size=None,
         sampler=steps,
         num_workers=min(num_workers, os.cpu_count() or 1),
@@ -115,7 +115,7 @@ def step_batches(
 
 
 class _Steps(Dataset):
-    def __init__(self, examples: Examples, size: int, share: Share) -> None:
+    def __init__(self, examples: Examples, size: int, share: RankSlice) -> None:
         self._examples, self._size, self._share = examples, size, share
 
     def __getitem__(self, step: int) -> Batch | ForgeError:

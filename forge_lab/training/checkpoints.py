@@ -38,9 +38,9 @@ class Progress:
 def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progress: Progress) -> Path:
     """Every process of the engine's group calls it, and the first writes."""
     folder = run.checkpoints_dir / f"step_{progress.step:08d}"
-    save_model = engine.placed.model_saver()
+    save_model = engine.strategy.model_saver()
     parameters = dict(engine.objective.model.named_parameters())
-    moments = engine.placed.collect(named_state(engine.optimizer, parameters))
+    moments = engine.strategy.collect(named_state(engine.optimizer, parameters))
     if engine.group.rank:
         return folder
     aside = folder.with_name(folder.name + PARTIAL)
@@ -82,7 +82,7 @@ def load_training_state(folder: Path, engine: Engine) -> Progress:
     state, parameters = read_state(folder), dict(engine.objective.model.named_parameters())
     try:
         moments = {
-            label: engine.placed.spread(tensor, parameters[label.rpartition("/")[0]])
+            label: engine.strategy.spread(tensor, parameters[label.rpartition("/")[0]])
             for label, tensor in load_file(folder / OPTIMIZER_FILE).items()
         }
         load_named_state(engine.optimizer, parameters, moments)

@@ -15,11 +15,11 @@ from forge_lab.errors import ForgeError, first_line
 from forge_lab.hardware.processes import Group
 from forge_lab.settings import TrainSettings
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import Batch, Share
+from forge_lab.training.batches import Batch, RankSlice
 from forge_lab.training.memory import is_out_of_memory
 from forge_lab.training.objectives import CrossEntropy
 from forge_lab.training.optimizers import build_optimizer
-from forge_lab.training.parallel import Sharded, Whole, whole
+from forge_lab.training.parallel import Replicated, Sharded, whole
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +46,12 @@ class Engine:
     ) -> None:
         self.objective, self.accelerator, self._settings = objective, accelerator, settings
         self.group = group or Group()
-        self.share = Share(settings.batch_size, self.group)
+        self.rank_slice = RankSlice(settings.batch_size, self.group)
         objective.model.set_grad_checkpoint(settings.grad_checkpoint)
-        kind = Sharded if settings.parallel == "fsdp" and self.group.size > 1 else Whole
-        self.placed = kind(objective, accelerator, self.group)
+        kind = Sharded if settings.parallel == "fsdp" and self.group.size > 1 else Replicated
+        self.strategy = kind(objective, accelerator, self.group)
         self.optimizer = build_optimizer(objective, settings)
+        self._rate_ratios = [group["lr"] / settings.max_lr for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(
             accelerator.device.type, enabled=accelerator.dtype == torch.float16
         )
@@ -67,7 +68,7 @@ class Engine:
                     f"torch.compile failed ({first_line(error)}). Set compile to false."
                 ) from None
             logger.warning("torch.compile failed (%s), so training goes on uncompiled.", first_line(error))
-            self.placed.forward = self.objective
+            self.strategy.forward = self.objective
             total = self._accumulate(batch, step)
         self.scaler.unscale_(self.optimizer)
         weights = [weight for weight in self.objective.parameters() if weight.grad is not None]
@@ -79,8 +80,8 @@ class Engine:
 
         applied = math.isfinite(loss) and math.isfinite(grad_norm)
         if applied:
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate
+            for group, ratio in zip(self.optimizer.param_groups, self._rate_ratios, strict=True):
+                group["lr"] = rate * ratio
             self.optimizer.step()
         rescaling = not applied and math.isfinite(loss) and self.scaler.get_scale() > 1
         self.scaler.update()
@@ -98,11 +99,11 @@ class Engine:
         for number, micro_batch in enumerate(micro_batches):
             with (
                 _seeded(device, self._settings.seed, step, number * world + rank),
-                self.placed.accumulating(last=number == len(micro_batches) - 1),
+                self.strategy.accumulating(last=number == len(micro_batches) - 1),
                 self.accelerator.fast_matmul(),
             ):
                 with self.accelerator.autocast():
-                    part = self.placed.forward(**micro_batch) / max(targets, 1)
+                    part = self.strategy.forward(**micro_batch) / max(targets, 1)
                 # DDP and FSDP2 take the mean of the processes' gradients, and the sum is wanted.
                 self.scaler.scale(part * world).backward()
             total += part.detach()
@@ -119,7 +120,7 @@ class Engine:
         for micro_batch in self._split(batch, count):
             with self.accelerator.autocast(), self.accelerator.fast_matmul():
                 total += self.objective(**micro_batch)
-        self.placed.after_validation()
+        self.strategy.after_validation()
         return self.group.sum(total.item())[0]
 
     def _split(self, batch: Batch, count: int) -> list[dict[str, torch.Tensor]]:
@@ -127,8 +128,10 @@ class Engine:
         device = self.accelerator.device
         if self.group.size == 1:
             return list(batch.split(self._settings.batch_size, device))
-        own = list(batch.split(self.share.size(count), device))
-        return own + [next(batch.idle().split(1, device)) for _ in range(self.share.passes(count) - len(own))]
+        own = list(batch.split(self.rank_slice.size(count), device))
+        return own + [
+            next(batch.idle().split(1, device)) for _ in range(self.rank_slice.passes(count) - len(own))
+        ]
 
 
 @contextmanager

@@ -35,7 +35,7 @@ def list_files(folder: Path) -> dict[str, int | None]:
     return {path.name: crc for path, crc in zip(paths, sums, strict=True)}
 
 
-def newest_whole(run: Run, *, weights_only: bool = False) -> Path | None:
+def latest_valid_checkpoint(run: Run, *, weights_only: bool = False) -> Path | None:
     """The newest checkpoint that is not damaged, with a warning for each that is. None if there is none at all."""
     problems: list[str] = []
     for folder in reversed(run.checkpoints()):
@@ -52,6 +52,9 @@ def newest_whole(run: Run, *, weights_only: bool = False) -> Path | None:
             "or choose a new run_dir."
         )
     return None
+
+
+newest_whole = latest_valid_checkpoint
 
 
 def set_aside_after(run: Run, checkpoint: Path) -> None:

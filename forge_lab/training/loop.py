@@ -16,7 +16,7 @@ from tqdm import tqdm
 from forge_lab import hardware
 from forge_lab.data.examples import IGNORE, TrainingData
 from forge_lab.errors import ForgeError, TerminatedError
-from forge_lab.hardware.processes import blaming, joined
+from forge_lab.hardware.processes import process_group, report_peer_failure
 from forge_lab.runs import Run, RunWriter
 from forge_lab.settings import TrainSettings
 from forge_lab.training import memory
@@ -32,7 +32,7 @@ from forge_lab.training.checkpoints import (
 from forge_lab.training.engine import Engine, Update
 from forge_lab.training.interrupts import deferred_signals
 from forge_lab.training.objectives import CrossEntropy
-from forge_lab.training.plan import Plan, make_plan, run_of, taking
+from forge_lab.training.plan import Plan, lock_run, make_plan, run_of
 from forge_lab.training.schedule import learning_rate
 
 logger = logging.getLogger(__name__)
@@ -71,13 +71,13 @@ def fit(
     A step that `is_milestone` is validated and saved, whatever `val_every` and `save_every` say.
     Under torchrun every process calls it with the same arguments, and they share each step.
     """
-    with joined(settings.device) as group:
+    with process_group(settings.device) as group:
         run, accelerator = run_of(settings), Accelerator.choose(settings)
         plan = make_plan(settings, data)  # refuses before the folder is made
         context = len(data.train[0].input_ids)
         needed = memory.check_fits(objective, plan.settings, context, accelerator.device)
         try:
-            with taking(run, settings, data, group) as plan:
+            with lock_run(run, settings, data, group) as plan:
                 if plan.checkpoint:
                     objective.model.load_weights(plan.checkpoint)
                 # No name here holds the engine, so that its optimizer state goes with the traceback.
@@ -131,7 +131,7 @@ class _Trainer:
         self.tokens, self.seconds = 0, 0.0  # since the last row of the log, without validation and saving
         self.bad_in_a_row, self.terminated = 0, False
         self.val_count = plan.record["data"]["val_examples"]
-        self.val_batch = engine.share.batch(data.val, range(self.val_count))
+        self.val_batch = engine.rank_slice.batch(data.val, range(self.val_count))
         targets = self.val_batch.tensors["targets"]
         size = data.tokenizer.count_bytes(targets[targets != IGNORE].tolist()) if data.tokenizer else 0
         self.val_targets, self.val_bytes = self.group.sum(self.val_batch.target_count, size)
@@ -147,7 +147,10 @@ class _Trainer:
         self._announce()
         with deferred_signals() as signals:
             self.writer.begin(self.plan.record, progress.step)
-            with self.writer.alive(step=progress.step, dropped_steps=progress.dropped_steps), blaming():
+            with (
+                self.writer.alive(step=progress.step, dropped_steps=progress.dropped_steps),
+                report_peer_failure(),
+            ):
                 if progress.step == 0:
                     self._validate()
                 self._steps(signals)
@@ -160,7 +163,7 @@ class _Trainer:
         return self._result()
 
     def _announce(self) -> None:
-        settings, share, world = self.settings, self.engine.share, self.group.size
+        settings, share, world = self.settings, self.engine.rank_slice, self.group.size
         processes = f", in {world} processes with {settings.parallel}" if world > 1 else ""
         logger.info("Training from step %d on %s%s.", self.progress.step, self.engine.accelerator, processes)
         count = settings.examples_per_step
@@ -179,7 +182,7 @@ class _Trainer:
             range(progress.step, self.stop_step),
             num_workers=settings.num_workers,
             pin_memory=self.engine.accelerator.device.type == "cuda",
-            share=self.engine.share,
+            share=self.engine.rank_slice,
         )
         bar = tqdm(
             total=settings.max_steps,

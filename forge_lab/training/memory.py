@@ -12,10 +12,14 @@ import torch
 from forge_lab.errors import ForgeError
 from forge_lab.hardware.processes import Group, world_size
 from forge_lab.settings import TrainSettings
-from forge_lab.training.batches import Share
+from forge_lab.training.batches import RankSlice
 from forge_lab.training.objectives import CrossEntropy
 
 GB = 1e9
+USABLE_SHARE = 0.85  # of a card; the rest is for the driver and for fragmentation
+WORKSPACE = 2 * GB  # the loss's chunks, 16-bit copies of the weights, and the libraries' buffers
+HEADROOM = 2  # `estimate` gives a floor on the activations, and an uncompiled pass can need twice that
+PASS_TOKENS = 2**15  # enough to keep a GPU busy; a larger pass only takes more memory
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -75,6 +79,31 @@ def check_fits(
     return needed
 
 
+def largest_batch_size(
+    objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device
+) -> int:
+    """The largest `batch_size` that divides a step's examples evenly and fits the GPU with room to spare.
+
+    It leaves every process a micro-batch, and depends on the card's size, not on what is free at the moment.
+    The objective may be on the meta device. On a CPU, `settings.batch_size` is returned.
+    """
+    if device.type != "cuda":
+        return settings.batch_size
+    total = settings.examples_per_step
+    most = min(rows_that_fit(objective, settings, context, device, USABLE_SHARE), total // world_size())
+    sizes = [size for size in range(1, most + 1) if total % size == 0]
+    return max((size for size in sizes if total // size % world_size() == 0), default=max(sizes, default=1))
+
+
+def rows_that_fit(
+    objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device, share: float
+) -> int:
+    """How many rows of `context` tokens one pass can take in this `share` of the device's memory."""
+    one_row = estimate(objective, settings.replace(batch_size=1), context, device)
+    room = share * _capacity(device) - one_row.state - WORKSPACE
+    return int(min(room // max(HEADROOM * one_row.activations, 1), PASS_TOKENS // context))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error)
 
@@ -107,7 +136,7 @@ def too_large(
 
 def _pass_size(settings: TrainSettings) -> int:
     """Micro-batches shrink where a step has too few to give each process one."""
-    return Share(settings.batch_size, Group(0, world_size())).size(settings.examples_per_step)
+    return RankSlice(settings.batch_size, Group(0, world_size())).size(settings.examples_per_step)
 
 
 def _capacity(device: torch.device) -> int:

@@ -9,12 +9,21 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from forge_lab.errors import ForgeError
-from forge_lab.hardware.processes import Group
+from forge_lab.hardware.processes import Group, world_size
+from forge_lab.settings import TrainSettings
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.objectives import CrossEntropy
 
 
-class Whole:
+def build_device(settings: TrainSettings) -> torch.device:
+    """Where to build a model for `fit`: the meta device under FSDP, and otherwise the CPU.
+
+    `fit` shards a model that is on the meta device first, and then calls its `fill_weights()`.
+    """
+    return torch.device("meta" if settings.parallel == "fsdp" and world_size() > 1 else "cpu")
+
+
+class Replicated:
     """Each process holds the whole objective. Several of them average their gradients once a step."""
 
     def __init__(self, objective: CrossEntropy, accelerator: Accelerator, group: Group) -> None:
@@ -52,7 +61,7 @@ class Whole:
         return self.objective.model.save_pretrained
 
 
-class Sharded(Whole):
+class Sharded(Replicated):
     """Each process holds a part of every weight, gradient and moment. A block is gathered while it computes.
 
     It is gathered whole and in its own precision, so a ternary layer finds the scale that it would find alone.

@@ -12,7 +12,7 @@ from forge_lab.hardware.processes import Group
 from forge_lab.runs import Run, checkpoint_step
 from forge_lab.settings import TrainSettings
 from forge_lab.storage import claimed
-from forge_lab.training.integrity import newest_whole, set_aside_after
+from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after
 from forge_lab.training.schedule import default_schedule_steps
 
 T = TypeVar("T", bound=TrainSettings)
@@ -37,7 +37,7 @@ def resumes(settings: TrainSettings) -> bool:
 
 def resumed_checkpoint(settings: TrainSettings) -> Path | None:
     """The newest whole checkpoint of the run that is being resumed, if there is one."""
-    return newest_whole(run_of(settings)) if resumes(settings) else None
+    return latest_valid_checkpoint(run_of(settings)) if resumes(settings) else None
 
 
 def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
@@ -59,7 +59,7 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
     """Raises, with nothing written, unless these settings and data may use the run directory."""
     run, settings = run_of(settings), fill_settings(settings, {})
     before = _record_if_used(run)
-    checkpoint = newest_whole(run)
+    checkpoint = latest_valid_checkpoint(run)
     step = checkpoint_step(checkpoint) if checkpoint else 0
     stop = settings.max_steps if settings.extra_steps is None else step + settings.extra_steps
     if settings.extra_steps and not before:
@@ -99,7 +99,7 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
 
 
 @contextmanager
-def taking(run: Run, settings: TrainSettings, data: TrainingData, group: Group) -> Iterator[Plan]:
+def lock_run(run: Run, settings: TrainSettings, data: TrainingData, group: Group) -> Iterator[Plan]:
     """Lock the directory for a group's first process, and give all of them the same plan."""
     with nullcontext() if group.rank else claimed(run.path):
         group.wait()

@@ -15,7 +15,7 @@ from forge_lab.hardware.processes import Group
 from forge_lab.recipes.convert import convert
 from forge_lab.runs import Run
 from forge_lab.settings import ConvertSettings
-from forge_lab.training.batches import Share
+from forge_lab.training.batches import RankSlice
 
 from support import SHARDS_ON_CPU, losses, small_model, write_jsonl
 
@@ -102,7 +102,7 @@ def test_two_processes_train_as_one_does(runs, job, mode, way):
 @given(count=st.integers(1, 40), batch_size=st.integers(1, 9), world=st.integers(1, 9))
 def test_each_example_goes_to_one_process(count, batch_size, world):
     examples, indices = SyntheticExamples(10**6, 4, [0]), range(7, 7 + count)
-    shares = [Share(batch_size, Group(rank, world)) for rank in range(world)]
+    shares = [RankSlice(batch_size, Group(rank, world)) for rank in range(world)]
     batches = [share.batch(examples, indices) for share in shares]
     dealt = [row for batch in batches if not batch.idling for row in batch.tensors["input_ids"].tolist()]
     assert sorted(dealt) == sorted(examples[index].input_ids.tolist() for index in indices)
