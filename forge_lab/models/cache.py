@@ -1,0 +1,65 @@
+"""The keys and values that a model keeps while it decodes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class LayerCache(NamedTuple):
+    """One layer's part of a `KVCache`. It holds no layer number, so all layers can share compiled code."""
+
+    keys: Tensor  # [batch, kv_heads, max_length, head_dim]
+    values: Tensor
+    rows: Tensor  # [batch, 1]: 0, 1, 2...
+    start: int | None  # where new tokens are appended. None writes them at their positions
+
+    def store(self, keys: Tensor, values: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Store new keys and values, [batch, kv_heads, tokens, head_dim], and return all those to attend to.
+
+        `positions` is [batch or 1, tokens].
+        """
+        if self.start is None:
+            # The compiler does an indexed assignment in place. For `scatter_` it would copy the whole cache.
+            self.keys[self.rows, :, positions] = keys.transpose(1, 2).to(self.keys.dtype)
+            self.values[self.rows, :, positions] = values.transpose(1, 2).to(self.values.dtype)
+            return self.keys, self.values
+        end = self.start + keys.shape[2]
+        self.keys[:, :, self.start : end] = keys
+        self.values[:, :, self.start : end] = values
+        return self.keys[:, :, :end], self.values[:, :, :end]
+
+
+class KVCache:
+    """Keys and values of a `Transformer`, allocated once as [layers, batch, kv_heads, max_length, head_dim].
+
+    A causal model appends to the `length` tokens seen so far. A bidirectional one overwrites the positions
+    that it recomputes, and attends to all `max_length`. With `in_place` set, a causal model does so too and
+    masks later positions: every pass then has the same shapes, and each row can be at its own position.
+    """
+
+    def __init__(self, model: Any, batch_size: int, max_length: int) -> None:
+        config, weight = model.config, model.model.norm.weight
+        # Under tensor parallelism a rank has fewer heads than the config says.
+        split = (module.kv_heads for module in model.modules() if hasattr(module, "kv_heads"))
+        heads = next(split, config.num_key_value_heads)
+        shape = (config.num_hidden_layers, batch_size, heads, max_length, config.head_dim)
+        self.keys: Tensor = weight.new_zeros(shape)
+        self.values: Tensor = weight.new_zeros(shape)
+        self.length = 0
+        self.in_place: bool = config.bidirectional
+        self._rows = torch.arange(batch_size, device=weight.device)[:, None]
+
+    def layer(self, number: int) -> LayerCache:
+        start = None if self.in_place else self.length
+        return LayerCache(self.keys[number], self.values[number], self._rows, start)
+
+    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Append a layer's new keys and values, and return all that it has."""
+        return self.layer(layer)._replace(start=self.length).store(keys, values, None)
+
+    def overwrite(self, layer: int, keys: Tensor, values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Store a layer's keys and values at each row's `positions`, and return all that it has."""
+        return self.layer(layer)._replace(start=None).store(keys, values, positions)
