@@ -1,0 +1,28 @@
+"""Where `torch.compile` keeps what it has built."""
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def keep_compiler_cache() -> None:
+    """Keep compiled code in the user's cache folder, unless TORCHINDUCTOR_CACHE_DIR names another place.
+
+    PyTorch's default is a temporary folder, which a restart empties.
+    """
+    chosen = Path(os.environ.get(_VARIABLE, ""))
+    # Importing the compiler writes its default into the variable, so that value counts as unset.
+    is_default = chosen.parent == Path(tempfile.gettempdir()) and chosen.name.startswith("torchinductor_")
+    if os.environ.get(_VARIABLE) and not is_default:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "forge_lab" / "inductor"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        logger.info("Compiled code is kept in a temporary folder (%s).", error)
+    else:
+        os.environ[_VARIABLE] = str(folder)
