@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from typing import Any
 import psutil
 
 from forge_lab.errors import ForgeError
-from forge_lab.storage import read_json, read_versioned, write_json
+from forge_lab.settings import NotebookSettings
+from forge_lab.storage import read_json, read_versioned, relocate, write_json
+from forge_lab.trackers import mirror, tracker_names
 
 FORMAT = "forge_lab.run"
 FORMAT_VERSION = 1
@@ -25,6 +27,9 @@ DEAD_AFTER_S = 60.0
 ALIVE = ("waiting", "starting", "running")
 STAGE_2_DIR = "stage2"  # inside the run directory of ternary training's stage 1
 LAUNCH_VARIABLE = "FORGE_LAB_LAUNCH"  # holds the `id` of the launch that a trainer belongs to
+RUNS_VARIABLE = "FORGE_LAB_RUNS_DIR"  # the folder in which the running notebook names its runs
+STARTED_VARIABLE = "FORGE_LAB_STARTED_RUNS"  # a file to which each trainer appends its run directory
+PATH_SETTINGS = ("data_dir", "tokenizer", "init", "teacher", "model", "dataset")  # they follow a moved run
 _BLOCK = 1 << 16
 
 
@@ -49,16 +54,52 @@ class Run:
         record = self.record()
         return (record and record["settings"].get("run_name")) or self.path.resolve().name
 
+    @property
+    def chosen_by(self) -> str:
+        """The setting to change for another folder: `run_name` for a notebook's run, otherwise `run_dir`."""
+        named = os.environ.get(RUNS_VARIABLE)
+        return "run_name" if named and Path(named) in self.path.resolve().parents else "run_dir"
+
+    def exists(self) -> bool:
+        """Whether a trainer has begun here, or has been launched to."""
+        return self.record_path.is_file() or self.launch_path.is_file()
+
     def record(self) -> dict[str, Any] | None:
-        """What the run was started with: its `settings`, and what identifies its `data`."""
+        """What the run was started with: its `settings`, and what identifies its `data`.
+
+        If the folder was moved or copied, the settings name the shards and models that travelled with it, and
+        `moved` maps each stored path to its new one.
+        """
         if not self.record_path.is_file():
             return None
-        return read_versioned(self.record_path, FORMAT, FORMAT_VERSION, ("job", "settings", "data"))
+        record = read_versioned(self.record_path, FORMAT, FORMAT_VERSION, ("job", "settings", "data"))
+        settings, moved = self.relocated(record["settings"])
+        return record | {"settings": settings} | ({"moved": moved} if moved else {})
+
+    def queued_settings(self, kind: type) -> dict[str, Any]:
+        """Return the settings of a `kind` of job that was launched to wait for another run, and never began."""
+        launch = self.launch() or {}
+        job = launch.get("job", {})
+        is_kind = job.get("settings_class", "").endswith(f":{kind.__name__}")
+        if "after" not in launch or launch["state"] == "failed" or not is_kind:
+            return {}
+        return self.relocated(job["settings"])[0]
+
+    def relocated(self, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return stored settings with their paths as they are from here, and each path's change."""
+        old, here = settings.get("run_dir"), str(self.path.resolve())
+        if not old or old == here:
+            return settings, {}
+        stored = {name: settings[name] for name in PATH_SETTINGS if isinstance(settings.get(name), str)}
+        found = {name: relocate(path, old, self.path) for name, path in stored.items()}
+        moved = {stored[name]: path for name, path in found.items() if path != stored[name]}
+        return settings | found | {"run_dir": here}, moved
 
     def status(self) -> dict[str, Any]:
-        """`state` is new, running, finished, stopped, failed, or dead when its process or heartbeat has ceased.
+        """The trainer's latest status.
 
-        A trainer in fresh processes is first waiting for another run, or starting.
+        `state` is new, running, finished, stopped or failed, or dead if its process or heartbeat has ceased. A
+        launched trainer is first waiting for another run, or starting.
         """
         launch, status = self.launch(), _read_state(self.status_path) or {"state": "new"}
         if launch is None:
@@ -67,16 +108,16 @@ class Run:
             if launch["state"] == "ended":
                 return status
             status = {key: value for key, value in status.items() if key not in ("error", "traceback")}
-            if status["state"] != "finished" or launch["state"] in ALIVE:
+            if status["state"] not in ("finished", "stopped") or launch["state"] in ALIVE:
                 status["state"] = "starting" if launch["state"] == "running" else launch["state"]
-            elif "after" not in launch:  # it changed nothing, and its starter was there to raise any error
+            elif "after" not in launch:  # the launch never trained, and its starter raised any error
                 return status
         if launch["state"] == "failed":  # the cause may lie in another rank than the status's writer
             status |= {key: launch.get(key) for key in ("error", "traceback")}
         return status
 
     def launch(self) -> dict[str, Any] | None:
-        """The latest start, if it was in fresh processes: its job, and how they fare."""
+        """The job and state of the latest start, if it was in fresh processes."""
         return _read_state(self.launch_path)
 
     def last_output(self, lines: int = 20) -> str:
@@ -92,7 +133,7 @@ class Run:
         return [row for row, _ in self.read_log() if having in row]
 
     def read_log(self, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each row from a byte offset on, with the offset after it. A torn line is passed over."""
+        """Each row from a byte offset on, with the offset after it. An incomplete line is skipped."""
         with suppress(FileNotFoundError), self.log_path.open("rb") as file:
             file.seek(offset)
             for line in file:
@@ -115,12 +156,50 @@ class Run:
         self.stop_path.touch()
 
 
+def runs_under(folder: Path) -> list[Run]:
+    """Return the runs at any depth under `folder`, sorted by path."""
+    found = []
+    for parent, children, _ in os.walk(folder.resolve()):
+        if (run := Run(parent)).exists():
+            found.append(run)
+            children[:] = [name for name in children if not name.startswith(("checkpoints", "wandb"))]
+    return sorted(found, key=lambda run: run.path)
+
+
+def name_runs_in(folder: Path) -> None:
+    """Make `folder` the first place where `find_run` looks, in this process and in those that it starts."""
+    os.environ[RUNS_VARIABLE] = str(folder.expanduser().resolve())
+
+
+def find_run(source: str | Path) -> Path | None:
+    """Return the folder of the run that `source` names, or None if it is an existing path or no run's name.
+
+    A name is a `run_name`, or the end of a run's path, such as `sllm` or `smoke/sllm`. It is looked for among the
+    running notebook's runs, and then in the whole work folder. A name that fits several runs is refused.
+    """
+    if not str(source) or os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111 (Path can raise)
+        return None
+    named = os.environ.get(RUNS_VARIABLE)
+    for folder in (Path(named), Path(named).parent) if named else (NotebookSettings().work_dir,):
+        if len(found := [run.path for run in runs_under(folder) if _is_named(run, str(source))]) > 1:
+            raise ForgeError(f"{source} names several runs. Give one's folder: {', '.join(map(str, found))}")
+        if found:
+            return found[0]
+    return None
+
+
+def _is_named(run: Run, name: str) -> bool:
+    with suppress(ForgeError):  # another run's damaged record must not stop the search
+        return str(run.path).endswith(os.sep + name) or run.name == name
+    return False
+
+
 def checkpoint_step(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step_"))
 
 
 def parse_row(line: bytes) -> dict[str, Any] | None:
-    """A line of the log, unless it is torn."""
+    """Parse a line of the log. Returns None if it is incomplete or damaged."""
     try:
         row = json.loads(line)
     except ValueError:
@@ -131,7 +210,7 @@ def parse_row(line: bytes) -> dict[str, Any] | None:
 
 
 def this_process() -> dict[str, Any]:
-    """A process id, and the place in which it has a meaning: containers may share a host's name."""
+    """This process's id and host. The host includes the pid namespace, since containers may share a name."""
     host = socket.gethostname()
     with suppress(OSError):
         host += f" {Path('/proc/self/ns/pid').readlink()}"
@@ -139,7 +218,7 @@ def this_process() -> dict[str, Any]:
 
 
 def is_gone(process: Mapping[str, Any] | None) -> bool:
-    """Whether a process is known to have ended. Of one on another machine, only its heartbeat tells."""
+    """Whether a process is known to have ended. Always False for one on another machine."""
     if not process or process["host"] != this_process()["host"]:
         return False
     try:
@@ -149,7 +228,7 @@ def is_gone(process: Mapping[str, Any] | None) -> bool:
 
 
 def describe_error(error: BaseException) -> dict[str, str]:
-    """A user's mistake needs no traceback."""
+    """An exception as a status's `error`, with its `traceback` unless it is a user's mistake."""
     described = {"error": f"{type(error).__name__}: {error}"}
     if not isinstance(error, ForgeError):
         described["traceback"] = "".join(traceback.format_exception(error))
@@ -162,9 +241,13 @@ class RunWriter:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.status: dict[str, Any] = {}
+        self._settings: Mapping[str, Any] = {}
+        self._mirror: Callable[[Mapping[str, Any]], None] | None = None
 
     def begin(self, record: Mapping[str, Any], step: int) -> None:
         """Store the record, and forget the rows after `step`: they are about to be trained again."""
+        self._settings = record["settings"]
+        tracker_names(self._settings.get("report_to"))  # refuses before anything is written
         if not self._own_launch():
             refuse_if_launched(self.run)
             self.run.launch_path.unlink(missing_ok=True)
@@ -174,13 +257,18 @@ class RunWriter:
         os.truncate(self.run.log_path, self._end_of(step) if step else 0)
 
     def log(self, row: Mapping[str, Any]) -> None:
+        """Append a row to the log, and send it to the trackers of `report_to`."""
         with self.run.log_path.open("ab") as file:
             file.write(_line(row))
+        if self._mirror:
+            self._mirror(row)
 
     @contextmanager
     def alive(self, **status: Any) -> Iterator[None]:
         """Publish `self.status` with a heartbeat from a thread, so that a long step does not look dead."""
+        folder = str(self.run.path.resolve())
         self.status = {"state": "running", "started": time.time(), "process": this_process(), **status}
+        self.status["run_dir"] = folder
         if launch := self._own_launch():
             self.status["launch"] = launch
         done = threading.Event()
@@ -190,14 +278,19 @@ class RunWriter:
                 self._publish()
 
         self._publish()
+        if listing := os.environ.get(STARTED_VARIABLE):
+            with suppress(OSError), Path(listing).open("a") as file:  # a detached run outlives that file
+                print(json.dumps(folder), file=file)
         thread = threading.Thread(target=beat, name="forge_lab heartbeat", daemon=True)
         thread.start()
         try:
-            yield
+            with mirror(self.run.path, self._settings, status.get("step", 0), self.run.rows) as self._mirror:
+                yield
         except BaseException as error:
             self.status.update(state="failed", **describe_error(error))
             raise
         finally:
+            self._mirror = None
             done.set()
             thread.join()
             self._publish()
@@ -221,15 +314,15 @@ class RunWriter:
 
 
 def refuse_if_launched(run: Run) -> None:
-    """A launched trainer takes the lock only once it has its data and its model. The folder is its own before."""
+    """Raise if a launched trainer is on its way. It takes the lock only once it has loaded its data and model."""
     if run.launch() and (state := run.status()["state"]) in ("waiting", "starting"):
         raise ForgeError(
-            f"Another trainer is {state} in {run.path}. Wait for it, stop it, or choose another folder."
+            f"Another trainer is {state} in {run.path}. Wait for it, stop it, or choose a new {run.chosen_by}."
         )
 
 
 def _read_state(path: Path) -> dict[str, Any] | None:
-    """A file that a living process keeps writing. Its state becomes dead when that process is no more."""
+    """Read status.json or launch.json. A live state becomes dead if no process is writing this file any more."""
     if not path.is_file():
         return None
     content = read_json(path, "Delete it.")
@@ -239,6 +332,10 @@ def _read_state(path: Path) -> dict[str, Any] | None:
             content["state"] = "dead"
     if "state" not in content:
         raise ForgeError(f"{path} is damaged: it lacks state. Delete it.")
+    local = (content.get("process") or {}).get("host") == this_process()["host"]
+    home = Path(content.get("run_dir", path.parent))
+    if content["state"] in ALIVE and local and not (home.exists() and home.samefile(path.parent)):
+        content["state"] = "dead"  # this is a copy, and the process writes to the original
     silent = content["state"] in ALIVE and time.time() - content.get("heartbeat", 0) > DEAD_AFTER_S
     launched = "starter" in content or "launch" in content  # a false death would stop it, or its successor
     if silent and not (launched and _has_lived_since(content.get("process"), content.get("heartbeat", 0))):
@@ -247,9 +344,9 @@ def _read_state(path: Path) -> dict[str, Any] | None:
 
 
 def _has_lived_since(process: Mapping[str, Any] | None, moment: float) -> bool:
-    """Silence is not death: the machine may have slept, or a large save may hold up the disk.
+    """Whether a process on this machine is alive, and began before `moment`. A younger one only reuses the id.
 
-    A process that is younger than the last heartbeat has only inherited the id.
+    A missed heartbeat alone proves little: the machine may have slept, or a large save may hold up the disk.
     """
     if not process or process["host"] != this_process()["host"]:
         return False

@@ -1,12 +1,13 @@
 """The commands and their flags. A job's flags come from its settings class."""
 
 import argparse
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from forge_lab import __version__
-from forge_lab.cli import commands, migration, training
+from forge_lab.cli import commands, migration, runs, training
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.settings import (
     ConvertSettings,
@@ -22,6 +23,8 @@ from forge_lab.settings import (
     TuneSettings,
 )
 
+logger = logging.getLogger(__name__)
+
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The arguments, with the function to call in `command` and a job's validated settings in `settings`."""
@@ -30,6 +33,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         flag = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
         flags = [action.option_strings[0] for action in arguments.parser._actions if action.option_strings]
         raise ForgeError(f"{arguments.parser.prog} does not take {flag}. {suggestion(flag, flags)}")
+    if sum(word.split("=")[0] in _spellings("data_dir") for word in argv) > 1:
+        logger.warning(
+            "--data_dir is given more than once, and only the last is used. "
+            "To pretrain on several folders, use --mix a=0.7,b=0.3."
+        )
     for name, kind in (("settings", arguments.settings_class), ("launch", LaunchSettings)):
         if kind:
             setattr(
@@ -66,6 +74,11 @@ def _parser() -> argparse.ArgumentParser:
         "-p", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a parameter; beats FILE"
     )
     run.add_argument("-f", action="append", default=[], type=Path, metavar="FILE", help="parameters in YAML")
+
+    listing = command(runs.runs)
+    listing.add_argument(
+        "folder", nargs="?", type=Path, metavar="FOLDER", help="(default: $FORGE_LAB_WORK_DIR or ./work)"
+    )
 
     convert = command(commands.convert, ConvertSettings)
     convert.add_argument(
@@ -111,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     migrate = command(migration.migrate, MigrateSettings)
     migration.add_arguments(migrate)
 
-    for reporting in (doctor, inspect, generate, migrate):
+    for reporting in (doctor, listing, inspect, generate, migrate):
         reporting.add_argument("--json", action="store_true", help="print JSON")
     return parser
 

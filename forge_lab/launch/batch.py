@@ -2,19 +2,25 @@
 
 import os
 import signal
+import sqlite3
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
+from nbformat.sign import NotebookNotary
 
 from forge_lab.errors import ForgeError, TerminatedError
 from forge_lab.launch.notebooks import assign_parameters, find_notebooks
+from forge_lab.launch.progress import show_started_runs
+from forge_lab.runs import STARTED_VARIABLE
 from forge_lab.settings import NotebookSettings
 
 _LONGEST_SOCKET_PATH = 100
@@ -52,27 +58,35 @@ class _Execution:
         ]
         before = {number: signal.signal(number, self._forward) for number in numbers}
         try:
-            with tempfile.TemporaryDirectory(prefix="forge_lab_") as private:
-                self._execute(parameters, Path(private) / "kernel")
+            with (
+                tempfile.TemporaryDirectory(prefix="forge_lab_") as private,
+                show_started_runs(started := Path(private) / "runs"),
+            ):
+                self._execute(parameters, Path(private) / "kernel", started)
         except (papermill.PapermillExecutionError, DeadKernelError) as error:
             self._raise_if_signalled()
             raise ForgeError(f"{_describe(error)}\n{self._notebook.stem} failed: see {self._copy}") from None
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+            if self._manager:
+                _trust(self._copy)
         self._raise_if_signalled()
 
-    def _execute(self, parameters: dict[str, Any], sockets: Path) -> None:
+    def _execute(self, parameters: dict[str, Any], sockets: Path, started: Path) -> None:
         execution = self
 
         class ThisInterpreter(AsyncKernelManager):
-            """Looks in no folder of kernels: one installed as python3 may belong to another environment."""
+            """Ignores installed kernels: one that is named python3 may belong to another environment."""
 
             def __init__(self, **traits: Any) -> None:
                 super().__init__(**traits, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
                 if len(bytes(sockets)) < _LONGEST_SOCKET_PATH:  # then no TCP port is opened
                     self.transport, self.ip = "ipc", str(sockets)
                 execution._manager = self
+
+            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+                await super().start_kernel(**options, env=os.environ | {STARTED_VARIABLE: str(started)})
 
         papermill.execute_notebook(
             *(str(path).replace("{", "{{").replace("}", "}}") for path in (self._notebook, self._copy)),
@@ -96,6 +110,14 @@ class _Execution:
             raise KeyboardInterrupt
         if self._signal:
             raise TerminatedError(f"Terminated in {self._notebook.stem}: see {self._copy}")
+
+
+def _trust(copy: Path) -> None:
+    """Sign an executed copy, as Jupyter signs a notebook that its user has run. Its players then work."""
+    with suppress(OSError, sqlite3.Error):  # a batch job may have no home folder to keep signatures in
+        notary = NotebookNotary()
+        notary.sign(nbformat.read(copy, nbformat.NO_CONVERT))
+        notary.store.close()
 
 
 def _describe(error: Any) -> str:

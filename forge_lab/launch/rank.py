@@ -59,7 +59,7 @@ def describe_job(function: Callable[..., object], settings: Settings) -> dict[st
     return {
         "function": _import_name(function),
         "settings_class": _import_name(type(settings)),
-        "settings": json.loads(json.dumps(settings.given(), default=str)),
+        "settings": json.loads(json.dumps(settings.given(), default=lambda path: str(path.resolve()))),
     }
 
 

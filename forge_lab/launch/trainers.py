@@ -19,9 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tqdm import tqdm
-
 from forge_lab.errors import ForgeError, TerminatedError, differences
+from forge_lab.launch.progress import Progress
 from forge_lab.launch.rank import ERROR, WARNING, describe_job
 from forge_lab.runs import ALIVE, LAUNCH_VARIABLE, Run, checkpoint_step, refuse_if_launched, this_process
 from forge_lab.settings import LaunchSettings, TrainSettings
@@ -109,13 +108,16 @@ class _Start:
         status = run.status()
         # The lock would let its own holder in.
         if status["state"] == "running" and status.get("process") == this_process():
-            raise ForgeError(f"This process is training in {run.path}. Stop that, or choose another folder.")
+            raise ForgeError(
+                f"This process is training in {run.path}. Stop that, or choose a new {run.chosen_by}."
+            )
         with claimed(run.path):
             refuse_if_launched(run)
             run.stop_path.unlink(missing_ok=True)
             with run.output_path.open("ab") as output:
                 self._relayed = output.tell()
                 own = {"id": self._id, "starter": this_process(), "process": this_process()}
+                own["run_dir"] = str(run.path.resolve())
                 write_json(
                     run.launch_path,
                     {**request, **own, "output_from": self._relayed, "heartbeat": time.time()},
@@ -146,15 +148,12 @@ class _Start:
 
     def wait_for_end(self, signals: list[signal.Signals]) -> None:
         """A stop is asked for through the directory: torchrun would give a signalled rank only 30 s to save."""
-        bar = None
+        progress = Progress(self._run, lines=False)
         try:
             while self._state() in ALIVE:
                 if signals:
                     self._run.request_stop()
-                if (status := self._run.status())["state"] == "running":
-                    if bar is None:
-                        bar = tqdm(total=self._stop_step(), initial=status["step"], unit="step", disable=None)
-                    bar.update(status["step"] - bar.n)
+                progress.update()
                 time.sleep(POLL_S)
         except KeyboardInterrupt:  # the second one
             if (launch := self._run.launch()) and launch["id"] == self._id and launch["state"] in ALIVE:
@@ -162,8 +161,7 @@ class _Start:
                     os.kill(launch["process"]["pid"], signal.SIGQUIT)
             raise
         finally:
-            if bar is not None:
-                bar.close()
+            progress.close()
 
     def _stop_step(self) -> int | None:
         return (self._run.record() or {})["settings"]["max_steps"]
@@ -213,5 +211,5 @@ def _check_same_job(run: Run, now: Mapping[str, Any]) -> None:
     changed = {name: value for name, value in now.items() if name not in settled or settled[name] != value}
     if changes := differences(settled | given, changed):
         raise ForgeError(
-            f"{run.path} is being trained with other settings:{changes}\nStop it, or choose another folder."
+            f"{run.path} is being trained with other settings:{changes}\nStop it, or choose a new {run.chosen_by}."
         )

@@ -1,0 +1,115 @@
+"""The runs under a folder, side by side: what `forge-lab runs` prints and the notebooks show."""
+
+import os
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from forge_lab.errors import ForgeError
+from forge_lab.runs import Run, parse_row, runs_under
+
+_NOT_COMPARED = {"run_dir", "run_name", "resume", "extra_steps"}
+_SPEED_ROWS = 50
+
+
+def list_runs(folder: str | Path) -> list[dict[str, Any]]:
+    """Summarise each run under `folder`, in the order of their paths. The entries can be written as JSON.
+
+    `differs` holds a run's values of the settings in which it differs from another run of the same job.
+    A run whose files cannot be read has the state `unreadable`, with the reason in `error`.
+    """
+    folder = Path(folder).expanduser()
+    if not folder.is_dir():
+        raise ForgeError(f"{folder.resolve()} is not a folder. Give one that holds runs, such as work/runs.")
+    entries = [_summary(run) for run in runs_under(folder)]
+    for job in {entry["job"] for entry in entries}:
+        peers = [entry for entry in entries if entry["job"] == job]
+        values: dict[str, set[str]] = {}
+        for entry in peers:
+            for name, value in entry["settings"].items():
+                values.setdefault(name, set()).add(repr(value))
+        for entry in peers:
+            entry["differs"] = {
+                name: value
+                for name, value in entry["settings"].items()
+                if len(values[name]) > 1 and name not in _NOT_COMPARED
+            }
+    return entries
+
+
+def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[list[str], list[list[str]]]:
+    """Return a header and a row of text for each entry of `list_runs(folder)`."""
+    root = Path(folder).expanduser().resolve()
+
+    def row(entry: dict[str, Any]) -> list[str]:
+        place = Path(entry["path"]).relative_to(root)
+        differs = (f"{name}={_short(value, root)}" for name, value in entry["differs"].items())
+        return [
+            str(place) if place.name == entry["name"] else f"{place} ({entry['name']})",
+            entry["state"],
+            f"{entry['step']:,}" + (f" / {entry['max_steps']:,}" if entry["max_steps"] else ""),
+            "-" if entry["best_val_loss"] is None else f"{entry['best_val_loss']:.3f}",
+            "-" if entry["tok_per_sec"] is None else f"{entry['tok_per_sec']:,.0f}",
+            entry["error"] if entry["state"] == "unreadable" else " ".join(differs),
+        ]
+
+    header = ["run", "state", "steps", "best val loss", "tokens/s", "settings that differ"]
+    return header, [row(entry) for entry in entries]
+
+
+def _summary(run: Run) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": run.path.name, "path": str(run.path), "job": None, "state": "unreadable"}
+    entry |= {"error": None, "step": 0, "max_steps": None, "settings": {}}
+    try:
+        entry |= _log_summary(run)
+        status, record = run.status(), run.record() or {"job": None, "settings": {}}
+    except (ForgeError, OSError) as error:
+        return {"best_val_loss": None, "best_step": None, "tok_per_sec": None} | entry | {"error": str(error)}
+    return entry | {
+        "name": run.name,
+        "job": record["job"],
+        "state": status["state"],
+        "error": status.get("error"),
+        "step": max(entry["step"], status.get("step", 0)),
+        "max_steps": record["settings"].get("max_steps"),
+        "settings": record["settings"],
+    }
+
+
+def _log_summary(run: Run) -> dict[str, Any]:
+    """The last step, the best validation, and the median speed of the last rows. Only those lines are parsed."""
+    validations: list[tuple[float, int]] = []
+    last: deque[bytes] = deque(maxlen=_SPEED_ROWS)
+    with suppress(FileNotFoundError), run.log_path.open("rb") as log:
+        for line in log:
+            last.append(line)
+            if b'"val_loss"' in line and (row := parse_row(line)) and _is_number(row.get("val_loss")):
+                validations.append((row["val_loss"], row["step"]))
+    rows = [row for row in map(parse_row, last) if row]
+    speeds = [row["tok_per_sec"] for row in rows if _is_number(row.get("tok_per_sec"))]
+    best_loss, best_step = min(validations) if validations else (None, None)
+    return {
+        "step": rows[-1]["step"] if rows else 0,
+        "best_val_loss": best_loss,
+        "best_step": best_step,
+        "tok_per_sec": statistics.median(speeds) if speeds else None,
+    }
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float))
+
+
+def _short(value: object, root: Path) -> str:
+    """A setting's value for the table. A path near the listed folder is written relative to it."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    if isinstance(value, str) and (path := Path(value)).is_absolute():
+        near = next(
+            (up for up in (root, *list(root.parents)[:2]) if path.is_relative_to(up) and up.name), None
+        )
+        return os.path.relpath(path, root) if near else value
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
