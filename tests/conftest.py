@@ -16,6 +16,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_jupyter_data(tmp_path_factory):
+    """`forge-lab run` signs its executed copies, and the tests' signatures do not belong in the user's database."""
+    os.environ["JUPYTER_DATA_DIR"] = str(tmp_path_factory.mktemp("jupyter"))
+
+
+@pytest.fixture(autouse=True)
+def no_workspace_of_an_earlier_test(monkeypatch):
+    """`Workspace.open` sets this variable, so that a run's name can stand for its folder."""
+    monkeypatch.setenv("FORGE_LAB_RUNS_DIR", "")
+
+
 @pytest.fixture
 def fixtures():
     """The folder of files with known right answers, which is not part of the project."""
