@@ -11,7 +11,6 @@ from forge_lab.benchmarks.steps import PlainLoop, engine_for, first_batches, rea
 from forge_lab.benchmarks.timing import agree, seconds_of
 from forge_lab.training.batches import make_batch
 from forge_lab.training.engine import Engine
-from forge_lab.training.optimizers import fastest_optimizer
 
 RATES = {"adamw": (5e-4, 1e-3, 2e-3), "muon": (1e-3, 2e-3, 4e-3)}
 VALIDATIONS = 10
@@ -30,7 +29,7 @@ def time_to_loss(bench: Bench) -> Result:
     config, data = real_text(bench)
     batches = first_batches(data.train, rows, 2 * steps)
     held_out = make_batch(data.val, range(min(max(rows, 16), len(data.val))))
-    settings = step_settings(bench, rows, optimizer=fastest_optimizer(bench.device))
+    settings = step_settings(bench, rows, optimizer="muon")
 
     def ours() -> Engine:
         return engine_for(random_model(bench, config), settings)

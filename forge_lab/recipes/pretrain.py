@@ -21,7 +21,6 @@ from forge_lab.recipes.preset_data import preset_shards
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
 from forge_lab.training import CrossEntropy, FitResult, fit
-from forge_lab.training.optimizers import fastest_optimizer
 from forge_lab.training.plan import fill_settings, resumed_checkpoint, run_of
 
 logger = logging.getLogger(__name__)
@@ -139,7 +138,7 @@ def _preset(settings: PretrainSettings, name: str) -> dict[str, Any]:
     elif record := run_of(settings).record():
         optimizer = record["settings"].get("optimizer", "adamw")
     else:
-        optimizer = "adamw" if settings.init else fastest_optimizer(hardware.pick_device(settings.device))
+        optimizer = "adamw" if settings.init else "muon"
     preset = (
         PRESETS[name] | {"optimizer": optimizer} | (MUON_PRESETS.get(name, {}) if optimizer == "muon" else {})
     )

@@ -16,7 +16,9 @@ class TrainSettings(Settings):
     """What `fit` needs, whatever the model and the data."""
 
     # These belong to one start of the trainer, and a resumed run does not inherit them.
-    PER_START: ClassVar[frozenset[str]] = frozenset({"run_dir", "resume", "extra_steps", "device", "compile"})
+    PER_START: ClassVar[frozenset[str]] = frozenset(
+        {"run_dir", "resume", "extra_steps", "device", "compile", "report_to"}
+    )
     # These may differ when a run continues. A change to any other would make it another run.
     CHANGEABLE: ClassVar[frozenset[str]] = PER_START | {
         *("run_name", "max_steps", "num_workers", "grad_checkpoint", "parallel"),
@@ -36,10 +38,17 @@ class TrainSettings(Settings):
     )
     max_lr: float = Field(3e-4, gt=0, description="learning rate after the warm-up")
     min_lr: float = Field(3e-5, ge=0, description="learning rate from the end of the schedule on")
+    embedding_lr: float | None = Field(
+        None, gt=0, description="the embedding's own rate after the warm-up; none takes max_lr"
+    )
+    muon_momentum: float = Field(0.95, ge=0, lt=1, description="the momentum of the muon optimizer")
     warmup_steps: int = Field(100, ge=0, description="steps over which the rate rises")
     schedule: Literal["cosine", "wsd"] = Field("cosine", description="cosine, or warmup-stable-decay")
     schedule_steps: int | None = Field(
         None, ge=1, description="the step at which the rate reaches min_lr; none follows the first max_steps"
+    )
+    decay_share: float = Field(
+        0.2, gt=0, le=1, description="the share of the steps after the warm-up over which wsd's rate falls"
     )
     weight_decay: float = Field(0.1, ge=0, description="the matrices' decay; norms and embeddings get none")
     grad_clip: float = Field(1.0, ge=0, description="largest gradient norm; 0 turns clipping off")
@@ -51,10 +60,16 @@ class TrainSettings(Settings):
     )
     num_workers: int = Field(2, ge=0, description="processes that prepare batches")
     log_every: int = Field(10, ge=1, description="steps between rows of the log")
+    report_to: Literal["tensorboard", "wandb", "tensorboard,wandb", "wandb,tensorboard"] | None = Field(
+        None, description="also send the log to tensorboard, wandb, or both with a comma"
+    )
     save_every: int = Field(500, ge=1, description="steps between checkpoints")
     keep_last: int = Field(3, ge=0, description="checkpoints kept beside the best one; 0 keeps all")
     val_every: int = Field(250, ge=1, description="steps between validations")
-    val_steps: int = Field(20, ge=1, description="batches in one validation")
+    val_examples: int = Field(80, ge=1, description="examples in one validation")
+    val_steps: int = Field(
+        20, ge=1, description="batches in one validation; if given, it overrides val_examples"
+    )
     seed: Seed = 0
     device: Device = "auto"
 

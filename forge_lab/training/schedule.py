@@ -4,7 +4,6 @@ import math
 
 from forge_lab.settings import TrainSettings
 
-WSD_DECAY_SHARE = 0.2
 SHORTEST_DECAY = 100
 OPEN_ENDED_STEPS = 100_000
 
@@ -24,5 +23,5 @@ def learning_rate(step: int, settings: TrainSettings) -> float:
     if settings.schedule == "cosine":
         height = (1 + math.cos(math.pi * progress)) / 2
     else:
-        height = min((1 - progress) / WSD_DECAY_SHARE, 1.0)
+        height = min((1 - progress) / settings.decay_share, 1.0)
     return settings.min_lr + (settings.max_lr - settings.min_lr) * height
