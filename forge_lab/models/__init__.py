@@ -1,6 +1,7 @@
 """The transformer, its shapes, and its files."""
 
-from forge_lab.models.config import ModelConfig, named_config
+from forge_lab.models.config import ModelConfig, depth_config, named_config
+from forge_lab.models.families import RopeScaling
 from forge_lab.models.transformer import KVCache, Transformer
 
-__all__ = ["KVCache", "ModelConfig", "Transformer", "named_config"]
+__all__ = ["KVCache", "ModelConfig", "RopeScaling", "Transformer", "depth_config", "named_config"]

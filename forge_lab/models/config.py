@@ -1,29 +1,26 @@
-"""A transformer's shape, under the names that a Hugging Face Llama's config.json uses."""
+"""A transformer's shape, under the names that a Hugging Face config.json uses, and our named sizes."""
 
 from __future__ import annotations
 
-from dataclasses import MISSING, asdict, dataclass, fields, replace
+import math
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from forge_lab.errors import ForgeError, suggestion
-from forge_lab.models import llada
-from forge_lab.models.ternary_config import Form, from_bitnet, to_bitnet
+from forge_lab.models import custom_modules, families, llada
+from forge_lab.models.families import Form, RopeScaling
+from forge_lab.models.families import OtherArchitectureError as OtherArchitectureError
 from forge_lab.storage import read_json, write_json
 
 CONFIG_FILE = "config.json"
-# What our transformer always does. A config that asks for anything else is refused.
-_FIXED = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-_DIFFUSION_ONLY = {"mask_token_id": None, "qkv_bias": False, "embedding_size": None}
-
-
-class OtherArchitectureError(ForgeError):
-    """A model that our transformer cannot be, though transformers may know it."""
+GENERATION_FILE = "generation_config.json"
+ACTIVATIONS = ("silu", "relu2", "relu", "gelu", "gelu_pytorch_tanh")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The shape of a Llama-style transformer.
+    """The shape of a Llama-style transformer: a Llama, Mistral, Qwen2, Qwen3, BitNet or a mix of them.
 
     With a `mask_token_id` it is a diffusion model: attention looks both ways, the logits at a position are
     for that position, and its files are a LLaDA's.
@@ -36,40 +33,38 @@ class ModelConfig:
     num_attention_heads: int
     num_key_value_heads: int
     max_position_embeddings: int
+    head_size: int | None = None  # None divides hidden_size among the heads. `head_dim` has the result
+    hidden_act: str = "silu"  # applied to the MLP's gate; one of ACTIVATIONS
     tie_word_embeddings: bool = True
     rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None  # Llama 3.1
     rms_norm_eps: float = 1e-5
+    qkv_bias: bool = False  # Qwen2
+    qk_norm: bool = False  # Qwen3: an RMSNorm over each head's queries and keys, before RoPE
+    sub_norms: bool = False  # BitNet: an RMSNorm before each output projection
+    sliding_window: int | None = None  # Mistral: how many tokens a token sees, itself included
+    ternary: Form | None = None  # whether the blocks' linear layers are ternary, and in which form
+    bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     mask_token_id: int | None = None
-    qkv_bias: bool = False
-    embedding_size: int | None = None  # rows of the embedding and the head, if padded beyond vocab_size
-    ternary: Form | None = None  # whether the blocks' linear layers are, and in which form
-    sub_norms: bool = False  # a ternary model's extra norms, before each output projection
+    embedding_size: int | None = None  # rows of a diffusion model's embedding, if padded beyond vocab_size
+    family: str = field(default="llama", compare=False)  # saved as this, if it can be: see `model_type`
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.default is MISSING and not (isinstance(value, int) and value > 0):
-                raise ForgeError(f"The model's {field.name} must be a positive whole number, not {value!r}.")
-        for name in ("rope_theta", "rms_norm_eps"):
-            if not (isinstance(value := getattr(self, name), (int, float)) and value > 0):
-                raise ForgeError(f"The model's {name} must be a positive number, not {value!r}.")
-        ends = self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
-        if not all(isinstance(token, int | None) for token in (*ends, self.mask_token_id)):
-            raise ForgeError("The model's eos_token_id and mask_token_id must be whole numbers.")
+        self._check_types()
         heads = self.num_attention_heads
-        if self.hidden_size % (2 * heads) or heads % self.num_key_value_heads:
+        if (not self.head_size and self.hidden_size % (2 * heads)) or heads % self.num_key_value_heads:
             raise ForgeError(
                 f"hidden_size ({self.hidden_size}) must be a multiple of twice num_attention_heads ({heads}), "
                 f"and that a multiple of num_key_value_heads ({self.num_key_value_heads})."
             )
-        if self.ternary not in (None, *get_args(Form)) or (self.sub_norms and not self.ternary):
+        if self.head_dim % 2:
             raise ForgeError(
-                "ternary must be latent, packed or unset, and only a ternary model has sub_norms."
+                f"RoPE rotates pairs of features, so head_dim must be even, not {self.head_dim}."
             )
         if self.mask_token_id is None:
-            if self.qkv_bias or self.embedding_size:
-                raise ForgeError("A Llama's files cannot hold qkv_bias or embedding_size. Leave them unset.")
+            if self.embedding_size:
+                raise ForgeError("Only a diffusion model has an embedding_size. Raise vocab_size instead.")
         elif not isinstance(self.embedding_rows, int) or self.embedding_rows < self.vocab_size:
             raise ForgeError(
                 f"embedding_size ({self.embedding_size!r}) must be at least vocab_size ({self.vocab_size})."
@@ -78,6 +73,37 @@ class ModelConfig:
             raise ForgeError(
                 f"mask_token_id ({self.mask_token_id}) must be from 0 to {self.embedding_rows - 1}."
             )
+        elif self.sliding_window:
+            raise ForgeError("A diffusion model attends to every token. Leave sliding_window unset.")
+
+    def _check_types(self) -> None:
+        required = [each.name for each in fields(self) if each.default is MISSING]
+        optional = [name for name in ("head_size", "sliding_window") if getattr(self, name) is not None]
+        for name in required + optional:
+            if not (isinstance(value := getattr(self, name), int) and value > 0):
+                raise ForgeError(f"The model's {name} must be a positive whole number, not {value!r}.")
+        numbers = {"rope_theta": self.rope_theta, "rms_norm_eps": self.rms_norm_eps}
+        if self.rope_scaling is not None:
+            if not isinstance(self.rope_scaling, RopeScaling):
+                raise ForgeError("The model's rope_scaling must be a forge_lab.models.RopeScaling.")
+            numbers |= self.rope_scaling._asdict()
+        for name, value in numbers.items():
+            if not (isinstance(value, (int, float)) and 0 < value < math.inf):
+                raise ForgeError(f"The model's {name} must be a positive number, not {value!r}.")
+        if self.rope_scaling and self.rope_scaling.high_freq_factor < self.rope_scaling.low_freq_factor:
+            raise ForgeError("The model's high_freq_factor must be at least its low_freq_factor.")
+        tokens = (*self.end_ids, self.bos_token_id, self.mask_token_id)
+        if not all(isinstance(token, int | None) for token in tokens):
+            raise ForgeError(
+                "The model's bos_token_id, eos_token_id and mask_token_id must be whole numbers."
+            )
+        if self.tie_word_embeddings not in (True, False):
+            raise ForgeError(f"tie_word_embeddings must be true or false, not {self.tie_word_embeddings!r}.")
+        if self.ternary not in (None, *get_args(Form)):
+            raise ForgeError("ternary must be latent, packed or unset.")
+        for name, known in (("hidden_act", ACTIVATIONS), ("family", tuple(families.FAMILIES))):
+            if (value := getattr(self, name)) not in known:
+                raise ForgeError(f"The model's {name} cannot be {value!r}. {suggestion(str(value), known)}")
 
     @property
     def bidirectional(self) -> bool:
@@ -89,85 +115,122 @@ class ModelConfig:
 
     @property
     def head_dim(self) -> int:
-        return self.hidden_size // self.num_attention_heads
+        return self.head_size or self.hidden_size // self.num_attention_heads
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The tokens at which generation stops."""
+        return _as_list(self.eos_token_id)
+
+    @property
+    def model_type(self) -> str:
+        """What config.json calls this model: a Hugging Face family, `llada`, or `forge_lab` if none fits."""
+        if not self.bidirectional:
+            return families.model_type(asdict(self))
+        # Saved as a causal family, it would load in other software and silently attend one way.
+        extras = self.qk_norm or self.sub_norms or self.rope_scaling or self.ternary
+        fits = self.hidden_act == "silu" and self.head_dim * self.num_attention_heads == self.hidden_size
+        return llada.MODEL_TYPE if fits and not extras else families.OWN_TYPE
+
+    def architecture(self) -> dict[str, Any]:
+        """The fields that two models must share for one to take the other's weights."""
+        ignored = ("family", "bos_token_id", "eos_token_id")
+        shared = {name: value for name, value in asdict(self).items() if name not in ignored}
+        return shared | {"head_size": self.head_dim}
 
     @classmethod
-    def from_pretrained(cls, folder: Path) -> ModelConfig:
-        path = folder / CONFIG_FILE
-        saved = read_json(path, "Give a run directory, a checkpoint, or the folder of a Llama or a LLaDA.")
-        if saved.get("model_type") == llada.MODEL_TYPE:
-            return cls(**llada.read_config(saved, path))
-        saved = from_bitnet(saved)
-        rope = saved.get("rope_scaling") or saved.get("rope_parameters") or {}
-        found = {**saved, "rope_type": rope.get("rope_type", rope.get("type", "default"))}
-        for key, supported in {**_FIXED, "rope_type": "default", "quantization_config": None}.items():
-            if found.get(key, supported) != supported:
-                raise OtherArchitectureError(
-                    f"{path} sets {key} to {found[key]!r}. Only a plain Llama model loads here."
-                )
-        values = {
-            # Where a key is absent, transformers' defaults hold, not ours.
-            "num_key_value_heads": saved.get("num_attention_heads"),
-            "tie_word_embeddings": False,
-            "rms_norm_eps": 1e-6,
-            **{key: value for key, value in (saved | rope).items() if value is not None},
-            **_DIFFUSION_ONLY,
-        }
-        wanted = [field.name for field in fields(cls) if field.default is MISSING or field.name in values]
-        arguments: dict[str, Any] = {name: values.get(name) for name in wanted}
-        config = cls(**arguments)
-        if values.get("head_dim", config.head_dim) != config.head_dim:
-            raise OtherArchitectureError(
-                f"{path} sets a head_dim of its own. Only a plain Llama model loads here."
-            )
-        return config
+    def from_pretrained(cls, folder: str | Path) -> ModelConfig:
+        """Read a model folder's config.json, or the JSON file that `folder` names.
 
-    def save_pretrained(self, folder: Path) -> None:
-        if self.bidirectional:  # as a Llama, other software would load it and attend one way without a word
-            content = llada.write_config(asdict(self))
-        else:
-            content = {"architectures": ["LlamaForCausalLM"], **_FIXED, "bos_token_id": None}
-            content |= {key: value for key, value in asdict(self).items() if key not in _DIFFUSION_ONLY}
-            content = to_bitnet(content)
-        write_json(folder / CONFIG_FILE, content)
+        As in transformers, the end tokens in a folder's generation_config.json replace the config's.
+        """
+        folder = Path(folder)
+        path = folder if folder.is_file() else folder / CONFIG_FILE
+        saved = read_json(path, "Give a run directory, a checkpoint, or a Hugging Face model's folder.")
+        read = llada.read_config if saved.get("model_type") == llada.MODEL_TYPE else families.read_config
+        values = read(saved, path)
+        if values.get("hidden_act", "silu") not in ACTIVATIONS:
+            raise families.lacking(path, "hidden_act", values["hidden_act"], ", ".join(ACTIVATIONS))
+        config = cls(**values)
+        if config.head_dim * config.num_attention_heads == config.hidden_size:
+            config = replace(config, head_size=None)
+        declared = _declared_ends(folder / GENERATION_FILE)
+        return config if declared is None else replace(config, eos_token_id=declared)
+
+    def save_pretrained(self, folder: Path, custom: dict[str, str] | None = None) -> None:
+        """Write config.json and generation_config.json. `custom` describes modules that are not standard."""
+        kind = families.OWN_TYPE if custom else self.model_type
+        values = asdict(self)
+        content = (
+            llada.write_config(values) if kind == llada.MODEL_TYPE else families.write_config(values, kind)
+        )
+        write_json(
+            folder / CONFIG_FILE, content if custom is None else content | {custom_modules.KEY: custom}
+        )
+        tokens = {"bos_token_id": self.bos_token_id, "eos_token_id": self.eos_token_id}
+        write_json(folder / GENERATION_FILE, tokens)
+
+
+def read_end_ids(folder: Path) -> list[int]:
+    """The tokens at which transformers stops the model in `folder`, whatever its architecture."""
+    for name in (GENERATION_FILE, CONFIG_FILE):
+        if (declared := _declared_ends(folder / name)) is not None:
+            return _as_list(declared)
+    return []
+
+
+def _declared_ends(path: Path) -> int | list[int] | None:
+    declared = read_json(path).get("eos_token_id") if path.is_file() else None
+    if not all(isinstance(token, int) for token in _as_list(declared)):
+        raise ForgeError(
+            f"eos_token_id in {path} must be a whole number or a list of them, not {declared!r}."
+        )
+    return declared
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else list(ids) if isinstance(ids, list) else [ids]
+
+
+def _shape(width: int, mlp: int, *, layers: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:
+    return {
+        "vocab_size": 32_000,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": context,
+    }
+
+
+_SIZES = {  # widths are multiples of 256, the block of llama.cpp's ternary formats
+    "tiny": _shape(256, 512, layers=4, heads=4, kv_heads=4, context=256) | {"vocab_size": 4096},
+    "100M": _shape(768, 2048, layers=12, heads=12, kv_heads=12, context=1024),
+    "150M": _shape(768, 2048, layers=18, heads=12, kv_heads=12, context=1024),
+    "1B": _shape(2048, 5632, layers=22, heads=16, kv_heads=4, context=2048),
+    "3B": _shape(3072, 8192, layers=28, heads=24, kv_heads=8, context=2048),
+    "10B": _shape(4096, 14336, layers=45, heads=32, kv_heads=8, context=2048),
+}
+NAMED_SIZES = tuple(_SIZES)
 
 
 def named_config(name: str, **changes: Any) -> ModelConfig:
     """`tiny`, `100M`, `150M`, `1B`, `3B` or `10B`, with any field changed."""
-    base = ModelConfig(
-        vocab_size=32_000,
-        hidden_size=768,
-        intermediate_size=2048,
-        num_hidden_layers=12,
-        num_attention_heads=12,
-        num_key_value_heads=12,
-        max_position_embeddings=1024,
+    if name not in _SIZES:
+        raise ForgeError(f"There is no config {name}. {suggestion(name, _SIZES)}")
+    return ModelConfig(**_SIZES[name] | changes)
+
+
+def depth_config(depth: int, **changes: Any) -> ModelConfig:
+    """A shape for a scaling ladder, with any field changed. Depth 12 is `100M`.
+
+    It has `depth` layers and as many heads of 64 features. The MLP is 8/3 of the width, rounded up: a gated
+    MLP of that size has as many weights as a plain one of four times the width.
+    """
+    width = 64 * depth
+    multiple = math.gcd(width, 256)
+    mlp = multiple * math.ceil(8 * width / (3 * multiple))
+    return ModelConfig(
+        **_shape(width, mlp, layers=depth, heads=depth, kv_heads=depth, context=1024) | changes
     )
-    # Widths are multiples of 256, the block of llama.cpp's quantised formats.
-    shapes: dict[str, dict[str, Any]] = {
-        "tiny": {
-            "vocab_size": 4096,
-            "hidden_size": 256,
-            "intermediate_size": 512,
-            "num_hidden_layers": 4,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 4,
-            "max_position_embeddings": 256,
-        },
-        "100M": {},
-        "150M": {"num_hidden_layers": 18},
-        "1B": _large(2048, 5632, layers=22, kv_heads=4),
-        "3B": _large(3072, 8192, layers=28, kv_heads=8),
-        "10B": _large(4096, 14336, layers=45, kv_heads=8),
-    }
-    if name not in shapes:
-        raise ForgeError(f"There is no config {name}. {suggestion(name, shapes)}")
-    return replace(base, **(shapes[name] | changes))
-
-
-def _large(width: int, mlp: int, *, layers: int, kv_heads: int) -> dict[str, int]:
-    return {
-        **{"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers},
-        **{"num_attention_heads": width // 128, "num_key_value_heads": kv_heads},
-        "max_position_embeddings": 2048,
-    }

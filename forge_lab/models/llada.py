@@ -1,4 +1,4 @@
-"""LLaDA's names for a config's keys and for tensors. Every diffusion model is stored under them."""
+"""LLaDA's names for a config's keys and for tensors. A diffusion model that fits them is stored under them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -95,8 +95,10 @@ def write_config(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def tensor_name(ours: str) -> str:
     """The name under which a LLaDA checkpoint holds one of our parameters."""
-    module, kind = ours.rsplit(".", 1)
+    module, _, kind = ours.rpartition(".")
     if module in _OUTER_MODULES:
         return f"model.transformer.{_OUTER_MODULES[module]}.{kind}"
-    layer, part = module.removeprefix("model.layers.").split(".", 1)
+    layer, _, part = module.removeprefix("model.layers.").partition(".")
+    if part not in _BLOCK_MODULES:
+        return ours
     return f"model.transformer.blocks.{layer}.{_BLOCK_MODULES[part]}.{kind}"

@@ -19,8 +19,9 @@ def load_in_parts(folder: Path, device: torch.device, dtype: torch.dtype) -> Tra
 
 def check_divides(config: ModelConfig, parts: int) -> None:
     """Each process must get whole heads, and as many features as every other."""
-    if config.ternary:
-        raise ForgeError("A ternary model cannot be cut among processes. Decode it in one.")
+    if config.ternary or config.sub_norms:
+        kind = "ternary model" if config.ternary else "model with sub_norms"
+        raise ForgeError(f"A {kind} cannot be cut among processes. Decode it in one.")
     counts = {
         "attention heads": config.num_attention_heads,
         "key-value heads": config.num_key_value_heads,

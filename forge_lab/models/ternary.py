@@ -1,18 +1,19 @@
 """Ternary as a transform: it swaps the linear layers of our transformer, or of a transformers Llama."""
 
+import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError
-from forge_lab.kernels.ternary import PER_BYTE, unpack_codes
+from forge_lab.kernels.ternary import PER_BYTE, SMALLEST, unpack_codes
 from forge_lab.models.config import ModelConfig
-from forge_lab.models.ternary_config import Form, quantization_config
+from forge_lab.models.families import Form, quantization_config
 from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear, quantise_weight
 
+logger = logging.getLogger(__name__)
 M = TypeVar("M", bound=nn.Module)
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 SUB_NORMS = {"o_proj": "attn_sub_norm", "down_proj": "ffn_sub_norm"}
@@ -22,7 +23,7 @@ def ternarize(model: M, *, sub_norms: bool = False) -> M:
     """Make the blocks' linear layers ternary, in place. Embeddings, norms and the head stay dense.
 
     The model becomes fp32, because bf16 would lose the small updates that add up to a change of code.
-    `sub_norms` puts an RMSNorm before each block's two output projections.
+    `sub_norms` puts an RMSNorm before each block's two output projections, unless it has one already.
     """
     linears = {name: layer for name, layer in model.named_modules() if name.endswith(PROJECTIONS)}
     if ternary_layers(model):
@@ -40,14 +41,17 @@ def ternarize(model: M, *, sub_norms: bool = False) -> M:
             "A diffusion model's files cannot hold ternary layers. Give an autoregressive model."
         )
     model.float()
+    has_norms = bool(_sub_norms(model))
     for name, linear in linears.items():
         path, _, leaf = name.rpartition(".")
         parent, norm = model.get_submodule(path), None
-        if sub_norms and leaf in SUB_NORMS:
+        if sub_norms and not has_norms and leaf in SUB_NORMS:
             norm = nn.RMSNorm(linear.in_features, config.rms_norm_eps, device=linear.weight.device)
-            parent.add_module(SUB_NORMS[leaf], norm)
+            applies_it = hasattr(parent, SUB_NORMS[leaf])  # our modules do; transformers' Llama does not
+            setattr(parent, SUB_NORMS[leaf], norm)
+            norm = None if applies_it else norm
         parent.add_module(leaf, TernaryLinear(linear, norm))
-    _record(model, "latent", sub_norms)
+    _record(model, "latent")
     return model
 
 
@@ -64,11 +68,34 @@ def pack(model: M) -> M:
                 f"{name} has {len(layer.weight)} outputs, and a byte holds {PER_BYTE} of them. "
                 f"Use a model whose widths are multiples of {PER_BYTE}."
             )
-    _record(model, "packed", any(layer.norms for layer in layers.values()))
+    _record(model, "packed")
     for name in list(layers):
         if isinstance(layer := layers.pop(name), TernaryLinear):
             model.set_submodule(name, PackedLinear(layer))
     return model.eval()
+
+
+def unpack(model: M) -> M:
+    """Make a packed model trainable, in place, without changing its outputs. Any other model is left as it is.
+
+    Each latent weight starts at its code, scaled so that quantising it gives that code and the same scale.
+    """
+    packed = {name: layer for name, layer in ternary_layers(model).items() if isinstance(layer, PackedLinear)}
+    if not packed:
+        return model
+    logger.warning(
+        "This model is packed, so training starts from its rounded weights. If you have its latent weights "
+        "(its run, or a repository named -bf16), start from those."
+    )
+    model.float()
+    for name, layer in packed.items():
+        codes = unpack_codes(layer.weight).float()
+        linear = nn.Linear(codes.shape[1], codes.shape[0], bias=False, device="meta")
+        linear.weight = nn.Parameter(codes / (layer.weight_scale * codes.abs().mean().clamp(min=SMALLEST)))
+        linear.bias = layer.bias
+        model.set_submodule(name, TernaryLinear(linear.train(layer.training), *layer.norms))
+    _record(model, "latent")
+    return model
 
 
 def ternary_layers(model: nn.Module) -> dict[str, TernaryLinear | PackedLinear]:
@@ -114,8 +141,7 @@ def calibrate_sub_norms(model: nn.Module, input_ids: Tensor) -> None:
     def match(norm: Any, inputs: tuple[Tensor]) -> None:
         norm.weight.fill_(inputs[0].square().mean(-1).add(norm.eps).sqrt().median())
 
-    norms = [norm for layer in ternary_layers(model).values() for norm in layer.norms]
-    hooks = [norm.register_forward_pre_hook(match) for norm in norms]
+    hooks = [norm.register_forward_pre_hook(match) for norm in _sub_norms(model)]
     try:
         model(input_ids)
     finally:
@@ -123,9 +149,14 @@ def calibrate_sub_norms(model: nn.Module, input_ids: Tensor) -> None:
             hook.remove()
 
 
-def _record(model: Any, form: Form, sub_norms: bool) -> None:
+def _sub_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for name, module in model.named_modules() if name.endswith(tuple(SUB_NORMS.values()))]
+
+
+def _record(model: Any, form: Form) -> None:
     """Note the change in the config, or `save_pretrained` would write what loads as a dense model."""
+    sub_norms = bool(_sub_norms(model))
     if isinstance(model.config, ModelConfig):
-        model.config = replace(model.config, ternary=form, sub_norms=sub_norms)
+        model.update_config(ternary=form, sub_norms=sub_norms)
     else:
         model.config.quantization_config, model.config.sub_norms = quantization_config(form), sub_norms

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,12 +20,14 @@ from forge_lab.kernels.norm import add_rms_norm
 from forge_lab.kernels.precision import autocast_type
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
-from forge_lab.models import llada, weights
-from forge_lab.models.config import ModelConfig
+from forge_lab.models import custom_modules, families, llada, weights
+from forge_lab.models.config import CONFIG_FILE, ModelConfig
 from forge_lab.models.projections import is_plain, project
 from forge_lab.models.ternary import pack, ternarize
+from forge_lab.storage import read_json
 
-Rotation = tuple[Tensor, Tensor]
+logger = logging.getLogger(__name__)
+Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [batch or 1, 1, tokens, head_dim / 2]
 
 
 class KVCache:
@@ -64,14 +69,53 @@ class Layout(NamedTuple):
     mask: Tensor | None
 
 
+def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> Tensor:
+    """The angle by which each pair of a head's features turns from one position to the next: [head_dim / 2]."""
+    exponents = torch.arange(0, config.head_dim, 2, device=device).float() / config.head_dim
+    frequencies = 1.0 / config.rope_theta**exponents
+    if config.rope_scaling is None:
+        return frequencies
+    # Pairs that turn fewer than `low` times in the original context slow down by `factor`. Those that turn
+    # more than `high` times stay as they are, and the ones between are blended.
+    factor, low, high, context = config.rope_scaling
+    turns = context / (2 * math.pi / frequencies)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return (1 - kept) * frequencies / factor + kept * frequencies
+
+
 def _rotation(positions: Tensor, config: ModelConfig) -> Rotation:
-    exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
-    angles = positions[:, None, :, None].float() * (1.0 / config.rope_theta**exponents)
+    angles = positions[:, None, :, None].float() * rope_frequencies(config, positions.device)
     return angles.cos(), angles.sin()
 
 
+def relu2(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "relu2": relu2,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": gelu_tanh,
+}
+
+
+def _optional_norm(present: bool, width: int, config: ModelConfig) -> nn.RMSNorm | None:
+    return nn.RMSNorm(width, config.rms_norm_eps) if present else None
+
+
+def _sub_norm(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:
+    """BitNet's extra norm. Its result stays in the weight's precision, since it is about to be quantised."""
+    return x if norm is None else norm(x.to(norm.weight.dtype))
+
+
 def _add_and_norm(x: Tensor, update: Tensor | None, norm: nn.Module) -> tuple[Tensor, Tensor]:
-    """The residual stream with the update added, and its norm."""
+    """Return x + update, and its norm. One fused kernel does both, unless the norm is swapped or hooked."""
     if type(norm) is nn.RMSNorm and is_plain(norm) and norm.weight is not None and norm.eps is not None:
         return add_rms_norm(x, update, norm.weight, norm.eps)
     x = x if update is None else x + update
@@ -82,45 +126,65 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.layer, self.head_dim, self.bidirectional = layer, config.head_dim, config.bidirectional
-        width, kv_width = config.hidden_size, config.num_key_value_heads * config.head_dim
-        self.grouped = kv_width != width
-        self.kv_heads = config.num_key_value_heads  # those on this device: fewer if the layer is split
-        self.q_proj = nn.Linear(width, width, bias=config.qkv_bias)
+        width = config.hidden_size
+        q_width = config.num_attention_heads * config.head_dim
+        kv_width = config.num_key_value_heads * config.head_dim
+        self.grouped = kv_width != q_width
+        self.kv_heads = config.num_key_value_heads  # those on this rank: fewer under tensor parallelism
+        self.q_proj = nn.Linear(width, q_width, bias=config.qkv_bias)
         self.k_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
         self.v_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
-        self.o_proj = nn.Linear(width, width, bias=False)
+        self.o_proj = nn.Linear(q_width, width, bias=False)
+        self.q_norm = _optional_norm(config.qk_norm, config.head_dim, config)
+        self.k_norm = _optional_norm(config.qk_norm, config.head_dim, config)
+        self.attn_sub_norm = _optional_norm(config.sub_norms, q_width, config)
+
+    def extra_repr(self) -> str:
+        return f"head_dim={self.head_dim}, bidirectional={self.bidirectional}"
 
     def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+        """Maps [batch, tokens, width] to the same shape."""
         positions, rotation, mask = layout
         q, k, v = (
-            projected.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            projected.unflatten(-1, (-1, self.head_dim))
             for projected in project(x, self.q_proj, self.k_proj, self.v_proj)
         )
+        if self.q_norm is not None:
+            q = _add_and_norm(q, None, self.q_norm)[1]
+        if self.k_norm is not None:
+            k = _add_and_norm(k, None, self.k_norm)[1]
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, tokens, head_dim]
         q, k = rope(q, *rotation), rope(k, *rotation)
         if cache is not None and cache.in_place:
             k, v = cache.overwrite(self.layer, k, v, positions)
         elif cache is not None:
             k, v = cache.extend(self.layer, k, v)
         # A flag rather than a mask lets SDPA use flash attention.
-        # The length comes first: compiled for any length it is a symbol, which `and` settles and SDPA refuses.
+        # Test the length first: under torch.compile it is symbolic, and `and` turns it into the bool that SDPA needs.
         causal = x.shape[1] > 1 and mask is None and not self.bidirectional
         if cache is not None and not causal:
             mixed = cached_attention(q, k, v, mask)
         else:
             v = readable(v)
             mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=self.grouped)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return self.o_proj(_sub_norm(mixed.transpose(1, 2).flatten(2), self.attn_sub_norm))
 
 
 class SwiGLU(nn.Module):
+    """The gated MLP: down(act_fn(gate(x)) * up(x)). The activation is SiLU unless the config names another."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.act_fn = _ACTIVATIONS[config.hidden_act]
+        self.ffn_sub_norm = _optional_norm(config.sub_norms, config.intermediate_size, config)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(swiglu(*project(x, self.gate_proj, self.up_proj)))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        hidden = swiglu(gate, up) if self.act_fn is F.silu else self.act_fn(gate) * up
+        return self.down_proj(_sub_norm(hidden, self.ffn_sub_norm))
 
 
 class Block(nn.Module):
@@ -148,6 +212,10 @@ class Backbone(nn.Module):
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
+    def extra_repr(self) -> str:
+        config = self.config
+        return f"rope_theta={config.rope_theta:g}, rope_scaling={config.rope_scaling}, window={config.sliding_window}"
+
     def forward(
         self,
         input_ids: Tensor,
@@ -160,14 +228,9 @@ class Backbone(nn.Module):
         start, count = cache.length if cache else 0, input_ids.shape[1]
         if positions is None:
             positions = torch.arange(start, start + count, device=input_ids.device)[None]
-        mask = None if visible is None else visible[:, None, None]
-        if cache and cache.in_place and not self.config.bidirectional:
-            earlier = (
-                torch.arange(cache.keys.shape[3], device=input_ids.device) <= positions[:, None, :, None]
-            )
-            mask = earlier if mask is None else mask & earlier
-        elif start and count > 1:  # SDPA's causal flag would align the new tokens with the first keys
-            mask = torch.arange(start + count, device=input_ids.device) <= positions[:, None, :, None]
+        mask = self._causal_mask(positions, cache)
+        if visible is not None:
+            mask = visible[:, None, None] if mask is None else mask & visible[:, None, None]
         layout = Layout(positions, _rotation(positions, self.config), mask)
         x = self.embed_tokens(input_ids)
         if autocast_type(x) == torch.bfloat16:  # half the bytes for each norm and sum. fp16 could overflow
@@ -180,6 +243,28 @@ class Backbone(nn.Module):
         if cache and not cache.in_place:
             cache.length += count
         return _add_and_norm(x, None, self.norm)[1]
+
+    def _causal_mask(self, positions: Tensor, cache: KVCache | None) -> Tensor | None:
+        """Which keys each token may see, [batch or 1, 1, tokens, keys]. None where SDPA's causal flag will do."""
+        if self.config.bidirectional:
+            return None
+        start, count, window = cache.length if cache else 0, positions.shape[1], self.config.sliding_window
+        if cache and cache.in_place:
+            length = cache.keys.shape[3]
+        elif (start and count > 1) or (window and start + count > window):
+            length = start + count  # the flag knows no window, and would align new tokens with the first keys
+        else:
+            return None
+        keys, queries = torch.arange(length, device=positions.device), positions[:, None, :, None]
+        return (keys <= queries) & (keys > queries - window) if window else keys <= queries
+
+
+_TIED = ("model.embed_tokens.weight", "lm_head.weight")
+
+
+def _stored_name(saved: dict[str, Any]) -> Callable[[str], str]:
+    """Maps our parameters' names to those in a folder whose config.json holds `saved`."""
+    return llada.tensor_name if saved.get("model_type") == llada.MODEL_TYPE else str
 
 
 class Transformer(nn.Module):
@@ -214,23 +299,75 @@ class Transformer(nn.Module):
     def from_pretrained(
         cls, folder: str | Path, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> Transformer:
-        """Load one of our checkpoints, or the folder of a plain Hugging Face Llama or of a LLaDA."""
-        with torch.device("meta"):
-            model = cls(ModelConfig.from_pretrained(Path(folder))).to(dtype)
-        model._allocate(device)
-        weights.load_weights(model, Path(folder), model._stored_name)
+        """Load one of our checkpoints, or a Hugging Face Llama, Mistral, Qwen2, Qwen3, BitNet or LLaDA.
+
+        A checkpoint of a subclass loads through that subclass. For one with swapped modules, see `load_weights`.
+        """
+        folder = Path(folder)
+        config = ModelConfig.from_pretrained(folder)
+        stored = dict(weights.stored_tensors(folder, _TIED)) if config.tie_word_embeddings else {}
+        if len(stored) == len(_TIED) and not torch.equal(*stored.values()):
+            logger.warning("%s has a head of its own, although its config ties it. Using that head.", folder)
+            config = replace(config, tie_word_embeddings=False)  # as transformers does
+        del stored
+        if cls is Transformer:
+            with torch.device("meta"):
+                model = cls(config).to(dtype)
+            model._allocate(device)
+        else:  # a subclass may compute tensors that no checkpoint holds
+            model = cls(config).to(device, dtype)
+        model._load(folder, may_differ_from_standard=True)
         return model.eval()
 
     def save_pretrained(self, folder: str | Path) -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        self.config.save_pretrained(Path(folder))
-        weights.save_weights(self, Path(folder), self._stored_name)
+        """Write a Hugging Face folder. Its config.json also records any module that is not the standard one."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.config.save_pretrained(folder, self.custom_modules())
+        weights.save_weights(self, folder, _stored_name(read_json(folder / CONFIG_FILE)))
 
-    def load_weights(self, folder: Path) -> None:
-        """Take the weights of a checkpoint that has this model's config."""
-        if changes := differences(asdict(ModelConfig.from_pretrained(folder)), asdict(self.config)):
+    def load_weights(self, folder: str | Path) -> None:
+        """Take the weights of a checkpoint that has this model's config, and the same custom modules if any."""
+        folder = Path(folder)
+        saved = ModelConfig.from_pretrained(folder)
+        if changes := differences(saved.architecture(), self.config.architecture()):
             raise ForgeError(f"{folder} holds another model:{changes}\nUse its config, or a new run_dir.")
-        weights.load_weights(self, folder, self._stored_name)
+        self._load(folder, may_differ_from_standard=False)
+
+    def custom_modules(self) -> dict[str, str]:
+        """A description of each module that is not as `Transformer(self.config)` builds it, by name."""
+        with torch.device("meta"):
+            standard = Transformer(self.config)
+        return custom_modules.find_custom_modules(self, standard)
+
+    def update_config(self, **changes: Any) -> None:
+        """Change fields that need no new weights, such as `max_position_embeddings` or `rope_theta`."""
+        self.config = self.model.config = replace(self.config, **changes)
+
+    @torch.no_grad()
+    def add_tokens(self, ids: Sequence[int]) -> None:
+        """Give new token `ids` a row in the embedding and the head, which grow if they are too short.
+
+        Each row starts near the mean of the old ones, so the model's predictions barely change.
+        """
+        if not ids:
+            return
+        config, embedding = self.config, self.model.embed_tokens
+        size = max(config.vocab_size, max(ids) + 1)
+        self.update_config(
+            vocab_size=size, embedding_size=config.embedding_size and max(config.embedding_size, size)
+        )
+        rows, generator = self.config.embedding_rows, torch.Generator().manual_seed(0)
+        for layer in (embedding,) if config.tie_word_embeddings else (embedding, self.lm_head):
+            old = layer.weight
+            mean = old.mean(0)
+            grown = torch.cat([old, mean.expand(rows - len(old), -1)])
+            noise = torch.randn(len(ids), old.shape[1], generator=generator, device="cpu").to(old)
+            grown[list(ids)] = mean + 0.1 * old.std(0) * noise  # or the new tokens could not be told apart
+            layer.weight = nn.Parameter(grown, old.requires_grad)
+        embedding.num_embeddings = self.lm_head.out_features = rows
+        if config.tie_word_embeddings:
+            self.lm_head.weight = embedding.weight
 
     def set_grad_checkpoint(self, enabled: bool) -> None:
         self.model.grad_checkpoint = enabled
@@ -242,7 +379,7 @@ class Transformer(nn.Module):
         """Of a forward and a backward pass, counted as PaLM and nanoGPT do: 6 a weight, plus attention."""
         config = self.config
         looked_up = 0 if config.tie_word_embeddings else config.embedding_rows * config.hidden_size
-        attention = 12 * config.num_hidden_layers * config.hidden_size * context
+        attention = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * context
         return 6 * (self.count_parameters() - looked_up) + attention
 
     def activations_per_token(self) -> int:
@@ -253,8 +390,15 @@ class Transformer(nn.Module):
         logits = 0 if self.split_head() else 3 * config.embedding_rows
         return config.num_hidden_layers * kept + logits
 
-    def _stored_name(self, name: str) -> str:
-        return llada.tensor_name(name) if self.config.bidirectional else name
+    def _load(self, folder: Path, *, may_differ_from_standard: bool) -> None:
+        """With `may_differ_from_standard`, a subclass can start from a standard model's weights."""
+        saved = read_json(folder / CONFIG_FILE)
+        recorded = saved.get(custom_modules.KEY)  # absent from other software's folders, and from older ones
+        if recorded or (recorded is not None and not may_differ_from_standard):
+            custom_modules.check_same_modules(recorded, self.custom_modules(), folder)
+        weights.load_weights(
+            self, folder, _stored_name(saved), invert_scales=families.has_inverse_scales(saved)
+        )
 
     def _allocate(self, device: torch.device | str) -> None:
         self.to_empty(device=device)

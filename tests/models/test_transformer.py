@@ -79,7 +79,7 @@ def test_the_seed_alone_decides_the_weights():
         ({"rope_scaling": {"rope_type": "llama3"}}, "sets rope_type to 'llama3'"),
         ({"rope_theta": "5e5"}, "rope_theta must be a positive number"),
         ({"eos_token_id": "a"}, "eos_token_id and mask_token_id must be whole"),
-        ({"head_dim": 4}, "head_dim"),
+        ({"head_dim": 4}, r"has the shape \[32, 32\]"),
         ({"hidden_size": None}, "hidden_size must be a positive whole number"),
         ({"num_hidden_layers": 3}, "Missing: model.layers.2"),
         ({"num_hidden_layers": 1}, "Extra: model.layers.1"),

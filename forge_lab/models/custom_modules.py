@@ -1,0 +1,96 @@
+"""Describe how a model's modules differ from the standard ones, so that a checkpoint records what it holds.
+
+The record is text in config.json. It is compared with the model that is being loaded, and never imported or run.
+"""
+
+import inspect
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from forge_lab.errors import ForgeError
+
+KEY = "custom_modules"
+_STANDARD_CODE = ("forge_lab.", "torch.")
+_SHOWN = 3
+
+
+def find_custom_modules(model: nn.Module, standard: nn.Module) -> dict[str, str]:
+    """A description of each module of `model` that is not as in `standard`, by name. The model's own name is ""."""
+    found, expected = _describe_all(model), _describe_all(standard)
+    patched = {name for name, module in model.named_modules() if _custom_forward(module)}
+    changed = {name: text for name, text in found.items() if name in patched or text != expected.get(name)}
+    removed = [name for name in expected if name not in found and name.rpartition(".")[0] not in changed]
+    return changed | dict.fromkeys(removed, "nothing")
+
+
+def check_same_modules(recorded: object, found: Mapping[str, str], folder: object) -> None:
+    """Refuse to load a checkpoint whose `recorded` modules are not those `found` in the model."""
+    if not isinstance(recorded, dict):
+        raise ForgeError(f"{KEY} in the config of {folder} is damaged. Restore it from a copy.")
+    names = [name for name in {**recorded, **found} if recorded.get(name) != found.get(name)]
+    if not names:
+        return
+    lines = [
+        f"\n  {name or 'the model itself'}: saved as {recorded.get(name, 'standard')}, "
+        f"here {found.get(name, 'standard')}"
+        for name in names[:_SHOWN]
+    ]
+    more = f"\n  and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    raise ForgeError(
+        f"{folder} holds a model with other modules than the one it is loaded into:{''.join(lines)}{more}\n"
+        "Build it in Python as it was trained, and then load the weights:\n"
+        f"  model = Transformer(ModelConfig.from_pretrained({str(folder)!r}))  # or your subclass\n"
+        "  ...  # make the same changes to it\n"
+        f"  model.load_weights({str(folder)!r})\n"
+        "`fit` resumes that model, and `complete` generates from it. transformers and llama.cpp cannot run "
+        "custom modules, so they cannot be exported. To train a different model, use a new run_dir."
+    )
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and persistent buffers of the module itself, without those of its children."""
+    buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+    return {
+        **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
+        **{name: buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set},
+    }
+
+
+def _describe_all(model: nn.Module) -> dict[str, str]:
+    descriptions: dict[str, str] = {}
+    first_names: dict[int, str] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        parts = [module.extra_repr()]
+        for key, value in vars(module).items():  # such as an activation
+            if inspect.isroutine(value) and not key.startswith("_") and key != "forward":
+                parts.append(f"{key}={value.__name__}")
+            elif key == "act_fn":
+                parts.append(f"{key}={type(value).__name__}")
+        for key, tensor in own_tensors(module).items():
+            first = first_names.setdefault(id(tensor), f"{name}.{key}")
+            parts.append(f"{key}={list(tensor.shape) if first == f'{name}.{key}' else first}")
+        if forward := _custom_forward(module):
+            parts.append(f"forward={forward}")
+        kind = _class_of(module)
+        label = kind.__name__ if kind.__module__.startswith(_STANDARD_CODE) else f"custom {kind.__name__}"
+        descriptions[name] = f"{label}({', '.join(filter(None, parts))})"
+    return descriptions
+
+
+def _class_of(module: nn.Module) -> type[nn.Module]:
+    """The module's class, without the subclass that FSDP makes of it."""
+    return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed"))
+
+
+def _custom_forward(module: nn.Module) -> str | None:
+    """The name of a `forward` that was assigned to the module or patched into a standard class."""
+    kind = _class_of(module)
+    forward = getattr(module.forward, "__func__", module.forward)
+    if hasattr(forward, "_torchdynamo_orig_callable"):  # torch.compile's wrapper computes the same
+        forward = inspect.unwrap(forward)
+        forward = getattr(forward, "__func__", forward)
+    is_standard = str(getattr(forward, "__module__", "")).startswith(_STANDARD_CODE)
+    if forward is kind.forward and (is_standard or not kind.__module__.startswith(_STANDARD_CODE)):
+        return None
+    return str(getattr(forward, "__name__", type(forward).__name__))
