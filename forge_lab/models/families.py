@@ -103,6 +103,8 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     if kind == OWN_TYPE:
         return fields | {key: saved[key] for key in _OWN_ONLY if key in saved}
     fields |= {feature: feature == family.feature for feature in _FEATURES}
+    if fields["ternary"] and saved.get("sub_norms"):  # a transformers model that went through `ternarize`
+        fields["sub_norms"] = True
     return fields | {"family": kind, "sliding_window": _read_window(values, kind, path)}
 
 

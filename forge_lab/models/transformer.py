@@ -21,44 +21,16 @@ from forge_lab.kernels.precision import autocast_type
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
 from forge_lab.models import custom_modules, families, llada, weights
+from forge_lab.models.cache import KVCache as KVCache
+from forge_lab.models.cache import LayerCache
 from forge_lab.models.config import CONFIG_FILE, ModelConfig
 from forge_lab.models.projections import is_plain, project
 from forge_lab.models.ternary import pack, ternarize
 from forge_lab.storage import read_json
 
 logger = logging.getLogger(__name__)
+_TIED = ("model.embed_tokens.weight", "lm_head.weight")
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [batch or 1, 1, tokens, head_dim / 2]
-
-
-class KVCache:
-    """Keys and values, in tensors that are allocated once.
-
-    A causal model appends to the `length` tokens seen so far. A bidirectional one overwrites the positions
-    that it recomputes, and attends to all `max_length`. Set `in_place` and a causal model does so too, behind
-    a mask: the shapes of its passes then stay the same, and only their `positions` say how far it has come.
-    """
-
-    def __init__(self, model: Transformer, batch_size: int, max_length: int) -> None:
-        config, weight = model.config, model.model.norm.weight
-        heads = next(module.kv_heads for module in model.modules() if isinstance(module, Attention))
-        shape = (config.num_hidden_layers, batch_size, heads, max_length, config.head_dim)
-        self.keys = weight.new_zeros(shape)
-        self.values = weight.new_zeros(shape)
-        self.length = 0
-        self.in_place = config.bidirectional
-
-    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a layer's new keys and values, and return all that it has."""
-        end = self.length + keys.shape[2]
-        self.keys[layer, :, :, self.length : end] = keys
-        self.values[layer, :, :, self.length : end] = values
-        return self.keys[layer, :, :, :end], self.values[layer, :, :, :end]
-
-    def overwrite(self, layer: int, keys: Tensor, values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a layer's keys and values at each row's `positions`, and return all that it has."""
-        index = positions[:, None, :, None].expand_as(keys)
-        keys, values = keys.to(self.keys.dtype), values.to(self.values.dtype)
-        return self.keys[layer].scatter_(2, index, keys), self.values[layer].scatter_(2, index, values)
 
 
 class Layout(NamedTuple):
@@ -142,7 +114,7 @@ class Attention(nn.Module):
     def extra_repr(self) -> str:
         return f"head_dim={self.head_dim}, bidirectional={self.bidirectional}"
 
-    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
         """Maps [batch, tokens, width] to the same shape."""
         positions, rotation, mask = layout
         q, k, v = (
@@ -155,10 +127,8 @@ class Attention(nn.Module):
             k = _add_and_norm(k, None, self.k_norm)[1]
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, tokens, head_dim]
         q, k = rope(q, *rotation), rope(k, *rotation)
-        if cache is not None and cache.in_place:
-            k, v = cache.overwrite(self.layer, k, v, positions)
-        elif cache is not None:
-            k, v = cache.extend(self.layer, k, v)
+        if cache is not None:
+            k, v = cache.store(k, v, positions)
         # A flag rather than a mask lets SDPA use flash attention.
         # Test the length first: under torch.compile it is symbolic, and `and` turns it into the bool that SDPA needs.
         causal = x.shape[1] > 1 and mask is None and not self.bidirectional
@@ -195,7 +165,7 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config)
 
-    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
         _, normed = _add_and_norm(x, None, self.input_layernorm)
         x, normed = _add_and_norm(x, self.self_attn(normed, layout, cache), self.post_attention_layernorm)
         return x + self.mlp(normed)
@@ -223,8 +193,13 @@ class Backbone(nn.Module):
         cache: KVCache | None = None,
         positions: Tensor | None = None,
         visible: Tensor | None = None,
+        layers: Sequence[Callable[..., Tensor]] | None = None,
     ) -> Tensor:
-        """A bidirectional model also takes the ids' `positions`, and which keys are `visible` (not padding)."""
+        """Maps ids of shape [batch, tokens] to hidden states of shape [batch, tokens, width].
+
+        `positions` is [batch or 1, tokens], and by default follows what `cache` holds. `visible` is
+        [batch, keys], and false for padding. `layers` run in place of `self.layers`: decoding passes compiled ones.
+        """
         start, count = cache.length if cache else 0, input_ids.shape[1]
         if positions is None:
             positions = torch.arange(start, start + count, device=input_ids.device)[None]
@@ -235,11 +210,11 @@ class Backbone(nn.Module):
         x = self.embed_tokens(input_ids)
         if autocast_type(x) == torch.bfloat16:  # half the bytes for each norm and sum. fp16 could overflow
             x = x.bfloat16()
-        for block in self.layers:
+        for number, block in enumerate(self.layers if layers is None else layers):
             if self.grad_checkpoint and self.training and cache is None:
-                x = checkpoint(block, x, layout, cache, use_reentrant=False)
+                x = checkpoint(block, x, layout, None, use_reentrant=False)
             else:
-                x = block(x, layout, cache)
+                x = block(x, layout, None if cache is None else cache.layer(number))
         if cache and not cache.in_place:
             cache.length += count
         return _add_and_norm(x, None, self.norm)[1]
@@ -259,20 +234,13 @@ class Backbone(nn.Module):
         return (keys <= queries) & (keys > queries - window) if window else keys <= queries
 
 
-_TIED = ("model.embed_tokens.weight", "lm_head.weight")
-
-
-def _stored_name(saved: dict[str, Any]) -> Callable[[str], str]:
-    """Maps our parameters' names to those in a folder whose config.json holds `saved`."""
-    return llada.tensor_name if saved.get("model_type") == llada.MODEL_TYPE else str
-
-
 class Transformer(nn.Module):
     """Maps ids of shape [batch, tokens] to logits of shape [batch, tokens, vocabulary]."""
 
     def __init__(self, config: ModelConfig, *, seed: int = 0) -> None:
         super().__init__()
         self.config = config
+        self._origin: int | Path = seed  # where `fill_weights` gets the weights: a seed or a folder
         device = torch.get_default_device()
         with torch.device("meta"):  # skips the layers' own initialisation, which would be thrown away
             self.model = Backbone(config)
@@ -301,6 +269,7 @@ class Transformer(nn.Module):
     ) -> Transformer:
         """Load one of our checkpoints, or a Hugging Face Llama, Mistral, Qwen2, Qwen3, BitNet or LLaDA.
 
+        On the device "meta" no weights are read until `fill_weights` is called.
         A checkpoint of a subclass loads through that subclass. For one with swapped modules, see `load_weights`.
         """
         folder = Path(folder)
@@ -310,21 +279,44 @@ class Transformer(nn.Module):
             logger.warning("%s has a head of its own, although its config ties it. Using that head.", folder)
             config = replace(config, tie_word_embeddings=False)  # as transformers does
         del stored
-        if cls is Transformer:
+        on_meta = torch.device(device).type == "meta"
+        if cls is Transformer or on_meta:
             with torch.device("meta"):
                 model = cls(config).to(dtype)
             model._allocate(device)
         else:  # a subclass may compute tensors that no checkpoint holds
             model = cls(config).to(device, dtype)
-        model._load(folder, may_differ_from_standard=True)
+        if recorded := read_json(folder / CONFIG_FILE).get(
+            custom_modules.KEY
+        ):  # else any subclass may take it
+            custom_modules.check_same_modules(recorded, model.custom_modules(), folder)
+        model._origin = folder
+        if not on_meta:
+            model._load(folder)
         return model.eval()
 
-    def save_pretrained(self, folder: str | Path) -> None:
-        """Write a Hugging Face folder. Its config.json also records any module that is not the standard one."""
+    def fill_weights(self) -> None:
+        """Draw or load the weights of a model that was built on the device "meta", and has since been allocated."""
+        if isinstance(self._origin, Path):
+            self._load(self._origin)
+        else:
+            self._initialise(self._origin)
+
+    def save_pretrained(self, folder: str | Path, *, with_weights: bool = True) -> None:
+        """Write a Hugging Face folder. Its config.json also records any module that is not the standard one.
+
+        Without `with_weights`, the caller writes `stored_weights()` itself, as sharded training does.
+        """
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self.config.save_pretrained(folder, self.custom_modules())
-        weights.save_weights(self, folder, _stored_name(read_json(folder / CONFIG_FILE)))
+        if with_weights:
+            weights.save_weights(self.stored_weights(), folder)
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """The parameters and persistent buffers, under the names that `save_pretrained` gives them."""
+        as_llada = self.config.model_type == llada.MODEL_TYPE and not self.custom_modules()
+        return weights.tensors_to_store(self, llada.tensor_name if as_llada else str)
 
     def load_weights(self, folder: str | Path) -> None:
         """Take the weights of a checkpoint that has this model's config, and the same custom modules if any."""
@@ -332,7 +324,10 @@ class Transformer(nn.Module):
         saved = ModelConfig.from_pretrained(folder)
         if changes := differences(saved.architecture(), self.config.architecture()):
             raise ForgeError(f"{folder} holds another model:{changes}\nUse its config, or a new run_dir.")
-        self._load(folder, may_differ_from_standard=False)
+        recorded = read_json(folder / CONFIG_FILE).get(custom_modules.KEY)
+        if recorded is not None:  # other software's folders have no record, nor have our oldest
+            custom_modules.check_same_modules(recorded, self.custom_modules(), folder)
+        self._load(folder)
 
     def custom_modules(self) -> dict[str, str]:
         """A description of each module that is not as `Transformer(self.config)` builds it, by name."""
@@ -390,15 +385,10 @@ class Transformer(nn.Module):
         logits = 0 if self.split_head() else 3 * config.embedding_rows
         return config.num_hidden_layers * kept + logits
 
-    def _load(self, folder: Path, *, may_differ_from_standard: bool) -> None:
-        """With `may_differ_from_standard`, a subclass can start from a standard model's weights."""
+    def _load(self, folder: Path) -> None:
         saved = read_json(folder / CONFIG_FILE)
-        recorded = saved.get(custom_modules.KEY)  # absent from other software's folders, and from older ones
-        if recorded or (recorded is not None and not may_differ_from_standard):
-            custom_modules.check_same_modules(recorded, self.custom_modules(), folder)
-        weights.load_weights(
-            self, folder, _stored_name(saved), invert_scales=families.has_inverse_scales(saved)
-        )
+        stored_name = llada.tensor_name if saved.get("model_type") == llada.MODEL_TYPE else str
+        weights.load_weights(self, folder, stored_name, invert_scales=families.has_inverse_scales(saved))
 
     def _allocate(self, device: torch.device | str) -> None:
         self.to_empty(device=device)

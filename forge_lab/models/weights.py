@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -18,10 +18,14 @@ WEIGHTS_FILE = "model.safetensors"
 PICKLED_FILE = "pytorch_model.bin"
 
 
-def save_weights(model: nn.Module, folder: Path, stored_name: Callable[[str], str] = str) -> None:
-    """Write the parameters and persistent buffers. A tied weight is stored once, under its first name."""
-    tensors = {stored_name(names[0]): tensor.detach().cpu().contiguous() for tensor, names in _state(model)}
-    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+def tensors_to_store(model: nn.Module, stored_name: Callable[[str], str] = str) -> dict[str, Tensor]:
+    """The parameters and persistent buffers by their names in the files. A tied one has only its first name."""
+    return {stored_name(names[0]): tensor for tensor, names in _state(model)}
+
+
+def save_weights(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    save_file(on_cpu, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
 
 @torch.no_grad()
@@ -56,7 +60,7 @@ def load_weights(
         if missing.pop(id(target), None):
             target.copy_(tensor)
         elif not torch.equal(target, tensor.to(target)):
-            extra.append(name)
+            extra.append(next(stored_name(names[-1]) for tied, names in state if tied is target))
     if missing or extra:
         raise ForgeError(
             f"The weights in {folder} do not fit its config. "

@@ -132,7 +132,7 @@ def test_the_hub_is_asked_for_weights_and_no_code(folder, monkeypatch, tmp_path_
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     snapshot = tmp_path_factory.mktemp("snapshot")
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, **options):
         for file in filter_repo_objects(
             [path.name for path in folder.iterdir()], allow_patterns=allow_patterns
         ):
