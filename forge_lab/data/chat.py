@@ -1,19 +1,19 @@
-"""Conversations to labelled rows, with loss on the answers and their end token only."""
+"""Conversations to token ids: rows for training, with loss on the answers only, and prompts for generation."""
 
-import bisect
-import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-import tokenizers
 
+from forge_lab.data.chat_template import TemplateFormat
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
-from forge_lab.data.text.documents import Conversation
-from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.errors import ForgeError, first_line
+from forge_lab.data.text.documents import Conversation, Turn
+from forge_lab.data.tokenizer import Tokenizer, check_text
+from forge_lab.errors import ForgeError
+
+__all__ = ["HeadingFormat", "Layout", "TemplateFormat", "answer_end_id", "exchange", "heading_template"]
 
 HEADINGS = {
     "system": "### System:\n",
@@ -22,155 +22,120 @@ HEADINGS = {
     "tool": "### Tool:\n",
     "assistant": "### Output:\n",
 }
-# Unicode noncharacters and a number that no text will hold. Such marks never leave this module.
-_MARK = "\ufdd0{}7190462853:{}\ufdd1"
-_ANSWER = _MARK.format("answer", "")
-_ESCAPED = re.compile(_MARK.format("text", r"(\d+)"))
-_ALIAS = re.compile(r"\s*" + _MARK.format("token", r"\d+"))
+_HEADING_TEMPLATE = (
+    f"{{% set headings = {HEADINGS!r} %}}"
+    "{% for message in messages %}{{ headings[message['role']] + message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{% if message['role'] != 'assistant' or not loop.last or add_generation_prompt %}{{ '\\n\\n' }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}{{ headings['assistant'] }}{% endif %}"
+)
+_BEGIN = "{{ bos_token }}"
+
+
+class Layout:
+    """How a tokenizer's conversations are laid out, alike in `convert`, tuning and generation.
+
+    That is by its chat template if it has one, and otherwise under headings.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        template = tokenizer.config.get("chat_template")
+        self.tokenizer = tokenizer
+        self.templated = bool(template) and template not in (_HEADING_TEMPLATE, _BEGIN + _HEADING_TEMPLATE)
+        self.format = TemplateFormat(tokenizer) if self.templated else HeadingFormat(tokenizer)
+
+    @cached_property
+    def end_id(self) -> int:
+        """The token that training puts at the end of an answer, where generation must stop."""
+        [row] = self.format.encode_batch([exchange("Hello", "", "Hello")])
+        last = int(row.input_ids[row.labels_or_ids() != IGNORE][-1])
+        return last if last in self.tokenizer.backend.get_added_tokens_decoder() else self.tokenizer.eos_id
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        """The ids from which a model generates the next answer: those that precede that answer in training."""
+        for turn in conversation:
+            check_text(turn.content)
+        return self.format.prompt_ids(conversation)
+
+    def prompt(self, instruction: str, input: str = "") -> tuple[list[int], int]:
+        """`prompt_ids` for a single instruction, and `end_id`."""
+        return self.prompt_ids(exchange(instruction, input, "")[:-1]), self.end_id
+
+    def decode(self, answer: Sequence[int]) -> str:
+        """The text of a generated answer."""
+        return self.tokenizer.decode(answer) if self.templated else self.tokenizer.decode_piece(answer)
 
 
 class HeadingFormat:
-    """Turns under headings such as `### Instruction:`, for a tokenizer without a chat template.
+    """Turns under headings such as `### Instruction:`. `notes` counts what headings have no place for."""
 
-    With `as_prompt`, a row begins as any prompt does: behind the space that some tokenizers put in front.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, *, as_prompt: bool = False) -> None:
-        self._tokenizer, self._as_prompt = tokenizer, as_prompt
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.notes: Counter[str] = Counter()
 
     def encode_batch(self, conversations: Sequence[Conversation]) -> list[Row]:
-        """An answer is tokenised apart from its prompt, as it will be when the model writes it."""
+        """One row for each conversation. An answer is tokenised apart from its prompt, as in generation."""
         parts = [self._parts(conversation) for conversation in conversations]
-        encoded = iter(self._tokenizer.encode_pieces([text for part in parts for text, _ in part]))
-        rows, begin = [], self._tokenizer.encode_prompt("")
-        for part in parts:
-            ids, labels = [*begin], [IGNORE] * len(begin)
-            for place, (text, trained) in enumerate(part):
+        encoded = iter(self._tokenizer.encode_pieces([text for part in parts for text, _ in part[1:]]))
+        first_prompts = self._tokenizer.encode_batch([part[0][0] for part in parts])
+        rows = []
+        for part, first in zip(parts, first_prompts, strict=True):
+            ids = self._tokenizer.begin_ids + first
+            labels = [IGNORE] * len(ids)
+            for _, trained in part[1:]:
                 piece = next(encoded) + ([] if trained is None else [self._tokenizer.eos_id])
-                if self._as_prompt and place == 0:
-                    piece = self._tokenizer.encode(text)
                 ids += piece
                 labels += piece if trained else [IGNORE] * len(piece)
             rows.append(Row(np.array(ids), np.array(labels)))
         return rows
 
-    @staticmethod
-    def _parts(conversation: Conversation) -> list[tuple[str, bool | None]]:
-        """Prompts (None) and answers (whether each is trained), in turn."""
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        [row] = self.encode_batch([[*conversation, Turn("assistant", "")]])
+        return row.input_ids[:-1].tolist()  # without the empty answer's end token
+
+    def _parts(self, conversation: Conversation) -> list[tuple[str, bool | None]]:
+        """Prompts and answers in turn. A prompt comes with None, an answer with whether it is trained."""
         parts: list[tuple[str, bool | None]] = []
         prompt = ""
         for turn in conversation:
-            prompt += HEADINGS[turn.role]
+            fields = turn.fields or {}
+            for name in fields.keys() & {"tools", "documents", "tool_calls", "reasoning_content"}:
+                self.notes[f"{name} fields left out, for lack of a chat template"] += 1
+            prompt += HEADINGS.get(turn.role, "")
             if turn.role == "assistant":
-                parts += [(prompt, None), (turn.content, turn.trained)]
+                # Without its call, the turn would teach the model to stop where it should use a tool.
+                parts += [(prompt, None), (turn.content, turn.trained and "tool_calls" not in fields)]
                 prompt = "\n\n"
-            else:
+            elif turn.role in HEADINGS:
                 prompt += f"{turn.content}\n\n"
         return [*parts, (prompt, None)] if prompt.strip() else parts
 
 
-class TemplateFormat:
-    """Turns through the tokenizer's chat template. The ids are those of transformers' `apply_chat_template`,
-    except that a turn which spells a special token cannot pass for the template's own.
+def exchange(instruction: str, input: str, output: str) -> Conversation:
+    """The conversation of a record with these three fields."""
+    material = [Turn("input", input)] if input.strip() else []
+    return [Turn("user", instruction), *material, Turn("assistant", output, trained=True)]
+
+
+def answer_end_id(tokenizer: Tokenizer) -> int:
+    """`Layout.end_id`, or the tokenizer's end token if its template cannot lay out a plain exchange."""
+    try:
+        return Layout(tokenizer).end_id
+    except ForgeError:
+        return tokenizer.eos_id
+
+
+def heading_template(tokenizer: Tokenizer) -> str | None:
+    """The heading layout as a chat template, or None if transformers would get other ids from it than ours.
+
+    That happens with tokenizers that put a space after each special token. With the others, only an answer
+    that begins with white space can differ: transformers may merge it with the heading's line end.
     """
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        # The backend reads special tokens as text. A copy of it also gets an alias for each, which it does match.
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        self._backend.encode_special_tokens = True
-        self._backend.post_processor = None  # it would trim the offsets
-        added = tokenizer.backend.get_added_tokens_decoder()
-        specials = {number: token for number, token in added.items() if token.special}
-        self._ids = {token.content: number for number, token in specials.items()}
-        self._backend.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    _MARK.format("token", n), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
-                )
-                for n, t in specials.items()
-            ]
-        )
-        self._real_ids = np.arange(max(self._backend.get_vocab().values()) + 1)
-        for number in specials:
-            self._real_ids[self._backend.token_to_id(_MARK.format("token", number))] = number
-        self._special = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))))
-
-    def encode_batch(self, conversations: Sequence[Conversation]) -> list[Row]:
-        laid_out = [self._lay_out(conversation) for conversation in conversations]
-        encodings = self._backend.encode_batch([text for text, _ in laid_out], add_special_tokens=False)
-        rows = []
-        for encoding, (_, spans) in zip(encodings, laid_out, strict=True):
-            ids, offsets = self._real_ids[encoding.ids], encoding.offsets
-            labels = np.full(len(ids), IGNORE)
-            for start, stop in spans:
-                first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
-                last = bisect.bisect_left(offsets, stop, key=lambda offset: offset[0])
-                labels[first:last] = ids[first:last]
-            rows.append(Row(ids, labels))
-        return rows
-
-    def _lay_out(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
-        """The text to tokenise, and where each trained answer lies in it, with its end token."""
-        messages: list[dict[str, str]] = []
-        answers = []
-        for turn in conversation:
-            content = self._special.sub(lambda found: _MARK.format("text", self._ids[found[0]]), turn.content)
-            if turn.role == "input":
-                messages[-1]["content"] += f"\n\n{content}"
-            else:
-                messages.append({"role": turn.role, "content": content})
-            if turn.trained:
-                answers.append(messages[-1])
-        whole, contents = self._render(messages), [answer["content"] for answer in answers]
-        for message in answers:
-            message["content"] = _ANSWER
-        frames = self._render(messages).split(_ANSWER)
-
-        text, spans = self._aliased(frames[0]), []
-        for answer, frame in zip(self._as_rendered(contents, frames, whole), frames[1:], strict=True):
-            answer, frame = self._aliased(answer), self._aliased(frame)
-            if not _ALIAS.match(frame):  # the template has no end token, but the model must learn one
-                frame = _MARK.format("token", self._tokenizer.eos_id) + frame
-            end = _ALIAS.match(frame)
-            spans.append((len(text), len(text) + len(answer) + (end.end() if end else 0)))
-            text += answer + frame
-        return text, spans
-
-    @staticmethod
-    def _as_rendered(answers: list[str], frames: list[str], whole: str) -> list[str]:
-        """The answers as they stand between the frames: many templates trim them."""
-        for trim in (str, str.strip, lambda text: text.lstrip("\n")):
-            trimmed = [trim(answer) for answer in answers]
-            if len(frames) == len(answers) + 1 and "".join(map(str.__add__, frames, [*trimmed, ""])) == whole:
-                return trimmed
-        raise ForgeError(
-            f"The chat template rewrites the answer {answers[0][:60]!r}, so its tokens cannot be told from the "
-            "prompt's. Set chat_template to false to use plain headings."
-        )
-
-    def _aliased(self, text: str) -> str:
-        text = self._special.sub(lambda found: _MARK.format("token", self._ids[found[0]]), text)
-        return _ESCAPED.sub(lambda found: str(self._tokenizer.backend.id_to_token(int(found[1]))), text)
-
-    def _render(self, messages: list[dict[str, str]]) -> str:
-        try:
-            return str(self._renderer.apply_chat_template(messages, tokenize=False))
-        except Exception as error:  # a template raises what it likes
-            raise ForgeError(
-                f"The chat template refuses the conversation that begins {messages[0]['content'][:60]!r} "
-                f"({first_line(error)}). Mend it, or set chat_template to false to use plain headings."
-            ) from None
-
-    @cached_property
-    def _renderer(self) -> Any:
-        from transformers import PreTrainedTokenizerFast  # renders in Jinja's sandbox
-
-        config = self._tokenizer.config
-        named = {
-            key: value for key, value in config.items() if key.endswith("_token") and isinstance(value, str)
-        }
-        backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
-        return PreTrainedTokenizerFast(
-            tokenizer_object=backend, chat_template=config["chat_template"], **named
-        )
+    template = (_BEGIN if tokenizer.begin_ids else "") + _HEADING_TEMPLATE
+    templated = Tokenizer(tokenizer.backend.to_str(), tokenizer.config | {"chat_template": template})
+    sample = [[Turn("system", "Be brief."), *exchange("Hello", "", "Yes."), *exchange("Add 1", "", "2")]]
+    [ours], [theirs] = (
+        HeadingFormat(tokenizer).encode_batch(sample),
+        TemplateFormat(templated).encode_batch(sample),
+    )
+    return template if np.array_equal(ours.input_ids, theirs.input_ids) else None

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from forge_lab.data.chat import HeadingFormat, TemplateFormat
+from forge_lab.data.chat import Layout
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.text.documents import Document
 from forge_lab.data.tokenizer import Tokenizer
@@ -24,11 +24,17 @@ from forge_lab.settings import ConvertSettings
 
 BATCH = 500_000  # characters handed to a worker at once
 MOST_WORKERS = 32  # one process reads and writes for all of them
+_Encoded = tuple[list[Row], Counter[str]]
 
 
 class Encoder:
+    """Tokenises documents. `notes` counts what the chat layout left out of those encoded so far."""
+
     def __init__(self, tokenizer: Tokenizer, settings: ConvertSettings) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
+        self._tokenizer = tokenizer
+        self.notes: Counter[str] = Counter()
+        # Where both are one token, as in OPT, the end of one document is the beginning of the next.
+        self._begin = np.array([i for i in tokenizer.begin_ids if i != tokenizer.eos_id], np.intc)
         self._separator = settings.split_sample
         self._separator_id = tokenizer.backend.token_to_id(self._separator or "")
         if self._separator and self._separator_id is None:
@@ -38,12 +44,18 @@ class Encoder:
         self._words = WordCache(tokenizer)
 
     def rows(self, documents: Iterable[Document]) -> Iterator[Row]:
-        """In order. Processes do the work, not threads: the word cache and chat templates run in Python."""
+        """A row for each document, in order."""
+        for rows, notes in self._encoded_batches(documents):
+            self.notes += notes
+            yield from rows
+
+    def _encoded_batches(self, documents: Iterable[Document]) -> Iterator[_Encoded]:
+        """Processes do the work, not threads: the word cache and chat templates run in Python."""
         pending = batches(documents, BATCH)
         if first := next(pending, None):  # here, so that the workers inherit whatever it had to load
-            yield from self.encode(first)
+            yield self.encode(first)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers, running = min(cores, MOST_WORKERS), deque[Future[list[Row]]]()
+        workers, running = min(cores, MOST_WORKERS), deque[Future[_Encoded]]()
         # Forked, so that a notebook or a script needs no __main__ guard. The workers never touch a GPU.
         pool = ProcessPoolExecutor(
             workers, multiprocessing.get_context("fork"), _begin_worker, (self, os.getpid())
@@ -52,9 +64,9 @@ class Encoder:
             for batch in pending:
                 running.append(pool.submit(_encode_in_worker, batch))
                 if len(running) > 2 * workers:
-                    yield from running.popleft().result()
+                    yield running.popleft().result()
             for future in running:
-                yield from future.result()
+                yield future.result()
         except BrokenProcessPool:
             raise ForgeError(
                 "A tokenising process died, most often for lack of memory. Run it again to continue."
@@ -62,23 +74,24 @@ class Encoder:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def encode(self, batch: list[Any]) -> list[Row]:
+    def encode(self, batch: list[Any]) -> _Encoded:
+        """The rows of some texts or conversations, and the notes on them."""
         if not isinstance(batch[0], str):
-            return self._chat.encode_batch(batch)
+            chat = self._layout.format
+            chat.notes = Counter()
+            return chat.encode_batch(batch), chat.notes
         split = [text.split(self._separator) if self._separator else [text] for text in batch]
         encoded = iter(self._words.encode_batch([part for parts in split for part in parts]))
         rows = []
         for parts in split:
             ends: list[Any] = [*[self._separator_id] * (len(parts) - 1), self._tokenizer.eos_id]
-            rows.append(
-                Row(np.concatenate([ids for end in ends for ids in (next(encoded), [end])], dtype=np.intc))
-            )
-        return rows
+            pieces = [ids for end in ends for ids in (next(encoded), [end])]
+            rows.append(Row(np.concatenate([self._begin, *pieces], dtype=np.intc)))
+        return rows, Counter()
 
     @cached_property
-    def _chat(self) -> HeadingFormat | TemplateFormat:
-        templated = self._settings.chat_template and self._tokenizer.config.get("chat_template")
-        return (TemplateFormat if templated else HeadingFormat)(self._tokenizer)
+    def _layout(self) -> Layout:
+        return Layout(self._tokenizer)
 
 
 _worker_encoder: Encoder
@@ -98,14 +111,17 @@ def _begin_worker(encoder: Encoder, parent: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def _encode_in_worker(batch: list[Document]) -> list[Row]:
+def _encode_in_worker(batch: list[Document]) -> _Encoded:
     return _worker_encoder.encode(batch)
 
 
 def texts_in(document: Document) -> list[str]:
+    """A document's text, or that of each turn followed by its reasoning and tool calls."""
     if isinstance(document, Row):
         return []
-    return [document] if isinstance(document, str) else [turn.content for turn in document]
+    if isinstance(document, str):
+        return [document]
+    return [str(text) for turn in document for text in (turn.content, *(turn.fields or {}).values())]
 
 
 def batches(documents: Iterable[Document], characters: int) -> Iterator[list[Document]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,6 +19,7 @@ from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.storage import read_versioned
 
+logger = logging.getLogger(__name__)
 FORMAT = "forge_lab.shards"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -94,6 +96,7 @@ class Shards:
 
         Shards of more than `up_to` tokens pass unread.
         """
+        self._warn_without_begin_token()
         if up_to is not None and self.count_tokens() > up_to:
             return
         size = self.vocab_size
@@ -106,6 +109,30 @@ class Shards:
                     f"{path} does not have the checksum in {MANIFEST}: it changed after it was written. "
                     "Copy it again, or convert the source again."
                 )
+
+    def check_embedding(self, size: int, model: object) -> None:
+        """Raise unless `model`, whose embedding has `size` rows, has a row for every id in these shards."""
+        if self.tokenizer:
+            self.tokenizer.check_embedding(
+                ([file.check(self.vocab_size)] for file in self.files()), size, model
+            )
+        elif self.vocab_size > size:
+            raise ForgeError(
+                f"{self.path} has {self.vocab_size:,} token ids, and {model} only {size:,}. "
+                f"Convert the text again with `--tokenizer {model}`."
+            )
+
+    def _warn_without_begin_token(self) -> None:
+        """Shards of other tools, and of release 0.1, may lack the begin token that prompts are given."""
+        if self.labelled or not self.tokenizer or self.tokenizer.begin_ids in ([], [self.tokenizer.eos_id]):
+            return
+        file = next((file for file in self.files() if file.tokens), None)
+        if file and self.tokenizer.begin_ids[0] not in file.read(0, 1 << 20).input_ids:
+            logger.warning(
+                "The documents in %s do not start with %s, which their tokenizer puts before every prompt. A new "
+                "model would never learn that token. Convert the text again with `forge-lab convert`.",
+                *(self.path, self.tokenizer.config["bos_token"]),
+            )
 
     def _paths_of(self, split: str | None) -> list[Path]:
         return self.paths[split] if split else [path for name in SPLITS for path in self.paths[name]]

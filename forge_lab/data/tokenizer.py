@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
@@ -31,7 +32,9 @@ RESERVED = (
 )
 # A byte-level vocabulary shows each visible byte as itself, and the others as the letters from U+0100 on.
 _BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
-_ROLES = ("eos_token", "bos_token", "pad_token", "mask_token", "unk_token")
+_VOCABULARY_FILES = (DEFINITION, "tokenizer.model", "spiece.model", "vocab.json")
+# At most 256 characters, ending where a word ends if one does. BPE training is quadratic in a word's length.
+_TRAINING_PIECE = re.compile(r".{1,256}(?:\Z|(?<=\S)(?=[ \n]))|.{1,256}", re.DOTALL)
 _TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the one that uses tokenizer.json as it stands
 
 
@@ -45,7 +48,7 @@ class Tokenizer:
     def __init__(self, definition: str, config: Mapping[str, Any]) -> None:
         self._definition = definition
         self.config = dict(config)
-        self.backend = _backend(json.loads(definition))
+        self.backend = _backend(json.loads(definition), self.config["eos_token"])
         eos_id = self.backend.token_to_id(self.config["eos_token"])
         if eos_id is None:
             raise ValueError(f"its end token {self.config['eos_token']} is not in its vocabulary")
@@ -69,7 +72,7 @@ class Tokenizer:
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        backend.train_from_iterator(texts, trainer)
+        backend.train_from_iterator((m[0] for text in texts for m in _TRAINING_PIECE.finditer(text)), trainer)
         roles = {"eos_token": END_OF_TEXT, "pad_token": RESERVED[1], "mask_token": RESERVED[2]}
         return cls(backend.to_str(), roles)
 
@@ -85,12 +88,8 @@ class Tokenizer:
             if path.is_file():
                 return cls._with_end_token(tokenizers.Tokenizer.from_file(str(path)), {})
             config = read_json(path / CONFIG) if (path / CONFIG).is_file() else {}
-            if config.get("tokenizer_class") == _TRANSFORMERS_CLASS and isinstance(
-                config.get("eos_token"), str
-            ):
-                if (template := path / "chat_template.jinja").is_file():
-                    config["chat_template"] = template.read_text("utf-8")
-                return cls((path / DEFINITION).read_text("utf-8"), config)
+            if _is_complete(path, config):
+                return cls((path / DEFINITION).read_text("utf-8"), _completed_config(path, config))
             return cls._through_transformers(
                 str(path) if path.exists() else str(name_or_path), trust_remote_code
             )
@@ -107,7 +106,7 @@ class Tokenizer:
         from transformers import AutoTokenizer  # takes seconds, and our own tokenizers do not need it
 
         loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        config = {role: str(token) for role in _ROLES if (token := getattr(loaded, role, None))}
+        config = {role: token for role, token in loaded.special_tokens_map.items() if isinstance(token, str)}
         if "eos_token" not in config and loaded.sep_token:
             config["eos_token"] = str(loaded.sep_token)
         if loaded.chat_template:
@@ -122,6 +121,42 @@ class Tokenizer:
             backend.add_special_tokens([config["eos_token"]])
         return cls(backend.to_str(), config)
 
+    def with_special_tokens(self, tokens: Sequence[str]) -> Tokenizer:
+        """A tokenizer that also has `tokens`. Those that are new get the next ids, and no other id changes."""
+        backend = tokenizers.Tokenizer.from_str(self._definition)
+        if not (new := [token for token in tokens if backend.token_to_id(token) is None]):
+            return self
+        backend.add_special_tokens(new)
+        return Tokenizer(backend.to_str(), self.config)
+
+    @cached_property
+    def required_vocab_size(self) -> int:
+        """The rows that an embedding must have: `vocab_size`, less the added tokens at the vocabulary's end.
+
+        Many models have no row for those, such as CodeLlama for the <FILL_ME> that transformers adds.
+        """
+        optional = self.backend.get_added_tokens_decoder().keys() - {self.eos_id, *self.begin_ids}
+        return 1 + max(set(self.backend.get_vocab().values()) - optional)
+
+    def check_embedding(self, used: Iterable[Sequence[int] | np.ndarray], size: int, model: object) -> None:
+        """Raise unless an embedding of `size` rows serves this tokenizer and the ids in `used`.
+
+        `used` is read only if the tokenizer has more ids than that. `model` is named in the message.
+        """
+        if self.vocab_size <= size:
+            return
+        if self.required_vocab_size > size:
+            raise ForgeError(
+                f"The tokenizer has {self.vocab_size:,} ids, and {model} only {size:,}. Use the model's own "
+                f"tokenizer: save it in the model's folder, and convert text with `--tokenizer {model}`."
+            )
+        for ids in used:
+            if len(ids) and (largest := int(np.max(ids))) >= size:
+                raise ForgeError(
+                    f"The data holds {self.backend.id_to_token(largest)} (id {largest:,}), and the embedding of "
+                    f"{model} has only {size:,} rows. Remove that token from the data or the chat template."
+                )
+
     def save_pretrained(self, folder: Path) -> None:
         """Write the two files that `transformers.AutoTokenizer` loads."""
         with replacing(folder / DEFINITION) as file:
@@ -135,19 +170,25 @@ class Tokenizer:
 
     @cached_property
     def missing_bytes(self) -> bytes:
-        """Those that a byte-level vocabulary lacks, and drops from any text. SmolLM2's lacks some."""
+        """The bytes that a byte-level vocabulary lacks, and drops from any text. SmolLM2's lacks some."""
         if not isinstance(self.backend.decoder, decoders.ByteLevel):
             return b""
         letters = pre_tokenizers.ByteLevel.alphabet()
         return bytes_of("".join(letter for letter in letters if self.backend.token_to_id(letter) is None))
 
+    @cached_property
+    def begin_ids(self) -> list[int]:
+        """The begin token, if this tokenizer puts one before every text as Llama's does. Otherwise empty."""
+        bos_id = self.backend.token_to_id(self.config.get("bos_token") or "")
+        return [token for token in self.backend.encode("").ids[:1] if token == bos_id]
+
     def encode(self, text: str) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=False).ids
+        """The ids of `text` alone, without a begin or an end token."""
+        return self.backend.encode(check_text(text), add_special_tokens=False).ids
 
     def encode_prompt(self, text: str) -> list[int]:
-        """Encode, behind the begin token if this tokenizer puts one before a text, as Llama's does."""
-        bos_id = self.backend.token_to_id(self.config.get("bos_token") or "")
-        return [token for token in self.backend.encode("").ids[:1] if token == bos_id] + self.encode(text)
+        """Encode the start of a document: `begin_ids`, then `text`."""
+        return self.begin_ids + self.encode(text)
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Encode on all cores."""
@@ -158,25 +199,25 @@ class Tokenizer:
 
     def encode_piece(self, text: str) -> list[int]:
         """Encode text from the middle of a document: without the space that some tokenizers put in front."""
-        return self._piece_backend.encode(text, add_special_tokens=False).ids
+        return self.piece_backend.encode(check_text(text), add_special_tokens=False).ids
 
     def encode_pieces(self, texts: list[str]) -> list[list[int]]:
         return [
-            encoding.ids
-            for encoding in self._piece_backend.encode_batch_fast(texts, add_special_tokens=False)
+            encoding.ids for encoding in self.piece_backend.encode_batch_fast(texts, add_special_tokens=False)
         ]
 
     def decode_piece(self, ids: Sequence[int]) -> str:
         """Decode ids from the middle of a document, keeping a space at their start."""
-        return self._piece_backend.decode(list(ids), skip_special_tokens=False)
+        return self.piece_backend.decode(list(ids), skip_special_tokens=False)
 
     @cached_property
-    def _piece_backend(self) -> tokenizers.Tokenizer:
+    def piece_backend(self) -> tokenizers.Tokenizer:
+        """`backend`, without the space that some tokenizers put in front of a text."""
         definition = json.loads(self._definition)
         steps = {
             key: _without_leading_space(definition[key]) for key in ("normalizer", "pre_tokenizer", "decoder")
         }
-        return _backend(definition | steps)
+        return _backend(definition | steps, self.config["eos_token"])
 
     def count_bytes(self, ids: Sequence[int]) -> int:
         """UTF-8 bytes of the text that `ids` stand for. Special tokens stand for none."""
@@ -189,12 +230,25 @@ class Tokenizer:
 
 
 def tokenizer_in(folder: Path) -> Tokenizer | None:
-    """That of a model's or shards' folder, which need not have one."""
-    return Tokenizer.from_pretrained(folder) if (folder / DEFINITION).is_file() else None
+    """The tokenizer in a folder of a model or of shards, or None if it has none."""
+    has_one = any((folder / name).is_file() for name in _VOCABULARY_FILES)
+    return Tokenizer.from_pretrained(folder) if has_one else None
+
+
+def check_text(text: str) -> str:
+    """Return `text`, unless it holds a byte that was not valid UTF-8, as a command line can."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ForgeError(
+            f"The text is not valid UTF-8 after {text[: error.start][-30:]!r}. "
+            "Convert it first, for example with `iconv -f cp1252 -t utf-8`."
+        ) from None
+    return text
 
 
 def vocabularies_differ(one: Tokenizer | None, other: Tokenizer | None) -> bool:
-    """Whether both are there, and number their tokens differently."""
+    """Whether both tokenizers exist, and give some token different ids."""
     return one is not None and other is not None and one.backend.get_vocab() != other.backend.get_vocab()
 
 
@@ -203,10 +257,34 @@ def bytes_of(token: str) -> bytes:
     return token.translate(_BYTE_OF_LETTER).encode("latin-1", errors="replace")
 
 
-def _backend(definition: dict[str, Any]) -> tokenizers.Tokenizer:
+def _is_complete(folder: Path, config: dict[str, Any]) -> bool:
+    """Whether transformers would use the folder's tokenizer.json unchanged, so that we need not import it."""
+    if config.get("tokenizer_class") != _TRANSFORMERS_CLASS or not isinstance(config.get("eos_token"), str):
+        return False
+    if (folder / "manifest.json").exists() or (folder / "training_state.json").exists():
+        return True  # shards and checkpoints record the hash of this very file
+    if (folder / "additional_chat_templates").exists():
+        return False
+    listed = {token["content"] for token in config.get("added_tokens_decoder", {}).values()}
+    return not listed or listed <= {
+        token["content"] for token in read_json(folder / DEFINITION)["added_tokens"]
+    }
+
+
+def _completed_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The config with what transformers keeps in other files, and with each special token as a string."""
+    if (older := folder / "special_tokens_map.json").is_file():
+        config = {role: token for role, token in read_json(older).items() if role.endswith("_token")} | config
+    if (template := folder / "chat_template.jinja").is_file():
+        config = config | {"chat_template": template.read_text("utf-8")}
+    spelled = {k: v["content"] for k, v in config.items() if k.endswith("_token") and isinstance(v, dict)}
+    return config | spelled
+
+
+def _backend(definition: dict[str, Any], eos_token: str) -> tokenizers.Tokenizer:
     for token in definition.get("added_tokens", []):
         # Qwen does not mark its sentinels as special, so any text that spells one would become it.
-        token["special"] |= bool(
+        token["special"] |= token["content"] == eos_token or bool(
             re.fullmatch(r"<\|.+\|>|<fim[_-]\w+>|▁?<(PRE|MID|SUF|EOT)>", token["content"])
         )
     backend = tokenizers.Tokenizer.from_str(json.dumps(definition))

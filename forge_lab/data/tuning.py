@@ -8,13 +8,15 @@ from collections.abc import Iterable, Sequence
 from datetime import date
 from itertools import islice
 
-from forge_lab.data.chat import HeadingFormat, TemplateFormat
+from forge_lab.data.chat import Layout, TemplateFormat, exchange
 from forge_lab.data.examples import EMPTY, IGNORE, Example, TrainingData, shuffled
 from forge_lab.data.instructions import next_token_example, validation_places
-from forge_lab.data.text.documents import Conversation, Turn
+from forge_lab.data.text.documents import Conversation
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.settings import TuneSettings
+
+__all__ = ["BucketedExamples", "Layout", "check_embedding", "exchange", "settle_layout", "tuning_data"]
 
 logger = logging.getLogger(__name__)
 MOST_VAL_EXAMPLES = 256
@@ -22,41 +24,32 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)
 
 
-class Layout:
-    """Where an instruction and its answer stand among the tokens, alike in training and in use."""
+def settle_layout(tokenizer: Tokenizer, chat_template: bool) -> None:
+    """Put the layout of training in the tokenizer that checkpoints get: no template, or one with a fixed date.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.templated = tokenizer, bool(tokenizer.config.get("chat_template"))
-        self.format = (
-            TemplateFormat(tokenizer) if self.templated else HeadingFormat(tokenizer, as_prompt=True)
+    With today's date in the examples, a run could not resume tomorrow.
+    """
+    template = tokenizer.config.pop("chat_template", None)
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    if template and chat_template:
+        named = isinstance(template, dict)
+        tokenizer.config["chat_template"] = (
+            {name: _with_fixed_date(text) for name, text in template.items()}
+            if named
+            else _with_fixed_date(template)
         )
 
-    def prompt(self, instruction: str, input: str = "") -> tuple[list[int], int]:
-        """The ids before an answer, and the one that ends it."""
-        [row] = self.format.encode_batch([exchange(instruction, input, "a")])
-        answer = (row.labels_or_ids() != IGNORE).nonzero()[0]
-        ids = row.input_ids[: answer[0]].tolist()
-        if self.tokenizer.decode_piece(ids[-1:]) == " ":  # in most answers it is part of the first token
-            ids.pop()
-        return ids, int(row.input_ids[answer[-1]])
 
-    def decode(self, answer: Sequence[int]) -> str:
-        return self.tokenizer.decode(answer) if self.templated else self.tokenizer.decode_piece(answer)
+def _with_fixed_date(template: str) -> str:
+    return _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), template)
 
 
-def settle_layout(tokenizer: Tokenizer, chat_template: bool) -> None:
-    """Checkpoints get this tokenizer, so whoever uses them finds the layout of training in it."""
-    template = tokenizer.config.pop("chat_template", None)
-    if isinstance(template, str):  # with today's date in the examples, a run could not resume tomorrow
-        template = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), template)
-    if template and chat_template:
-        tokenizer.config["chat_template"] = template
-
-
-def exchange(instruction: str, input: str, output: str) -> Conversation:
-    """The turns that the readers make of a record with these fields."""
-    material = [Turn("input", input)] if input.strip() else []
-    return [Turn("user", instruction), *material, Turn("assistant", output, trained=True)]
+def check_embedding(data: TrainingData, size: int, model: object) -> None:
+    """Raise unless `model`, whose embedding has `size` rows, has a row for every id in `tuning_data`'s result."""
+    if data.tokenizer:
+        examples = (part[index] for part in (data.train, data.val) for index in range(len(part)))
+        data.tokenizer.check_embedding((ids for example in examples for ids in example[:2]), size, model)
 
 
 class BucketedExamples:
@@ -92,12 +85,37 @@ def tuning_data(
     tokenizer: Tokenizer,
     settings: TuneSettings,
     validation: Iterable[Conversation] = (),
+    *,
+    resumed: str | None = None,
 ) -> TrainingData:
-    """Without `validation`, a share of the conversations is held out.
+    """One example for each conversation. One longer than `settings.context` is left out: cut, it would have no end.
 
-    An example of more than `settings.context` tokens is left out: cut, it would teach answers without an end.
+    Args:
+        conversations: What is trained on.
+        tokenizer: The model's, after `settle_layout`.
+        settings: Resolved settings.
+        validation: Without any, a share of `conversations` is held out.
+        resumed: The data fingerprint of the run being resumed. A run of release 0.1 keeps its labels.
     """
-    layout, context = Layout(tokenizer), int(settings.context or 0)
+    layout = Layout(tokenizer)
+    if not (resumed and isinstance(layout.format, TemplateFormat)):
+        return _tuning_data(conversations, validation, layout, settings)
+    conversations, validation = list(conversations), list(validation)
+    data = _tuning_data(conversations, validation, layout, settings)
+    if data.fingerprint != resumed:
+        layout.format.train_openings = False
+        older = _tuning_data(conversations, validation, layout, settings)
+        return older if older.fingerprint == resumed else data
+    return data
+
+
+def _tuning_data(
+    conversations: Iterable[Conversation],
+    validation: Iterable[Conversation],
+    layout: Layout,
+    settings: TuneSettings,
+) -> TrainingData:
+    tokenizer, context = layout.tokenizer, int(settings.context or 0)
     examples, too_long = _encode(conversations, layout, context)
     if not examples:
         raise ForgeError(
@@ -139,6 +157,9 @@ def _encode(
         for row in layout.format.encode_batch(chunk):
             if len(row.input_ids) > context:
                 too_long.append(len(row.input_ids))
-            else:
+            elif (row.labels_or_ids() != IGNORE).any():
                 examples.append(next_token_example(row, context))
+    for note, count in layout.format.notes.items():
+        logger.warning("%d %s.", count, note)
+    layout.format.notes.clear()
     return examples, too_long

@@ -122,11 +122,12 @@ class _FromCorpus:
             tokenizer = Tokenizer.train(
                 chain.from_iterable(map(texts_in, sample)), settings.vocab_size or 32_000
             )
-        rows = Encoder(tokenizer, settings).rows(islice(self._counted(tokenizer), done, None))
+        if not settings.chat_template:  # a model trained on these shards must be prompted with headings too
+            tokenizer.config.pop("chat_template", None)
+        encoder = Encoder(tokenizer, settings)
+        rows = ((row, None) for row in encoder.rows(islice(self._counted(tokenizer), done, None)))
         fraction = TEXT_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
-        return _Rows(
-            ((row, None) for row in rows), tokenizer, tokenizer.vocab_size, isinstance(first, list), fraction
-        )
+        return _Rows(rows, tokenizer, tokenizer.vocab_size, isinstance(first, list), fraction, encoder.notes)
 
     def report(self) -> dict[str, Any]:
         return {"formats": self._corpus.formats, "text_bytes": self._text_bytes, "notes": self._corpus.notes}

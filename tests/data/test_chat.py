@@ -81,9 +81,9 @@ def test_templates_that_trim_or_have_no_end_token(shards, template, expected):
 
 
 @pytest.mark.parametrize(
-    "template", ["{{ messages[-1].content | replace('y', 'n') }}", "{{ raise_exception('no') }}"]
+    "template", ["{{ messages[0].content }}<|endoftext|>", "{{ raise_exception('no') }}"]
 )
-def test_a_template_that_rewrites_or_refuses_is_reported(shards, template):
+def test_a_template_that_drops_or_refuses_the_answer_is_reported(shards, template):
     with pytest.raises(ForgeError, match="chat_template to false"):
         with_template(shards.tokenizer, template).encode_batch(
             [[Turn("user", "?"), Turn("assistant", "yes", True)]]
