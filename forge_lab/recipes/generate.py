@@ -1,7 +1,8 @@
 """Text from a trained model."""
 
+import logging
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,52 +13,20 @@ from forge_lab.data.chat import HeadingFormat, TemplateFormat
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.text.documents import Turn
-from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
+from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.data.tuning import Layout
 from forge_lab.decoding.pretrained import generate_batch
 from forge_lab.errors import ForgeError
-from forge_lab.hardware import processes
-from forge_lab.hardware.device import inference_dtype
-from forge_lab.models import ModelConfig, Transformer
-from forge_lab.models.config import OtherArchitectureError
-from forge_lab.models.lora import CausalModel, is_adapter
-from forge_lab.models.parallel import load_in_parts
-from forge_lab.models.ternary import pack
-from forge_lab.recipes.loading import model_folder
-from forge_lab.recipes.tune_sources import load_causal
+from forge_lab.models import Transformer
+from forge_lab.models.causal import CausalModel
+from forge_lab.recipes.loading import find_model, load_causal, load_model, model_folder
 from forge_lab.settings.generate import DrawSettings, GenerateSettings
 
+__all__ = ["MASK", "Answerer", "answerer", "complete", "load_model", "model_folder", "prompt_ids"]
+
+logger = logging.getLogger(__name__)
 MASK = "<|mask|>"
-
-
-def load_model(
-    source: str | Path, device: str = "auto", *, trust_remote_code: bool = False
-) -> tuple[Transformer | CausalModel, Tokenizer | None]:
-    """A run directory's newest checkpoint, a checkpoint, an adapter, or a model from a folder or the Hub.
-
-    A plain Llama or a LLaDA becomes our `Transformer`. Adapters and other architectures go through transformers.
-    """
-    folder, target = model_folder(source), hardware.pick_device(device)
-    if is_adapter(folder) or _is_other_architecture(folder):
-        if processes.world_size() > 1:
-            raise ForgeError(
-                f"Only a plain Llama or a LLaDA can be cut among processes. Decode {source} in one."
-            )
-        return load_causal(source, device, trust_remote_code=trust_remote_code)
-    dtype = inference_dtype(target)
-    try:
-        if processes.world_size() > 1:
-            model = load_in_parts(folder, target, dtype)
-        elif ModelConfig.from_pretrained(folder).ternary == "latent":
-            # Packed from fp32: rounded to bf16 first, some weights would get another code.
-            model = pack(Transformer.from_pretrained(folder)).to(target, dtype)
-        else:
-            model = Transformer.from_pretrained(folder, device=target, dtype=dtype)
-    except torch.OutOfMemoryError:
-        raise ForgeError(
-            f"{source} does not fit in this GPU's free memory. Free some, or set device to cpu."
-        ) from None
-    return model, tokenizer_in(folder)
+ANSWER_LENGTH = 512
 
 
 def complete(
@@ -78,8 +47,6 @@ def complete(
     )
     eos = model.end_ids if isinstance(model, CausalModel) else model.config.eos_token_id
     end_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
-    if tokenizer and isinstance(model, CausalModel):
-        end_ids = [*end_ids, tokenizer.eos_id]  # tuning ends an answer with it, whatever the config says
     if input is not None or (chosen.chat and isinstance(model, CausalModel)):
         if tokenizer is None or not isinstance(prompt, str):
             raise ForgeError(
@@ -163,9 +130,67 @@ def _refuse_diffusion_settings(settings: GenerateSettings) -> None:
             raise ForgeError(f"{name} is for diffusion models, and this one is autoregressive. Leave it out.")
 
 
-def _is_other_architecture(folder: Path) -> bool:
-    try:
-        ModelConfig.from_pretrained(folder)
-    except OtherArchitectureError:
-        return True
-    return False
+class Answerer:
+    """Greedy answers of at most `gen_length` tokens, to prompts that are laid out as in training.
+
+    `untuned` switches off the adapter of a `LoraModel`, which gives its base's answers without a second copy.
+    """
+
+    def __init__(
+        self,
+        model: CausalModel,
+        tokenizer: Tokenizer,
+        gen_length: int = ANSWER_LENGTH,
+        *,
+        untuned: bool = False,
+    ) -> None:
+        self.model, self._layout = model, Layout(tokenizer)
+        self._switched = model.network.disable_adapter if untuned else nullcontext
+        self._settings = DrawSettings(gen_length=gen_length)
+
+    def __call__(self, instruction: str, input: str = "") -> str:
+        """Raises `ForgeError` if the prompt leaves no room in the model's context."""
+        return self._answer([self._layout.prompt(instruction, input)])[0]
+
+    def answers(self, prompts: Sequence[tuple[str, str]], batch_size: int = 16) -> list[str]:
+        """An answer to each (instruction, input). It is empty where the prompt leaves no room for one."""
+        laid_out = [self._layout.prompt(*prompt) for prompt in prompts]
+        fitting = [place for place, (ids, _) in enumerate(laid_out) if len(ids) < self.model.context]
+        if too_long := len(prompts) - len(fitting):
+            logger.warning("%d prompts fill the model's whole context, and get no answer.", too_long)
+        fitting.sort(key=lambda place: len(laid_out[place][0]))
+        found: dict[int, str] = {}
+        for start in range(0, len(fitting), batch_size):
+            batch = fitting[start : start + batch_size]
+            found.update(zip(batch, self._answer([laid_out[place] for place in batch]), strict=True))
+        return [found.get(place, "") for place in range(len(prompts))]
+
+    def _answer(self, prompts: list[tuple[list[int], int]]) -> list[str]:
+        end_ids = {self._layout.tokenizer.eos_id, *(end_id for _, end_id in prompts)}
+        try:
+            with self._switched():
+                results = generate_batch(
+                    self.model, [ids for ids, _ in prompts], self._settings, end_ids=end_ids
+                )
+        except torch.OutOfMemoryError:
+            raise ForgeError(
+                "Answering does not fit in this GPU's memory. Lower batch_size or gen_length."
+            ) from None
+        return [self._text(result) for result in results]
+
+    def _text(self, result: decoding.Generation) -> str:
+        return self._layout.decode(result.tokens[:-1] if result.finish_reason == "end" else result.tokens)
+
+
+def answerer(
+    source: str | Path,
+    device: str = "auto",
+    *,
+    gen_length: int = ANSWER_LENGTH,
+    trust_remote_code: bool = False,
+) -> Answerer:
+    """`source` is a tuning run, an adapter's folder, or a model's name, folder or run."""
+    model, tokenizer = load_causal(find_model(source), hardware.pick_device(device), trust_remote_code)
+    if tokenizer is None:
+        raise ForgeError(f"{source} has no tokenizer. Save one in its folder.")
+    return Answerer(model, tokenizer, gen_length)

@@ -14,13 +14,14 @@ from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
+from forge_lab.recipes.loading import find_model, run_holding
 from forge_lab.runs import Run
 from forge_lab.settings import FimSettings, GenerateSettings
 
 
 @dataclass(frozen=True)
 class MiddleLoss:
-    """Nats a token on the same middles, each after its prefix."""
+    """The mean loss, in nats per token, of the same middles under three kinds of context."""
 
     with_suffix: float
     with_wrong_suffix: float  # another example's: the same layout, but nothing to learn from
@@ -29,8 +30,9 @@ class MiddleLoss:
 
 
 def fim_settings_of(source: str | Path) -> FimSettings:
-    """Those that a run was trained with. Any other model gets the defaults."""
-    saved = (Run(source).record() or {}).get("settings", {})
+    """Return the FIM settings that a run or a checkpoint of one was trained with, or else the defaults."""
+    run = run_holding(find_model(source).folder) or Run(source)
+    saved = (run.record() or {}).get("settings", {})
     if saved.get("fim_rate") == 0:
         raise ForgeError(f"{source} has not learnt to fill holes. Train with a fim_rate above 0.")
     return FimSettings.from_notebook(saved)
@@ -84,10 +86,10 @@ def middle_loss(
         wrong = [token for part in holes[number - 1] for token in part][-len(suffix) :]
         spm = rng.random() < fim.fim_spm_rate
         layouts = [transform.sentinels.arrange(prefix, middle, shown, spm) for shown in (suffix, wrong)]
-        for way, layout in enumerate([*layouts, prefix + middle]):
+        for variant, layout in enumerate([*layouts, prefix + middle]):
             tokens = torch.tensor(layout, device=model.lm_head.weight.device)
             logits = model(tokens[None, :-1])[0, -len(middle) :].float()
-            totals[way] += F.cross_entropy(logits, tokens[-len(middle) :], reduction="sum").item()
+            totals[variant] += F.cross_entropy(logits, tokens[-len(middle) :], reduction="sum").item()
     tokens_judged = sum(len(middle) for _, middle, _ in holes)
     with_suffix, with_wrong_suffix, without_suffix = (total / tokens_judged for total in totals)
     return MiddleLoss(with_suffix, with_wrong_suffix, without_suffix, tokens_judged)

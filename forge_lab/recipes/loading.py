@@ -1,16 +1,28 @@
-"""Which model a path or a name means. Every command asks here, so they all agree."""
+"""From a path or a name to a loaded model. Every command asks here which model it means, so they all agree."""
 
 from pathlib import Path
 
+import torch
+
+from forge_lab import hardware
+from forge_lab.data.tokenizer import CONFIG, DEFINITION, Tokenizer, tokenizer_in
+from forge_lab.data.tuning import Layout
 from forge_lab.errors import ForgeError
-from forge_lab.models.lora_base import Base
+from forge_lab.hardware import processes
+from forge_lab.hardware.device import inference_dtype
+from forge_lab.models import ModelConfig, Transformer
+from forge_lab.models.adapter import Adapter, merge_adapter
+from forge_lab.models.causal import CausalModel, load_network, quietly
+from forge_lab.models.config import OtherArchitectureError
+from forge_lab.models.files import ModelFiles, is_hub_name
+from forge_lab.models.parallel import load_in_parts
+from forge_lab.models.ternary import pack
 from forge_lab.runs import STAGE_2_DIR, Run
-from forge_lab.storage import looks_like_hub_name
 from forge_lab.training.checkpoints import best_checkpoint
-from forge_lab.training.integrity import newest_whole
+from forge_lab.training.integrity import latest_valid_checkpoint
 
 
-def find_model(source: str | Path, *, best: bool = False) -> Base:
+def find_model(source: str | Path, *, best: bool = False) -> ModelFiles:
     """Find the model that `source` means. Of a model on the Hub, only the small files are fetched.
 
     Args:
@@ -28,22 +40,118 @@ def find_model(source: str | Path, *, best: bool = False) -> Base:
         stages = [Run(path), Run(path / STAGE_2_DIR)]
     for run in stages if best else reversed(stages):
         if run.checkpoints():
-            return Base.open(best_checkpoint(run) if best else str(newest_whole(run, weights_only=True)))
+            return ModelFiles.open(
+                best_checkpoint(run) if best else str(latest_valid_checkpoint(run, weights_only=True))
+            )
     if any(run.record() or run.launch() for run in stages):
         raise ForgeError(f"{path} has no checkpoint yet. Train until save_every, or stop the run.")
-    return Base.open(source)
+    return ModelFiles.open(source)
 
 
 def model_folder(source: str | Path, *, best: bool = False) -> Path:
     """Return the folder of the model that `find_model` finds, with its weights fetched if it is on the Hub."""
     found = find_model(source, best=best)
     if found.revision:
-        found.weight_files  # noqa: B018 (fetches them)
+        found.fetch_weights()
     return found.folder
 
 
 def absolute_source(source: str | Path) -> str:
     """Return `source` as a run should record it: a path becomes absolute, and a name on the Hub stays."""
     path = Path(source).expanduser()
-    is_name = looks_like_hub_name(str(source)) or path.name == str(source)
-    return str(source) if is_name and not path.exists() else str(path.resolve())
+    return str(source) if is_hub_name(str(source)) and not path.exists() else str(path.resolve())
+
+
+def run_holding(folder: Path) -> Run | None:
+    """Return the run of which `folder` is a checkpoint, if it is one."""
+    run = Run(folder.resolve().parent.parent)
+    return run if folder.resolve() in run.checkpoints() and run.record() else None
+
+
+def load_model(
+    source: str | Path, device: str = "auto", *, trust_remote_code: bool = False
+) -> tuple[Transformer | CausalModel, Tokenizer | None]:
+    """Load a model for inference, with its tokenizer if it has one.
+
+    It becomes our `Transformer` if that implements its architecture. Adapters and the others go through transformers.
+
+    Args:
+        source: Anything that `find_model` takes.
+        device: `auto`, `cpu` or a GPU such as `cuda:1`.
+        trust_remote_code: Run the Python code that comes with the model.
+    """
+    files, target = find_model(source), hardware.pick_device(device)
+    if (config := own_config(files)) is None:
+        if processes.world_size() > 1:
+            raise ForgeError(
+                f"An adapter, or a model that runs through transformers, cannot be split across processes. "
+                f"Decode {source} in one."
+            )
+        return load_causal(files, target, trust_remote_code)
+    if files.revision:
+        files.fetch_weights()
+    dtype = inference_dtype(target)
+    try:
+        if processes.world_size() > 1:
+            model = load_in_parts(files.folder, target, dtype)
+        elif config.ternary == "latent":
+            # Packed from fp32: rounded to bf16 first, some weights would get another code.
+            model = pack(Transformer.from_pretrained(files.folder)).to(target, dtype)
+        else:
+            model = Transformer.from_pretrained(files.folder, device=target, dtype=dtype)
+    except torch.OutOfMemoryError:
+        raise ForgeError(
+            f"{source} does not fit in this GPU's free memory. Free some, or set device to cpu."
+        ) from None
+    return model, tokenizer_in(files.folder)
+
+
+def own_config(files: ModelFiles) -> ModelConfig | None:
+    """Return our transformer's config for a model, or None if only transformers can run it."""
+    try:
+        return None if files.is_adapter else ModelConfig.from_pretrained(files.folder)
+    except OtherArchitectureError:
+        return None
+
+
+def load_causal(
+    files: ModelFiles, device: torch.device, trust_remote_code: bool
+) -> tuple[CausalModel, Tokenizer | None]:
+    """Load a model through transformers. An adapter's base is held as it was in training, in 4 bits or not."""
+    dtype, tokenizer = inference_dtype(device), tokenizer_of(files.folder, trust_remote_code)
+    if not files.is_adapter:
+        network = load_network(files, device, dtype, trust_remote_code=trust_remote_code)
+        return CausalModel(network).eval(), tokenizer
+    files.fetch_weights()
+    adapter = Adapter.open(files.folder)
+    base = base_of(adapter)
+    network = adapter.load(
+        base, device, dtype, use_4bit=adapter.use_4bit, trust_remote_code=trust_remote_code
+    )
+    if dtype == torch.float32 and not adapter.use_4bit:  # quicker; bf16 and NF4 would round the adapter away
+        network = merge_adapter(network)
+    model, tokenizer = CausalModel(network).eval(), tokenizer or tokenizer_of(base.folder, trust_remote_code)
+    add_taught_end_ids(model, tokenizer)
+    return model, tokenizer
+
+
+def add_taught_end_ids(model: CausalModel, tokenizer: Tokenizer | None) -> None:
+    """Make a tuned model also stop at the tokens that tuning ends an answer with. Its base may not list them."""
+    if tokenizer:
+        taught = [Layout(tokenizer).prompt("a")[1], tokenizer.eos_id]
+        model.end_ids = list(dict.fromkeys([*taught, *model.end_ids]))
+
+
+def base_of(adapter: Adapter) -> ModelFiles:
+    """Find an adapter's base. Its run records the latest location, which an older checkpoint may not know."""
+    run = run_holding(adapter.folder)
+    latest = run and (run.record() or {})["settings"].get("model")
+    return adapter.find_base(latest) if latest else adapter.find_base()
+
+
+def tokenizer_of(folder: Path, trust_remote_code: bool = False) -> Tokenizer | None:
+    """Load the tokenizer in a model's folder, in any format that transformers reads. None if there is none."""
+    if not any((folder / name).is_file() for name in (DEFINITION, CONFIG, "tokenizer.model", "vocab.json")):
+        return None
+    with quietly():
+        return Tokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -16,17 +16,19 @@ from forge_lab.data.tuning import exchange, settle_layout, tuning_data
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
 from forge_lab.migration import pairs
-from forge_lab.models.lora import Adapter, LoraModel
-from forge_lab.models.lora_base import Base, longest_context
-from forge_lab.recipes.tune_answers import Answerer, answerer
+from forge_lab.models.adapter import Adapter
+from forge_lab.models.causal import longest_context, read_config
+from forge_lab.models.files import ModelFiles
+from forge_lab.models.lora import LoraModel
+from forge_lab.recipes.generate import Answerer, answerer
+from forge_lab.recipes.loading import add_taught_end_ids, base_of, find_model, tokenizer_of
 from forge_lab.recipes.tune_base import MODELS, default_model, kept_in
 from forge_lab.recipes.tune_loss import AnswerLoss
-from forge_lab.recipes.tune_sources import base_of, open_base, tokenizer_of
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import NotebookSettings, TuneSettings
 from forge_lab.training import FitResult, fit
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.integrity import newest_whole
+from forge_lab.training.integrity import latest_valid_checkpoint
 from forge_lab.training.plan import fill_settings, make_plan, resumed_checkpoint, run_of
 from forge_lab.training.schedule import SHORTEST_DECAY
 
@@ -83,7 +85,7 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
             settings = settings.replace(**{name: path.resolve()})
     if settings.use_4bit and settings.parallel == "fsdp":
         raise ForgeError("fsdp cannot divide 4-bit weights. Set parallel to ddp, or leave use_4bit off.")
-    longest = longest_context(_base(settings).config(settings.trust_remote_code))
+    longest = longest_context(read_config(_base(settings), settings.trust_remote_code))
     if (settings.context or 0) > longest:
         raise ForgeError(f"{settings.model} takes {longest:,} tokens. Set context to that, or less.")
     return settings.replace(context=settings.context or min(longest, CONTEXT))
@@ -138,17 +140,23 @@ def build_model(settings: TuneSettings, data: TrainingData) -> LoraModel:
             f"The tokenizer of {settings.model} has {data.vocab_size:,} ids, and the model only "
             f"{model.vocab_size:,}. Save the model with its own tokenizer."
         )
+    add_taught_end_ids(model, data.tokenizer)
     return model
 
 
-def _base(settings: TuneSettings) -> Base:
+def _base(settings: TuneSettings) -> ModelFiles:
     """That of the run's adapter, unless `model` names another place than before."""
     run = run_of(settings)
     record = run.record()
     same = record and record["job"] == "tune" and record["settings"]["model"] == settings.model
-    if same and (checkpoint := newest_whole(run, weights_only=True)):
+    if same and (checkpoint := latest_valid_checkpoint(run, weights_only=True)):
         return base_of(Adapter.open(checkpoint))
-    return open_base(str(settings.model))
+    base = find_model(str(settings.model))
+    if base.is_adapter:
+        raise ForgeError(
+            f"{settings.model} is an adapter. Merge it with `forge-lab export`, and give what that writes."
+        )
+    return base
 
 
 def _to_fit(device: torch.device) -> dict[str, bool]:

@@ -3,17 +3,16 @@
 import logging
 import os
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from forge_lab.models.lora_base import Base, UnreachableError
+from forge_lab.errors import ForgeError
+from forge_lab.models.files import ModelFiles, UnreachableError
 from forge_lab.recipes import pretrain
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run
 from forge_lab.settings import PretrainSettings, TuneSettings
-from forge_lab.storage import PARTIAL
+from forge_lab.storage import atomic_folder
 from forge_lab.training.integrity import OPTIMIZER_FILE, STATE_FILE
 
 logger = logging.getLogger(__name__)
@@ -22,10 +21,10 @@ STAND_IN = "sllm_for_tuning"
 
 
 def default_model(workspace: Workspace, settings: TuneSettings) -> str | Path:
-    """The preset's model from the Hub. Notebook 04's serves the smoke preset, and wherever that fails."""
+    """Return the preset's model on the Hub, or notebook 04's under the smoke preset or without a network."""
     if name := MODELS.get(workspace.preset):
         try:
-            Base.open(name).weight_files  # noqa: B018 (fetches them)
+            ModelFiles.open(name).fetch_weights()
             return name
         except UnreachableError:
             logger.warning(
@@ -48,27 +47,29 @@ def _own_model(workspace: Workspace, settings: TuneSettings) -> Path:
 
 
 def _is_next_token_model(run: Run) -> bool:
-    """One that was pretrained on text, and so has a tokenizer."""
+    """Whether the run pretrained an autoregressive model on text, and so has a tokenizer."""
     record = run.record()
     if not (record and record["job"] == "pretrain" and run.checkpoints()):
         return False
     return bool(record["data"]["tokenizer_sha256"]) and record["settings"].get("objective") != "diffusion"
 
 
-def kept_in(run: Run, base: Base) -> Base:
-    """A checkpoint is deleted when its own run goes on, so the tuning run gets hard links to it, or a copy."""
+def kept_in(run: Run, base: ModelFiles) -> ModelFiles:
+    """Hard-link or copy a base that is a checkpoint into `run`: its own run deletes it when that goes on."""
     if not (base.folder / STATE_FILE).is_file():
         return base
     folder = run.path / f"base_{base.fingerprint[:8]}"
-    if not folder.exists():
-        run.path.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=f"{folder.name}.", suffix=PARTIAL, dir=run.path) as scratch:
-            aside = Path(scratch) / folder.name
-            ignore = shutil.ignore_patterns(OPTIMIZER_FILE, STATE_FILE)
-            shutil.copytree(base.folder, aside, ignore=ignore, copy_function=_link_or_copy)
-            with suppress(OSError):  # another process of this job came first
-                aside.rename(folder)
-    return Base.open(folder)
+    try:
+        if not folder.exists():
+            with atomic_folder(folder) as aside:
+                ignore = shutil.ignore_patterns(OPTIMIZER_FILE, STATE_FILE)
+                shutil.copytree(
+                    base.folder, aside, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True
+                )
+    except OSError as error:
+        if not folder.exists():  # else another rank came first
+            raise ForgeError(f"Cannot copy the base to {folder} ({error}). Make room on the disk.") from None
+    return ModelFiles.open(folder)
 
 
 def _link_or_copy(source: str, target: str) -> None:

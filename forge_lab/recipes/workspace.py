@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from forge_lab.runs import Run
 from forge_lab.settings import NotebookSettings
+from forge_lab.storage import read_json, write_json
+
+LONGEST_FILE_NAME = 255  # bytes
+NAME_FILE = "name.json"
 
 
 @dataclass(frozen=True)
@@ -32,5 +38,47 @@ class Workspace:
         return self.path / "shards" / self.preset
 
     def run_dir(self, name: str) -> Path:
-        """The folder of the run with this label, which may be any text."""
-        return self.path / "runs" / self.preset / re.sub(r"[^\w=+.-]|^\.", "_", name)
+        """Return the folder of the run with this name, which may be any text. No two names share one.
+
+        The folder is named like the run where that is safe and free. Otherwise a hash of the name is added.
+        """
+        readable = _readable(name)
+        plain = self.path / "runs" / self.preset / readable
+        digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
+        hashed = plain.parent / f"{readable[:50]}@{digest}"  # no readable name has an @
+        if not name or len(readable.encode()) > LONGEST_FILE_NAME or hashed.exists():
+            return hashed
+        if not plain.exists():
+            return plain if readable == name else hashed
+        # The first release added no hash, so the folder a_b may belong to the run "a b".
+        return plain if _owner(plain) in (name, None) else hashed
+
+    def group_dir(self, name: str) -> Path:
+        """Like `run_dir`, for a folder that holds several runs. It is created, and records whose it is."""
+        folder = self.run_dir(name)
+        if not (folder / NAME_FILE).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            write_json(folder / NAME_FILE, {"name": name})
+        return folder
+
+
+def _readable(name: str) -> str:
+    """Replace each character that is unsafe in a file name. The length stays the same."""
+    return re.sub(r"[^\w=+.-]|^\.", "_", name)
+
+
+def _owner(folder: Path) -> str | None:
+    """Return the name that a folder was made for. None for a group of runs from before `NAME_FILE`."""
+    if (folder / NAME_FILE).is_file():
+        return read_json(folder / NAME_FILE).get("name")
+    run = Run(folder)
+    started = run.record() or (run.launch() or {}).get("job")
+    if not started and any(folder.glob("*/run.json")):
+        return None
+    # As spelt on the disk, for file systems that ignore case.
+    spelt = next((path.name for path in folder.parent.iterdir() if path.name == folder.name), None) or next(
+        path.name for path in folder.parent.iterdir() if path.exists() and path.samefile(folder)
+    )
+    label = (started or {}).get("settings", {}).get("run_name") or ""
+    # A notebook may add a suffix to run_name, such as _lora.
+    return label + spelt[len(label) :] if spelt.startswith(_readable(label)) else spelt

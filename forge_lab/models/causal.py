@@ -1,0 +1,265 @@
+"""Next-token models of any architecture, loaded through transformers."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from forge_lab.errors import ForgeError, first_line
+from forge_lab.models import llada
+from forge_lab.models.files import ModelFiles
+
+ROTARY_CONTEXT = 1024  # rotary positions go on beyond a small model's context, and tuning adapts it to them
+
+
+class CausalModel(nn.Module):
+    """A transformers model, or PEFT's wrapper of one, as the training loop and decoding see it."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+        self.context = longest_context(network.config)
+        self.vocab_size: int = network.get_input_embeddings().weight.shape[0]
+        self._checkpointing = False
+        stored = network.generation_config.eos_token_id
+        self.end_ids: list[int] = [] if stored is None else [stored] if isinstance(stored, int) else [*stored]
+        # An embedding is only looked up, unless the head is tied to it.
+        embedding = network.get_input_embeddings().weight
+        tied = getattr(self.head, "weight", None) is embedding
+        self._multiplied: int = network.num_parameters() - (0 if tied else embedding.numel())
+
+    @property
+    def head(self) -> nn.Module:
+        return self.network.get_output_embeddings()
+
+    @property
+    def unwrapped(self) -> Any:
+        """The transformers model, without PEFT's wrapper."""
+        return self.network.get_base_model() if hasattr(self.network, "peft_config") else self.network
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        """Ids [batch, length] to logits [batch, length, vocab]. Right padding needs no mask in a causal model."""
+        return self.network(input_ids=input_ids, use_cache=False).logits
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write a folder that `AutoModelForCausalLM.from_pretrained` loads."""
+        network = self.network
+        # Not `state_dict()`: under FSDP that returns shards, while the parameters here are the gathered ones.
+        tensors = {name: weight.detach() for name, weight in network.named_parameters()}
+        for prefix, module in network.named_modules():
+            for name, buffer in module.named_buffers(prefix, recurse=False):
+                if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                    tensors[name] = buffer
+        with quietly():
+            try:
+                network.generation_config.validate(strict=True)
+            except (
+                ValueError
+            ):  # published configs may set a temperature without sampling, which cannot be saved
+                network.generation_config = type(network.generation_config).from_model_config(network.config)
+            network.generation_config.eos_token_id = self.end_ids or None
+            network.save_pretrained(folder, state_dict=tensors)
+
+    def load_weights(self, folder: Path) -> None:
+        """Copy the weights of a folder that `save_pretrained` wrote into this model."""
+        own_code = type(self.network).__module__.startswith(
+            "transformers_modules"
+        )  # trusted when it was loaded
+        saved = load_network(
+            ModelFiles.open(folder), torch.device("cpu"), torch.float32, trust_remote_code=own_code
+        )
+        self.network.load_state_dict(saved.state_dict())
+
+    def set_grad_checkpoint(self, enabled: bool) -> None:
+        if enabled == self._checkpointing:
+            return
+        network = self.unwrapped
+        if not network.supports_gradient_checkpointing:
+            raise ForgeError(
+                f"{type(network).__name__} cannot recompute its activations. Leave grad_checkpoint off."
+            )
+        with quietly():
+            if enabled:
+                network.gradient_checkpointing_enable({"use_reentrant": False})
+                network.disable_input_require_grads()  # only the reentrant kind needs that hook
+                # Its layers set and reset a context variable, which would keep torch.compile out of them.
+                with suppress(AttributeError):
+                    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+            else:
+                network.gradient_checkpointing_disable()
+        self._checkpointing = enabled
+
+    @property
+    def skips_weights(self) -> bool:
+        """Whether a pass may leave trained weights unused: those of a vision tower, or of an idle expert."""
+        config = self.network.config
+        experts = any(".experts." in name and w.requires_grad for name, w in self.network.named_parameters())
+        return experts or config.get_text_config() is not config
+
+    def count_trained(self) -> int:
+        return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+
+    def flops_per_token(self, context: int) -> int:
+        """4 for each weight, 2 more for each that needs its own gradient, plus attention."""
+        layers, width = self._shape()
+        trained = min(self.count_trained(), self._multiplied)
+        return 4 * self._multiplied + 2 * trained + 12 * layers * width * context
+
+    def activations_per_token(self) -> int:
+        """A lower bound on the numbers that an eager training pass holds for each token."""
+        layers, width = self._shape()
+        return layers * width * (1 if self._checkpointing else 9)
+
+    def _shape(self) -> tuple[int, int]:
+        config = self.network.config.get_text_config()
+        return getattr(config, "num_hidden_layers", 0), self.network.get_input_embeddings().weight.shape[1]
+
+
+def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:
+    """Return transformers' config. Refuses what is not a next-token model, before any weight is fetched."""
+    stored = files.stored_config()
+    if stored.get("model_type") == llada.MODEL_TYPE:
+        raise ForgeError(f"{files.name} is a diffusion model. Give one that predicts the next token.")
+    if "bitnet" in str(stored.get("quantization_config")):
+        raise ForgeError(f"{files.name} is ternary. Give a dense model, or go on with `forge-lab qat`.")
+    with _explain_errors(files, trust_remote_code):
+        from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
+
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if masked or config.is_encoder_decoder:
+        raise ForgeError(
+            f"{files.name} is an encoder, or has one. Give a model that predicts the next token."
+        )
+    if not trust_remote_code:  # either can name a kernel on the Hub, which would be fetched and run
+        config._attn_implementation = config._experts_implementation = None
+    return config
+
+
+def load_network(
+    files: ModelFiles,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    use_4bit: bool = False,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Load the transformers model, frozen, reading each weight straight to `device`.
+
+    Args:
+        use_4bit: Hold the linear layers in NF4, and compute in `dtype`.
+        trust_remote_code: Run the Python code that comes with the model.
+    """
+    config, _ = read_config(files, trust_remote_code), files.fingerprint  # which fetches and checks the files
+    if device.type == "cpu" and not use_4bit:
+        _check_fits(files, config, dtype)
+    with _explain_errors(files, trust_remote_code):
+        from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+        options = {}
+        if use_4bit:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_use_double_quant=True,
+                bnb_4bit_compute_dtype=dtype,
+            )
+        network, report = AutoModelForCausalLM.from_pretrained(
+            files.folder,
+            config=config,
+            dtype=dtype,
+            device_map={"": device},
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would draw them at random
+        raise ForgeError(f"{files.name} lacks {missing[0]}, which its config asks for. Restore its files.")
+    for layer in network.modules():
+        # At the first validation bitsandbytes would repack the weights for a kernel that has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return network.requires_grad_(False)
+
+
+def _check_fits(files: ModelFiles, config: Any, dtype: torch.dtype) -> None:
+    """Refuse a model that exceeds the free main memory: the system would kill the process without a message."""
+    needed = files.size * dtype.itemsize / getattr(config.dtype, "itemsize", 4)
+    if needed > (free := psutil.virtual_memory().available):
+        raise ForgeError(
+            f"{files.name} needs {needed / 1e9:,.1f} GB of main memory, and {free / 1e9:,.1f} GB are free. "
+            "Tune it with use_4bit, or choose a smaller model."
+        )
+
+
+@contextmanager
+def _explain_errors(files: ModelFiles, trusted: bool) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except torch.OutOfMemoryError:
+        raise ForgeError(
+            f"{files.name} does not fit in this GPU's free memory. Free some, tune it with use_4bit, "
+            "or choose a smaller model."
+        ) from None
+    except Exception as error:  # transformers raises many kinds
+        if not trusted and "trust_remote_code" in str(error):
+            raise ForgeError(
+                f"{files.name} needs Python code of its own. Read it, and set trust_remote_code to run it."
+            ) from None
+        raise ForgeError(
+            f"Cannot load {files.name} ({first_line(error)}). Check its files, and that the installed "
+            "transformers knows its architecture."
+        ) from None
+
+
+def longest_context(config: Any) -> int:
+    """Return the most tokens that a model with this transformers config takes."""
+    config = config.get_text_config()
+    declared = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not declared or declared < 0:
+        return sys.maxsize
+    return max(declared, ROTARY_CONTEXT) if getattr(config, "rope_parameters", None) else declared
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence the progress bars and advice of transformers and PEFT, which would fill a notebook."""
+    _import_bitsandbytes()
+    from transformers.utils import logging as theirs
+
+    level, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
+    theirs.set_verbosity_error()
+    theirs.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        theirs.set_verbosity(level)
+        if bars:
+            theirs.enable_progress_bar()
+
+
+def _import_bitsandbytes() -> None:
+    """Import it before PEFT does, without `kernels`: on some CPUs it would fetch a kernel from the Hub and run it."""
+    if "bitsandbytes" in sys.modules:
+        return
+    modules: dict[str, Any] = sys.modules
+    before, complaints = modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    modules["kernels"], complaints.disabled = None, True
+    try:
+        with suppress(ImportError):
+            import bitsandbytes  # noqa: F401
+    finally:
+        complaints.disabled = False
+        del modules["kernels"]
+        if before:
+            modules["kernels"] = before
