@@ -129,6 +129,8 @@ def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:
         raise ForgeError(f"{files.name} is a diffusion model. Give one that predicts the next token.")
     if "bitnet" in str(stored.get("quantization_config")):
         raise ForgeError(f"{files.name} is ternary. Give a dense model, or go on with `forge-lab qat`.")
+    if trust_remote_code:
+        files.fetch_code()
     with _explain_errors(files, trust_remote_code):
         from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
 

@@ -20,7 +20,7 @@ from forge_lab.models.config import CONFIG_FILE
 from forge_lab.storage import looks_like_hub_name, read_json, refuse_pointer
 
 ADAPTER_CONFIG = "adapter_config.json"
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 # In order of preference: many repositories hold the same weights in both formats.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -62,6 +62,14 @@ class ModelFiles:
     def stored_config(self) -> dict[str, Any]:
         """Return config.json as it is stored."""
         return read_json(self.folder / CONFIG_FILE, "Give a model's folder or name, or a run directory.")
+
+    def fetch_code(self) -> None:
+        """Fetch the Python files of a model on the Hub, for a user who trusts them."""
+        if self.revision:
+            with suppress(
+                UnreachableError
+            ):  # they may be in the cache, and transformers says so if they are not
+                _download(self.name, self.revision, ["*.py"])
 
     def fetch_weights(self) -> list[Path]:
         """Return the weight files, after fetching them if the model is on the Hub."""

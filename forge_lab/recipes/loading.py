@@ -17,7 +17,7 @@ from forge_lab.models.config import OtherArchitectureError
 from forge_lab.models.files import ModelFiles, is_hub_name
 from forge_lab.models.parallel import load_in_parts
 from forge_lab.models.ternary import pack
-from forge_lab.runs import STAGE_2_DIR, Run
+from forge_lab.runs import STAGE_2_DIR, Run, find_run
 from forge_lab.training.checkpoints import best_checkpoint
 from forge_lab.training.integrity import latest_valid_checkpoint
 
@@ -26,26 +26,25 @@ def find_model(source: str | Path, *, best: bool = False) -> ModelFiles:
     """Find the model that `source` means. Of a model on the Hub, only the small files are fetched.
 
     Args:
-        source: A run directory, a checkpoint, a model's or an adapter's folder, or a name on the Hub such as
-            `gpt2`. A path that exists comes before a name. A run means its newest undamaged checkpoint, or
-            that of its stage 2 if it has one.
+        source: A run's directory or name, a checkpoint, a model's or an adapter's folder, or a name on the Hub
+            such as `gpt2`. What is on this machine comes before the Hub. A run means its newest undamaged
+            checkpoint, or that of its stage 2 if it has one.
         best: Take the run's checkpoint with the lowest validation loss, and stage 1 before stage 2, as `qat` does.
     """
     if not str(source):
         raise ForgeError("The model's name is empty. Give a run directory, a folder or a name on the Hub.")
-    path = Path(source).expanduser()
+    path = find_run(source) or Path(source).expanduser()
     if path.name == "checkpoints" and Run(path.parent).record():
         path, stages = path.parent, [Run(path.parent)]
     else:
         stages = [Run(path), Run(path / STAGE_2_DIR)]
     for run in stages if best else reversed(stages):
         if run.checkpoints():
-            return ModelFiles.open(
-                best_checkpoint(run) if best else str(latest_valid_checkpoint(run, weights_only=True))
-            )
+            checkpoint = best_checkpoint(run) if best else latest_valid_checkpoint(run, weights_only=True)
+            return ModelFiles.open(str(checkpoint))
     if any(run.record() or run.launch() for run in stages):
         raise ForgeError(f"{path} has no checkpoint yet. Train until save_every, or stop the run.")
-    return ModelFiles.open(source)
+    return ModelFiles.open(path if path.exists() else source)
 
 
 def model_folder(source: str | Path, *, best: bool = False) -> Path:
@@ -58,7 +57,7 @@ def model_folder(source: str | Path, *, best: bool = False) -> Path:
 
 def absolute_source(source: str | Path) -> str:
     """Return `source` as a run should record it: a path becomes absolute, and a name on the Hub stays."""
-    path = Path(source).expanduser()
+    path = find_run(source) or Path(source).expanduser()
     return str(source) if is_hub_name(str(source)) and not path.exists() else str(path.resolve())
 
 
@@ -118,6 +117,8 @@ def load_causal(
     files: ModelFiles, device: torch.device, trust_remote_code: bool
 ) -> tuple[CausalModel, Tokenizer | None]:
     """Load a model through transformers. An adapter's base is held as it was in training, in 4 bits or not."""
+    if trust_remote_code:
+        files.fetch_code()  # its tokenizer may need some
     dtype, tokenizer = inference_dtype(device), tokenizer_of(files.folder, trust_remote_code)
     if not files.is_adapter:
         network = load_network(files, device, dtype, trust_remote_code=trust_remote_code)

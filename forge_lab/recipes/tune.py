@@ -76,7 +76,9 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
         settings = settings.with_defaults({"max_steps": None})  # rather than the resumed run's
     settings = fill_settings(settings, defaults)
     if settings.model is None:
-        workspace = workspace or Workspace.open(NotebookSettings(device=settings.device))
+        workspace = workspace or Workspace(
+            NotebookSettings().work_dir, hardware.pick_preset(hardware.pick_device(settings.device))
+        )
         settings = settings.replace(model=default_model(workspace, settings))
         if settings.model == MODELS["gpu"]:
             settings = settings.with_defaults(_to_fit(hardware.pick_device(settings.device)))

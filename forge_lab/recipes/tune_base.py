@@ -43,7 +43,10 @@ def _own_model(workspace: Workspace, settings: TuneSettings) -> Path:
     small = PretrainSettings(
         run_name=STAND_IN, resume=True, device=settings.device, compile=False, num_workers=0
     )
-    return pretrain.pretrain(pretrain.resolve(small, replace(workspace, preset="smoke"))).run.path
+    result = pretrain.pretrain(pretrain.resolve(small, replace(workspace, preset="smoke")))
+    if result.state != "finished":  # the user interrupted it, and does not expect tuning to begin
+        raise KeyboardInterrupt
+    return result.run.path
 
 
 def _is_next_token_model(run: Run) -> bool:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from forge_lab.runs import Run
+from forge_lab.runs import Run, name_runs_in
 from forge_lab.settings import NotebookSettings
 from forge_lab.storage import read_json, write_json
 
@@ -25,12 +25,13 @@ class Workspace:
 
     @classmethod
     def open(cls, settings: NotebookSettings) -> Workspace:
-        """Settle `preset="auto"` for this machine."""
+        """Choose the preset for this machine if it is `auto`, and look up runs' names in this workspace."""
         preset = settings.preset
         if preset == "auto":
             from forge_lab.hardware import pick_device, pick_preset  # `convert` alone needs no torch
 
             preset = pick_preset(pick_device(settings.device))
+        name_runs_in(settings.work_dir / "runs" / preset)
         return cls(settings.work_dir, preset, settings.seed)
 
     @property
