@@ -14,6 +14,7 @@ KINDS = (
     *("kernel", "host", "library", "warp", "ptx", "repair"),
     *("pytorch", "docker", "requirements", "shell", "build", "portable"),
 )
+LEFTOVER = "leftover"
 _DRAWS_A_PAIR = 20  # after which a family counts as exhausted
 _NOTHING = "\0"  # left by an empty choice or side, so that a line with nothing else on it can go
 _DEFINITION = re.compile(r"^let (\w+) = (.*)\n", re.MULTILINE)
@@ -92,16 +93,28 @@ def _read_kind(kind: str) -> Iterator[Family]:
 
 
 @functools.cache
-def families() -> tuple[Family, ...]:
-    return tuple(family for kind in KINDS for family in _read_kind(kind))
+def families(kinds: tuple[str, ...] = KINDS) -> tuple[Family, ...]:
+    return tuple(family for kind in kinds for family in _read_kind(kind))
 
 
 def generate(seed: int = 0, per_family: int = 24) -> list[Pair]:
     """Distinct pairs, `per_family` of each family or as many as it has. A smaller number gives the first of them."""
+    return _draw(families(), seed, per_family)
+
+
+def leftovers(seed: int = 0, per_family: int = 24) -> list[Pair]:
+    """Repairs of the errors that the migrator's rules leave, which is what it asks a model about.
+
+    They are apart from `generate`, whose pairs stay fixed so that a run which trains on them can resume.
+    """
+    return _draw(families((LEFTOVER,)), seed, per_family)
+
+
+def _draw(chosen: Iterable[Family], seed: int, per_family: int) -> list[Pair]:
     if per_family < 1:
         raise ForgeError(f"per_family is {per_family}. Ask for at least 1 pair of each family.")
     pairs: list[Pair] = []
-    for family in families():
+    for family in chosen:
         generator = random.Random(f"{seed} {family.name}")
         drawn: dict[str, Pair] = {}
         for _ in range(_DRAWS_A_PAIR * per_family):
@@ -115,7 +128,7 @@ def generate(seed: int = 0, per_family: int = 24) -> list[Pair]:
 
 def split(pairs: Iterable[Pair]) -> dict[str, list[Pair]]:
     """Each family goes whole to the part that its template names. Families of your own go to `train`."""
-    part_of = {family.name: family.part for family in families()}
+    part_of = {family.name: family.part for family in families((*KINDS, LEFTOVER))}
     parts: dict[str, list[Pair]] = {"train": [], "val": [], "test": []}
     for pair in pairs:
         parts[part_of.get(pair.family, "train")].append(pair)
