@@ -1,4 +1,4 @@
-"""The processes that torchrun starts for one job: who is who, what they share, and whose fault a failure is."""
+"""The ranks that torchrun starts for one job: joining them, collectives on the host, and reporting a failure."""
 
 import atexit
 import os
@@ -15,7 +15,7 @@ from forge_lab.errors import ForgeError, PeerError, TerminatedError
 from forge_lab.hardware.device import pick_device
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=1)  # the others wait this long while the first saves a large model
+TIMEOUT = timedelta(hours=1)  # the other ranks wait this long while rank 0 saves a large model
 _FAILURE = "forge_lab/first_failure"
 _LOST = re.compile(r"gloo|nccl|Connection (closed|reset)", re.IGNORECASE)
 _store: dist.Store | None = None
@@ -44,7 +44,7 @@ class Group(NamedTuple):
         return values
 
     def sum(self, *numbers: float) -> list[float]:
-        """On the host, so that nobody waits for a GPU."""
+        """Sum each number over the ranks. It runs on the host, so it does not wait for a GPU."""
         if self.size == 1:
             return list(numbers)
         dist.all_reduce(total := torch.tensor(numbers, dtype=torch.float64))
@@ -56,7 +56,7 @@ class Group(NamedTuple):
 
 @contextmanager
 def process_group(device: str = "auto") -> Iterator[Group]:
-    """Join torchrun's other processes for the rest of this one's life. Outside torchrun it does nothing.
+    """Initialise torch.distributed, once for this process. Outside torchrun, yield a group of one.
 
     The first process to fail inside the block keeps its error. The others raise a `PeerError` that quotes it.
     """
@@ -102,10 +102,10 @@ def report_peer_failure() -> Iterator[None]:
 
 def _join(device: torch.device) -> None:
     global _store
-    shared, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
+    shared, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
     _store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # ROCm's RCCL is also called nccl
-    dist.init_process_group(backend, store=_store, rank=rank(), world_size=world_size(), timeout=PATIENCE)
+    dist.init_process_group(backend, store=_store, rank=rank(), world_size=world_size(), timeout=TIMEOUT)
     atexit.register(_leave)
 
 
@@ -115,9 +115,9 @@ def _leave() -> None:
 
 
 def _first_failure(ours: str = "") -> str | None:
-    """What another process has failed with, if one came before us. Else `ours` is left for them to find."""
+    """Return the error of a rank that failed earlier. If there is none, publish `ours` for the others."""
     prefix = f"Process {rank()} failed: "
-    with suppress(RuntimeError):  # the store went with the first machine
+    with suppress(RuntimeError):  # the store is gone if rank 0's machine is
         if _store and (ours or _store.check([_FAILURE])):
             first = _store.compare_set(_FAILURE, "", prefix + ours).decode(errors="replace")
             return None if first.startswith(prefix) else first

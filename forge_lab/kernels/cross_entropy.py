@@ -1,11 +1,13 @@
 """The head and the summed cross-entropy, a chunk of rows at a time, so that the full logits never exist.
 
-The loss is one number, so its gradients are known but for a factor as soon as a chunk's logits are. They are
-computed there and then, and no product is done twice. The products are PyTorch's. The Triton kernel turns a
-chunk's logits into its losses and their gradient.
+The loss is a scalar, so a chunk's gradients are known, up to the upstream factor, as soon as its logits are.
+They are computed in the forward pass, and no matmul is repeated. The matmuls are PyTorch's. The Triton kernel
+turns a chunk's logits into its losses and their gradient.
 """
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,15 +18,50 @@ from forge_lab.kernels.switch import enabled, operation
 
 IGNORE = -100  # PyTorch's default `ignore_index`
 CHUNK_LOGITS = 2**26
-CPU_CHUNK_LOGITS = 2**22  # these stay in a cache. Not when compiled: the loop is unrolled
-FEWEST_ROWS = 512  # each chunk adds to the whole of the head's gradient, which has to be worth it
+LARGE_CARD = 15e9  # bytes. From here on a fused chunk is four times as large: faster, for 0.8 GB more
+CPU_CHUNK_LOGITS = 2**22  # small enough for the CPU's cache
+FEWEST_ROWS = 512  # each chunk adds to the head's whole gradient, so fewer rows would waste bandwidth
+
+_compile: Callable[[Any], Any] | None = None
+
+
+class Teacher(NamedTuple):
+    """A frozen model whose prediction takes the target's place for `share` of the gradient."""
+
+    hidden: Tensor  # [rows, its width]
+    head: Tensor  # [vocabulary, its width]
+    share: float
+
+
+@contextmanager
+def compiling_chunks(compiler: Callable[[Any], Any]) -> Iterator[None]:
+    """Inside this block, `compiler` fuses the work on each chunk that the Triton kernel does not do."""
+    global _compile
+    before, _compile = _compile, compiler
+    try:
+        yield
+    finally:
+        _compile = before
 
 
 def head_cross_entropy(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None = None
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    weights: Tensor | None = None,
+    teacher: Teacher | None = None,
 ) -> Tensor:
-    """`hidden` is [rows, width] and `head` [vocabulary, width]. The targets' `weights` are constants."""
-    return _loss(hidden, head, targets, weights, enabled("cross_entropy", hidden, head))
+    """The summed cross-entropy of the logits `hidden @ head.T`, in fp32.
+
+    Args:
+        hidden: [rows, width].
+        head: [vocabulary, width].
+        targets: [rows]: ids, or `IGNORE`.
+        weights: [rows]: a constant factor on each row's loss.
+        teacher: Changes the gradient to that of distillation. The value stays the cross-entropy.
+    """
+    triton = teacher is None and enabled("cross_entropy", hidden, head)
+    return _loss(hidden, head, targets, weights, triton, teacher)
 
 
 def reference(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -32,7 +69,7 @@ def reference(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | N
 
 
 def kernel(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-    return _loss(hidden, head, targets, weights, True)
+    return _loss(hidden, head, targets, weights, True, None)
 
 
 def summed_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
@@ -40,27 +77,54 @@ def summed_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor | None
     return losses.sum() if weights is None else (losses * weights).sum()
 
 
-def _loss(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None, triton: bool) -> Tensor:
+def _loss(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    weights: Tensor | None,
+    triton: bool,
+    teacher: Teacher | None,
+) -> Tensor:
     dtype = autocast_type(head) or hidden.dtype
     counted = (targets != IGNORE).float()
     weights = counted if weights is None else counted * weights.float()
     hidden, targets = hidden.to(dtype), torch.where(targets == IGNORE, 0, targets)
     if not (torch.is_grad_enabled() and (hidden.requires_grad or head.requires_grad)):
-        return _chunks(hidden, head, targets, weights, triton, (False, False))[0]
-    return _Loss.apply(hidden, head, targets, weights, triton, (hidden.requires_grad, head.requires_grad))
+        return _chunks(hidden, head, targets, weights, triton, None, (False, False))[0]
+    wanted = (hidden.requires_grad, head.requires_grad)
+    return _Loss.apply(hidden, head, targets, weights, triton, teacher, wanted)
 
 
 def _chunks(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, triton: bool, wanted: tuple[bool, bool]
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    triton: bool,
+    teacher: Teacher | None,
+    wanted: tuple[bool, bool],
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The loss and, where `wanted`, the gradients of `hidden` and `head`."""
-    cached = hidden.device.type == "cpu" and not torch.compiler.is_compiling()
-    most = min(CHUNK_LOGITS, CPU_CHUNK_LOGITS) if cached else CHUNK_LOGITS
-    rows = FEWEST_ROWS * max(most // len(head) // FEWEST_ROWS, 1)  # a multiple fills the products' tiles
+    compiler = None if torch.compiler.is_compiling() else _compile
+    most = _chunk_logits(hidden.device, fused=triton or compiler is not None)
+    rows = FEWEST_ROWS * max(most // len(head) // FEWEST_ROWS, 1)  # a multiple fills the matmuls' tiles
+    teacher = teacher if any(wanted) else None
+    per_row: Any = _rows if teacher is None else _distilled_rows
+    per_row = _rows_kernel if triton else per_row if compiler is None else compiler(per_row)
+    if teacher is not None:
+        taught, teacher_head = (
+            iter(teacher.hidden.to(hidden.dtype).split(rows)),
+            teacher.head.to(hidden.dtype),
+        )
     matrix = head.to(hidden.dtype)
     losses, to_hidden, to_head = [], [], None
     for x, target, weight in zip(hidden.split(rows), targets.split(rows), weights.split(rows), strict=True):
-        loss, *to_logits = (_rows_kernel if triton else _rows)(x @ matrix.T, target, weight, any(wanted))
+        if teacher is None:
+            loss, *to_logits = per_row(x @ matrix.T, target, weight, any(wanted))
+        else:
+            loss, *to_logits = per_row(
+                x @ matrix.T, target, weight, next(taught) @ teacher_head.T, teacher.share
+            )
         losses.append(loss)
         if wanted[0]:
             to_hidden.append(to_logits[0] @ matrix)
@@ -70,6 +134,27 @@ def _chunks(
             to_head = part.to(exact) if to_head is None else to_head.add_(part)
         del to_logits  # before the next chunk's are allocated
     return torch.cat(losses).sum(), torch.cat(to_hidden) if wanted[0] else None, to_head
+
+
+def _chunk_logits(device: torch.device, fused: bool) -> int:
+    """How many logits a chunk may hold. Unless its work is `fused`, it also needs copies in fp32."""
+    if torch.compiler.is_compiling():  # the loop over the chunks is unrolled, so there must be few
+        return CHUNK_LOGITS
+    if device.type != "cuda":
+        return min(CHUNK_LOGITS, CPU_CHUNK_LOGITS)
+    large = fused and torch.cuda.get_device_properties(device).total_memory >= LARGE_CARD
+    return CHUNK_LOGITS * (4 if large else 1)
+
+
+def _distilled_rows(
+    logits: Tensor, targets: Tensor, weights: Tensor, teacher_logits: Tensor, share: float
+) -> list[Tensor]:
+    """Each row's weighted cross-entropy, and its gradient towards a mixture of the target and the teacher."""
+    logs, targets, weights = logits.log_softmax(-1, dtype=torch.float32), targets[:, None], weights[:, None]
+    losses = torch.where(weights == 0, 0, -logs.gather(1, targets) * weights).flatten()
+    hit = torch.arange(logits.shape[1], device=logits.device) == targets
+    mixture = teacher_logits.softmax(-1, dtype=torch.float32).mul_(share).add_(hit, alpha=1 - share)
+    return [losses, logs.exp_().sub_(mixture).mul_(weights).to(logits.dtype)]
 
 
 def _rows(logits: Tensor, targets: Tensor, weights: Tensor, gradient: bool) -> list[Tensor]:
@@ -99,11 +184,13 @@ class _Loss(torch.autograd.Function):
         targets: Tensor,
         weights: Tensor,
         triton: bool,
+        teacher: Teacher | None,
         wanted: tuple[bool, bool],
     ) -> Tensor:
         ctx.late, ctx.triton, ctx.wanted = hidden.dtype == torch.float16, triton, wanted
+        ctx.teacher = teacher if ctx.late else None
         now = (False, False) if ctx.late else wanted
-        loss, *gradients = _chunks(hidden, head, targets, weights, triton, now)
+        loss, *gradients = _chunks(hidden, head, targets, weights, triton, teacher, now)
         ctx.save_for_backward(*((hidden, head, targets, weights) if ctx.late else gradients))
         return loss
 
@@ -111,8 +198,10 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.late:
             hidden, head, targets, weights = ctx.saved_tensors
-            _, to_hidden, to_head = _chunks(hidden, head, targets, weights * upstream, ctx.triton, ctx.wanted)
+            _, to_hidden, to_head = _chunks(
+                hidden, head, targets, weights * upstream, ctx.triton, ctx.teacher, ctx.wanted
+            )
         else:
             factor = upstream.view(1, 1)  # as a scalar it would be rounded to bf16
             to_hidden, to_head = (None if saved is None else saved * factor for saved in ctx.saved_tensors)
-        return to_hidden, to_head, None, None, None, None
+        return to_hidden, to_head, None, None, None, None, None

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.fx.experimental import _config as symbolic_shapes
 
 from forge_lab import hardware
+from forge_lab.hardware.compiler import keep_compiler_cache
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
+from forge_lab.kernels.cross_entropy import compiling_chunks
 from forge_lab.settings import TrainSettings
+from forge_lab.training.any_model import layers_of
+from forge_lab.training.objectives import CrossEntropy
 
 logger = logging.getLogger(__name__)
+MOST_VARIANTS = 64  # of one layer class in a process. PyTorch's 8 are soon used up in a notebook
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -46,5 +56,87 @@ class Accelerator:
         return torch.autocast(self.device.type, self.dtype if enabled else None, enabled)
 
     def fast_matmul(self) -> AbstractContextManager[None]:
-        """The faster library for a CPU's products. Unlike `autocast`, it belongs round the backward pass too."""
+        """Use the faster library for a CPU's matmuls. Unlike `autocast`, keep the backward pass inside it."""
         return fast_cpu_matmul() if self.device.type == "cpu" else nullcontext()
+
+
+class CompiledLayers:
+    """`torch.compile` for each layer of an objective, and for the chunks of its loss.
+
+    The layers share their code, so one compile serves them all, and it takes a fraction of the time of the
+    whole model. It also runs faster: compiled whole, RoPE's sines are computed again for every element.
+    """
+
+    def __init__(self, objective: CrossEntropy) -> None:
+        keep_compiler_cache()
+        whole = [] if list(layers_of(objective.model)) else [objective.model]
+        self._layers = {
+            layer: any(weight.requires_grad for weight in layer.parameters())
+            for layer in (*whole, *layers_of(objective))
+        }
+        self._compile = functools.cache(torch.compile)
+        self._length: int | None = None
+        self._any_length = False
+        self.on_compile: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def active(self, length: int, uneven: bool) -> Iterator[None]:
+        """Run the layers compiled inside this block only, so that the model is unchanged outside it.
+
+        Args:
+            length: The tokens in the step's longest row.
+            uneven: Whether its rows differ in length. Once lengths vary, one compile serves all of them.
+        """
+        self._any_length |= uneven or self._length not in (None, length)
+        self._length = length
+        callbacks = torch._dynamo.callback_handler
+        with ExitStack() as stack:
+            stack.enter_context(torch._dynamo.config.patch(cache_size_limit=MOST_VARIANTS))
+            if self._any_length:  # without these, floats become symbols and equal sizes share one
+                stack.enter_context(torch._dynamo.config.patch(specialize_float=True))
+                stack.enter_context(symbolic_shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+            stack.enter_context(compiling_chunks(self._compile))
+            callbacks.register_start_callback(self._report)
+            stack.callback(callbacks.remove_start_callback, self._report)
+            for layer, trains in self._layers.items():
+                compiled = self._compile(layer.forward, dynamic=self._any_length)
+                stack.enter_context(
+                    _forward_of(layer, _with_input_gradient(compiled) if trains else compiled)
+                )
+            yield
+
+    def _report(self, *_: object) -> None:
+        self.on_compile()
+
+
+@contextmanager
+def _forward_of(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Replace a layer's `forward` for a while. Its hooks, such as FSDP's, stay outside the compiled code."""
+    own = layer.__dict__.get("forward")
+    layer.forward = forward
+    try:
+        yield
+    finally:
+        del layer.forward
+        if own is not None:
+            layer.forward = own
+
+
+def _with_input_gradient(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """After a frozen embedding, as in LoRA, the first layer's input needs no gradient and every other's does.
+
+    That difference would cost a second compile, so this makes the input require one.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else None
+        if (
+            isinstance(x, Tensor)
+            and x.is_floating_point()
+            and not x.requires_grad
+            and torch.is_grad_enabled()
+        ):
+            args = (x.detach().requires_grad_().clone(), *args[1:])
+        return forward(*args, **kwargs)
+
+    return call

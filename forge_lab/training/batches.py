@@ -1,4 +1,7 @@
-"""Examples to batches, prepared ahead in worker processes. Step s + 1 owns examples [sG, (s + 1)G)."""
+"""Examples to batches, prepared ahead in worker processes.
+
+With G examples in a step, step s + 1 takes examples [sG, (s + 1)G), however many ranks share it.
+"""
 
 import math
 import os
@@ -20,7 +23,7 @@ class Batch(NamedTuple):
     """The examples of one step or validation. `tensors` are the objective's arguments."""
 
     tensors: dict[str, Tensor]
-    target_count: int  # counted on the host, so that the device need not be asked
+    target_count: int  # counted on the host, to avoid a wait for the GPU
     lengths: tuple[int, ...] = ()  # of the rows, where they differ and are padded on the right
     idling: bool = False
 
@@ -28,7 +31,7 @@ class Batch(NamedTuple):
         return 0 if self.idling else sum(self.lengths) or self.tensors["input_ids"].numel()
 
     def idle(self) -> "Batch":
-        """One row without a target: what a process computes while the others still have examples."""
+        """One row without a target. A rank that has run out of examples needs it to join the collectives."""
         tensors = {name: tensor[:1] for name, tensor in self.tensors.items()}
         return Batch(tensors | {"targets": torch.full_like(tensors["targets"], IGNORE)}, 0, idling=True)
 
@@ -45,21 +48,24 @@ class Batch(NamedTuple):
 
 
 class RankSlice(NamedTuple):
-    """A process's part of some examples. They are dealt out a micro-batch at a time, as cards are.
+    """Splits a step's examples across ranks: micro-batch i goes to rank i % world_size.
 
-    So the micro-batches are those of one process alone, unless they must shrink to give each process one.
+    The micro-batches are the same as in a single process, unless they must shrink to give each rank one.
     """
 
     batch_size: int
     group: Group
 
     def size(self, count: int) -> int:
+        """The rows in a micro-batch, when `count` examples are split."""
         return min(self.batch_size, math.ceil(count / self.group.size))
 
     def passes(self, count: int) -> int:
+        """The micro-batches that every rank runs, when `count` examples are split."""
         return math.ceil(count / (self.size(count) * self.group.size))
 
     def batch(self, examples: Examples, indices: range) -> Batch:
+        """This rank's examples among `indices`."""
         size, (rank, world) = self.size(len(indices)), self.group
         if rows := _rows(examples, (i for place, i in enumerate(indices) if place // size % world == rank)):
             return _padded(rows)
@@ -67,7 +73,7 @@ class RankSlice(NamedTuple):
 
 
 def make_batch(examples: Examples, indices: Iterable[int]) -> Batch:
-    """Empty examples are left out, which is how a step comes to be short. Padding suits causal models only."""
+    """Stack examples, leaving out empty ones. Rows are padded on the right, which suits causal models only."""
     return _padded(_rows(examples, indices))
 
 
@@ -96,17 +102,17 @@ def step_batches(
     *,
     num_workers: int,
     pin_memory: bool,
-    share: RankSlice | None = None,
+    rank_slice: RankSlice | None = None,
 ) -> Generator[Batch, None, None]:
     """The batch of each of `steps`, counted from 0. The workers end when the iterator is closed."""
     loader = DataLoader(
-        _Steps(examples, size, share or RankSlice(size, Group())),
+        _Steps(examples, size, rank_slice or RankSlice(size, Group())),
         batch_size=None,
         sampler=steps,
         num_workers=min(num_workers, os.cpu_count() or 1),
         pin_memory=pin_memory,
         worker_init_fn=_leave_process_group,
-        generator=torch.Generator(),  # or it would draw from the user's
+        generator=torch.Generator(),  # leaves the global generator alone
     )
     for batch in loader:
         if isinstance(batch, ForgeError):
@@ -115,12 +121,12 @@ def step_batches(
 
 
 class _Steps(Dataset):
-    def __init__(self, examples: Examples, size: int, share: RankSlice) -> None:
-        self._examples, self._size, self._share = examples, size, share
+    def __init__(self, examples: Examples, size: int, rank_slice: RankSlice) -> None:
+        self._examples, self._size, self._rank_slice = examples, size, rank_slice
 
     def __getitem__(self, step: int) -> Batch | ForgeError:
         try:
-            return self._share.batch(self._examples, range(step * self._size, (step + 1) * self._size))
+            return self._rank_slice.batch(self._examples, range(step * self._size, (step + 1) * self._size))
         except ForgeError as error:  # raised here, it would reach the user wrapped in the worker's traceback
             return error
 

@@ -1,28 +1,48 @@
-"""A checkpoint: a Hugging Face folder plus the training state, written aside and then renamed."""
+"""Saving, loading and pruning checkpoints. A checkpoint is a Hugging Face folder plus the training state."""
 
-import os
+import inspect
+import io
+import pickle
 import shutil
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run
-from forge_lab.storage import PARTIAL, write_json
+from forge_lab.storage import PARTIAL, atomic_folder, fsync, write_json
+from forge_lab.training.any_model import (
+    copy_tensors,
+    is_transformers_model,
+    load_model,
+    saves_itself,
+    stored_tensors,
+    unique_state,
+)
 from forge_lab.training.engine import Engine
 from forge_lab.training.integrity import (
     FORMAT,
     FORMAT_VERSION,
     OPTIMIZER_FILE,
     STATE_FILE,
+    find_damage,
+    latest_valid_checkpoint,
     list_files,
     read_state,
+    warn_once,
 )
-from forge_lab.training.optimizers import load_named_state, named_state
+from forge_lab.training.parallel import Sharded
+
+PART_BYTES = 4 * 10**9  # more tensors than this are written as several files, which bounds a save's memory
+OTHER_STATE_FILE = "optimizer.pt"  # what a user's optimizer keeps besides tensors for each weight
 
 
 @dataclass
@@ -33,81 +53,184 @@ class Progress:
     elapsed_s: float = 0.0
     dropped_steps: int = 0
     val_loss: float | None = None  # of the weights at this very step, if they were validated
+    tokens: int | None = 0  # trained on so far; None if the run began before they were counted
 
 
 def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progress: Progress) -> Path:
-    """Every process of the engine's group calls it, and the first writes."""
-    folder = run.checkpoints_dir / f"step_{progress.step:08d}"
-    save_model = engine.strategy.model_saver()
-    parameters = dict(engine.objective.model.named_parameters())
-    moments = engine.strategy.collect(named_state(engine.optimizer, parameters))
-    if engine.group.rank:
-        return folder
-    aside = folder.with_name(folder.name + PARTIAL)
-    for leftover in run.checkpoints_dir.glob(f"step_*{PARTIAL}"):
-        shutil.rmtree(leftover)
+    """Write the checkpoint of `progress.step`, whole or not at all. Every rank calls it, and rank 0 writes."""
+    folder, writes = run.checkpoints_dir / f"step_{progress.step:08d}", engine.group.rank == 0
+    moments, other_state = _optimizer_state(engine)
     state = {"format": FORMAT, "format_version": FORMAT_VERSION, "loss_scaler": engine.scaler.state_dict()}
+    for leftover in run.checkpoints_dir.glob(f"step_*{PARTIAL}") if writes else ():
+        shutil.rmtree(leftover)
     try:
-        aside.mkdir(parents=True)
-        save_model(aside)
-        if tokenizer:
-            tokenizer.save_pretrained(aside)
-        save_file(moments, aside / OPTIMIZER_FILE)
-        write_json(aside / STATE_FILE, state | asdict(progress) | {"files": list_files(aside)})
-        for path in (*aside.iterdir(), aside, run.log_path):  # the log too, or a power cut could leave a gap
-            _flush(path)
-        aside.rename(folder)
-        _flush(run.checkpoints_dir)
+        with atomic_folder(folder) if writes else nullcontext(folder) as aside:
+            _save_model(engine, aside)
+            _save_tensors(engine, moments, aside, "optimizer")
+            if own := _objective_state(engine.objective):
+                _save_tensors(engine, own, aside, "objective")
+            if writes:
+                if engine.custom_optimizer:
+                    torch.save(other_state, aside / OTHER_STATE_FILE)
+                if tokenizer:
+                    tokenizer.save_pretrained(aside)
+                write_json(aside / STATE_FILE, state | asdict(progress) | {"files": list_files(aside)})
+                fsync(run.log_path)  # or a power cut could leave a gap in the log
     except (OSError, SafetensorError) as error:
-        shutil.rmtree(aside, ignore_errors=True)
         raise ForgeError(
             f"Cannot save {folder} ({error}). Earlier checkpoints are whole: make room on the disk, and resume."
         ) from None
     return folder
 
 
+def _save_model(engine: Engine, folder: Path) -> None:
+    model, sharded = engine.objective.model, isinstance(engine.strategy, Sharded)
+    if not (saves_itself(model) or is_transformers_model(model)):
+        _save_tensors(engine, unique_state(model), folder, "model")
+    elif sharded and "with_weights" in inspect.signature(model.save_pretrained).parameters:
+        _save_tensors(engine, model.stored_weights(), folder, "model")
+        if not engine.group.rank:
+            model.save_pretrained(folder, with_weights=False)
+    else:
+        engine.strategy.save_pretrained(folder)
+
+
+def _save_tensors(engine: Engine, tensors: Mapping[str, Tensor], folder: Path, stem: str) -> None:
+    """Write STEM.safetensors, or numbered parts and an index as transformers does. One part is gathered at a time."""
+    parts: list[dict[str, Tensor]] = [{}]
+    sizes = {name: tensor.numel() * tensor.element_size() for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        if parts[-1] and sum(sizes[held] for held in parts[-1]) + sizes[name] > PART_BYTES:
+            parts.append({})
+        parts[-1][name] = tensor
+    files: dict[str, str] = {}
+    for number, part in enumerate(parts, 1):
+        file = f"{stem}-{number:05d}-of-{len(parts):05d}.safetensors" if parts[1:] else f"{stem}.safetensors"
+        gathered = engine.strategy.gather(part)
+        if not engine.group.rank:
+            save_file(gathered, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(part, file)
+        del gathered
+    if parts[1:] and not engine.group.rank:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        write_json(folder / f"{stem}.safetensors.index.json", index)
+
+
+def _objective_state(objective: nn.Module) -> dict[str, Tensor]:
+    """The weights and buffers of a custom objective itself, such as those of an auxiliary head."""
+    state = unique_state(objective)
+    return {name: tensor for name, tensor in state.items() if not name.startswith(("model.", "teacher."))}
+
+
+def _optimized_weights(engine: Engine) -> dict[str, Tensor]:
+    """The optimizer's weights by name, in the order in which its `state_dict` numbers them."""
+    names = {weight: f"objective.{name}" for name, weight in engine.objective.named_parameters()}
+    names |= {weight: name for name, weight in engine.objective.model.named_parameters()}
+    return {names[weight]: weight for group in engine.optimizer.param_groups for weight in group["params"]}
+
+
+def _optimizer_state(engine: Engine) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The optimizer's `state_dict` in two pieces: each weight's tensors, labelled `NAME/KEY`, and the rest."""
+    whole, names = engine.optimizer.state_dict(), list(_optimized_weights(engine))
+    tensors, rest = {}, {}
+    for number, state in whole["state"].items():
+        if not isinstance(number, int):  # state of the optimizer as a whole
+            rest[number] = state
+            continue
+        own = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        tensors |= {f"{names[number]}/{key}": value for key, value in own.items()}
+        rest[number] = {key: value for key, value in state.items() if key not in own}
+    return tensors, whole | {"state": rest}
+
+
+def check_optimizer_state(engine: Engine) -> None:
+    """Raise a ForgeError unless a checkpoint could restore the optimizer. It has its state after one step."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(_optimizer_state(engine)[1], buffer)
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        raise ForgeError(
+            f"The state of {type(engine.optimizer).__name__} holds an object that cannot be loaded safely, so this "
+            "run could not be resumed. Keep tensors, numbers, strings, lists and dicts there, or allow the "
+            "object's class with torch.serialization.add_safe_globals."
+        ) from None
+
+
 def record_validation(folder: Path, val_loss: float | None) -> None:
-    """For a checkpoint that was saved before it was validated."""
+    """Add the validation loss to a checkpoint that was saved before it was validated."""
     write_json(folder / STATE_FILE, read_state(folder) | {"val_loss": val_loss})
 
 
 def load_checkpoint(folder: Path, engine: Engine) -> Progress:
-    """The weights and the training state, into an engine that is not sharded."""
-    engine.objective.model.load_weights(folder)
+    """Load the weights and the training state into an engine."""
+    with engine.strategy.loading():
+        load_model(engine.objective.model, folder)
     return load_training_state(folder, engine)
 
 
 def load_training_state(folder: Path, engine: Engine) -> Progress:
-    """All but the weights, which are loaded before an engine may shard them."""
-    state, parameters = read_state(folder), dict(engine.objective.model.named_parameters())
+    """Load all but the model's weights, which `Engine` takes from its `checkpoint`."""
+    state = read_state(folder)
     try:
-        moments = {
-            label: engine.strategy.spread(tensor, parameters[label.rpartition("/")[0]])
-            for label, tensor in load_file(folder / OPTIMIZER_FILE).items()
-        }
-        load_named_state(engine.optimizer, parameters, moments)
-    except (SafetensorError, FileNotFoundError, KeyError) as error:
+        _load_optimizer(folder, engine)
+    except (SafetensorError, FileNotFoundError, KeyError, pickle.PickleError) as error:
         raise ForgeError(
             f"Cannot read {folder / OPTIMIZER_FILE} ({error}). "
             "Restore it, or move that checkpoint away to resume from the one before."
         ) from None
+    if any(folder.glob("objective*.safetensors")):
+        with engine.strategy.loading():
+            copy_tensors(
+                _objective_state(engine.objective), dict(stored_tensors(folder, "objective")), folder
+            )
     if state["loss_scaler"]:
         engine.scaler.load_state_dict(state["loss_scaler"])
-    return Progress(**{field.name: state[field.name] for field in fields(Progress)})
+    return Progress(**{field.name: state.get(field.name) for field in fields(Progress)})  # type: ignore[arg-type]
+
+
+def _load_optimizer(folder: Path, engine: Engine) -> None:
+    optimizer, weights = engine.optimizer, _optimized_weights(engine)
+    numbers = {name: number for number, name in enumerate(weights)}
+    whole: dict[str, Any] = optimizer.state_dict() | {"state": {}}
+    if engine.custom_optimizer:
+        whole = torch.load(folder / OTHER_STATE_FILE, engine.accelerator.device, weights_only=True)
+    for label, tensor in stored_tensors(folder, "optimizer"):
+        name, key = label.rsplit("/", 1)
+        whole["state"].setdefault(numbers[name], {})[key] = engine.strategy.shard_like(tensor, weights[name])
+    optimizer.load_state_dict(whole)
+    # torch has cast every tensor to its weight's dtype, and has mangled strings. Put those back.
+    for number, weight in enumerate(weights.values()):
+        for key, stored in whole["state"].get(number, {}).items():
+            loaded = optimizer.state[weight].get(key)
+            if isinstance(stored, str):
+                optimizer.state[weight][key] = stored
+            elif isinstance(stored, Tensor) and isinstance(loaded, Tensor) and stored.dtype != loaded.dtype:
+                optimizer.state[weight][key] = stored.to(loaded.device)
 
 
 def prune_checkpoints(run: Run, keep_last: int) -> None:
-    """Keep the newest `keep_last`, and the one with the lowest validation loss."""
-    readable, best = _val_losses(run), best_checkpoint(run)  # what we cannot read is not ours to delete
+    """Keep the newest `keep_last`, the one with the lowest validation loss, and any that cannot be read."""
+    losses = _val_losses(run)
     for folder in run.checkpoints()[: -keep_last or 0]:
-        if folder in readable and folder != best:
+        if folder in losses and folder not in _by_val_loss(losses)[:1]:
             shutil.rmtree(folder.rename(folder.with_name(folder.name + PARTIAL)))
 
 
 def best_checkpoint(run: Run) -> Path:
-    """The one with the lowest validation loss, or the newest where none was validated."""
-    losses = {folder: loss for folder, loss in _val_losses(run).items() if loss is not None}
-    return min(losses, key=losses.__getitem__) if losses else run.latest_checkpoint()
+    """The undamaged checkpoint with the lowest validation loss, or the newest if none was validated."""
+    for folder in _by_val_loss(_val_losses(run)):
+        if not (problem := find_damage(folder, weights_only=True)):
+            return folder
+        warn_once(f"{problem} Passing over that checkpoint.")
+    return latest_valid_checkpoint(run, weights_only=True) or run.latest_checkpoint()
+
+
+def _by_val_loss(losses: Mapping[Path, float | None]) -> list[Path]:
+    """The validated checkpoints, best first."""
+    return [
+        folder for _, folder in sorted((loss, folder) for folder, loss in losses.items() if loss is not None)
+    ]
 
 
 def _val_losses(run: Run) -> dict[Path, float | None]:
@@ -116,11 +239,3 @@ def _val_losses(run: Run) -> dict[Path, float | None]:
         with suppress(ForgeError):
             losses[folder] = read_state(folder)["val_loss"]
     return losses
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,40 +1,54 @@
 """The arithmetic of one update and of one validation."""
 
+import functools
+import inspect
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.hardware.processes import Group
 from forge_lab.settings import TrainSettings
-from forge_lab.training.accelerator import Accelerator
+from forge_lab.training import memory
+from forge_lab.training.accelerator import Accelerator, CompiledLayers
+from forge_lab.training.any_model import set_grad_checkpoint
 from forge_lab.training.batches import Batch, RankSlice
-from forge_lab.training.memory import is_out_of_memory
-from forge_lab.training.objectives import CrossEntropy
+from forge_lab.training.objectives import CrossEntropy, has_custom_loss, loss_parts
 from forge_lab.training.optimizers import build_optimizer
-from forge_lab.training.parallel import Replicated, Sharded, whole
+from forge_lab.training.parallel import Replicated, Sharded, full_tensor
 
 logger = logging.getLogger(__name__)
+OptimizerFactory = Callable[[Any], torch.optim.Optimizer]
 
 
 class Update(NamedTuple):
+    """The outcome of one step."""
+
     loss: float
     grad_norm: float  # before clipping
     applied: bool
-    rescaling: bool  # dropped only because fp16's loss scale was too high, which mends itself
+    rescaling: bool  # dropped only because fp16's loss scale was too high; the scaler then lowers it
+    parts: Mapping[str, float] = {}  # the named parts of a custom loss, for each target
+    had_targets: bool = True
 
 
 class Engine:
     """An objective on its device, with its optimizer and loss scaler.
 
-    In a `group`, each process is given its `share` of a batch, and all get the results of the whole.
+    Args:
+        group: The ranks that share each step. Each passes in its `rank_slice` of a batch, and all get the
+            results of the whole batch.
+        optimizer: Builds an optimizer from the model, in place of the one that the settings name.
+        checkpoint: The folder whose weights the model takes.
     """
 
     def __init__(
@@ -43,105 +57,197 @@ class Engine:
         settings: TrainSettings,
         accelerator: Accelerator,
         group: Group | None = None,
+        *,
+        optimizer: OptimizerFactory | None = None,
+        checkpoint: Path | None = None,
     ) -> None:
         self.objective, self.accelerator, self._settings = objective, accelerator, settings
         self.group = group or Group()
         self.rank_slice = RankSlice(settings.batch_size, self.group)
-        objective.model.set_grad_checkpoint(settings.grad_checkpoint)
+        set_grad_checkpoint(objective.model, settings.grad_checkpoint)
         kind = Sharded if settings.parallel == "fsdp" and self.group.size > 1 else Replicated
-        self.strategy = kind(objective, accelerator, self.group)
-        self.optimizer = build_optimizer(objective, settings)
-        self._rate_ratios = [group["lr"] / settings.max_lr for group in self.optimizer.param_groups]
+        self.strategy = kind(objective, accelerator, self.group, checkpoint)
+        self.compiled = CompiledLayers(objective) if accelerator.compile else None
+        # A custom loss may depend on which rows share a pass, and ranks cannot retry a step one by one.
+        self._may_merge = accelerator.compile and self.group.size == 1 and not has_custom_loss(objective)
+        self._merged_size = functools.cache(
+            lambda context: memory.merged_batch_size(objective, settings, context, accelerator.device)
+        )
+
+        self.custom_optimizer = optimizer is not None
+        self.optimizer = (
+            _users_optimizer(optimizer, objective) if optimizer else build_optimizer(objective, settings)
+        )
+        self.rate_ratios = [float(group["lr"]) / settings.max_lr for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(
             accelerator.device.type, enabled=accelerator.dtype == torch.float16
         )
 
     def update(self, batch: Batch, rate: float, step: int = 0) -> Update:
-        """One optimizer step, dropped whole if anything in it is not finite. Waits for the device once."""
-        try:
-            total = self._accumulate(batch, step)
-        except TorchDynamoException as error:
-            if is_out_of_memory(error):
-                raise
-            if self.group.size > 1:  # the others are part of the way through this step
-                raise ForgeError(
-                    f"torch.compile failed ({first_line(error)}). Set compile to false."
-                ) from None
-            logger.warning("torch.compile failed (%s), so training goes on uncompiled.", first_line(error))
-            self.strategy.forward = self.objective
-            total = self._accumulate(batch, step)
+        """Make one optimizer step. It is skipped if there is no target, or if anything in it is not finite.
+
+        Args:
+            rate: The schedule's learning rate. Each parameter group gets its own rate times `rate / max_lr`.
+            step: Seeds dropout.
+        """
+        [targets] = self.group.sum(batch.target_count)
+        if not targets:
+            return Update(math.nan, math.nan, applied=False, rescaling=False, had_targets=False)
+        totals = self._accumulate_or_fall_back(batch, targets, step)
         self.scaler.unscale_(self.optimizer)
-        weights = [weight for weight in self.objective.parameters() if weight.grad is not None]
-        norm = get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        weights = [w for group in self.optimizer.param_groups for w in group["params"] if w.grad is not None]
+        norm = get_total_norm([weight.grad for weight in weights])
         if self._settings.grad_clip:
             clip_grads_with_norm_(weights, self._settings.grad_clip, norm)
-        loss, grad_norm = torch.stack([total, whole(norm)]).tolist()
-        [loss] = self.group.sum(loss)
+        grad_norm, *values = torch.stack(
+            [full_tensor(norm), *totals.values()]
+        ).tolist()  # the step's one wait
+        parts = self._sum_over_ranks(dict(zip(totals, values, strict=True)))
+        loss = parts.pop("loss")
 
         applied = math.isfinite(loss) and math.isfinite(grad_norm)
         if applied:
-            for group, ratio in zip(self.optimizer.param_groups, self._rate_ratios, strict=True):
+            for group, ratio in zip(self.optimizer.param_groups, self.rate_ratios, strict=True):
                 group["lr"] = rate * ratio
             self.optimizer.step()
         rescaling = not applied and math.isfinite(loss) and self.scaler.get_scale() > 1
         self.scaler.update()
-        self.optimizer.zero_grad()
-        return Update(loss, grad_norm, applied, rescaling)
+        self.objective.zero_grad()
+        return Update(loss, grad_norm, applied, rescaling, parts)
 
-    def _accumulate(self, batch: Batch, step: int) -> torch.Tensor:
-        """The step's gradients, and this process's part of its mean loss."""
+    def _accumulate_or_fall_back(self, batch: Batch, targets: float, step: int) -> dict[str, Tensor]:
+        """Compute the step again without merged micro-batches, or without compiling, if that is what failed."""
+        size = self._settings.batch_size
+        while True:
+            merging = self._may_merge and not batch.lengths  # rows of uneven length would need more padding
+            rows = self._merged_size(batch.tensors["input_ids"].shape[1]) if merging else size
+            try:
+                return self._accumulate(batch, rows, targets, step)
+            except RuntimeError as error:
+                if memory.is_out_of_memory(error) and rows > size:
+                    logger.warning("%d rows do not fit in one pass, so passes have batch_size rows.", rows)
+                    self._may_merge = False
+                elif memory.is_out_of_memory(error) or not (
+                    self.compiled and isinstance(error, TorchDynamoException)
+                ):
+                    raise
+                elif self.group.size > 1:  # the other ranks are part of the way through this step
+                    raise ForgeError(
+                        f"torch.compile failed ({first_line(error)}). Set compile to false."
+                    ) from None
+                else:
+                    logger.warning(
+                        "torch.compile failed (%s), so training goes on uncompiled.", first_line(error)
+                    )
+                    self.compiled = None
+            memory.release_memory()  # out here the traceback no longer holds the activations
+
+    def _accumulate(self, batch: Batch, rows: int, targets: float, step: int) -> dict[str, Tensor]:
+        """Compute the step's gradients, `rows` at a time. Returns this rank's share of each loss part's mean."""
         device, (rank, world) = self.accelerator.device, self.group
         self.objective.train()
-        self.optimizer.zero_grad()
-        [targets] = self.group.sum(batch.target_count)
-        total = torch.zeros((), device=device)
-        micro_batches = self._split(batch, self._settings.examples_per_step)
-        for number, micro_batch in enumerate(micro_batches):
-            with (
-                _seeded(device, self._settings.seed, step, number * world + rank),
-                self.strategy.accumulating(last=number == len(micro_batches) - 1),
-                self.accelerator.fast_matmul(),
-            ):
-                with self.accelerator.autocast():
-                    part = self.strategy.forward(**micro_batch) / max(targets, 1)
-                # DDP and FSDP2 take the mean of the processes' gradients, and the sum is wanted.
-                self.scaler.scale(part * world).backward()
-            total += part.detach()
-        return total
+        self.objective.zero_grad()
+        totals: dict[str, Tensor] = {}
+        micro_batches = self._split(batch, rows, self._settings.examples_per_step)
+        length, uneven = batch.tensors["input_ids"].shape[1], bool(batch.lengths)
+        with self.compiled.active(length, uneven) if self.compiled else nullcontext():
+            for number, micro_batch in enumerate(micro_batches):
+                with (
+                    _seeded(device, self._settings.seed, step, number * world + rank),
+                    self.strategy.accumulating(last=number == len(micro_batches) - 1),
+                    self.accelerator.fast_matmul(),
+                ):
+                    with self.accelerator.autocast():
+                        sums = loss_parts(self.strategy.forward(**micro_batch))
+                    means = {name: part / targets for name, part in sums.items()}
+                    # DDP and FSDP2 average the ranks' gradients, and the sum is wanted.
+                    self.scaler.scale(means["loss"] * world).backward()
+                for name, mean in means.items():
+                    totals[name] = totals.get(name, 0) + mean.detach().to(device, torch.float32)
+        return totals
 
-    @torch.no_grad()
-    def evaluate(self, batch: Batch, count: int = 0) -> float:
-        """The summed loss. Not compiled: a second graph would take longer to build than it saves.
+    def _sum_over_ranks(self, parts: dict[str, float]) -> dict[str, float]:
+        if not has_custom_loss(self.objective):
+            return {"loss": self.group.sum(parts["loss"])[0]}
+        ranks = self.group.gather(parts)  # whose parts may have different names
+        return {name: sum(each.get(name, 0) for each in ranks) for own in ranks for name in own}
 
-        In a group, `batch` is this process's share of `count` examples.
-        """
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode, without gradients. It is not compiled: that would take longer than it saves."""
         self.objective.eval()
+        with torch.no_grad(), self.strategy.evaluating(), self.accelerator.fast_matmul():
+            yield
+
+    def evaluate(self, batch: Batch, count: int = 0) -> float:
+        """The summed cross-entropy. With several ranks, `batch` is this rank's slice of `count` examples."""
         total = torch.zeros((), device=self.accelerator.device, dtype=torch.float64)
-        for micro_batch in self._split(batch, count):
-            with self.accelerator.autocast(), self.accelerator.fast_matmul():
-                total += self.objective(**micro_batch)
-        self.strategy.after_validation()
+        with self.evaluating():
+            for micro_batch in self._split(batch, self._settings.batch_size, count):
+                with self.accelerator.autocast():
+                    total += self.strategy.cross_entropy(**micro_batch)
         return self.group.sum(total.item())[0]
 
-    def _split(self, batch: Batch, count: int) -> list[dict[str, torch.Tensor]]:
-        """Each process makes as many passes as any, since a pass may need the others' weights or gradients."""
+    def parts_that_are_means(self, row: Batch) -> list[str]:
+        """The parts of a custom loss that keep their value when the one `row` is given twice. A sum doubles."""
+        found = []
+        for copies in (1, 2):
+            tensors = {name: torch.cat([tensor] * copies) for name, tensor in row.tensors.items()}
+            [inputs] = Batch(tensors, 0).split(copies, self.accelerator.device)
+            with self.evaluating(), self.accelerator.autocast(), _seeded(self.accelerator.device, 0):
+                parts = {name: float(part) for name, part in loss_parts(self.objective(**inputs)).items()}
+                plain = float(self.strategy.cross_entropy(**inputs))
+            if len(parts) == 1 and 1e-5 < abs(parts["loss"] - plain) / (plain or 1) < 0.5:  # beyond rounding
+                parts["what it adds to the cross-entropy"] = parts["loss"] - plain
+            found.append(parts)
+        once, twice = found
+        return [name for name, value in once.items() if value and abs(twice.get(name, 0) / value - 1) < 0.1]
+
+    def _split(self, batch: Batch, rows: int, count: int) -> list[dict[str, Tensor]]:
+        """The micro-batches. Every rank gets equally many, since each pass may involve a collective."""
         device = self.accelerator.device
         if self.group.size == 1:
-            return list(batch.split(self._settings.batch_size, device))
+            return list(batch.split(rows, device))
         own = list(batch.split(self.rank_slice.size(count), device))
-        return own + [
-            next(batch.idle().split(1, device)) for _ in range(self.rank_slice.passes(count) - len(own))
-        ]
+        missing = self.rank_slice.passes(count) - len(own)
+        return own + [next(batch.idle().split(1, device)) for _ in range(missing)]
+
+
+def _users_optimizer(factory: OptimizerFactory, objective: CrossEntropy) -> torch.optim.Optimizer:
+    """Build the optimizer, and check that the loop can drive it."""
+    example = "such as `lambda model: torch.optim.SGD(model.parameters(), lr=0.1)`"
+    optimizer = factory(objective.model) if callable(factory) and not isinstance(factory, type) else None
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ForgeError(f"optimizer must be a function from the model to a torch optimizer, {example}.")
+    name, groups = type(optimizer).__name__, optimizer.param_groups
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise ForgeError(f"{name} needs a closure to compute the loss again, which fit does not give.")
+    if any(group.get("lr") is None for group in groups):
+        raise ForgeError(f"The schedule scales each group's lr, and a group of {name} has none. Give it one.")
+    held = {weight for group in groups for weight in group["params"]}
+    if held - set(objective.parameters()):
+        raise ForgeError(
+            f"{name} holds weights of another model. Use the function's own argument, {example}."
+        )
+    if left := [key for key, w in objective.named_parameters() if w.requires_grad and w not in held]:
+        logger.warning(
+            "%s is not given %d of the weights, such as %s. They will not train.", name, len(left), left[0]
+        )
+    return optimizer
 
 
 @contextmanager
 def _seeded(device: torch.device, *keys: int) -> Iterator[None]:
-    """Dropout then depends on the micro-batch alone: not on its process, nor on where the run was resumed."""
+    """Seed the device's generator from `keys`, and restore it afterwards.
+
+    Dropout then depends only on the micro-batch: not on its rank, nor on where the run was resumed.
+    """
     on_gpu = device.type == "cuda"
     generator = torch.cuda.default_generators[device.index or 0] if on_gpu else torch.default_generator
-    users = generator.get_state()
+    before = generator.get_state()
     generator.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
     try:
         yield
     finally:
-        generator.set_state(users)
+        generator.set_state(before)

@@ -1,4 +1,4 @@
-"""Whether a checkpoint is still what was saved, and which one to take where it is not."""
+"""Detecting damaged checkpoints, and falling back to the newest one that is intact."""
 
 import functools
 import itertools
@@ -24,6 +24,7 @@ _UNLISTED = ("config.json", "model.safetensors", OPTIMIZER_FILE)  # in a state w
 
 
 def read_state(folder: Path) -> dict[str, Any]:
+    """A checkpoint's training_state.json."""
     return read_versioned(folder / STATE_FILE, FORMAT, FORMAT_VERSION, _STATE_KEYS)
 
 
@@ -31,7 +32,7 @@ def list_files(folder: Path) -> dict[str, int | None]:
     """Each file's name, with the CRC-32 of those that hold tensors. The others may be edited."""
     paths = sorted(path for path in folder.iterdir() if path.is_file())
     with ThreadPoolExecutor() as pool:
-        sums = pool.map(lambda path: _crc32(path) if path.suffix == ".safetensors" else None, paths)
+        sums = pool.map(lambda path: _crc32(path) if path.suffix in (".safetensors", ".pt") else None, paths)
     return {path.name: crc for path, crc in zip(paths, sums, strict=True)}
 
 
@@ -39,26 +40,28 @@ def latest_valid_checkpoint(run: Run, *, weights_only: bool = False) -> Path | N
     """The newest checkpoint that is not damaged, with a warning for each that is. None if there is none at all."""
     problems: list[str] = []
     for folder in reversed(run.checkpoints()):
-        # A job asks several times before it starts, and the files are read once.
-        stamp = tuple((path, *_stamp(path)) for path in sorted(folder.glob("*")))
-        if not (problem := _damage(folder, stamp, weights_only)):
+        if not (problem := find_damage(folder, weights_only=weights_only)):
             for passed_over in problems:
-                _warn_once(f"{passed_over} Falling back to {folder}.")
+                warn_once(f"{passed_over} Falling back to {folder}.")
             return folder
         problems.append(problem)
     if problems:
         raise ForgeError(
             f"{problems[0]} {run.path} has no whole checkpoint to fall back to. Restore the file from a copy, "
-            "or choose a new run_dir."
+            f"or choose a new {run.chosen_by}."
         )
     return None
 
 
-newest_whole = latest_valid_checkpoint
+def find_damage(folder: Path, *, weights_only: bool = False) -> str | None:
+    """A sentence that names a checkpoint's first damaged file, or None. `weights_only` skips the optimizer."""
+    # A job asks several times before it starts. The answer is cached until a file's size or time changes.
+    stamp = tuple((path, *_stamp(path)) for path in sorted(folder.glob("*")))
+    return _damage(folder, stamp, weights_only)
 
 
 def set_aside_after(run: Run, checkpoint: Path) -> None:
-    """Rename the damaged checkpoints that follow a whole one, since their steps will be saved again."""
+    """Rename the damaged checkpoints that follow a valid one, since their steps will be saved again."""
     folders = run.checkpoints()
     for folder in folders[folders.index(checkpoint) + 1 :]:
         names = (folder.with_name(f"{folder.name}.damaged{n or ''}") for n in itertools.count())
@@ -73,14 +76,15 @@ def _damage(folder: Path, _stamp: object, weights_only: bool) -> str | None:
         files = _files(folder) if path.exists() or not weights_only else {}
         for name, crc in files.items():
             path = folder / Path(name).name
-            if name == OPTIMIZER_FILE and weights_only:
+            if name.startswith("optimizer") and weights_only:
                 continue
             if path.suffix == ".json":
                 read_json(path)
             elif path.suffix == ".safetensors":
-                with safe_open(path, "np"):
-                    if crc is not None and _crc32(path) != crc:
-                        return f"{path} has changed since it was saved."
+                with safe_open(path, "np"):  # checks the header
+                    pass
+            if crc is not None and _crc32(path) != crc:
+                return f"{path} has changed since it was saved."
     except (NewerFormatError, PermissionError):
         raise
     except (ForgeError, SafetensorError, OSError):
@@ -107,5 +111,5 @@ def _crc32(path: Path) -> int:
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     logger.warning("%s", message)

@@ -4,39 +4,45 @@ import logging
 import math
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from torch import nn
 from tqdm import tqdm
 
 from forge_lab import hardware
-from forge_lab.data.examples import IGNORE, TrainingData
+from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError, TerminatedError
 from forge_lab.hardware.processes import process_group, report_peer_failure
 from forge_lab.runs import Run, RunWriter
 from forge_lab.settings import TrainSettings
 from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import Batch, step_batches
+from forge_lab.training.any_model import as_json, check_model, describe_model, saves_itself
+from forge_lab.training.batches import Batch, make_batch, step_batches
 from forge_lab.training.checkpoints import (
     Progress,
+    check_optimizer_state,
     load_training_state,
     prune_checkpoints,
     record_validation,
     save_checkpoint,
 )
-from forge_lab.training.engine import Engine, Update
-from forge_lab.training.interrupts import deferred_signals
-from forge_lab.training.objectives import CrossEntropy
-from forge_lab.training.plan import Plan, lock_run, make_plan, run_of
+from forge_lab.training.engine import Engine, OptimizerFactory, Update
+from forge_lab.training.objectives import as_objective, has_custom_loss
+from forge_lab.training.plan import Plan, check_same_method, lock_run, make_plan, run_of
 from forge_lab.training.schedule import learning_rate
+from forge_lab.training.validation import Validation
 
 logger = logging.getLogger(__name__)
 PATIENCE = 10  # dropped updates in a row that end a run
+_TRAINING_FIELDS = ("loss", "lr", "grad_norm", "tok_per_sec", "tokens", "elapsed_s")
 
 
 @dataclass(frozen=True)
@@ -57,37 +63,47 @@ class FitResult:
 
 
 def fit(
-    objective: CrossEntropy,
+    objective: nn.Module,
     data: TrainingData,
     settings: TrainSettings,
     *,
+    optimizer: OptimizerFactory | None = None,
     before_step: Callable[[int], Mapping[str, float]] = lambda step: {},
+    on_validation: Callable[[int], Mapping[str, float]] = lambda step: {},
     is_milestone: Callable[[int], bool] = lambda step: False,
 ) -> FitResult:
     """Train until the stop step, an interrupt or a stop request, and save.
 
     A finished run is loaded and left as it is. After SIGTERM it saves and raises `TerminatedError`.
-    `before_step` gets each step's number, from 1, and what it returns joins that step's row of the log.
-    A step that `is_milestone` is validated and saved, whatever `val_every` and `save_every` say.
-    Under torchrun every process calls it with the same arguments, and they share each step.
+    Under torchrun every rank calls it with the same arguments, and they share each step.
+
+    Args:
+        objective: `CrossEntropy` or a subclass around a model, or a bare model: any `nn.Module` from ids
+            [batch, tokens] to logits [batch, tokens, vocabulary], or a transformers causal model.
+        data: The training and validation examples.
+        settings: The run directory, the schedule and the rest.
+        optimizer: Builds any torch optimizer from the model, in place of `settings.optimizer`. Each group's
+            `lr` is its peak rate, which the schedule scales.
+        before_step: Gets each step's number, from 1. The numbers that it returns join that step's log row.
+        on_validation: Gets the step's number at each validation, with the model in evaluation mode and no
+            gradients. The numbers that it returns join the validation's row.
+        is_milestone: Such a step is validated and saved, whatever `val_every` and `save_every` say.
     """
+    objective, hooks = as_objective(objective), _Hooks(before_step, on_validation, is_milestone)
     with process_group(settings.device) as group:
         run, accelerator = run_of(settings), Accelerator.choose(settings)
         plan = make_plan(settings, data)  # refuses before the folder is made
-        context = len(data.train[0].input_ids)
+        example = data.train[0]
+        context = len(example.input_ids)
+        check_model(objective.model, example, data.vocab_size)
         needed = memory.check_fits(objective, plan.settings, context, accelerator.device)
         try:
             with lock_run(run, settings, data, group) as plan:
-                if plan.checkpoint:
-                    objective.model.load_weights(plan.checkpoint)
-                # No name here holds the engine, so that its optimizer state goes with the traceback.
+                build = partial(Engine, optimizer=optimizer, checkpoint=plan.checkpoint)
+                # Do not keep the Engine in a variable: after an out-of-memory error, that would keep the
+                # optimizer state allocated.
                 return _Trainer(
-                    run,
-                    plan,
-                    Engine(objective, plan.settings, accelerator, group),
-                    data,
-                    before_step,
-                    is_milestone,
+                    run, plan, build(objective, plan.settings, accelerator, group), data, hooks
                 ).train()
         except (RuntimeError, MemoryError) as error:
             if not memory.is_out_of_memory(error):
@@ -98,8 +114,39 @@ def fit(
         raise memory.explain_need(needed, plan.settings, context, accelerator.device)
 
 
+@contextmanager
+def deferred_signals() -> Iterator[list[signal.Signals]]:
+    """Collect Ctrl+C and SIGTERM in a list, so that a step can finish and be saved. A second Ctrl+C acts at once.
+
+    A hang-up counts as SIGTERM, unless `nohup` has it ignored.
+    """
+    received: list[signal.Signals] = []
+
+    def collect(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and signal.SIGINT in received:
+            raise KeyboardInterrupt
+        received.append(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+
+    # Only the main thread may set handlers. In another, `Run.request_stop` is the way to stop.
+    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    if numbers and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, collect) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class _Hooks(NamedTuple):
+    before_step: Callable[[int], Mapping[str, float]]
+    on_validation: Callable[[int], Mapping[str, float]]
+    is_milestone: Callable[[int], bool]
+
+
 class _Silent(RunWriter):
-    """Only the first process of a group writes to the run directory."""
+    """The writer of every rank but 0. It writes nothing."""
 
     def begin(self, record: Mapping[str, Any], step: int) -> None: ...
 
@@ -111,30 +158,25 @@ class _Silent(RunWriter):
 
 
 class _Trainer:
-    def __init__(
-        self,
-        run: Run,
-        plan: Plan,
-        engine: Engine,
-        data: TrainingData,
-        before_step: Callable[[int], Mapping[str, float]],
-        is_milestone: Callable[[int], bool],
-    ) -> None:
-        self.before_step, self.is_milestone = before_step, is_milestone
-        self.run, self.plan, self.engine, self.data, self.settings = run, plan, engine, data, plan.settings
+    def __init__(self, run: Run, plan: Plan, engine: Engine, data: TrainingData, hooks: _Hooks) -> None:
+        self.run, self.engine, self.data, self.hooks, self.settings = run, engine, data, hooks, plan.settings
         self.group, self.checkpoint = engine.group, plan.checkpoint
-        self.writer = _Silent(run) if self.group.rank else RunWriter(run)
+        self.record = plan.record | _describe_method(engine)
+        if plan.earlier and plan.checkpoint:
+            check_same_method(run, plan.earlier, self.record, own_format=saves_itself(engine.objective.model))
+        self.writer = writer = _Silent(run) if self.group.rank else RunWriter(run)
+        if engine.compiled:
+            engine.compiled.on_compile = lambda: writer.status.update(compiling=True)
         self.progress = load_training_state(plan.checkpoint, engine) if plan.checkpoint else Progress()
         self.stop_step = self.settings.max_steps or sys.maxsize
         self.began = time.monotonic() - self.progress.elapsed_s
         self.peak_tflops = hardware.peak_bf16_tflops(engine.accelerator.device)
         self.tokens, self.seconds = 0, 0.0  # since the last row of the log, without validation and saving
         self.bad_in_a_row, self.terminated = 0, False
-        self.val_count = plan.record["data"]["val_examples"]
-        self.val_batch = engine.rank_slice.batch(data.val, range(self.val_count))
-        targets = self.val_batch.tensors["targets"]
-        size = data.tokenizer.count_bytes(targets[targets != IGNORE].tolist()) if data.tokenizer else 0
-        self.val_targets, self.val_bytes = self.group.sum(self.val_batch.target_count, size)
+        self.has_updated = self.warned_of_mean = self.warned_of_no_target = False
+        self.validation = Validation(engine, data, plan.record["data"]["val_examples"])
+        if not plan.checkpoint:  # a run that has begun without any may go on, and logs null
+            self.validation.main.require_targets()
 
     def train(self) -> FitResult:
         progress = self.progress
@@ -145,8 +187,9 @@ class _Trainer:
                     self.writer.status["state"] = "finished"
             return self._result()
         self._announce()
+        self._check_loss_is_a_sum()
         with deferred_signals() as signals:
-            self.writer.begin(self.plan.record, progress.step)
+            self.writer.begin(self.record, progress.step)
             with (
                 self.writer.alive(step=progress.step, dropped_steps=progress.dropped_steps),
                 report_peer_failure(),
@@ -163,11 +206,11 @@ class _Trainer:
         return self._result()
 
     def _announce(self) -> None:
-        settings, share, world = self.settings, self.engine.rank_slice, self.group.size
+        settings, rank_slice, world = self.settings, self.engine.rank_slice, self.group.size
         processes = f", in {world} processes with {settings.parallel}" if world > 1 else ""
         logger.info("Training from step %d on %s%s.", self.progress.step, self.engine.accelerator, processes)
         count = settings.examples_per_step
-        if not self.group.rank and share.size(count) * share.passes(count) * world > count:
+        if not self.group.rank and rank_slice.size(count) * rank_slice.passes(count) * world > count:
             logger.warning(
                 "A step's %d examples do not divide evenly among %d processes, so some will wait. "
                 "Make grad_accum a multiple of %d.",
@@ -182,7 +225,7 @@ class _Trainer:
             range(progress.step, self.stop_step),
             num_workers=settings.num_workers,
             pin_memory=self.engine.accelerator.device.type == "cuda",
-            share=self.engine.rank_slice,
+            rank_slice=self.engine.rank_slice,
         )
         bar = tqdm(
             total=settings.max_steps,
@@ -194,16 +237,16 @@ class _Trainer:
             while progress.step < self.stop_step:
                 began = time.monotonic()
                 batch = next(batches)
-                scheduled = self.before_step(progress.step + 1)
+                from_hook = self.hooks.before_step(progress.step + 1)
                 update = self._update(batch)
                 self.seconds += time.monotonic() - began
                 bar.set_postfix(loss=f"{update.loss:.3f}", refresh=False)
                 bar.update()
 
                 step, stopping = progress.step, self._must_stop(signals)
-                last, milestone = step == self.stop_step, self.is_milestone(step)
+                last, milestone = step == self.stop_step, self.hooks.is_milestone(step)
                 if stopping or last or step % settings.log_every == 0:
-                    self._log(update, batch, scheduled)
+                    self._log(update, batch, from_hook)
                 if self.bad_in_a_row >= PATIENCE:
                     raise self._diverged(f"{PATIENCE} updates in a row had a non-finite loss or gradient")
                 if stopping and not (last or milestone):
@@ -216,7 +259,7 @@ class _Trainer:
                     return
                 if last or milestone or step % settings.val_every == 0:
                     self._validate()
-                if last and progress.val_loss is None:
+                if last and progress.val_loss is None and self.validation.main.targets:
                     raise self._diverged("the validation loss is not finite")
                 if (
                     last
@@ -228,57 +271,97 @@ class _Trainer:
                     return
 
     def _must_stop(self, signals: list[signal.Signals]) -> bool:
-        """What one process is told holds for all, from the same step."""
+        """Return True on every rank if any rank was asked to stop, so that all stop at the same step."""
         asked = bool(signals) or (not self.group.rank and self.run.stop_path.exists())
         stopping, terminated = self.group.sum(asked, signal.SIGTERM in signals)
         self.terminated = bool(terminated)
         return bool(stopping)
 
     def _update(self, batch: Batch) -> Update:
-        progress = self.progress
-        update = self.engine.update(batch, learning_rate(progress.step + 1, self.settings), progress.step)
+        progress, engine = self.progress, self.engine
+        self.writer.status["compiling"] = engine.compiled is not None and not self.has_updated
+        update = engine.update(batch, learning_rate(progress.step + 1, self.settings), progress.step)
+        if update.applied and not self.has_updated:
+            self._check_first_update(update)
         progress.step, progress.val_loss = progress.step + 1, None
-        progress.dropped_steps += not update.applied
-        self.bad_in_a_row = 0 if update.applied else self.bad_in_a_row + (not update.rescaling)
-        self.tokens += batch.count_tokens()
-        self.writer.status.update(step=progress.step, dropped_steps=progress.dropped_steps)
+        if update.had_targets:
+            progress.dropped_steps += not update.applied
+            self.bad_in_a_row = 0 if update.applied else self.bad_in_a_row + (not update.rescaling)
+        elif not self.warned_of_no_target:
+            self.warned_of_no_target = True
+            logger.warning(
+                "Step %d has no target: every label in it is masked. Such steps change nothing, and their loss "
+                "is logged as null. A longer context or a larger step makes them rarer.",
+                progress.step,
+            )
+        tokens = int(self.group.sum(batch.count_tokens())[0])
+        self.tokens += tokens
+        progress.tokens = None if progress.tokens is None else progress.tokens + tokens
+        self.writer.status.update(step=progress.step, dropped_steps=progress.dropped_steps, compiling=False)
         return update
 
-    def _log(self, update: Update, batch: Batch, scheduled: Mapping[str, float]) -> None:
-        speed = self.group.sum(self.tokens)[0] / self.seconds
-        flops = (
-            speed
-            / self.group.size
-            * self.engine.objective.model.flops_per_token(batch.tensors["input_ids"].shape[1])
-        )
+    def _check_loss_is_a_sum(self) -> None:
+        """Try a custom loss on one example before training, and warn of any part that is a mean."""
+        if has_custom_loss(self.engine.objective):
+            row = make_batch(self.data.train, [0])
+            if row.target_count and (means := self.engine.parts_that_are_means(row)):
+                self._warn_of_mean(
+                    f"is the same for two copies of an example as for one ({', '.join(means)})"
+                )
+
+    def _check_first_update(self, update: Update) -> None:
+        self.has_updated = True
+        if self.engine.custom_optimizer:
+            check_optimizer_state(self.engine)
+        # This catches a loss that is a mean in training mode only, which the trial cannot see.
+        cross_entropy = self.progress.val_loss if self.progress.step == 0 else None
+        if has_custom_loss(self.engine.objective) and cross_entropy and 0 < update.loss < cross_entropy / 20:
+            self._warn_of_mean(
+                f"is {update.loss:.2g} a target, where the cross-entropy is {cross_entropy:.2g}"
+            )
+
+    def _warn_of_mean(self, symptom: str) -> None:
+        if not (self.warned_of_mean or self.group.rank):
+            logger.warning(
+                "The loss of %s %s, so it may be a mean. Return a sum over the targets: fit divides by their count.",
+                *(type(self.engine.objective).__name__, symptom),
+            )
+        self.warned_of_mean = True
+
+    def _log(self, update: Update, batch: Batch, from_hook: Mapping[str, float]) -> None:
+        engine, speed, mfu = self.engine, self.tokens / self.seconds, None
+        if self.peak_tflops and hasattr(engine.objective.model, "flops_per_token"):
+            flops = speed * engine.objective.model.flops_per_token(batch.tensors["input_ids"].shape[1])
+            mfu = round(flops / (self.group.size * self.peak_tflops * 1e12), 5)
         self.tokens, self.seconds = 0, 0.0
+        rate = learning_rate(self.progress.step, self.settings)
         self.writer.log(
             {
                 "step": self.progress.step,
                 "loss": update.loss,
-                "lr": learning_rate(self.progress.step, self.settings),
+                **{f"loss_{name}": value for name, value in update.parts.items()},
+                "lr": rate * engine.rate_ratios[0] if engine.custom_optimizer else rate,
                 "grad_norm": update.grad_norm,
                 "tok_per_sec": round(speed, 1),
-                "elapsed_s": self._elapsed(),
-                **memory.memory_in_use(self.engine.accelerator.device),
-                "mfu": round(flops / (self.peak_tflops * 1e12), 5) if self.peak_tflops else None,
+                **self._totals(),
+                **memory.memory_in_use(engine.accelerator.device),
+                "mfu": mfu,
                 "dropped_steps": self.progress.dropped_steps,
-                **scheduled,
+                **from_hook,
             }
         )
 
     def _validate(self) -> None:
-        nats = self.engine.evaluate(self.val_batch, self.val_count)
-        loss = nats / max(self.val_targets, 1)
-        self.progress.val_loss = loss if math.isfinite(loss) else None
-        self.writer.log(
-            {
-                "step": self.progress.step,
-                "val_loss": loss,
-                "val_bpb": nats / math.log(2) / self.val_bytes if self.val_bytes else None,
-                "elapsed_s": self._elapsed(),
-            }
-        )
+        row = {"step": self.progress.step, **self.validation.measure()}
+        loss = row["val_loss"]
+        self.progress.val_loss = loss if loss is not None and math.isfinite(loss) else None
+        with self.engine.evaluating():
+            metrics = _as_metrics(self.hooks.on_validation(self.progress.step), {*row, *_TRAINING_FIELDS})
+        self.writer.log(row | metrics | self._totals())
+
+    def _totals(self) -> dict[str, float]:
+        tokens = self.progress.tokens
+        return {"elapsed_s": self._elapsed(), **({} if tokens is None else {"tokens": tokens})}
 
     def _save(self) -> None:
         self.progress.elapsed_s = self._elapsed()
@@ -306,3 +389,30 @@ class _Trainer:
             dropped_steps=progress.dropped_steps,
             checkpoint=self.checkpoint or self.run.latest_checkpoint(),
         )
+
+
+def _describe_method(engine: Engine) -> dict[str, Any]:
+    """What run.json records of the model, the objective and a user's optimizer, which no setting describes."""
+    optimizer = None
+    if engine.custom_optimizer:
+        groups = [{**group, "params": len(group["params"])} for group in engine.optimizer.param_groups]
+        # Not every option: the next release of torch may add one, and the run must still resume.
+        shown = ("params", "lr", "weight_decay", "momentum", "betas")
+        groups = [{key: group[key] for key in shown if key in group} for group in groups]
+        optimizer = as_json({"class": type(engine.optimizer).__name__, "groups": groups})
+    return {
+        "model": describe_model(engine.objective.model),
+        "objective": type(engine.objective).__name__.removeprefix("FSDP"),
+        "custom_optimizer": optimizer,
+    }
+
+
+def _as_metrics(returned: Any, taken: set[str]) -> dict[str, float]:
+    """What `on_validation` returned, as floats. None counts as no metrics."""
+    try:
+        metrics = {str(name): float(value) for name, value in ({} if returned is None else returned).items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise ForgeError("on_validation must return a dict from names to single numbers.") from None
+    if clashes := sorted(taken & metrics.keys()):
+        raise ForgeError(f"on_validation returned {clashes[0]}, which the log already has. Rename it.")
+    return metrics

@@ -12,13 +12,15 @@ import torch
 from forge_lab.errors import ForgeError
 from forge_lab.hardware.processes import Group, world_size
 from forge_lab.settings import TrainSettings
+from forge_lab.training.any_model import set_grad_checkpoint
 from forge_lab.training.batches import RankSlice
-from forge_lab.training.objectives import CrossEntropy
+from forge_lab.training.objectives import CrossEntropy, split_head
 
 GB = 1e9
 USABLE_SHARE = 0.85  # of a card; the rest is for the driver and for fragmentation
+MERGING_SHARE = 0.5  # of a card, when micro-batches are merged without being asked for
 WORKSPACE = 2 * GB  # the loss's chunks, 16-bit copies of the weights, and the libraries' buffers
-HEADROOM = 2  # `estimate` gives a floor on the activations, and an uncompiled pass can need twice that
+HEADROOM = 2  # `estimate` gives a lower bound on the activations, and an uncompiled pass can need twice that
 PASS_TOKENS = 2**15  # enough to keep a GPU busy; a larger pass only takes more memory
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -38,7 +40,7 @@ def release_memory() -> None:
 
 
 class Estimate(NamedTuple):
-    """A floor on the bytes that training needs in one process."""
+    """A lower bound on the bytes that training needs in one process."""
 
     state: int  # the weights, and beside each trained one a gradient and two moments
     activations: int  # of one eager pass
@@ -54,12 +56,12 @@ def estimate(
     objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device
 ) -> Estimate:
     """The objective may be on the meta device, so this can come before anything is allocated."""
-    objective.model.set_grad_checkpoint(settings.grad_checkpoint)
+    set_grad_checkpoint(objective.model, settings.grad_checkpoint)
     width = 4 if device.type == "cpu" or settings.dtype == "fp32" else 2
     state = sum(w.numel() * (16 if w.requires_grad else w.element_size()) for w in objective.parameters())
     return Estimate(
         state // (world_size() if settings.parallel == "fsdp" else 1),
-        width * _pass_size(settings) * context * objective.activations_per_token(),
+        width * _pass_size(settings) * context * getattr(objective, "activations_per_token", int)(),
     )
 
 
@@ -90,18 +92,36 @@ def largest_batch_size(
     if device.type != "cuda":
         return settings.batch_size
     total = settings.examples_per_step
-    most = min(rows_that_fit(objective, settings, context, device, USABLE_SHARE), total // world_size())
+    most = min(_rows_that_fit(objective, settings, context, device, USABLE_SHARE), total // world_size())
     sizes = [size for size in range(1, most + 1) if total % size == 0]
     return max((size for size in sizes if total // size % world_size() == 0), default=max(sizes, default=1))
 
 
-def rows_that_fit(
+def merged_batch_size(
+    objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device
+) -> int:
+    """The rows in a pass if as many micro-batches run as one as fit in half of the GPU.
+
+    Small passes leave a GPU waiting for the host. `grad_checkpoint` asks for less memory, so it turns this off.
+    """
+    if device.type != "cuda" or settings.grad_checkpoint or not split_head(objective.model):
+        return settings.batch_size
+    most = _rows_that_fit(objective, settings, context, device, MERGING_SHARE) // settings.batch_size
+    return settings.batch_size * max(
+        (n for n in range(1, most + 1) if settings.grad_accum % n == 0), default=1
+    )
+
+
+def _rows_that_fit(
     objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device, share: float
 ) -> int:
     """How many rows of `context` tokens one pass can take in this `share` of the device's memory."""
     one_row = estimate(objective, settings.replace(batch_size=1), context, device)
     room = share * _capacity(device) - one_row.state - WORKSPACE
-    return int(min(room // max(HEADROOM * one_row.activations, 1), PASS_TOKENS // context))
+    row = HEADROOM * one_row.activations
+    if not split_head(objective.model):  # the full logits: in 16 bits, and three times in fp32
+        row += 14 * context * getattr(objective.model, "vocab_size", 0)
+    return int(min(room // max(row, 1), PASS_TOKENS // context))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -109,7 +129,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explain_need(needed: Estimate, settings: TrainSettings, context: int, device: torch.device) -> ForgeError:
-    """Advises the largest batch that leaves room for twice the floor of its activations."""
+    """The out-of-memory error. It advises a batch that leaves room for twice its estimated activations."""
     fitting = (_capacity(device) - needed.state) * _pass_size(settings) // max(2 * needed.activations, 1)
     return too_large(settings, context, device, f"needs {needed}. It ", fitting=fitting)
 

@@ -1,27 +1,17 @@
-"""Objectives: a model and its loss in one module, which is what `torch.compile` wraps."""
+"""Objectives: a model and its loss in one module, which is what DDP and FSDP2 wrap."""
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Protocol
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from forge_lab.data.examples import IGNORE
-from forge_lab.kernels.cross_entropy import head_cross_entropy, summed_cross_entropy
-
-
-class LanguageModel(Protocol):
-    """What the loop needs of a model. It must also be an `nn.Module` that maps ids to logits."""
-
-    def __call__(self, input_ids: Tensor) -> Tensor: ...
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
-    def save_pretrained(self, folder: Path) -> None: ...
-    def load_weights(self, folder: Path) -> None: ...
-    def set_grad_checkpoint(self, enabled: bool) -> None: ...
-    def flops_per_token(self, context: int) -> int: ...
-    def activations_per_token(self) -> int: ...
+from forge_lab.errors import ForgeError
+from forge_lab.kernels.cross_entropy import Teacher, head_cross_entropy, summed_cross_entropy
+from forge_lab.training.any_model import LanguageModel, logits_of
 
 
 class CrossEntropy(nn.Module):
@@ -30,30 +20,35 @@ class CrossEntropy(nn.Module):
     The loop divides by the count of targets in the whole step. A mean of each batch's mean would give
     the targets of a sparse batch more weight.
 
-    The full logits never exist for a model whose class has `split_head`, if that returns a function from ids
-    to hidden states and a linear head without a bias. Any other model is called for its logits.
+    For another loss, override `forward`. It returns a sum over the targets, or a dict of such sums: each is
+    then logged by name, and training lowers the one named "loss", or else their total.
     """
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel | nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.model: Any = model
 
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        return self.cross_entropy(input_ids, targets, weights)
+
+    def cross_entropy(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The summed cross-entropy. Validation calls this, whatever `forward` computes.
+
+        Args:
+            input_ids: [batch, tokens].
+            targets: [batch, tokens]: the id to predict at each position, or `IGNORE`.
+            weights: [batch, tokens], or None: a factor on each target's loss.
+        """
         targets, weights = targets.flatten(), None if weights is None else weights.flatten()
-        parts = self._split_head()
+        parts = split_head(self.model)
         if parts is None or (weights is not None and weights.requires_grad):
-            return summed_cross_entropy(self.model(input_ids).flatten(0, 1), targets, weights)
+            return summed_cross_entropy(logits_of(self.model, input_ids).flatten(0, 1), targets, weights)
         backbone, head = parts
         return head_cross_entropy(backbone(input_ids).flatten(0, 1), head.weight, targets, weights)
 
     def activations_per_token(self) -> int:
-        """A floor on the numbers that an eager training pass holds for each token."""
-        return self.model.activations_per_token()
-
-    def _split_head(self) -> tuple[Callable[[Tensor], Tensor], nn.Linear] | None:
-        """Asked of the class: a wrapper may pass unknown names on to a model whose logits it changes."""
-        split = getattr(type(self.model), "split_head", None)
-        return None if split is None else split(self.model)
+        """A lower bound on the numbers that an eager training pass holds for each token; 0 if unknown."""
+        return getattr(self.model, "activations_per_token", int)()
 
 
 class Distillation(CrossEntropy):
@@ -63,25 +58,73 @@ class Distillation(CrossEntropy):
     cross-entropy, so that the curves of runs with and without a teacher can be compared.
     """
 
-    def __init__(self, model: LanguageModel, teacher: nn.Module, share: float) -> None:
+    def __init__(self, model: LanguageModel | nn.Module, teacher: nn.Module, share: float) -> None:
         super().__init__(model)
         self.teacher, self.share = teacher.requires_grad_(False), share
 
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         if not self.training:
-            return super().forward(input_ids, targets, weights)
+            return self.cross_entropy(input_ids, targets, weights)
+        targets, weights = targets.flatten(), None if weights is None else weights.flatten()
+        student, teacher = split_head(self.model), split_head(self.teacher.eval())
+        if student is None or teacher is None or (weights is not None and weights.requires_grad):
+            return self._from_full_logits(input_ids, targets, weights)
         with torch.no_grad():
-            wanted = self.teacher.eval()(input_ids).flatten(0, 1).float().softmax(-1)
-        predicted = self.model(input_ids).flatten(0, 1).float().log_softmax(-1)
-        counted = (targets != IGNORE).flatten() * (1.0 if weights is None else weights.flatten())
-        hard = (
-            F.nll_loss(predicted, targets.flatten(), ignore_index=IGNORE, reduction="none") * counted
-        ).sum()
+            taught = Teacher(teacher[0](input_ids).flatten(0, 1), teacher[1].weight, self.share)
+        backbone, head = student
+        return head_cross_entropy(backbone(input_ids).flatten(0, 1), head.weight, targets, weights, taught)
+
+    def _from_full_logits(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+        with torch.no_grad():
+            wanted = logits_of(self.teacher, input_ids).flatten(0, 1).float().softmax(-1)
+        predicted = logits_of(self.model, input_ids).flatten(0, 1).float().log_softmax(-1)
+        counted = (targets != IGNORE) * (1.0 if weights is None else weights)
+        hard = (F.nll_loss(predicted, targets, ignore_index=IGNORE, reduction="none") * counted).sum()
         soft = -((wanted * predicted).sum(-1) * counted).sum()
         mixed = torch.lerp(hard, soft, self.share)
         return hard.detach() + (mixed - mixed.detach())
 
     def activations_per_token(self) -> int:
-        """With the full logits, which a model that can split off its head leaves out of its own count."""
-        parts = self._split_head()
-        return super().activations_per_token() + (0 if parts is None else 3 * parts[1].out_features)
+        """Adds the full logits where only the teacher makes them necessary: the model does not count those."""
+        student = split_head(self.model)
+        logits = 3 * student[1].out_features if student and not split_head(self.teacher) else 0
+        return super().activations_per_token() + logits
+
+
+def split_head(model: nn.Module) -> tuple[Callable[[Tensor], Tensor], nn.Linear] | None:
+    """A function from ids to hidden states and a linear head without a bias, if the model offers them.
+
+    The loss then never holds the full logits. The method is looked up on the class, because a wrapper may
+    pass unknown names on to a model whose logits it changes.
+    """
+    split = getattr(type(model), "split_head", None)
+    return None if split is None else split(model)
+
+
+def as_objective(module: Any) -> CrossEntropy:
+    """An objective as it is, and a bare model inside `CrossEntropy`."""
+    if not isinstance(module, nn.Module):
+        raise ForgeError(f"fit trains a torch.nn.Module, and was given a {type(module).__name__}.")
+    objective: Any = module
+    takes_targets = "targets" in inspect.signature(module.forward).parameters
+    if not (isinstance(module, CrossEntropy) or (takes_targets and hasattr(module, "model"))):
+        objective = CrossEntropy(module)
+    if not any(weight.requires_grad for weight in objective.parameters()):
+        raise ForgeError(f"{type(objective.model).__name__} has no weight that requires a gradient.")
+    return objective
+
+
+def has_custom_loss(objective: nn.Module) -> bool:
+    return type(objective).forward not in (CrossEntropy.forward, Distillation.forward)
+
+
+def loss_parts(output: Any) -> dict[str, Tensor]:
+    """What an objective returned, as named scalars. "loss" comes first, and is the one that is trained on."""
+    parts = dict(output) if isinstance(output, Mapping) else {"loss": output}
+    if not parts or not all(isinstance(part, Tensor) and part.numel() == 1 for part in parts.values()):
+        raise ForgeError(
+            "An objective's forward must return one number as a tensor, the sum over its targets, "
+            "or a dict of such tensors."
+        )
+    parts = {name: part.reshape(()) for name, part in parts.items()}
+    return {"loss": parts.pop("loss") if "loss" in parts else sum(parts.values()), **parts}  # type: ignore[dict-item]

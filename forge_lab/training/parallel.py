@@ -1,18 +1,21 @@
-"""An objective over several processes: copied to each (DDP), or cut into parts (FSDP2)."""
+"""An objective on one or several ranks: replicated (DDP), or sharded (FSDP2)."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from forge_lab.errors import ForgeError
 from forge_lab.hardware.processes import Group, world_size
 from forge_lab.settings import TrainSettings
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.objectives import CrossEntropy
+from forge_lab.training.any_model import layers_of, load_model, saves_itself
+from forge_lab.training.objectives import CrossEntropy, has_custom_loss
 
 
 def build_device(settings: TrainSettings) -> torch.device:
@@ -24,105 +27,148 @@ def build_device(settings: TrainSettings) -> torch.device:
 
 
 class Replicated:
-    """Each process holds the whole objective. Several of them average their gradients once a step."""
+    """Each rank holds the whole objective. Several ranks average their gradients once a step.
 
-    def __init__(self, objective: CrossEntropy, accelerator: Accelerator, group: Group) -> None:
-        self.objective, self.group = objective, group
-        objective.to(accelerator.device)
-        self._copies = None
+    `forward` computes the training loss, and `cross_entropy` the validation loss. The model takes the weights
+    of `checkpoint`, if one is given.
+    """
+
+    def __init__(
+        self, objective: CrossEntropy, accelerator: Accelerator, group: Group, checkpoint: Path | None
+    ) -> None:
+        if _is_meta(objective):
+            raise ForgeError("The model is on the meta device, and has no weights. Build it on the CPU.")
+        if checkpoint:
+            load_model(objective.model, checkpoint)
+        self.objective, self.group = objective.to(accelerator.device), group
+        self._ddp = None
         if group.size > 1:
-            self._copies = DistributedDataParallel(
+            unknown = not saves_itself(objective.model) or has_custom_loss(objective)
+            self._ddp = DistributedDataParallel(
                 objective,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=getattr(objective.model, "skips_weights", False),
+                find_unused_parameters=getattr(objective.model, "skips_weights", unknown),
             )
-        wrapped = self._copies or objective
-        # Compiled for the first shape, and once more for all shapes if another ever comes.
-        self.forward: Callable[..., Tensor] = torch.compile(wrapped) if accelerator.compile else wrapped
+        self.forward: Callable[..., Any] = self._ddp or objective
+        self.cross_entropy = _cross_entropy_of(objective)
 
     def accumulating(self, last: bool) -> AbstractContextManager[None]:
-        return self._copies.no_sync() if self._copies and not last else nullcontext()
+        """Wraps a micro-batch. DDP synchronises the gradients only after the `last` one of a step."""
+        return self._ddp.no_sync() if self._ddp and not last else nullcontext()
 
-    def after_validation(self) -> None:
-        """Nothing was gathered."""
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Wraps passes that have no backward pass. Only FSDP has anything to do here."""
+        return nullcontext()
 
-    def collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Whole tensors in the first process's main memory. The others get none."""
-        if self.group.rank:
-            return {}
-        return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Full copies of the tensors in rank 0's main memory. Every rank calls it, and the others get {}."""
+        gathered = {}
+        for name, tensor in tensors.items():
+            full = full_tensor(tensor.detach())
+            if not self.group.rank:
+                gathered[name] = full.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        return gathered
 
-    def spread(self, tensor: Tensor, weight: Tensor) -> Tensor:
-        """A weight's stored optimizer state, as this process holds it."""
-        return tensor
+    def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
+        """This rank's part of a stored tensor of `weight`'s optimizer state."""
+        return tensor.clone()
 
-    def model_saver(self) -> Callable[[Path], None]:
-        """Every process asks for it, and the first calls it."""
-        return self.objective.model.save_pretrained
+    def loading(self) -> AbstractContextManager[Any]:
+        """Inside, `weight.copy_(tensor)` takes a full tensor, even if the weight is sharded."""
+        return nullcontext()
+
+    def save_pretrained(self, folder: Path) -> None:
+        """Have the model save itself, on rank 0. Every rank calls it."""
+        if not self.group.rank:
+            self.objective.model.save_pretrained(folder)
 
 
 class Sharded(Replicated):
-    """Each process holds a part of every weight, gradient and moment. A block is gathered while it computes.
+    """Each rank holds a shard of every weight, gradient and moment. A layer is gathered while it computes."""
 
-    It is gathered whole and in its own precision, so a ternary layer finds the scale that it would find alone.
-    """
-
-    def __init__(self, objective: CrossEntropy, accelerator: Accelerator, group: Group) -> None:
+    def __init__(
+        self, objective: CrossEntropy, accelerator: Accelerator, group: Group, checkpoint: Path | None
+    ) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-        if not all(weight.is_floating_point() for weight in objective.parameters()):
-            raise ForgeError("fsdp cannot cut quantised weights. Set parallel to ddp, or turn use_4bit off.")
-        if accelerator.device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
-            raise ForgeError(
-                f"torch {torch.__version__} shards on GPUs only. Set parallel to ddp, or upgrade."
-            )
-        if len({weight.dtype for weight in objective.parameters()}) > 1 and torch.__version__ < "2.8":
-            raise ForgeError(
-                f"torch {torch.__version__} cannot shard an fp32 adapter beside a 16-bit base. "
-                "Set parallel to ddp or dtype to fp32, or upgrade."
-            )
-        self.objective, self.group, self._copies = objective, group, None
+        _check_shardable(objective, accelerator)
+        self.objective, self.group, self._ddp = objective, group, None
+        unfilled = [module for module in objective.children() if _is_meta(module)]
+        if checkpoint and objective.model not in unfilled:
+            load_model(objective.model, checkpoint)
+
         self._mesh = init_device_mesh(accelerator.device.type, (group.size,))
-        for block in _blocks(objective):  # which moves it to the device, so the model is never there whole
-            if accelerator.compile:
-                block.compile()
-            fully_shard(block, mesh=self._mesh)
-        self._root, self.forward = fully_shard(objective, mesh=self._mesh), objective  # it works in place
+        # The inputs keep their types: RoPE's tables must stay in fp32.
+        in_bf16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for layer in dict.fromkeys(layers_of(objective)):
+            halve = accelerator.dtype == torch.bfloat16 and _is_dense(layer)
+            # This also moves the shard to the device, so the whole model is never there.
+            fully_shard(layer, mesh=self._mesh, mp_policy=in_bf16 if halve else MixedPrecisionPolicy())
+        self._root: Any = fully_shard(objective, mesh=self._mesh)  # the objective itself, changed in place
+        self._root.validation_pass = _cross_entropy_of(objective)
+        register_fsdp_forward_method(objective, "validation_pass")
+        self.forward, self.cross_entropy = objective, self._root.validation_pass
 
-    def after_validation(self) -> None:
-        self._root.reshard()  # no backward pass has done it
+        if unfilled:
+            device = accelerator.device
+            objective._apply(
+                lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor
+            )
+        with torch.no_grad(), self.loading():
+            for module in unfilled:
+                if checkpoint and module is objective.model:
+                    load_model(module, checkpoint)
+                else:
+                    module.fill_weights()  # type: ignore[operator]
 
-    def collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        collected: dict[str, Tensor] = {}
-        for name, tensor in tensors.items():
-            collected |= super().collect({name: whole(tensor)})
-        return collected
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self._root.unshard()  # the embedding and the head, for a hook that calls the model itself
+        yield
+        self._root.reshard()  # which a backward pass would have done
 
-    def spread(self, tensor: Tensor, weight: Tensor) -> Tensor:
-        from torch.distributed.tensor import distribute_tensor
+    def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
+        if tensor.shape != weight.shape:  # such as a count of steps
+            return tensor.clone()
+        with self.loading():
+            return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
 
-        return distribute_tensor(tensor, self._mesh, weight.placements) if tensor.ndim else tensor  # type: ignore[attr-defined]
+    def loading(self) -> AbstractContextManager[Any]:
+        return _CopyOwnShard(self.group)
 
-    def model_saver(self) -> Callable[[Path], None]:
-        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    def save_pretrained(self, folder: Path) -> None:
+        """Gathers all that the model saves at once: an adapter's weights, or else every weight."""
+        saving, adapter_only = _Saving(self.objective), hasattr(self.objective.model, "adapter_weights")
+        weights = {name: w for name, w in saving.named_parameters() if w.requires_grad or not adapter_only}
+        lent: dict[str, Tensor] = {
+            name: nn.Parameter(tensor, weights[name].requires_grad)
+            for name, tensor in self.gather(weights).items()
+        }
+        if not self.group.rank:
+            torch.func.functional_call(saving, lent, folder)
 
-        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        gathered = get_model_state_dict(self.objective, options=options)
 
-        def save(folder: Path) -> None:
-            saving = _Saving(self.objective)
-            weights: dict[str, Tensor] = {
-                name: nn.Parameter(gathered[name], weight.requires_grad)  # type: ignore[arg-type]
-                for name, weight in saving.named_parameters()
-            }
-            torch.func.functional_call(saving, weights, folder)
+class _CopyOwnShard(TorchFunctionMode):
+    """Lets code that knows nothing of sharding fill a sharded model, one full tensor at a time."""
 
-        return save
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self._group = group
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.copy_ and is_sharded(args[0]) and not is_sharded(args[1]):
+            shards = args[1].expand(args[0].shape).chunk(self._group.size)  # as FSDP2 cuts it
+            if self._group.rank < len(shards):
+                args[0].detach().to_local().copy_(shards[self._group.rank])
+            return args[0]
+        if function is torch.equal:
+            args = [full_tensor(tensor) for tensor in args]
+        return function(*args, **kwargs or {})
 
 
 class _Saving(nn.Module):
-    """Lets `functional_call` lend the model its gathered weights for as long as it saves itself."""
+    """Lets `functional_call` put the gathered weights into the model for as long as it saves itself."""
 
     def __init__(self, objective: CrossEntropy) -> None:
         super().__init__()
@@ -132,12 +178,46 @@ class _Saving(nn.Module):
         self.model.save_pretrained(folder)
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All of a tensor that may be sharded."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The layers of each stack, such as a student's and a teacher's."""
-    for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else _blocks(child)
+def full_tensor(tensor: Any) -> Tensor:
+    """All of a tensor that may be sharded. If it is, every rank must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def _cross_entropy_of(objective: Any) -> Callable[..., Tensor]:
+    return (objective if isinstance(objective, CrossEntropy) else CrossEntropy(objective.model)).cross_entropy
+
+
+def _is_meta(module: nn.Module) -> bool:
+    return any(weight.is_meta for weight in module.parameters())
+
+
+def _is_dense(layer: nn.Module) -> bool:
+    """Whether all of a layer's matrices belong to plain linear layers, which autocast rounds to bf16 anyway.
+
+    Any other layer is gathered in fp32. A ternary one would otherwise round some weights to other codes.
+    """
+    return all(
+        type(module) is nn.Linear or all(weight.ndim < 2 for weight in module.parameters(recurse=False))
+        for module in layer.modules()
+    )
+
+
+def _check_shardable(objective: CrossEntropy, accelerator: Accelerator) -> None:
+    if not all(weight.is_floating_point() for weight in objective.parameters()):
+        raise ForgeError("fsdp cannot cut quantised weights. Set parallel to ddp, or turn use_4bit off.")
+    if accelerator.device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        raise ForgeError(f"torch {torch.__version__} shards on GPUs only. Set parallel to ddp, or upgrade.")
+    if len({weight.dtype for weight in objective.parameters()}) > 1 and torch.__version__ < "2.8":
+        raise ForgeError(
+            f"torch {torch.__version__} cannot shard an fp32 adapter beside a 16-bit base. "
+            "Set parallel to ddp or dtype to fp32, or upgrade."
+        )
+    for module in objective.children():
+        if _is_meta(module) and not hasattr(module, "fill_weights"):
+            raise ForgeError(
+                f"{type(module).__name__} is on the meta device and has no fill_weights(). Build it on the CPU."
+            )

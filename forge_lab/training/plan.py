@@ -1,5 +1,6 @@
-"""What a start of the trainer does to its run directory: begin, continue, nothing, or refuse."""
+"""Whether a start of the trainer begins a run, resumes it, has nothing to do, or is refused."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,15 +15,20 @@ from forge_lab.settings import TrainSettings
 from forge_lab.storage import claimed
 from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after
 from forge_lab.training.schedule import default_schedule_steps
+from forge_lab.training.validation import validation_size
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T", bound=TrainSettings)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What a start will do."""
+
     settings: TrainSettings  # with the stop step in max_steps, and the schedule's length settled
-    checkpoint: Path | None
-    record: dict[str, Any]
+    checkpoint: Path | None  # the one to resume from
+    record: dict[str, Any]  # for run.json
+    earlier: dict[str, Any] | None  # the run.json of the run that is continued
 
 
 def run_of(settings: TrainSettings) -> Run:
@@ -36,14 +42,16 @@ def resumes(settings: TrainSettings) -> bool:
 
 
 def resumed_checkpoint(settings: TrainSettings) -> Path | None:
-    """The newest whole checkpoint of the run that is being resumed, if there is one."""
+    """The newest valid checkpoint of the run that is being resumed, if there is one."""
     return latest_valid_checkpoint(run_of(settings)) if resumes(settings) else None
 
 
 def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
     """Fill what the user did not set: from the run that is being resumed, and then from `defaults`."""
-    record = _record_if_used(run_of(settings)) if resumes(settings) else None
-    saved = record["settings"] if record else {}
+    saved = {}
+    if resumes(settings):
+        record = _record_if_used(run := run_of(settings))
+        saved = record["settings"] if record else run.queued_settings(type(settings))
     inherited = type(settings).model_fields.keys() - settings.PER_START
     filling = {**defaults, **{name: value for name, value in saved.items() if name in inherited}}
     if settings.extra_steps is not None:
@@ -56,9 +64,12 @@ def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
 
 
 def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
-    """Raises, with nothing written, unless these settings and data may use the run directory."""
+    """Check that these settings and data may use the run directory, and raise if not. Writes nothing."""
     run, settings = run_of(settings), fill_settings(settings, {})
     before = _record_if_used(run)
+    if before and "val_steps" in before["settings"]:  # the run keeps its validation set, whatever the default
+        kept = {"val_examples": before["settings"].get("val_examples", TrainSettings().val_examples)}
+        settings = settings.with_defaults({"val_steps": before["settings"]["val_steps"]}).replace(**kept)
     checkpoint = latest_valid_checkpoint(run)
     step = checkpoint_step(checkpoint) if checkpoint else 0
     stop = settings.max_steps if settings.extra_steps is None else step + settings.extra_steps
@@ -75,14 +86,13 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
         "settings": {
             name: str(value.resolve()) if isinstance(value, Path) else value
             for name, value in settled.model_dump().items()
+            if name != "val_steps" or name in settled.given()  # once given, it overrides val_examples
         },
         "data": {
             "fingerprint": data.fingerprint,
             "tokenizer_sha256": data.tokenizer.sha256 if data.tokenizer else None,
             # Fixed at the first start, so that a later change of batch_size validates on the same examples.
-            "val_examples": before["data"]["val_examples"]
-            if before
-            else min(settings.val_steps * settings.batch_size, len(data.val)),
+            "val_examples": before["data"]["val_examples"] if before else validation_size(settings, data),
         },
     }
     if before:
@@ -92,15 +102,15 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
             saved = f"saved at step {step}" if step else "which ended before its first checkpoint"
             raise ForgeError(
                 f"{run.path} already holds a run, {saved}.{change}\n"
-                "Set resume to continue it, or choose a new run_dir."
+                f"Set resume to continue it, or choose a new {run.chosen_by}."
             )
     _check_schedule(settled)
-    return Plan(settled, checkpoint, record)
+    return Plan(settled, checkpoint, record, before)
 
 
 @contextmanager
 def lock_run(run: Run, settings: TrainSettings, data: TrainingData, group: Group) -> Iterator[Plan]:
-    """Lock the directory for a group's first process, and give all of them the same plan."""
+    """Lock the run directory on rank 0, and yield a plan after checking that every rank has the same one."""
     with nullcontext() if group.rank else claimed(run.path):
         group.wait()
         plan = make_plan(settings, data)  # another trainer may have moved on before we held the lock
@@ -118,18 +128,54 @@ def lock_run(run: Run, settings: TrainSettings, data: TrainingData, group: Group
         yield plan
 
 
+def check_same_method(
+    run: Run, before: Mapping[str, Any], now: Mapping[str, Any], *, own_format: bool
+) -> None:
+    """Refuse to continue a run with another optimizer or model, and warn of another objective.
+
+    `before` and `now` are records. A model with its `own_format` has checked itself against the checkpoint.
+    """
+    changes = differences(
+        {"optimizer": before.get("custom_optimizer")}, {"optimizer": now["custom_optimizer"]}
+    )
+    if "model" in before and not own_format:
+        was, model = before["model"], now["model"]
+        changes += differences(
+            {"class": was["class"], **was["config"]}, {"class": model["class"], **model["config"]}
+        )
+    if changes:
+        raise ForgeError(
+            f"{run.path} was trained in another way:{changes}\nUse the same, or choose a new {run.chosen_by}."
+        )
+    if (objective := before.get("objective", now["objective"])) != now["objective"]:
+        logger.warning(
+            "%s was trained with %s, not %s. To compare them, choose a new %s.",
+            *(run.path, objective, now["objective"], run.chosen_by),
+        )
+
+
 def _record_if_used(run: Run) -> dict[str, Any] | None:
-    """A run that failed before it logged or saved a step has nothing to lose, and may start afresh."""
+    """The run's record, or None if it never logged or saved a step: such a run may start afresh."""
     record = run.record()
     if record is None:
         for path in (run.log_path, run.status_path, run.checkpoints_dir):
             if path.exists():
-                raise ForgeError(f"{run.path} holds {path.name} but no run.json. Choose a new run_dir.")
+                raise ForgeError(
+                    f"{run.path} holds {path.name} but no run.json. Choose a new {run.chosen_by}."
+                )
     used = run.checkpoints() or any(row["step"] for row, _ in run.read_log())
     return record if used else None
 
 
 def _check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind: type[TrainSettings]) -> None:
+    moved = before.get("moved", {})  # so that the original command still resumes a copy of the run
+    paths = {
+        name: moved[value]
+        for name, value in now["settings"].items()
+        if isinstance(value, str) and value in moved
+    }
+    now = now | {"settings": now["settings"] | paths}
+
     def fixed(record: dict[str, Any]) -> dict[str, Any]:
         # A setting that did not exist when the run began counts as having had its default.
         values = {name: field.default for name, field in kind.model_fields.items()} | record["settings"]
@@ -141,13 +187,13 @@ def _check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind:
 
     if changes := differences(fixed(before), fixed(now)):
         raise ForgeError(
-            f"{run.path} holds a run with other settings:{changes}\nUse those, or choose a new run_dir."
+            f"{run.path} holds a run with other settings:{changes}\nUse those, or choose a new {run.chosen_by}."
         )
     for key, what in (("tokenizer_sha256", "another tokenizer"), ("fingerprint", "other data")):
         if before["data"][key] != now["data"][key]:
             raise ForgeError(
                 f"{run.path} was trained with {what}. Give it the data that it began with, "
-                "or choose a new run_dir."
+                f"or choose a new {run.chosen_by}."
             )
 
 

@@ -1,0 +1,80 @@
+"""The validation loss: which examples it is measured on, and what is logged of it."""
+
+import math
+
+from torch import nn
+
+from forge_lab.data.examples import IGNORE, Examples, TrainingData
+from forge_lab.errors import ForgeError
+from forge_lab.settings import TrainSettings
+from forge_lab.training.accelerator import Accelerator
+from forge_lab.training.any_model import LanguageModel
+from forge_lab.training.engine import Engine
+from forge_lab.training.objectives import CrossEntropy
+
+
+def validation_size(settings: TrainSettings, data: TrainingData) -> int:
+    """How many examples a new run validates on. `batch_size` matters only if `val_steps` was given."""
+    by_steps = "val_steps" in settings.given()
+    return min(settings.val_steps * settings.batch_size if by_steps else settings.val_examples, len(data.val))
+
+
+def validation_loss(model: LanguageModel | nn.Module, data: TrainingData, settings: TrainSettings) -> float:
+    """The cross-entropy in nats a target, on the examples that `fit` would validate on.
+
+    The model moves to the settings' device.
+    """
+    engine = Engine(CrossEntropy(model), settings, Accelerator.choose(settings.replace(compile=False)))
+    held_out = HeldOut(engine, data.val, validation_size(settings, data))
+    held_out.require_targets()
+    return held_out.loss()
+
+
+class HeldOut:
+    """The first `count` of some examples, kept as this rank's batch for every validation."""
+
+    def __init__(self, engine: Engine, examples: Examples, count: int) -> None:
+        self._engine, self._count = engine, min(count, len(examples))
+        self._batch = engine.rank_slice.batch(examples, range(self._count)) if self._count else None
+        [self.targets] = engine.group.sum(self._batch.target_count if self._batch else 0)
+
+    def require_targets(self) -> None:
+        if not self.targets:
+            raise ForgeError(
+                f"The {self._count:,} validation examples have no target: every label in them is masked. "
+                "Raise val_examples (or val_steps) or the context, or hold out more of the data."
+            )
+
+    def loss(self) -> float:
+        """The cross-entropy in nats a target, or NaN if there is no target."""
+        if not (self._batch and self.targets):
+            return math.nan
+        return self._engine.evaluate(self._batch, self._count) / self.targets
+
+    def target_ids(self) -> list[int]:
+        """The targets that this rank holds."""
+        if not self._batch:
+            return []
+        targets = self._batch.tensors["targets"]
+        return targets[targets != IGNORE].tolist()
+
+
+class Validation:
+    """A run's validation sets: the data's own, and one for each source of a mix."""
+
+    def __init__(self, engine: Engine, data: TrainingData, count: int) -> None:
+        self.main = HeldOut(engine, data.val, count)
+        self._sources = {
+            name: HeldOut(engine, examples, count) for name, examples in data.val_sources.items()
+        }
+        own_bytes = data.tokenizer.count_bytes(self.main.target_ids()) if data.tokenizer else 0
+        [self._bytes] = engine.group.sum(own_bytes)
+
+    def measure(self) -> dict[str, float | None]:
+        """The fields of the log's row: `val_loss`, `val_bpb` (bits a byte), and `val_loss_NAME` for a source."""
+        loss = self.main.loss()
+        return {
+            "val_loss": loss,
+            "val_bpb": loss * self.main.targets / math.log(2) / self._bytes if self._bytes else None,
+            **{f"val_loss_{name}": source.loss() for name, source in self._sources.items()},
+        }
