@@ -125,11 +125,13 @@ def answer_end_id(tokenizer: Tokenizer) -> int:
         return tokenizer.eos_id
 
 
-def heading_template(tokenizer: Tokenizer) -> str | None:
-    """The heading layout as a chat template, or None if transformers would get other ids from it than ours.
+def heading_template(tokenizer: Tokenizer) -> str:
+    """The heading layout as a chat template, for a checkpoint to carry to transformers and llama.cpp.
 
-    That happens with tokenizers that put a space after each special token. With the others, only an answer
-    that begins with white space can differ: transformers may merge it with the heading's line end.
+    Where it gives the ids of `HeadingFormat`, `Layout` recognises it and keeps to those. (Only an answer that
+    begins with white space can then differ: transformers may merge that with the heading's line end.)
+    Tokenizers that put a space before a text give other ids. For them the template ends in a comment, so
+    that `Layout` applies it like any other template. Put it in the tokenizer's config before training.
     """
     template = (_BEGIN if tokenizer.begin_ids else "") + _HEADING_TEMPLATE
     templated = Tokenizer(tokenizer.backend.to_str(), tokenizer.config | {"chat_template": template})
@@ -138,4 +140,8 @@ def heading_template(tokenizer: Tokenizer) -> str | None:
         HeadingFormat(tokenizer).encode_batch(sample),
         TemplateFormat(templated).encode_batch(sample),
     )
-    return template if np.array_equal(ours.input_ids, theirs.input_ids) else None
+    return (
+        template
+        if np.array_equal(ours.input_ids, theirs.input_ids)
+        else template + "{# tokenised as one text #}"
+    )

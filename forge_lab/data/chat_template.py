@@ -75,7 +75,10 @@ class TemplateFormat:
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """The ids that precede the conversation's next answer in training."""
-        text, trained, spelled = self._lay_out([*conversation, Turn("assistant", "Hello", trained=True)])
+        turns = [*conversation, Turn("assistant", "Hello")]
+        text, trained, spelled = self._lay_out(
+            [turn._replace(trained=turn.role == "assistant") for turn in turns]
+        )
         return self._encode([_Text(text[: trained[-1][0]], [], spelled)])[0].input_ids.tolist()
 
     def _lay_out(self, conversation: Conversation) -> _Text:
@@ -229,7 +232,9 @@ class TemplateFormat:
 
     def _check_answer(self, message: Message, rendered: str) -> bool:
         """Count what the template left out of an answer. Return False if the rest should not be trained."""
-        reasoning, tag, _ = message["content"].partition("</think>")
+        reasoning, tag, text = message["content"].rpartition("</think>")
+        if text.strip() not in rendered:
+            self.notes["answers whose text the chat template changes or leaves out"] += 1
         reasoning = message.get("reasoning_content") or (tag and reasoning.rpartition("<think>")[2])
         if reasoning.strip() not in rendered:
             self.notes["answers whose reasoning_content or think block the chat template leaves out"] += 1

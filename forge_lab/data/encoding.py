@@ -16,7 +16,7 @@ import numpy as np
 
 from forge_lab.data.chat import Layout
 from forge_lab.data.formats.token_file import Row
-from forge_lab.data.text.documents import Document
+from forge_lab.data.text.documents import Document, texts_in
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.data.words import WordCache
 from forge_lab.errors import ForgeError
@@ -113,15 +113,6 @@ def _begin_worker(encoder: Encoder, parent: int) -> None:
 
 def _encode_in_worker(batch: list[Document]) -> _Encoded:
     return _worker_encoder.encode(batch)
-
-
-def texts_in(document: Document) -> list[str]:
-    """A document's text, or that of each turn followed by its reasoning and tool calls."""
-    if isinstance(document, Row):
-        return []
-    if isinstance(document, str):
-        return [document]
-    return [str(text) for turn in document for text in (turn.content, *(turn.fields or {}).values())]
 
 
 def batches(documents: Iterable[Document], characters: int) -> Iterator[list[Document]]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from forge_lab.data.encoding import Encoder, batches, texts_in
+from forge_lab.data.encoding import Encoder, batches
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats import flat
 from forge_lab.data.formats.folders import held_out, one_of_each
@@ -22,7 +22,7 @@ from forge_lab.data.shard_folder import ShardFolder, check_same_conversion
 from forge_lab.data.shard_writer import ShardWriter
 from forge_lab.data.shards import MANIFEST, SPLITS, Shards, has_our_file, holds_shards
 from forge_lab.data.text.corpus import Corpus, file_state, fingerprint_of
-from forge_lab.data.text.documents import Document
+from forge_lab.data.text.documents import Document, texts_in
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.settings import ConvertSettings

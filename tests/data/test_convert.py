@@ -154,7 +154,7 @@ def test_bytes_that_a_tokenizer_drops_are_counted(hub, tmp_path):
 
 def test_a_source_without_text_is_refused(tmp_path):
     (tmp_path / "picture.png").write_bytes(b"\0")
-    with pytest.raises(ForgeError, match=r"There is no text in .* left out: 1"):
+    with pytest.raises(ForgeError, match=r"picture\.png holds NUL bytes"):
         convert([tmp_path], tmp_path / "out")
 
 

@@ -1,9 +1,13 @@
+import bz2
 import gzip
 import json
+import lzma
+import zipfile
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+from xopen import xopen
 
 from forge_lab import ForgeError
 from forge_lab.data.text import decoding, files, json_records
@@ -28,7 +32,12 @@ LINES = '{"text": "größe\\n1"}\n{"text": "a\u2028b"}\n'
         LINES.replace('"text"', '"content"').encode(),
         LINES.rstrip().encode(),
         LINES.encode("utf-16-le"),
+        LINES.encode("utf-16-be"),
+        LINES.encode("utf-32"),
         gzip.compress(LINES.encode("utf-16")),
+        bz2.compress(LINES.encode()),
+        lzma.compress(LINES.encode("utf-8-sig")),
+        pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
     ],
 )
 def test_json_lines_as_people_save_them(tmp_path, content):
@@ -57,7 +66,7 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_counted(tmp_path):
         (b'{"text": 5}', "line 1 has int where text should be"),
         (b'{"text": "\\ud83d"}', "line 1 holds half of a character"),
         (b'{"text": "gr\xf6\xdfe"}', "line 1 is not utf-8"),
-        (gzip.compress(LINES.encode())[:-9], "damaged gzip"),
+        (gzip.compress(LINES.encode())[:-9], "damaged compressed"),
     ],
 )
 def test_a_bad_record_is_located(tmp_path, content, message):
@@ -199,7 +208,7 @@ def test_another_encoding_is_refused_by_line_until_it_is_named(tmp_path):
         ("a.csv", 'id,text\n1,"two\nlines"\nTotal\n', "line 4 has 1 values"),
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line 2 starts a row that is not valid CSV"),
         ("a.csv", "text,Text\na,b\n", "line 1 names the column text twice"),
-        ("a.csv", "question,answer\na,b\n", "no header with text"),
+        ("a.csv", "title,body\na,b\n", "no header with text"),
         ("a.csv", "id,type,body\n1,prose,hello\n2,code,print\n3,prose,more\n", "no header with text"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON .the array is not closed"),
         ("a.json", '[{"text": "a", "deep": ' + "[" * 70 + "]" * 70 + "}]", "more than 64 levels"),
@@ -208,6 +217,9 @@ def test_another_encoding_is_refused_by_line_until_it_is_named(tmp_path):
         ("a.jsonl", '{"instruction": "a"}', "no field output"),
         ("a.jsonl", '{"messages": [{"role": "oracle", "content": "a"}]}', "unknown speaker 'oracle'"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "2 input_ids, but 1 in labels"),
+        ("a.jsonl", '{"role": "user", "content": "a"}', "a single turn"),
+        ("a.jsonl", '[{"role": "user", "content": [{"type": "image"}]}]', "part of type image"),
+        ("a.jsonl", '[{"role": "assistant", "tool_calls": [{}]}]', "without a function's name"),
         ("a.jsonl", '{"input_ids": [1, 2.5]}', "other than integers"),
         ("a.jsonl", '{"input_ids": [4294967296]}', "the id 4294967296"),
         ("a.jsonl", '{"text": "a"}\n{"instruction": "a", "output": "b"}', "one kind at a time"),
@@ -219,12 +231,13 @@ def test_what_is_ambiguous_is_refused_with_file_line_and_cause(tmp_path, name, c
         read(tmp_path / name, content)
 
 
-@pytest.mark.parametrize("content", ['{"text": "a"}\n{"text": "%s"}', '[{"text": "%s"}]'])
-def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, content):
+@pytest.mark.parametrize("length", [1001, 300_000])
+@pytest.mark.parametrize("content", ['{"text": "a"}\n{"text": "%s"}', '[{"text": "%s"}]', '{"text": "%s"}'])
+def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, content, length):
     for module in (decoding, json_records):
         monkeypatch.setattr(module, "LONGEST_RECORD", 1000)
     with pytest.raises(ForgeError, match="1,000 characters"):
-        read(tmp_path / "a.json", content % ("x" * 300_000))
+        read(tmp_path / "a.json", content % ("x" * length))
 
 
 def test_a_huge_text_is_cut_at_line_ends_and_loses_nothing(tmp_path):
@@ -242,3 +255,128 @@ def test_the_embedded_instructions_are_docstrings_and_their_functions():
         name, docstring = task.content.split("`")[1], task.content.partition("\n")[2]
         assert f"def {name}(" in answer.content.partition("\n")[0]
         assert answer.trained and f'"""{docstring}' not in answer.content
+
+
+def test_a_huge_record_is_cut_like_a_file_and_a_huge_conversation_is_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LONGEST_WHOLE", 100)
+    monkeypatch.setattr(files, "PIECE", 50)
+    text = "a line\r\n" * 30
+    pieces, _ = read(tmp_path / "a.jsonl", json.dumps({"text": text}))
+    assert "".join(pieces) == text and max(map(len, pieces)) <= 50
+    kept, corpus = read(tmp_path / "a.json", json.dumps([*RECORDS, {"prompt": "q", "completion": text}]))
+    assert kept == PAIRS and corpus.notes == {"conversations of more than 100 characters left out": 1}
+
+
+@pytest.mark.parametrize("ending", ["gz", "bz2", "xz", "zst"])
+def test_compressed_files_in_a_folder_are_read_whole_or_refused(tmp_path, ending):
+    path = tmp_path / f"a.csv.{ending}"
+    for part in (TABLE, "b~c~42\n"):  # two streams, as parallel compressors write
+        with xopen(path, "at", threads=0) as file:
+            file.write(part.replace("~", ","))
+    assert list(Corpus([tmp_path])) == [*PAIRS, PAIRS[1]]
+    path.write_bytes(path.read_bytes()[:-6])
+    with pytest.raises(ForgeError, match=f"a.csv.{ending} is a damaged compressed file"):
+        list(Corpus([tmp_path]))
+
+
+def test_a_folder_from_save_to_disk_gives_its_rows_and_not_its_metadata_or_caches(tmp_path):
+    import datasets
+
+    datasets.DatasetDict(train=datasets.Dataset.from_list(RECORDS)).save_to_disk(
+        tmp_path, num_shards={"train": 2}
+    )
+    datasets.load_from_disk(tmp_path).map(lambda row: {"output": "changed"})
+    assert list(tmp_path.glob("train/cache-*.arrow")) and list(Corpus([tmp_path])) == PAIRS
+    (tmp_path / "train" / "data-00001-of-00002.arrow").unlink()
+    with pytest.raises(ForgeError, match=r"data-00001-of-00002\.arrow is missing"):
+        Corpus([tmp_path])
+
+
+def test_an_arrow_file_gives_each_tool_only_its_own_keys(tmp_path):
+    tools = [{"name": "f", "parameters": {"a": 1}}, {"name": "g", "parameters": {"b": 2}}]
+    table = pyarrow.Table.from_pylist([{"prompt": "q", "completion": "a", "tools": tools}])
+    with pyarrow.ipc.new_file(str(tmp_path / "part"), table.schema) as writer:
+        writer.write(table)
+    assert list(Corpus([tmp_path])) == [[Turn("options", "", fields={"tools": tools}), *EXCHANGE]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("data.json", json.dumps(RECORDS)),
+        ("data.csv", TABLE.replace("~", ",")),
+        ("part-00000", TABLE.replace("~", ",")),
+        ("wiki_00", "\n".join(map(json.dumps, RECORDS))),
+    ],
+    ids=lambda value: value[:10],
+)
+@pytest.mark.parametrize(
+    "stray", ["_SUCCESS", "SHA256SUMS", "desktop.ini", "README_zh.md", "meta.json", "meta.yaml", "logo.png"]
+)
+def test_a_stray_file_is_counted_and_changes_nothing(tmp_path, name, content, stray):
+    (tmp_path / name).write_text(content)
+    (tmp_path / stray).write_bytes(b"\x89PNG\0" if stray == "logo.png" else b'{"rows": 2}')
+    corpus = Corpus([tmp_path])
+    assert list(corpus) == PAIRS and list(corpus.notes.values()) == [1]
+
+
+def test_a_data_sets_loading_script_is_left_out_by_name(tmp_path):
+    (tmp_path / "data.json").write_text(json.dumps(RECORDS))
+    (tmp_path / "load.py").write_text("import datasets\n")
+    corpus = Corpus([tmp_path])
+    assert list(corpus) == PAIRS and corpus.notes == {"files beside the data left out (load.py)": 1}
+
+
+@pytest.mark.parametrize("name", ["data.zip", "data.xlsx", "shard.00000.mds", "old.txt", None])
+def test_a_folder_whose_data_cannot_be_read_is_refused_by_name(tmp_path, name):
+    (tmp_path / "README.md").write_text("# A card")
+    if name:
+        (tmp_path / "index.json").write_text('{"version": 2}')
+        (tmp_path / "meta.yaml").write_text("rows: 2")
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr("a.jsonl", LINES)
+    with pytest.raises(ForgeError, match=name or "only README.md"):
+        list(Corpus([tmp_path]))
+
+
+ASKED, ANSWERED = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+EXCHANGE = [Turn("user", "q"), Turn("assistant", "a", True)]
+NAN = float("nan")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "q", "completion": "a"},
+        {"prompt": [ASKED], "completion": [ANSWERED]},
+        {"Question": "q", "Answer": "a"},
+        {"input": "q", "output": "a"},
+        {"conversation": [ASKED, ANSWERED]},
+        [ASKED, ANSWERED],
+        {"messages": [ASKED | {"content": [{"type": "text", "text": "q"}]}, ANSWERED]},
+        {"messages": [ASKED, ANSWERED | {"tool_calls": NAN}], "system": NAN, "tools": None},
+        {"instruction": "q", "input": NAN, "output": "a", "system": NAN, "history": NAN},
+    ],
+)
+def test_instruction_layouts(tmp_path, record):
+    for content in (json.dumps([record] * 2, indent=1), f"{json.dumps(record)}\n" * 2):
+        assert read(tmp_path / "data", content)[0] == [EXCHANGE] * 2
+
+
+def test_a_system_prompt_in_parts_and_a_context_beside_a_null_input(tmp_path):
+    system = [{"type": "text", "text": "s"}]
+    record = {"system": system, "instruction": "q", "input": None, "context": "c", "response": "a"}
+    [turns], _ = read(tmp_path / "a.json", json.dumps(record))
+    assert [turn.content for turn in turns] == list("sqca")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", json.dumps([{"prompt": "q", "completion": answer} for answer in ("a", NAN, None)])),
+        ("a.csv", "prompt,completion\nq,a\nq,nan\nq,NULL\n"),
+    ],
+)
+def test_a_missing_answer_is_counted_and_never_trained(tmp_path, name, content):
+    documents, corpus = read(tmp_path / name, content)
+    assert documents == [EXCHANGE] and corpus.notes["conversations without an answer left out"] == 2

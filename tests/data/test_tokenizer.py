@@ -75,3 +75,14 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
     for path in (tmp_path, tmp_path / "missing"):
         with pytest.raises(ForgeError, match="Cannot load the tokenizer"):
             Tokenizer.from_pretrained(path)
+
+
+def test_training_never_sees_a_word_of_more_than_256_letters():
+    assert max(map(len, Tokenizer.train(["a" * 5000], 300).backend.get_vocab())) == 256
+
+
+def test_new_special_tokens_get_the_next_ids(shards):
+    before = shards.tokenizer
+    after = before.with_special_tokens(["<|pad|>", "<new>"])
+    assert after.backend.get_vocab() == before.backend.get_vocab() | {"<new>": before.vocab_size}
+    assert after.encode("<new>") == before.encode("<new>")

@@ -11,7 +11,14 @@ _ENDINGS = re.compile(r"(\.(pt|ids|lbl|labels|npy|npz|ndlist|safetensors|bin|idx
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
 _SUBFOLDERS = ("train", "val", "valid", "validation", "dev", "test", "data")
 _PAPERS = re.compile(
-    r"(readme|licen[cs]e|notice)(\.\w+)?|(dataset_infos?|tokenizer\w*)\.json|.*\.pkl", re.IGNORECASE
+    r"(readme([-_.]\w+)?|licen[cs]e([-_]\w+)?|notice|copying|citation|changelog)(\.(md|txt|rst|html|pdf|cff|bib))?"
+    r"|(dataset_infos?|dataset_dict|tokenizer\w*)\.json|.*\.pkl",
+    re.IGNORECASE,
+)
+_CLUTTER = re.compile(
+    r"_(SUCCESS|(common_)?metadata|(committed|started)_\d+)|__MACOSX|__pycache__|desktop\.ini|Thumbs\.db|~\$.*"
+    r"|(sha\d+|md5|check)sums?(\.txt)?|.*\.(sha\d+|md5|crc)|.*:Zone\.Identifier|cache-\w+\.arrow|nohup\.out",
+    re.IGNORECASE,
 )
 
 
@@ -35,7 +42,11 @@ def find_token_files(path: Path) -> list[Path]:
 
 def sort_entries(folder: Path) -> tuple[list[Path], list[Path]]:
     """What may be shards, also in subfolders named after a split, and what else there is besides papers."""
-    entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".") and not is_paper(entry)]
+    entries = [
+        entry
+        for entry in folder.iterdir()
+        if not (entry.name[0] == "." or is_paper(entry) or is_clutter(entry))
+    ]
     shards = [leader_of(entry) for entry in entries if entry.is_file() and _ENDINGS.search(entry.name)]
     others = [entry for entry in entries if not (entry.is_file() and _ENDINGS.search(entry.name))]
     for inner in (
@@ -68,8 +79,13 @@ def held_out(paths: list[Path]) -> set[Path]:
 
 
 def is_paper(path: Path) -> bool:
-    """A file that comes with a data set without being part of it."""
+    """Whether a file describes a data set without being part of it: a README, a licence, its metadata."""
     return bool(_PAPERS.fullmatch(path.name))
+
+
+def is_clutter(path: Path) -> bool:
+    """Whether a tool or an operating system left this behind: a checksum, a cache, a marker such as _SUCCESS."""
+    return bool(_CLUTTER.fullmatch(path.name))
 
 
 def _is_certain(path: Path) -> bool:

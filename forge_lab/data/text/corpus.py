@@ -1,18 +1,17 @@
 """Where documents come from: files and folders, a `datasets` data set, or Python's standard library."""
 
 import hashlib
+import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
-from forge_lab.data.formats.folders import held_out, is_paper
 from forge_lab.data.formats.token_file import Row
-from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
 from forge_lab.data.text import files, stdlib
-from forge_lab.data.text.decoding import NotTextError
-from forge_lab.data.text.documents import Document, document_of
+from forge_lab.data.text.decoding import LONGEST_RECORD, NotTextError
+from forge_lab.data.text.documents import Document, document_of, texts_in
+from forge_lab.data.text.folder_contents import File, files_in
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.settings import ReadSettings
 from forge_lab.storage import looks_like_hub_name
@@ -21,13 +20,6 @@ STDLIB = "stdlib"
 STDLIB_FUNCTIONS = "stdlib_functions"
 DATASET_PREFIX = "hf:"
 _KINDS = {str: "plain text", list: "instruction data", Row: "token ids"}
-
-
-class _File(NamedTuple):
-    path: Path
-    named: bool = False  # by the user, who should hear why if it cannot be read
-    among_code: bool = True
-    functions: bool = False
 
 
 class Corpus:
@@ -62,7 +54,12 @@ class Corpus:
         for part in self._parts:
             name = part if isinstance(part, str) else part.path
             for document in self._stream(part) if isinstance(part, str) else self._read(part):
-                if reason := _useless(document):
+                length = sum(map(len, texts_in(document)))
+                if length > LONGEST_RECORD:  # Parquet and Arrow have no lines whose length is checked
+                    raise ForgeError(
+                        f"{name} holds a record of more than {LONGEST_RECORD:,} characters. Split it."
+                    )
+                if reason := _reason_to_skip(document, length):
                     self.notes[reason] += 1
                     continue
                 first = first or (type(document), name)
@@ -71,29 +68,20 @@ class Corpus:
                         f"{name} holds {_KINDS[type(document)]}, and {first[1]} {_KINDS[first[0]]}. "
                         "Convert one kind at a time: name the files, or a field with text_key."
                     )
-                yield document
+                if isinstance(document, str) and length > files.LONGEST_WHOLE:
+                    yield from files.pieces(io.StringIO(document, newline=""), self.notes, "records")
+                else:
+                    yield document
 
-    def _list(self, source: str) -> Sequence[_File | str]:
+    def _list(self, source: str) -> Sequence[File | str]:
         """The files of a source, or the name of its data set."""
         path = Path(source).expanduser()
         if source in (STDLIB, STDLIB_FUNCTIONS):
-            return [_File(file, functions=source == STDLIB_FUNCTIONS) for file in stdlib.stdlib_files()]
+            return [File(file, functions=source == STDLIB_FUNCTIONS) for file in stdlib.stdlib_files()]
         if source and path.is_dir():
-            found = list(self._walk(path))
-            data = [file for file in found if not is_paper(file)]
-            if not data or any(
-                files.ending_of(file) not in (*files.RECORD_ENDINGS, ".parquet") for file in data
-            ):
-                return [_File(file) for file in found]
-            self._unlisted += Counter(
-                {
-                    "READMEs and other papers of a data set left out": len(found) - len(data),
-                    "files named for validation or test, but split like the rest": len(held_out(data)),
-                }
-            )
-            return [_File(file, among_code=False) for file in data]
+            return files_in(path, self._settings, self._unlisted)
         if path.is_file():
-            return [_File(path, named=True, among_code=False)]
+            return [File(path, among_code=False)]
         if source.startswith(DATASET_PREFIX) or looks_like_hub_name(source):
             return [source]
         raise ForgeError(
@@ -101,21 +89,7 @@ class Corpus:
             f"{DATASET_PREFIX}NAME, and for the embedded corpus {STDLIB}."
         )
 
-    def _walk(self, folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-        above = (*above, folder.resolve())
-        for path in sorted(folder.iterdir()):
-            if path.name.startswith("."):
-                self._unlisted["hidden files and folders left out"] += 1
-            elif path.is_file():
-                yield path
-            elif not path.is_dir() or path.resolve() in above:
-                self._unlisted["special files, and broken or circular links, left out"] += 1
-            elif has_our_file(path, MANIFEST) or has_our_file(path, UNFINISHED):
-                self._unlisted["folders of shards left out"] += 1
-            else:
-                yield from self._walk(path, above)
-
-    def _read(self, file: _File) -> Iterator[Document]:
+    def _read(self, file: File) -> Iterator[Document]:
         started = False
         try:
             format = files.format_of(file.path, self._settings, among_code=file.among_code)
@@ -126,7 +100,7 @@ class Corpus:
                 started = True
                 yield from stdlib.function_pairs(str(document)) if file.functions else [document]
         except NotTextError:
-            if file.named or started or not file.among_code:
+            if started or not file.among_code:
                 raise
             self.notes["binary files, or files in another encoding, left out"] += 1
         except SyntaxError:
@@ -142,7 +116,7 @@ class Corpus:
                 name, settings.dataset_config, split=settings.dataset_split, streaming=True
             )
             for number, row in enumerate(rows, 1):
-                yield document_of(row, f"{name}, row {number}", settings.text_key)
+                yield document_of(files.without_filler(row), f"{name}, row {number}", settings.text_key)
         except ForgeError:
             raise
         except Exception as error:  # datasets passes on whatever its readers and the network raise
@@ -162,8 +136,10 @@ def fingerprint_of(states: Iterable[object]) -> str:
     return hashlib.sha256(ascii(list(states)).encode()).hexdigest()
 
 
-def _useless(document: Document) -> str | None:
+def _reason_to_skip(document: Document, length: int) -> str | None:
     if isinstance(document, list):
+        if length > files.LONGEST_WHOLE:  # no context holds it, and tokenising it would take gigabytes
+            return f"conversations of more than {files.LONGEST_WHOLE:,} characters left out"
         if not any(turn.trained for turn in document):
             return "conversations without an answer left out"
         asked = any(turn.content.strip() for turn in document if turn.role != "assistant")

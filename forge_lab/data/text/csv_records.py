@@ -13,6 +13,8 @@ from forge_lab.errors import ForgeError
 
 HEADER_WITHIN = 30  # lines
 _DELIMITERS = ",;\t|"
+# How pandas, databases and spreadsheets spell a missing value. "None" and "N/A" are often real answers.
+_MISSING = frozenset(("nan", "NaN", "<NA>", "NULL", "null", "\\N", "#N/A"))
 
 
 class Header(NamedTuple):
@@ -92,4 +94,7 @@ def read_csv(
         if [cell.strip().lstrip("\ufeff") for cell in cells] == header.names:
             skipped["repeated headers"] += 1
         else:
+            if missing := sum(cell in _MISSING for cell in cells):
+                skipped["cells such as nan or NULL, read as missing values"] += missing
+                cells = ["" if cell in _MISSING else cell for cell in cells]
             yield line, dict(zip(header.names, cells, strict=False))

@@ -1,27 +1,18 @@
 """Bytes to lines of text."""
 
-import codecs
-import gzip
 import io
-import re
-import zlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from forge_lab.errors import ForgeError
+from xopen import xopen
+
+from forge_lab.errors import ForgeError, first_line
 from forge_lab.storage import refuse_pointer
 
 LONGEST_RECORD = 1 << 26  # characters in a line, a JSON value or a CSV field
-# UTF-32's marks come first: the little-endian one begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 class NotTextError(ForgeError):
@@ -30,7 +21,7 @@ class NotTextError(ForgeError):
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
-    """Open text, gzipped or not. A byte order mark beats `encoding`, which beats UTF-8. Lines end in \\n."""
+    """Open text, compressed or not. A byte order mark beats `encoding`, which beats UTF-8. Lines end in \\n."""
     try:
         with _open(path, encoding, "strict") as text:
             yield text
@@ -46,6 +37,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
 
 
 def lines_of(text: IO[str], path: Path) -> Iterator[str]:
+    """The lines, refusing one that is past the limit before more of it is read."""
     for number, line in enumerate(iter(lambda: text.readline(LONGEST_RECORD + 1), ""), 1):
         if len(line) > LONGEST_RECORD:
             raise ForgeError(f"{path}, line {number} is longer than {LONGEST_RECORD:,} characters. Split it.")
@@ -54,28 +46,38 @@ def lines_of(text: IO[str], path: Path) -> Iterator[str]:
 
 @contextmanager
 def _open(path: Path, encoding: str | None, errors: str) -> Iterator[IO[str]]:
-    with path.open("rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+    # Given a file without a name, xopen goes by its content. Browsers often unpack a .gz and keep its name.
+    with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as raw:
+        stream = xopen(raw, "rb", threads=0, format="zst" if path.suffix == ".zst" else None)
         try:
-            head = stream.peek(4096)[:4096]
-            try:
-                refuse_pointer(path, head)
-            except ForgeError as error:
-                raise NotTextError(str(error)) from None
-            encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
-            encoding = encoding or _unmarked_utf16(head) or "utf-8"
-            if b"\0" in head and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32")):
-                raise NotTextError(
-                    f"{path} holds NUL bytes, so it is not text, and it is no known format of shards. Check it."
-                )
-            with io.TextIOWrapper(stream, encoding, errors) as text:
+            head = stream.read(4096)
+            with io.TextIOWrapper(stream, _encoding_of(path, head, encoding), errors) as text:
+                text.seek(0)
                 yield text
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ForgeError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
+        except (ForgeError, UnicodeError):
+            raise
+        except Exception as error:  # each decompressor has its own exceptions
+            if stream is raw:
+                raise
+            raise ForgeError(
+                f"{path} is a damaged compressed file ({first_line(error)}). Copy it again."
+            ) from None
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    """UTF-16 with no mark gives itself away if it starts in ASCII: every other byte is zero."""
-    if re.match(rb"([\t\n\r -~]\0){6}", head):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(\0[\t\n\r -~]){6}", head) else None
+def _encoding_of(path: Path, head: bytes, given: str | None) -> str:
+    """The encoding of a file that starts with `head`. Raises `NotTextError` if that is not text."""
+    try:
+        refuse_pointer(path, head)
+    except ForgeError as error:
+        raise NotTextError(str(error)) from None
+    detected = json.detect_encoding(head)
+    marked = detected in ("utf-8-sig", "utf-16", "utf-32")
+    encoding = detected if marked else given or detected
+    start = head.decode(encoding, "replace")
+    # Any binary file with a zero among its first bytes is detected as UTF-16.
+    if "\0" in start or not (marked or given or detected == "utf-8" or start[:6].isascii()):
+        raise NotTextError(
+            f"{path} holds NUL bytes, so it is not text, and it is no known format of records or shards. "
+            "Unpack it if it is an archive, or save its content as text, JSON Lines, CSV or Parquet."
+        )
+    return encoding

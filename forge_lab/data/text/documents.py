@@ -15,7 +15,7 @@ from forge_lab.errors import ForgeError
 
 TEXT_KEYS = ("text", "content", "code")
 _TURN_KEYS = ("conversations", "messages")
-_ANSWER_KEYS = ("output", "response")
+_ANSWER_KEYS = ("output", "response", "completion", "answer")
 # The fields of a question and its answer, in the layouts other than Alpaca's.
 _PAIRS = (
     ("prompt", "completion"),
@@ -83,6 +83,11 @@ def is_turn(value: Any) -> bool:
     return speaker in _ROLES and not fields.keys().isdisjoint(("content", "value", "tool_calls"))
 
 
+def is_record(value: Any, text_key: str | None) -> bool:
+    """Whether a JSON value is a record that can be read: an object with known fields, or a list of turns."""
+    return has_known_fields(value, text_key) if isinstance(value, Mapping) else _holds_turns(value)
+
+
 def wanted_fields(text_key: str | None) -> str:
     return text_key or (
         "text, content, code, messages, conversations, instruction, prompt and completion, question and answer, "
@@ -125,6 +130,15 @@ def document_of(record: Any, place: str, text_key: str | None) -> Document:
         return _preamble(fields, place) + _turns(fields["conversation"], "conversation", place)
     pairs = [pair for pair in _PAIRS if fields.keys() >= set(pair)]
     return _exchange(fields, *next((p for p in pairs if fields[p[1]]), pairs[0]), place) if pairs else ""
+
+
+def texts_in(document: Document) -> list[str]:
+    """A document's text, or that of each turn followed by its reasoning and tool calls."""
+    if isinstance(document, Row):
+        return []
+    if isinstance(document, str):
+        return [document]
+    return [str(text) for turn in document for text in (turn.content, *(turn.fields or {}).values())]
 
 
 def _fields(record: Mapping[str, Any], place: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,44 +12,98 @@ from typing import IO, Any
 
 from forge_lab.data.text.csv_records import find_header, read_csv
 from forge_lab.data.text.decoding import open_text
-from forge_lab.data.text.documents import Document, document_of, has_known_fields
+from forge_lab.data.text.documents import Document, document_of, has_known_fields, is_record, is_turn
 from forge_lab.data.text.json_records import read_json_lines, read_json_values
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.settings import ReadSettings
+from forge_lab.storage import refuse_pointer
 
 # A tokenizer needs about a hundred bytes for each token of a text, so a huge file is cut at line ends.
 LONGEST_WHOLE, PIECE = 1 << 22, 1 << 18
-RECORD_ENDINGS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv"}
+RECORD_ENDINGS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+_COLUMNAR = ("parquet", "arrow")
 
 
 def ending_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The file's ending in lower case, after that of its compression is taken off."""
+    return Path(re.sub(r"\.(gz|gzip|zstd?|xz|bz2)$", "", path.name.lower())).suffix
+
+
+def is_prose(path: Path) -> bool:
+    """Whether the name leaves open what kind of text the file holds, as book.txt, wiki_00 and data.001 do."""
+    return bool(re.fullmatch(r"(\.(txt|text|md|rst|raw|\d+))?", ending_of(path)))
+
+
+def columnar_format(path: Path) -> str | None:
+    """parquet, arrow, or None for any other file."""
+    with path.open("rb") as file:
+        head = file.read(8)
+    if head.startswith(b"PAR1") and ending_of(path) not in (".txt", ".md"):
+        return "parquet"
+    if head == b"ARROW1\0\0" or (head.startswith(b"\xff" * 4) and is_prose(path)):
+        return "arrow"
+    return format if (format := RECORD_ENDINGS.get(ending_of(path))) in _COLUMNAR else None
 
 
 def format_of(path: Path, settings: ReadSettings, *, among_code: bool) -> str:
-    """parquet, jsonl, json, csv or text.
+    """parquet, arrow, jsonl, json, csv or text.
 
     Content with fields that we know decides. Failing that the ending does, so that the reader can say what is
     wrong. Among code, a .json or .csv is one more source file, and so is a .jsonl of something else.
     """
-    ending = ending_of(path)
-    with path.open("rb") as file:
-        if (file.read(4) == b"PAR1" and ending not in (".txt", ".md")) or ending == ".parquet":
-            return "parquet"
-    if among_code and RECORD_ENDINGS.get(ending) != "jsonl":
+    by_ending = RECORD_ENDINGS.get(ending_of(path), "text")
+    if format := columnar_format(path):
+        return format
+    if among_code and by_ending != "jsonl" and not is_prose(path):
         return "text"
+    return _format_of_content(path, settings, tables=not (among_code and ending_of(path))) or (
+        "text" if among_code else by_ending
+    )
+
+
+def has_records(path: Path, settings: ReadSettings) -> bool:
+    """Whether a file holds records with fields that we know."""
+    return bool(columnar_format(path) or _format_of_content(path, settings, tables=True))
+
+
+def is_one_object(path: Path, settings: ReadSettings) -> bool:
+    """Whether this is a small JSON file with a single object, as metadata is, rather than a list of records."""
+    if RECORD_ENDINGS.get(ending_of(path)) not in ("json", "jsonl") or path.stat().st_size > 1 << 20:
+        return False
+    with suppress(ForgeError), open_text(path, settings.encoding) as text:
+        if text.read(4096).lstrip().startswith("{"):
+            text.seek(0)
+            return (
+                len(list(itertools.islice(_unwrapped(read_json_values(text, path), settings.text_key), 2)))
+                == 1
+            )
+    return False
+
+
+def _format_of_content(path: Path, settings: ReadSettings, *, tables: bool) -> str | None:
     with open_text(path, settings.encoding) as text:
         head = text.read(1 << 16)
     if head.lstrip().startswith(("{", "[")):
         with suppress(ForgeError), open_text(path, settings.encoding) as text:
             _, first = next(_unwrapped(read_json_values(text, path), settings.text_key), (0, None))
-            if isinstance(first, dict) and has_known_fields(first, settings.text_key):
+            if is_record(first, settings.text_key):
                 return _json_format(head)
-    elif ending not in (".json", ".jsonl", ".ndjson") and _is_table(head, path, settings.text_key):
+    elif (
+        tables
+        and RECORD_ENDINGS.get(ending_of(path), "csv") == "csv"
+        and _is_table(head, path, settings.text_key)
+    ):
         return "csv"
-    if ending not in RECORD_ENDINGS or among_code:
-        return "text"
-    return RECORD_ENDINGS[ending]
+    return None
 
 
 def read_documents(
@@ -56,12 +111,13 @@ def read_documents(
 ) -> Iterator[Document]:
     """What is left out or cut is counted in `notes`."""
     key = settings.text_key
-    if format == "parquet":
-        yield from (document_of(row, f"{path}, row {n}", key) for n, row in enumerate(_parquet_rows(path), 1))
+    if format in _COLUMNAR:
+        rows = enumerate(_columnar_rows(path, format), 1)
+        yield from (document_of(without_filler(row), f"{path}, row {number}", key) for number, row in rows)
         return
     with open_text(path, settings.encoding) as text:
         if format == "text":
-            yield from _pieces(text, notes)
+            yield from pieces(text, notes, "files")
             return
         if format == "csv":
             records = read_csv(text, path, key, notes)
@@ -95,19 +151,23 @@ def _is_table(head: str, path: Path, text_key: str | None) -> bool:
 def _unwrapped(records: Iterator[tuple[int, Any]], text_key: str | None) -> Iterator[tuple[int, Any]]:
     """An object such as {"version": 1, "data": [...]} stands for the records in its only list of them."""
     for line, record in records:
+        if text_key and isinstance(record, list) and record and is_turn(record[0]):
+            yield from ((line, turn) for turn in record)
+            continue
         if isinstance(record, dict) and not has_known_fields(record, text_key):
             lists = [value for value in record.values() if isinstance(value, list) and value]
-            lists = [v for v in lists if isinstance(v[0], dict) and has_known_fields(v[0], text_key)]
-            if len(lists) == 1 and not lists[0][0].keys() & {"role", "from"}:
+            lists = [v for v in lists if is_record(v[0], text_key)]
+            if len(lists) == 1 and not is_turn(lists[0][0]):
                 yield from ((line, inner) for inner in lists[0])
                 continue
         yield line, record
 
 
-def _pieces(text: IO[str], notes: Counter[str]) -> Iterator[str]:
+def pieces(text: IO[str], notes: Counter[str], kind: str) -> Iterator[str]:
+    """The text whole, or if it is huge, cut at line ends. `kind` says in the note what it was."""
     rest = text.read(LONGEST_WHOLE + 1)
     if len(rest) > LONGEST_WHOLE:
-        notes["files too long for one document, and cut into several"] += 1
+        notes[f"{kind} too long for one document, and cut into several"] += 1
         while len(rest := rest + text.read(max(PIECE + 1 - len(rest), 0))) > PIECE:
             cut = rest.rfind("\n", 0, PIECE) + 1 or PIECE
             yield rest[:cut]
@@ -115,13 +175,41 @@ def _pieces(text: IO[str], notes: Counter[str]) -> Iterator[str]:
     yield rest
 
 
-def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def without_filler(value: Any, in_tools: bool = False) -> Any:
+    """A row of Arrow data without the nulls that give every tool and call the keys of all the others."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [without_filler(inner, in_tools) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: without_filler(inner, in_tools or key in ("tools", "tool_calls"))
+        for key, inner in value.items()
+        if inner is not None or not in_tools
+    }
+
+
+def _columnar_rows(path: Path, format: str) -> Iterator[dict[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 
+    with path.open("rb") as file:
+        refuse_pointer(path, head := file.read(64))
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(batch_size=256):
-                yield from batch.to_pylist()
+        with pyarrow.OSFile(str(path)) as source:
+            if format == "parquet":
+                batches = pyarrow.parquet.ParquetFile(
+                    source, buffer_size=1 << 20, pre_buffer=False
+                ).iter_batches(256)
+            elif head.startswith(b"ARROW1"):
+                reader = pyarrow.ipc.open_file(source)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(source)
+            for batch in batches:
+                batch.validate(full=True)  # Arrow files are not checked as they are read
+                for start in range(0, len(batch), 256):
+                    yield from batch.slice(start, 256).to_pylist()
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise ForgeError(f"{path} is a damaged Parquet file ({first_line(error)}). Copy it again.") from None
+        raise ForgeError(
+            f"{path} is a damaged {format.title()} file ({first_line(error)}). Copy it again."
+        ) from None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from forge_lab.data.text.decoding import LONGEST_RECORD, lines_of
+from forge_lab.data.text.documents import is_turn
 from forge_lab.errors import ForgeError
 
 DEEPEST = 64  # levels of nesting
@@ -25,29 +26,49 @@ def read_json_lines(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def read_json_values(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    """The items of an array, or objects one after another, however they are spread over lines."""
+    """The items of an array, or objects one after another, however they are spread over lines.
+
+    An array of a conversation's turns is one record.
+    """
     stream = _Stream(text, path)
     while first := stream.peek():
         if first != "[":
             yield stream.value()
             continue
-        stream.skip()
-        while stream.peek() != "]":
-            yield stream.value()
-            if (after := stream.peek()) == ",":
-                stream.skip()
-            elif after != "]":
-                cause = "a comma is missing" if after else "the array is not closed"
-                raise ForgeError(
-                    f"{path}, line {stream.line} is not valid JSON ({cause}). Mend or copy it again."
-                )
-        stream.skip()
+        items, start = _items(stream, path), stream.position
+        for number, (line, item) in enumerate(items):
+            if number == 0 and is_turn(item):
+                item = [item]
+                for _, turn in items:
+                    stream.check_length(stream.position - start, line)
+                    item.append(turn)
+            yield line, item
+
+
+def _items(stream: "_Stream", path: Path) -> Iterator[tuple[int, Any]]:
+    stream.skip()
+    while stream.peek() != "]":
+        yield stream.value()
+        if (after := stream.peek()) == ",":
+            stream.skip()
+        elif after != "]":
+            cause = "a comma is missing" if after else "the array is not closed"
+            raise ForgeError(f"{path}, line {stream.line} is not valid JSON ({cause}). Fix or copy it again.")
+    stream.skip()
 
 
 class _Stream:
     def __init__(self, text: IO[str], path: Path) -> None:
         self._text, self._path = text, path
         self._buffer, self._at, self.line = "", 0, 1
+        self.position = 0  # characters of values and blanks passed so far
+
+    def check_length(self, length: int, line: int) -> None:
+        if length > LONGEST_RECORD:
+            raise ForgeError(
+                f"{self._path}, line {line} begins a value of more than {LONGEST_RECORD:,} characters. "
+                "Split it, or if it holds many records, save them as an array or one on each line."
+            )
 
     def peek(self) -> str:
         """The next character that is not blank, or nothing at the end."""
@@ -64,31 +85,30 @@ class _Stream:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
+                self.check_length(end - self._at, self.line)
                 _shallow(value, self._buffer, self._at, end)
             except json.JSONDecodeError as error:
                 # An error near the buffer's end, or a string left open, may only mean that more must be read.
                 if error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated"):
-                    if len(self._buffer) - self._at > LONGEST_RECORD:
-                        raise ForgeError(
-                            f"{self._path}, line {self.line} begins a value of more than {LONGEST_RECORD:,} "
-                            "characters. Save the records as an array, or one on each line."
-                        ) from None
+                    self.check_length(len(self._buffer) - self._at, self.line)
                     if self._more():
                         continue
                 line = self.line + self._buffer.count("\n", self._at, error.pos)
-                raise _invalid(self._path, line, error, "Mend or copy it again.") from None
+                raise _invalid(self._path, line, error, "Fix or copy it again.") from None
             except (ValueError, RecursionError) as error:
-                raise _invalid(self._path, self.line, error, "Mend it.") from None
+                raise _invalid(self._path, self.line, error, "Fix it.") from None
             line = self.line
             self._move(end)
             return line, value
 
     def _move(self, to: int) -> None:
         self.line += self._buffer.count("\n", self._at, to)
+        self.position += to - self._at
         self._at = to
 
     def _more(self) -> bool:
-        if block := self._text.read(max(1 << 16, len(self._buffer) - self._at)):
+        held = len(self._buffer) - self._at  # doubled each time, but not far past the limit
+        if block := self._text.read(max(1 << 16, min(held, LONGEST_RECORD - held))):
             self._buffer, self._at = self._buffer[self._at :] + block, 0
         return bool(block)
 

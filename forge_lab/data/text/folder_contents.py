@@ -1,0 +1,124 @@
+"""Which files of a folder are its content, and which only come with it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from forge_lab.data.formats.folders import held_out, is_clutter, is_paper
+from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
+from forge_lab.data.text import files
+from forge_lab.data.text.decoding import NotTextError, open_text
+from forge_lab.errors import ForgeError
+from forge_lab.settings import ReadSettings
+from forge_lab.storage import read_json
+
+MOST_SCRIPTS = 3  # beside a data set's records. A folder with more source files is a folder of code.
+_CONFIG_ENDINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".log")
+_UNREADABLE_DATA = re.compile(
+    r"\.(zip|tar|tgz|7z|rar|lz4|br|xlsx?|ods|docx?|pdf|epub|avro|orc|h5|sqlite3?|db)"
+)
+
+
+class File(NamedTuple):
+    """A file to read. Among code, a .json or a .csv is one more source file, and a binary file is left out."""
+
+    path: Path
+    among_code: bool = True
+    functions: bool = False  # its documents are its Python functions, each with its docstring as the question
+
+
+def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[File]:
+    """The files to read under a folder, in order. `notes` counts the others.
+
+    Raises if its data cannot be read, so that a README or metadata is never converted in the data's place.
+    """
+    found = list(_walk(folder, notes))
+    content = [path for path in found if not is_paper(path)]
+    tables = [path for path in content if files.ending_of(path) in files.RECORD_ENDINGS]
+    others = [path for path in content if files.ending_of(path) not in files.RECORD_ENDINGS]
+    prose = [path for path in others if files.is_prose(path)]
+    sources = (path for path in others if not files.is_prose(path) and _is_text(path, settings))
+    scripts = list(islice(sources, MOST_SCRIPTS + 1))
+    if len(scripts) > MOST_SCRIPTS:
+        return [File(path) for path in found]
+
+    packed = [path for path in others if _UNREADABLE_DATA.fullmatch(files.ending_of(path))]
+    if 2 * _size(packed) > _size(content):
+        raise ForgeError(
+            f"{packed[0]} cannot be read, and such files are most of {folder}. Unpack them, or save their content as "
+            "text, JSON Lines, CSV or Parquet. To convert the other files alone, name them."
+        )
+    objects = {path for path in tables if files.is_one_object(path, settings)}
+    mostly_records = _size(set(tables) - objects) > _size([*prose, *scripts, *objects])
+    has_prose = any(_is_text(path, settings) for path in prose)
+    binary = [] if has_prose else [path for path in others if path not in scripts]
+    only_configs = all(path.suffix in _CONFIG_ENDINGS for path in scripts) and (binary or has_prose or tables)
+    if scripts and not mostly_records and not only_configs:
+        return [File(path) for path in found]
+
+    suspects = objects if mostly_records or not has_prose else tables
+    records = set(tables) - {path for path in suspects if not files.has_records(path, settings)}
+    if not records and not has_prose:
+        if binary:  # reading it says what is wrong with it
+            return [File(max(binary, key=lambda path: path.stat().st_size), among_code=False)]
+        if found and not tables:
+            raise ForgeError(
+                f"{folder} holds no data, only {_names(found)}. To convert such a file, name it."
+            )
+        records = set(tables)
+    chosen = records.union(path for path in others if has_prose and path.suffix not in _CONFIG_ENDINGS)
+    if any(path.suffix in (".md", ".rst") for path in prose) and not mostly_records:
+        chosen.update(path for path in found if path.suffix in (".md", ".rst"))  # a README is one more page
+    if left_out := [path for path in found if path not in chosen]:
+        notes[f"files beside the data left out ({_names(left_out)})"] += len(left_out)
+    if named := held_out(sorted(records)):
+        notes["files named for validation or test, but split like the rest"] += len(named)
+    return [
+        File(path, among_code=path not in records and len(chosen) > 1) for path in found if path in chosen
+    ]
+
+
+def _walk(folder: Path, notes: Counter[str], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    above = (*above, folder.resolve())
+    _check_saved_dataset(folder)
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            notes["hidden files and folders left out"] += 1
+        elif is_clutter(path):
+            notes["checksums, caches and markers such as _SUCCESS left out"] += 1
+        elif path.is_file():
+            yield path
+        elif not path.is_dir() or path.resolve() in above:
+            notes["special files, and broken or circular links, left out"] += 1
+        elif has_our_file(path, MANIFEST) or has_our_file(path, UNFINISHED):
+            notes["folders of shards left out"] += 1
+        else:
+            yield from _walk(path, notes, above)
+
+
+def _check_saved_dataset(folder: Path) -> None:
+    """A folder from `save_to_disk` lists its Arrow files, so a partial copy can be told from a whole one."""
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        for entry in read_json(folder / "state.json").get("_data_files", []):
+            if not (path := folder / entry["filename"]).is_file():
+                raise ForgeError(f"{path} is missing, and state.json lists it. Copy the data set again.")
+
+
+def _is_text(path: Path, settings: ReadSettings) -> bool:
+    try:
+        with open_text(path, settings.encoding) as text:
+            return bool(text.read(1024).strip())
+    except NotTextError:
+        return files.columnar_format(path) is not None
+
+
+def _size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+def _names(paths: list[Path]) -> str:
+    names = sorted({path.name for path in paths})
+    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
