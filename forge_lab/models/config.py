@@ -7,14 +7,14 @@ from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from forge_lab.data.end_tokens import CONFIG_FILE as CONFIG_FILE
+from forge_lab.data.end_tokens import GENERATION_FILE, declared_end_ids
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.models import custom_modules, families, llada
 from forge_lab.models.families import Form, RopeScaling
 from forge_lab.models.families import OtherArchitectureError as OtherArchitectureError
 from forge_lab.storage import read_json, write_json
 
-CONFIG_FILE = "config.json"
-GENERATION_FILE = "generation_config.json"
 ACTIVATIONS = ("silu", "relu2", "relu", "gelu", "gelu_pytorch_tanh")
 
 
@@ -120,7 +120,8 @@ class ModelConfig:
     @property
     def end_ids(self) -> list[int]:
         """The tokens at which generation stops."""
-        return _as_list(self.eos_token_id)
+        ends = self.eos_token_id
+        return [] if ends is None else list(ends) if isinstance(ends, list) else [ends]
 
     @property
     def model_type(self) -> str:
@@ -154,8 +155,9 @@ class ModelConfig:
         config = cls(**values)
         if config.head_dim * config.num_attention_heads == config.hidden_size:
             config = replace(config, head_size=None)
-        declared = _declared_ends(folder / GENERATION_FILE)
-        return config if declared is None else replace(config, eos_token_id=declared)
+        if (ends := declared_end_ids(folder / GENERATION_FILE)) and ends != config.end_ids:
+            config = replace(config, eos_token_id=ends if len(ends) > 1 else ends[0])
+        return config
 
     def save_pretrained(self, folder: Path, custom: dict[str, str] | None = None) -> None:
         """Write config.json and generation_config.json. `custom` describes modules that are not standard."""
@@ -169,27 +171,6 @@ class ModelConfig:
         )
         tokens = {"bos_token_id": self.bos_token_id, "eos_token_id": self.eos_token_id}
         write_json(folder / GENERATION_FILE, tokens)
-
-
-def read_end_ids(folder: Path) -> list[int]:
-    """The tokens at which transformers stops the model in `folder`, whatever its architecture."""
-    for name in (GENERATION_FILE, CONFIG_FILE):
-        if (declared := _declared_ends(folder / name)) is not None:
-            return _as_list(declared)
-    return []
-
-
-def _declared_ends(path: Path) -> int | list[int] | None:
-    declared = read_json(path).get("eos_token_id") if path.is_file() else None
-    if not all(isinstance(token, int) for token in _as_list(declared)):
-        raise ForgeError(
-            f"eos_token_id in {path} must be a whole number or a list of them, not {declared!r}."
-        )
-    return declared
-
-
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else list(ids) if isinstance(ids, list) else [ids]
 
 
 def _shape(width: int, mlp: int, *, layers: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:

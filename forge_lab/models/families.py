@@ -17,6 +17,8 @@ Form = Literal["latent", "packed"]
 class OtherArchitectureError(ForgeError):
     """A model that our transformer cannot be, though transformers may know it."""
 
+    reason = ""  # the message without its remedy
+
 
 class RopeScaling(NamedTuple):
     """Llama 3.1's context extension: RoPE's low frequencies are divided by `factor`."""
@@ -71,10 +73,13 @@ _ACTIVATION_ALIASES = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
 
 def lacking(path: Path, key: str, value: object, instead: str = "") -> OtherArchitectureError:
     """The error for a config.json that asks for something our transformer does not have."""
-    return OtherArchitectureError(
-        f"{path} sets {key} to {value!r}, which forge_lab's transformer lacks{instead and f' (it has {instead})'}. "
-        "Choose another model, or use `tune` and `generate`, which run this one through transformers."
+    reason = f"{path} sets {key} to {value!r}, which forge_lab's transformer lacks"
+    reason += f" (it has {instead})" if instead else ""
+    error = OtherArchitectureError(
+        f"{reason}. Choose another model, or use `tune` and `generate`, which run this one through transformers."
     )
+    error.reason = reason
+    return error
 
 
 def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -295,6 +295,16 @@ class Transformer(nn.Module):
             model._load(folder)
         return model.eval()
 
+    @staticmethod
+    def from_weights(config: ModelConfig, weight_of: Callable[[str], Tensor]) -> Transformer:
+        """A model for inference whose parameters are the tensors that `weight_of` returns for their names."""
+        with torch.device("meta"):
+            model = Transformer(config)
+        state = {name: weight_of(name) for name, _ in model.named_parameters()}
+        state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
+        model.load_state_dict(state, assign=True)
+        return model.eval()
+
     def fill_weights(self) -> None:
         """Draw or load the weights of a model that was built on the device "meta", and has since been allocated."""
         if isinstance(self._origin, Path):

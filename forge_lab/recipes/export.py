@@ -1,23 +1,29 @@
-"""A trained model as files for transformers or llama.cpp, which are read back before they get their name."""
+"""Export a trained model for transformers or llama.cpp. The files are read back and checked before they are kept."""
 
 import hashlib
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
-from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
+from forge_lab.data.end_tokens import CONFIG_FILE, GENERATION_FILE, with_taught_end_ids
+from forge_lab.data.tokenizer import DEFINITION, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer
-from forge_lab.models.config import CONFIG_FILE, OtherArchitectureError
-from forge_lab.models.lora import Adapter, is_adapter
+from forge_lab.models.adapter import Adapter
+from forge_lab.models.families import FAMILIES, OWN_TYPE, OtherArchitectureError
+from forge_lab.models.files import ModelFiles
 from forge_lab.models.ternary import effective_weights, pack
-from forge_lab.recipes.generate import model_folder
-from forge_lab.recipes.tune_merge import merge
-from forge_lab.recipes.tune_sources import base_of
+from forge_lab.recipes.loading import base_of, model_folder, own_config
+from forge_lab.recipes.merge import PROBE_TOKENS, merge
 from forge_lab.settings import ExportSettings
-from forge_lab.storage import PARTIAL
+from forge_lab.storage import atomic_folder
+
+# How far the logits may move, as a share of their norm. Rounding the weights moves them a tenth as far, or less.
+TOLERANCES = {"hf": 1e-4, "F16": 0.02, "TQ2_0": 0.02, "TQ1_0": 0.02, "Q8_0": 0.25}
 
 
 @dataclass(frozen=True)
@@ -36,103 +42,134 @@ class Export:
     def __str__(self) -> str:
         return (
             f"Wrote {self.path} ({self.layout}, {self.size / 1e6:,.1f} MB) from {self.source}. "
-            "Read back, every tensor matches."
+            "Read back, every tensor matches, and so do the logits."
         )
 
 
 def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Export:
-    """Export what `generate` would load from `source`. `out` must be new, or an empty folder for `hf`.
+    """Export the model that `generate` would load from `source`. An adapter is merged into its base.
 
-    An adapter is merged into its base.
+    Args:
+        source: A run directory, a checkpoint, a model's or an adapter's folder, or a name on the Hub.
+        out: A path that does not exist yet. For `hf` it may also be an empty folder.
+        settings: The format, and a GGUF's type.
     """
-    folder, out = model_folder(source), Path(out).expanduser().resolve()
-    if settings.to != "gguf" and (settings.gguf_type or out.suffix == ".gguf"):
+    out, to_gguf = Path(out).expanduser().resolve(), settings.to == "gguf"
+    if not to_gguf and (settings.gguf_type or out.suffix == ".gguf"):
         raise ForgeError("gguf_type and a name that ends in .gguf are for `--to gguf`. Add that.")
-    if out.exists() and (settings.to == "gguf" or not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (to_gguf or not out.is_dir() or any(out.iterdir())):
         raise ForgeError(f"{out} exists, and an export replaces nothing. Choose another path, or delete it.")
-    model = None if is_adapter(folder) else _finite(Transformer.from_pretrained(folder), folder)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    existed = out.exists()  # it may be the working directory or a mount point, which must stay
-    with TemporaryDirectory(
-        prefix=f"{out.name}.", suffix=PARTIAL, dir=out if existed else out.parent
-    ) as scratch:
-        aside = Path(scratch) / out.name
-        try:
-            if model is None and settings.to == "hf":
-                layout, wrong = merge(folder, aside, settings.trust_remote_code)
-            elif model is None:
-                layout, wrong = _merged_to_gguf(folder, aside, settings)
-            elif settings.to == "hf":
-                layout, wrong = _to_hf(model, tokenizer_in(folder), aside)
-            else:
-                layout, wrong = _to_gguf(model, tokenizer_in(folder), aside, settings.gguf_type)
-        except (OSError, SafetensorError) as error:
-            raise ForgeError(
-                f"Cannot write {out} ({error}). Make room on the disk, and export again."
-            ) from None
-        if wrong:
-            raise ForgeError(
-                f"Read back, the export differs from the model in {wrong[0]}, so it was not kept. "
-                "Check the disk, and export again."
+    folder = model_folder(source)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_folder(out.parent if to_gguf else out, last=CONFIG_FILE) as aside:
+            layout = (
+                _to_gguf(folder, aside / out.name, settings) if to_gguf else _to_hf(folder, aside, settings)
             )
-        if existed:
-            for file in sorted(aside.iterdir(), key=lambda file: file.name == CONFIG_FILE):  # the config last
-                file.rename(out / file.name)
-        else:
-            aside.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise ForgeError(f"Cannot write {out} ({error}). Make room on the disk, and export again.") from None
     return Export(folder, out, layout)
 
 
-def _finite(model: Transformer, folder: Path) -> Transformer:
+def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
+    """Write a folder for transformers, and return a description of it."""
+    if own_config(ModelFiles.open(folder)) is None:
+        layout, differing = merge(folder, out, settings.trust_remote_code)
+        _check_tensors(differing)
+        return layout
+    model = _load(folder)
+    digests = _digests(model)
+    (pack(model) if model.config.ternary else model).save_pretrained(out)
+    if tokenizer := tokenizer_in(folder):
+        tokenizer.save_pretrained(out)
+    config, logits = model.config, _probe(model)
+    del model  # or it would be in memory twice
+
+    written = Transformer.from_pretrained(out)
+    found = _digests(written)
+    _check_tensors([name for name in digests | found if digests.get(name) != found.get(name)])
+    _check_logits(_probe(written), logits, "hf")
+    if config.model_type == OWN_TYPE:
+        return "a mix of features that only forge_lab loads"
+    family = "LLaDA" if config.bidirectional else FAMILIES[config.model_type].name
+    return f"{family} with BitNet layers" if config.ternary and family != "BitNet" else family
+
+
+def _to_gguf(folder: Path, path: Path, settings: ExportSettings) -> str:
+    """Write a GGUF file, and return its type."""
+    from forge_lab.models import gguf_file  # training needs no gguf package
+
+    is_adapter = ModelFiles.open(folder).is_adapter
+    try:
+        config = ModelConfig.from_pretrained(base_of(Adapter.open(folder)).folder if is_adapter else folder)
+    except OtherArchitectureError as error:
+        raise ForgeError(
+            f"GGUF export takes plain Llamas, Mistrals, Qwens and BitNets. {error.reason}. "
+            "Use `--to hf`, and then llama.cpp's own converter."
+        ) from None
+    kind = settings.gguf_type or ("TQ2_0" if config.ternary else "F16")
+    gguf_file.check_exportable(config, kind)  # before the weights are read
+    merged = path.with_name(f"{path.name}.merged")
+    if is_adapter:
+        _to_hf(folder, merged, settings)
+        folder = merged
+    if (tokenizer := tokenizer_in(folder)) is None:
+        raise ForgeError(f"llama.cpp needs a tokenizer, and this model has no {DEFINITION}. Use `--to hf`.")
+    model = _load(folder)
+    gguf_file.write_gguf(model, tokenizer, path, kind)
+
+    written = gguf_file.WrittenGguf(path)
+    _check_tensors(written.differing_tensors(model, kind))
+    if config.ternary:  # a GGUF holds the weights, and llama.cpp rounds the activations in its own way
+        weights = dict(effective_weights(model))
+        model = Transformer.from_weights(replace(model.config, ternary=None), weights.pop)
+    logits = _probe(model)
+    del model
+    _check_logits(_probe(written.to_model(config)), logits, kind)
+    if is_adapter:
+        shutil.rmtree(merged)
+    return kind
+
+
+def _load(folder: Path) -> Transformer:
+    model = Transformer.from_pretrained(folder)
     for name, weight in model.named_parameters():
         if not weight.isfinite().all():
             raise ForgeError(f"{name} in {folder} is not finite. Export an earlier checkpoint.")
+    if not (folder / GENERATION_FILE).is_file() and (
+        tokenizer := tokenizer_in(folder)
+    ):  # an older checkpoint
+        model.update_config(eos_token_id=with_taught_end_ids(model.config.end_ids, tokenizer))
     return model
 
 
-def _merged_to_gguf(folder: Path, path: Path, settings: ExportSettings) -> tuple[str, list[str]]:
-    try:
-        ModelConfig.from_pretrained(base_of(Adapter.open(folder)).folder)
-    except OtherArchitectureError:
+@torch.no_grad()
+def _probe(model: Transformer) -> Tensor:
+    """The logits for a few ids from all over the vocabulary."""
+    count = min(PROBE_TOKENS, model.config.max_position_embeddings)
+    return model(torch.linspace(0, model.config.vocab_size - 1, count).long()[None])
+
+
+def _check_logits(found: Tensor, expected: Tensor, kind: str) -> None:
+    error, size = float((found - expected).norm()), float(expected.norm())
+    if not error <= TOLERANCES[kind] * size:
+        remedy = "Use gguf_type F16, or `--to hf`." if kind == "Q8_0" else "Use the checkpoint as it is."
         raise ForgeError(
-            "GGUF export takes plain Llamas, and this adapter's base is not one. Use `--to hf`, and then "
-            "llama.cpp's own converter."
-        ) from None
-    merged = path.with_name(f"{path.name}.merged")
-    layout, wrong = merge(folder, merged, settings.trust_remote_code)
-    if wrong:
-        return layout, wrong
-    return _to_gguf(Transformer.from_pretrained(merged), tokenizer_in(merged), path, settings.gguf_type)
-
-
-def _to_hf(model: Transformer, tokenizer: Tokenizer | None, folder: Path) -> tuple[str, list[str]]:
-    expected = _digests(model)
-    (pack(model) if model.config.ternary else model).save_pretrained(folder)
-    if tokenizer:
-        tokenizer.save_pretrained(folder)
-    found = _digests(Transformer.from_pretrained(folder))
-    layout = "BitNet" if model.config.ternary else "LLaDA" if model.config.bidirectional else "Llama"
-    return layout, [name for name in expected | found if expected.get(name) != found.get(name)]
-
-
-def _to_gguf(
-    model: Transformer, tokenizer: Tokenizer | None, path: Path, kind: str | None
-) -> tuple[str, list[str]]:
-    from forge_lab.models.gguf_file import differing_tensors, write_gguf  # training needs no gguf package
-
-    if model.config.bidirectional:
-        raise ForgeError(
-            "GGUF export takes autoregressive models, and this is a diffusion model. Use `--to hf`."
+            f"Read back, the export's logits differ from the model's by {error / (size or 1):.1%}, "
+            f"so it was not kept. {remedy}"
         )
-    if tokenizer is None:
-        raise ForgeError(f"llama.cpp needs a tokenizer, and this model has no {DEFINITION}. Use `--to hf`.")
-    kind = kind or ("TQ2_0" if model.config.ternary else "F16")
-    write_gguf(model, tokenizer, path, kind)
-    return kind, differing_tensors(model, path, kind)
+
+
+def _check_tensors(differing: list[str]) -> None:
+    if differing:
+        raise ForgeError(
+            f"Read back, the export differs from the model in {differing[0]}, so it was not kept. "
+            "Check the disk, and export again."
+        )
 
 
 def _digests(model: Transformer) -> dict[str, bytes]:
-    """Packing is done in place, and a copy of the weights to compare with would double the memory."""
+    """A hash of each weight. Packing is done in place, and a copy to compare with would double the memory."""
     return {
         name: hashlib.sha256(weight.numpy().tobytes()).digest() for name, weight in effective_weights(model)
     }

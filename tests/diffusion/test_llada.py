@@ -33,7 +33,10 @@ def test_what_we_save_is_what_the_published_model_saved(fixtures, tmp_path):
     ours, theirs = (load_file(path / "model.safetensors") for path in (tmp_path, source))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
     ours, theirs = (json.loads((path / "config.json").read_text()) for path in (tmp_path, source))
-    assert [key for key in ours if ours[key] != theirs.get(key)] == ["layer_norm_with_affine", "custom_modules"]
+    assert [key for key in ours if ours[key] != theirs.get(key)] == [
+        "layer_norm_with_affine",
+        "custom_modules",
+    ]
 
 
 def test_the_8b_config_has_the_published_size(folder):
