@@ -1,9 +1,8 @@
 """The tokens at which a model stops writing, as its folder tells transformers and our `generate`."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from forge_lab.data.chat import Layout
+from forge_lab.data.chat import answer_end_id
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.storage import read_json, write_json
@@ -29,10 +28,7 @@ def with_taught_end_ids(declared: list[int], tokenizer: Tokenizer) -> int | list
     A document ends with the tokenizer's end token, and an answer with the chat template's, which a base
     model's files often leave out.
     """
-    ids = [*declared, tokenizer.eos_id]
-    with suppress(ForgeError):  # a template that refuses a plain exchange has taught nothing
-        ids.append(Layout(tokenizer).end_id)
-    ids = list(dict.fromkeys(ids))
+    ids = list(dict.fromkeys([*declared, tokenizer.eos_id, answer_end_id(tokenizer)]))
     return ids if len(ids) > 1 else ids[0]
 
 
