@@ -5,14 +5,14 @@ from pathlib import Path
 import torch
 
 from forge_lab.errors import ForgeError
-from forge_lab.hardware.processes import joined
+from forge_lab.hardware.processes import process_group
 from forge_lab.models.config import ModelConfig
 from forge_lab.models.transformer import Attention, Transformer
 
 
 def load_in_parts(folder: Path, device: torch.device, dtype: torch.dtype) -> Transformer:
     """This process's part of a model. It passes through main memory, so it need not fit in one GPU."""
-    with joined(device.type) as group:
+    with process_group(device.type) as group:
         check_divides(ModelConfig.from_pretrained(folder), group.size)
         return _cut(Transformer.from_pretrained(folder, dtype=dtype), device, group.size)
 
