@@ -42,12 +42,13 @@ def diffusion_data(data: TrainingData, mask_id: int, seed: int) -> TrainingData:
         data,
         train=MaskedExamples(data.train, mask_id, seed),
         val=MaskedExamples(data.val, mask_id, 0),
+        val_sources={name: MaskedExamples(source, mask_id, 0) for name, source in data.val_sources.items()},
         vocab_size=max(data.vocab_size, mask_id + 1),
     )
 
 
 def mask_id_of(data: TrainingData) -> int:
-    """The tokenizer's mask token or, where it has none, a new id behind the vocabulary."""
+    """The tokenizer's mask token or, where it has none, a new id after the vocabulary."""
     name = data.tokenizer.config.get("mask_token") if data.tokenizer else None
     found = data.tokenizer.backend.token_to_id(name) if data.tokenizer and isinstance(name, str) else None
     return data.vocab_size if found is None else found

@@ -36,8 +36,11 @@ class PaddedRows:
         return Example(np.r_[row.input_ids, padding], np.r_[row.labels_or_ids()[1:], padding, IGNORE])
 
 
-def padded_row_data(shards: Shards, context: int, seed: int) -> TrainingData:
-    """Rows as wide as the longest document, or `context`. Without validation documents, the last are held out."""
+def padded_row_data(shards: Shards, context: int, seed: int, *, full_width: bool = False) -> TrainingData:
+    """Return one row for each document. Without validation documents, the last ones are held out.
+
+    Rows are as wide as the longest document, up to `context`. With `full_width` they are always `context` wide.
+    """
     lengths, count = shards.lengths(), shards.count_documents("train")
     if not shards.count_tokens("val"):
         count -= max(1, int(TAIL_SHARE * count))
@@ -55,7 +58,8 @@ def padded_row_data(shards: Shards, context: int, seed: int) -> TrainingData:
         logger.warning("%d of %d documents are cut to the context of %d tokens.", cut, len(lengths), context)
     stream, boundaries = TokenStream(shards.files(), shards.vocab_size), boundaries_of(lengths)
     documents = np.column_stack([boundaries[:-1], boundaries[1:]])
-    width, end_id = min(context, int(lengths.max())), shards.tokenizer.eos_id if shards.tokenizer else PAD_ID
+    width = context if full_width else min(context, int(lengths.max()))
+    end_id = shards.tokenizer.eos_id if shards.tokenizer else PAD_ID
     return TrainingData(
         train=PaddedRows(stream, documents[:count][useful[:count]], width, end_id, seed),
         val=PaddedRows(stream, documents[count:][useful[count:]], width, end_id, seed=0),

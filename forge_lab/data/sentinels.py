@@ -57,3 +57,16 @@ class Sentinels(NamedTuple):
         if spm:
             return [self.prefix, self.suffix, *suffix, self.middle, *prefix, *middle]
         return [self.prefix, *prefix, self.suffix, *suffix, self.middle, *middle]
+
+
+def with_sentinels(tokenizer: Tokenizer, extra_tokens: Mapping[Any, str] | None = None) -> Tokenizer:
+    """Return the tokenizer itself if it has any of the three sentinels, and else a copy with all three added.
+
+    The new tokens take the next ids, and are spelt as `extra_tokens` says or as Qwen's are.
+    """
+    names = dict(zip(_ROLES[:3], _SPELLINGS[0], strict=False))
+    spelt = [(extra_tokens or {}).get(role, name) for role, name in names.items()]
+    known = [*spelt, *(token for spelling in _SPELLINGS for token in spelling[:3])]
+    if any(tokenizer.backend.token_to_id(token) is not None for token in known):
+        return tokenizer
+    return tokenizer.with_special_tokens(spelt)

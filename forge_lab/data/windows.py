@@ -13,6 +13,7 @@ from forge_lab.data.fim import FimTransform, Segment
 from forge_lab.data.formats.recognise import open_token_file
 from forge_lab.data.formats.token_file import Row, TokenFile, check_row
 from forge_lab.data.shards import Shards
+from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.settings import FimSettings
 
@@ -30,7 +31,7 @@ class TokenStream:
         self._span = range(self._starts[-1])[span]
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A spawned worker opens the files; it is not sent the tokens."""
+        """Pickle the paths, not the tokens: a spawned worker opens the files itself."""
         paths, span = [file.path for file in self._files], slice(self._span.start, self._span.stop)
         return _reopen, (paths, self._vocab_size, span)
 
@@ -104,8 +105,17 @@ class FimWindows:
         return self.transform.apply(ids, f"{self._seed} {index}", start=start - first, length=length)
 
 
-def next_token_data(shards: Shards, context: int, seed: int, fim: FimSettings | None = None) -> TrainingData:
-    """Training and validation windows. The validation windows depend on neither the seed nor `fim`."""
+def next_token_data(
+    shards: Shards,
+    context: int,
+    seed: int,
+    fim: FimSettings | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> TrainingData:
+    """Return training and validation windows. The validation windows depend on neither the seed nor `fim`.
+
+    `tokenizer` replaces the shards' own. It must give their tokens the same ids, and may have more.
+    """
     train, val = token_streams(shards)
     if len(train) <= context:
         raise ForgeError(
@@ -113,7 +123,7 @@ def next_token_data(shards: Shards, context: int, seed: int, fim: FimSettings | 
             f"needs {context + 1:,}. Convert more text, or set a shorter context."
         )
     examples: Examples = (
-        fim_windows(shards, context, seed, fim, train)
+        fim_windows(shards, context, seed, fim, train, tokenizer)
         if fim and fim.fim_rate
         else TokenWindows(train, context, seed)
     )
@@ -121,22 +131,28 @@ def next_token_data(shards: Shards, context: int, seed: int, fim: FimSettings | 
         train=examples,
         val=TokenWindows(val, min(context, len(val) - 1), seed=0),
         vocab_size=shards.vocab_size,
-        tokenizer=shards.tokenizer,
+        tokenizer=tokenizer or shards.tokenizer,
         fingerprint=shards.fingerprint,
     )
 
 
 def fim_windows(
-    shards: Shards, context: int, seed: int, settings: FimSettings, stream: TokenStream | None = None
+    shards: Shards,
+    context: int,
+    seed: int,
+    settings: FimSettings,
+    stream: TokenStream | None = None,
+    tokenizer: Tokenizer | None = None,
 ) -> FimWindows:
-    """The training windows, rearranged."""
-    if shards.tokenizer is None:
+    """Return the training windows, rearranged for infilling. `stream` and `tokenizer` default to the shards'."""
+    tokenizer = tokenizer or shards.tokenizer
+    if tokenizer is None:
         raise ForgeError(
             f"Fill-in-the-middle needs the tokenizer of {shards.path}. Name it, or set fim_rate to 0."
         )
     if shards.labelled:
         raise ForgeError(f"Fill-in-the-middle would lose the labels of {shards.path}. Set fim_rate to 0.")
-    transform = FimTransform(shards.tokenizer, settings)
+    transform = FimTransform(tokenizer, settings)
     return FimWindows(stream or token_streams(shards)[0], context, seed, transform)
 
 
