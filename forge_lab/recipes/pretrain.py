@@ -1,207 +1,344 @@
-"""Pretraining a small language model: settings to data, model and objective."""
+"""Pretraining a language model: settings to data, model and objective."""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from forge_lab import hardware
 from forge_lab.data.diffusion import MaskedExamples, diffusion_data, mask_id_of
 from forge_lab.data.examples import SyntheticExamples, TrainingData
+from forge_lab.data.mix import mixed_data
 from forge_lab.data.padded_rows import padded_row_data
-from forge_lab.data.sentinels import Sentinels
+from forge_lab.data.sentinels import Sentinels, with_sentinels
 from forge_lab.data.shards import Shards
 from forge_lab.data.tokenizer import Tokenizer, tokenizer_in, vocabularies_differ
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
-from forge_lab.models import ModelConfig, Transformer, named_config
+from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.diffusion import to_diffusion
-from forge_lab.recipes.generate import model_folder
+from forge_lab.models.ternary import unpack
+from forge_lab.recipes import modern
+from forge_lab.recipes.loading import absolute_source, model_folder
 from forge_lab.recipes.preset_data import preset_shards
+from forge_lab.recipes.shape import model_config, resolve_shape
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
-from forge_lab.training import CrossEntropy, FitResult, fit
+from forge_lab.training import CrossEntropy, FitResult, fit, memory
+from forge_lab.training.parallel import build_device
 from forge_lab.training.plan import fill_settings, resumed_checkpoint, run_of
 
 logger = logging.getLogger(__name__)
 RUN_NAME = "sllm"
 PRESET_FIM_RATE = 0.5
-INIT_CONTEXT = 1024  # the default with init, whose own context may be far too long to train on
+# Limits on the default context: a published model's own may be far too long to train on.
+INIT_CONTEXT = 1024
+NEW_CONTEXT = 2048
 VERIFY_UP_TO = 1_000_000_000  # tokens; more would delay every start, and `forge-lab inspect` checks any size
 
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
-        **{"config": "tiny", "context": 64, "max_steps": 30, "batch_size": 8, "grad_accum": 1},
-        **{"max_lr": 2e-3, "min_lr": 1e-4, "warmup_steps": 5},
-        **{"log_every": 2, "val_every": 10, "val_steps": 4},
+        "config": "tiny",
+        "context": 64,
+        "max_steps": 30,
+        "batch_size": 8,
+        "grad_accum": 1,
+        "compile": False,
+        "log_every": 2,
+        "val_every": 10,
+        "val_examples": 32,
     },
     "cpu": {
-        **{"config": "tiny", "max_steps": 600, "batch_size": 4, "grad_accum": 1, "schedule": "wsd"},
-        **{"max_lr": 1.5e-3, "min_lr": 1e-4, "warmup_steps": 40, "val_every": 100, "save_every": 200},
+        "config": "tiny",
+        "max_steps": 600,
+        "batch_size": 4,
+        "grad_accum": 1,
+        "val_every": 100,
+        "save_every": 200,
     },
-    "gpu": {
-        **{"config": "100M", "max_steps": 10_000, "batch_size": 8, "grad_accum": 8},
-        **{"max_lr": 1e-3, "min_lr": 1e-4, "warmup_steps": 300},
-    },
+    "gpu": {"config": "100M", "max_steps": 10_000, "batch_size": 8, "grad_accum": 8, "val_examples": 160},
 }
-MUON_PRESETS: dict[str, dict[str, Any]] = {"cpu": {"max_lr": 3e-3}}  # where its best rate is known to differ
+# What a preset adds under the classic recipe. The modern recipe sets its own rates.
+CLASSIC_RATES: dict[str, dict[str, Any]] = {
+    "smoke": {"max_lr": 2e-3, "min_lr": 1e-4, "warmup_steps": 5},
+    "cpu": {"max_lr": 1.5e-3, "min_lr": 1e-4, "warmup_steps": 40, "schedule": "wsd"},
+    "gpu": {"max_lr": 1e-3, "min_lr": 1e-4, "warmup_steps": 300},
+}
 
 
 def pretrain(settings: PretrainSettings) -> FitResult:
-    """The whole job, as notebook 04 does it step by step."""
+    """Run the whole job, as notebook 04 does step by step."""
     settings = resolve(settings)
     data = load_data(settings)
     return fit(CrossEntropy(build_model(settings, data)), data, settings)
 
 
 def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> PretrainSettings:
-    """Fill what the user did not set: from the run being resumed, then from a notebook's preset.
+    """Fill what the user did not set: from the run being resumed, then a notebook's preset, then the recipe.
 
     With a workspace, the run and its shards lie there by default, and missing shards are made.
     """
-    defaults: dict[str, Any] = {}
+    preset: dict[str, Any] = {}
     if workspace:
         if settings.run_dir is None:
             settings = settings.replace(run_dir=workspace.run_dir(settings.run_name or RUN_NAME))
-        defaults = _preset(settings, workspace.preset)
-    settings = fill_settings(settings, defaults)
-    if workspace and settings.data_dir is None and not settings.synthetic:
+        preset = _preset(settings, workspace.preset)
+    given, settings = settings, fill_settings(settings, preset)
+    if settings.tokenizer:
+        settings = settings.replace(tokenizer=absolute_source(settings.tokenizer))
+    settings = _resolve_init(settings) if settings.init else resolve_shape(settings, settings.device)
+    config = _config(settings)
+    if settings.init and config.bidirectional and settings.objective != "diffusion":
+        raise ForgeError(f"{_source(settings)} is a diffusion model. Set objective to diffusion.")
+    usual_context = min(config.max_position_embeddings, INIT_CONTEXT if settings.init else NEW_CONTEXT)
+    settings = settings.replace(context=settings.context or usual_context)
+    if settings.recipe == "modern":
+        own = modern.default_settings(settings, config)
+        settings = settings.replace(**fill_settings(given, own | preset).model_dump(include=set(own)))
+    if settings.init and "embedding_lr" not in settings.given() and not resumed_checkpoint(settings):
+        settings = settings.replace(embedding_lr=modern.embedding_lr_for(_source(settings), settings.max_lr))
+    if not workspace:
+        return settings
+    if not (settings.data_dir or settings.mix or settings.synthetic):
         settings = settings.replace(data_dir=preset_shards(workspace).path)
-    if workspace and "fim_rate" not in settings.given() and _allows_fim(settings):
+    if "fim_rate" not in settings.given() and _allows_fim(settings):
         settings = settings.replace(fim_rate=PRESET_FIM_RATE)
-    if settings.init:
-        return _resolve_init(settings)
-    name = settings.config or ("100M" if hardware.pick_device(settings.device).type == "cuda" else "tiny")
-    return settings.replace(
-        config=name, context=settings.context or named_config(name).max_position_embeddings
-    )
+    if given.given().keys() & {"batch_size", "grad_accum"} or resumed_checkpoint(settings):
+        return settings
+    return _sized_for_the_card(settings)
 
 
 def load_data(settings: PretrainSettings) -> TrainingData:
-    """The examples of the chosen objective."""
+    """Return the examples of the chosen objective, from `data_dir`, `mix` or `synthetic`."""
     settings = resolve(settings)
-    data = _next_token_data(settings)
-    if settings.init:
-        data = _with_vocabulary_of(_source(settings), data)
+    if len(sources := [name for name in ("data_dir", "mix", "synthetic") if getattr(settings, name)]) > 1:
+        raise ForgeError(f"Give {sources[0]} or {sources[1]}, not both.")
+    data = _synthetic_data(settings) if settings.synthetic else _shard_data(settings)
     if settings.objective == "autoregressive":
         return data
-    return diffusion_data(data, _mask_id(settings, data), settings.seed)
-
-
-def _next_token_data(settings: PretrainSettings) -> TrainingData:
-    config, context = _config(settings), int(settings.context or 0)
-    if settings.synthetic:
-        if settings.data_dir:
-            raise ForgeError("Give data_dir or synthetic, not both.")
-        if settings.fim_rate:
-            raise ForgeError("Synthetic ids have no text to cut. Set fim_rate to 0.")
-        size = config.vocab_size - (config.mask_token_id == config.vocab_size - 1)  # without an added mask
-        train, val = (
-            SyntheticExamples(size, context, [0, settings.seed]),
-            SyntheticExamples(size, context, [1, 0]),
-        )
-        return TrainingData(train, val, size, tokenizer=None, fingerprint="synthetic")
-    shards = _open_shards(settings)
-    shards.verify(up_to=VERIFY_UP_TO)
-    if settings.objective == "diffusion" and shards.labelled and not settings.fim_rate:
-        return padded_row_data(shards, context, settings.seed)
-    data = next_token_data(shards, context, settings.seed, fim=settings)
-    if not shards.count_documents("val"):
-        logger.warning("%s has no validation documents, so its last tokens are held out.", shards.path)
-    return data
+    known = _config(settings).mask_token_id
+    return diffusion_data(data, mask_id_of(data) if known is None else known, settings.seed)
 
 
 def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
-    """A new model with the data's vocabulary, or `init`. Of a run being resumed, the shape: `fit` loads its weights."""
+    """Return a new model with the data's vocabulary, or the model that `init` names.
+
+    For a run being resumed it has only the right shape: `fit` loads the weights.
+    """
     settings = resolve(settings)
-    if checkpoint := resumed_checkpoint(settings):
-        return Transformer(ModelConfig.from_pretrained(checkpoint), seed=settings.seed)
     mask_id = data.train.mask_id if isinstance(data.train, MaskedExamples) else None
+    if checkpoint := resumed_checkpoint(settings):
+        with build_device(settings):
+            return Transformer(ModelConfig.from_pretrained(checkpoint), seed=settings.seed)
     if settings.init:
-        model = Transformer.from_pretrained(_source(settings))
-        return (
-            model
-            if mask_id == model.config.mask_token_id or mask_id is None
-            else to_diffusion(model, mask_id)
-        )
-    eos_id = data.tokenizer.eos_id if data.tokenizer else None
+        return _continued_model(settings, data, mask_id)
+    config = _config(settings)
     config = replace(
-        _config(settings), vocab_size=data.vocab_size, eos_token_id=eos_id, mask_token_id=mask_id
+        config,
+        vocab_size=data.vocab_size,
+        max_position_embeddings=int(settings.context or 0),
+        rope_theta=settings.rope_theta or config.rope_theta,
+        eos_token_id=data.tokenizer.eos_id if data.tokenizer else None,
+        mask_token_id=mask_id,
     )
-    return Transformer(config, seed=settings.seed)
+    with build_device(settings):
+        model = Transformer(config, seed=settings.seed)
+    return modern.initialise(model) if settings.recipe == "modern" else model
 
 
 def _preset(settings: PretrainSettings, name: str) -> dict[str, Any]:
-    """A run keeps the optimizer that it began with, and weights from `init` are used to AdamW."""
-    if "optimizer" in settings.given():
-        optimizer: str = settings.optimizer
-    elif record := run_of(settings).record():
-        optimizer = record["settings"].get("optimizer", "adamw")
+    """Return a preset's values. A new run gets the modern recipe, unless it sets `init` or asks for AdamW."""
+    given, preset = settings.given(), dict(PRESETS[name])
+    stored = (run_of(settings).record() or {}).get("settings")
+    if stored:
+        preset["recipe"] = stored.get("recipe", "classic")
     else:
-        optimizer = "adamw" if settings.init else "muon"
-    preset = (
-        PRESETS[name] | {"optimizer": optimizer} | (MUON_PRESETS.get(name, {}) if optimizer == "muon" else {})
-    )
-    return preset | ({"config": None} if settings.init else {})
+        preset["recipe"] = "classic" if settings.init or given.get("optimizer") == "adamw" else "modern"
+    if given.get("recipe", preset["recipe"]) == "classic":
+        preset |= CLASSIC_RATES[name]
+    if (
+        stored and "recipe" not in stored
+    ):  # release 0.1's presets chose these by machine, and had no val_examples
+        preset |= {key: stored[key] for key in ("optimizer", "max_lr", "val_steps") if key in stored}
+        preset.pop("val_examples", None)
+    if settings.init or settings.depth:
+        del preset["config"]
+    return preset
 
 
-def _config(settings: PretrainSettings) -> ModelConfig:
-    if settings.init:
-        return ModelConfig.from_pretrained(_source(settings))
-    return named_config(str(settings.config), max_position_embeddings=settings.context)
-
-
-def _source(settings: PretrainSettings) -> Path:
-    """`init`, until the run has a checkpoint of its own. From then on, `init` may be deleted."""
-    return resumed_checkpoint(settings) or model_folder(str(settings.init))
+def _sized_for_the_card(settings: PretrainSettings) -> PretrainSettings:
+    """Split the same step into the largest micro-batches that suit the GPU. A CPU keeps its batch size."""
+    device = hardware.pick_device(settings.device)
+    with torch.device("meta"):
+        outline = CrossEntropy(Transformer(_config(settings)))
+    size = memory.largest_batch_size(outline, settings, int(settings.context or 0), device)
+    return settings.replace(batch_size=size, grad_accum=settings.examples_per_step // size)
 
 
 def _resolve_init(settings: PretrainSettings) -> PretrainSettings:
-    if settings.config:
-        raise ForgeError("init brings its own shape. Leave out config, or init.")
-    if (path := Path(str(settings.init)).expanduser()).exists():
-        settings = settings.replace(init=path.resolve())
-    config = _config(settings)
-    if config.bidirectional and settings.objective != "diffusion":
-        raise ForgeError(f"{_source(settings)} is a diffusion model. Set objective to diffusion.")
-    longest = config.max_position_embeddings
-    if (settings.context or 0) > longest:
-        raise ForgeError(f"{settings.init} has a context of {longest:,}. Set context to that, or less.")
-    return settings.replace(context=settings.context or min(longest, INIT_CONTEXT))
+    if names := settings.shape_given():
+        raise ForgeError(f"init brings its own shape. Leave out {', '.join(names)}, or init.")
+    return settings.replace(init=absolute_source(str(settings.init)))
 
 
-def _with_vocabulary_of(model: Path, data: TrainingData) -> TrainingData:
-    """Shards that bring no tokenizer are taken to have the model's."""
-    size = ModelConfig.from_pretrained(model).vocab_size
-    its = tokenizer_in(model)
-    if vocabularies_differ(its, data.tokenizer) or data.vocab_size > size:
-        raise ForgeError(f"The shards have another vocabulary than {model}. Convert them with its tokenizer.")
-    return replace(data, vocab_size=size, tokenizer=data.tokenizer or its)
+def _source(settings: PretrainSettings) -> Path:
+    """Return the run's own checkpoint or, until it has one, the folder of `init`."""
+    return resumed_checkpoint(settings) or model_folder(str(settings.init))
 
 
-def _mask_id(settings: PretrainSettings, data: TrainingData) -> int:
-    known = _config(settings).mask_token_id
-    return mask_id_of(data) if known is None else known
+def _config(settings: PretrainSettings) -> ModelConfig:
+    """Return the model's shape. Once a run has a checkpoint, its `init` or its config.json may be deleted."""
+    if settings.init or (str(settings.config).lower().endswith(".json") and resumed_checkpoint(settings)):
+        return ModelConfig.from_pretrained(_source(settings))
+    return model_config(settings)
 
 
-def _open_shards(settings: PretrainSettings) -> Shards:
-    if settings.data_dir is None:
-        raise ForgeError(
-            "There is no data_dir. Give a folder of shards from `forge-lab convert`, or set synthetic."
+def _continued_model(settings: PretrainSettings, data: TrainingData, mask_id: int | None) -> Transformer:
+    """Load `init`, and give it what this run adds: FIM sentinels, a longer context or a mask token."""
+    folder, config = _source(settings), _config(settings)
+    new_ids = []
+    if settings.fim_rate and data.tokenizer:
+        known = min(config.vocab_size, (tokenizer_in(folder) or config).vocab_size)
+        sentinels = Sentinels.find(data.tokenizer, settings.fim_extra_tokens)
+        new_ids = sorted({token for token in sentinels if token >= known})
+    converted = mask_id not in (None, config.mask_token_id)
+    edited = (
+        new_ids or converted or config.ternary == "packed"
+    )  # these need the weights, so not the meta device
+    model = unpack(Transformer.from_pretrained(folder, device="cpu" if edited else build_device(settings)))
+    if new_ids:
+        logger.info("%s lacks the FIM sentinels, so they are added as the ids %s.", settings.init, new_ids)
+        model.add_tokens(new_ids)
+    if (settings.context or 0) > config.max_position_embeddings:
+        logger.warning(
+            "The context grows from %d to %d tokens. The loss will be high at the new positions until the model "
+            "has learnt them, and a larger rope_theta can help.",
+            *(config.max_position_embeddings, settings.context),
         )
-    return Shards(
-        settings.data_dir, Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
+        model.update_config(max_position_embeddings=settings.context)
+    if settings.rope_theta:
+        model.update_config(rope_theta=settings.rope_theta)
+    return to_diffusion(model, mask_id) if converted and mask_id is not None else model
+
+
+def _synthetic_data(settings: PretrainSettings) -> TrainingData:
+    if settings.fim_rate:
+        raise ForgeError("Synthetic ids have no text to cut. Set fim_rate to 0.")
+    config, context = _config(settings), int(settings.context or 0)
+    size = config.vocab_size - (config.mask_token_id == config.vocab_size - 1)  # without an added mask
+    return TrainingData(
+        train=SyntheticExamples(size, context, [0, settings.seed]),
+        val=SyntheticExamples(size, context, [1, 0]),
+        vocab_size=config.vocab_size if settings.init else size,
+        tokenizer=tokenizer_in(_source(settings)) if settings.init else None,
+        fingerprint="synthetic",
     )
 
 
+def _shard_data(settings: PretrainSettings) -> TrainingData:
+    folders = _open_shards(settings)
+    for shards in folders:
+        shards.verify(up_to=VERIFY_UP_TO)
+    tokenizer = _tokenizer(settings, folders)
+    # In a mix of text and instructions, only the text is rearranged.
+    has_text = not all(shards.labelled for shards in folders)
+    parts = {
+        shards.path: _examples_of(
+            shards, settings.replace(fim_rate=0) if shards.labelled and has_text else settings, tokenizer
+        )
+        for shards in folders
+    }
+    if settings.mix:
+        data = mixed_data(parts, {Path(folder): weight for folder, weight in settings.mix.items()})
+    else:
+        [data] = parts.values()
+    if not settings.init:
+        return data
+    size = _config(settings).vocab_size
+    if settings.fim_rate and tokenizer:
+        size = max(size, max(Sentinels.find(tokenizer, settings.fim_extra_tokens)) + 1)
+    return replace(data, vocab_size=size, tokenizer=tokenizer)
+
+
+def _examples_of(shards: Shards, settings: PretrainSettings, tokenizer: Tokenizer | None) -> TrainingData:
+    context, diffusion = int(settings.context or 0), settings.objective == "diffusion"
+    if diffusion and shards.labelled and not settings.fim_rate:
+        return padded_row_data(shards, context, settings.seed, full_width=bool(settings.mix))
+    data = next_token_data(shards, context, settings.seed, settings, tokenizer)
+    if not shards.count_documents("val"):
+        logger.warning("%s has no validation documents, so its last tokens are held out.", shards.path)
+    if diffusion and settings.mix and len(data.val[0].input_ids) < context:  # it would attend to the padding
+        raise ForgeError(
+            f"{shards.path} has less than one context of validation tokens, which a diffusion mix needs. "
+            "Convert it with a larger val_fraction, or set a shorter context."
+        )
+    return data
+
+
+def _open_shards(settings: PretrainSettings) -> list[Shards]:
+    if not (settings.data_dir or settings.mix):
+        raise ForgeError(
+            "There is no data_dir. Give a folder of shards from `forge-lab convert`, a mix, or set synthetic."
+        )
+    named = Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
+    return [Shards(folder, named) for folder in settings.mix or [str(settings.data_dir)]]
+
+
+def _tokenizer(settings: PretrainSettings, folders: list[Shards]) -> Tokenizer | None:
+    """Return the tokenizer that the run trains with, having checked that the shards and `init` agree on it."""
+    first, *others = sorted(folders, key=lambda shards: shards.fingerprint)  # whatever the order of the mix
+    for other in others:
+        if vocabularies_differ(first.tokenizer, other.tokenizer):
+            raise ForgeError(
+                f"{first.path} and {other.path} were made with different tokenizers. "
+                f"Convert the second one's text again with `--tokenizer {first.path}`."
+            )
+        if not settings.init and (first.tokenizer is None) != (other.tokenizer is None):
+            raise ForgeError(
+                f"Only one of {first.path} and {other.path} brings a tokenizer. If both were made with it, "
+                "name that folder in tokenizer."
+            )
+    if not settings.init:
+        return first.tokenizer
+    model, size = _source(settings), _config(settings).vocab_size
+    brought = next((shards.tokenizer for shards in (first, *others) if shards.tokenizer), None)
+    tokenizer = tokenizer_for(model, brought)
+    for shards in folders:
+        shards.check_embedding(size, model)
+    if tokenizer and settings.fim_rate and settings.objective == "autoregressive":
+        return with_sentinels(tokenizer, settings.fim_extra_tokens)
+    return tokenizer
+
+
+def tokenizer_for(model: Path, of_shards: Tokenizer | None) -> Tokenizer | None:
+    """Return the tokenizer with which to train the model in this folder on shards, or raise if they do not match.
+
+    That is the shards' own, unless they bring none or the model's has since gained special tokens.
+    """
+    of_model = tokenizer_in(model)
+    if not (of_model and of_shards and vocabularies_differ(of_model, of_shards)):
+        return of_shards or of_model
+    added = of_model.backend.get_added_tokens_decoder().keys()
+    vocabulary = of_model.backend.get_vocab().items()
+    older = {token: id_ for token, id_ in vocabulary if id_ < of_shards.vocab_size or id_ not in added}
+    if older != of_shards.backend.get_vocab():
+        raise ForgeError(
+            f"The shards have another vocabulary than {model}. Convert them again with `--tokenizer {model}`."
+        )
+    return of_model
+
+
 def _allows_fim(settings: PretrainSettings) -> bool:
-    """Whether the data is plain text whose tokenizer has the sentinels. A diffusion model needs no FIM."""
-    if settings.objective == "diffusion":
+    """Whether the data has plain text whose tokenizer has the sentinels. A diffusion model needs no FIM."""
+    if settings.objective == "diffusion" or settings.synthetic:
         return False
-    if settings.synthetic or (shards := _open_shards(settings)).labelled or shards.tokenizer is None:
+    text = [shards for shards in _open_shards(settings) if not shards.labelled]
+    if not text or text[0].tokenizer is None:
         return False
     try:
-        Sentinels.find(shards.tokenizer, settings.fim_extra_tokens)
+        Sentinels.find(text[0].tokenizer, settings.fim_extra_tokens)
     except ForgeError:
         return False
     return True

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import json
+import re
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from forge_lab.errors import suggestion
 from forge_lab.settings.base import Settings
 from forge_lab.settings.fim import FimSettings
 from forge_lab.settings.notebook import Device, Seed
+
+NAMED_SIZES = ("tiny", "100M", "150M", "1B", "3B", "10B")  # those of `forge_lab.models.named_config`
 
 
 class TrainSettings(Settings):
@@ -84,29 +89,101 @@ class TrainSettings(Settings):
         return self
 
 
-class PretrainSettings(FimSettings, TrainSettings):
+class ShapeSettings(Settings):
+    """The shape of a new model: a `config` or a `depth`, and any changes to it."""
+
+    config: str | None = Field(
+        None,
+        description=f"{', '.join(NAMED_SIZES)} or a config.json; none takes 100M on a GPU and tiny on a CPU",
+    )
+    depth: int | None = Field(
+        None, ge=1, le=512, description="in place of config: this many layers, and as many heads of 64"
+    )
+    hidden_size: int | None = Field(None, ge=2, description="the model's width; none takes the config's")
+    num_layers: int | None = Field(None, ge=1, le=4096, description="layers; none takes the config's")
+    num_heads: int | None = Field(None, ge=1, description="attention heads; none takes the config's")
+    num_kv_heads: int | None = Field(None, ge=1, description="key-value heads; none takes the config's")
+    head_dim: int | None = Field(None, ge=2, description="features in one head; none takes the config's")
+    mlp_size: int | None = Field(None, ge=1, description="the MLP's inner width; none takes the config's")
+    activation: Literal["silu", "relu2", "relu", "gelu", "gelu_pytorch_tanh"] | None = Field(
+        None,
+        description="of the MLP's gate: silu, relu2, relu, gelu or gelu_pytorch_tanh; none takes the config's",
+    )
+    qk_norm: bool | None = Field(None, description="normalise each head's queries and keys, as Qwen3 does")
+    tie_embeddings: bool | None = Field(None, description="use the embedding as the head too")
+
+    def shape_given(self) -> list[str]:
+        """The names of the shape's settings that have a value."""
+        return [name for name in ShapeSettings.model_fields if getattr(self, name) is not None]
+
+    @field_validator("config")
+    @classmethod
+    def _a_name_or_a_file(cls, value: str | None) -> str | None:
+        if value is None or value in NAMED_SIZES or value.lower().endswith(".json"):
+            return value
+        if value and (path := Path(value).expanduser() / "config.json").is_file():
+            return str(path)
+        raise ValueError(
+            f"it is neither a named size nor a config.json. {suggestion(value, NAMED_SIZES)}".rstrip(".")
+        )
+
+    @model_validator(mode="after")
+    def _one_base_shape(self) -> ShapeSettings:
+        if self.config and self.depth:
+            raise ValueError("config and depth each give a whole shape. Leave one out, or set num_layers.")
+        return self
+
+
+class PretrainSettings(FimSettings, ShapeSettings, TrainSettings):
     """Settings of `forge-lab pretrain` and notebook 04."""
 
     # Data and tokenizer are recognised by their content, so they may move.
-    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "tokenizer"}
+    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "mix", "tokenizer"}
 
+    recipe: Literal["classic", "modern"] = Field(
+        "classic", description="modern learns much sooner, and sets its own optimizer, rates and schedule"
+    )
     objective: Literal["autoregressive", "diffusion"] = Field(
         "autoregressive", description="autoregressive predicts the next token; diffusion fills in masked ones"
     )
     init: str | None = Field(
         None,
         min_length=1,
-        description="a run, checkpoint, Llama or LLaDA to start from; none starts at random",
-    )
-    config: Literal["tiny", "100M", "150M"] | None = Field(
-        None, description="the model's shape; none takes 100M on a GPU and tiny on a CPU"
+        description="a run, checkpoint or pretrained model to start from; none starts at random",
     )
     context: int | None = Field(None, ge=2, description="tokens in one example; none takes the config's")
+    rope_theta: float | None = Field(
+        None, gt=0, description="RoPE's base, to raise for a longer context; none takes the model's"
+    )
     data_dir: Path | None = Field(
         None, description="token shards, in any format that `forge-lab inspect` reads"
+    )
+    mix: dict[str, PositiveFloat] | None = Field(
+        None, min_length=1, description="in place of data_dir: folders of shards with weights, as a=0.7,b=0.3"
     )
     tokenizer: str | None = Field(
         None, description="name or folder of the tokenizer of shards that bring none"
     )
     synthetic: bool = Field(False, description="train on random ids, to try a machine without data")
     fim_rate: float = Field(0.0, ge=0, le=1, description=FimSettings.model_fields["fim_rate"].description)
+
+    @field_validator("mix", mode="before")
+    @classmethod
+    def _folders_and_weights(cls, value: Any) -> Any:
+        """Read `a=0.7,b=0.3`, JSON or a dict. A folder's name may hold commas and equals signs."""
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = json.loads(value)
+        if isinstance(value, dict):
+            pairs = list(value.items())
+        elif isinstance(value, str) and value.lower() not in ("none", "null"):
+            pair = r"\s*(.+?)\s*=\s*([-+.\deE]+)\s*(?:,|$)"
+            if re.sub(pair, "", value).strip():
+                raise ValueError("give each folder a weight, as in a=0.7,b=0.3")
+            pairs = re.findall(pair, value)
+        else:
+            return value
+        # Absolute, so that the run can be resumed from any directory.
+        folders = {str(Path(str(folder)).expanduser().resolve()): weight for folder, weight in pairs}
+        if len(folders) < len(pairs):
+            raise ValueError("it names a folder twice")
+        return folders

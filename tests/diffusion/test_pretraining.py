@@ -115,8 +115,8 @@ def test_a_notebooks_preset_gives_way_to_init_and_diffusion(shards, tmp_path):
     ("changes", "flags", "message"),
     [
         ({}, ["--config", "tiny"], "init brings its own shape"),
-        ({}, ["--context", 33], "has a context of 32"),
-        ({"vocab_size": 300}, [], "another vocabulary"),
+        ({}, ["--qk_norm"], "Leave out qk_norm"),
+        ({"vocab_size": 300}, [], "only 300"),
         ({"mask_token_id": 2}, ["--objective", "autoregressive"], "Set objective to diffusion"),
         ({}, ["--init", "missing"], "missing is not a folder"),
     ],

@@ -1,0 +1,96 @@
+"""The `modern` recipe: the initial weights, rates and schedule that reach a given loss in the fewest steps.
+
+Muon trains the layers. The head is untied, and it and each block's output projections start at zero. The
+embedding starts large and learns fast. The ideas are modded-nanogpt's and nanochat's; the model stays a Llama.
+"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from forge_lab.models import ModelConfig, Transformer, llada, weights
+from forge_lab.settings import PretrainSettings
+from forge_lab.training.schedule import OPEN_ENDED_STEPS
+
+EMBEDDING_GAIN = 50  # takes the usual initial deviation, 0.02, to 1
+EMBEDDING_LR = 0.2
+LARGE_EMBEDDING = 0.5  # a deviation far above the usual 0.02 to 0.2, and below this recipe's
+_EMBEDDING = "model.embed_tokens.weight"
+_ZERO = ("o_proj.weight", "down_proj.weight")
+
+
+def default_settings(settings: PretrainSettings, config: ModelConfig) -> dict[str, Any]:
+    """Return the recipe's values for a run of these settings' length, and a model of this config's width.
+
+    Where the user gave `max_lr`, the other rates follow it.
+    """
+    given = settings.given()
+    steps = settings.schedule_steps or settings.max_steps or OPEN_ENDED_STEPS
+    usual_lr = 0.1 / math.sqrt(config.hidden_size)
+    if given.get("optimizer") == "adamw":
+        usual_lr /= 4
+    max_lr = given.get("max_lr", _rounded(usual_lr / 4 if settings.init else usual_lr))
+    values = {
+        "optimizer": "muon",
+        "max_lr": max_lr,
+        "min_lr": _rounded(0.03 * max_lr),
+        "schedule": "wsd",
+        "decay_share": 0.65,
+        "warmup_steps": min(math.ceil(0.03 * steps), 300, steps - 1),
+        # Averaging gradients over more than a small part of a short run holds it back.
+        "muon_momentum": _rounded(min(max(1 - 30 / steps, 0.85), 0.95)),
+    }
+    if settings.init:
+        return values
+    if settings.tie_embeddings:  # an embedding that is also the head must keep the head's scale
+        return values
+    return values | {"tie_embeddings": False, "embedding_lr": _rounded(EMBEDDING_LR * max_lr / usual_lr)}
+
+
+def initialise(model: Transformer) -> Transformer:
+    """Turn a new model's usual initial weights into the recipe's, and return it.
+
+    A model on the meta device gets them when its `fill_weights` is called.
+    """
+    if not model.lm_head.weight.is_meta:
+        _rescale(model)
+        return model
+    fill_usual_weights = model.fill_weights
+
+    def fill_weights() -> None:
+        fill_usual_weights()
+        _rescale(model)
+
+    model.fill_weights = fill_weights  # type: ignore[method-assign]
+    return model
+
+
+def embedding_lr_for(folder: Path, max_lr: float) -> float | None:
+    """Return the `embedding_lr` for training the model in `folder` further, or None if `max_lr` will do.
+
+    This recipe's embedding is so much larger than the other weights that `max_lr` would hardly move it.
+    """
+    config = ModelConfig.from_pretrained(folder)
+    if config.tie_word_embeddings:
+        return None
+    for _, table in weights.stored_tensors(folder, (_EMBEDDING, llada.tensor_name(_EMBEDDING))):
+        if table[:4096].float().std() > LARGE_EMBEDDING:
+            return _rounded(30 * max_lr)
+    return None
+
+
+@torch.no_grad()
+def _rescale(model: Transformer) -> None:
+    for name, weight in model.named_parameters():
+        if name.endswith(_ZERO):
+            weight.zero_()
+    if not model.config.tie_word_embeddings:
+        model.lm_head.weight.zero_()
+        model.model.embed_tokens.weight.mul_(EMBEDDING_GAIN)
+
+
+def _rounded(value: float) -> float:
+    """To three significant digits, so that run.json is easy to read and to retype."""
+    return float(f"{value:.3g}")

@@ -1,0 +1,59 @@
+"""The shape of a new model, from its settings."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from forge_lab import hardware
+from forge_lab.models import ModelConfig, depth_config, named_config
+from forge_lab.settings.training import NAMED_SIZES, ShapeSettings
+
+T = TypeVar("T", bound=ShapeSettings)
+# Each setting that changes one field of the ModelConfig, with that field.
+_FIELDS = {
+    "hidden_size": "hidden_size",
+    "num_layers": "num_hidden_layers",
+    "num_heads": "num_attention_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "head_dim": "head_size",
+    "mlp_size": "intermediate_size",
+    "activation": "hidden_act",
+    "qk_norm": "qk_norm",
+    "tie_embeddings": "tie_word_embeddings",
+}
+
+
+def resolve_shape(settings: T, device: str) -> T:
+    """Return the settings as a run records them: with a `config` or a `depth`, and any file's path absolute."""
+    if settings.depth or settings.config in NAMED_SIZES:
+        return settings
+    if settings.config:
+        return settings.replace(config=Path(settings.config).expanduser().resolve())
+    return settings.replace(config="100M" if hardware.pick_device(device).type == "cuda" else "tiny")
+
+
+def model_config(settings: ShapeSettings, **changes: Any) -> ModelConfig:
+    """Return the shape that `config` or `depth` gives, with the other shape settings and then `changes` applied.
+
+    Only what is set changes, except that key-value heads follow `num_heads` where each head had its own.
+    """
+    if settings.depth:
+        base = depth_config(settings.depth)
+    elif settings.config in NAMED_SIZES:
+        base = named_config(str(settings.config))
+    else:
+        # The file gives only a shape. Its token ids and its quantisation belong to another model's weights.
+        base = replace(
+            ModelConfig.from_pretrained(Path(str(settings.config))),
+            bos_token_id=None,
+            eos_token_id=None,
+            mask_token_id=None,
+            embedding_size=None,
+            ternary=None,
+        )
+    chosen = {
+        field: value for name, field in _FIELDS.items() if (value := getattr(settings, name)) is not None
+    }
+    if settings.num_heads and base.num_key_value_heads == base.num_attention_heads:
+        chosen.setdefault("num_key_value_heads", settings.num_heads)
+    return replace(base, **chosen | changes)

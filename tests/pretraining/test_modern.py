@@ -1,0 +1,127 @@
+import json
+import math
+
+import pytest
+import torch
+import transformers
+
+from forge_lab.models import Transformer
+from forge_lab.recipes import modern, pretrain
+from forge_lab.recipes.workspace import Workspace
+from forge_lab.settings import PretrainSettings
+from forge_lab.training import memory
+from forge_lab.training.schedule import learning_rate
+
+from support import losses, small_model
+
+MODERN = PretrainSettings(recipe="modern", config="tiny", max_steps=200, synthetic=True, device="cpu")
+
+
+def test_it_learns_sooner_than_adamw_and_stays_a_llama(pretrained, shards):
+    flags = ["--depth", 1, "--data_dir", shards.path, "--max_steps", 60, "--schedule_steps", 60]
+    run = pretrained("modern", *flags, "--recipe", "modern")
+    first, last = (row["val_loss"] for row in run.rows("val_loss"))
+    assert first == pytest.approx(math.log(shards.vocab_size))  # the head starts at zero
+    for rate in (3e-3, 1e-2):
+        classic = pretrained(f"adamw_{rate}", *flags, "--max_lr", rate, "--warmup_steps", 6)
+        assert last < classic.rows("val_loss")[-1]["val_loss"] - 0.1
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(run.latest_checkpoint())
+    assert type(theirs) is transformers.LlamaForCausalLM
+    ids = torch.arange(30)[None]
+    torch.testing.assert_close(Transformer.from_pretrained(run.latest_checkpoint())(ids), theirs(ids).logits)
+
+
+@pytest.mark.parametrize("objective", ["autoregressive", "diffusion"])
+def test_a_run_resumes_exactly_with_the_rates_that_it_began_with(pretrained, shards, objective):
+    flags = ["--recipe", "modern", "--depth", 1, "--data_dir", shards.path, "--objective", objective]
+    whole = pretrained("whole", *flags, "--schedule_steps", 100, "--max_steps", 6)
+    pretrained("parts", *flags, "--schedule_steps", 100, "--max_steps", 3)
+    parts = pretrained("parts", "--resume", "--max_steps", 6)
+    assert losses(parts.path) == losses(whole.path)
+
+
+def test_the_initial_weights_are_the_same_when_they_are_filled_in_later():
+    model = modern.initialise(small_model(tie_word_embeddings=False))
+    zero = {name.split(".")[-2] for name, weight in model.named_parameters() if not weight.any()}
+    assert zero == {"o_proj", "down_proj", "lm_head"}
+    assert model.model.embed_tokens.weight.std().item() == pytest.approx(1, abs=0.03)
+    with torch.device("meta"):
+        later = modern.initialise(small_model(tie_word_embeddings=False))
+    later.to_empty(device="cpu").fill_weights()
+    torch.testing.assert_close(later.state_dict(), model.state_dict())
+
+
+def test_it_sets_its_own_schedule_and_gives_way_to_the_user():
+    settings = pretrain.resolve(MODERN)
+    assert pretrain.resolve(settings) == settings
+    rates = [learning_rate(step, settings) / settings.max_lr for step in (3, 6, 70, 200)]
+    assert rates == pytest.approx([0.5, 1, 1, 0.03], abs=1e-3)
+    halved = pretrain.resolve(MODERN.replace(max_lr=settings.max_lr / 2, warmup_steps=9))
+    assert (halved.embedding_lr, halved.warmup_steps) == (settings.embedding_lr / 2, 9)
+    assert halved.min_lr == pytest.approx(settings.min_lr / 2, rel=0.01)
+
+
+def test_a_tied_embedding_keeps_the_scale_and_the_rate_of_a_head():
+    settings = pretrain.resolve(MODERN.replace(tie_embeddings=True))
+    model = pretrain.build_model(settings, pretrain.load_data(settings))
+    assert settings.embedding_lr is None
+    assert model.lm_head.weight.std().item() == pytest.approx(0.02, rel=0.03)
+
+
+@pytest.mark.parametrize("recipe", ["classic", "modern"])
+def test_init_keeps_its_weights_and_only_a_large_embedding_gets_its_own_rate(tmp_path, recipe):
+    usual, large = (
+        small_model(tie_word_embeddings=False),
+        modern.initialise(small_model(tie_word_embeddings=False)),
+    )
+    for model in (usual, large):
+        model.save_pretrained(tmp_path)
+        settings = pretrain.resolve(
+            PretrainSettings(init=tmp_path, recipe=recipe, synthetic=True, max_lr=1e-3)
+        )
+        assert settings.embedding_lr == (0.03 if model is large else None)
+        built = pretrain.build_model(settings, pretrain.load_data(settings))
+        torch.testing.assert_close(built.state_dict(), model.state_dict())
+
+
+def test_the_presets_use_it_for_a_new_run_and_the_command_does_not(tmp_path):
+    given, workspace = PretrainSettings(synthetic=True, device="cpu"), Workspace(tmp_path, "smoke")
+    chosen = pretrain.resolve(given, workspace)
+    assert (chosen.recipe, chosen.optimizer, chosen.compile) == ("modern", "muon", False)
+    assert (pretrain.resolve(given).recipe, pretrain.resolve(given).optimizer) == ("classic", "adamw")
+    adamw = pretrain.resolve(given.replace(optimizer="adamw"), workspace)
+    assert (adamw.recipe, adamw.max_lr) == ("classic", 2e-3)
+
+
+def test_a_preset_fits_its_batch_to_the_card_unless_the_user_chose_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(pretrain.hardware, "pick_device", lambda name: torch.device("cuda"))
+    given, workspace, sizes = PretrainSettings(synthetic=True), Workspace(tmp_path, "gpu"), []
+    for gigabytes in (8, 192):
+        monkeypatch.setattr(memory, "_capacity", lambda device, gigabytes=gigabytes: gigabytes * 10**9)
+        settings = pretrain.resolve(given, workspace)
+        assert settings.examples_per_step == 64
+        sizes.append(settings.batch_size)
+    assert sizes[0] < 8 < sizes[1]
+    assert pretrain.resolve(given.replace(batch_size=2), workspace).batch_size == 2
+
+
+@pytest.mark.parametrize("resume", [True, False])
+@pytest.mark.parametrize("optimizer", [None, "muon"])
+def test_a_preset_leaves_a_run_of_release_0_1_as_it_was(tmp_path, resume, optimizer):
+    given = PretrainSettings(synthetic=True, device="cpu", max_steps=1, context=8, num_workers=0)
+    workspace = Workspace(tmp_path, "smoke")
+    then = given.replace(recipe="classic", optimizer=optimizer or "adamw", val_steps=4)
+    first = pretrain.pretrain(pretrain.resolve(then, workspace))
+    record = first.run.record()
+    for name in (
+        "recipe",
+        "val_examples",
+        "embedding_lr",
+        "decay_share",
+        *([] if optimizer else ["optimizer"]),
+    ):
+        del record["settings"][name]
+    (first.run.path / "run.json").write_text(json.dumps(record))
+    again = pretrain.resolve(given.replace(resume=resume), workspace)
+    assert (again.recipe, again.optimizer) == ("classic", optimizer or "adamw")
+    assert pretrain.pretrain(again).checkpoint == first.checkpoint
