@@ -4,6 +4,7 @@ The record is text in config.json. It is compared with the model that is being l
 """
 
 import inspect
+import warnings
 from collections.abc import Mapping
 
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from forge_lab.errors import ForgeError
 KEY = "custom_modules"
 _STANDARD_CODE = ("forge_lab.", "torch.")
 _SHOWN = 3
+# The options of torch's layers that change what they compute. Their `extra_repr` differs between its versions.
+_TORCH_OPTIONS = ("eps", "p", "approximate", "negative_slope", "alpha", "beta", "dim", "max_norm")
 
 
 def find_custom_modules(model: nn.Module, standard: nn.Module) -> dict[str, str]:
@@ -48,6 +51,19 @@ def check_same_modules(recorded: object, found: Mapping[str, str], folder: objec
     )
 
 
+def warn_of_hooks(model: nn.Module) -> None:
+    """A hook cannot be recorded like a module: most only watch, and nothing tells which ones change the output."""
+    for name, module in model.named_modules():
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_STANDARD_CODE):
+                warnings.warn(
+                    f"{name or 'The model'} has a forward hook, which a checkpoint does not record. If the hook "
+                    "changes the output, make it a module, or the checkpoint will load as another model.",
+                    stacklevel=3,
+                )
+                return
+
+
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The parameters and persistent buffers of the module itself, without those of its children."""
     buffers = module.named_buffers(recurse=False, remove_duplicate=False)
@@ -61,7 +77,15 @@ def _describe_all(model: nn.Module) -> dict[str, str]:
     descriptions: dict[str, str] = {}
     first_names: dict[int, str] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        parts = [module.extra_repr()]
+        kind = _class_of(module)
+        if kind.extra_repr.__module__.startswith("torch."):
+            parts = [
+                f"{key}={value}"
+                for key, value in vars(module).items()
+                if key in _TORCH_OPTIONS and isinstance(value, int | float | str)
+            ]
+        else:
+            parts = [module.extra_repr()]
         for key, value in vars(module).items():  # such as an activation
             if inspect.isroutine(value) and not key.startswith("_") and key != "forward":
                 parts.append(f"{key}={value.__name__}")
@@ -72,7 +96,6 @@ def _describe_all(model: nn.Module) -> dict[str, str]:
             parts.append(f"{key}={list(tensor.shape) if first == f'{name}.{key}' else first}")
         if forward := _custom_forward(module):
             parts.append(f"forward={forward}")
-        kind = _class_of(module)
         label = kind.__name__ if kind.__module__.startswith(_STANDARD_CODE) else f"custom {kind.__name__}"
         descriptions[name] = f"{label}({', '.join(filter(None, parts))})"
     return descriptions

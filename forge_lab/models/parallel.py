@@ -1,4 +1,4 @@
-"""Tensor parallelism: one model's matrices cut among torchrun's processes, which then decode together."""
+"""Tensor parallelism: split a model's matrices across torchrun's ranks, which then decode together."""
 
 from pathlib import Path
 
@@ -11,14 +11,14 @@ from forge_lab.models.transformer import Attention, Transformer
 
 
 def load_in_parts(folder: Path, device: torch.device, dtype: torch.dtype) -> Transformer:
-    """This process's part of a model. It passes through main memory, so it need not fit in one GPU."""
+    """Load this rank's shard of a model. The whole model passes through main memory, never through one GPU."""
     with process_group(device.type) as group:
         check_divides(ModelConfig.from_pretrained(folder), group.size)
         return _cut(Transformer.from_pretrained(folder, dtype=dtype), device, group.size)
 
 
 def check_divides(config: ModelConfig, parts: int) -> None:
-    """Each process must get whole heads, and as many features as every other."""
+    """Refuse a model that cannot be split evenly, in whole heads, across `parts` ranks."""
     if config.ternary or config.sub_norms:
         kind = "ternary model" if config.ternary else "model with sub_norms"
         raise ForgeError(f"A {kind} cannot be cut among processes. Decode it in one.")
@@ -39,7 +39,7 @@ def check_divides(config: ModelConfig, parts: int) -> None:
 
 
 def _cut(model: Transformer, device: torch.device, parts: int) -> Transformer:
-    """Cut the model in place, and move this process's part to the device. Each must then make the same calls.
+    """Shard the model in place, and move this rank's shard to the device. All ranks must then make the same calls.
 
     Attention is cut by heads and the MLP by features, so each needs one all-reduce. The embedding and the
     head are cut by vocabulary.

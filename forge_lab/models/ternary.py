@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -104,7 +105,7 @@ def ternary_layers(model: nn.Module) -> dict[str, TernaryLinear | PackedLinear]:
 
 
 def effective_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each weight as the model computes with it: a ternary layer's is its codes times its scale."""
+    """Each parameter's name and the value that the model computes with: codes times scale in a ternary layer."""
     layers = ternary_layers(model)
     for name, weight in model.named_parameters():
         owner, _, leaf = name.rpartition(".")
@@ -136,7 +137,7 @@ def warm_up(model: nn.Module, steps: int) -> Callable[[int], dict[str, float]]:
 
 @torch.no_grad()
 def calibrate_sub_norms(model: nn.Module, input_ids: Tensor) -> None:
-    """Set each new norm's gain to the size of what it is fed, so that a trained model keeps its balance."""
+    """Set each new sub-norm's gain to the RMS of its input on `input_ids`, so that it barely changes the model."""
 
     def match(norm: Any, inputs: tuple[Tensor]) -> None:
         norm.weight.fill_(inputs[0].square().mean(-1).add(norm.eps).sqrt().median())
@@ -157,6 +158,6 @@ def _record(model: Any, form: Form) -> None:
     """Note the change in the config, or `save_pretrained` would write what loads as a dense model."""
     sub_norms = bool(_sub_norms(model))
     if isinstance(model.config, ModelConfig):
-        model.update_config(ternary=form, sub_norms=sub_norms)
+        model.config = replace(model.config, ternary=form, sub_norms=sub_norms)
     else:
         model.config.quantization_config, model.config.sub_norms = quantization_config(form), sub_norms

@@ -34,11 +34,11 @@ Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [batch or 1, 
 
 
 class Layout(NamedTuple):
-    """Where the tokens of a pass stand and what they may see, which is the same in every layer."""
+    """The positions, RoPE tables and attention mask of a forward pass, which all layers share."""
 
     positions: Tensor  # [batch or 1, tokens]
     rotation: Rotation
-    mask: Tensor | None
+    mask: Tensor | None  # [batch or 1, 1, tokens or 1, keys], true where a token sees a key
 
 
 def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> Tensor:
@@ -158,6 +158,8 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention, then the MLP. Each reads the normed residual stream, and adds its result to it."""
+
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -172,7 +174,7 @@ class Block(nn.Module):
 
 
 class Backbone(nn.Module):
-    """Ids to the last hidden states: everything but the head."""
+    """The embedding, the blocks and the last norm: everything but the head."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -208,7 +210,7 @@ class Backbone(nn.Module):
             mask = visible[:, None, None] if mask is None else mask & visible[:, None, None]
         layout = Layout(positions, _rotation(positions, self.config), mask)
         x = self.embed_tokens(input_ids)
-        if autocast_type(x) == torch.bfloat16:  # half the bytes for each norm and sum. fp16 could overflow
+        if autocast_type(x) == torch.bfloat16:  # a bf16 residual stream. In fp16 it could overflow
             x = x.bfloat16()
         for number, block in enumerate(self.layers if layers is None else layers):
             if self.grad_checkpoint and self.training and cache is None:
@@ -286,9 +288,8 @@ class Transformer(nn.Module):
             model._allocate(device)
         else:  # a subclass may compute tensors that no checkpoint holds
             model = cls(config).to(device, dtype)
-        if recorded := read_json(folder / CONFIG_FILE).get(
-            custom_modules.KEY
-        ):  # else any subclass may take it
+        recorded = read_json(folder / CONFIG_FILE).get(custom_modules.KEY)
+        if recorded:  # a subclass may start from a standard model's weights
             custom_modules.check_same_modules(recorded, model.custom_modules(), folder)
         model._origin = folder
         if not on_meta:
@@ -319,6 +320,7 @@ class Transformer(nn.Module):
         """
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
+        custom_modules.warn_of_hooks(self)
         self.config.save_pretrained(folder, self.custom_modules())
         if with_weights:
             weights.save_weights(self.stored_weights(), folder)
@@ -381,14 +383,14 @@ class Transformer(nn.Module):
         return sum(weight.numel() for weight in self.parameters())
 
     def flops_per_token(self, context: int) -> int:
-        """Of a forward and a backward pass, counted as PaLM and nanoGPT do: 6 a weight, plus attention."""
+        """FLOPs of a forward and a backward pass, counted as PaLM and nanoGPT do: 6 per weight, plus attention."""
         config = self.config
         looked_up = 0 if config.tie_word_embeddings else config.embedding_rows * config.hidden_size
         attention = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * context
         return 6 * (self.count_parameters() - looked_up) + attention
 
     def activations_per_token(self) -> int:
-        """A floor on the numbers that an eager training pass holds for each token."""
+        """A lower bound on the activations that an eager training pass stores for each token."""
         config = self.config
         block = 9 * config.hidden_size + 4 * config.intermediate_size
         kept = config.hidden_size if self.model.grad_checkpoint else block
@@ -407,7 +409,7 @@ class Transformer(nn.Module):
 
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
-        """Drawn on the CPU, so that a seed gives the same model on every device."""
+        """Draw random weights on the CPU, so that a seed gives the same model on every device."""
         generator = torch.Generator().manual_seed(seed)
         for name, weight in self.named_parameters():
             if weight.ndim == 1:

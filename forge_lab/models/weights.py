@@ -45,7 +45,8 @@ def load_weights(
             name, targets.get(f"model.{name}")
         )  # a model saved without its head has no prefix
         if target is None:
-            if not name.endswith(".inv_freq"):  # older Llamas stored RoPE's table
+            # Neither RoPE's table, which older Llamas stored, nor TRL's value head affects the logits.
+            if not name.endswith(".inv_freq") and not name.startswith("v_head."):
                 extra.append(name)
             continue
         if invert_scales and name.endswith(".weight_scale"):

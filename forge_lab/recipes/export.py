@@ -1,19 +1,22 @@
 """Export a trained model for transformers or llama.cpp. The files are read back and checked before they are kept."""
 
 import hashlib
+import logging
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from forge_lab.data.end_tokens import CONFIG_FILE, GENERATION_FILE, with_taught_end_ids
-from forge_lab.data.tokenizer import DEFINITION, tokenizer_in
+from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.adapter import Adapter
+from forge_lab.models.causal import load_network, quietly
 from forge_lab.models.families import FAMILIES, OWN_TYPE, OtherArchitectureError
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.ternary import effective_weights, pack
@@ -22,6 +25,7 @@ from forge_lab.recipes.merge import PROBE_TOKENS, merge
 from forge_lab.settings import ExportSettings
 from forge_lab.storage import atomic_folder
 
+logger = logging.getLogger(__name__)
 # How far the logits may move, as a share of their norm. Rounding the weights moves them a tenth as far, or less.
 TOLERANCES = {"hf": 1e-4, "F16": 0.02, "TQ2_0": 0.02, "TQ1_0": 0.02, "Q8_0": 0.25}
 
@@ -82,6 +86,8 @@ def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
     (pack(model) if model.config.ternary else model).save_pretrained(out)
     if tokenizer := tokenizer_in(folder):
         tokenizer.save_pretrained(out)
+        if model.config.model_type in FAMILIES:
+            _warn_of_other_ids(tokenizer, out)
     config, logits = model.config, _probe(model)
     del model  # or it would be in memory twice
 
@@ -133,6 +139,7 @@ def _to_gguf(folder: Path, path: Path, settings: ExportSettings) -> str:
 
 def _load(folder: Path) -> Transformer:
     model = Transformer.from_pretrained(folder)
+    _check_code(model.config)
     for name, weight in model.named_parameters():
         if not weight.isfinite().all():
             raise ForgeError(f"{name} in {folder} is not finite. Export an earlier checkpoint.")
@@ -141,6 +148,59 @@ def _load(folder: Path) -> Transformer:
     ):  # an older checkpoint
         model.update_config(eos_token_id=with_taught_end_ids(model.config.end_ids, tokenizer))
     return model
+
+
+@torch.no_grad()
+def _check_code(config: ModelConfig) -> None:
+    """Refuse if our transformer no longer computes what its family does, because its source was edited.
+
+    A checkpoint cannot record that. So compare a tiny model that has the same features with transformers'.
+    """
+    if config.model_type not in FAMILIES:
+        return
+    tiny = replace(
+        config,
+        vocab_size=32,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        max_position_embeddings=max(config.max_position_embeddings, PROBE_TOKENS),
+        head_size=None,
+        ternary=None,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    model = Transformer(tiny)
+    for weight in model.parameters():
+        weight *= 10 if weight.ndim > 1 else 1  # at its initial scale, attention is too even to show a change
+    with TemporaryDirectory() as scratch:
+        model.save_pretrained(scratch)
+        peer = load_network(
+            ModelFiles.open(scratch), torch.device("cpu"), torch.float32, trust_remote_code=False
+        )
+        ids = torch.arange(PROBE_TOKENS)[None]
+        same = torch.allclose(model(ids), peer(ids).logits, atol=1e-3)
+    if not same:
+        raise ForgeError(
+            f"forge_lab's transformer gives other logits than transformers' {FAMILIES[tiny.model_type].name}, so "
+            "an export would run as another model. If you edited its code, use the checkpoint with that code."
+        )
+
+
+def _warn_of_other_ids(tokenizer: Tokenizer, folder: Path) -> None:
+    """For some families, such as Qwen2, AutoTokenizer ignores how tokenizer.json splits text."""
+    from transformers import AutoTokenizer
+
+    sample = "It's 12345.\n\n    def f(self, x=[1.5e-3]):\n\treturn self.name  # naïve 日本語\n"
+    with quietly():
+        found = AutoTokenizer.from_pretrained(folder)(sample, add_special_tokens=False).input_ids
+    if found != tokenizer.encode(sample):
+        logger.warning(
+            "AutoTokenizer gives this family's models its own tokenizer class, and so other ids than in training. "
+            "Load the export's tokenizer with PreTrainedTokenizerFast.from_pretrained."
+        )
 
 
 @torch.no_grad()

@@ -94,6 +94,22 @@ def test_a_subclass_loads_its_own_checkpoints_and_standard_ones(tmp_path):
         Transformer.from_pretrained(tmp_path / "scaled")
 
 
+def test_a_hook_is_warned_of(tmp_path):
+    model = small_model()
+    first(model).mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
+    with pytest.warns(UserWarning, match="model.layers.0.mlp has a forward hook"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("target", ["hf", "gguf"])
+def test_a_model_whose_source_was_edited_is_not_exported(cli, shards, tmp_path, monkeypatch, target):
+    monkeypatch.setattr(transformer, "swiglu", lambda gate, up: F.gelu(gate) * up)
+    small_model().save_pretrained(tmp_path / "model")
+    shards.tokenizer.save_pretrained(tmp_path / "model")
+    message = cli("export", tmp_path / "model", "--to", target, "--out", tmp_path / "out", status=1)
+    assert "other logits than transformers' Llama" in message
+
+
 def test_compiling_and_freezing_change_no_module():
     model = small_model().requires_grad_(False)
     model.set_grad_checkpoint(True)

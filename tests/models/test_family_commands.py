@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 from tiny_families import roughened, save_family, train_tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.models import RopeScaling, Transformer, gguf_file
 from forge_lab.models.ternary import ternarize
+from forge_lab.recipes.export import export
+from forge_lab.settings import ExportSettings
 
 from support import edit_json, small_model, write_jsonl
 
@@ -218,10 +220,23 @@ def test_the_right_tensors_under_a_wrong_config_are_caught_by_their_logits(
 
     def save_wrongly(model, folder):
         save(model, folder)
-        edit_json(folder / "config.json", rope_theta=2.0)
+        if model.config.vocab_size == 400:  # the export itself
+            edit_json(folder / "config.json", rope_theta=2.0)
 
     monkeypatch.setattr(Transformer, "save_pretrained", save_wrongly)
     assert "logits differ" in cli("export", tmp_path / "model", "--out", tmp_path / "hf", status=1)
+
+
+@pytest.mark.parametrize("feature", [{"qkv_bias": True}, {"qk_norm": True}, {"family": "mistral"}])
+def test_a_family_with_our_own_tokenizer_gets_our_ids_or_a_warning(shards, text, feature, tmp_path, caplog):
+    small_model(**feature).save_pretrained(tmp_path / "model")
+    shards.tokenizer.save_pretrained(tmp_path / "model")
+    out = export(tmp_path / "model", tmp_path / "hf", ExportSettings()).path
+    ids = shards.tokenizer.encode(text)
+    assert PreTrainedTokenizerFast.from_pretrained(out)(text).input_ids == ids
+    assert ("other ids than in training" in caplog.text) == (
+        AutoTokenizer.from_pretrained(out)(text).input_ids != ids
+    )
 
 
 def test_all_three_runtimes_stop_at_the_end_token_that_training_taught(cli, llama_cpp, text, tmp_path):
