@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from forge_lab.errors import first_line
 from forge_lab.hardware.device import supports_bf16
-from forge_lab.hardware.probes import Probe
+from forge_lab.hardware.probes import WRONG, Probe
 from forge_lab.hardware.speed import copy_rates, matmul_rates
 
 
@@ -58,24 +60,57 @@ def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 def _verdict(errors: list[float], limit: float, detail: str) -> Probe:
     for error in errors:
         if not error <= limit:  # also true of NaN
-            return Probe(False, f"runs, but its result is wrong (relative error {error:.2g})")
+            return Probe(False, f"{WRONG} (relative error {error:.2g})")
     return Probe(True, detail)
 
 
 def _attention(backend: SDPBackend, device: torch.device, dtype: torch.dtype) -> Probe:
-    """Causal attention and its gradients, against the formula in fp64 on the CPU."""
-    *inputs, upstream = torch.randn(4, 2, 4, 128, 64).to(dtype)
-    q, k, v = (x.double().requires_grad_() for x in inputs)
-    future = torch.ones(128, 128, dtype=torch.bool).triu(1)
-    exact = (q @ k.mT / 64**0.5).masked_fill(future, -torch.inf).softmax(-1) @ v
-    expected = [exact, *torch.autograd.grad(exact, (q, k, v), upstream.double())]
+    """Attention and its gradients, causal and in the three cases that have given wrong values on ROCm."""
+    cases: dict[str, dict[str, Any]] = {
+        "a causal flag": {},
+        "a mask at batch 2": {"masked": True},
+        "grouped heads": {"kv_heads": 2},
+        "a strided V": {"strided": True},
+    }
+    declined = []
+    for name, case in cases.items():
+        try:
+            with sdpa_kernel(backend):
+                errors = _attention_errors(device, dtype, **case)
+        except RuntimeError as error:
+            # Not every back end takes every case, and PyTorch then picks another.
+            if not (case and re.search("No (available|viable)", str(error))):
+                raise
+            declined.append(name)
+            continue
+        if not (verdict := _verdict(errors, 0.03, "")).works:
+            return Probe(False, f"with {name} it {verdict.detail}")
+    detail = f"forward and backward in {_name(dtype)}"
+    return Probe(True, detail + (f"; leaves {' and '.join(declined)} to other back ends" if declined else ""))
 
-    q, k, v = (x.to(device, copy=True).requires_grad_() for x in inputs)
-    with sdpa_kernel(backend):
-        output = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    actual = [output, *torch.autograd.grad(output, (q, k, v), upstream.to(device))]
-    errors = [_error(*pair) for pair in zip(actual, expected, strict=True)]
-    return _verdict(errors, 0.03, f"forward and backward in {_name(dtype)}")
+
+def _attention_errors(
+    device: torch.device, dtype: torch.dtype, masked: bool = False, kv_heads: int = 4, strided: bool = False
+) -> list[float]:
+    """The relative errors of SDPA's output and of its three gradients, against the formula in fp64 on the CPU."""
+    queries, upstream = torch.randn(2, 2, 4, 128, 64).to(dtype)
+    inputs = (queries, *torch.randn(2, 2, kv_heads, 128, 64).to(dtype))
+    visible = torch.ones(2, 1, 128, 128, dtype=torch.bool).tril()
+    if masked:
+        visible[1, :, :, 1:50] = False  # each row of the batch has its own mask
+
+    leaves = [x.double().requires_grad_() for x in inputs]
+    q, k, v = (x.repeat_interleave(4 // x.shape[1], dim=1) for x in leaves)
+    exact = (q @ k.mT / 64**0.5).masked_fill(~visible, -torch.inf).softmax(-1) @ v
+    expected = [exact, *torch.autograd.grad(exact, leaves, upstream.double())]
+
+    q, k, v = leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
+    if strided:  # as it is when cut from one product for q, k and v
+        v = torch.cat([x.transpose(1, 2) for x in leaves], dim=2)[:, :, -kv_heads:].transpose(1, 2)
+    mask = visible.to(device) if masked else None
+    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=kv_heads != 4)
+    actual = [output, *torch.autograd.grad(output, leaves, upstream.to(device))]
+    return [_error(*pair) for pair in zip(actual, expected, strict=True)]
 
 
 def _triton(device: torch.device) -> Probe:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+WRONG = "runs, but its result is wrong"  # in the detail of a check that gave wrong values
 _TIMEOUT_S = 300
 # The child imports from this process's path, and so tries the very libraries that this process would load.
 _CHILD = (

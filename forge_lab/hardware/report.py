@@ -18,7 +18,7 @@ from forge_lab.hardware.device import check_request, choose, pick_preset, survey
 from forge_lab.hardware.diagnoses import Diagnosis, installed_tritons
 from forge_lab.hardware.gpus import Gpu
 from forge_lab.hardware.peaks import Peak, amd_peak
-from forge_lab.hardware.probes import Probe, run_probes
+from forge_lab.hardware.probes import WRONG, Probe, run_probes
 from forge_lab.hardware.system import System, read_system
 
 _LABELS = {
@@ -207,7 +207,7 @@ def _failed_checks(probes: dict[str, Probe], device: torch.device) -> list[Diagn
             f"{matching} On a Radeon, try TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1.",
         ),
         "triton": (
-            "Triton fails, so training runs without torch.compile",
+            "Triton fails, so training runs without torch.compile, and decoding without our kernels",
             "Keep only the Triton that came with torch. It also needs a C compiler and Python's headers.",
         ),
         "nf4": (
@@ -215,10 +215,17 @@ def _failed_checks(probes: dict[str, Probe], device: torch.device) -> list[Diagn
             "Install bitsandbytes 0.50 or later. On AMD it needs ROCm 6.4 or later.",
         ),
     }
+    wrong = [name for name, probe in probes.items() if name.endswith("_attention") and WRONG in probe.detail]
+    for name in wrong:  # worse than a back end that refuses to run, since PyTorch will pick this one
+        switch = name.removesuffix("_attention").replace("efficient", "mem_efficient")
+        costs[name] = (
+            f"{_LABELS[name]} can silently spoil training and decoding",
+            f"Upgrade torch, or call torch.backends.cuda.enable_{switch}_sdp(False) before using a model.",
+        )
     return [
         Diagnosis("check_failed", "warning", f"{cost}: {probes[name].detail}.", fix)
         for name, (cost, fix) in costs.items()
-        if not probes[name].works and (device.type == "cuda" or name == "matmul")
+        if not probes[name].works and (device.type == "cuda" or name in ("matmul", *wrong))
     ]
 
 
