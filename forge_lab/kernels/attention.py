@@ -11,6 +11,7 @@ from forge_lab.kernels.switch import enabled, operation
 
 MOST_QUERIES = 64
 WIDEST_HEAD = {2: 128, 4: 64}  # by the bytes of a number. A wider one would spill registers
+PROGRAMS = (512, 128, 2048)  # the tilings: the keys are split until there are about this many programs
 
 
 def cached_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -47,7 +48,7 @@ def readable(v: Tensor) -> Tensor:
     return v.contiguous() if torch.version.hip else v
 
 
-@operation("cached_attention", "attention.attend")
+@operation("cached_attention", "attention.attend", PROGRAMS)
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
     """In the result tokens come before heads, as the output projection wants them."""
     with torch.autocast(q.device.type, enabled=False):

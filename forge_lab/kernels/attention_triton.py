@@ -11,7 +11,6 @@ ROWS = (16, 32)  # queries of a program. The heads of a group go together, and r
 FEATURES = (64, 128)
 KEYS = {2: 32, 4: 16}  # of a step, by the bytes of a number
 MOST_SPLITS = 32
-PROGRAMS = 512  # the keys are split until there are about this many: more than any card has compute units
 LAUNCH = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
 
 
@@ -73,13 +72,13 @@ def join_kernel(partial, logs, out, splits, width, SPLITS: tl.constexpr, FEATURE
     tl.store(out + row * width + features, joined, mask=features < width)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, programs: int) -> list[Tensor]:
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     (batch, heads, tokens, width), (kv_heads, keys) = q.shape, k.shape[1:3]
     group, step = heads // kv_heads, KEYS[q.element_size()]
     rows, features = ROWS[group * tokens > ROWS[0] and q.element_size() == 2], FEATURES[width > FEATURES[0]]
     tiles = triton.cdiv(group * tokens, rows)
-    wanted = min(triton.cdiv(PROGRAMS, batch * kv_heads * tiles), MOST_SPLITS)
+    wanted = min(triton.cdiv(programs, batch * kv_heads * tiles), MOST_SPLITS)
     share = step * triton.cdiv(keys, step * wanted)
     splits = triton.cdiv(keys, share)
     largest = (rows, features) == (ROWS[-1], FEATURES[-1])  # it needs the registers of 256 threads

@@ -1,4 +1,4 @@
-"""Which kernels are on, and the check that each must pass before its results are used."""
+"""Which kernels are on, and the check and the timing that each goes through on its first use."""
 
 import functools
 import importlib
@@ -8,42 +8,49 @@ import math
 import os
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line, suggestion
+from forge_lab.kernels import timing
 
 logger = logging.getLogger(__name__)
 NAMES = (
     *("cross_entropy", "add_rms_norm", "swiglu", "rope"),
     *("cached_attention", "ternary_gemv", "ternary_matmul"),
 )
+# These save launches in eager inference. In compiled code they would only stop the compiler from fusing.
+ELEMENTWISE = ("add_rms_norm", "swiglu", "rope")
+AUTO = "auto"
+FALLBACK = "PyTorch"
 VARIABLE = "FORGE_LAB_KERNELS"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs on the CPU
 Operation = Callable[..., list[Tensor]]
 
 failures: dict[str, str] = {}  # the kernels that this process has given up, and why
-_passed: set[tuple[Any, ...]] = set()
+_passed: dict[tuple[Any, ...], Operation] = {}  # for each kind of call that was checked, what runs it
 
 
 def _expand(names: Sequence[str], source: str) -> tuple[str, ...]:
-    known = (*NAMES, "all", "none")
+    known = (*NAMES, AUTO, "all", "none")
     for name in names:
         if name not in known:
             raise ForgeError(f"{source} names {name!r}, which is no kernel. {suggestion(str(name), known)}")
-    return tuple(name for name in NAMES if name in names or "all" in names)
+    return NAMES if "all" in names else tuple(name for name in (AUTO, *NAMES) if name in names)
 
 
-# None is on by default, since none has been measured on a GPU.
-chosen = _expand(os.environ.get(VARIABLE, "").replace(",", " ").split(), VARIABLE)
+chosen = _expand(os.environ.get(VARIABLE, "").replace(",", " ").split() or [AUTO], VARIABLE)
 
 
 @contextmanager
 def using(*names: str) -> Iterator[None]:
-    """Turn on these kernels, or "all", and no others, in every thread. Keep a backward pass inside it too."""
+    """Turn on these kernels and no others, in every thread. Keep a backward pass inside the block too.
+
+    "all" stands for every name. "auto", the default outside any block, uses each kernel where it is faster.
+    """
     global chosen
     before, chosen = chosen, _expand(names, "using")
     try:
@@ -54,7 +61,10 @@ def using(*names: str) -> Iterator[None]:
 
 def enabled(name: str, *tensors: Tensor) -> bool:
     """Whether the kernel is on and can read these tensors, which rules out fp64 and a DTensor."""
-    return name in chosen and all(
+    on = name in chosen
+    if not on and AUTO in chosen:
+        on = name not in ELEMENTWISE or not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    return on and all(
         (tensor.is_cuda or (INTERPRETED and tensor.device.type == "cpu"))
         and type(tensor) in (Tensor, nn.Parameter)
         and tensor.dtype != torch.float64
@@ -63,23 +73,31 @@ def enabled(name: str, *tensors: Tensor) -> bool:
     )
 
 
-def operation(name: str, launcher: str) -> Callable[[Operation], Operation]:
-    """Put a Triton `launcher` ("module.function") in place of the decorated function, which stays its fallback.
+def operation(
+    name: str, launcher: str | Operation, tilings: Sequence[Any] = ()
+) -> Callable[[Operation], Operation]:
+    """Put `launcher` in place of the decorated function, which stays its fallback.
 
     Both return new contiguous tensors. To `torch.compile` the pair is one opaque operator, so the check is
     made when the compiled code runs, and never while it is traced.
+
+    Args:
+        name: The kernel's name in `failures` and in warnings.
+        launcher: A function, or "module.function" for one in `kernels/module_triton.py`.
+        tilings: Values for the launcher's last argument. On a GPU, the fastest correct one is used.
     """
 
     def decorate(fallback: Operation) -> Operation:
         @functools.wraps(fallback)
         def run(*inputs: Any) -> list[Tensor]:
-            return _launch(name, launcher, fallback, inputs)
+            return _launch(name, launcher, tilings, fallback, inputs)
 
         # torch 2.6 reads only the old spelling of a list's type.
         run.__signature__ = inspect.signature(fallback).replace(  # type: ignore[attr-defined]
             return_annotation=typing.List[Tensor]  # noqa: UP006
         )
-        operator = torch.library.custom_op(f"forge_lab::{launcher.replace('.', '_')}", run, mutates_args=())
+        label = launcher.replace(".", "_") if isinstance(launcher, str) else name
+        operator = torch.library.custom_op(f"forge_lab::{label}", run, mutates_args=())
         operator.register_fake(fallback)
 
         def call(*inputs: Any) -> list[Tensor]:
@@ -90,39 +108,99 @@ def operation(name: str, launcher: str) -> Callable[[Operation], Operation]:
     return decorate
 
 
-def _launch(name: str, launcher: str, fallback: Operation, inputs: tuple[Any, ...]) -> list[Tensor]:
-    """The first call of each kind runs both on the caller's own tensors, and compares them."""
+def _launch(
+    name: str, launcher: str | Operation, tilings: Sequence[Any], fallback: Operation, inputs: tuple[Any, ...]
+) -> list[Tensor]:
     first = inputs[0]
-    sizes = (first.shape[-1], first.numel().bit_length())
-    kind = (launcher, first.device, sizes, *(getattr(value, "dtype", None) for value in inputs))
-    checked = kind in _passed
-    if name in failures or (not checked and _capturing(first)):  # a capture cannot wait for a comparison
+    if name in failures or type(first) not in (Tensor, nn.Parameter):  # a fake tensor has nothing to check
         return fallback(*inputs)
+    forced = (
+        AUTO not in chosen or name in chosen
+    )  # a kernel that was asked for runs even if PyTorch is faster
+    kind = (launcher, first.device, forced and bool(tilings), _describe(inputs, every_size=bool(tilings)))
+    if kind not in _passed and _capturing(first):  # a capture cannot wait for a comparison
+        return fallback(*inputs)
+    with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
+        if kind not in _passed:
+            expected = fallback(*inputs)
+            norms = [_norm(tensor) for tensor in expected]
+            # An overflow, as loss scaling makes them, would prove nothing. Nor would zeros.
+            if not (all(map(math.isfinite, norms)) and any(norms)):
+                return expected
+            best = _choose(name, launcher, tilings, fallback, inputs, expected, forced)
+            if best is None:
+                return expected
+            _passed[kind] = best
+        try:
+            return _passed[kind](*inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            expected = fallback(*inputs)  # first: if this raises too, the inputs are at fault
+            _give_up(name, first.device, first_line(error))
+            return expected
+
+
+def _describe(inputs: tuple[Any, ...], *, every_size: bool) -> tuple[Any, ...]:
+    """What makes a call a new kind: the types, the width, and each doubling of the size or of `every_size`."""
+    first = inputs[0]
+    facts = [first.shape[-1], first.numel().bit_length(), *(getattr(x, "dtype", None) for x in inputs)]
+    if every_size:
+        facts += [tuple((n - 1).bit_length() for n in x.shape) for x in inputs if isinstance(x, Tensor)]
+    return (*facts, *(x for x in inputs if isinstance(x, torch.dtype)))
+
+
+def _choose(
+    name: str,
+    launcher: str | Operation,
+    tilings: Sequence[Any],
+    fallback: Operation,
+    inputs: tuple[Any, ...],
+    expected: list[Tensor],
+    forced: bool,
+) -> Operation | None:
+    """Return the fastest variant that gives `expected`, or give up the kernel if none does."""
+
+    def variant(*tiling: Any) -> Operation:
+        return lambda *inputs: _load(launcher)(*inputs, *tiling)
+
+    device, key = inputs[0].device, f"{launcher} {_describe(inputs, every_size=True)}"
+    variants = {str(tiling): variant(tiling) for tiling in tilings} or {name: variant()}
+    correct: dict[str, Operation] = {}
+    times: dict[str, float] = {}
+    timed, problem = bool(tilings) and timing.is_timed(device), None
+    if timed:
+        with suppress(ImportError):  # without Triton, the launch below fails and reports it
+            times = timing.stored_times(device, key)
+    for label in sorted(variants, key=lambda label: times.get(label, math.inf)):
+        if problem := _problem(variants[label], inputs, expected):
+            logger.debug("The variant %s of %s does not work on %s (%s).", label, name, device, problem)
+            continue
+        correct[label] = variants[label]
+        if times or not timed:
+            break
+    if not correct:
+        _give_up(name, device, str(problem))
+        return None
+    if timed and not times:
+        times = timing.measure(correct | {FALLBACK: fallback}, inputs, key)
+    allowed = correct if forced else correct | {FALLBACK: fallback}
+    return allowed[min(allowed, key=lambda label: times.get(label, math.inf))]
+
+
+def _problem(run: Operation, inputs: tuple[Any, ...], expected: list[Tensor]) -> str | None:
+    """Why `run` cannot be used on these inputs, or None if it gives `expected`."""
     try:
-        with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-            found = _load(launcher)(*inputs)
+        found = run(*inputs)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton's compiler and the driver raise many kinds
-        expected = fallback(*inputs)  # first: if this raises too, the inputs are at fault
-        _give_up(name, first.device, first_line(error))
-        return expected
-    if checked:
-        return found
-    expected = fallback(*inputs)
-    norms = [_norm(tensor) for tensor in expected]
-    if not all(map(math.isfinite, norms)):  # an overflow, as loss scaling makes them, shows nothing
-        return expected
-    share = 0.02 if first.element_size() == 2 else 0.002
-    if not all(
-        _norm(ours - theirs) <= (share * norm if theirs.is_floating_point() else 0)
-        for ours, theirs, norm in zip(found, expected, norms, strict=True)
-    ):
-        _give_up(name, first.device, "its result is wrong")
-        return expected
-    if any(norms):  # nor do zeros
-        _passed.add(kind)
-    return found
+        return first_line(error)
+    for ours, theirs in zip(found, expected, strict=True):
+        share = 0.02 if 2 in (inputs[0].element_size(), theirs.element_size()) else 0.002
+        if not _norm(ours - theirs) <= (share * _norm(theirs) if theirs.is_floating_point() else 0):
+            return "its result is wrong"
+    return None
 
 
 @functools.cache
@@ -130,7 +208,9 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"forge_lab.kernels.{name}_triton")
 
 
-def _load(launcher: str) -> Operation:
+def _load(launcher: str | Operation) -> Operation:
+    if callable(launcher):
+        return launcher
     module, function = launcher.split(".")
     return getattr(_module(module), function)
 

@@ -4,16 +4,22 @@ The layout is that of transformers' BitNet: `[out / 4, in]` bytes, whose four pa
 hold weight + 1 for the four quarters of the rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from forge_lab.kernels.switch import enabled, failures, operation
 
 PER_BYTE = 4
 SMALLEST = 1e-5  # of a scale's divisor, as in transformers: a tensor of zeros stays zeros
-WIDEST_GEMV = 32_768  # beyond it the kernel's 16-bit sums could overflow
+WIDEST_GEMV = 2**19  # beyond it the kernel's 32-bit sums could overflow
+# A program's packed rows, 32-bit words of each at a time, and warps, and whether it uses the card's dot product.
+# The first two were the fastest on an H200. The last is for a card whose instruction fails the check.
+GEMV_TILINGS = ((1, 256, 1, True), (2, 1024, 4, True), (4, 512, 2, True), (2, 512, 2, False))
+# A program's rows, packed columns and depth. Smaller int8 tiles lose the matrix instruction on gfx942.
+MATMUL_TILINGS = ((16, 16, 128), (64, 16, 64))
 # Without these instructions PyTorch's integer matmul is a plain loop.
 _INT8_CPU = torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_is_vnni_supported", bool)()
 
@@ -35,12 +41,33 @@ def quantise_activations(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x * scale).round_(), scale
 
 
-def packed_products(x: Tensor, layers: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
-    """`x`, rounded once, through each packed matrix and divided by its scale. The results have its type."""
+def packed_products(
+    x: Tensor, layers: Sequence[tuple[Tensor, Tensor]], joined: Tensor | None = None
+) -> list[Tensor]:
+    """Round `x` once, and return its product with each layer, in the type of `x`.
+
+    Args:
+        x: [..., in].
+        layers: Each layer's packed matrix, [out / 4, in], and the scale that divides its product, [1].
+        joined: The matrices of up to three layers, concatenated, so that one launch multiplies them all.
+    """
     width = x.shape[-1]
-    if enabled("ternary_gemv", x) and x.numel() == width <= WIDEST_GEMV and width % 4 == 0:
-        return [gemv_kernel(x, packed, scale) for packed, scale in layers]
-    return _products(x, layers, ternary_matmul)
+    one_row = enabled("ternary_gemv", x) and x.numel() == width <= WIDEST_GEMV and width % 4 == 0
+    # Compiled, the rounding is fused into the norm or the gate before it, which a kernel would prevent.
+    fused = (one_row or enabled("ternary_matmul", x)) and not torch.compiler.is_compiling()
+    levels, peaks, totals = (_round_kernel if fused else _round)(x.detach().reshape(-1, width))
+    products: list[Tensor] = []
+    for packed, members in (
+        [(layer[0], [layer]) for layer in layers] if joined is None else [(joined, layers)]
+    ):
+        heights, scales = [len(matrix) for matrix, _ in members], [scale for _, scale in members]
+        if one_row:
+            three_scales = (scales + scales[-1:] * 2)[:3]
+            [row] = _gemv(levels, peaks, totals, packed, *three_scales, heights[0], sum(heights[:2]), x.dtype)
+            products += row.split([PER_BYTE * height for height in heights], dim=1)
+        else:
+            products += _scaled(ternary_matmul(levels, packed), peaks, heights, scales, x.dtype)
+    return [product.view(*x.shape[:-1], product.shape[1]) for product in products]
 
 
 def ternary_matmul(x: Tensor, packed: Tensor) -> Tensor:
@@ -49,17 +76,19 @@ def ternary_matmul(x: Tensor, packed: Tensor) -> Tensor:
 
 
 def reference_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """On a GPU, PyTorch's integer matmul refuses few rows. fp32 is exact too while sums stay within 2**24."""
-    small = 128 * x.shape[1] <= 2**24
-    if _INT8_CPU and x.device.type == "cpu" and small and min(packed.shape) > 1:
-        return _integer_matmul(x.contiguous(), packed.contiguous().view(torch.int8))
-    exact = torch.float32 if small else torch.float64
-    with torch.autocast(x.device.type, enabled=False):
-        return (x.to(exact) @ unpack_codes(packed).to(exact).T).int()
+    """The product without Triton: in int8 where the device can, and otherwise in floating point."""
+    if 128 * x.shape[1] <= 2**24 and x.numel():
+        if x.is_cuda:
+            return _int8_or_float_matmul(x, packed)[0]
+        if _INT8_CPU and x.device.type == "cpu" and min(packed.shape) > 1:
+            return _integer_matmul(x.contiguous(), packed.contiguous().view(torch.int8))
+    return _float_matmul(x, packed)[0]
 
 
 def reference_gemv(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
-    return _products(x, [(packed, scale)], reference_matmul)[0]
+    """`x` is [1, in]."""
+    levels, peaks, _ = _round(x.detach())
+    return _scaled(reference_matmul(levels, packed), peaks, [len(packed)], [scale], x.dtype)[0]
 
 
 def matmul_kernel(x: Tensor, packed: Tensor) -> Tensor:
@@ -67,12 +96,14 @@ def matmul_kernel(x: Tensor, packed: Tensor) -> Tensor:
 
 
 def gemv_kernel(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
-    """A whole layer for one row, rounding and scales included, in one launch."""
-    return _gemv(x.detach(), packed, scale)[0]
+    """A whole layer for one row, [1, in], in two launches: the rounding, and the scaled product."""
+    return _gemv(*_round_kernel(x.detach()), packed, scale, scale, scale, len(packed), len(packed), x.dtype)[
+        0
+    ]
 
 
 def kernel_works(device: torch.device) -> bool:
-    """Whether the many-row kernel gives the reference's result here, with each tiling. Says so once if not."""
+    """Whether the many-row kernel gives the reference's result on this device. Warns once if not."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randint(-128, 128, (70, 320), generator=generator, dtype=torch.int8)
     packed = pack_codes(torch.randint(-1, 2, (192, 320), generator=generator))
@@ -82,28 +113,70 @@ def kernel_works(device: torch.device) -> bool:
 
 
 def _integer_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """Three quarters' codes stay where they lie in their bytes, and it is their sums that are shifted."""
+    """Mask each quarter's codes out of the bytes. Shifting the sums afterwards is cheaper than shifting the codes."""
     quarters = [torch._int_mm(x, (packed & 3 << shift).T) >> shift for shift in (0, 2, 4)]
     quarters.append(torch._int_mm(x, (packed >> 6 & 3).T))
     return torch.cat(quarters, 1) - x.sum(1, keepdim=True, dtype=torch.int32)  # a code is its weight + 1
 
 
-def _products(
-    x: Tensor, layers: list[tuple[Tensor, Tensor]], matmul: Callable[[Tensor, Tensor], Tensor]
+def _padded_integer_matmul(x: Tensor, packed: Tensor) -> list[Tensor]:
+    """A GPU's int8 product needs more than 16 rows, and sizes that are multiples of 8."""
+    (rows, depth), height = x.shape, len(packed)
+    if height % 8 or depth % 8:
+        packed = F.pad(packed, (0, -depth % 8, 0, -height % 8))
+    x = F.pad(x, (0, -depth % 8, 0, -rows % 32)).contiguous()
+    sums = _integer_matmul(x, packed.contiguous().view(torch.int8))
+    return [sums.unflatten(1, (PER_BYTE, -1))[:rows, :, :height].flatten(1).contiguous()]
+
+
+def _float_matmul(x: Tensor, packed: Tensor) -> list[Tensor]:
+    """fp32 is exact while the sums stay within 2**24."""
+    exact = torch.float32 if 128 * x.shape[1] <= 2**24 else torch.float64
+    with torch.autocast(x.device.type, enabled=False):
+        return [(x.to(exact) @ unpack_codes(packed).to(exact).T).int()]
+
+
+def _round(x: Tensor) -> list[Tensor]:
+    """Round as `quantise_activations` does. Return the int8 levels, and each row's largest value and sum of levels."""
+    x = x.float().contiguous()
+    peaks = x.abs().amax(-1, keepdim=True).clamp(min=SMALLEST)
+    levels = (x * (127 / peaks)).round_().to(torch.int8)
+    return [levels, peaks, levels.sum(-1, keepdim=True, dtype=torch.int32)]
+
+
+def _scaled(
+    sums: Tensor, peaks: Tensor, heights: list[int], scales: list[Tensor], dtype: torch.dtype
 ) -> list[Tensor]:
-    levels, per_token = quantise_activations(x)
-    rows = levels.to(torch.int8).reshape(-1, x.shape[-1])
+    """Split the sums of concatenated packed matrices of these `heights` by layer, and undo both scales."""
+    parts, per_token = sums.unflatten(1, (PER_BYTE, -1)).split(heights, dim=2), 127 / peaks[:, :, None]
     return [
-        (matmul(rows, packed).view(*x.shape[:-1], PER_BYTE * len(packed)) / (scale * per_token)).to(x.dtype)
-        for packed, scale in layers
+        (part / (scale * per_token)).to(dtype).flatten(1) for part, scale in zip(parts, scales, strict=True)
     ]
 
 
-@operation("ternary_matmul", "ternary.many_rows")
+_int8_or_float_matmul = operation("int8_matmul", _padded_integer_matmul)(_float_matmul)
+_round_kernel = operation("ternary_rounding", "ternary.round_rows")(_round)
+
+
+@operation("ternary_matmul", "ternary.many_rows", MATMUL_TILINGS)
 def _matmul(x: Tensor, packed: Tensor) -> list[Tensor]:
     return [reference_matmul(x, packed)]
 
 
-@operation("ternary_gemv", "ternary.one_row")
-def _gemv(x: Tensor, packed: Tensor, scale: Tensor) -> list[Tensor]:
-    return [reference_gemv(x, packed, scale)]
+@operation("ternary_gemv", "ternary.one_row", GEMV_TILINGS)
+def _gemv(
+    levels: Tensor,
+    peak: Tensor,
+    total: Tensor,
+    packed: Tensor,
+    first_scale: Tensor,
+    second_scale: Tensor,
+    third_scale: Tensor,
+    second_start: int,
+    third_start: int,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """The outputs of three layers, side by side. A layer that starts at the end of `packed` is absent."""
+    heights = [second_start, third_start - second_start, len(packed) - third_start]
+    scales = [first_scale, second_scale, third_scale]
+    return [torch.cat(_scaled(reference_matmul(levels, packed), peak, heights, scales, dtype), dim=1)]

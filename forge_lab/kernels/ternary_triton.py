@@ -5,15 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forge_lab.kernels.target_triton import lanes
+from forge_lab.kernels.target_triton import dot_instruction
 from forge_lab.kernels.ternary import SMALLEST
 
-# No side is under 16, nor the depth under 32: smaller int8 tiles lose the matrix instruction on gfx942.
-FEW_ROWS = {"ROWS": 16, "COLUMNS": 16, "DEPTH": 128}
-MANY_ROWS = {"ROWS": 64, "COLUMNS": 16, "DEPTH": 64}
 LAUNCH = {"num_warps": 4, "num_stages": 2, "enable_fp_fusion": True}
 # Without fused multiply-adds, activations round exactly as they do in PyTorch.
-ONE_ROW = {"ROWS": 4, "WORDS": 512, "num_stages": 1, "enable_fp_fusion": False}
+EXACT = {"num_stages": 1, "enable_fp_fusion": False}
+ROUNDED_AT_ONCE = 4096
 
 
 @triton.jit
@@ -38,79 +36,138 @@ def matmul_kernel(
     tl.store(out + (4 * rows + quarters) * width + columns, sums, mask=(rows < height) & (columns < width))
 
 
-def matmul(x: Tensor, packed: Tensor) -> Tensor:
+def many_rows(x: Tensor, packed: Tensor, tiling: tuple[int, int, int]) -> list[Tensor]:
     (height, depth), width = x.shape, len(packed)
     out = x.new_empty((height, 4 * width), dtype=torch.int32)
-    tile = FEW_ROWS if height <= FEW_ROWS["ROWS"] else MANY_ROWS
-    grid = (triton.cdiv(height, tile["ROWS"]), triton.cdiv(width, tile["COLUMNS"]))
-    matmul_kernel[grid](x.contiguous(), packed.contiguous(), out, height, width, depth, **tile, **LAUNCH)
-    return out
-
-
-def many_rows(x: Tensor, packed: Tensor) -> list[Tensor]:
-    return [matmul(x, packed)]
+    grid = (triton.cdiv(height, tiling[0]), triton.cdiv(width, tiling[1]))
+    matmul_kernel[grid](x.contiguous(), packed.contiguous(), out, height, width, depth, *tiling, **LAUNCH)
+    return [out]
 
 
 @triton.jit
-def _add_quarter(sums, words, even, odd, QUARTER: tl.constexpr):
-    """Two products in each multiplication: (a + b·2¹⁶)(y + x·2¹⁶) has ax + by in its upper half."""
-    # The shifts by 8 change no value. They let AMD's compiler use its 24-bit multiplier.
-    sums += ((words >> 2 * QUARTER) & 0x30003) * (even[None, :].broadcast_to(words.shape) << 8 >> 8)
-    return sums + ((words >> 2 * QUARTER + 8) & 0x30003) * (odd[None, :].broadcast_to(words.shape) << 8 >> 8)
+def round_kernel(x, levels, peaks, totals, smallest, width, BLOCK: tl.constexpr):
+    """A program rounds one row to int8. It also writes the row's largest magnitude and the sum of its levels."""
+    row = tl.program_id(0).to(tl.int64)
+    largest = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = tl.load(x + row * width + columns, mask=columns < width, other=0).to(tl.float32)
+        # A maximum may drop a NaN, which must reach the output.
+        largest = tl.maximum(largest, tl.where(values == values, tl.abs(values), float("inf")))
+    peak = tl.maximum(tl.max(largest), smallest)
+    scale = tl.div_rn(1.0, peak) * 127
+    total = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = tl.load(x + row * width + columns, mask=columns < width, other=0).to(tl.float32)
+        # Adding 1.5 * 2**23 rounds half to even, and leaves the integer in the low bits.
+        rounded = (values * scale + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+        tl.store(levels + row * width + columns, rounded.to(tl.int8), mask=columns < width)
+        total += rounded
+    tl.store(peaks + row, peak)
+    tl.store(totals + row, tl.sum(total))
+
+
+def round_rows(x: Tensor) -> list[Tensor]:
+    levels, peaks = x.new_empty(x.shape, dtype=torch.int8), x.new_empty((len(x), 1), dtype=torch.float32)
+    outputs = [levels, peaks, torch.empty_like(peaks, dtype=torch.int32)]
+    sizes = (x.shape[1], ROUNDED_AT_ONCE)
+    round_kernel[(len(x),)](x.contiguous(), *outputs, SMALLEST, *sizes, num_warps=8, **EXACT)
+    return outputs
 
 
 @triton.jit
-def _upper(sums):
-    return (sums + 0x8000) >> 16  # rounded, since a negative lower half has borrowed from it
+def _dot(codes, levels, sums, DOT: tl.constexpr):
+    """Add to `sums` the four products of the signed bytes of two 32-bit words."""
+    if DOT == "nvidia":
+        sums = tl.inline_asm_elementwise(
+            "dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [codes, levels, sums], tl.int32, True, 1
+        )
+    elif DOT == "rdna":
+        sums = tl.inline_asm_elementwise(
+            "v_dot4_i32_iu8 $0, $1, $2, $3 neg_lo:[1,1,0]",
+            "=v,v,v,v",
+            [codes, levels, sums],
+            tl.int32,
+            True,
+            1,
+        )
+    else:
+        for byte in tl.static_range(4):
+            sums += ((codes >> 8 * byte) & 0xFF) * (levels << 24 - 8 * byte >> 24)
+    return sums
 
 
 @triton.jit
+def _add_products(words, levels, first, second, third, fourth, DOT: tl.constexpr):
+    """Add each quarter's products to its sums. The second's stay 4 times too large, and the third's 16 times."""
+    a, b, c, d = words & 0x03030303, words & 0x0C0C0C0C, words & 0x30303030, (words >> 6) & 0x03030303
+    if DOT == "cdna":
+        # Another instruction may touch a dot product's result only three wait states later. The compiler
+        # adds none for inline assembly, so four products share one `s_nop`.
+        first, second, third, fourth = tl.inline_asm_elementwise(
+            "v_dot4_i32_i8 $0, $4, $8, $0\nv_dot4_i32_i8 $1, $5, $8, $1\n"
+            "v_dot4_i32_i8 $2, $6, $8, $2\nv_dot4_i32_i8 $3, $7, $8, $3\ns_nop 2",
+            "=&v,=&v,=&v,=&v,v,v,v,v,v,0,1,2,3",
+            [a, b, c, d, levels, first, second, third, fourth],
+            (tl.int32, tl.int32, tl.int32, tl.int32),
+            True,
+            1,
+        )
+    else:
+        first, second = _dot(a, levels, first, DOT), _dot(b, levels, second, DOT)
+        third, fourth = _dot(c, levels, third, DOT), _dot(d, levels, fourth, DOT)
+    return first, second, third, fourth
+
+
+@triton.jit(do_not_specialize=["second_start", "third_start", "height"])
 def gemv_kernel(
-    x, weight, weight_scale, out, smallest, height, length, ROWS: tl.constexpr, WORDS: tl.constexpr
-):
-    """`weight` is read once, as `height` rows of `length` 32-bit words. No code is ever unpacked on its own.
+    levels, peak, total, weight, first_scale, second_scale, third_scale, out, second_start, third_start,
+    height, length, ROWS: tl.constexpr, WORDS: tl.constexpr, DOT: tl.constexpr,
+):  # fmt: skip
+    """One row of int8 levels times up to three concatenated packed matrices, both read as 32-bit words.
 
-    A matrix unit would need a byte for each weight, and making those bytes takes longer than reading them.
+    `weight` is `height` rows of `length` words. It is read once, and no code is unpacked: a matrix unit
+    would need a byte for each weight, and making those bytes takes longer than reading them.
     """
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     source = weight + tl.minimum(rows, height - 1).to(tl.int64)[:, None] * length
-    peaks = tl.zeros((4 * WORDS,), tl.float32)
-    for start in range(0, length, WORDS):
-        places = 4 * start + tl.arange(0, 4 * WORDS)
-        values = tl.load(x + places, mask=places < 4 * length, other=0).to(tl.float32)
-        peaks = tl.maximum(peaks, tl.where(values == values, tl.abs(values), float("inf")))
-    scale = tl.div_rn(1.0, tl.maximum(tl.max(peaks), smallest)) * 127
-
     first = tl.zeros((ROWS, WORDS), tl.int32)
-    second, third, fourth, offsets = first, first, first, tl.zeros((WORDS,), tl.int32)
+    second, third, fourth = first, first, first
     for start in range(0, length, WORDS):
-        columns = (start + tl.arange(0, WORDS))[None, :]
+        columns = start + tl.arange(0, WORDS)[None, :]
         words = tl.load(source + columns, mask=columns < length, other=0)
-        places = 4 * start + tl.arange(0, 4 * WORDS)
-        values = tl.load(x + places, mask=places < 4 * length, other=0).to(tl.float32)
-        # Adding 1.5 * 2**23 rounds half to even, and leaves the integer in the low bits.
-        levels = (values * scale + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
-        evens, odds = levels.reshape(WORDS, 2, 2).split()
-        x0, x2 = evens.split()
-        x1, x3 = odds.split()
-        offsets += x0 + x1 + x2 + x3  # a code is its weight + 1
-        even, odd = (x0 << 16) + x2, (x1 << 16) + x3
-        first = _add_quarter(first, words, even, odd, 0)
-        second = _add_quarter(second, words, even, odd, 1)
-        third = _add_quarter(third, words, even, odd, 2)
-        fourth = _add_quarter(fourth, words, even, odd, 3)
-    quarters = tl.join(tl.join(_upper(first), _upper(third)), tl.join(_upper(second), _upper(fourth)))
-    sums = tl.sum(quarters, 1).reshape(4 * ROWS) - tl.sum(offsets)
-    slots = tl.arange(0, 4 * ROWS)
-    row = tl.program_id(0) * ROWS + slots // 4
-    result = sums.to(tl.float32) * tl.div_rn(1.0, tl.load(weight_scale).to(tl.float32) * scale)
-    tl.store(out + slots % 4 * height + row, result, mask=row < height)
+        x = tl.load(levels + columns, mask=columns < length, other=0).broadcast_to(ROWS, WORDS)
+        first, second, third, fourth = _add_products(words, x, first, second, third, fourth, DOT)
+
+    # Each row's layer: where it begins and ends in `weight`, and its scale.
+    in_first, in_third = rows < second_start, rows >= third_start
+    begin = tl.where(in_first, 0, tl.where(in_third, third_start, second_start))
+    size = tl.where(in_first, second_start, tl.where(in_third, height, third_start)) - begin
+    scale = tl.where(in_third, tl.load(third_scale).to(tl.float32), tl.load(second_scale).to(tl.float32))
+    scale = tl.where(in_first, tl.load(first_scale).to(tl.float32), scale)
+    factor = tl.div_rn(tl.full((ROWS,), 1.0, tl.float32), scale * (tl.div_rn(1.0, tl.load(peak)) * 127))
+    offset = tl.load(total)  # a code is its weight + 1
+    target, real = out + 3 * begin + rows, rows < height
+    tl.store(target, (tl.sum(first, 1) - offset).to(tl.float32) * factor, mask=real)
+    tl.store(target + size, ((tl.sum(second, 1) >> 2) - offset).to(tl.float32) * factor, mask=real)
+    tl.store(target + 2 * size, ((tl.sum(third, 1) >> 4) - offset).to(tl.float32) * factor, mask=real)
+    tl.store(target + 3 * size, (tl.sum(fourth, 1) - offset).to(tl.float32) * factor, mask=real)
 
 
-def one_row(x: Tensor, packed: Tensor, scale: Tensor) -> list[Tensor]:
+def one_row(
+    levels: Tensor, peak: Tensor, total: Tensor, packed: Tensor,
+    first_scale: Tensor, second_scale: Tensor, third_scale: Tensor, second_start: int, third_start: int,
+    dtype: torch.dtype, tiling: tuple[int, int, int, bool],
+) -> list[Tensor]:  # fmt: skip
+    rows, at_once, warps, native = tiling
     words = packed.contiguous().view(torch.int32)
-    out = x.new_empty((*x.shape[:-1], 4 * len(words)))
-    warps = ONE_ROW["WORDS"] // 4 // lanes(x.device)  # so that each thread loads 16 bytes of a row
-    grid = (triton.cdiv(len(words), ONE_ROW["ROWS"]),)
-    gemv_kernel[grid](x.contiguous(), words, scale, out, SMALLEST, *words.shape, **ONE_ROW, num_warps=warps)
+    out = levels.new_empty((1, 4 * len(words)), dtype=dtype)
+    gemv_kernel[(triton.cdiv(len(words), rows),)](
+        *(levels.contiguous().view(torch.int32), peak, total, words, first_scale, second_scale, third_scale),
+        *(out, second_start, third_start, *words.shape, rows, at_once),
+        dot_instruction(levels.device) if native else "none",
+        num_warps=warps,
+        **EXACT,
+    )
     return [out]

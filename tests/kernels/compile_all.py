@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 from forge_lab.kernels import NAMES, attention, attention_triton, norm_triton, switch, target_triton
 from forge_lab.kernels.examples import example
 
-LANES = {"gfx942": 64, "gfx90a": 64, "gfx950": 64, "gfx1100": 32, "90": 32}
+LANES = {"gfx942": 64, "gfx90a": 64, "gfx950": 64, "gfx1100": 32, "gfx1201": 32, "90": 32}
 # One size for each config that a launcher can choose.
 SIZES = {
     "cross_entropy": [{"rows": 2, "width": 16, "vocabulary": 32}],
@@ -32,7 +32,7 @@ SIZES = {
         for head_dim in attention_triton.FEATURES
     ],
     "ternary_gemv": [{"outputs": 64, "width": 4096}],
-    "ternary_matmul": [{"rows": rows, "outputs": 64, "width": 256} for rows in (1, 16, 64)],
+    "ternary_matmul": [{"rows": rows, "outputs": 64, "width": 256} for rows in (1, 64)],
 }
 
 
@@ -62,8 +62,13 @@ def launches(name, dtype, size):
     return noted
 
 
+def every_tiling(_name, launcher, tilings, _fallback, inputs):
+    extras = [(tiling,) for tiling in tilings] or [()]
+    return [switch._load(launcher)(*inputs, *extra) for extra in extras][0]  # noqa: RUF015
+
+
 def main():
-    switch._launch = lambda _name, launcher, _fallback, inputs: switch._load(launcher)(*inputs)
+    switch._launch = every_tiling
     work = [
         (name, getattr(torch, dtype), size)
         for dtype, _, names in (argument.partition(":") for argument in sys.argv[1:])
@@ -75,7 +80,7 @@ def main():
     seen = set()
     for arch, lanes in LANES.items():
         target = GPUTarget("cuda", int(arch), lanes) if arch.isdigit() else GPUTarget("hip", arch, lanes)
-        target_triton.lanes.cache_clear()
+        target_triton.target.cache_clear()
         driver = SimpleNamespace(
             get_current_device=lambda arch=arch: arch,
             get_current_stream=lambda _: 0,
@@ -83,6 +88,8 @@ def main():
         )
         triton.runtime.driver.set_active(driver)
         for name, dtype, size in work:
+            if arch == "gfx1201" and name != "ternary_gemv":  # only its dot product differs from the others'
+                continue
             for kernel, inputs, options in launches(name, dtype, size):
                 binary = kernel.run(*inputs, **options | {"warmup": True})
                 if binary.hash in seen:
@@ -90,14 +97,14 @@ def main():
                 seen.add(binary.hash)
                 code = binary.asm["ptx" if arch.isdigit() else "amdgcn"]
                 facts = {
-                    **{
-                        "arch": arch,
-                        "name": name,
-                        "function": binary.name,
-                        "dtype": str(dtype),
-                        "size": size,
-                    },
-                    **{"shared": binary.metadata.shared, "threads": binary.metadata.num_warps * lanes},
+                    "arch": arch,
+                    "name": name,
+                    "function": binary.name,
+                    "dtype": str(dtype),
+                    "size": size,
+                    "dot": inputs[-1] if binary.name == "gemv_kernel" else None,
+                    "shared": binary.metadata.shared,
+                    "threads": binary.metadata.num_warps * lanes,
                     "spills": spills(binary),
                     "instructions": sorted(
                         set(re.findall(r"^\s+(?:@\S+ )?([a-z][\w.]+)\s", code, re.MULTILINE))

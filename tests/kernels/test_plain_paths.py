@@ -125,8 +125,9 @@ def test_a_model_that_changes_its_logits_is_called_for_them(kind):
 
 def test_the_floor_on_memory_counts_logits_only_where_they_exist():
     chunked = CrossEntropy(small_model()).activations_per_token()
-    for objective in (CrossEntropy(doubled("head")), Distillation(small_model(), small_model(), 0.5)):
+    for objective in (CrossEntropy(doubled("head")), Distillation(small_model(), doubled("head"), 0.5)):
         assert objective.activations_per_token() == chunked + 3 * 400
+    assert Distillation(small_model(), small_model(), 0.5).activations_per_token() == chunked
 
 
 def test_weights_that_train_get_their_gradient():

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -6,7 +7,8 @@ import pytest
 import torch
 
 from forge_lab import ForgeError, kernels
-from forge_lab.kernels import swiglu, switch, ternary
+from forge_lab.kernels import attention, swiglu, switch, ternary, timing
+from forge_lab.kernels.examples import example
 
 GATE, UP = torch.randn(2, 3, 5, generator=torch.Generator().manual_seed(0))
 RIGHT = swiglu.reference(GATE, UP)
@@ -16,7 +18,7 @@ RIGHT = swiglu.reference(GATE, UP)
 def install(monkeypatch):
     """Puts a function in place of every Triton launcher, as if the CPU were a GPU. Returns the list of its calls."""
     monkeypatch.setattr(switch, "INTERPRETED", True)
-    monkeypatch.setattr(switch, "_passed", set())
+    monkeypatch.setattr(switch, "_passed", {})
 
     def install(launcher):
         calls = []
@@ -31,7 +33,7 @@ def off_by(factor):
     return lambda gate, up: [factor * swiglu.reference(gate, up)]
 
 
-def test_the_variable_chooses_and_none_is_the_default():
+def test_the_variable_chooses_and_auto_is_the_default():
     code = (
         "import importlib, os; from forge_lab.kernels import switch\n"
         "for value in ('none', 'all', 'rope, swiglu', 'swiglue'):\n"
@@ -39,7 +41,7 @@ def test_the_variable_chooses_and_none_is_the_default():
     )
     environment = {name: value for name, value in os.environ.items() if name != switch.VARIABLE}
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
-    assert result.stdout.splitlines() == ["", "", " ".join(kernels.NAMES), "swiglu rope"]
+    assert result.stdout.splitlines() == ["auto", "", " ".join(kernels.NAMES), "swiglu rope"]
     assert "FORGE_LAB_KERNELS names 'swiglue', which is no kernel. Did you mean swiglu?" in result.stderr
 
 
@@ -63,7 +65,105 @@ def test_a_kernel_runs_only_if_it_is_on_and_can_read_its_inputs(install):
             swiglu.swiglu(gate, gate)
         assert not calls
         swiglu.swiglu(GATE, UP)
-    assert len(calls) == 1
+    assert len(calls) == 2  # the check, and the call itself
+
+
+def test_auto_leaves_elementwise_work_to_the_compiler_and_to_training(install):
+    def enabled(x):
+        return x + x.new_tensor([switch.enabled(name, x) for name in kernels.NAMES])
+
+    def names(function):
+        return {name for name, on in zip(kernels.NAMES, function(torch.zeros(1)), strict=True) if on}
+
+    others = set(kernels.NAMES) - set(switch.ELEMENTWISE)
+    with kernels.using("auto"):
+        assert names(enabled) == others
+        with torch.no_grad():
+            assert names(enabled) == set(kernels.NAMES)
+            assert names(torch.compile(enabled, backend="eager", fullgraph=True)) == others
+    with kernels.using("auto", "rope"):
+        assert names(enabled) == others | {"rope"}
+
+
+@pytest.fixture
+def race(install, monkeypatch, tmp_path):
+    """Runs attention as a new process would, on a card where each variant takes a given time."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(timing, "is_timed", lambda _: True)
+    q = torch.randn(1, 1, 2, 4, generator=torch.Generator().manual_seed(0))
+
+    def race(times, *, card="card", names=("auto",), wrong=()):
+        """Returns the tiling that is used, None for PyTorch, and the number of variants that were timed."""
+        ran, timed = [], []
+
+        def launcher(q, k, v, mask, programs):
+            ran.append(programs)
+            return [attention.reference(q, k, v).transpose(1, 2) + (programs in wrong)]
+
+        def microseconds(run, copies):
+            ran.clear()
+            timed.append(run(*copies[0]))
+            return times[ran[0] if ran else None]
+
+        install(launcher)
+        switch._passed.clear()
+        monkeypatch.setattr(timing, "_card", lambda _: card)
+        monkeypatch.setattr(timing, "_microseconds", microseconds)
+        with kernels.using(*names):
+            for _ in range(2):
+                ran.clear()
+                torch.testing.assert_close(attention.cached_attention(q, q, q), attention.reference(q, q, q))
+        return ran[0] if ran else None, len(timed)
+
+    return race
+
+
+TIMES = {512: 3.0, 128: 1.0, 2048: 2.0, None: 4.0}
+
+
+def test_the_fastest_variant_is_timed_once_for_each_card(race):
+    assert race(TIMES) == (128, 4)
+    assert race({}) == (128, 0)
+    assert race(TIMES | {None: 0.5}, card="another") == (None, 4)
+    assert race({}, card="another", names=["cached_attention"]) == (128, 0)
+
+
+def test_a_wrong_tiling_is_never_used_however_fast(race):
+    assert race(TIMES, wrong=[128]) == (2048, 3)
+    assert race({}, wrong=[128, 2048]) == (512, 0)  # stored times do not replace the check
+    assert not switch.failures
+
+
+@pytest.mark.parametrize("damage", [b"", b"[]", b"\xff{"])
+def test_damaged_times_are_measured_again(race, tmp_path, damage):
+    race(TIMES)
+    [path] = tmp_path.rglob("*.json")
+    path.write_bytes(damage)
+    assert race(TIMES) == (128, 4)
+    assert race({}) == (128, 0)
+
+
+def test_timing_works_without_a_cache_folder_and_may_fail(race, tmp_path):
+    class Failing(dict):
+        def __missing__(self, _):
+            raise RuntimeError("no graphs")
+
+    (tmp_path / "forge_lab").touch()
+    assert race(TIMES) == race(TIMES) == (128, 4)
+    assert race(Failing()) == (512, 1)
+
+
+@pytest.mark.gpu
+def test_a_real_card_is_timed(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(switch, "_passed", {})
+    case = example("ternary_gemv", "cuda", torch.bfloat16)
+    with kernels.using("auto"), torch.inference_mode():
+        case.kernel(*case.inputs)
+    [path] = tmp_path.rglob("*.json")
+    [times] = [value for key, value in json.loads(path.read_text()).items() if key != "card"]
+    assert set(times) == {*map(str, ternary.GEMV_TILINGS), "PyTorch"} and min(times.values()) > 0
+    assert not switch.failures
 
 
 @pytest.mark.parametrize(
@@ -82,7 +182,7 @@ def test_a_kernel_that_fails_its_first_use_is_reported_once(install, caplog, bro
 
 
 def test_integers_must_be_exact(install, caplog):
-    install(lambda x, packed: [ternary.reference_matmul(x, packed).index_fill(1, torch.tensor(0), 0)])
+    install(lambda x, packed, _: [ternary.reference_matmul(x, packed).index_fill(1, torch.tensor(0), 0)])
     assert not any(ternary.kernel_works(torch.device("cpu")) for _ in range(2))
     assert len(caplog.messages) == 1
 

@@ -37,6 +37,22 @@ def test_the_layout_is_transformers_and_the_product_is_exact(monkeypatch, device
     assert "ternary_matmul" not in switch.failures
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_without_triton_a_gpu_multiplies_in_int8(device, monkeypatch):
+    def int_mm(a, b, real=torch._int_mm):
+        assert len(a) > 16 and a.shape[1] % 8 == b.shape[1] % 8 == 0  # what a GPU demands
+        return real(a, b)
+
+    monkeypatch.setattr(torch, "_int_mm", int_mm)
+    for x, codes in cases():
+        inputs = x.to(device), pack_codes(codes).to(device)
+        assert torch.equal(ternary._int8_or_float_matmul(*inputs)[0].cpu().long(), x.long() @ codes.T)
+        with monkeypatch.context() as patch:
+            patch.setattr(ternary, "unpack_codes", None)  # only the first use, which is checked, unpacks
+            ternary._int8_or_float_matmul(*inputs)
+    assert "int8_matmul" not in switch.failures
+
+
 def test_the_reference_is_exact_past_the_integers_of_fp32():
     x = torch.full((1, 140_001), 127, dtype=torch.int8)
     assert reference_matmul(x, pack_codes(torch.ones(4, 140_001))).tolist() == [[127 * 140_001] * 4]

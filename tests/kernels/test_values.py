@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from forge_lab import kernels
 from forge_lab.decoding import denoise, generate
-from forge_lab.kernels import cross_entropy, switch, ternary
+from forge_lab.kernels import attention, cross_entropy, switch, ternary
 from forge_lab.kernels.examples import example
 from forge_lab.models.ternary import pack, ternarize
 from forge_lab.settings import GenerateSettings
@@ -38,12 +38,14 @@ CASES = [
 
 
 @pytest.fixture(autouse=True)
-def launched(monkeypatch):
+def launched(monkeypatch, tmp_path):
     """The launchers that ran. A fallback gives right answers too, so no test here may end in one."""
     seen, load = [], switch._load
     monkeypatch.setattr(switch, "_load", lambda launcher: seen.append(launcher) or load(launcher))
     switch.failures.clear()
-    yield seen
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with kernels.using():  # under "auto", PyTorch's code would run wherever it is faster
+        yield seen
     assert seen and not switch.failures
 
 
@@ -123,10 +125,9 @@ def test_each_row_of_a_batch_may_have_its_own_positions():
     assert_agree(case, (case.inputs[0], angles.cos(), angles.sin()))
 
 
-@pytest.mark.parametrize("programs", [1, 512])
+@pytest.mark.parametrize("programs", [1, *attention.PROGRAMS])
 @pytest.mark.parametrize("ends", [[[1], [50]], [[17, 18, 19]], [[0, 3, 40], [49, 1, 16]]])
-def test_attention_sees_only_the_keys_of_its_mask(monkeypatch, ends, programs):
-    monkeypatch.setattr("forge_lab.kernels.attention_triton.PROGRAMS", programs)
+def test_attention_sees_only_the_keys_of_its_mask(ends, programs):
     size = {"batch": 2, "tokens": 3, "keys": 50, "heads": 4, "kv_heads": 2, "head_dim": 8}
     case = example("cached_attention", DEVICE, torch.float32, **size)
     (q, k, v), ends = case.inputs, torch.tensor(ends, device=DEVICE)[:, None, :, None]
@@ -134,9 +135,9 @@ def test_attention_sees_only_the_keys_of_its_mask(monkeypatch, ends, programs):
     for mask in (before, before.flip(-1)):
         scores = (30 * q @ k.repeat_interleave(2, 1).mT / 8**0.5).masked_fill(~mask, -torch.inf)
         expected = scores.softmax(-1).nan_to_num() @ v.repeat_interleave(2, 1)
-        assert_near(
-            [case.kernel(30 * q, k, v, mask), case.reference(30 * q, k, v, mask)], [expected] * 2, 2e-5
-        )
+        tiled = switch._load("attention.attend")(30 * q, k, v, mask, programs)[0].transpose(1, 2)
+        found = [tiled, case.kernel(30 * q, k, v, mask), case.reference(30 * q, k, v, mask)]
+        assert_near(found, [expected] * 3, 2e-5)
 
 
 def test_large_logits_in_chunks_and_a_target_outside_the_vocabulary(monkeypatch):
@@ -151,12 +152,52 @@ def test_large_logits_in_chunks_and_a_target_outside_the_vocabulary(monkeypatch)
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_one_row_is_exact_where_its_sums_are_largest_and_rounds_ties_to_even(sign):
-    ones = torch.ones(4, ternary.WIDEST_GEMV, device=DEVICE)
-    ties = (torch.arange(ternary.WIDEST_GEMV, device=DEVICE) % 128 + 0.5).clamp(max=127)
+    ones = torch.ones(4, 32_768, device=DEVICE)
+    ties = (torch.arange(32_768, device=DEVICE) % 128 + 0.5).clamp(max=127)
     packed, scale = ternary.pack_codes(ones * ones.new_tensor([[1], [-1], [0], [1]])), ones.new_tensor([3])
     for x in (sign * ones[:1], sign * ties[None], 0 * ones[:1]):
         found, expected = ternary.gemv_kernel(x, packed, scale), ternary.reference_gemv(x, packed, scale)
         torch.testing.assert_close(found, expected, rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("tiling", ternary.GEMV_TILINGS, ids=str)
+@pytest.mark.parametrize("heights", [(5, 5, 5), (5, 3, 2), (7, 2), (3,)], ids=str)
+def test_each_tiling_of_one_row_through_joined_layers(heights, tiling):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(1, 4100, generator=generator)
+    codes = [torch.randint(-1, 2, (4 * height, 4100), generator=generator) for height in heights]
+    levels, per_token = ternary.quantise_activations(x)
+    expected = torch.cat([levels @ part.float().T / per_token / (i + 2) for i, part in enumerate(codes)], 1)
+    packed = torch.cat([ternary.pack_codes(part) for part in codes]).to(DEVICE)
+    rounded = switch._load("ternary.round_rows")(x.to(DEVICE))
+    scales = torch.tensor([[2.0], [3.0], [4.0]], device=DEVICE)
+    [found] = switch._load("ternary.one_row")(
+        *rounded, packed, *scales, heights[0], sum(heights[:2]), torch.float32, tiling
+    )
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("tiling", ternary.MATMUL_TILINGS, ids=str)
+def test_each_tiling_of_many_rows(tiling):
+    case = example("ternary_matmul", DEVICE, torch.float32, rows=70, outputs=68, width=131)
+    assert torch.equal(
+        switch._load("ternary.many_rows")(*case.inputs, tiling)[0], case.reference(*case.inputs)
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_joined_packed_layers_give_what_each_gives_alone(rows):
+    cases = [example("ternary_gemv", DEVICE, torch.float32, outputs=n, width=64) for n in (16, 8, 4)]
+    layers = [(case.inputs[1], case.inputs[2] + i) for i, case in enumerate(cases)]
+    x = torch.randn(rows, 1, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    with kernels.using("all"):
+        found = ternary.packed_products(x, layers, torch.cat([packed for packed, _ in layers]))
+        assert (
+            not ternary.packed_products(x.index_fill(2, x.new_zeros(1).long(), torch.nan), layers)[0]
+            .isfinite()
+            .any()
+        )
+    assert_near(found, ternary.packed_products(x, layers), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -206,9 +247,11 @@ def test_a_model_decodes_the_same_with_kernels(launched, kind, needed):
 
 
 @pytest.mark.gpu
+# As a mark, the skip comes before `launched`, whose teardown fails a test that launched nothing.
+@pytest.mark.skipif(
+    "torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < 60e9", reason="needs 60 GB free"
+)
 def test_offsets_pass_two_to_the_31():
-    if torch.cuda.mem_get_info()[0] < 60e9:
-        pytest.skip("needs 60 GB on the GPU")
     case = example("swiglu", "cuda", torch.bfloat16, rows=1, width=4096)
     gate, up = (x.detach().expand(2**19 + 1, -1) for x in case.inputs)
     assert_near([case.kernel(gate, up)[-1]], [F.silu(gate[0].float()) * up[0]], 2e-2)

@@ -1,0 +1,136 @@
+"""Timing a kernel's variants on the user's GPU, and keeping the times on disk for later processes."""
+
+import functools
+import hashlib
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forge_lab.errors import ForgeError, first_line
+from forge_lab.storage import read_json, write_json
+
+logger = logging.getLogger(__name__)
+PAST_THE_CACHE = 2**29  # bytes of inputs that a timing rotates through: twice an MI300X's last-level cache
+MOST_COPIES = 128
+
+
+def is_timed(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def stored_times(device: torch.device, kind: str) -> dict[str, float]:
+    """The microseconds that `measure` found for this kind of call on this card. Empty if there are none."""
+    times = _read(device).get(kind)
+    valid = isinstance(times, dict) and all(isinstance(time, float) for time in times.values())
+    return times if valid else {}  # type: ignore[return-value]
+
+
+def measure(
+    variants: Mapping[str, Callable[..., Any]], inputs: tuple[Any, ...], kind: str
+) -> dict[str, float]:
+    """Time each variant on these inputs, in microseconds, and store the times. Empty if timing fails."""
+    device = inputs[0].device
+    try:
+        copies = _copies(inputs)
+        times = {label: _microseconds(run, copies) for label, run in variants.items()}
+    except RuntimeError as error:  # out of memory, or graphs do not work here
+        logger.info("The kernel's variants could not be timed (%s), so its first is used.", first_line(error))
+        return {}
+    try:
+        (path := _path(device)).parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, _read(device) | {"card": _card(device), kind: times})
+    except OSError as error:
+        logger.info("The kernel's times could not be stored (%s).", error)
+    return times
+
+
+@contextmanager
+def recording(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    """Capture into `graph`, without disturbing other threads or later captures.
+
+    Older torch allocates the random state of all graphs as the first one begins. If that were an inference
+    tensor, no capture outside inference mode could begin while ours is kept.
+    """
+    inferring, differentiating = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    with (
+        torch.inference_mode(False),
+        # By default an allocation in another thread, such as a data loader's, would be an error.
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+        torch.inference_mode(inferring),
+        torch.set_grad_enabled(differentiating),
+    ):
+        yield
+
+
+def _copies(inputs: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """Copies of the inputs that together overflow the GPU's cache, as the layers of a model do."""
+    size, device = sum(x.nbytes for x in inputs if isinstance(x, Tensor)), inputs[0].device
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+    count = min(math.ceil(min(PAST_THE_CACHE, free // 4) / size), MOST_COPIES)
+    return [
+        inputs,
+        *(tuple(x.clone() if isinstance(x, Tensor) else x for x in inputs) for _ in range(count - 1)),
+    ]
+
+
+def _microseconds(run: Callable[..., Any], copies: list[tuple[Any, ...]]) -> float:
+    """Replay the calls as a graph, as decoding will: launching them from Python takes longer than they do."""
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(copies[0][0].device)
+    stream.wait_stream(torch.cuda.current_stream())
+    times = []
+    with torch.cuda.stream(stream):
+        run(*copies[-1])  # lets the libraries set up their memory for this stream
+        with recording(graph, stream):
+            for inputs in copies:
+                run(*inputs)
+        for _ in range(4):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+    return 1000 * min(times) / len(copies)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all timings, since the BLAS library keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _card(device: torch.device) -> str:
+    """All that the times depend on: the card, the libraries' versions and the kernels' source."""
+    import triton
+
+    card = torch.cuda.get_device_properties(device)
+    architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*_triton.py")))
+    return (
+        f"{card.name}, {architecture}, {card.multi_processor_count} compute units, torch {torch.__version__}, "
+        f"runtime {torch.version.hip or torch.version.cuda}, Triton {triton.__version__}, kernels {_digest(source)}"
+    )
+
+
+def _path(device: torch.device) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return folder / "forge_lab" / "kernel_times" / f"{_digest(_card(device).encode())}.json"
+
+
+def _read(device: torch.device) -> dict[str, Any]:
+    try:
+        return read_json(_path(device))
+    except (ForgeError, OSError):  # a missing or damaged file is measured again
+        return {}
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
