@@ -74,7 +74,7 @@ def decode(bench: Bench) -> Result:
             """By the steps that are timed. On a GPU the last is a replay, at another position than its capture."""
             steps = Steps(model, 2 * SHORT_PROMPT, graphed=replays(model, settings))
             given = SHORT_PROMPT - EAGER_CALLS - 2
-            steps.begin(ids[:, :given])
+            steps.begin([prompt[:given]])
             return [steps.step(token) for token in ids[:, given:].split(1, dim=1)][-1].clone()
 
         prompt, settings = ids[0].tolist(), GenerateSettings(gen_length=count)

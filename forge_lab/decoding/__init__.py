@@ -1,7 +1,17 @@
 """Drawing new tokens from a model."""
 
-from forge_lab.decoding.autoregressive import Generation, generate
+from forge_lab.decoding.continuations import Generation, PrefixCache
 from forge_lab.decoding.diffusion import Denoising, denoise
+from forge_lab.decoding.generation import generate, generate_batch, stream
 from forge_lab.decoding.reuse import release_graphs
 
-__all__ = ["Denoising", "Generation", "denoise", "generate", "release_graphs"]
+__all__ = [
+    "Denoising",
+    "Generation",
+    "PrefixCache",
+    "denoise",
+    "generate",
+    "generate_batch",
+    "release_graphs",
+    "stream",
+]

@@ -1,103 +1,73 @@
-"""One token after another, with a KV cache."""
+"""One token after another from our transformer, with a KV cache."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import torch
-from torch import Tensor
 
-from forge_lab.decoding.passes import Steps
-from forge_lab.decoding.reuse import is_transparent, replays, reused
-from forge_lab.errors import ForgeError
+from forge_lab.decoding.continuations import Continuation, PrefixCache
+from forge_lab.decoding.graphs import warn_once
+from forge_lab.decoding.layers import CompileTimer
+from forge_lab.decoding.passes import Steps, obeys_mask
+from forge_lab.decoding.reuse import foreign_modules, replays, reused
+from forge_lab.decoding.sampling import Sampler
 from forge_lab.models import Transformer
 from forge_lab.settings.generate import DrawSettings
 
-CACHE_UNIT = 256  # a graph's cache is a multiple of it, so that texts of similar lengths share the graph
-READ_EVERY = 8  # replayed tokens between two looks for the end, each of which lets the GPU run dry
-
-
-@dataclass(frozen=True)
-class Generation:
-    """The new tokens, an end token included, and why there are no more."""
-
-    tokens: list[int]
-    forward_passes: int
-    finish_reason: Literal["end", "gen_length", "context"]
-    text: str | None = None
+CACHE_UNIT = 256  # a graph's cache is a multiple of this, so that texts of similar lengths share the graph
+READ_EVERY = 8  # replayed tokens between two reads from the GPU, each of which leaves it idle for a moment
+RARELY = 64  # the same, when nothing can end a text early or is waiting for it
 
 
 @torch.inference_mode()
-def generate(
-    model: Transformer, prompt: Sequence[int], settings: DrawSettings, *, end_ids: Collection[int] = ()
-) -> Generation:
-    """Continue `prompt` until one of `end_ids`, `settings.gen_length` or the end of the context."""
-    if model.config.bidirectional:
-        raise ForgeError("This is a diffusion model, which does not predict the next token. Use denoise.")
-    context = model.config.max_position_embeddings
-    check_prompt(prompt, model.config.vocab_size, context - 1)
-    count = min(settings.gen_length, context - len(prompt))
-    capacity = len(prompt) + count
-    if count and replays(model, settings) and is_transparent(model):
-        capacity += -capacity % CACHE_UNIT
-        with reused(model, capacity, capacity, lambda: Steps(model, capacity, graphed=True)) as steps:
-            tokens = _write(steps, prompt, count, settings, end_ids, READ_EVERY if len(end_ids) else count)
-    else:
-        tokens = _write(Steps(model, capacity, graphed=False), prompt, count, settings, end_ids, 1)
-    return finish(tokens, settings.gen_length, end_ids)
-
-
-def finish(tokens: list[int], gen_length: int, end_ids: Collection[int]) -> Generation:
-    """The tokens up to the first end. Without one, fewer than `gen_length` mean that the context was full."""
-    if end := next((place for place, token in enumerate(tokens, 1) if token in end_ids), 0):
-        return Generation(tokens[:end], end, "end")
-    return Generation(tokens, len(tokens), "gen_length" if len(tokens) == gen_length else "context")
-
-
-def _write(
-    steps: Steps,
-    prompt: Sequence[int],
-    count: int,
+def write(
+    model: Transformer,
+    rows: Sequence[Continuation],
+    seeds: Sequence[int],
     settings: DrawSettings,
-    end_ids: Collection[int],
-    run: int,
-) -> list[int]:
-    """Up to `count` tokens, which are read from the device `run` at a time. Those behind an end are dropped."""
-    generator = torch.Generator(steps.device).manual_seed(settings.seed)
-    ids = torch.tensor([list(prompt)], device=steps.device)
-    tokens: list[int] = []
-    unread = []
+    prefix: PrefixCache | None,
+    timer: CompileTimer,
+) -> None:
+    """Extend `rows`, as one batch, until each has ended. `prefix` is for a single row."""
+    graphed, batches = replays(model, settings), [(rows, seeds)]
+    if (graphed or len(rows) > 1) and foreign_modules(model) and not obeys_mask(model):
+        warn_once(
+            "This model's attention ignores layout.mask, so it decodes one prompt at a time, without graphs."
+        )
+        graphed, batches = False, [([row], [seed]) for row, seed in zip(rows, seeds, strict=True)]
+    for own_rows, own_seeds in batches:
+        capacity = max(len(row.prompt) for row in own_rows) + max(row.limit for row in own_rows)
+        capacity += -capacity % CACHE_UNIT if graphed else 0
+        build = partial(Steps, model, capacity, rows=len(own_rows), graphed=graphed)
+        purpose, tokens = (len(own_rows), capacity), len(own_rows) * capacity
+        with reused(model, purpose, tokens, build) if graphed else nullcontext(build()) as steps:
+            sampler = Sampler(settings, own_seeds, steps.device)
+            known, state = prefix.take(model, rows[0].prompt) if prefix else (0, None)
+            logits = steps.begin([row.prompt for row in own_rows], known, state)
+            del state
+            _sample_and_step(steps, logits, own_rows, sampler, timer)
+            if prefix:
+                seen = (rows[0].prompt + rows[0].tokens)[:-1]
+                prefix.put(model, seen, steps.copy_of_cache(len(seen)))
+
+
+def _sample_and_step(
+    steps: Steps, logits: torch.Tensor, rows: Sequence[Continuation], sampler: Sampler, timer: CompileTimer
+) -> None:
+    """Rows that have ended stay in the batch, so that its shapes stay the same. Their tokens are dropped."""
+    watched = any(row.endings.possible or row.streams for row in rows)
+    read_every = (READ_EVERY if watched else RARELY) if steps.graphed else 1
+    count, unread = max(row.limit for row in rows), []
+    steps.use_compiled(timer.decision)
     for number in range(1, count + 1):
-        logits = steps.begin(ids) if number == 1 else steps.step(ids)
-        ids = draw(logits, settings.temperature, settings.top_p, generator)
-        unread.append(ids)
-        if len(unread) == run or number == count:
-            for token in torch.cat(unread).flatten().tolist():
-                tokens.append(token)
-                if token in end_ids:
-                    return tokens
+        unread.append(ids := sampler(logits))
+        if len(unread) == read_every or number == count:
+            for row, tokens in zip(rows, torch.cat(unread, dim=1).tolist(), strict=True):
+                row.extend(tokens)
+            timer.record(len(unread))
+            if all(row.reason for row in rows):
+                return
+            steps.use_compiled(timer.decision)
             unread = []
-    return tokens
-
-
-def draw(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
-    """One id for each row of logits, from the fewest likeliest tokens whose probabilities reach `top_p`."""
-    if temperature == 0:
-        return logits.argmax(-1, keepdim=True)
-    scaled = (logits.double() - logits.amax(-1, keepdim=True)) / temperature
-    probabilities, order = scaled.softmax(-1).sort(descending=True)
-    probabilities = probabilities.masked_fill(probabilities.cumsum(-1) - probabilities >= top_p, 0)
-    return order.gather(-1, torch.multinomial(probabilities, 1, generator=generator))
-
-
-def check_prompt(prompt: Sequence[int], vocab_size: int, longest: int) -> None:
-    if not len(prompt):
-        raise ForgeError("The prompt is empty. Give at least one token.")
-    if len(prompt) > longest:
-        raise ForgeError(
-            f"The prompt has {len(prompt):,} tokens, and the model's context has room for {longest:,}. Shorten it."
-        )
-    if outside := [token for token in prompt if not 0 <= token < vocab_size]:
-        raise ForgeError(
-            f"The prompt's id {outside[0]} is outside the model's vocabulary. Use ids from 0 to {vocab_size - 1}."
-        )
+        logits = steps.step(ids.clamp(min=0))  # NOT_FINITE is no id. It is reported at the next read

@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from forge_lab.errors import ForgeError
 from forge_lab.settings import GenerateSettings
 
@@ -31,12 +34,15 @@ def plan_blocks(masks: Sequence[int], settings: GenerateSettings) -> list[Block]
     return blocks
 
 
-def commit_count(confidences: Sequence[float], steps_left: int, settings: GenerateSettings) -> int:
-    """An even share of the block's open masks, or more where `threshold` or `factor` allows it."""
-    confident = 0
+def commit_count(confidences: Tensor | Sequence[float], steps_left: int, settings: GenerateSettings) -> int:
+    """An even share of the block's open masks, or more where `threshold` or `factor` allows it.
+
+    Only those two rules read anything from the device: one number.
+    """
+    values, confident = torch.as_tensor(confidences, dtype=torch.float64), 0
     if settings.threshold is not None:
-        confident = sum(confidence >= settings.threshold for confidence in confidences)
+        confident = int((values >= settings.threshold).sum())
     elif settings.factor is not None:
-        ranked = enumerate(sorted(confidences, reverse=True), 1)
-        confident = sum((n + 1) * (1 - confidence) < settings.factor for n, confidence in ranked)
-    return max(confident, math.ceil(len(confidences) / steps_left))
+        counts = torch.arange(1, len(values) + 1, device=values.device)
+        confident = int(((counts + 1) * (1 - values.sort(descending=True).values) < settings.factor).sum())
+    return max(confident, math.ceil(len(values) / steps_left))

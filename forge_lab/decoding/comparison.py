@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forge_lab.decoding.autoregressive import Generation
+from forge_lab.decoding.continuations import Generation
 from forge_lab.errors import ForgeError
 from forge_lab.settings import GenerateSettings
 

@@ -1,19 +1,23 @@
 """A model's passes while it decodes, with the cache that they share."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from forge_lab.decoding.graphs import Replayed
+from forge_lab.decoding.layers import Layers, Pass, joined_layers
 from forge_lab.decoding.reuse import replays
 from forge_lab.models import KVCache, Transformer
 from forge_lab.settings import GenerateSettings
 
+Canvas = Tensor | Sequence[list[int]]
+
 
 class Passes:
-    """A diffusion model's, over rows of these `lengths`: whole, or over a window. Both give hidden states."""
+    """A diffusion model's passes over rows of these `lengths`: whole, or over a window. Both give hidden states."""
 
     def __init__(self, model: Transformer, lengths: Sequence[int], settings: GenerateSettings) -> None:
         self._device, self._width = model.lm_head.weight.device, max(lengths)
@@ -21,54 +25,115 @@ class Passes:
         if min(lengths) < self._width:
             visible = (torch.arange(self._width) < torch.tensor(lengths)[:, None]).to(self._device)
         cache = None if settings.cache == "none" else KVCache(model, len(lengths), self._width)
-        backbone = partial(model.model, cache=cache, visible=visible)
+        backbone = model.model
 
-        def run(ids: Tensor, positions: Tensor) -> Tensor:
-            return backbone(ids, positions=positions)
+        def run(layers: Layers | None, ids: Tensor, positions: Tensor) -> Tensor:
+            return _hidden(backbone, layers, ids, cache=cache, positions=positions, visible=visible)
 
-        graphed = replays(model, settings)
-        self._whole: Callable[..., Tensor] = Replayed(run) if graphed else run
-        self._window: Callable[..., Tensor] = Replayed(run) if graphed else run
-        self._everywhere = torch.arange(self._width, device=self._device)[None]
+        self.graphed = replays(model, settings)
+        self._whole: Callable[..., Tensor] = partial(run, None)
+        self._window = self._whole
+        self._most_repeated: Pass | None = None  # with the prefix cache no shape lasts for more than a block
+        if self.graphed:
+            layers, variant = joined_layers(model), (visible is None, settings.cache)
+            self._whole = whole = Pass(model, layers, run, (*variant, "whole"))
+            self._window = window = Pass(model, layers, run, (*variant, "window"))
+            self._most_repeated = {"none": whole, "dual": window}.get(settings.cache)
+        self._everywhere = self.positions = torch.arange(self._width, device=self._device)[None]
+        self._windows: tuple[Any, ...] = ()
 
-    def whole(self, rows: Sequence[list[int]]) -> Tensor:
+    def use_compiled(self, decision: bool | None) -> None:
+        if self._most_repeated:
+            self._most_repeated.use_compiled(decision)
+
+    def canvas(self, rows: Canvas) -> Tensor:
+        """The rows' ids on the device, padded on the right: [rows, width]."""
+        if isinstance(rows, Tensor):
+            return rows
+        return torch.tensor([row + [0] * (self._width - len(row)) for row in rows], device=self._device)
+
+    def whole(self, rows: Canvas) -> Tensor:
         """Compute every position, and fill the cache."""
-        ids = [row + [0] * (self._width - len(row)) for row in rows]
-        return self._whole(torch.tensor(ids, device=self._device), self._everywhere)
+        return self._whole(self.canvas(rows), self._everywhere)
 
-    def window(self, rows: Sequence[list[int]], windows: Sequence[Sequence[int]], width: int) -> Tensor:
-        """Recompute each row at the positions of its window. A short one repeats its last, to no effect."""
-        positions = [[*window, *[window[-1]] * (width - len(window))] for window in windows]
-        ids = [[row[position] for position in window] for row, window in zip(rows, positions, strict=True)]
-        return self._window(*torch.tensor([ids, positions], device=self._device))
+    def window(self, rows: Canvas, windows: Sequence[Sequence[int]], width: int) -> Tensor:
+        """Recompute each row at the positions of its window, which `positions` then holds as [rows, width].
+
+        A short window repeats its last position, to no effect.
+        """
+        if self._windows != (width, *windows):  # a copy to the GPU waits for it, so make one a block
+            padded = [[*window, *[window[-1]] * (width - len(window))] for window in windows]
+            self._windows, self.positions = (width, *windows), torch.tensor(padded, device=self._device)
+        return self._window(self.canvas(rows).gather(1, self.positions), self.positions)
 
 
 class Steps:
-    """An autoregressive model's, over one row of at most `capacity` tokens. Both kinds give the next logits.
+    """An autoregressive model's passes over `rows` texts of at most `capacity` tokens. Each gives the next logits.
 
-    If they are `graphed`, a step has the same shapes whatever its position, which stays on the device.
+    Each row's keys start at the beginning of its cache, and a mask hides those past the row's own position.
+    If the steps are `graphed`, they all have the same shapes, and the positions stay on the device.
     """
 
-    def __init__(self, model: Transformer, capacity: int, *, graphed: bool) -> None:
-        backbone, head, cache = model.model, model.lm_head, KVCache(model, 1, capacity)
+    def __init__(self, model: Transformer, capacity: int, *, graphed: bool, rows: int = 1) -> None:
+        self._backbone, self._head = backbone, head = model.model, model.lm_head
+        self._layers = joined_layers(model) if graphed else None
+        self._cache = cache = KVCache(model, rows, capacity)
 
-        def run(ids: Tensor, positions: Tensor | None = None) -> Tensor:
-            return head(backbone(ids, cache=cache, positions=positions)[:, -1])
+        def run(layers: Layers | None, ids: Tensor, positions: Tensor) -> Tensor:
+            return head(_hidden(backbone, layers, ids, cache=cache, positions=positions)[:, -1])
 
-        self._cache, self._run, self._replayed = cache, run, Replayed(run) if graphed else None
-        self.device = cache.keys.device
-        self._position = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
+        self.graphed, self.device = graphed, cache.keys.device
+        self._pass = Pass(model, self._layers, run, "step") if graphed else None
+        self._positions = torch.zeros((rows, 1), dtype=torch.int64, device=self.device)
 
-    def begin(self, prompt: Tensor) -> Tensor:
-        cache = self._cache
+    def use_compiled(self, decision: bool | None) -> None:
+        if self._pass:
+            self._pass.use_compiled(decision)
+
+    def begin(
+        self, prompts: Sequence[list[int]], known: int = 0, stored: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        """Run the prompts. `stored` is a `copy_of_cache` that covers their first `known` tokens."""
+        cache, lengths = self._cache, [len(prompt) for prompt in prompts]
         if cache.length:  # a mask would not hide a NaN that the last text left
             cache.keys.zero_()
             cache.values.zero_()
-        cache.length, cache.in_place = 0, False
-        logits = self._run(prompt)
-        cache.in_place = self._replayed is not None
-        self._position.fill_(prompt.shape[1] - 1)
-        return logits
+        for target, source in zip((cache.keys, cache.values), stored or (), strict=False):
+            target[:, :, :, :known] = source[:, :, :, :known]
+        cache.length, cache.in_place = known, False
+        # Padding on the right needs no mask: no token sees a later one, and the steps overwrite its keys.
+        padded = [prompt[known:] + prompt[-1:] * (max(lengths) - len(prompt)) for prompt in prompts]
+        self._positions.copy_(torch.tensor(lengths)[:, None] - 1)
+        hidden = _hidden(self._backbone, self._layers, torch.tensor(padded, device=self.device), cache=cache)
+        cache.in_place = self.graphed or min(lengths) < max(lengths)
+        return self._head(hidden.take_along_dim(self._positions[:, :, None] - known, dim=1)[:, 0])
 
-    def step(self, token: Tensor) -> Tensor:
-        return self._run(token) if self._replayed is None else self._replayed(token, self._position.add_(1))
+    def step(self, ids: Tensor) -> Tensor:
+        """Maps each row's newest token, [rows, 1], to logits, [rows, vocabulary]."""
+        cache, positions = self._cache, self._positions.add_(1)
+        if self._pass:
+            return self._pass(ids, positions)
+        if cache.in_place:  # without a graph the shapes may change, so attend only as far as the longest row
+            cache.length += 1
+            cache = copy.copy(cache)
+            cache.keys, cache.values = (x[:, :, :, : cache.length] for x in (cache.keys, cache.values))
+        return self._head(self._backbone(ids, cache=cache, positions=positions)[:, -1])
+
+    def copy_of_cache(self, length: int) -> list[Tensor]:
+        return [x[:, :, :, :length].clone() for x in (self._cache.keys, self._cache.values)]
+
+
+def obeys_mask(model: Transformer) -> bool:
+    """Whether the model hides a cache's unused slots, as a batch and a graph need. A user's attention may not."""
+    ids, found = torch.arange(2, device=model.lm_head.weight.device)[None], []
+    for unused in (0, 1):
+        cache = KVCache(model, 1, 16)
+        cache.values.fill_(unused)
+        model.model(ids[:, :1], cache=cache)
+        cache.in_place = True
+        found.append(model.model(ids[:, 1:], cache=cache, positions=ids[:, 1:]).float())
+    return not (found[0] - found[1]).norm() > 1e-3 * found[0].norm()
+
+
+def _hidden(backbone: nn.Module, layers: Layers | None, ids: Tensor, **options: Any) -> Tensor:
+    return backbone(ids, **options) if layers is None else backbone(ids, layers=layers, **options)

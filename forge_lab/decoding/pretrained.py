@@ -1,70 +1,92 @@
 """One token after another from a transformers model, whose own `generate` knows its kind of cache."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from forge_lab.decoding.autoregressive import Generation, check_prompt, draw, finish
+from forge_lab.decoding.continuations import Continuation, Generation, PrefixCache
+from forge_lab.decoding.sampling import NOT_FINITE, Sampler
+from forge_lab.errors import ForgeError
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
-from forge_lab.models.lora import CausalModel
-from forge_lab.models.lora_base import quietly
+from forge_lab.models.causal import CausalModel, quietly
 from forge_lab.settings.generate import DrawSettings
 
 
-@torch.no_grad()
 def generate_batch(
     model: CausalModel, prompts: Sequence[Sequence[int]], settings: DrawSettings, *, end_ids: Collection[int]
 ) -> list[Generation]:
-    """Continue each prompt until one of `end_ids`, `settings.gen_length` or the end of the context."""
-    for prompt in prompts:
-        check_prompt(prompt, model.vocab_size, model.context - 1)
-    width = max(map(len, prompts))
-    count = min(settings.gen_length, model.context - width)
-    if count < settings.gen_length and min(map(len, prompts)) < width:  # the shorter ones have more room
-        return [generate_batch(model, [prompt], settings, end_ids=end_ids)[0] for prompt in prompts]
-    written = _new_tokens(model, prompts, settings, count, end_ids) if count else [[] for _ in prompts]
-    return [finish(tokens, settings.gen_length, end_ids) for tokens in written]
+    """`forge_lab.decoding.generate_batch`, with all prompts in one batch."""
+    from forge_lab.decoding import generation
+
+    return generation.generate_batch(model, prompts, settings, end_ids=end_ids, batch_size=len(prompts))
 
 
-def _new_tokens(
+@torch.no_grad()
+def write(
     model: CausalModel,
-    prompts: Sequence[Sequence[int]],
+    rows: Sequence[Continuation],
+    seeds: Sequence[int],
     settings: DrawSettings,
-    count: int,
-    end_ids: Collection[int],
-) -> list[list[int]]:
+    prefix: PrefixCache | None,
+) -> None:
+    """Extend `rows`, as one batch, until each has ended. `prefix` is for a single row."""
     from transformers import GenerationConfig
 
-    network, width = model.network, max(map(len, prompts))
-    generator = torch.Generator(network.device).manual_seed(settings.seed)
+    if len({row.limit for row in rows}) > 1:  # transformers would run the longer prompts past the context
+        for limit in {row.limit for row in rows}:
+            same = [i for i, row in enumerate(rows) if row.limit == limit]
+            write(model, [rows[i] for i in same], [seeds[i] for i in same], settings, None)
+        return
+    network, width = model.network, max(len(row.prompt) for row in rows)
+    sampler = Sampler(settings, seeds, network.device)
 
     def only_the_drawn(_: Tensor, logits: Tensor) -> Tensor:
-        drawn = draw(logits, settings.temperature, settings.top_p, generator)
+        if (drawn := sampler(logits)).min() == NOT_FINITE:
+            raise ForgeError("The model's logits are not finite. Use another checkpoint.")
         return torch.full_like(logits, -torch.inf).scatter(-1, drawn, 0.0)
 
-    def padded(rows: Sequence[Sequence[int]]) -> Tensor:
-        return torch.tensor([[0] * (width - len(row)) + list(row) for row in rows], device=network.device)
+    def have_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        for row, tokens in zip(rows, ids[:, width:].tolist(), strict=True):
+            row.extend(tokens[len(row.tokens) :])
+        return torch.tensor([row.reason is not None for row in rows], device=ids.device)
 
+    def padded(prompts: Sequence[list[int]]) -> Tensor:
+        return torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=network.device)
+
+    known, cache = prefix.take(model, rows[0].prompt) if prefix else (0, None)
+    if known and (surplus := cache.get_seq_length() - known):
+        cache.crop(-surplus)
     # A model's stored config may ask for sampling or a repetition penalty, which would spoil copied code.
-    owner = network.get_base_model() if hasattr(network, "peft_config") else network
+    owner = model.unwrapped
     stored, training = owner.generation_config, model.training
     owner.generation_config = GenerationConfig(
-        max_new_tokens=count,
+        max_new_tokens=rows[0].limit,
         do_sample=False,
-        eos_token_id=list(end_ids) or None,
         pad_token_id=0,
         use_cache=True,
+        return_dict_in_generate=True,
     )
     try:
         model.eval()
         with quietly(), fast_cpu_matmul():
-            written = network.generate(
-                input_ids=padded(prompts),
-                attention_mask=padded([[1] * len(prompt) for prompt in prompts]),
+            output = network.generate(
+                input_ids=padded([row.prompt for row in rows]),
+                attention_mask=padded([[1] * len(row.prompt) for row in rows]),
                 logits_processor=[only_the_drawn] if settings.temperature else [],
+                stopping_criteria=[have_ended],
+                **({"past_key_values": cache} if known else {}),
             )
     finally:
         owner.generation_config = stored
         model.train(training)
-    return written[:, width:].tolist()
+    if prefix and _can_be_cropped(output.past_key_values):
+        prefix.put(model, (rows[0].prompt + rows[0].tokens)[:-1], output.past_key_values)
+
+
+def _can_be_cropped(cache: Any) -> bool:
+    """A sliding window or a recurrent state has forgotten earlier tokens, so it cannot go back to a prefix."""
+    from transformers.cache_utils import DynamicCache, DynamicLayer
+
+    return type(cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in cache.layers)

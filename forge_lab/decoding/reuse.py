@@ -8,19 +8,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from forge_lab.decoding.graphs import Replayed
+from forge_lab.decoding.graphs import Replayed, warn_once
 from forge_lab.kernels import switch
-from forge_lab.models import Transformer, transformer
+from forge_lab.models import Transformer
 from forge_lab.models.projections import is_plain
-from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear
 from forge_lab.settings.generate import DrawSettings
 
 T = TypeVar("T")
-KEPT_SHARE = 1 / 32  # of the GPU's memory. More might be missed by whatever runs next
-_KNOWN = (
-    *(Transformer, transformer.Backbone, transformer.Block, transformer.Attention, transformer.SwiGLU),
-    *(nn.ModuleList, nn.Embedding, nn.RMSNorm, nn.Linear, TernaryLinear, PackedLinear),
-)
+KEPT_SHARE = 1 / 32  # of the GPU's memory. A larger cache is freed, for whatever runs next
+_TORCH_MODULES = (nn.ModuleList, nn.Embedding, nn.RMSNorm, nn.Linear)
 _kept: WeakKeyDictionary[nn.Module, tuple[Hashable, Any]] = WeakKeyDictionary()
 
 
@@ -30,41 +26,53 @@ def release_graphs() -> None:
 
 
 def replays(model: Transformer, settings: DrawSettings) -> bool:
-    """Not for a model that is cut among processes: its passes wait for each other."""
+    """Whether to decode from graphs. Not under tensor parallelism, where the ranks' passes wait for each other."""
     weight = model.lm_head.weight
     wanted = getattr(settings, "graph", True) and not Replayed.failed
-    return wanted and _gpu_bytes(weight.device) > 0 and not hasattr(weight, "full_tensor")
+    if not (wanted and _gpu_bytes(weight.device) > 0 and not hasattr(weight, "full_tensor")):
+        return False
+    hooked = next((name for name, module in model.named_modules() if not is_plain(module)), None)
+    if hooked is not None:
+        name = hooked or "the model"
+        warn_once(f"Decoding is not replayed as a graph, which would skip the hook or wrapper on {name}.")
+    return hooked is None
 
 
-def is_transparent(model: Transformer) -> bool:
-    """Whether a pass runs only our own code. A replay would skip a hook, and miss an adapter's being switched."""
-    return all(type(module) in _KNOWN and is_plain(module) for module in model.modules())
+def is_ours(module: nn.Module) -> bool:
+    """Whether the module is of a class that our transformer is built from, and not a user's or a library's."""
+    return type(module) in _TORCH_MODULES or type(module).__module__.startswith("forge_lab.models.")
+
+
+def foreign_modules(model: Transformer) -> list[nn.Module]:
+    return [module for module in model.modules() if not is_ours(module)]
 
 
 @contextmanager
 def reused(model: Transformer, purpose: Hashable, tokens: int, build: Callable[[], T]) -> Iterator[T]:
-    """What the model's last call built for this purpose, if all that its graphs depend on is as it was.
+    """Yield what the model's last call built for this `purpose` if its graphs are still valid, or else `build()`.
 
-    It holds the keys and values of `tokens` positions, and must not refer to `model`, only to its parts.
-    While it is in use no other call can have it, and after an error none will.
+    The value holds the keys and values of `tokens` positions. It may refer to the model's parts but not to
+    `model` itself, or it would never be freed. One call has it at a time, and an error discards it.
     """
     weight, config = model.lm_head.weight, model.config
     stored = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     needed = tokens * (stored + 4 * (config.hidden_size + config.intermediate_size)) * weight.element_size()
     # Autocast frees its copies of the weights at its end, and a graph would go on reading them.
-    lasting = is_transparent(model) and not torch.is_autocast_enabled(weight.device.type)
-    key = (purpose, _fingerprint(model)) if lasting else None
+    # A foreign module, such as an adapter, may have a switch that the fingerprint does not see.
+    lasting = not foreign_modules(model) and not torch.is_autocast_enabled(weight.device.type)
     found = _kept.pop(model, None)
-    if found is not None and found[0] != key:
+    if found is not None and not (lasting and found[0] == (purpose, _fingerprint(model))):
         found = None  # freed before its successor is built
     value = build() if found is None else found[1]
+    # Building may join weights, which moves them.
+    key = (purpose, _fingerprint(model)) if found is None else found[0]
     yield value
     if lasting and needed <= KEPT_SHARE * _gpu_bytes(weight.device):
         _kept[model] = (key, value)
 
 
 def _fingerprint(model: Transformer) -> Hashable:
-    """A graph reads the weights where they lie, so it follows their values, but not their moving."""
+    """All that a graph depends on. It reads weights by address, so their values may change but they may not move."""
     facts: list[Any] = [model.model.config, switch.chosen, len(switch.failures)]
     for module in model.modules():
         facts.append(id(module))
@@ -73,6 +81,8 @@ def _fingerprint(model: Transformer) -> Hashable:
                 facts.append((value.device, value.data_ptr(), value.dtype, value.shape, value.stride()))
             elif isinstance(value, int | float | None):
                 facts.append(value)
+            elif callable(value):  # such as an activation function
+                facts.append(id(value))
     return tuple(facts)
 
 

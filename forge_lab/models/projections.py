@@ -1,23 +1,71 @@
 """Several projections of one input, with the work that they have in common done once."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear
 
 
 def project(x: Tensor, *layers: Any) -> list[Tensor]:
-    """What each layer gives for `x`. One that is swapped, wrapped, hooked or split is simply called."""
+    """Return each layer's output for `x`. If any is swapped, wrapped, hooked or sharded, each is simply called."""
     first = layers[0]
     if not all(type(layer) is type(first) and is_plain(layer) for layer in layers):
         return [layer(x) for layer in layers]
+    weight, bias = getattr(first, "joined_weights", (None, None))
+    if type(first) is nn.Linear and weight is not None:
+        return list(F.linear(x, weight, bias).split([layer.out_features for layer in layers], dim=-1))
     if type(first) is TernaryLinear and all(first.rounds_like(layer) for layer in layers):
         rounded = first.round_input(x)
         return [layer.multiply(rounded) for layer in layers]
     if type(first) is PackedLinear and not any(layer.norms for layer in layers):
-        return PackedLinear.together(x, layers)
+        return PackedLinear.together(x, layers, weight)
     return [layer(x) for layer in layers]
+
+
+def join(layers: Sequence[Any]) -> None:
+    """Let `project(x, *layers)` do one product, for inference. Layers that cannot be joined are left alone.
+
+    The weights move next to each other in one buffer, so no memory is added and changes in place are seen.
+    The first layer keeps that buffer as `joined_weights`, which moving the model would leave stale. So give
+    shallow copies of a model's layers, and drop them when its weights move.
+
+    Training does not join: the gradients would have to be joined too, which costs more than it saves.
+    """
+    first = layers[0]
+    if type(first) not in (nn.Linear, PackedLinear) or not all(
+        type(layer) is type(first)
+        and is_plain(layer)
+        and (layer.bias is None) == (first.bias is None)
+        and (layer.weight.dtype, layer.weight.device) == (first.weight.dtype, first.weight.device)
+        and layer.weight.shape[1] == first.weight.shape[1]
+        for layer in layers
+    ):
+        return
+    biased = type(first) is nn.Linear and first.bias is not None
+    bias = _one_buffer([layer.bias for layer in layers]) if biased else None
+    first.joined_weights = (_one_buffer([layer.weight for layer in layers]), bias)
+
+
+def _one_buffer(parameters: list[Tensor]) -> Tensor:
+    """Return the parameters concatenated, and make each a view of the result, unless they are already."""
+    first, sizes = parameters[0], [len(parameter) for parameter in parameters]
+    # Made in inference mode, the buffer could never be trained again.
+    with torch.inference_mode(first.is_inference()), torch.no_grad():
+        if first.storage_offset() == 0 and first.untyped_storage().nbytes() == sum(
+            p.nbytes for p in parameters
+        ):
+            whole = first.new_empty(0).set_(first.untyped_storage()).view(-1, *first.shape[1:])
+            parts = zip(whole.split(sizes), parameters, strict=True)
+            if all(part.data_ptr() == own.data_ptr() and own.is_contiguous() for part, own in parts):
+                return whole.detach()
+        whole = torch.cat(parameters)
+        for parameter, part in zip(parameters, whole.split(sizes), strict=True):
+            parameter.data = part
+        return whole
 
 
 def is_plain(module: nn.Module) -> bool:

@@ -85,9 +85,9 @@ class PackedLinear(nn.Module):
         return self.together(x, [self])[0]
 
     @staticmethod
-    def together(x: Tensor, layers: Sequence[PackedLinear]) -> list[Tensor]:
-        """Each layer's output for one input, which has passed any norm already."""
-        products = packed_products(x, [(layer.weight, layer.weight_scale) for layer in layers])
+    def together(x: Tensor, layers: Sequence[PackedLinear], joined: Tensor | None = None) -> list[Tensor]:
+        """Each layer's output for one input, which has passed any norm. `joined` is their weights, concatenated."""
+        products = packed_products(x, [(layer.weight, layer.weight_scale) for layer in layers], joined)
         return [
             y if layer.bias is None else y + layer.bias for y, layer in zip(products, layers, strict=True)
         ]

@@ -9,6 +9,8 @@ from pydantic import Field, model_validator
 from forge_lab.settings.base import Settings
 from forge_lab.settings.notebook import Device, Seed
 
+DIFFUSION_SETTINGS = ("block_length", "steps", "remasking", "cfg_scale", "threshold", "factor", "cache")
+
 
 class DrawSettings(Settings):
     """How new tokens are drawn, from any kind of model."""
@@ -38,6 +40,10 @@ class GenerateSettings(DrawSettings):
         "none", description="reuse keys and values: none, prefix (before the block) or dual (on both sides)"
     )
     graph: bool = Field(True, description="on a GPU, replay a repeated pass as a CUDA or HIP graph")
+    compile: bool | None = Field(
+        None,
+        description="compile the layer inside that graph; none does so when a call is long enough to repay it",
+    )
 
     @model_validator(mode="after")
     def _one_rule(self) -> GenerateSettings:

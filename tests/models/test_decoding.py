@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TemperatureLogitsW
 
 from forge_lab import ForgeError
 from forge_lab.decoding import generate
-from forge_lab.decoding.autoregressive import draw
+from forge_lab.decoding.sampling import draw
 from forge_lab.settings import GenerateSettings
 
 from support import small_model

@@ -1,6 +1,7 @@
 """Decoding from graphs. On a CPU a recording of the operators stands in for one."""
 
 import gc
+import itertools
 import weakref
 from contextlib import contextmanager, nullcontext
 from unittest.mock import Mock
@@ -12,9 +13,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from forge_lab import kernels
-from forge_lab.decoding import denoise, generate, graphs, release_graphs, reuse
+from forge_lab.decoding import (
+    PrefixCache,
+    denoise,
+    generate,
+    generate_batch,
+    graphs,
+    layers,
+    release_graphs,
+    reuse,
+    stream,
+)
 from forge_lab.decoding.passes import Steps
+from forge_lab.models import Transformer
 from forge_lab.models.ternary import pack, ternarize
+from forge_lab.models.transformer import Attention, SwiGLU
 from forge_lab.settings import GenerateSettings
 
 from support import small_model
@@ -57,6 +70,8 @@ def device(request):
 def captures(device, monkeypatch):
     made, capture = [], Recording if device == "cpu" else graphs.capture
     monkeypatch.setattr(graphs.Replayed, "failed", False)
+    monkeypatch.setattr(layers, "_compiles", {})
+    graphs.warn_once.cache_clear()
     monkeypatch.setattr(graphs, "capture", lambda *arguments: made.append(1) or capture(*arguments))
     if device == "cpu":
         monkeypatch.setattr(reuse, "_gpu_bytes", lambda _: 10**9)
@@ -65,9 +80,13 @@ def captures(device, monkeypatch):
 
 
 def lively(device, **changes):
-    model = small_model(num_key_value_heads=2, num_hidden_layers=1, tie_word_embeddings=False, **changes)
+    model = small_model(
+        num_key_value_heads=2, tie_word_embeddings=False, **{"num_hidden_layers": 1} | changes
+    )
     for weight in model.parameters():
         weight.data *= 15 if weight.ndim > 1 else 1
+        if weight.ndim == 1:
+            weight.data += torch.linspace(-0.5, 0.5, len(weight))
     return model.to(device)
 
 
@@ -88,15 +107,247 @@ def test_one_graph_writes_every_text_as_ordinary_passes_do(device, captures, pac
     assert len(captures) == 1
 
 
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"qkv_bias": True},
+    "qwen3": {"qk_norm": True, "head_size": 16},
+    "mistral": {"sliding_window": 4},
+    "bitnet": {"hidden_act": "relu2"},
+    "llada": {"mask_token_id": 2, "qkv_bias": True},
+}
+PROMPTS = [[5, 6, 7, 8, 9, 10], [11], [12, 13]]
+
+
+def of_family(device, family):
+    model = lively(device, num_hidden_layers=3, **FAMILIES[family])
+    return pack(ternarize(model, sub_norms=True)) if family == "bitnet" else model
+
+
+def tokens_of(model, prompts=PROMPTS, **changes):
+    cache = {"cache": "dual", "block_length": 6} if model.config.bidirectional else {}
+    return [result.tokens for result in generate_batch(model, prompts, SETTINGS.replace(**cache | changes))]
+
+
+@pytest.fixture
+def traced(device, monkeypatch):
+    """The graphs that the compiler is given. A CPU only traces them."""
+    seen, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        seen.append(graph)
+        return torch._dynamo.lookup_backend("inductor" if device == "cuda" else "eager")(graph, inputs)
+
+    def reset():
+        layers._compiler.cache_clear()
+        torch.compiler.reset()
+
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **named: compile(function, backend=backend, **named)
+    )
+    monkeypatch.setattr(
+        graphs, "capture", graphs.capture if device == "cuda" else lambda function, _: function
+    )
+    reset()
+    yield seen
+    reset()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_replayed_batch_with_joined_projections_gives_each_prompts_tokens(device, captures, family):
+    model = of_family(device, family)
+    alone = [tokens_of(model, [prompt], graph=False)[0] for prompt in PROMPTS]
+    assert tokens_of(model) == alone and captures
+    attention, mlp = model.model.layers[2].self_attn, model.model.layers[2].mlp
+    for parts in ((attention.q_proj, attention.k_proj, attention.v_proj), (mlp.gate_proj, mlp.up_proj)):
+        assert len({part.weight.untyped_storage().data_ptr() for part in parts}) == 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_compiled_layer_serves_all_layers_and_cache_lengths(
+    device, captures, traced, family, monkeypatch
+):
+    monkeypatch.setattr("forge_lab.decoding.autoregressive.CACHE_UNIT", 1)
+    model = of_family(device, family)
+    expected = tokens_of(model)
+    assert not traced  # a short call does not compile
+    found = tokens_of(model, compile=True)
+    assert found == expected or (device, family) == (
+        "cuda",
+        "bitnet",
+    )  # there int8 levels may round otherwise
+    tokens_of(model, [prompt + [3] * 4 for prompt in PROMPTS])
+    assert len(traced) == 1 and list(layers._compiles.values()) == [True]
+
+
+@pytest.mark.parametrize("fault", [lambda x: 2 * x, divmod])
+def test_a_compiled_layer_that_is_wrong_or_fails_is_not_used(device, captures, monkeypatch, caplog, fault):
+    monkeypatch.setattr(layers, "_compiler", lambda: lambda layer, *inputs: fault(layer(*inputs)))
+    model = lively(device)
+    assert tokens_of(model, compile=True) == tokens_of(model, compile=True) == tokens_of(model, graph=False)
+    assert caplog.text.count("without compiled layers") == 1 and captures
+
+
+@pytest.mark.parametrize(
+    ("passes", "may_end_early", "compile", "decided_after"),
+    [
+        (4000, False, None, None),
+        (20_000, False, None, 300),
+        (20_000, True, None, 8000),
+        (12_000, True, None, None),
+        (20_000, False, False, None),
+    ],
+)
+def test_only_a_call_that_will_repay_it_compiles(monkeypatch, passes, may_end_early, compile, decided_after):
+    """A pass takes 10 ms, so 8,000 more save the 20 s. The second hundred also waits a minute for a capture."""
+    timer = layers.CompileTimer(GenerateSettings(compile=compile), passes, may_end_early=may_end_early)
+    for done in range(100, passes + 1, 100):
+        monkeypatch.setattr(layers.time, "monotonic", lambda done=done: done / 100 + 60 * (done > 100))
+        timer.record(100)
+        if timer.decision:
+            break
+    assert (done if timer.decision else None) == decided_after
+
+
+def test_joining_copies_nothing_and_leaves_a_model_that_trains_and_saves(device, captures, tmp_path):
+    model = lively(device, qkv_bias=True)
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    same(model, [5])
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    release_graphs()
+    same(model, [5])
+    assert addresses == [weight.data_ptr() for weight in model.parameters()]
+    assert not any(hasattr(module, "joined_weights") for module in model.modules())
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(Transformer.from_pretrained(tmp_path, device=device).state_dict(), before)
+    model(torch.tensor([[5, 6]], device=device)).square().sum().backward()
+    torch.optim.SGD(model.parameters(), 1e-3).step()
+    same(model, [5])
+
+
+def test_weights_stay_put_while_a_model_trains_or_shares_them(device, captures):
+    training, sharing = lively(device), lively(device)
+    training(torch.tensor([[5, 6]], device=device)).sum().backward()
+    attention, mlp = sharing.model.layers[0].self_attn, sharing.model.layers[0].mlp
+    attention.v_proj.weight, mlp.up_proj.weight = attention.k_proj.weight, mlp.gate_proj.weight
+    for model in (training, sharing):
+        addresses = [weight.data_ptr() for weight in model.parameters()]
+        same(model, [5])
+        assert addresses == [weight.data_ptr() for weight in model.parameters()]
+
+
+class Own(SwiGLU):
+    """A researcher's layer, which passes its output through `extra`."""
+
+    def forward(self, x):
+        return self.extra(self, super().forward(x))
+
+
+def count_in_an_attribute(layer, y):
+    layer.calls += 1
+    return y
+
+
+def count_in_a_buffer(layer, y):
+    layer.total.add_(1)
+    return y
+
+
+def count_elsewhere(_, y, counter=itertools.count()):  # noqa: B008
+    return y * (1 + 1e-12 * next(counter))
+
+
+@pytest.mark.parametrize(
+    ("extra", "reason"),
+    [
+        (lambda _, y: y.tanh(), None),
+        (lambda _, y: y if y.sum() > 0 else -y, "waits for the GPU"),
+        (lambda _, y: y + y[y > 0].mean(), "waits for the GPU"),
+        (count_in_an_attribute, "changes a module's attributes"),
+        (count_in_a_buffer, "changes a module's attributes"),
+        (count_elsewhere, "runs other operators"),
+    ],
+)
+@pytest.mark.parametrize("changes", [{}, {"mask_token_id": 2}], ids=["causal", "diffusion"])
+def test_a_researchers_layer_is_replayed_or_one_line_says_why_not(
+    device, captures, caplog, changes, extra, reason
+):
+    model = lively(device, **changes)
+    layer = model.model.layers[0].mlp
+    layer.__class__, layer.extra, layer.calls = Own, extra, 0
+    layer.register_buffer("total", torch.zeros(1, device=device))
+    assert tokens_of(model) == tokens_of(model) == tokens_of(model, graph=False)
+    lines = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert bool(captures) == (reason is None) and len(lines) == bool(reason)
+    assert all("Own" in line and reason in line for line in lines)
+
+
+def test_a_researchers_layer_is_compiled_too(device, captures, traced):
+    model = lively(device)
+    model.model.layers[0].mlp.__class__, model.model.layers[0].mlp.extra = Own, lambda _, y: y.tanh()
+    assert tokens_of(model, compile=True) == tokens_of(model, graph=False)
+    assert len(traced) == 1 and "tanh" in traced[0].code
+
+
+def test_attention_that_ignores_the_mask_is_neither_batched_nor_replayed(device, captures, caplog):
+    class Unmasked(Attention):
+        def forward(self, x, layout, cache):
+            return super().forward(x, layout._replace(mask=None), cache)
+
+    model = lively(device)
+    expected = tokens_of(model, graph=False)
+    model.model.layers[0].self_attn.__class__ = Unmasked
+    assert tokens_of(model) == expected and not captures
+    assert caplog.text.count("ignores layout.mask") == 1
+
+
+def test_a_conversation_keeps_its_cache_and_its_graph(device, captures, shards):
+    model, cache, prompt = lively(device), PrefixCache(), [5]
+    for reused in (0, 7, 15):
+        chosen = SETTINGS.replace(gen_length=7)
+        tokens = stream(model, prompt, chosen, len, tokenizer=shards.tokenizer, cache=cache).tokens
+        assert (
+            cache.reused == reused and tokens == generate(model, prompt, chosen.replace(graph=False)).tokens
+        )
+        prompt = [*prompt, *tokens, 9]
+    assert len(captures) == 1
+
+
+@pytest.mark.parametrize("cache", ["none", "prefix", "dual"])
+def test_diffusion_finds_its_end_late_but_reports_it_exactly(device, captures, cache):
+    model, settings = (
+        lively(device, mask_token_id=2),
+        SETTINGS.replace(gen_length=24, block_length=5, cache=cache),
+    )
+    replayed, eager = (
+        [
+            (row.tokens, row.decided_at, row.forward_passes, row.finish_reason)
+            for row in denoise(model, PROMPTS, settings.replace(graph=on), end_ids=range(60))
+        ]
+        for on in (True, False)
+    )
+    assert replayed == eager and "end" in [row[-1] for row in eager]
+
+
+class Reads(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in ("item", "tolist", "cpu", "__bool__", "__int__", "__float__")
+        return function(*args, **kwargs or {})
+
+
+def test_the_diffusion_sampler_chooses_on_the_device(device, captures):
+    model, settings = lively(device, mask_token_id=2), SETTINGS.replace(gen_length=24, top_p=0.9)
+    denoise(model, [[5]], settings)
+    with Reads() as seen:
+        denoise(model, [[5]], settings)
+    assert seen.count == 24 // 8 + 2  # the canvas every eighth pass, and the two lists of the history
+
+
 @pytest.mark.parametrize(("end_ids", "reads"), [((), 1), ([400], 2)])
 def test_tokens_stay_on_the_device(device, captures, end_ids, reads):
-    class Reads(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            self.count += function.__name__ in ("item", "tolist", "cpu", "__bool__", "__int__", "__float__")
-            return function(*args, **kwargs or {})
-
     same(model := lively(device), [5])
     with Reads() as seen:
         generate(model, [5], SETTINGS, end_ids=end_ids)
@@ -105,7 +356,7 @@ def test_tokens_stay_on_the_device(device, captures, end_ids, reads):
 
 def test_a_step_never_reads_a_value_from_the_device():
     steps, ids = Steps(lively("meta"), 16, graphed=True), torch.zeros(1, 3, dtype=torch.int64, device="meta")
-    assert steps.begin(ids).shape == steps.step(ids[:, :1]).shape == (1, 400)
+    assert steps.begin([[0] * 3]).shape == steps.step(ids[:, :1]).shape == (1, 400)
 
 
 @pytest.mark.parametrize(
@@ -133,12 +384,13 @@ def test_a_nan_in_one_text_does_not_reach_the_next(device, captures):
     same(model, [5])
 
 
-def test_a_hook_sees_every_pass(device, captures):
+def test_a_hook_sees_every_pass(device, captures, caplog):
     same(model := lively(device), [5])
     calls = []
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: calls.append(1))
     generate(model, [5], SETTINGS)
     assert (len(calls), len(captures)) == (12, 1)
+    assert "would skip the hook or wrapper on model.layers.0.mlp.up_proj" in caplog.text
 
 
 def test_nothing_is_kept_that_is_large_or_stale_or_outlives_its_model(device, captures, monkeypatch):
@@ -185,7 +437,7 @@ def test_a_capture_begins_outside_inference_mode_and_records_in_the_callers(monk
     monkeypatch.setattr(torch.cuda, "graph", graph)
     with mode():
         outside = modes()
-        with graphs._recording(None, None):
+        with graphs.recording(None, None):
             assert modes() == outside
         assert modes() == outside
 

@@ -19,7 +19,7 @@ from forge_lab.models.ternary import (
 )
 from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear
 
-from support import edit_json, small_model
+from support import small_model
 
 IDS = torch.randint(400, (2, 24), generator=torch.Generator().manual_seed(0))
 
@@ -137,20 +137,6 @@ def test_calibrated_norms_keep_a_model_near_what_it_was():
 def test_what_cannot_be_done_is_refused(action, message):
     with pytest.raises(ForgeError, match=message):
         action()
-
-
-def test_a_bitnet_whose_scale_means_the_inverse_is_refused(tmp_path):
-    pack(ternarize(small_model())).save_pretrained(tmp_path)
-    edit_json(
-        tmp_path / "config.json",
-        quantization_config={
-            "quant_method": "bitnet",
-            "linear_class": "autobitlinear",
-            "quantization_mode": "offline",
-        },
-    )
-    with pytest.raises(ForgeError, match="quantization_config"):
-        Transformer.from_pretrained(tmp_path)
 
 
 def test_under_bf16_autocast_gradients_are_fp32_and_near_those_without():

@@ -1,0 +1,51 @@
+"""Choosing tokens from logits, without reading anything back from the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from forge_lab.settings.generate import DrawSettings
+
+NOT_FINITE = -1  # what `Sampler` gives for logits that it cannot sample from
+
+
+class Sampler:
+    """Draws the next token for each row of a batch. A row's tokens depend on its own seed and logits alone."""
+
+    def __init__(self, settings: DrawSettings, seeds: Sequence[int], device: torch.device) -> None:
+        self._settings, self._seeds = settings, seeds
+        self._generators = {seed: torch.Generator(device).manual_seed(seed) for seed in set(seeds)}
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """Maps [rows, vocabulary] to ids, [rows, 1]."""
+        if self._settings.temperature == 0:
+            return logits.argmax(-1, keepdim=True)
+        noise = {seed: _noise(logits[0], generator) for seed, generator in self._generators.items()}
+        rows = torch.stack([noise[seed] for seed in self._seeds] if len(noise) > 1 else [*noise.values()])
+        ids = _pick(logits, self._settings.temperature, self._settings.top_p, rows)
+        return ids.where(logits.amax(-1, keepdim=True).isfinite(), NOT_FINITE)
+
+
+def draw(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
+    """One id for each row of logits, from the fewest likeliest tokens whose probabilities reach `top_p`."""
+    if temperature == 0:
+        return logits.argmax(-1, keepdim=True)
+    return _pick(logits, temperature, top_p, _noise(logits, generator))
+
+
+def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Gumbel noise. Adding it to logits and taking the largest samples from their softmax."""
+    uniform = torch.rand(like.shape, dtype=torch.float64, device=like.device, generator=generator)
+    return uniform.log_().neg_().log_().neg_()
+
+
+def _pick(logits: Tensor, temperature: float, top_p: float, noise: Tensor) -> Tensor:
+    """The noise belongs to a token's id, not to its rank, so a rounding error that swaps two ranks changes nothing."""
+    scores = (logits.double() - logits.amax(-1, keepdim=True)).div_(temperature)
+    if top_p < 1:
+        order = logits.argsort(dim=-1, descending=True, stable=True)
+        ranked = scores.softmax(-1).gather(-1, order)
+        beyond = ranked.cumsum(-1).sub_(ranked) >= top_p
+        scores.masked_fill_(beyond.scatter(-1, order, beyond), -torch.inf)
+    return scores.add_(noise).argmax(-1, keepdim=True)
