@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from forge_lab.data.examples import IGNORE, Example
+from forge_lab.models.causal import quietly
 from forge_lab.models.lora import LoraModel
-from forge_lab.models.lora_base import quietly
 from forge_lab.recipes import tune
 from forge_lab.settings import TuneSettings
 from forge_lab.training import fit

@@ -47,9 +47,13 @@ def _shape(width: int, mlp: int, layers: int, vocabulary: int, **more: Any) -> M
     heads = max(width // 128, 2)
     return named_config(
         "100M",
-        **{"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers},
-        **{"num_attention_heads": heads, "num_key_value_heads": heads, "vocab_size": vocabulary},
-        **{"max_position_embeddings": 4096, "tie_word_embeddings": False, **more},
+        hidden_size=width,
+        intermediate_size=mlp,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        vocab_size=vocabulary,
+        **({"max_position_embeddings": 4096, "tie_word_embeddings": False} | more),
     )
 
 

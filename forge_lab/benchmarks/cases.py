@@ -27,6 +27,7 @@ from forge_lab.training.memory import release_memory
 CASES: dict[str, Callable[[Bench], Result]] = {
     **{name: partial(kernel, name) for name in NAMES},
     "pretrain": training.pretrain,
+    "muon_step": training.muon_step,
     "accumulation": training.accumulation,
     "small_card": training.small_card,
     "time_to_loss": race.time_to_loss,

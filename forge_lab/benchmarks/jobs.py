@@ -62,9 +62,16 @@ def cpu_trainer(bench: Bench) -> Result:
         from transformers import Trainer, TrainerCallback, TrainingArguments
 
         arguments = TrainingArguments(
-            **{"output_dir": folder, "use_cpu": True, "save_strategy": "no", "report_to": "none"},
-            **{"max_steps": steps, "per_device_train_batch_size": rows, "logging_steps": 1},
-            **{"learning_rate": settings.max_lr, "lr_scheduler_type": "constant", "adam_beta2": 0.95},
+            output_dir=folder,
+            use_cpu=True,
+            save_strategy="no",
+            report_to="none",
+            max_steps=steps,
+            per_device_train_batch_size=rows,
+            logging_steps=1,
+            learning_rate=settings.max_lr,
+            lr_scheduler_type="constant",
+            adam_beta2=0.95,
         )
         callback = TrainerCallback()
         callback.on_step_begin = stamp

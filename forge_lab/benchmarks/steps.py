@@ -53,12 +53,17 @@ def first_batches(examples: Examples, size: int, count: int) -> list[Batch]:
 
 
 def step_settings(bench: Bench, batch_size: int, grad_accum: int = 1, **more: Any) -> TrainSettings:
-    """The defaults of `fit`, at a constant rate. A GPU is compiled for, except at the smoke size."""
+    """The defaults of `fit`, at a constant rate. Steps on a GPU are compiled, except at the smoke size."""
     return TrainSettings(
-        **{"batch_size": batch_size, "grad_accum": grad_accum, "device": bench.device.type},
-        **{"dtype": "bf16" if bench.dtype == torch.bfloat16 else "fp32", "seed": bench.workspace.seed},
-        **{"compile": False if bench.smoke else None, "warmup_steps": 0, "min_lr": 3e-4, **more},
-    )
+        batch_size=batch_size,
+        grad_accum=grad_accum,
+        device=bench.device.type,
+        dtype="bf16" if bench.dtype == torch.bfloat16 else "fp32",
+        seed=bench.workspace.seed,
+        compile=False if bench.smoke else None,
+        warmup_steps=0,
+        min_lr=3e-4,
+    ).replace(**more)
 
 
 class PlainLoop:
@@ -129,8 +134,16 @@ def stepping(trainer: Engine | PlainLoop, batches: Sequence[Batch], floor_second
         last[:] = trainer.update(next(endless), 1e-4)[:2]
 
     def check() -> Found:
-        """After one update, AdamW's first moment is a tenth of the gradient."""
+        """The gradient is read from the optimizer: after one update, the first moment is a fixed share of it."""
         probed = [w for name, w in model.named_parameters() if name.endswith(PROBED) and w.requires_grad]
-        return [*last, *(Noisy(trainer.optimizer.state[weight]["exp_avg"].clone()) for weight in probed)]
+        return [*last, *(Noisy(_first_gradient(trainer.optimizer, weight)) for weight in probed)]
 
     return Way(run, check, holds, floor_seconds)
+
+
+def _first_gradient(optimizer: torch.optim.Optimizer, weight: Tensor) -> Tensor:
+    [group] = (group for group in optimizer.param_groups if any(held is weight for held in group["params"]))
+    state = optimizer.state[weight]
+    if "exp_avg" in state:
+        return state["exp_avg"] / (1 - group["betas"][0])
+    return state["momentum_buffer"] / (1 - group["momentum"])

@@ -45,14 +45,20 @@ def run_benchmarks(
     gpu = describe_gpu(device.index, read_system()) if device.type == "cuda" else None
     rows: list[dict[str, Any]] = []
     report = {
-        **{"format": FORMAT, "format_version": FORMAT_VERSION, "folder": str(folder)},
-        **{"preset": workspace.preset, "quick": settings.quick, "seed": workspace.seed},
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "folder": str(folder),
+        "preset": workspace.preset,
+        "quick": settings.quick,
+        "seed": workspace.seed,
         "cpu": cpu_summary(),
         "card": gpu and f"{gpu.name}, {gpu.architecture}, {gpu.memory_gb:.0f} GB",
         "dtype": "bf16" if gpu and gpu.bf16 else "fp32",
         "peak": gpu.peak._asdict() if gpu and gpu.peak else None,
         "versions": installed_versions("liger-kernel"),
-        **{"ceilings": None, "cases": rows, "winning_kernels": []},
+        "ceilings": None,
+        "cases": rows,
+        "winning_kernels": [],
     }
     job = {"work_dir": str(workspace.path), "preset": workspace.preset, "seed": workspace.seed}
     job |= {"device": str(device), "quick": settings.quick}

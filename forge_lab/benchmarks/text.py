@@ -38,8 +38,10 @@ def closing_text(report: dict[str, Any]) -> str:
         lines.append("These sizes say nothing about the targets for a GPU.")
     lines.append(f"The JSON and the log are in {report['folder']}.")
     won = report["winning_kernels"]
-    lines.append("Turn on the kernels that won on this card:" if won else "No kernel won in this run:")
-    return "\n".join([*lines, f"{VARIABLE}={','.join(won) or 'none'}"])
+    lines.append(
+        "Add the kernels that won on this card to the default:" if won else "No kernel won in this run:"
+    )
+    return "\n".join([*lines, f"{VARIABLE}={','.join(['auto', *won])}"])
 
 
 def _way_text(way: dict[str, Any]) -> str:

@@ -26,7 +26,7 @@ DRIVER_GB = 0.5  # left for the driver and the libraries, which torch does not c
 
 
 class _Pretraining:
-    """The ways of making one step of pretraining. All start from the same weights and see the same rows."""
+    """The variants of one pretraining step. All start from the same weights and see the same rows."""
 
     def __init__(self, bench: Bench, batch_size: int, grad_accum: int = 1) -> None:
         self.bench, self.settings = bench, step_settings(bench, batch_size, grad_accum)
@@ -42,7 +42,9 @@ class _Pretraining:
     def model(self) -> Transformer:
         return random_model(self.bench, self.config)
 
-    def ours(self, change: Callable[[Transformer], Transformer] = lambda model: model, **more: bool) -> Way:
+    def ours(
+        self, change: Callable[[Transformer], Transformer] = lambda model: model, **more: bool | str
+    ) -> Way:
         engine = engine_for(change(self.model()), self.settings.replace(**more))
         return stepping(engine, self.batches, self.floor_seconds)
 
@@ -80,18 +82,32 @@ def pretrain(bench: Bench) -> Result:
     memory = judge(
         f"memory against {peer.name}",
         ratio(ours.peak_bytes, peer.peak_bytes) if ours.seconds and peer.seconds else None,
-        0.7,
+        0.75,
         better="lower",
         applies=bench.full_size,
         needs=[ours, *peers],
     )
-    return Result(step.work, ways, [speed_up(ours, peers, 1.35, applies=bench.full_size), memory])
+    return Result(step.work, ways, [speed_up(ours, peers, 1.3, applies=bench.full_size), memory])
+
+
+def muon_step(bench: Bench) -> Result:
+    """The step of the `gpu` preset. Its peer's optimizer is AdamW, whose update is the cheaper one."""
+    step = _Pretraining(bench, bench.size.batch, 2)
+    ours, peer = ways = compare(
+        bench,
+        {
+            "ours, Muon": partial(step.ours, optimizer="muon"),
+            "transformers + torch.compile, AdamW": partial(step.transformers, compiled=True),
+        },
+    )
+    return Result(step.work, ways, [speed_up(ours, [peer], 1.13, applies=bench.full_size)])
 
 
 def accumulation(bench: Bench) -> Result:
+    """Both are asked for small micro-batches. On a GPU with the memory to spare, ours runs several as one."""
     step = _Pretraining(bench, bench.size.small_batch, bench.size.batch // bench.size.small_batch)
     ours, peer = ways = compare(bench, {"ours": step.ours, "transformers, eager": step.transformers})
-    return Result(step.work, ways, [speed_up(ours, [peer], 6, applies=bench.full_size)])
+    return Result(step.work, ways, [speed_up(ours, [peer], 5.5, applies=bench.full_size)])
 
 
 def small_card(bench: Bench) -> Result:

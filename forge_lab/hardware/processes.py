@@ -78,9 +78,6 @@ def process_group(device: str = "auto") -> Iterator[Group]:
         raise
 
 
-joined = process_group
-
-
 @contextmanager
 def report_peer_failure() -> Iterator[None]:
     """A broken connection means that another process has failed: raise its error in place of ours."""

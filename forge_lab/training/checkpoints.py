@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from forge_lab.data.end_tokens import record_end_ids
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run
@@ -74,6 +75,7 @@ def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progr
                     torch.save(other_state, aside / OTHER_STATE_FILE)
                 if tokenizer:
                     tokenizer.save_pretrained(aside)
+                    record_end_ids(aside, tokenizer)
                 write_json(aside / STATE_FILE, state | asdict(progress) | {"files": list_files(aside)})
                 fsync(run.log_path)  # or a power cut could leave a gap in the log
     except (OSError, SafetensorError) as error:

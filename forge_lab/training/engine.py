@@ -216,7 +216,8 @@ class Engine:
 def _users_optimizer(factory: OptimizerFactory, objective: CrossEntropy) -> torch.optim.Optimizer:
     """Build the optimizer, and check that the loop can drive it."""
     example = "such as `lambda model: torch.optim.SGD(model.parameters(), lr=0.1)`"
-    optimizer = factory(objective.model) if callable(factory) and not isinstance(factory, type) else None
+    takes_model = callable(factory) and next(iter(inspect.signature(factory).parameters), None) != "params"
+    optimizer = factory(objective.model) if takes_model else None  # torch's classes take `params`
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ForgeError(f"optimizer must be a function from the model to a torch optimizer, {example}.")
     name, groups = type(optimizer).__name__, optimizer.param_groups

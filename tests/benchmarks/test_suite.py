@@ -43,11 +43,11 @@ def test_each_case_times_ours_and_peers_that_agree_with_it(smoke, name):
 def test_a_small_size_meets_no_target_and_names_no_kernel(smoke):
     report, text = smoke
     assert {figure["verdict"] for case in report["cases"] for figure in case["figures"]} == {"not judged"}
-    assert text.endswith("\nFORGE_LAB_KERNELS=none\n") and "not measured: Liger-Kernel needs a GPU" in text
+    assert text.endswith("\nFORGE_LAB_KERNELS=auto\n") and "not measured: Liger-Kernel needs a GPU" in text
     assert to_text(report) + "\n" in text and str(torch.__version__) in text
     assert json.loads(Path(report["folder"], "report.json").read_text()) == report
     assert to_text(report | {"winning_kernels": ["swiglu", "rope"]}).endswith(
-        "\nFORGE_LAB_KERNELS=swiglu,rope"
+        "\nFORGE_LAB_KERNELS=auto,swiglu,rope"
     )
 
 

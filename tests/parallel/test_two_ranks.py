@@ -1,6 +1,7 @@
 """Every trainer on two real processes over gloo, against the same command in one."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from forge_lab.runs import Run
 from forge_lab.settings import ConvertSettings
 from forge_lab.training.batches import RankSlice
 
-from support import SHARDS_ON_CPU, losses, small_model, write_jsonl
+from support import SHARDS_ON_CPU, losses, small_model, torchrun, write_jsonl
 
 COMMON = "--device cpu --max_steps 6 --batch_size 2 --grad_accum 2 --log_every 1 --val_every 3 --val_steps 3"
 COMMON += " --save_every 3 --num_workers 0 --warmup_steps 2 --max_lr 1e-3"
@@ -97,6 +98,15 @@ def test_two_processes_train_as_one_does(runs, job, mode, way):
         theirs = load_file(found.latest_checkpoint() / file.name)
         torch.testing.assert_close(theirs, load_file(file), atol=1e-4, rtol=0)
     assert found.status()["state"] == "finished"
+
+
+def test_fsdp_from_python(shards, tmp_path):
+    """The checks are in the script, since they look inside each rank."""
+    if not SHARDS_ON_CPU:
+        pytest.skip("this torch shards on GPUs only")
+    job = torchrun(Path(__file__).with_name("sharded.py"), shards.path, tmp_path)
+    output = job.communicate(timeout=900)[0]
+    assert job.returncode == 0, output
 
 
 @given(count=st.integers(1, 40), batch_size=st.integers(1, 9), world=st.integers(1, 9))

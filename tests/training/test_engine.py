@@ -1,18 +1,28 @@
 import functools
 import math
+import os
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, get_wsd_schedule
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, get_wsd_schedule
 from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
 from forge_lab import hardware
-from forge_lab.data.examples import IGNORE
-from forge_lab.settings import TrainSettings
-from forge_lab.training import CrossEntropy
+from forge_lab.data.examples import IGNORE, SyntheticExamples
+from forge_lab.kernels import cross_entropy
+from forge_lab.models import Transformer, named_config
+from forge_lab.models.files import ModelFiles
+from forge_lab.models.lora import LoraModel
+from forge_lab.models.ternary import ternarize, warm_up
+from forge_lab.recipes.tune import AnswerLoss
+from forge_lab.settings import TrainSettings, TuneSettings
+from forge_lab.training import CrossEntropy, Distillation, memory
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.batches import Batch, make_batch
 from forge_lab.training.engine import Engine
@@ -123,6 +133,160 @@ def test_a_gpu_gets_what_it_can_do_and_a_warning_for_the_rest(monkeypatch, caplo
     monkeypatch.setattr(hardware, "triton_works", lambda _: triton)
     assert str(Accelerator.choose(TrainSettings())) == expected
     assert len(caplog.records) == 2 - bf16 - triton
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Collects each graph that `torch.compile` traces, and runs it as it is."""
+    traced = []
+    torch.compiler.reset()
+    backend = lambda graph, _: traced.append(graph) or graph.forward  # noqa: E731
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
+    return traced
+
+
+def layer_graphs(graphs):
+    return [graph for graph in graphs if "attention" in graph.code]
+
+
+def test_one_compile_serves_every_layer_and_leaves_the_model_as_it_was(data, graphs):
+    engine = engine_for(compiled=True)
+    found = [update.loss for update in run_steps(engine, data, 3)]
+    assert found == pytest.approx([update.loss for update in run_steps(engine_for(), data, 3)], rel=1e-6)
+    [layer] = layer_graphs(graphs)
+    assert len(graphs) == 2  # the other is the loss's
+    assert ".cos(" not in layer.code  # RoPE's tables are inputs
+    assert not any("forward" in vars(module) for module in engine.objective.modules())
+
+
+def test_a_ternary_student_and_its_teacher_are_compiled_once_each(data, graphs):
+    def losses(compiled):
+        objective = Distillation(ternarize(small_model()), small_model(seed=1), 0.5)
+        engine = Engine(objective, TrainSettings(), Accelerator(torch.device("cpu"), torch.float32, compiled))
+        before_step = warm_up(objective, 10)
+        return [before_step(step) and run_steps(engine, data, 1)[0].loss for step in (1, 2, 3)]
+
+    assert losses(True) == pytest.approx(losses(False), rel=1e-5)
+    assert len(layer_graphs(graphs)) == 2
+
+
+def lora_engine(device="cpu", dtype=torch.float32, compiled=False, **changes):
+    torch.manual_seed(0)
+    shape = LlamaConfig(
+        vocab_size=400, hidden_size=32, intermediate_size=64, num_hidden_layers=3, num_attention_heads=2
+    )
+    settings, device = TuneSettings(batch_size=2, lora_dropout=0, **changes), torch.device(device)
+    model = LoraModel(ModelFiles("random", Path()), settings, device, dtype, LlamaForCausalLM(shape))
+    return Engine(AnswerLoss(model), settings, Accelerator(device, dtype, compiled))
+
+
+def run_uneven_steps(engine):
+    losses = []
+    for longest in (32, 9, 16, 40):
+        rows = [SyntheticExamples(400, longest - row, [0])[row] for row in range(4)]
+        losses.append(engine.update(make_batch(rows, range(4)), 0.01).loss)
+    return losses
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lora_compiles_once_for_all_layers_and_lengths(graphs, checkpointing):
+    found = run_uneven_steps(lora_engine(compiled=True, grad_checkpoint=checkpointing))
+    assert found == pytest.approx(run_uneven_steps(lora_engine()), rel=1e-5)
+    assert len(graphs) == 1
+
+
+@pytest.mark.gpu
+def test_compiled_lora_on_a_gpu_follows_the_cpu():
+    engine = lora_engine("cuda", torch.bfloat16, compiled=True)
+    assert run_uneven_steps(engine) == pytest.approx(run_uneven_steps(lora_engine()), abs=0.02)
+    assert engine.compiled
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_distillation_in_chunks_equals_that_from_full_logits(data, device, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(cross_entropy, "FEWEST_ROWS", 24)
+
+    def updates(device, dtype, full_logits):
+        teacher = small_model(seed=1, hidden_size=16)
+        teacher.lm_head.weight.data *= 50
+        if full_logits:
+            teacher.register_forward_hook(lambda *_: None)
+        accelerator = Accelerator(torch.device(device), dtype, device == "cuda")
+        engine = Engine(Distillation(small_model(), teacher, 0.7), TrainSettings(), accelerator)
+        with Calls() if device == "cpu" else nullcontext() as calls:
+            found = [value for update in run_steps(engine, data, 3) for value in update[:2]]
+        return found, calls and max(len(args[0]) for name, args, _ in calls.seen if name.endswith("softmax"))
+
+    expected, rows = updates("cpu", torch.float32, True)
+    assert rows == 128
+    for dtype, error in ((torch.float32, 1e-4), (torch.float16, 0.01)):
+        found, rows = updates(device, dtype, False)
+        assert found == pytest.approx(expected, rel=error) and rows in (24, None)
+
+
+def rows_in_passes(engine):
+    rows = []
+    engine.objective.register_forward_pre_hook(
+        lambda _, __, named: rows.append(len(named["input_ids"])), with_kwargs=True
+    )
+    return rows
+
+
+def test_merged_micro_batches_make_the_same_step_and_part_again_if_memory_runs_out(
+    data, graphs, monkeypatch, caplog
+):
+    monkeypatch.setattr(memory, "merged_batch_size", lambda *_: 4)
+    expected = [value for update in run_steps(engine_for(), data, 2) for value in update[:2]]
+    roomy, tight = engine_for(compiled=True), engine_for(compiled=True)
+    passes = rows_in_passes(roomy), rows_in_passes(tight)
+
+    def run_out(_):
+        if passes[1][-1] > 2:
+            raise torch.OutOfMemoryError("HIP out of memory")
+
+    tight.objective.model.model.layers[0].mlp.up_proj.weight.register_hook(run_out)  # amid the backward pass
+    for engine in (roomy, tight):
+        found = [value for update in run_steps(engine, data, 2) for value in update[:2]]
+        assert found == pytest.approx(expected, rel=1e-5)
+    assert passes == ([4, 4], [4, 2, 2, 2, 2])
+    assert caplog.text.count("do not fit in one pass") == 1
+
+
+@pytest.mark.gpu
+def test_a_gpu_runs_small_micro_batches_as_one(data):
+    engine = engine_for("cuda", torch.bfloat16, True, batch_size=1, grad_accum=4)
+    passes = rows_in_passes(engine)
+    found = [update.loss for update in run_steps(engine, data, 2)]
+    assert passes == [4, 4] and engine.compiled
+    assert found == pytest.approx([update.loss for update in run_steps(engine_for(), data, 2)], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("gb", "world", "chosen", "merged"),
+    [(4, 1, 1, 4), (16, 1, 8, 4), (24, 1, 16, 8), (192, 1, 32, 32), (192, 8, 8, 32)],
+)
+def test_the_batch_is_sized_for_the_card(monkeypatch, gb, world, chosen, merged):
+    monkeypatch.setattr(memory, "_capacity", lambda _: gb * 10**9)
+    monkeypatch.setattr(memory, "world_size", lambda: world)
+    with torch.device("meta"):
+        objective = CrossEntropy(Transformer(named_config("100M")))
+    asked = (objective, TrainSettings(batch_size=4, grad_accum=16), 1024, torch.device("cuda"))
+    assert (memory.largest_batch_size(*asked), memory.merged_batch_size(*asked)) == (chosen, merged)
+
+
+@pytest.mark.parametrize("chosen", [None, "default", "mine"])
+def test_compiled_code_is_kept_in_the_users_cache(monkeypatch, tmp_path, chosen):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    values = {
+        None: "",
+        "default": f"{tempfile.gettempdir()}/torchinductor_me",
+        "mine": str(tmp_path / "mine"),
+    }
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", values[chosen])
+    engine_for(compiled=True)
+    expected = tmp_path / ("mine" if chosen == "mine" else "forge_lab/inductor")
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(expected)
 
 
 def test_the_objective_compiles_to_one_graph(data):

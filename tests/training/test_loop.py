@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from forge_lab import ForgeError, hardware
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import TerminatedError
-from forge_lab.runs import Run, checkpoint_step
+from forge_lab.runs import Run, RunWriter, checkpoint_step
 from forge_lab.training import CrossEntropy, checkpoints
 
 from support import losses, small_model
@@ -54,6 +54,15 @@ def test_mfu_is_the_share_of_the_cards_peak(train, monkeypatch):
     row = train(max_steps=1).run.rows("loss")[0]
     flops = 6 * small_model().count_parameters() + 12 * 2 * 32 * 32
     assert row["mfu"] == pytest.approx(row["tok_per_sec"] * flops / 1e9, rel=0.01)
+
+
+def test_the_status_says_when_a_step_compiles(train, monkeypatch):
+    writers, seen, begin = [], [], RunWriter.begin
+    monkeypatch.setattr(RunWriter, "begin", lambda self, *more: writers.append(self) or begin(self, *more))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    objective = Meddling(lambda *_: seen.append(writers[0].status["compiling"]))
+    run = train(objective=objective, max_steps=2, compile=True).run
+    assert seen == [True, True, False, False] and run.status()["compiling"] is False
 
 
 def test_workers_and_the_shape_of_micro_batches_change_nothing(train, tmp_path):
