@@ -1,6 +1,5 @@
 """Run by torchrun on two ranks: models that are built, gathered and saved in parts, against DDP's results."""
 
-import shutil
 import sys
 from pathlib import Path
 
@@ -54,7 +53,9 @@ def check_building_and_saving_in_parts():
         patch.setattr(
             Replicated,
             "gather",
-            lambda self, part: gathered.append(sum(4 * t.numel() for t in part.values())) or gather(self, part),
+            lambda self, part: (
+                gathered.append(sum(4 * t.numel() for t in part.values())) or gather(self, part)
+            ),
         )
         parts, dense = compare("seed", from_seed)
     assert max(gathered) <= 60_000 and len(list(parts.glob("model-*.safetensors"))) > 1
@@ -76,7 +77,10 @@ def check_other_models():
             self.scale = nn.Parameter(torch.ones(2))
 
         def forward(self, input_ids, targets):
-            return {"text": self.cross_entropy(input_ids, targets), "own": self.scale.sum() * targets.numel() / 9}
+            return {
+                "text": self.cross_entropy(input_ids, targets),
+                "own": self.scale.sum() * targets.numel() / 9,
+            }
 
     def plain(_):
         torch.manual_seed(0)
@@ -85,7 +89,9 @@ def check_other_models():
 
     def gpt2(_):
         torch.manual_seed(0)
-        return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=400, n_embd=8, n_layer=1, n_head=2))
+        return transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(vocab_size=400, n_embd=8, n_layer=1, n_head=2)
+        )
 
     latest = []
     compare("plain", plain, on_validation=lambda _: {"first": latest[0](torch.tensor([[1]]))[0, 0, 0]})
