@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.models import llada
+from forge_lab.models import families, llada
 from forge_lab.models.files import ModelFiles
 
 ROTARY_CONTEXT = 1024  # rotary positions go on beyond a small model's context, and tuning adapts it to them
@@ -129,6 +129,11 @@ def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:
         raise ForgeError(f"{files.name} is a diffusion model. Give one that predicts the next token.")
     if "bitnet" in str(stored.get("quantization_config")):
         raise ForgeError(f"{files.name} is ternary. Give a dense model, or go on with `forge-lab qat`.")
+    if stored.get("model_type") == families.OWN_TYPE:
+        raise ForgeError(
+            f"{files.name} has an architecture that transformers lacks, and adapters need transformers. "
+            "Set full to tune all of its weights."
+        )
     if trust_remote_code:
         files.fetch_code()
     with _explain_errors(files, trust_remote_code):

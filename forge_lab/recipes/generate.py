@@ -9,12 +9,9 @@ from pathlib import Path
 import torch
 
 from forge_lab import decoding, hardware
-from forge_lab.data.chat import HeadingFormat, TemplateFormat
-from forge_lab.data.examples import IGNORE
+from forge_lab.data.chat import Layout
 from forge_lab.data.sentinels import Sentinels
-from forge_lab.data.text.documents import Turn
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.data.tuning import Layout
 from forge_lab.decoding.pretrained import generate_batch
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
@@ -45,19 +42,15 @@ def complete(
     chosen = GenerateSettings(
         **{k: v for k, v in settings.given().items() if k in GenerateSettings.model_fields}
     )
-    eos = model.end_ids if isinstance(model, CausalModel) else model.config.eos_token_id
-    end_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
-    if input is not None or (chosen.chat and isinstance(model, CausalModel)):
+    end_ids = model.end_ids if isinstance(model, CausalModel) else model.config.end_ids
+    if input is not None:
         if tokenizer is None or not isinstance(prompt, str):
-            raise ForgeError(
-                "chat and input need a text prompt, and a model with a tokenizer. Leave them out."
-            )
-        ids, end_id = Layout(tokenizer).prompt(prompt, input or "")
-        end_ids = [*end_ids, end_id]
+            raise ForgeError("input needs a text prompt, and a model with a tokenizer. Leave it out.")
+        ids = Layout(tokenizer).prompt(prompt, input)[0]
     else:
         ids = prompt_ids(model, tokenizer, prompt, chat=chosen.chat)
-        if tokenizer and chosen.chat:
-            end_ids = [*end_ids, _chat_turn(tokenizer, str(prompt))[1]]
+    if tokenizer and (chosen.chat or input is not None):
+        end_ids = [*end_ids, Layout(tokenizer).end_id]
     if tokenizer and isinstance(prompt, str):
         with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
             end_ids = [*end_ids, *Sentinels.find(tokenizer)[:3]]
@@ -103,7 +96,7 @@ def prompt_ids(
         raise ForgeError("This model has no tokenizer. Give the prompt as ids, with prompt_ids.")
     mask_id = None if isinstance(model, CausalModel) else model.config.mask_token_id
     if mask_id is None or MASK not in prompt:
-        ids = _chat_turn(tokenizer, prompt)[0] if chat else tokenizer.encode_prompt(prompt)
+        ids = Layout(tokenizer).prompt(prompt)[0] if chat else tokenizer.encode_prompt(prompt)
         return ids or [tokenizer.eos_id]  # what stands before every document
     if chat:
         raise ForgeError(f"A chat message cannot hold {MASK}. Leave chat off to fill masks.")
@@ -111,14 +104,6 @@ def prompt_ids(
     return tokenizer.encode_prompt(first) + [
         i for piece in rest for i in (mask_id, *tokenizer.encode_piece(piece))
     ]
-
-
-def _chat_turn(tokenizer: Tokenizer, message: str) -> tuple[list[int], int]:
-    """The ids before an answer and the one that ends it, laid out as `convert` lays out instructions."""
-    layout = (TemplateFormat if tokenizer.config.get("chat_template") else HeadingFormat)(tokenizer)
-    [row] = layout.encode_batch([[Turn("user", message), Turn("assistant", "", trained=True)]])
-    answer = (row.labels_or_ids() != IGNORE).nonzero()[0]
-    return row.input_ids[: answer[0]].tolist(), int(row.input_ids[answer[-1]])
 
 
 def _refuse_diffusion_settings(settings: GenerateSettings) -> None:

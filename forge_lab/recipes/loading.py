@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from forge_lab import hardware
+from forge_lab.data.chat import Layout
 from forge_lab.data.tokenizer import CONFIG, DEFINITION, Tokenizer, tokenizer_in
-from forge_lab.data.tuning import Layout
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
 from forge_lab.hardware.device import inference_dtype
@@ -55,10 +55,14 @@ def model_folder(source: str | Path, *, best: bool = False) -> Path:
     return found.folder
 
 
-def absolute_source(source: str | Path) -> str:
-    """Return `source` as a run should record it: a path becomes absolute, and a name on the Hub stays."""
-    path = find_run(source) or Path(source).expanduser()
-    return str(source) if is_hub_name(str(source)) and not path.exists() else str(path.resolve())
+def absolute_source(source: str | Path, recorded: str | None = None) -> str:
+    """Return `source` as a run should record it: as an absolute path, unless it is a name on the Hub.
+
+    `recorded` is what the run being resumed has. It tells a folder that was deleted since from a name.
+    """
+    path = (find_run(source) or Path(source).expanduser()).resolve()
+    is_name = is_hub_name(str(source)) and not path.exists() and str(path) != recorded
+    return str(source if is_name else path)
 
 
 def run_holding(folder: Path) -> Run | None:
@@ -139,7 +143,7 @@ def load_causal(
 def add_taught_end_ids(model: CausalModel, tokenizer: Tokenizer | None) -> None:
     """Make a tuned model also stop at the tokens that tuning ends an answer with. Its base may not list them."""
     if tokenizer:
-        taught = [Layout(tokenizer).prompt("a")[1], tokenizer.eos_id]
+        taught = [Layout(tokenizer).end_id, tokenizer.eos_id]
         model.end_ids = list(dict.fromkeys([*taught, *model.end_ids]))
 
 

@@ -1,5 +1,6 @@
 """Ternary training: settings to data, model and objective. Stage 1 is on text, stage 2 on instructions."""
 
+import copy
 import logging
 import math
 from collections.abc import Mapping
@@ -16,20 +17,23 @@ from forge_lab.data.shards import Shards
 from forge_lab.data.tokenizer import Tokenizer, tokenizer_in, vocabularies_differ
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
+from forge_lab.hardware import processes
 from forge_lab.models import ModelConfig, Transformer, named_config
-from forge_lab.models.ternary import calibrate_sub_norms, ternarize, warm_up
-from forge_lab.recipes.generate import model_folder
+from forge_lab.models.ternary import calibrate_sub_norms, ternarize, unpack, warm_up
+from forge_lab.recipes.loading import absolute_source, find_model, model_folder
 from forge_lab.recipes.pretrain import VERIFY_UP_TO
 from forge_lab.runs import STAGE_2_DIR, Run
 from forge_lab.settings import QatSettings
-from forge_lab.storage import looks_like_hub_name
+from forge_lab.storage import read_json, write_json
 from forge_lab.training import CrossEntropy, Distillation, FitResult, fit, memory
-from forge_lab.training.checkpoints import best_checkpoint
+from forge_lab.training.parallel import build_device
 from forge_lab.training.plan import fill_settings, resumed_checkpoint, run_of
 
 logger = logging.getLogger(__name__)
 LONGEST_CONTEXT = 2048
 LONGEST_WARM_UP = 1000
+TEACHER_FILE = "teacher.json"  # in the run directory: the fingerprint of the teacher's weights
+_STAGE_1_RATES = ("max_lr", "warmup_steps", "lambda_steps")
 _OTHER_ORDER = 2**63  # added to the seed, or stage 1 would replay the windows that pretraining just saw
 
 
@@ -47,36 +51,32 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
         settings = settings.replace(run_dir=folder / STAGE_2_DIR)
         if settings.random_init:
             raise ForgeError(
-                f"{folder} holds a stage 1, which random weights would hide. Choose a new run_dir."
+                f"{folder} holds a stage 1, which random weights would hide. Choose a new {Run(folder).chosen_by}."
             )
         settings = settings.with_defaults({"init": folder})
-    if settings.init and not looks_like_hub_name(settings.init):
-        settings = settings.replace(init=Path(settings.init).expanduser().resolve())
-    if fill_settings(settings, {}).stage == 2:
-        defaults = {**settings.STAGE_2, **defaults}
-        defaults["min_lr"] = settings.given().get("max_lr", defaults["max_lr"])  # a constant rate
+    if settings.init:
+        settings = settings.replace(init=absolute_source(settings.init, _recorded(settings).get("init")))
+    if (filled := fill_settings(settings, {})).stage == 2:
+        if (source := _source(filled)) and not _read_config(source).ternary:
+            # A tuned dense model still has to become ternary, which takes stage 1's rates and λ's warm-up.
+            defaults = {k: v for k, v in settings.STAGE_2.items() if k not in _STAGE_1_RATES} | defaults
+        else:
+            if settings.lambda_steps and settings.lambda_steps != _recorded(settings).get("lambda_steps"):
+                raise ForgeError("In stage 2, λ is 1 throughout. Leave lambda_steps out.")
+            defaults = {**settings.STAGE_2, **defaults}
+            defaults["min_lr"] = settings.given().get("max_lr", defaults["max_lr"])  # a constant rate
         if "epochs" in settings.given():
             settings = settings.with_defaults({"max_steps": None})  # rather than the resumed run's
     settings = fill_settings(settings, defaults)
     _check(settings)
 
-    length = settings.schedule_steps or settings.max_steps or settings.extra_steps or math.inf
-    if settings.lambda_steps is None:
-        settings = settings.replace(lambda_steps=int(min(length / 5, LONGEST_WARM_UP)))
+    if settings.stage == 1:  # stage 2's length may depend on its data, so `train` does this
+        settings = _with_lambda_steps(settings)
     if settings.init is None and settings.config is None:
         on_gpu = hardware.pick_device(settings.device).type == "cuda"
         settings = settings.replace(config="100M" if on_gpu else "tiny")
-    if settings.distill and (teacher := settings.teacher or settings.init):
-        # A checkpoint rather than a run, so that the teacher stays the same if its run goes on.
-        pinned = teacher if looks_like_hub_name(teacher) else starting_point(teacher).resolve()
-        before = (run_of(settings).record() or {}).get("settings", {}).get("teacher")
-        if (
-            before
-            and run_of(settings).checkpoints()
-            and Path(before).parent == Run(teacher).checkpoints_dir.resolve()
-        ):
-            pinned = before
-        settings = settings.replace(teacher=pinned)
+    if settings.distill:
+        settings = settings.replace(teacher=_pinned_teacher(settings))
     source = _source(settings)
     longest = (_read_config(source) if source else named_config(str(settings.config))).max_position_embeddings
     if source and (settings.context or 0) > longest:
@@ -92,13 +92,11 @@ def load_data(settings: QatSettings) -> TrainingData:
     tokenizer = _shared_tokenizer(source, shards.tokenizer) if source else shards.tokenizer
     size = _read_config(source).vocab_size if source else shards.vocab_size
     if settings.stage == 1:
-        if shards.vocab_size > size:
-            raise ForgeError(
-                f"{shards.path} has {shards.vocab_size:,} token ids, and {source} only {size:,}. "
-                f"Convert the text again with `--tokenizer {source}`."
-            )
+        shards.check_embedding(size, source)
         shards.verify(up_to=VERIFY_UP_TO)
         data = next_token_data(shards, context, settings.seed + _OTHER_ORDER)
+        if source and tokenizer and not shards.labelled:
+            tokenizer = _with_template_of(source, tokenizer)
         return replace(data, vocab_size=size, tokenizer=tokenizer)
     if not shards.labelled:
         raise ForgeError(
@@ -121,6 +119,7 @@ def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
     config = _student_config(settings, data, source)
     teacher = starting_point(settings.teacher) if settings.teacher else None
     if teacher:
+        _check_same_teacher(settings, teacher)
         _shared_tokenizer(teacher, data.tokenizer)
         if (size := _read_config(teacher).vocab_size) != config.vocab_size:
             raise ForgeError(
@@ -138,16 +137,25 @@ def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
     logger.info("Training needs %s.", needed)
 
     logger.info("The weights come from %s.", source or "a random draw")
-    model = Transformer.from_pretrained(source) if source else Transformer(config, seed=settings.seed)
+    stored = _read_config(source) if source else config
+    new_norms = config.sub_norms and not stored.sub_norms
+    # Unpacking and calibrating need the weights at once. Otherwise FSDP may read them a shard at a time.
+    place = torch.device("cpu") if new_norms or stored.ternary == "packed" else build_device(settings)
+    if source:
+        model = unpack(Transformer.from_pretrained(source, device=place))
+    else:
+        with place:
+            model = Transformer(config, seed=settings.seed)
     if not model.config.ternary:
         ternarize(model, sub_norms=config.sub_norms)
-        if config.sub_norms:
+        if new_norms:
             calibrate_sub_norms(model, torch.tensor(data.train[0].input_ids)[None])
-    return objective(model, Transformer.from_pretrained(teacher) if teacher else None)
+    dense = Transformer.from_pretrained(teacher, device=build_device(settings)) if teacher else None
+    return objective(model, dense)
 
 
 def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:
-    """The model that `build_objective` starts from, left dense: what a ternary run should be measured against."""
+    """Return the model that `build_objective` starts from, left dense, as a baseline for the ternary run."""
     if source := _source(settings):
         return Transformer.from_pretrained(source)
     config = replace(_student_config(settings, data, None), ternary=None, sub_norms=False)
@@ -156,21 +164,73 @@ def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:
 
 def train(objective: CrossEntropy, data: TrainingData, settings: QatSettings) -> FitResult:
     """`fit`, with λ's warm-up. Stage 1 saves at each validation, to keep the best; stage 2 after each shard."""
-    before_step = warm_up(objective, settings.lambda_steps or 0)
-    if not isinstance(data.train, InstructionExamples):
-        every = settings.val_every
-        return fit(
-            objective, data, settings, before_step=before_step, is_milestone=lambda step: step % every == 0
-        )
-    settings = settings.with_defaults({"val_steps": math.ceil(len(data.val) / settings.batch_size)})
-    if settings.max_steps is None and settings.extra_steps is None:
-        settings = settings.replace(max_steps=settings.epochs * data.train.steps_per_epoch)
-    return fit(objective, data, settings, before_step=before_step, is_milestone=data.train.ends_shard)
+    if isinstance(data.train, InstructionExamples):
+        settings = settings.with_defaults({"val_examples": len(data.val)})
+        if settings.max_steps is None and settings.extra_steps is None:
+            settings = settings.replace(max_steps=settings.epochs * data.train.steps_per_epoch)
+        settings = _with_lambda_steps(settings)
+    set_lambda = warm_up(objective, settings.lambda_steps or 0)
+    teacher = find_model(settings.teacher, best=True).fingerprint if settings.teacher else None
+
+    def before_step(step: int) -> Mapping[str, float]:
+        nonlocal teacher
+        if teacher and processes.rank() == 0:  # by now `fit` has accepted and locked the run directory
+            write_json(run_of(settings).path / TEACHER_FILE, {"fingerprint": teacher})
+            teacher = None
+        return set_lambda(step)
+
+    def is_milestone(step: int) -> bool:
+        if isinstance(data.train, InstructionExamples):
+            return data.train.ends_shard(step)
+        return step % settings.val_every == 0
+
+    return fit(objective, data, settings, before_step=before_step, is_milestone=is_milestone)
 
 
 def starting_point(source: str | Path) -> Path:
-    """A run's best checkpoint, or any other model's folder."""
-    return best_checkpoint(Run(source)) if Run(source).record() else model_folder(source)
+    """Return a run's best checkpoint, or the folder of any other model."""
+    return model_folder(source, best=True)
+
+
+def _recorded(settings: QatSettings) -> dict[str, Any]:
+    """Return the settings that the run in `run_dir` has stored, if it has a checkpoint."""
+    run = run_of(settings)
+    return (run.record() or {}).get("settings", {}) if run.checkpoints() else {}
+
+
+def _with_lambda_steps(settings: QatSettings) -> QatSettings:
+    if settings.lambda_steps is not None:
+        return settings
+    length = settings.schedule_steps or settings.max_steps or settings.extra_steps or math.inf
+    return settings.replace(lambda_steps=int(min(length / 5, LONGEST_WARM_UP)))
+
+
+def _pinned_teacher(settings: QatSettings) -> str:
+    """Name a checkpoint rather than a run, so that the teacher stays the same if its run goes on."""
+    before = _recorded(settings).get("teacher")
+    teacher = absolute_source(str(settings.teacher or settings.init), before)
+    if not Path(teacher).is_absolute():  # a name on the Hub
+        return teacher
+    # The run may have moved since, and its best checkpoint may have changed.
+    if before and (same_step := Run(teacher).checkpoints_dir / Path(before).name).is_dir():
+        return str(same_step)
+    return str(starting_point(teacher))
+
+
+def _check_same_teacher(settings: QatSettings, teacher: Path) -> None:
+    """Refuse to go on with other teacher weights than the run began with, wherever they are now."""
+    run, before = run_of(settings), _recorded(settings).get("teacher")
+    if not before:
+        return
+    if (run.path / TEACHER_FILE).is_file():
+        expected = read_json(run.path / TEACHER_FILE).get("fingerprint")
+    else:  # the first release recorded only the path
+        expected = find_model(before, best=True).fingerprint
+    if find_model(teacher).fingerprint != expected:
+        raise ForgeError(
+            f"{run.path} was trained with another teacher than {teacher}. Give the one that it began with, "
+            f"or choose a new {run.chosen_by}."
+        )
 
 
 def _holds_stage_1(folder: Path) -> bool:
@@ -179,16 +239,34 @@ def _holds_stage_1(folder: Path) -> bool:
 
 
 def _source(settings: QatSettings) -> Path | None:
-    """Where the weights come from. A checkpoint of the run itself comes before `init`."""
+    """Return the folder to read the weights from: the resumed run's checkpoint, else `init`, else None."""
     if checkpoint := resumed_checkpoint(settings):
         return checkpoint
     source = starting_point(settings.init) if settings.init else None
-    if settings.stage == 2 and not settings.random_init and not (source and _read_config(source).ternary):
+    if settings.stage == 2 and not settings.random_init and not (source and _can_begin_stage_2(source)):
         raise ForgeError(
             f"Stage 2 starts from stage 1, and {source or settings.run_dir} holds no ternary model. Run stage 1 "
-            "first, give its folder as init, or set random_init to start from random weights."
+            "or `forge-lab tune --full` first and give its folder as init, or set random_init."
         )
     return source
+
+
+def _can_begin_stage_2(folder: Path) -> bool:
+    """Whether a model is ternary, or was tuned to chat, as its chat template shows."""
+    return bool(_read_config(folder).ternary or _chat_template(folder))
+
+
+def _chat_template(folder: Path) -> Any:
+    tokenizer = tokenizer_in(folder)
+    return tokenizer and tokenizer.config.get("chat_template")
+
+
+def _with_template_of(model: Path, tokenizer: Tokenizer) -> Tokenizer:
+    """Keep a tuned model's chat template, which the tokenizer of shards of plain text may lack."""
+    if template := _chat_template(model):
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.config["chat_template"] = template
+    return tokenizer
 
 
 def _read_config(folder: Path) -> ModelConfig:
@@ -213,10 +291,6 @@ def _student_config(settings: QatSettings, data: TrainingData, source: Path | No
             max_position_embeddings=settings.context,
             eos_token_id=data.tokenizer.eos_id if data.tokenizer else None,
         )
-    if config.ternary == "packed":
-        raise ForgeError(
-            f"{source} is packed, and has lost the weights that train. Give its run or checkpoint."
-        )
     if config.ternary and settings.sub_norms and not config.sub_norms:
         raise ForgeError(
             f"{source} was made ternary without sub_norms. Leave them off, or start from a dense model."
@@ -225,7 +299,7 @@ def _student_config(settings: QatSettings, data: TrainingData, source: Path | No
 
 
 def _shared_tokenizer(model: Path, ours: Tokenizer | None) -> Tokenizer | None:
-    """The shards' tokenizer, which must number its tokens as the model's does, or else the model's."""
+    """Return the shards' tokenizer, after checking that its ids are the model's. Without one, the model's."""
     its = tokenizer_in(model)
     if vocabularies_differ(its, ours):
         raise ForgeError(
@@ -242,7 +316,5 @@ def _check(settings: QatSettings) -> None:
         raise ForgeError("distill needs a model to learn from. Give init or teacher.")
     if settings.teacher and not settings.distill:
         raise ForgeError("A teacher has no effect while distill is 0. Set distill, for example to 0.5.")
-    if settings.stage == 2 and settings.lambda_steps:
-        raise ForgeError("In stage 2, λ is 1 throughout. Leave lambda_steps out.")
     if settings.stage == 1 and settings.epochs != 1:
         raise ForgeError("epochs is for stage 2. Give stage 1 its length with max_steps.")

@@ -1,4 +1,4 @@
-"""LoRA tuning on instructions: settings to data, model and objective."""
+"""Instruction tuning, of a LoRA adapter or of every weight: settings to data, model and objective."""
 
 import logging
 import math
@@ -7,46 +7,55 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from forge_lab import hardware
-from forge_lab.data.examples import TrainingData
+from forge_lab.data.chat import Layout, exchange, heading_template
+from forge_lab.data.examples import IGNORE, TrainingData
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.documents import Conversation
-from forge_lab.data.tuning import exchange, settle_layout, tuning_data
+from forge_lab.data.tuning import check_embedding, settle_layout, tuning_data
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
 from forge_lab.migration import pairs
+from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.adapter import Adapter
-from forge_lab.models.causal import longest_context, read_config
+from forge_lab.models.causal import ROTARY_CONTEXT, CausalModel, load_network, longest_context, read_config
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.lora import LoraModel
 from forge_lab.recipes.generate import Answerer, answerer
-from forge_lab.recipes.loading import add_taught_end_ids, base_of, find_model, tokenizer_of
-from forge_lab.recipes.tune_base import MODELS, default_model, kept_in
-from forge_lab.recipes.tune_loss import AnswerLoss
+from forge_lab.recipes.loading import absolute_source, add_taught_end_ids, own_config, tokenizer_of
+from forge_lab.recipes.tune_base import MODELS, base_for, default_model, kept_in, warn_if_untrained
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import NotebookSettings, TuneSettings
-from forge_lab.training import FitResult, fit
+from forge_lab.training import CrossEntropy, FitResult, fit, memory
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.integrity import latest_valid_checkpoint
+from forge_lab.training.parallel import build_device
 from forge_lab.training.plan import fill_settings, make_plan, resumed_checkpoint, run_of
 from forge_lab.training.schedule import SHORTEST_DECAY
 
 __all__ = ["AnswerLoss", "Answerer", "answerer", "build_model", "load_data", "resolve", "schedule", "tune"]
 
 logger = logging.getLogger(__name__)
-RUN_NAME = "lora"
+RUN_NAME, FULL_RUN_NAME = "lora", "tuned"
 CONTEXT = 1024
 WARM_UP_SHARE = 0.1
+ADAPTER_SETTINGS = ("use_4bit", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
+FULL_RATE_TIMES_WIDTH = 2e-5 * 4096  # the usual rate at 7B. Adam's best rate falls as the width grows.
+FULL_SAVE_EVERY = 500  # a checkpoint takes 12 bytes for each weight
 # The gpu preset's model has 15 GB of weights in bf16, and about as much of activations for 2,048 tokens.
-BF16_NEEDS_GB, ACTIVATIONS_NEED_GB = 23, 39
+WEIGHTS_GB, BF16_NEEDS_GB, ACTIVATIONS_NEED_GB = 15, 23, 39
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "smoke": {"grad_accum": 2, "max_lr": 2e-3, "val_every": 4, "val_steps": 2},
-    "cpu": {  # in a few minutes, many small steps on every layer teach more than the defaults do
-        **{"lora_targets": "all", "lora_dropout": 0, "grad_accum": 1, "max_lr": 1e-3, "min_lr": 1e-4},
-        **{"val_every": 25, "val_steps": 4},
-    },
+    "smoke": {"grad_accum": 2, "val_every": 4, "val_examples": 4, "compile": False},
+    "cpu": {"grad_accum": 1, "val_every": 25, "val_examples": 8},
+    "gpu": {},
+}
+ADAPTER_PRESETS: dict[str, dict[str, Any]] = {
+    "smoke": {"max_lr": 2e-3},
+    # In a few minutes, many small steps on every layer teach more than the defaults do.
+    "cpu": {"lora_targets": "all", "lora_dropout": 0, "max_lr": 1e-3, "min_lr": 1e-4},
     "gpu": {},
 }
 PRESET_STEPS = {"smoke": 8, "cpu": 100}  # a CPU has no time for an epoch
@@ -64,49 +73,71 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
     """Fill what the user did not set: from the run being resumed, then from a notebook's preset."""
     defaults: dict[str, Any] = {}
     if workspace:
-        defaults = dict(PRESETS[workspace.preset])
         if settings.run_dir is None:
+            kind = FULL_RUN_NAME if settings.full else RUN_NAME
             # `forge-lab run all` gives notebook 04 the same run_name.
-            name = f"{settings.run_name}_{RUN_NAME}" if settings.run_name else RUN_NAME
+            name = f"{settings.run_name}_{kind}" if settings.run_name else kind
             settings = settings.replace(run_dir=workspace.run_dir(name))
+        full = fill_settings(settings, {}).full
+        defaults = PRESETS[workspace.preset] | ({} if full else ADAPTER_PRESETS[workspace.preset])
         steps = PRESET_STEPS.get(workspace.preset)
         if steps and not (settings.given().keys() & {"epochs", "max_steps"} or settings.extra_steps):
             defaults |= {"max_steps": steps, "schedule_steps": max(steps, (settings.warmup_steps or 0) + 1)}
     if "epochs" in settings.given():
         settings = settings.with_defaults({"max_steps": None})  # rather than the resumed run's
     settings = fill_settings(settings, defaults)
+    _check(settings)
     if settings.model is None:
-        workspace = workspace or Workspace(
-            NotebookSettings().work_dir, hardware.pick_preset(hardware.pick_device(settings.device))
-        )
+        device = hardware.pick_device(settings.device)
+        workspace = workspace or Workspace(NotebookSettings().work_dir, hardware.pick_preset(device))
         settings = settings.replace(model=default_model(workspace, settings))
-        if settings.model == MODELS["gpu"]:
-            settings = settings.with_defaults(_to_fit(hardware.pick_device(settings.device)))
-    for name in ("model", "dataset"):
-        if (source := getattr(settings, name)) and (path := Path(source).expanduser()).exists():
-            settings = settings.replace(**{name: path.resolve()})
-    if settings.use_4bit and settings.parallel == "fsdp":
-        raise ForgeError("fsdp cannot divide 4-bit weights. Set parallel to ddp, or leave use_4bit off.")
-    longest = longest_context(read_config(_base(settings), settings.trust_remote_code))
+        if settings.model == MODELS["gpu"] and not settings.full:
+            settings = settings.with_defaults(_fitted_to_card(settings, device))
+    recorded = (run_of(settings).record() or {}).get("settings", {}).get("model")
+    settings = settings.replace(model=absolute_source(str(settings.model), recorded))
+    if settings.dataset and (path := Path(settings.dataset).expanduser()).exists():
+        settings = settings.replace(dataset=path.resolve())
+
+    base = base_for(settings)
+    if config := _own_config(settings, base):
+        longest, width = max(config.max_position_embeddings, ROTARY_CONTEXT), config.hidden_size
+    else:
+        theirs = read_config(base, settings.trust_remote_code)
+        longest, width = longest_context(theirs), getattr(theirs.get_text_config(), "hidden_size", 4096)
     if (settings.context or 0) > longest:
         raise ForgeError(f"{settings.model} takes {longest:,} tokens. Set context to that, or less.")
+    if settings.full:
+        rate = float(f"{FULL_RATE_TIMES_WIDTH / width:.1e}")
+        settings = settings.with_defaults({"max_lr": rate, "save_every": FULL_SAVE_EVERY})
+        settings = settings.with_defaults({"min_lr": settings.max_lr / 10})
     return settings.replace(context=settings.context or min(longest, CONTEXT))
 
 
 def load_data(settings: TuneSettings) -> TrainingData:
-    """The examples of `dataset` or the kit's training pairs, in the base's tokens. `settings` are resolved."""
-    folder = resumed_checkpoint(settings) or _base(settings).folder
+    """Tokenise `dataset`, or the kit's training pairs, with the base's tokenizer. `settings` are resolved."""
+    folder = resumed_checkpoint(settings) or base_for(settings).folder
     if (tokenizer := tokenizer_of(folder, settings.trust_remote_code)) is None:
         raise ForgeError(f"{settings.model} has no tokenizer. Save one in its folder.")
     settle_layout(tokenizer, settings.chat_template)
+    if settings.full and "chat_template" not in tokenizer.config:  # other software needs one to chat
+        tokenizer.config["chat_template"] = heading_template(tokenizer)
+    resumed = (run_of(settings).record() or {}).get("data", {}).get("fingerprint")
     if settings.dataset:
-        return tuning_data(_conversations(settings.dataset), tokenizer, settings)
-    parts = pairs.split(pairs.generate())
-    train, val = (
-        [exchange(pair.instruction, pair.input, pair.output) for pair in parts[name]]
-        for name in ("train", "val")
-    )
-    return tuning_data(train, tokenizer, settings, validation=val)
+        return tuning_data(_conversations(settings.dataset), tokenizer, settings, resumed=resumed)
+
+    def tokenised(chosen: list[pairs.Pair]) -> TrainingData:
+        parts = pairs.split(chosen)
+        train, val = (
+            [exchange(pair.instruction, pair.input, pair.output) for pair in parts[name]]
+            for name in ("train", "val")
+        )
+        return tuning_data(train, tokenizer, settings, validation=val, resumed=resumed)
+
+    generated = list(pairs.generate())
+    data = tokenised([*generated, *pairs.leftovers()])
+    if resumed and resumed != data.fingerprint:  # a run of the first release had no leftovers
+        return tokenised(generated)
+    return data
 
 
 def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
@@ -124,48 +155,141 @@ def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
     )
 
 
-def build_model(settings: TuneSettings, data: TrainingData) -> LoraModel:
-    """The base with a new adapter, which changes nothing yet. `fit` loads that of a run being resumed."""
+def build_model(settings: TuneSettings, data: TrainingData) -> CausalModel | Transformer:
+    """Return the base with a new adapter, or with `full` the base itself. `fit` loads a resumed run's weights."""
     plan = make_plan(schedule(settings, data), data)  # refuses a run_dir before gigabytes are read
-    base = _base(settings)
-    if plan.checkpoint:
-        Adapter.open(plan.checkpoint).checked(base)
-    accelerator = Accelerator.choose(settings.replace(compile=False))
-    device, dtype = accelerator.device, accelerator.dtype
-    if settings.parallel == "fsdp" and processes.world_size() > 1:
-        device = torch.device("cpu")  # `fit` moves it a part at a time
-        if torch.__version__ < "2.9":  # its FSDP2 may want frozen and trained weights in one precision
-            dtype = torch.float32
-    model = LoraModel(kept_in(run_of(settings), base), settings, device, dtype)
-    if data.vocab_size > model.vocab_size:
-        raise ForgeError(
-            f"The tokenizer of {settings.model} has {data.vocab_size:,} ids, and the model only "
-            f"{model.vocab_size:,}. Save the model with its own tokenizer."
-        )
-    add_taught_end_ids(model, data.tokenizer)
+    base = base_for(settings)
+    model: CausalModel | Transformer
+    if config := _own_config(settings, base):
+        model = _own_model(base, config, settings, data)
+    elif settings.full:
+        model = _transformers_model(base, settings)
+    else:
+        if plan.checkpoint:
+            Adapter.open(plan.checkpoint).checked(base)
+        model = _lora_model(base, settings)
+    head: Any = model.head if isinstance(model, CausalModel) else model.lm_head
+    size = model.vocab_size if isinstance(model, CausalModel) else model.config.vocab_size
+    check_embedding(data, size, settings.model)
+    if isinstance(model, CausalModel):
+        add_taught_end_ids(model, data.tokenizer)
+    elif data.tokenizer:
+        ends = [Layout(data.tokenizer).end_id, data.tokenizer.eos_id, *model.config.end_ids]
+        model.update_config(eos_token_id=list(dict.fromkeys(ends)))
+    if data.tokenizer and not plan.checkpoint:
+        warn_if_untrained(head.weight, data.tokenizer, settings)
     return model
 
 
-def _base(settings: TuneSettings) -> ModelFiles:
-    """That of the run's adapter, unless `model` names another place than before."""
-    run = run_of(settings)
-    record = run.record()
-    same = record and record["job"] == "tune" and record["settings"]["model"] == settings.model
-    if same and (checkpoint := latest_valid_checkpoint(run, weights_only=True)):
-        return base_of(Adapter.open(checkpoint))
-    base = find_model(str(settings.model))
-    if base.is_adapter:
+class AnswerLoss(CrossEntropy):
+    """`CrossEntropy` that computes logits only where there is a target, and so none for the prompt.
+
+    For a transformers model, a hook on the head selects those positions inside the model's own forward pass.
+    Whatever that pass then does to the logits, such as scaling or capping them, still happens.
+    """
+
+    def __init__(self, model: CausalModel | Transformer) -> None:
+        super().__init__(model)
+        self._selector = _PositionSelector()
+        if isinstance(model, CausalModel):
+            model.head.register_forward_pre_hook(self._selector)
+
+    def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return the summed loss. All three tensors are [batch, length]."""
+        if not isinstance(self.model, CausalModel):
+            return super().forward(input_ids, targets, weights)
+        self._selector.positions = positions = (targets.flatten() != IGNORE).nonzero()[:, 0]
+        try:
+            logits = self.model(input_ids).flatten(0, 1)
+        finally:
+            self._selector.positions = None
+        if len(logits) != len(positions):  # the model uses its head's weight without calling the head
+            logits = logits[positions]
+        losses = F.cross_entropy(logits.float(), targets.flatten()[positions], reduction="none")
+        return losses.sum() if weights is None else (losses * weights.flatten()[positions]).sum()
+
+
+class _PositionSelector:
+    """A hook that cuts the head's input from [batch, length, width] to [1, positions, width]."""
+
+    positions: Tensor | None = None
+
+    def __call__(self, _: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if self.positions is None:
+            return None
+        return arguments[0].flatten(0, 1).index_select(0, self.positions)[None], *arguments[1:]
+
+
+def _check(settings: TuneSettings) -> None:
+    if settings.use_4bit and settings.parallel == "fsdp":
+        raise ForgeError("fsdp cannot divide 4-bit weights. Set parallel to ddp, or leave use_4bit off.")
+    for name in ADAPTER_SETTINGS:
+        if settings.full and getattr(settings, name) != TuneSettings.model_fields[name].default:
+            raise ForgeError(f"{name} is for adapters, and full trains every weight. Leave one of them out.")
+
+
+def _own_config(settings: TuneSettings, base: ModelFiles) -> ModelConfig | None:
+    """Return the config of a base that is tuned in full as our `Transformer`, and otherwise None."""
+    config = own_config(base) if settings.full else None
+    if config and config.ternary:
+        raise ForgeError(f"{settings.model} is ternary. Give a dense model, or go on with `forge-lab qat`.")
+    if config and config.bidirectional:
+        raise ForgeError(f"{settings.model} is a diffusion model. Give one that predicts the next token.")
+    return config
+
+
+def _own_model(
+    base: ModelFiles, config: ModelConfig, settings: TuneSettings, data: TrainingData
+) -> Transformer:
+    with torch.device("meta"):
+        outline = CrossEntropy(Transformer(config))
+    memory.check_fits(
+        outline, settings, 2, hardware.pick_device(settings.device)
+    )  # before any weight is fetched
+    base.fetch_weights()
+    model = Transformer.from_pretrained(base.folder, device=build_device(settings))
+    # A small model's context grows to the longest example, whose positions tuning teaches it.
+    examples = (part[index] for part in (data.train, data.val) for index in range(len(part)))
+    longest = max(len(example.input_ids) + 1 for example in examples)
+    model.update_config(max_position_embeddings=max(config.max_position_embeddings, longest))
+    return model
+
+
+def _transformers_model(base: ModelFiles, settings: TuneSettings) -> CausalModel:
+    if getattr(read_config(base, settings.trust_remote_code), "quantization_config", None):
         raise ForgeError(
-            f"{settings.model} is an adapter. Merge it with `forge-lab export`, and give what that writes."
+            f"{settings.model} is stored quantised. Give the unquantised model, or leave full off."
         )
-    return base
+    network = load_network(
+        base, torch.device("cpu"), torch.float32, trust_remote_code=settings.trust_remote_code
+    )
+    return CausalModel(network.requires_grad_(True))
 
 
-def _to_fit(device: torch.device) -> dict[str, bool]:
+def _lora_model(base: ModelFiles, settings: TuneSettings) -> LoraModel:
+    accelerator = Accelerator.choose(settings.replace(compile=False))
+    device, dtype = accelerator.device, accelerator.dtype
+    if settings.parallel == "fsdp" and processes.world_size() > 1:
+        device = torch.device("cpu")  # `fit` moves it a layer at a time
+        if torch.__version__ < "2.9":  # its FSDP2 may want frozen and trained weights in one precision
+            dtype = torch.float32
+    return LoraModel(kept_in(run_of(settings), base), settings, device, dtype)
+
+
+def _fitted_to_card(settings: TuneSettings, device: torch.device) -> dict[str, Any]:
+    """Return defaults that suit the gpu preset's model to the GPU's memory. A step keeps its 16 examples."""
     if device.type != "cuda":
         return {}
     memory_gb = torch.cuda.get_device_properties(device).total_memory / 2**30
-    return {"use_4bit": memory_gb < BF16_NEEDS_GB, "grad_checkpoint": memory_gb < ACTIVATIONS_NEED_GB}
+    fitted: dict[str, Any] = {
+        "use_4bit": memory_gb < BF16_NEEDS_GB,
+        "grad_checkpoint": memory_gb < ACTIVATIONS_NEED_GB,
+    }
+    if not settings.given().keys() & {"batch_size", "grad_accum"}:
+        rows = (0.75 * memory_gb - WEIGHTS_GB) / WEIGHTS_GB * 2048 / (settings.context or CONTEXT)
+        size = 8 if rows >= 8 else 4 if rows >= 4 else 2  # with 16 in one batch, much would be padding
+        fitted |= {"batch_size": size, "grad_accum": settings.examples_per_step // size}
+    return fitted
 
 
 def _conversations(dataset: str) -> Iterator[Conversation]:

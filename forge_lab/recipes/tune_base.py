@@ -1,4 +1,4 @@
-"""Which model is tuned when the user names none, and keeping it for as long as its adapter."""
+"""The model that tuning starts from: choosing it, finding it again, keeping it, and checking its end token."""
 
 import logging
 import os
@@ -6,17 +6,26 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
+from forge_lab.data.chat import Layout
+from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
+from forge_lab.models.adapter import Adapter
 from forge_lab.models.files import ModelFiles, UnreachableError
 from forge_lab.recipes import pretrain
+from forge_lab.recipes.loading import base_of, find_model
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run
 from forge_lab.settings import PretrainSettings, TuneSettings
 from forge_lab.storage import atomic_folder
-from forge_lab.training.integrity import OPTIMIZER_FILE, STATE_FILE
+from forge_lab.training.integrity import OPTIMIZER_FILE, STATE_FILE, latest_valid_checkpoint
+from forge_lab.training.plan import run_of
 
 logger = logging.getLogger(__name__)
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M", "gpu": "Qwen/Qwen2.5-Coder-7B-Instruct"}
+UNTRAINED_DISTANCE = 0.1  # between two rows of the head, as a share of the median distance
 STAND_IN = "sllm_for_tuning"
 
 
@@ -55,6 +64,53 @@ def _is_next_token_model(run: Run) -> bool:
     if not (record and record["job"] == "pretrain" and run.checkpoints()):
         return False
     return bool(record["data"]["tokenizer_sha256"]) and record["settings"].get("objective") != "diffusion"
+
+
+def base_for(settings: TuneSettings) -> ModelFiles:
+    """Return the model that `settings.model` names, or for a run that has begun, the one that it goes on with.
+
+    That is its adapter's base, unless the user gives a new location, or with `full` its own checkpoint.
+    """
+    run = run_of(settings)
+    record = run.record()
+    if record and record["job"] == "tune" and (checkpoint := latest_valid_checkpoint(run, weights_only=True)):
+        recorded, files = record["settings"]["model"], ModelFiles.open(checkpoint)
+        if recorded in (settings.model, record.get("moved", {}).get(settings.model)):
+            return base_of(Adapter.open(checkpoint)) if files.is_adapter else files
+        if not files.is_adapter:
+            raise ForgeError(
+                f"{run.path} was tuned from {recorded}. Leave model out to resume it, or choose a new {run.chosen_by}."
+            )
+    base = find_model(str(settings.model))
+    if base.is_adapter:
+        raise ForgeError(
+            f"{settings.model} is an adapter. Merge it with `forge-lab export`, and give what that writes."
+        )
+    return base
+
+
+def warn_if_untrained(head: Tensor, tokenizer: Tokenizer, settings: TuneSettings) -> None:
+    """Warn if the base, whose output weights [vocab, width] are `head`, never learnt the token that ends an answer.
+
+    Tokens that pretraining never saw all got the same gradient, so their rows are nearly equal. No hidden
+    state can then favour one of them, and an adapter does not change the head.
+    """
+    if head.is_meta:
+        return
+    end_id = Layout(tokenizer).end_id
+    row = head[end_id].detach().float()
+    distances = torch.cat([(block.float() - row).norm(dim=1) for block in head.detach().split(4096)])
+    if (twins := int((distances <= UNTRAINED_DISTANCE * distances.median()).sum()) - 1) < 2:
+        return
+    logger.warning(
+        "%s was never trained on %s, which ends an answer: it cannot tell that token from %d others. %s",
+        settings.model,
+        tokenizer.backend.id_to_token(end_id),
+        twins,
+        "It will need many steps to learn to stop."
+        if settings.full
+        else "With an adapter it may never stop. Set chat_template to false, set full, or tune its instruct model.",
+    )
 
 
 def kept_in(run: Run, base: ModelFiles) -> ModelFiles:

@@ -12,10 +12,17 @@ from forge_lab.settings.training import TrainSettings
 class QatSettings(TrainSettings):
     """Settings of `forge-lab qat` and notebook 05. Stage 2 has defaults of its own, in `STAGE_2`."""
 
-    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "epochs"}
+    # The data and the teacher are recognised by their content, so they may move.
+    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "epochs", "teacher"}
     STAGE_2: ClassVar[dict[str, float]] = {
-        **{"batch_size": 2, "grad_accum": 5, "max_lr": 2e-5, "warmup_steps": 0, "weight_decay": 1e-4},
-        **{"save_every": 1000, "val_every": 1000, "lambda_steps": 0},
+        "batch_size": 2,
+        "grad_accum": 5,
+        "max_lr": 2e-5,
+        "warmup_steps": 0,
+        "weight_decay": 1e-4,
+        "save_every": 1000,
+        "val_every": 1000,
+        "lambda_steps": 0,
         "num_workers": 0,  # each would hold a shard of its own
     }
 
@@ -24,7 +31,7 @@ class QatSettings(TrainSettings):
     )
     data_dir: Path | None = Field(None, description="shards: of text for stage 1, labelled for stage 2")
     init: str | None = Field(
-        None, description="the run, checkpoint or Llama to start from; stage 2 looks in run_dir by itself"
+        None, description="the run, checkpoint or model to start from; stage 2 looks in run_dir by itself"
     )
     random_init: bool = Field(False, description="start from random weights, as stage 1 does without init")
     config: Literal["tiny", "100M", "150M", "1B", "3B", "10B"] | None = Field(
@@ -61,8 +68,9 @@ class ExportSettings(Settings):
     to: Literal["hf", "gguf"] = Field(
         "hf", description="hf, a folder for transformers, or gguf for llama.cpp"
     )
-    gguf_type: Literal["TQ2_0", "TQ1_0", "F16"] | None = Field(
-        None, description="TQ2_0, TQ1_0 or F16; none takes TQ2_0 for a ternary model and F16 for a dense one"
+    gguf_type: Literal["TQ2_0", "TQ1_0", "Q8_0", "F16"] | None = Field(
+        None,
+        description="TQ2_0, TQ1_0, Q8_0 or F16; none takes TQ2_0 for a ternary model and F16 for a dense one",
     )
     trust_remote_code: bool = Field(
         False, description="run the Python code that comes with an adapter's base"

@@ -1,4 +1,4 @@
-"""Settings of LoRA tuning."""
+"""Settings of instruction tuning."""
 
 from typing import Any, ClassVar
 
@@ -8,7 +8,7 @@ from forge_lab.settings.training import TrainSettings
 
 
 def _default(name: str, value: float, **limits: Any) -> Any:
-    """A field of the loop's, with another default."""
+    """Redeclare a field of `TrainSettings` with another default."""
     return Field(value, description=TrainSettings.model_fields[name].description, **limits)
 
 
@@ -33,6 +33,9 @@ class TuneSettings(TrainSettings):
         description="JSON Lines of instruction, input and output, or a folder of them; none takes the kit's pairs",
     )
     epochs: int = Field(3, ge=1, description="passes over the examples, unless max_steps is set")
+    full: bool = Field(
+        False, description="train every weight, not an adapter; the rate then follows the model's width"
+    )
     use_4bit: bool = Field(False, description="QLoRA: hold the base in NF4, with double quantisation")
     lora_rank: int = Field(16, ge=1, description="the rank of each adapter")
     lora_alpha: int = Field(32, ge=1, description="an adapter's output is scaled by lora_alpha / lora_rank")
