@@ -1,13 +1,15 @@
 import json
+import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
 from forge_lab.recipes import tune
 from forge_lab.recipes.export import export
+from forge_lab.recipes.generate import load_model
 from forge_lab.settings import ExportSettings
 from forge_lab.training.batches import make_batch
 
@@ -162,3 +164,90 @@ def test_what_cannot_be_tuned_is_refused_and_nothing_is_written(
     with pytest.raises(ForgeError, match=message):
         tune.tune(settings(tmp_path / "run", model=make_base(kind), **changes))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (512, {"target_modules": ["q_proj", "lm_head"]}),
+        (512, {"target_modules": ["embed_tokens"], "use_dora": True}),
+        (512, {"modules_to_save": ["lm_head"]}),
+        (515, {}),
+        (515, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (515, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (515, {"trainable_token_indices": [512, 513, 514]}),
+        (500, {"modules_to_save": ["embed_tokens"]}),
+    ],
+)
+def test_adapters_on_the_vocabulary_give_pefts_logits(make_base, tmp_path, tied, rows, options):
+    from peft import LoraConfig, get_peft_model
+
+    network = theirs(make_base(tie_word_embeddings=tied))
+    network.resize_token_embeddings(rows, mean_resizing=False)
+    adapted = get_peft_model(network, LoraConfig(task_type="CAUSAL_LM", **options)).eval()
+    ids = torch.arange(rows - 16, rows)[None]
+    with torch.no_grad():
+        for weight in filter(lambda weight: weight.requires_grad, adapted.parameters()):
+            weight.add_(0.1 * torch.randn_like(weight))
+        adapted.save_pretrained(tmp_path / "adapter", safe_serialization=tied)  # else adapter_model.bin
+        expected = adapted(ids).logits
+    export(tmp_path / "adapter", tmp_path / "merged", ExportSettings())
+    found = [load_model(tmp_path / name, "cpu")[0](ids) for name in ("adapter", "merged")]
+    for logits in (*found, theirs(tmp_path / "merged")(ids).logits):
+        torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_merge_that_changes_the_logits_is_not_kept(tuned, tmp_path, monkeypatch):
+    monkeypatch.setattr("forge_lab.recipes.merge.merge_adapter", lambda network: network.unload())
+    with pytest.raises(ForgeError, match="logits differ"):
+        export(tuned.run.path, tmp_path / "merged", ExportSettings())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("pickled", [True, False])
+def test_a_base_may_be_pickled_or_store_its_tied_weight_as_the_head(make_base, settings, tmp_path, pickled):
+    folder, ids = make_base("gpt2"), torch.arange(3, 20)[None]
+    expected, tensors = theirs(folder)(ids).logits, {}
+    for path in folder.glob("model*"):
+        tensors |= load_file(path) if path.suffix == ".safetensors" else {}
+        path.unlink()
+    if pickled:
+        torch.save(tensors, folder / "pytorch_model.bin")
+    else:
+        tensors["lm_head.weight"] = tensors.pop("transformer.wte.weight")
+        save_file(tensors, folder / "model.safetensors")
+    torch.testing.assert_close(prepared(settings(tmp_path, model=folder))[0].eval()(ids), expected)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "qwen2_moe"])
+def test_all_says_that_it_leaves_experts_out(make_base, settings, tmp_path, caplog, kind):
+    sizes = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "num_key_value_heads": 2,
+    }
+    folder = make_base(kind, shared_expert_intermediate_size=16, **sizes)
+    result = tune.tune(settings(tmp_path, model=folder, lora_targets="all", max_steps=1))
+    assert not any(".experts." in name for name in load_file(result.checkpoint / "adapter_model.safetensors"))
+    assert "does not cover the experts" in caplog.text
+
+
+def test_an_end_token_that_the_base_never_trained_is_warned_of(base, settings, tmp_path, caplog):
+    prepared(settings(tmp_path / "run"))
+    assert "never trained" not in caplog.text
+    network, folder = (
+        theirs(base),
+        shutil.copytree(base, tmp_path / "base", ignore=shutil.ignore_patterns("model*")),
+    )
+    network.lm_head.weight.data[[2, 510, 511]] = 0.05 + 1e-3 * torch.randn(3, 64)
+    network.save_pretrained(folder)
+    prepared(settings(tmp_path / "run", model=folder))
+    assert "never trained on </s>" in caplog.text
+
+
+def test_an_unused_id_beyond_the_embedding_is_no_reason_to_refuse(base, make_base, settings, tmp_path):
+    tokenizer = tune.tokenizer_of(base)
+    folder = make_base(vocab_size=tokenizer.backend.token_to_id("<FILL_ME>"))
+    assert tune.tune(settings(tmp_path, model=folder, max_steps=1)).step == 1
