@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ FORMAT = "forge_lab.adapter"
 FORMAT_VERSION = 1
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE_FILE = "adapter_base.json"  # ours, beside PEFT's two files
+# With added tokens, PEFT stores an embedding or head that it wraps under the inner name too, and never reads that.
+_STORED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")
 
 
 @dataclass(frozen=True)
@@ -109,10 +112,8 @@ class Adapter:
                 network = get_peft_model(network, config)
                 report = set_peft_model_state_dict(network, stored)
                 # PEFT's own loader would only warn, and go on with an adapter that does nothing.
-                if wrong := [
-                    *report.unexpected_keys,
-                    *(key for key in report.missing_keys if ".lora_" in key),
-                ]:
+                extra = [key for key in report.unexpected_keys if not _STORED_TWICE.search(key)]
+                if wrong := [*extra, *(key for key in report.missing_keys if ".lora_" in key)]:
                     raise ValueError(f"{wrong[0]} is missing or left over")
             except (ValueError, TypeError, RuntimeError, KeyError, IndexError) as error:
                 raise ForgeError(

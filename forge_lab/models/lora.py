@@ -53,7 +53,9 @@ class LoraModel(CausalModel):
                 r=settings.lora_rank,
                 lora_alpha=settings.lora_alpha,
                 lora_dropout=settings.lora_dropout,
-                target_modules=find_targets(network, settings.lora_targets),
+                target_modules=find_targets(
+                    network, settings.lora_targets, with_dropout=settings.lora_dropout > 0
+                ),
             )
             torch.default_generator.manual_seed(settings.seed)  # PEFT draws on the CPU
             try:
@@ -108,7 +110,7 @@ class LoraModel(CausalModel):
             weight.copy_(stored[name])
 
 
-def find_targets(network: Any, choice: str) -> list[str]:
+def find_targets(network: Any, choice: str, *, with_dropout: bool = False) -> list[str]:
     """Return PEFT's `target_modules` for `attention`, `all`, or names with commas between them.
 
     Attention's projections are the linear layers inside an attention module, whatever they are called and
@@ -137,7 +139,13 @@ def find_targets(network: Any, choice: str) -> list[str]:
     if not chosen:
         names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
         raise ForgeError(f"lora_targets {choice!r} finds no layer in this model. Set it to some of: {names}.")
-    others = list(modules.keys() - set(chosen))
+    taken = set(modules)
+    if (
+        with_dropout
+    ):  # PEFT would read a bare gate_proj as the fused experts' too, and then refuse the dropout
+        leaves = {name.rpartition(".")[2] for name in chosen}
+        taken |= {f"{name}.{leaf}" for name in modules if name.endswith(".experts") for leaf in leaves}
+    others = list(taken - set(chosen))
     return sorted({_shortest_ending(name, others) for name in chosen})
 
 

@@ -194,10 +194,10 @@ class AnswerLoss(CrossEntropy):
         if isinstance(model, CausalModel):
             model.head.register_forward_pre_hook(self._selector)
 
-    def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+    def cross_entropy(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         """Return the summed loss. All three tensors are [batch, length]."""
         if not isinstance(self.model, CausalModel):
-            return super().forward(input_ids, targets, weights)
+            return super().cross_entropy(input_ids, targets, weights)
         self._selector.positions = positions = (targets.flatten() != IGNORE).nonzero()[:, 0]
         try:
             logits = self.model(input_ids).flatten(0, 1)

@@ -20,7 +20,7 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run
 from forge_lab.settings import PretrainSettings, TuneSettings
 from forge_lab.storage import atomic_folder
-from forge_lab.training.integrity import OPTIMIZER_FILE, STATE_FILE, latest_valid_checkpoint
+from forge_lab.training.integrity import STATE_FILE, latest_valid_checkpoint
 from forge_lab.training.plan import run_of
 
 logger = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ def kept_in(run: Run, base: ModelFiles) -> ModelFiles:
     try:
         if not folder.exists():
             with atomic_folder(folder) as aside:
-                ignore = shutil.ignore_patterns(OPTIMIZER_FILE, STATE_FILE)
+                ignore = shutil.ignore_patterns("optimizer*", "objective*", STATE_FILE)
                 shutil.copytree(
                     base.folder, aside, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True
                 )

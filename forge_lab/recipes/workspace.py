@@ -44,9 +44,9 @@ class Workspace:
         The folder is named like the run where that is safe and free. Otherwise a hash of the name is added.
         """
         readable = _readable(name)
-        plain = self.path / "runs" / self.preset / readable
+        runs = self.path / "runs" / self.preset
         digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
-        hashed = plain.parent / f"{readable[:50]}@{digest}"  # no readable name has an @
+        plain, hashed = runs / readable, runs / f"{readable[:50]}@{digest}"  # no readable name has an @
         if not name or len(readable.encode()) > LONGEST_FILE_NAME or hashed.exists():
             return hashed
         if not plain.exists():

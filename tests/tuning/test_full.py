@@ -80,7 +80,7 @@ def test_either_stage_of_qat_starts_from_it_and_keeps_its_template(chat_run, sha
         "--stage",
         2,
         "--epochs",
-        5,
+        10,
         *small,
     )
     cli("qat", "--run_dir", tmp_path / "2", "--extra_steps", 1)
