@@ -58,10 +58,13 @@ def test_transformers_chats_with_the_checkpoint_and_its_export_as_we_do(chat_run
 @pytest.mark.parametrize("chat_run", ["ours", "template"], indirect=True)
 def test_llama_cpp_chats_with_it_as_we_do(chat_run, program, cli, tmp_path):
     cli("export", chat_run.run.path, "--to", "gguf", "--out", tmp_path / "chat.gguf")
-    flags = ["-m", tmp_path / "chat.gguf", "--jinja", "-st", "--temp", "0", "-n", "20", "-t", "1"]
+    flags = ["-m", tmp_path / "chat.gguf", "--jinja", "-cnv", "--temp", "0", "-n", "20", "--simple-io", "-t", "1"]
     command = [program("llama-completion"), *flags, "--no-display-prompt", "-p", "Name a colour."]
-    printed = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=60)
-    assert printed.stdout.strip() == "It is blue. [end of text]"
+    # Left waiting for the next turn, since it may lose its last output when it exits.
+    with subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as chat:
+        answer = chat.stdout.readline()
+        chat.kill()
+    assert answer == "It is blue.\n"
 
 
 @pytest.mark.parametrize("chat_run", ["template"], indirect=True)
