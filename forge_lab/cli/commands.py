@@ -8,7 +8,7 @@ from forge_lab.errors import ForgeError
 
 
 def doctor(arguments: Namespace) -> None:
-    """Report the GPUs, what works on them, and how to mend what does not."""
+    """Report the GPUs, what works on them, and how to fix what does not."""
     from forge_lab.hardware import examine
 
     report = examine(arguments.settings.kfd_nodes)
@@ -74,7 +74,7 @@ def generate(arguments: Namespace) -> None:
         result = complete(model, tokenizer, prompt, settings, input=arguments.input)
     elif not isinstance(model, Transformer):
         raise ForgeError(
-            "suffix needs a plain Llama, and not an adapter or another architecture. Leave it out."
+            "suffix does not work with an adapter, or a model that runs through transformers. Leave it out."
         )
     elif tokenizer and isinstance(prompt, str) and not (diffusion or chat):
         result = infill(model, tokenizer, prompt, suffix, settings, fim_settings_of(arguments.model))

@@ -16,10 +16,10 @@ from forge_lab.decoding.pretrained import generate_batch
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
 from forge_lab.models.causal import CausalModel
-from forge_lab.recipes.loading import find_model, load_causal, load_model, model_folder
+from forge_lab.recipes.loading import find_model, load_causal, load_model
 from forge_lab.settings.generate import DrawSettings, GenerateSettings
 
-__all__ = ["MASK", "Answerer", "answerer", "complete", "load_model", "model_folder", "prompt_ids"]
+__all__ = ["MASK", "Answerer", "answerer", "complete", "load_model", "prompt_ids"]
 
 logger = logging.getLogger(__name__)
 MASK = "<|mask|>"

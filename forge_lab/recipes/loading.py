@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from forge_lab import hardware
-from forge_lab.data.chat import Layout
+from forge_lab.data.end_tokens import with_taught_end_ids
 from forge_lab.data.tokenizer import CONFIG, DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
@@ -143,8 +143,8 @@ def load_causal(
 def add_taught_end_ids(model: CausalModel, tokenizer: Tokenizer | None) -> None:
     """Make a tuned model also stop at the tokens that tuning ends an answer with. Its base may not list them."""
     if tokenizer:
-        taught = [Layout(tokenizer).end_id, tokenizer.eos_id]
-        model.end_ids = list(dict.fromkeys([*taught, *model.end_ids]))
+        ends = with_taught_end_ids(model.end_ids, tokenizer)
+        model.end_ids = [ends] if isinstance(ends, int) else ends
 
 
 def base_of(adapter: Adapter) -> ModelFiles:

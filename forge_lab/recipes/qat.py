@@ -14,14 +14,16 @@ from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
 from forge_lab.data.instructions import InstructionExamples
 from forge_lab.data.shards import Shards
-from forge_lab.data.tokenizer import Tokenizer, tokenizer_in, vocabularies_differ
+from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
-from forge_lab.models import ModelConfig, Transformer, named_config
+from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.ternary import calibrate_sub_norms, ternarize, unpack, warm_up
 from forge_lab.recipes.loading import absolute_source, find_model, model_folder
-from forge_lab.recipes.pretrain import VERIFY_UP_TO
+from forge_lab.recipes.modern import embedding_lr_for
+from forge_lab.recipes.pretrain import VERIFY_UP_TO, tokenizer_for
+from forge_lab.recipes.shape import model_config, resolve_shape
 from forge_lab.runs import STAGE_2_DIR, Run
 from forge_lab.settings import QatSettings
 from forge_lab.storage import read_json, write_json
@@ -34,6 +36,7 @@ LONGEST_CONTEXT = 2048
 LONGEST_WARM_UP = 1000
 TEACHER_FILE = "teacher.json"  # in the run directory: the fingerprint of the teacher's weights
 _STAGE_1_RATES = ("max_lr", "warmup_steps", "lambda_steps")
+_BATCH_SETTINGS = {"batch_size", "grad_accum", "val_steps"}  # val_steps counts batches
 _OTHER_ORDER = 2**63  # added to the seed, or stage 1 would replay the windows that pretraining just saw
 
 
@@ -47,6 +50,7 @@ def qat(settings: QatSettings) -> FitResult:
 def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) -> QatSettings:
     """Fill what the user did not set: from the run being resumed, then `defaults`, then the stage's own."""
     defaults, folder = dict(defaults or {}), run_of(settings).path
+    preset_batch = "grad_accum" in defaults and not settings.given().keys() & _BATCH_SETTINGS
     if settings.stage == 2 and _holds_stage_1(folder):
         settings = settings.replace(run_dir=folder / STAGE_2_DIR)
         if settings.random_init:
@@ -72,16 +76,20 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
 
     if settings.stage == 1:  # stage 2's length may depend on its data, so `train` does this
         settings = _with_lambda_steps(settings)
-    if settings.init is None and settings.config is None:
-        on_gpu = hardware.pick_device(settings.device).type == "cuda"
-        settings = settings.replace(config="100M" if on_gpu else "tiny")
+    if settings.init is None:
+        settings = resolve_shape(settings, settings.device)
     if settings.distill:
         settings = settings.replace(teacher=_pinned_teacher(settings))
     source = _source(settings)
-    longest = (_read_config(source) if source else named_config(str(settings.config))).max_position_embeddings
+    longest = (_read_config(source) if source else model_config(settings)).max_position_embeddings
     if source and (settings.context or 0) > longest:
         raise ForgeError(f"{source} has a context of {longest:,} tokens. Set context to that, or less.")
-    return settings.replace(context=settings.context or min(longest, LONGEST_CONTEXT))
+    settings = settings.replace(context=settings.context or min(longest, LONGEST_CONTEXT))
+    if recorded := _recorded(settings):
+        return settings.with_defaults({"embedding_lr": recorded.get("embedding_lr")})
+    if source:
+        settings = settings.with_defaults({"embedding_lr": embedding_lr_for(source, settings.max_lr)})
+    return _sized_for_the_card(settings, source) if preset_batch and settings.stage == 1 else settings
 
 
 def load_data(settings: QatSettings) -> TrainingData:
@@ -89,7 +97,7 @@ def load_data(settings: QatSettings) -> TrainingData:
     if settings.data_dir is None:
         raise ForgeError("There is no data_dir. Give a folder of shards from `forge-lab convert`.")
     shards, source, context = Shards(settings.data_dir), _source(settings), int(settings.context or 0)
-    tokenizer = _shared_tokenizer(source, shards.tokenizer) if source else shards.tokenizer
+    tokenizer = tokenizer_for(source, shards.tokenizer) if source else shards.tokenizer
     size = _read_config(source).vocab_size if source else shards.vocab_size
     if settings.stage == 1:
         shards.check_embedding(size, source)
@@ -120,18 +128,14 @@ def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
     teacher = starting_point(settings.teacher) if settings.teacher else None
     if teacher:
         _check_same_teacher(settings, teacher)
-        _shared_tokenizer(teacher, data.tokenizer)
+        tokenizer_for(teacher, data.tokenizer)
         if (size := _read_config(teacher).vocab_size) != config.vocab_size:
             raise ForgeError(
                 f"The teacher has {size:,} token ids and the student {config.vocab_size:,}. "
                 "Give a teacher with the student's tokenizer."
             )
 
-    def objective(model: Transformer, dense: Transformer | None) -> CrossEntropy:
-        return Distillation(model, dense, settings.distill) if dense else CrossEntropy(model)
-
-    with torch.device("meta"):
-        outline = objective(Transformer(config), Transformer(_read_config(teacher)) if teacher else None)
+    outline = _outline(config, teacher, settings)
     context = int(settings.context or 0)
     needed = memory.check_fits(outline, settings, context, device)
     logger.info("Training needs %s.", needed)
@@ -151,7 +155,7 @@ def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
         if new_norms:
             calibrate_sub_norms(model, torch.tensor(data.train[0].input_ids)[None])
     dense = Transformer.from_pretrained(teacher, device=build_device(settings)) if teacher else None
-    return objective(model, dense)
+    return Distillation(model, dense, settings.distill) if dense else CrossEntropy(model)
 
 
 def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:
@@ -196,6 +200,24 @@ def _recorded(settings: QatSettings) -> dict[str, Any]:
     """Return the settings that the run in `run_dir` has stored, if it has a checkpoint."""
     run = run_of(settings)
     return (run.record() or {}).get("settings", {}) if run.checkpoints() else {}
+
+
+def _outline(config: ModelConfig, teacher: Path | None, settings: QatSettings) -> CrossEntropy:
+    """Build the objective on the meta device, to estimate its memory."""
+    with torch.device("meta"):
+        if teacher:
+            return Distillation(Transformer(config), Transformer(_read_config(teacher)), settings.distill)
+        return CrossEntropy(Transformer(config))
+
+
+def _sized_for_the_card(settings: QatSettings, source: Path | None) -> QatSettings:
+    """Split a preset's step into the largest micro-batches that suit the GPU."""
+    if (device := hardware.pick_device(settings.device)).type != "cuda":
+        return settings
+    config = replace(_read_config(source) if source else model_config(settings), ternary="latent")
+    outline = _outline(config, starting_point(settings.teacher) if settings.teacher else None, settings)
+    size = memory.largest_batch_size(outline, settings, int(settings.context or 0), device)
+    return settings.replace(batch_size=size, grad_accum=settings.examples_per_step // size)
 
 
 def _with_lambda_steps(settings: QatSettings) -> QatSettings:
@@ -279,14 +301,14 @@ def _read_config(folder: Path) -> ModelConfig:
 def _student_config(settings: QatSettings, data: TrainingData, source: Path | None) -> ModelConfig:
     if source:
         config = _read_config(source)
-        named = named_config(settings.config) if settings.config else config
+        named = model_config(settings) if settings.init and settings.config else config
         if (named.hidden_size, named.num_hidden_layers) != (config.hidden_size, config.num_hidden_layers):
             raise ForgeError(
                 f"{source} brings its own shape, which is not {settings.config}. Leave config out."
             )
     else:
-        config = named_config(
-            str(settings.config),
+        config = model_config(
+            settings,
             vocab_size=data.vocab_size,
             max_position_embeddings=settings.context,
             eos_token_id=data.tokenizer.eos_id if data.tokenizer else None,
@@ -298,20 +320,11 @@ def _student_config(settings: QatSettings, data: TrainingData, source: Path | No
     return replace(config, ternary="latent", sub_norms=config.sub_norms or settings.sub_norms)
 
 
-def _shared_tokenizer(model: Path, ours: Tokenizer | None) -> Tokenizer | None:
-    """Return the shards' tokenizer, after checking that its ids are the model's. Without one, the model's."""
-    its = tokenizer_in(model)
-    if vocabularies_differ(its, ours):
-        raise ForgeError(
-            f"The shards were made with another tokenizer than {model}. "
-            f"Convert them again with `--tokenizer {model}`."
-        )
-    return ours or its
-
-
 def _check(settings: QatSettings) -> None:
     if settings.init and settings.random_init:
         raise ForgeError("init and random_init both say where the weights come from. Leave one out.")
+    if settings.init and (names := [name for name in settings.shape_given() if name != "config"]):
+        raise ForgeError(f"init brings its own shape. Leave out {', '.join(names)}, or init.")
     if settings.distill and not (settings.teacher or settings.init):
         raise ForgeError("distill needs a model to learn from. Give init or teacher.")
     if settings.teacher and not settings.distill:

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from forge_lab import hardware
-from forge_lab.data.chat import Layout, exchange, heading_template
+from forge_lab.data.chat import exchange, heading_template
+from forge_lab.data.end_tokens import with_taught_end_ids
 from forge_lab.data.examples import IGNORE, TrainingData
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.documents import Conversation
@@ -25,7 +26,14 @@ from forge_lab.models.causal import ROTARY_CONTEXT, CausalModel, load_network, l
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.lora import LoraModel
 from forge_lab.recipes.generate import Answerer, answerer
-from forge_lab.recipes.loading import absolute_source, add_taught_end_ids, own_config, tokenizer_of
+from forge_lab.recipes.loading import (
+    absolute_source,
+    add_taught_end_ids,
+    model_folder,
+    own_config,
+    tokenizer_of,
+)
+from forge_lab.recipes.modern import embedding_lr_for
 from forge_lab.recipes.tune_base import MODELS, base_for, default_model, kept_in, warn_if_untrained
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import NotebookSettings, TuneSettings
@@ -93,7 +101,8 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
         settings = settings.replace(model=default_model(workspace, settings))
         if settings.model == MODELS["gpu"] and not settings.full:
             settings = settings.with_defaults(_fitted_to_card(settings, device))
-    recorded = (run_of(settings).record() or {}).get("settings", {}).get("model")
+    record = run_of(settings).record()
+    recorded = record["settings"].get("model") if record else None
     settings = settings.replace(model=absolute_source(str(settings.model), recorded))
     if settings.dataset and (path := Path(settings.dataset).expanduser()).exists():
         settings = settings.replace(dataset=path.resolve())
@@ -110,6 +119,11 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
         rate = float(f"{FULL_RATE_TIMES_WIDTH / width:.1e}")
         settings = settings.with_defaults({"max_lr": rate, "save_every": FULL_SAVE_EVERY})
         settings = settings.with_defaults({"min_lr": settings.max_lr / 10})
+    if record and run_of(settings).checkpoints():
+        settings = settings.with_defaults({"embedding_lr": record["settings"].get("embedding_lr")})
+    elif config:
+        rate_of_embedding = embedding_lr_for(model_folder(str(settings.model)), settings.max_lr)
+        settings = settings.with_defaults({"embedding_lr": rate_of_embedding})
     return settings.replace(context=settings.context or min(longest, CONTEXT))
 
 
@@ -174,8 +188,7 @@ def build_model(settings: TuneSettings, data: TrainingData) -> CausalModel | Tra
     if isinstance(model, CausalModel):
         add_taught_end_ids(model, data.tokenizer)
     elif data.tokenizer:
-        ends = [Layout(data.tokenizer).end_id, data.tokenizer.eos_id, *model.config.end_ids]
-        model.update_config(eos_token_id=list(dict.fromkeys(ends)))
+        model.update_config(eos_token_id=with_taught_end_ids(model.config.end_ids, data.tokenizer))
     if data.tokenizer and not plan.checkpoint:
         warn_if_untrained(head.weight, data.tokenizer, settings)
     return model

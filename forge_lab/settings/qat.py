@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from forge_lab.settings.base import Settings
-from forge_lab.settings.training import TrainSettings
+from forge_lab.settings.training import ShapeSettings, TrainSettings
 
 
-class QatSettings(TrainSettings):
+class QatSettings(ShapeSettings, TrainSettings):
     """Settings of `forge-lab qat` and notebook 05. Stage 2 has defaults of its own, in `STAGE_2`."""
 
     # The data and the teacher are recognised by their content, so they may move.
@@ -34,9 +34,6 @@ class QatSettings(TrainSettings):
         None, description="the run, checkpoint or model to start from; stage 2 looks in run_dir by itself"
     )
     random_init: bool = Field(False, description="start from random weights, as stage 1 does without init")
-    config: Literal["tiny", "100M", "150M", "1B", "3B", "10B"] | None = Field(
-        None, description="the shape of random weights; none takes 100M on a GPU and tiny on a CPU"
-    )
     context: int | None = Field(
         None, ge=2, description="tokens in one example; none takes the model's, up to 2,048"
     )

@@ -118,7 +118,7 @@ def test_10b_is_built_on_the_meta_device_and_refused_before_it_is_allocated(stag
         ({"stage": 2}, "set random_init"),
         ({"stage": 2, "init": "DENSE"}, "holds no ternary model"),
         ({"stage": 2, "random_init": True}, "has no labels"),
-        ({"stage": 2, "lambda_steps": 5}, "λ is 1 throughout"),
+        ({"stage": 2, "random_init": True, "lambda_steps": 5}, "λ is 1 throughout"),
         ({"data_dir": "none"}, "There is no data_dir"),
     ],
 )
@@ -128,11 +128,11 @@ def test_a_mistake_is_one_message_and_writes_nothing(stage_1, dense_run, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-def test_another_tokenizer_or_a_packed_model_is_refused(cli, stage_1, dense_run, tmp_path):
+def test_another_tokenizer_is_refused_and_a_packed_model_is_warned_of(caplog, stage_1, dense_run, tmp_path):
     other = convert(["stdlib"], tmp_path / "other", ConvertSettings(vocab_size=400, max_documents=3))
-    assert "another tokenizer" in stage_1(status=1, init=dense_run.path, data_dir=other.path, max_steps=1)
+    assert "another vocabulary" in stage_1(status=1, init=dense_run.path, data_dir=other.path, max_steps=1)
     pack(ternarize(small_model())).save_pretrained(tmp_path / "packed")
-    assert "is packed" in stage_1(status=1, init=tmp_path / "packed", max_steps=1)
+    assert stage_1(init=tmp_path / "packed", max_steps=1).checkpoints() and "is packed" in caplog.text
 
 
 def test_the_teacher_stays_the_checkpoint_that_it_was(stage_1, dense_run, tmp_path):

@@ -15,7 +15,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
 from forge_lab.models.ternary import ternarize
 from forge_lab.recipes import qat
-from forge_lab.recipes.generate import model_folder
+from forge_lab.recipes.loading import model_folder
 from forge_lab.recipes.qat_comparison import plan_comparison, plan_stage_2
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run, checkpoint_step
