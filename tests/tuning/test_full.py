@@ -58,8 +58,8 @@ def test_transformers_chats_with_the_checkpoint_and_its_export_as_we_do(chat_run
 @pytest.mark.parametrize("chat_run", ["ours", "template"], indirect=True)
 def test_llama_cpp_chats_with_it_as_we_do(chat_run, program, cli, tmp_path):
     cli("export", chat_run.run.path, "--to", "gguf", "--out", tmp_path / "chat.gguf")
-    flags = ["-m", tmp_path / "chat.gguf", "--jinja", "-cnv", "--temp", "0", "-n", "20", "--simple-io", "-t", "1"]
-    command = [program("llama-completion"), *flags, "--no-display-prompt", "-p", "Name a colour."]
+    flags = ["--jinja", "-cnv", "--temp", "0", "-n", "20", "--simple-io", "--no-display-prompt", "-t", "1"]
+    command = [program("llama-completion"), "-m", tmp_path / "chat.gguf", *flags, "-p", "Name a colour."]
     # Left waiting for the next turn, since it may lose its last output when it exits.
     with subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as chat:
         answer = chat.stdout.readline()
@@ -74,18 +74,8 @@ def test_either_stage_of_qat_starts_from_it_and_keeps_its_template(chat_run, sha
     small = ["--init", chat_run.run.path, "--batch_size", 1, "--grad_accum", 1, "--num_workers", 0]
     small += ["--log_every", 1, "--val_examples", 1]
     cli("qat", "--run_dir", tmp_path / "1", "--data_dir", shards.path, "--max_steps", 1, *small)
-    cli(
-        "qat",
-        "--run_dir",
-        tmp_path / "2",
-        "--data_dir",
-        tmp_path / "rows",
-        "--stage",
-        2,
-        "--epochs",
-        10,
-        *small,
-    )
+    second = ["--run_dir", tmp_path / "2", "--data_dir", tmp_path / "rows", "--stage", 2, "--epochs", 10]
+    cli("qat", *second, *small)
     cli("qat", "--run_dir", tmp_path / "2", "--extra_steps", 1)
     shares = [row["lambda"] for row in Run(tmp_path / "2").rows("lambda")]
     assert shares[0] < shares[-1] == 1
