@@ -4,8 +4,6 @@ python benchmarks/dashboard.py [--seconds 180]
 """
 
 import argparse
-import contextlib
-import io
 import json
 import math
 import random
@@ -16,10 +14,11 @@ import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+from jupyter_client.manager import start_new_kernel
+
 from forge_lab.runs import Run, RunWriter
-from forge_lab.widgets.dashboard import Dashboard
 from forge_lab.widgets.history import History
-from forge_lab.widgets.training_view import LiveCurves, status_table
 
 RECORD = {"job": "pretrain", "settings": {"max_lr": 1e-3}, "data": {}}
 noise = random.Random(0)
@@ -41,9 +40,9 @@ def rows(step: int) -> list[dict[str, float]]:
 def milliseconds(work: Callable[[], object], repeats: int) -> float:
     times = []
     for _ in range(repeats):
-        began = time.perf_counter()
+        began = time.process_time()
         work()
-        times.append(time.perf_counter() - began)
+        times.append(time.process_time() - began)
     return 1e3 * statistics.median(times)
 
 
@@ -54,43 +53,45 @@ def long_log(folder: Path, count: int) -> str:
         log.writelines(json.dumps(row) + "\n" for step in range(1, count + 1) for row in rows(step))
     attach = milliseconds(lambda: History(run).refresh(), 5)
     tracemalloc.start()
-    (history := History(run)).refresh()
+    History(run).refresh()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    curves, steps = LiveCurves(), iter(range(count + 1, count + 99))
-
-    def refresh() -> None:
-        writer.log(rows(next(steps))[0])
-        history.refresh()
-        status_table([history]).html()
-        curves.png([history])
-
-    frame, resume = milliseconds(refresh, 21), milliseconds(lambda: writer.begin(RECORD, count), 5)
-    return f"{count:>9,} {attach:>9.1f} {frame:>10.1f} {resume:>9.1f} {peak / 1e6:>8.1f}"
+    resume = milliseconds(lambda: writer.begin(RECORD, count), 5)
+    return f"{count:>9,} {attach:>9.1f} {resume:>9.1f} {peak / 1e6:>8.1f}"
 
 
 def share(folder: Path, seconds: int) -> str:
-    """All the CPU time that the dashboard takes, from its first frame to its last. A row is logged every second."""
+    """The CPU time of a real kernel that shows a dashboard, while this process logs five rows a second."""
     writer = RunWriter(Run(folder))
     writer.begin(RECORD, 0)
-    began = time.process_time()
-    with contextlib.redirect_stdout(io.StringIO()), Dashboard(folder):
-        opened = time.process_time()
+    manager, client = start_new_kernel()
+
+    def cpu_seconds(code: str) -> float:
+        """Run code in the kernel, and return the CPU time that the kernel has used by then."""
+        assert client.execute_interactive(code, output_hook=lambda _: None)["content"]["status"] == "ok"
+        return sum(psutil.Process(manager.provisioner.pid).cpu_times()[:2])
+
+    try:
         with writer.alive():
-            for step in range(1, seconds + 1):
-                time.sleep(1)
+            setup = f"from forge_lab.widgets.dashboard import Dashboard; live = Dashboard({str(folder)!r})"
+            began = cpu_seconds(setup + "; live.show()")
+            for step in range(1, 5 * seconds + 1):
+                time.sleep(0.2)
                 for row in rows(step):
                     writer.log(row)
-        live = time.process_time() - opened
-    whole = time.process_time() - began
-    return f"Over {seconds} s: {live / seconds:.2%} while live, {whole / seconds:.2%} with the first and last pictures"
+            followed, closed = cpu_seconds("pass"), cpu_seconds("live.close()")
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+    live, picture = (followed - began) / seconds, closed - followed
+    return f"Over {seconds} s: {live:.2%} of a core, then {picture:.2f} s for the picture"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=180, help="how long a run is followed")
     seconds = parser.parse_args().seconds
-    print("     rows attach ms refresh ms resume ms  peak MB")
+    print("     rows attach ms resume ms  peak MB")
     for count in (1000, 1_000_000):
         with tempfile.TemporaryDirectory() as folder:
             print(long_log(Path(folder), count), flush=True)

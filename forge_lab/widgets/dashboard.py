@@ -1,51 +1,75 @@
-"""A live view of one or more run directories."""
+"""A live view of one or more runs. The kernel sends rows of the log, and dashboard.js draws them in the browser."""
 
 from __future__ import annotations
 
 import atexit
+import base64
+import json
 import threading
 import time
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
+from typing import Any
 
-import ipywidgets
-from IPython.display import HTML, DisplayHandle, display
+import anywidget
+import traitlets
+from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
 
 from forge_lab.errors import ForgeError
-from forge_lab.runs import ALIVE, STAGE_2_DIR, Run
-from forge_lab.widgets.display import picture
+from forge_lab.run_list import list_runs, runs_table
+from forge_lab.runs import ALIVE, STAGE_2_DIR, Run, find_run
+from forge_lab.widgets.display import Table, picture, png
 from forge_lab.widgets.history import History
-from forge_lab.widgets.training_view import LiveCurves, curves, status_table
+from forge_lab.widgets.training_view import curves, panels, status_table
 
-POLL_S = 1.0
-DRAWING_SHARE = 0.003  # of the time at most: drawing holds the interpreter, which the trainer needs too
-SAVINGS_S = 0.4  # of that share may be spent at once, so that the first rows appear without a wait
+POLL_S = 0.5
+BEAT_S = 1.0  # dashboard.js says that the view is no longer live when these beats stop
+RECENT_ROWS = 32  # a frame holds fewer rows than this of each series; the earlier ones are sent once
+# dashboard.css hides this, so it shows only where the widget cannot load.
+_NO_VIEW = (
+    '<div class="forge-no-view">No chart above? If the kernel has ended, run the cell again. In a Jupyter that '
+    "run.sh did not start, run <code>./run.sh kernel</code> and reload the page.</div>"
+)
+
+
+class LiveView(anywidget.AnyWidget):
+    """What the browser is sent. It is all widget state, so a reloaded page gets the whole curve again."""
+
+    _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+    _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
+
+    frame = traitlets.Unicode().tag(sync=True)  # JSON: the table, buttons, panels and each run's recent rows
+    older = traitlets.List().tag(sync=True, to_json=lambda rows, _: json.dumps(rows))  # [run][series][row]
+    beat = traitlets.Int().tag(sync=True)
+    choices = traitlets.Dict().tag(sync=True)  # the table of `compare_runs`, and each row's folder
+    ticked = traitlets.List().tag(sync=True)
+    final = traitlets.Dict().tag(sync=True)  # the outputs that replace this widget
 
 
 class Dashboard:
-    """Follows runs from a thread, because a busy cell starves everything else.
+    """Follows runs from a thread, so that it stays live while a cell trains.
 
-    `with Dashboard(run_dir):` is live while its block runs, and then leaves a table and a picture that stay
-    in the saved notebook. With `stay_live` it does so only once its runs have ended. For runs in other processes,
-    `show()` is live until `close()`, and `snapshot()` gives the picture alone. Outside a block, a run that is alive
-    has a stop button. A ternary run brings its stage 2 along, unless that has finished.
+    `with Dashboard(run):` is live while its block runs, and then leaves a table and a picture that stay in the saved
+    notebook. For runs in other processes, `show()` is live until `close()`, and `snapshot()` gives the picture
+    alone. Outside a block, each live run has a stop button.
+
+    Args:
+        *run_dirs: Folders or names of runs. A ternary run brings its stage 2 along, unless that has finished.
+        stay_live: After the block, go on until the runs have ended.
     """
 
     def __init__(self, *run_dirs: str | Path, stay_live: bool = False) -> None:
         if not run_dirs:
             raise ForgeError("A dashboard needs at least one run directory.")
-        self._histories = [History(Run(run_dir)) for run_dir in run_dirs]
-        self._table = ipywidgets.HTML()
-        self._image = ipywidgets.Image(format="png", layout={"max_width": "100%", "width": "1056px"})
-        self._bar = ipywidgets.HBox(layout={"flex_flow": "row wrap"})
-        self._buttons: dict[History, ipywidgets.Button] = {}
-        self._curves = LiveCurves()
-        self._handles: list[DisplayHandle] = []
+        self._lock, self._closing = threading.RLock(), threading.Event()
+        self._select(run_dirs)
+        self._view: LiveView | None = None
+        self._handles: list[DisplayHandle | None] = []  # None outside IPython
         self._thread: threading.Thread | None = None
-        self._closing, self._lock = threading.Event(), threading.RLock()
         self._stay_live, self._in_block, self._lingering = stay_live, False, False
-        self._stale, self._savings = True, SAVINGS_S
+        self._stop_error = ""
 
     def __enter__(self) -> Dashboard:
         self._in_block = True
@@ -55,45 +79,42 @@ class Dashboard:
     def __exit__(self, error: object, *_: object) -> None:
         self._in_block = False
         with self._lock:
-            if self._stay_live and not error:
+            if self._stay_live:  # also after an error: a run that was started before it goes on
                 self._refresh()
-                self._lingering = self._any_alive()
+                self._lingering = bool(self._alive())
         if not self._lingering:
             self.close()
 
     def show(self) -> None:
         """Display the dashboard, and keep it up to date."""
-        if self._thread:
-            return
-        self._refresh()
-        self._handles = [display(widget, display_id=True) for widget in (self._table, self._bar, self._image)]
-        self._closing.clear()
-        self._thread = threading.Thread(target=self._follow, name="forge_lab dashboard", daemon=True)
-        self._thread.start()
-        atexit.register(self._halt)  # a thread that is drawing when Python exits aborts the process
+        self._start(LiveView(), {"text/plain": "A live view of training"}, below={"text/html": _NO_VIEW})
 
     def close(self) -> None:
-        """Stop following, and put the last state in the widgets' place."""
-        if not self._thread:
+        """Stop following, and replace the live view with a table and a picture."""
+        if not (self._thread and self._view):
             return
         self._halt()
         try:
-            image = picture(self.figure())
+            image = base64.b64encode(png(self.figure())).decode()
         finally:
             self._thread, self._lingering = None, False
             atexit.unregister(self._halt)
-        for handle, still in zip(
-            self._handles, (status_table(self._histories), HTML(""), image), strict=True
-        ):
-            if handle:  # there is none outside IPython
-                handle.update(still)
+        table = status_table(self._histories)
+        outputs = [
+            {"text/html": table.html(), "text/plain": repr(table)},
+            {"image/png": image, "text/plain": "The runs' curves"},
+        ]
+        for handle, output in zip(self._handles, outputs, strict=True):
+            if handle:
+                handle.update(output, raw=True)
+        self._view.final = {"model_id": self._view.model_id, "outputs": outputs}
 
     def snapshot(self) -> None:
         """Display the runs as they stand now."""
         image = picture(self.figure())
         for run in (history.run for history in self._histories):
-            if not (run.record() or run.launch()):
-                raise ForgeError(f"{run.path} holds no run. Check the path.")
+            if not run.exists():
+                raise ForgeError(f"{run.path.resolve()} holds no run. Check the path or the name.")
         display(status_table(self._histories), image)
 
     def figure(self) -> Figure:
@@ -102,14 +123,44 @@ class Dashboard:
             self._read()
             return curves(self._histories)
 
+    def _select(self, sources: Sequence[str | Path]) -> None:
+        """Follow these runs from now on. Only a string can be a run's name."""
+        with self._lock:
+            self._histories = [History(Run(_folder(source))) for source in sources]
+            self._sources = dict(zip(self._histories, sources, strict=True))
+
+    def _start(self, view: LiveView, fallback: dict[str, str], below: dict[str, str] | None = None) -> None:
+        """Display `view` and start the thread. `fallback` is for viewers without widgets; `below` goes under it."""
+        if self._thread:
+            return
+        self._view = view
+        view.on_msg(lambda _view, message, _buffers: self._stop(message["stop"]))
+        self._refresh()
+        live = view._repr_mimebundle_()[0] | fallback
+        self._handles = [display(data, raw=True, display_id=True) for data in (live, below) if data]
+        self._closing.clear()
+        self._thread = threading.Thread(target=self._follow, name="forge_lab dashboard", daemon=True)
+        self._thread.start()
+        atexit.register(self._halt)  # a thread that is drawing when Python exits aborts the process
+
     def _halt(self) -> None:
         self._closing.set()
         if (thread := self._thread) and thread is not threading.current_thread():
             thread.join()
 
+    def _follow(self) -> None:
+        while not self._closing.wait(POLL_S):
+            self._refresh()
+            if self._lingering and not self._alive():
+                self.close()
+
     def _read(self) -> None:
         for history in list(self._histories):
-            self._stale |= history.refresh()
+            # A name's run may begin after the view does, and a new folder of that name comes first.
+            source = self._sources.get(history)
+            if isinstance(source, str) and (history.status["state"] == "new" or Run(source).exists()):
+                history.follow(Run(_folder(source)))
+            history.refresh()
             self._add_stage_2(history)
 
     def _add_stage_2(self, first: History) -> None:
@@ -119,48 +170,84 @@ class Dashboard:
         if Run(path).status()["state"] != "finished" or first.status["state"] == "new":
             self._histories.append(second := History(Run(path)))
             second.refresh()
-            self._stale = True
             if first.status["state"] == "new":  # the folder holds nothing else
                 self._histories.remove(first)
 
-    def _any_alive(self) -> bool:
-        return any(history.status["state"] in ALIVE for history in self._histories)
+    def _alive(self) -> list[History]:
+        return [history for history in self._histories if history.status["state"] in ALIVE]
 
     def _refresh(self) -> None:
+        """Send the browser what has changed."""
         with self._lock:
-            self._read()
-            self._table.value = status_table(self._histories).html()
-            # A click may not arrive while a cell runs. There, the interrupt is the stop button.
-            alive = [history for history in self._histories if history.status["state"] in ALIVE]
-            self._bar.children = () if self._in_block else tuple(map(self._stop_button, alive))
-            if self._stale and self._savings > 0:
-                began = time.thread_time()
-                self._image.value, self._stale = self._curves.png(self._histories), False
-                self._savings -= time.thread_time() - began
-
-    def _stop_button(self, history: History) -> ipywidgets.Button:
-        if history not in self._buttons:
-            tooltip = "The trainer finishes its step and saves it."
-            self._buttons[history] = ipywidgets.Button(icon="stop", tooltip=tooltip, layout={"width": "auto"})
-            self._buttons[history].on_click(lambda _: self._stop(history))
-        button, asked = self._buttons[history], history.run.stop_path.exists()
-        button.description, button.disabled = f"{'Stopping' if asked else 'Stop'} {history.name}", asked
-        return button
-
-    def _stop(self, history: History) -> None:
-        try:
-            history.run.request_stop()
-        except OSError as error:  # raised from here, it would go to a log that nobody reads
-            self._buttons[history].tooltip, self._buttons[history].button_style = str(error), "danger"
-        self._stop_button(history)
-
-    def _follow(self) -> None:
-        self._savings = SAVINGS_S
-        while not self._closing.wait(POLL_S):
-            self._savings = min(self._savings + POLL_S * DRAWING_SHARE, SAVINGS_S)
+            assert self._view
             try:
-                self._refresh()
-                if self._lingering and not self._any_alive():
-                    self.close()
+                self._read()
+                table = status_table(self._histories, preparing=self._in_block).html()
             except (ForgeError, OSError) as error:  # say so, and try again: the disk may come back
-                self._table.value = escape(str(error))
+                table = escape(str(error))
+            older, runs = [], []
+            for history in self._histories:
+                earlier, recent = zip(*(_split(series.rows()) for series in history.series), strict=True)
+                older.append(earlier)
+                runs.append(
+                    {"name": history.name, "tokens_per_step": history.tokens_per_step(), "recent": recent}
+                )
+            frame = {
+                "table": (table if self._histories else "") + escape(self._stop_error),
+                # A click may not arrive while a cell runs. There, the interrupt is the stop button.
+                "buttons": [] if self._in_block else [_stop_button(history) for history in self._alive()],
+                "panels": list(panels(self._histories).items()),
+                "runs": runs,
+            }
+            with self._view.hold_sync():
+                self._view.older, self._view.frame = older, json.dumps(frame)
+                self._view.beat = int(time.monotonic() / BEAT_S)
+
+    def _stop(self, path: str) -> None:
+        try:
+            for history in self._alive():
+                if str(history.run.path) == path:
+                    history.run.request_stop()
+        except OSError as error:  # raised from here, it would go to a log that nobody reads
+            self._stop_error = f"Cannot stop the run: {error}"
+
+
+_comparisons: dict[Path, Dashboard] = {}
+
+
+def compare_runs(folder: str | Path, *ticked: str | Path) -> None:
+    """List the runs under `folder`, and overlay the curves of those that are ticked.
+
+    Args:
+        folder: Any folder that holds runs, at any depth.
+        *ticked: Folders or names of the runs to tick at first.
+    """
+    folder = Path(folder).expanduser().resolve()
+    entries = list_runs(folder) if folder.exists() else []
+    table = Table(*runs_table(entries, folder), [] if entries else [f"{folder} holds no run."])
+    view = LiveView(
+        choices={"table": table.html(), "paths": [entry["path"] for entry in entries]},
+        ticked=[str(Run(_folder(source)).path.resolve()) for source in ticked],
+    )
+    if earlier := _comparisons.pop(folder, None):  # or each run of the cell would leave another thread
+        earlier._halt()
+    _comparisons[folder] = dashboard = Dashboard(folder)
+    dashboard._select(view.ticked)
+    view.observe(lambda change: dashboard._select(change.new), "ticked")
+    dashboard._start(view, {"text/html": table.html(), "text/plain": repr(table)})
+
+
+def _folder(source: str | Path) -> str | Path:
+    return (isinstance(source, str) and find_run(source)) or source
+
+
+def _split(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Cut a series into a part that rarely changes and a short end. The end has the last row, which is provisional."""
+    cut = max(len(rows) - 1, 0) // RECENT_ROWS * RECENT_ROWS
+    return rows[:cut], rows[cut:]
+
+
+def _stop_button(history: History) -> dict[str, Any]:
+    asked = history.run.stop_path.exists()
+    label = f"{'Stopping' if asked else 'Stop'} {history.name}"
+    return {"label": label, "path": str(history.run.path), "disabled": asked}

@@ -1,18 +1,19 @@
 """A run's log, followed as it grows, in bounded memory."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
 from forge_lab.runs import Run, parse_row
 
 MOST_POINTS = 1000
-MOST_DOTS = 100  # validations are drawn as dots, and a thousand would double the time of a frame
+MOST_DOTS = 200  # validations are drawn as dots, and more would merge into a band
 READ_WHOLE = 1 << 18  # bytes; more than this at once is skimmed
 _VALIDATION = b'"val_loss"'
 
 
 class Thinned:
-    """Rows of a series at even distances, and always its latest."""
+    """At most `most` evenly spaced rows of a series, and always its latest."""
 
     def __init__(self, most: int = MOST_POINTS) -> None:
         self.latest: dict[str, Any] = {}
@@ -32,10 +33,12 @@ class Thinned:
         if not self._kept or row["step"] // self._spacing > self._kept[-1]["step"] // self._spacing:
             self._kept.append(row)
 
+    def rows(self) -> list[dict[str, Any]]:
+        return self._kept if not self._kept or self._kept[-1] is self.latest else [*self._kept, self.latest]
+
     def points(self, key: str) -> tuple[list[int], list[float]]:
-        """Steps and values, where there is a value."""
-        rows = self._kept if not self._kept or self._kept[-1] is self.latest else [*self._kept, self.latest]
-        rows = [row for row in rows if isinstance(row.get(key), (int, float))]
+        """The steps at which a metric has a value, and those values."""
+        rows = [row for row in self.rows() if key in row]
         return [row["step"] for row in rows], [row[key] for row in rows]
 
 
@@ -45,24 +48,48 @@ class History:
     def __init__(self, run: Run) -> None:
         self.run, self.name = run, run.name
         self.status: dict[str, Any] = {"state": "new"}
+        self.output = ""  # the end of what a trainer printed, if it ended without a traceback
+        self._clear()
+
+    def _clear(self) -> None:
         self.settings: dict[str, Any] = {}
         self.train, self.val = Thinned(), Thinned(MOST_DOTS)
-        self.output = ""  # the last words of a trainer that left no traceback
-        self._started: float | None = None
-        self._offset = 0
+        self.other = Thinned()  # rows that hold neither loss, such as those of a user's own logger
+        self.series = (self.train, self.val, self.other)
+        self.metrics: dict[str, None] = {}  # every key that has had a value, in order of appearance
+        self._started: object = "never"
+        self._job, self._offset = "", 0
+
+    def follow(self, run: Run) -> None:
+        """Switch to another run directory. Nothing happens if it is the same one."""
+        if run.path != self.run.path:
+            self.run = run
+            self._clear()
+
+    @property
+    def step(self) -> int:
+        """The log is written at once, and the status only with each heartbeat."""
+        return max(self.status.get("step", 0), self.train.latest.get("step", 0))
+
+    def tokens_per_step(self) -> int | None:
+        """For older logs, whose rows do not count tokens. Unknown where examples vary in length."""
+        if self._job not in ("pretrain", "qat") or self.settings.get("stage") == 2:
+            return None
+        return math.prod(self.settings.get(name) or 0 for name in ("batch_size", "grad_accum", "context"))
 
     def refresh(self) -> bool:
-        """Whether the curves have changed."""
+        """Read the status and the new rows. Returns whether the curves have changed."""
         self.status = self.run.status()
         lost = self.status["state"] in ("dead", "failed") and not self.status.get("traceback")
-        explained = self.status.get("error", "").startswith("ForgeError")
+        explained = (self.status.get("error") or "").startswith("ForgeError")
         self.output = self.run.last_output() if lost and not explained else ""
         offset = self._offset
         # Every start of a trainer cuts the log back, and then publishes a new start time.
         if restarted := self.status.get("started") != self._started:
-            self.train, self.val = Thinned(), Thinned(MOST_DOTS)
-            self._started, self._offset = self.status.get("started"), 0
-            self.name, self.settings = self.run.name, (self.run.record() or {}).get("settings", {})
+            self._clear()
+            record = self.run.record() or {"job": "", "settings": {}}
+            self.name, self._job, self.settings = self.run.name, record["job"], record["settings"]
+            self._started = self.status.get("started")
         with suppress(FileNotFoundError):
             if (size := self.run.log_path.stat().st_size) - self._offset > READ_WHOLE:
                 self._skim(size - READ_WHOLE // 16)
@@ -72,7 +99,11 @@ class History:
         return restarted or self._offset != offset
 
     def _add(self, row: dict[str, Any]) -> None:
-        (self.val if "val_loss" in row else self.train).add(row)
+        series = self.val if "val_loss" in row else self.train if "loss" in row else self.other
+        numbers = {key: value for key, value in row.items() if type(value) in (int, float)}
+        numbers = {key: value for key, value in numbers.items() if -math.inf < value < math.inf}
+        self.metrics |= dict.fromkeys(numbers)
+        series.add(numbers)
 
     def _skim(self, end: int) -> None:
         """Parse a few rows of each stretch. Validations may be rare, so they are searched for, which is cheap."""
@@ -89,9 +120,10 @@ class History:
                 self._offset += text.rfind(b"\n") + 1
 
     def seconds_left(self) -> float | None:
-        """At the pace of the latest rows, validation and saving included."""
-        steps, elapsed = (values[-20:] for values in self.train.points("elapsed_s"))
+        """Estimate the time to the stop step from the latest rows, validation and saving included."""
+        rows = [row for row in self.train.rows()[-20:] if "elapsed_s" in row]
+        steps, elapsed = ([row[key] for row in rows] for key in ("step", "elapsed_s"))
         stop = self.settings.get("max_steps")
         if self.status["state"] != "running" or stop is None or len(steps) < 2 or steps[-1] <= steps[0]:
             return None
-        return (stop - self.status["step"]) * (elapsed[-1] - elapsed[0]) / (steps[-1] - steps[0])
+        return (stop - self.step) * (elapsed[-1] - elapsed[0]) / (steps[-1] - steps[0])

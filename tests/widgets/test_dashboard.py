@@ -1,19 +1,19 @@
+import base64
 import io
 import json
 import time
 from itertools import pairwise
 from pathlib import Path
 
-import matplotlib.image
 import pytest
 
 from forge_lab import ForgeError
-from forge_lab.runs import Run, RunWriter
+from forge_lab.runs import Run, RunWriter, name_runs_in
 from forge_lab.widgets import dashboard
-from forge_lab.widgets.dashboard import Dashboard
+from forge_lab.widgets.dashboard import Dashboard, compare_runs
 from forge_lab.widgets.history import MOST_POINTS, History
 from forge_lab.widgets.tokens import token_view
-from forge_lab.widgets.training_view import LiveCurves, status_table
+from forge_lab.widgets.training_view import status_table
 
 from support import edit_json, wait_until
 
@@ -44,18 +44,78 @@ def refreshed(folder):
     return history
 
 
-def test_the_widgets_change_while_the_cell_is_busy(tmp_path, monkeypatch):
+@pytest.fixture
+def board():
+    """Shows a dashboard, and closes it afterwards."""
     shown = []
-    monkeypatch.setattr(dashboard, "display", lambda widget, **_: shown.append(widget))
-    monkeypatch.setattr(dashboard, "DRAWING_SHARE", 1)
-    with Dashboard(tmp_path / "run"):
-        table, _, image = shown
-        empty = bytes(image.value)
+    yield lambda *sources: shown.append(Dashboard(*sources)) or shown[-1].show() or shown[-1]
+    for each in shown:
+        each.close()
+
+
+def sent(view, series=0):
+    """The first run's rows, put together as the browser does."""
+    return view.older[0][series] + json.loads(view.frame)["runs"][0]["recent"][series]
+
+
+def test_every_row_is_sent_while_the_cell_is_busy_and_a_frame_stays_small(tmp_path):
+    with Dashboard(tmp_path / "run") as live:
+        assert "not begun" in live._view.frame
         writer = begin(tmp_path / "run")
-        with writer.alive(step=4):
-            writer.log(row(4))
-            wait_until(lambda: "2.250" in table.value and bytes(image.value) != empty)
-    assert bytes(image.value).startswith(b"\x89PNG")
+        with writer.alive(step=0):
+            for first, last in ((1, 4), (5, 500), (501, 2500)):
+                for step in range(first, last + 1):
+                    writer.log(row(step))
+                wait_until(lambda: f">{last:,} / 100<" in live._view.frame)  # noqa: B023
+                steps = [each["step"] for each in sent(live._view)]
+                assert steps == sorted(set(steps)) and (steps[0], steps[-1]) == (1, last)
+                assert len(steps) >= min(last, MOST_POINTS / 2) and len(live._view.frame) < 8000
+    assert base64.b64decode(live._view.final["outputs"][1]["image/png"]).startswith(b"\x89PNG")
+
+
+def test_any_further_metric_gets_a_panel_and_what_is_no_number_is_left_out(tmp_path, board):
+    writer = begin(tmp_path)
+    writer.log(row(1) | {"loss_z": 0.5, "note": "text", "flag": True})
+    writer.log({"step": 1, "val_loss": 3, "val_loss_code": 2, HOSTILE: 7})
+    with writer.run.log_path.open("a") as log:
+        log.write('{"step": 2, "own": 1, "bad": NaN}\n')
+    live = board(tmp_path)
+    frame = json.loads(live._view.frame, parse_constant=pytest.fail)
+    further = ["loss_z", "val_loss_code", HOSTILE, "own"]
+    assert [key for key, _ in frame["panels"]] == ["loss", "lr", "grad_norm", "tok_per_sec", *further]
+    assert [axes.get_ylabel() for axes in live.figure().axes][4:] == further
+    assert "9.000" in frame["table"]
+
+
+def test_a_run_that_compiles_says_so(tmp_path):
+    with begin(tmp_path).alive(step=0, compiling=True):
+        assert status_table([refreshed(tmp_path)]).rows[0][1] == "compiling"
+
+
+def test_a_name_works_like_a_folder_and_no_run_is_said_with_the_whole_path(tmp_path, monkeypatch, board):
+    monkeypatch.chdir(tmp_path)
+    name_runs_in(tmp_path / "runs")
+    live = board("lr 1/2")
+    assert f"{tmp_path / 'lr 1/2'} holds no run" in live._view.frame and ">new<" not in live._view.frame
+    (tmp_path / "runs").mkdir()
+    begin(tmp_path / "runs" / "any", "lr 1/2").log(row(4))
+    wait_until(lambda: "2.250" in live._view.frame)
+
+
+def test_the_comparison_overlays_what_is_ticked(tmp_path):
+    for name in ("a", "b"):
+        begin(tmp_path / name, name + HOSTILE).log(row(1))
+    compare_runs(tmp_path, tmp_path / "b")
+    live = dashboard._comparisons.pop(tmp_path)
+
+    def names():
+        return [run["name"][0] for run in json.loads(live._view.frame)["runs"]]
+
+    assert names() == ["b"] and "<script>" not in live._view.choices["table"]
+    for ticked, expected in ((live._view.choices["paths"], ["a", "b"]), ([], [])):
+        live._view.ticked = ticked
+        wait_until(lambda: names() == expected)  # noqa: B023
+    live._halt()
 
 
 def test_runs_are_overlaid_on_labelled_axes(tmp_path):
@@ -167,22 +227,6 @@ def test_a_resume_keeps_exactly_the_rows_up_to_its_step(tmp_path, step):
     lines = [json.dumps(row(number)) + "\n" for number in range(1, 3001)]
     begin(tmp_path).run.log_path.write_text("".join(lines) + '{"step": 30')
     assert begin(tmp_path, step=step).run.log_path.read_text() == "".join(lines[:step])
-
-
-def test_a_live_frame_keeps_its_axes_until_a_line_outgrows_them(tmp_path):
-    writer, live, history = begin(tmp_path), LiveCurves(), History(Run(tmp_path))
-
-    def frame(*rows):
-        for each in rows:
-            writer.log(each)
-        history.refresh()
-        return matplotlib.image.imread(io.BytesIO(live.png([history])))
-
-    first, second = frame(row(1), row(2)), frame(row(60))
-    third = frame(row(70) | {"loss": 500})
-    labels = (slice(None), slice(0, 55))
-    assert (first != second).any() and (first[labels] == second[labels]).all()
-    assert (second[labels] != third[labels]).any()
 
 
 def test_a_ternary_runs_folder_shows_its_stage_2(tmp_path):
