@@ -6,6 +6,7 @@ usage() {
     cat <<'END'
 ./run.sh [ARGS]        run every notebook: forge-lab run all ARGS
 ./run.sh lab [ARGS]    open JupyterLab on the notebooks
+./run.sh kernel        add the kernel forge_lab to a Jupyter that is already running
 ./run.sh test [ARGS]   run the tests with pytest
 ./run.sh setup         only make the environment
 
@@ -39,7 +40,7 @@ find_python() {
 command=run
 case ${1:-} in
     -h | --help | help) usage; exit ;;
-    lab | test | setup) command=$1; shift ;;
+    lab | kernel | test | setup) command=$1; shift ;;
     "" | -*) ;;
     *) echo "run.sh: there is no command '$1'." >&2; usage >&2; exit 2 ;;
 esac
@@ -66,7 +67,14 @@ case $command in
         # Jupyter refuses root unless told, and most GPU containers have no other user. Its token stays on.
         if [[ $EUID == 0 ]]; then set -- --allow-root "$@"; fi
         exec "$venv/bin/python" -m jupyterlab --ServerApp.root_dir="$checkout" \
-            --LabApp.default_url=/lab/tree/notebooks "$@"
+            --LabApp.default_url=/lab/tree/notebooks/start_here.ipynb "$@"
+        ;;
+    kernel)
+        "$venv/bin/python" -m ipykernel install --user --name forge_lab --display-name forge_lab \
+            --env FORGE_LAB_WORK_DIR "$FORGE_LAB_WORK_DIR" --env PATH "$venv/bin:\${PATH}"
+        # The widgets' JavaScript is served by Jupyter, not by the kernel, and that Jupyter may lack it.
+        "$venv/bin/python" "$checkout/scripts/share_widgets.py"
+        echo "Reload Jupyter's page, open a notebook, and choose Kernel > Change Kernel > forge_lab."
         ;;
     test)
         # With no path among ARGS, pytest would search the current folder, which may be any folder.

@@ -75,8 +75,20 @@ def _summary(run: Run) -> dict[str, Any]:
         "error": status.get("error"),
         "step": max(entry["step"], status.get("step", 0)),
         "max_steps": record["settings"].get("max_steps"),
-        "settings": record["settings"],
+        "settings": record["settings"] | _method(record),
     }
+
+
+def _method(record: dict[str, Any]) -> dict[str, Any]:
+    """What a user changed in code and not by a setting: an ablation must not look like its baseline."""
+    model, optimizer = record.get("model") or {}, record.get("custom_optimizer") or {}
+    found = {
+        "model_class": model.get("class"),
+        "parameters": model.get("parameters"),
+        "loss_class": record.get("objective"),
+        "optimizer": optimizer.get("class"),
+    }
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def _log_summary(run: Run) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class Run:
         self.checkpoints_dir = self.path / "checkpoints"
         self.stop_path = self.path / "stop_requested"
         self.launch_path = self.path / "launch.json"
+        self.job_path = self.path / "job.pickle"
         self.output_path = self.path / "output.log"
 
     def __repr__(self) -> str:
@@ -93,7 +94,10 @@ class Run:
         stored = {name: settings[name] for name in PATH_SETTINGS if isinstance(settings.get(name), str)}
         found = {name: relocate(path, old, self.path) for name, path in stored.items()}
         moved = {stored[name]: path for name, path in found.items() if path != stored[name]}
-        return settings | found | {"run_dir": here}, moved
+        settings = settings | found | {"run_dir": here}
+        if isinstance(mix := settings.get("mix"), dict):
+            settings["mix"] = {relocate(path, old, self.path): weight for path, weight in mix.items()}
+        return settings, moved
 
     def status(self) -> dict[str, Any]:
         """The trainer's latest status.

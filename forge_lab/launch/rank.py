@@ -4,6 +4,7 @@ import faulthandler
 import json
 import logging
 import os
+import pickle
 import pkgutil
 import sys
 import time
@@ -12,12 +13,12 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-from forge_lab.errors import ForgeError, PeerError, TerminatedError
+from forge_lab.errors import ForgeError, PeerError, TerminatedError, first_line
 from forge_lab.runs import Run, describe_error
 from forge_lab.settings import Settings
-from forge_lab.storage import read_json, write_json
+from forge_lab.storage import atomic_write, read_json, write_json
 
-ERROR_VARIABLE = "TORCHELASTIC_ERROR_FILE"  # torchrun names a file for each rank's last words
+ERROR_VARIABLE = "TORCHELASTIC_ERROR_FILE"  # torchrun names a file for each rank's error
 ERROR, WARNING = "Error: ", "Warning: "  # how such lines of the output begin
 
 
@@ -28,7 +29,7 @@ def as_rank(device: str) -> Iterator[None]:
 
     logger = logging.getLogger("forge_lab")
     level = logger.level
-    with _noting_errors(), processes.joined(device):
+    with _noting_errors(), processes.process_group(device):
         if processes.rank() == 0:
             yield
             return
@@ -55,20 +56,62 @@ def _noting_errors() -> Iterator[None]:
 
 
 def describe_job(function: Callable[..., object], settings: Settings) -> dict[str, Any]:
-    """A call as JSON. What was not set stays unset, and no value passes through a command line."""
+    """Describe a call as JSON. Unset settings stay unset, and no value passes through a command line.
+
+    `function` is None in the result if a fresh process cannot import it. `save_job` then has to send it.
+    """
+    if (settings_class := _import_name(type(settings))) is None:
+        raise ForgeError(
+            f"A fresh process cannot import {type(settings).__name__}. Define it at the top level of a module."
+        )
     return {
         "function": _import_name(function),
-        "settings_class": _import_name(type(settings)),
+        "settings_class": settings_class,
         "settings": json.loads(json.dumps(settings.given(), default=lambda path: str(path.resolve()))),
+        "sys_path": [str(entry) for entry in sys.path],
     }
 
 
-def _import_name(thing: Any) -> str:
+def save_job(function: Callable[..., object], run: Run) -> None:
+    """Pickle a job with what it refers to: a notebook's models, data, classes and functions.
+
+    Only the ranks of the launch that wrote the file read it, and it is deleted when they end.
+    """
+    import cloudpickle
+    import torch
+
+    try:
+        with atomic_write(run.job_path) as file:
+            torch.save(function, file, pickle_module=cloudpickle, pickle_protocol=pickle.DEFAULT_PROTOCOL)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise ForgeError(
+            f"The job cannot be copied to a fresh process ({first_line(error)}). Leave out nproc and detach, "
+            "or create that object inside a job function."
+        ) from None
+
+
+def load_job(run: Run) -> tuple[Callable[[Any], object], Any]:
+    """Return the function and the settings of the job that was launched in `run`."""
+    job = read_json(run.launch_path)["job"]
+    sys.path += [entry for entry in job.get("sys_path", []) if entry not in sys.path]
+    module, name = job["settings_class"].split(":")
+    if module.startswith("forge_lab.settings."):  # its module may have moved while the run waited its turn
+        module = "forge_lab.settings"
+    settings = pkgutil.resolve_name(f"{module}:{name}")(**job["settings"])
+    if job["function"]:
+        return pkgutil.resolve_name(job["function"]), settings
+
+    import torch
+
+    return torch.load(run.job_path, map_location="cpu", weights_only=False), settings
+
+
+def _import_name(thing: Any) -> str | None:
     name = f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
     with suppress(ImportError, AttributeError, ValueError):
         if not name.startswith("__main__:") and pkgutil.resolve_name(name) is thing:
             return name
-    raise ForgeError(f"A fresh process cannot import {thing!r}. Define it at the top level of a module.")
+    return None
 
 
 class _Formatter(logging.Formatter):
@@ -77,7 +120,7 @@ class _Formatter(logging.Formatter):
 
 
 def main(run_dir: str) -> int:
-    """The supervisor reports the error, for only it knows which rank failed first."""
+    """Run the job. An error is only noted here: the supervisor knows which rank failed first, and reports it."""
     faulthandler.enable()
     logger, handler = logging.getLogger("forge_lab"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
@@ -85,10 +128,9 @@ def main(run_dir: str) -> int:
     logger.addHandler(handler)
     try:
         with _noting_errors():
-            job = read_json(Run(run_dir).launch_path)["job"]
-            settings = pkgutil.resolve_name(job["settings_class"])(**job["settings"])
+            function, settings = load_job(Run(run_dir))
             with as_rank(settings.device):
-                pkgutil.resolve_name(job["function"])(settings)
+                function(settings)
     except Exception:
         if not Path(os.environ[ERROR_VARIABLE]).exists():
             raise

@@ -27,7 +27,7 @@ class Supervisor:
         self._signals: set[int] = set()
 
     def leave_starter(self) -> None:
-        """Go on in an orphan, which whatever kills the starter's children cannot find."""
+        """Fork and let the parent exit, so that killing the starter's process tree does not reach the supervisor."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, lambda received, _frame: self._signals.add(received))
         ready, announce = os.pipe()
@@ -42,6 +42,9 @@ class Supervisor:
             ending = self._train() if self._wait_turn() else {"state": "stopped"}
         except Exception as error:
             ending = {"state": "failed", **describe_error(error)}
+        with suppress(OSError, ForgeError):
+            if self._is_current():
+                self._run.job_path.unlink(missing_ok=True)
         self._publish(**ending)
         if "error" in ending:
             print(ERROR + ending["error"], ending.get("traceback") or "", sep="\n", end="", flush=True)
@@ -77,14 +80,14 @@ class Supervisor:
         return {"state": "stopped"} if ended_by_us else {"state": "failed", **cause(failures, nproc)}
 
     def _is_to_stop(self) -> bool:
-        """A job that is not detached does not outlive its starter."""
+        """Whether a stop was requested. A signal requests one, and so does the death of an attached job's starter."""
         abandoned = not self._launch["detach"] and is_gone(self._launch["starter"])
         if (self._signals or abandoned) and self._is_current():
             self._run.request_stop()
         return self._run.stop_path.exists() and self._is_current()
 
     def _is_current(self) -> bool:
-        """Once the trainer has let go of the lock, the next one may have the folder."""
+        """Whether launch.json is still ours. Once the trainer releases the lock, another launch may replace it."""
         return (self._run.launch() or {}).get("id") == self._launch["id"]
 
     def _beat(self) -> None:

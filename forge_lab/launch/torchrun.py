@@ -18,7 +18,7 @@ LOOPBACK = "127.0.0.1"
 
 class Failure(NamedTuple):
     exit_status: int  # negative for a signal
-    noted: Mapping[str, Any]  # the rank's own account, if it lived to give one
+    noted: Mapping[str, Any]  # the error that the rank wrote down, if it could
 
 
 def run_ranks(run_dir: Path, nproc: int, scratch: Path) -> dict[int, Failure]:
@@ -47,7 +47,7 @@ def cause(failures: Mapping[int, Failure], nproc: int) -> dict[str, Any]:
         named = f"{who}: " if nproc > 1 and "traceback" in account else ""
         return {"error": named + account["error"], "traceback": account.get("traceback")}
     if status >= 0:
-        return {"error": f"{who} exited with status {status}. Its last words are in output.log."}
+        return {"error": f"{who} exited with status {status}. See the end of output.log."}
     hint = ", which the system sends when memory runs out" if -status == signal.SIGKILL else ""
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
     return {"error": f"{who} was killed by {name}{hint}. Resume the run from its last checkpoint."}

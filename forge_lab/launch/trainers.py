@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from forge_lab.errors import ForgeError, TerminatedError, differences
 from forge_lab.launch.progress import Progress
-from forge_lab.launch.rank import ERROR, WARNING, describe_job
+from forge_lab.launch.rank import ERROR, WARNING, describe_job, save_job
 from forge_lab.runs import ALIVE, LAUNCH_VARIABLE, Run, checkpoint_step, refuse_if_launched, this_process
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.storage import claimed, read_json, write_json
@@ -42,12 +42,13 @@ def launch(
     after: str | Path | None = None,
     attach: bool = False,
 ) -> FitResult | None:
-    """Call `job(settings)` in `how.nproc` fresh processes, and return its `outcome`. `job` is in a module.
+    """Call `job(settings)` in `how.nproc` fresh processes, and return its `outcome`.
 
     It waits for the end, and an interrupt or SIGTERM stops and saves the run. With `how.detach` it waits only until
     training has begun, so that a mistake is still raised here, and no signal to the caller reaches the run.
     While the run `after` is alive this one waits its turn, and it begins only if that one finishes.
     A run that is alive is refused, unless it is to be detached, has these settings, and `attach` is set.
+    A `job` that cannot be imported, such as a notebook's function, is pickled with the objects that it uses.
     """
     if settings.run_dir is None:
         raise ForgeError("There is no run_dir. Name a folder for the run's log and checkpoints.")
@@ -62,13 +63,13 @@ def launch(
         request |= {"state": "waiting", "after": str(Run(after).path.resolve())}
     _release_gpu_memory()
     if how.detach:
-        _Start(run, request).wait_for_beginning()
+        _Start(run, request, job).wait_for_beginning()
         return outcome(run.path)
 
-    from forge_lab.training.interrupts import deferred_signals
+    from forge_lab.training.loop import deferred_signals
 
     with deferred_signals() as signals:
-        _Start(run, request).wait_for_end(signals)
+        _Start(run, request, job).wait_for_end(signals)
     result = outcome(run.path)
     if signal.SIGTERM in signals or (run.launch() or {}).get("terminated"):
         saved = f" Step {result.step} is saved in {run.path}: resume from it." if result else ""
@@ -103,16 +104,18 @@ def outcome(run_dir: str | Path | None) -> FitResult | None:
 class _Start:
     """The starter's side of one launch."""
 
-    def __init__(self, run: Run, request: Mapping[str, Any]) -> None:
+    def __init__(self, run: Run, request: Mapping[str, Any], job: Callable[..., object]) -> None:
         self._run, self._id = run, uuid.uuid4().hex
         status = run.status()
-        # The lock would let its own holder in.
+        # A POSIX lock does not exclude the process that holds it.
         if status["state"] == "running" and status.get("process") == this_process():
             raise ForgeError(
                 f"This process is training in {run.path}. Stop that, or choose a new {run.chosen_by}."
             )
         with claimed(run.path):
             refuse_if_launched(run)
+            if request["job"]["function"] is None:
+                save_job(job, run)
             run.stop_path.unlink(missing_ok=True)
             with run.output_path.open("ab") as output:
                 self._relayed = output.tell()
@@ -137,7 +140,7 @@ class _Start:
                 raise ForgeError(f"{sys.executable} cannot start forge_lab. Install it there.\n{printed}")
 
     def wait_for_beginning(self) -> None:
-        """A run that has no step left is waited for, so that its result comes back."""
+        """Wait until training has begun. For a run with no step left, wait for its end, so that it has a result."""
         while self._state() in ALIVE:
             status = self._run.status()
             if status["state"] not in ("starting", "running"):
@@ -167,12 +170,12 @@ class _Start:
         return (self._run.record() or {})["settings"]["max_steps"]
 
     def _state(self) -> str:
-        """Also passes on what the trainer has printed, and raises its error."""
+        """Return the launch's state. Also logs what the trainer has printed, and raises its error."""
         launch = self._run.launch()
         if launch is None or launch["id"] != self._id:  # the next trainer has the folder already
             return "ended"
         self._relay()
-        if launch["state"] == "dead":  # the supervisor is, and its ranks would train on unseen
+        if launch["state"] == "dead":  # without a supervisor, the ranks would train on unwatched
             self._run.request_stop()
         if launch["state"] in ("failed", "dead"):
             raise _failure(self._run, launch)
@@ -190,7 +193,7 @@ class _Start:
 
 
 def _release_gpu_memory() -> None:
-    """A kernel that has trained keeps its blocks for next time, and the first rank needs that GPU."""
+    """Free the GPU memory that this process has cached, because the first rank needs that GPU."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         from forge_lab.training.memory import release_memory
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forge_lab.data.shards import Shards
+from forge_lab.errors import ForgeError
 from forge_lab.recipes import pretrain, qat
 from forge_lab.recipes.preset_data import preset_instructions, preset_shards
 from forge_lab.recipes.workspace import Workspace
@@ -14,12 +15,20 @@ RUN_NAME = "ternary"
 DISTILL = 0.25
 _SMALL = {"grad_accum": 1, "min_lr": 2e-5}
 STAGE_1: dict[str, dict[str, Any]] = {
-    "smoke": _SMALL | {"max_steps": 10, "batch_size": 4, "warmup_steps": 2, "log_every": 1, "val_steps": 4},
+    "smoke": _SMALL
+    | {
+        "max_steps": 10,
+        "batch_size": 4,
+        "warmup_steps": 2,
+        "log_every": 1,
+        "val_examples": 16,
+        "compile": False,
+    },
     "cpu": _SMALL | {"max_steps": 300, "batch_size": 4, "warmup_steps": 10, "val_every": 100},
     "gpu": {"max_steps": 3000, "batch_size": 8, "grad_accum": 8, "min_lr": 2e-5},
 }
 STAGE_2: dict[str, dict[str, Any]] = {
-    "smoke": {"max_steps": 4, "max_lr": 3e-4, "log_every": 1},
+    "smoke": {"max_steps": 4, "max_lr": 3e-4, "log_every": 1, "compile": False},
     "cpu": {"max_steps": 60, "max_lr": 3e-4, "log_every": 2, "val_every": 20},
     "gpu": {"max_steps": 10_000},
 }
@@ -37,7 +46,7 @@ class Comparison(NamedTuple):
 def plan_comparison(settings: QatSettings, workspace: Workspace) -> Comparison:
     """The runs lie side by side under `run_dir`. Missing shards are made, and a missing dense model trained."""
     label = f"{settings.run_name}_{RUN_NAME}" if settings.run_name else RUN_NAME
-    folder = settings.run_dir or workspace.run_dir(label)
+    folder = settings.run_dir or workspace.group_dir(label)
     begun = (Run(folder / "qat").record() or {}).get("settings", {})
     source = settings.init or begun.get("init") or _pretrained(settings, workspace)
     dense = qat.starting_point(source)
@@ -63,7 +72,7 @@ def plan_comparison(settings: QatSettings, workspace: Workspace) -> Comparison:
 def plan_stage_2(
     first: QatSettings, chosen: QatSettings, tuning: InstructionSettings, workspace: Workspace
 ) -> QatSettings:
-    """Stage 2 of the run `first`. Of what the user has `chosen`, it takes what is not about stage 1's steps."""
+    """The settings of the run `first`'s stage 2. It takes those of `chosen` that are not specific to stage 1."""
     kept = (
         "resume",
         "seed",
@@ -74,6 +83,7 @@ def plan_stage_2(
         "parallel",
         "context",
         "keep_last",
+        "report_to",
         "epochs",
     )
     own = {"max_steps": tuning.instruction_steps, "max_lr": tuning.instruction_lr}
@@ -95,4 +105,10 @@ def _pretrained(settings: QatSettings, workspace: Workspace) -> Path:
             return folder
     shared = ("data_dir", "config", "context", "seed", "device", "dtype", "compile", "num_workers")
     given = {name: value for name, value in settings.given().items() if name in shared}
-    return pretrain.pretrain(pretrain.resolve(PretrainSettings(resume=True, **given), workspace)).run.path
+    result = pretrain.pretrain(pretrain.resolve(PretrainSettings(resume=True, **given), workspace))
+    if result.state != "finished":
+        raise ForgeError(
+            f"Pretraining the dense model stopped at step {result.step}. Run notebook 04 to finish it, "
+            "or run this cell again to start from it as it is."
+        )
+    return result.run.path

@@ -1,7 +1,8 @@
 """Notebook 07's experiment: one shape, trained to sort under each objective, and decoded in every way."""
 
+import re
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -10,7 +11,9 @@ from forge_lab.data.diffusion import diffusion_data, mask_id_of
 from forge_lab.data.examples import TrainingData
 from forge_lab.data.sorting import sorting_data, sorting_problem
 from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.decoding import Denoising, denoise
 from forge_lab.decoding.comparison import Score, compare, strategies
+from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.recipes.generate import complete
 from forge_lab.recipes.workspace import Workspace
@@ -22,12 +25,23 @@ LLADA = "GSAI-ML/LLaDA-8B-Instruct"
 LLADA_NEEDS_GB = 19  # 16 for its weights in bf16, and room to compute
 
 _TRAINING = {
-    **{"max_steps": 4000, "batch_size": 16, "grad_accum": 1, "max_lr": 1e-3, "min_lr": 1e-5},
-    **{"warmup_steps": 50, "log_every": 25, "val_every": 250, "save_every": 1000, "num_workers": 0},
-    **{"dtype": "fp32", "compile": False},  # neither pays at this size
+    "max_steps": 4000,
+    "batch_size": 16,
+    "grad_accum": 1,
+    "max_lr": 1e-3,
+    "min_lr": 1e-5,
+    "warmup_steps": 50,
+    "log_every": 25,
+    "val_every": 250,
+    "val_examples": 320,
+    "save_every": 1000,
+    "num_workers": 0,
+    "dtype": "fp32",  # at this size, neither bf16 nor compiling is faster
+    "compile": False,
 }
 PRESETS: dict[str, dict[str, Any]] = {
-    "smoke": _TRAINING | {"digits": 8, "max_steps": 150, "warmup_steps": 10, "val_every": 50, "val_steps": 4},
+    "smoke": _TRAINING
+    | {"digits": 8, "max_steps": 150, "warmup_steps": 10, "val_every": 50, "val_examples": 64},
     "cpu": _TRAINING,
     "gpu": _TRAINING,
 }
@@ -73,6 +87,43 @@ def build_model(settings: SortingSettings, data: TrainingData, objective: Object
         mask_token_id=mask_id_of(data) if objective == "diffusion" else None,
     )
     return Transformer(config, seed=settings.seed)
+
+
+class Solution(NamedTuple):
+    """How the model sorted a prompt: its decoding, the ids that it read, and a sentence on the answer."""
+
+    decoding: Denoising
+    ids: list[int]
+    verdict: str
+
+
+def is_problem(prompt: str) -> bool:
+    """Whether a prompt is digits to sort, with or without a final `=`."""
+    return re.fullmatch(r"\s*[0-9][0-9\s]*=?\s*", prompt) is not None
+
+
+def solve(model: Transformer, tokenizer: Tokenizer, prompt: str, settings: GenerateSettings) -> Solution:
+    """Sort the digits of `prompt`. `settings.gen_length` is the number of digits that the model was trained on.
+
+    The model knows only that length. Fewer digits are padded with further ones, which are taken out of its answer.
+    """
+    digits, length = re.sub(r"\D", "", prompt), settings.gen_length
+    if not is_problem(prompt) or len(digits) > length:
+        raise ForgeError(
+            f"This model sorts up to {length} digits, such as 31415926=. For more, raise digits."
+        )
+    padding = "".join(str(7 * index % 10) for index in range(length - len(digits)))
+    ids = tokenizer.encode(f"{digits}{padding}=")
+    [decoding] = denoise(model, [ids], settings)
+    answer = tokenizer.decode(decoding.tokens)
+    for digit in padding:
+        answer = answer.replace(digit, "", 1)
+    right = "".join(sorted(digits))
+    verdict = f"{digits} sorts to {answer}, says the model. "
+    verdict += "That is right." if answer == right else f"The right answer is {right}."
+    if padding:
+        verdict += f" It knows only problems of {length} digits, so {padding} was added and taken out again."
+    return Solution(decoding, ids, verdict)
 
 
 def score(

@@ -1,4 +1,4 @@
-"""The runs of notebooks 05 and 07 that no command trains, each as one function that a fresh process can call."""
+"""Jobs that the first release's notebooks 05 and 07 import. Today's notebooks define their own."""
 
 from forge_lab.recipes import qat, sorting
 from forge_lab.settings import QatSettings, SortingSettings

@@ -19,4 +19,7 @@ class DenoiseSettings(GenerateSettings):
     pretrained: str | None = Field(
         None, description="a LLaDA's name or folder, or a diffusion run; none skips it"
     )
-    prompt: str = Field("Why is the sky blue?", description="the text that the pretrained model is given")
+    prompt: str = Field(
+        "Why is the sky blue?",
+        description="digits for the model trained here, or text for the pretrained one",
+    )

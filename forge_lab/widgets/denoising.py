@@ -1,8 +1,9 @@
 """Watching a diffusion model decode: a player, and a map of when each position was decided."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 
+import ipywidgets
 import numpy as np
 from IPython.display import HTML
 from matplotlib import colormaps
@@ -13,7 +14,10 @@ from matplotlib.ticker import MaxNLocator
 
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding import Denoising
+from forge_lab.errors import ForgeError
+from forge_lab.widgets.display import Table
 from forge_lab.widgets.tokens import spell
+from forge_lab.widgets.waiting import WaitingSign
 
 # Evenly spaced in colour: most of what a trained model commits lies above 0.9.
 _STOPS = (0, 0.5, 0.9, 0.99, 0.999, 1)
@@ -62,6 +66,25 @@ def player(result: Denoising, prompt: Sequence[int], tokenizer: Tokenizer | None
         '<pre style="white-space:pre-wrap; overflow-wrap:anywhere; font-size:16px; line-height:1.9; margin:8px 0">'
         f"{''.join(spans)}</pre></div>"
     )
+
+
+def prompt_box(
+    solve: Callable[[str], tuple[Denoising, list[int], str]], tokenizer: Tokenizer
+) -> ipywidgets.VBox:
+    """A box for a prompt. `solve(prompt)` returns the decoding, the prompt's ids, and a line of comment."""
+    text = ipywidgets.Text(placeholder="31415926=", continuous_update=False)  # its value changes on Enter
+    button, view = ipywidgets.Button(description="Sort", button_style="primary"), ipywidgets.HTML()
+
+    def show(_event: object) -> None:
+        try:
+            result, ids, verdict = solve(text.value)
+            view.value = Table([], [], [verdict]).html() + player(result, ids, tokenizer).data
+        except ForgeError as error:
+            view.value = escape(str(error))
+
+    text.observe(show, "value")
+    button.on_click(show)
+    return ipywidgets.VBox([ipywidgets.HBox([text, button, WaitingSign(button)]), view])
 
 
 def decision_map(results: Mapping[str, Denoising]) -> Figure:

@@ -1,17 +1,21 @@
 """A migration to look at: files side by side, the report, and a box for pasted code."""
 
+import base64
 import difflib
 import re
 from collections.abc import Callable, Iterator
 from html import escape
-from itertools import zip_longest
+from itertools import groupby, zip_longest
+from pathlib import PurePath
 
 import ipywidgets
 from IPython.display import HTML
 
 from forge_lab.errors import ForgeError
-from forge_lab.migration import Report, migrate_text
+from forge_lab.migration import FileReport, Report, migrate_text
+from forge_lab.migration.rules import kind_of
 from forge_lab.widgets.display import Table
+from forge_lab.widgets.waiting import WaitingSign
 
 # Translucent, for light and dark themes.
 _REMOVED, _ADDED = "rgba(214,39,40,{})", "rgba(44,160,44,{})"
@@ -21,24 +25,35 @@ _CELL = (
 _ROW = '<tr style="background:none">{}</tr>'
 _NEAR = 3  # unchanged lines on each side of a change
 _LONGEST = 14  # rows of one addition, such as the helpers at the top of a file
+_TABLE = (
+    '<table style="width:100%;table-layout:fixed;border-collapse:collapse;font:12px/1.45 monospace;margin:0">'
+    + '<col style="width:3.5em"><col>' * 2
+)
+# Without a clipboard, which needs https or localhost, the text is still selected.
+_COPY = (
+    "const code = this.closest('details').querySelector('pre'); getSelection().selectAllChildren(code);"
+    "navigator.clipboard?.writeText(code.textContent).then(() => this.textContent = 'Copied')"
+)
 
 
 def diff_view(before: str, after: str, names: tuple[str, str] = ("CUDA", "ROCm")) -> HTML:
-    """Two texts side by side, with the words that differ marked and long unchanged stretches left out."""
+    """Two texts side by side, with the words that differ marked and long unchanged stretches folded."""
     old, new = before.splitlines(), after.splitlines()
     head = "".join(f'<th></th><th style="{_CELL}">{escape(name)}</th>' for name in names)
     return HTML(
         '<div class="tex2jax_ignore mathjax_ignore" style="margin-bottom:12px">'
-        '<table style="width:100%;table-layout:fixed;border-collapse:collapse;font:12px/1.45 monospace;margin:0">'
-        + '<col style="width:3.5em"><col>' * 2
+        + _TABLE
         + _ROW.format(head)
         + "".join(map(_ROW.format, _rows(old, new)))
         + "</table></div>"
     )
 
 
-def report_view(report: Report, diffs: int = 8) -> HTML:
-    """Each file's state and diagnostics, then the first `diffs` files that changed."""
+def report_view(report: Report, diffs: int = 8, *, unfold: bool = False) -> HTML:
+    """Each file's state and diagnostics, then the first `diffs` files that changed, each whole and as a diff.
+
+    With `unfold`, the whole files start open.
+    """
     rows = [
         [
             file.output,
@@ -49,7 +64,10 @@ def report_view(report: Report, diffs: int = 8) -> HTML:
         if file.state != "unchanged" or file.diagnostics or len(report.files) <= diffs
     ]
     changed = [file for file in report.files if file.changed][:diffs]
-    views = (diff_view(file.before, file.after, (file.source, file.output)).data for file in changed)
+    views = (
+        _whole_file(file, unfold) + diff_view(file.before, file.after, (file.source, file.output)).data
+        for file in changed
+    )
     html = Table(["file", "state", "diagnostics"], rows, [report.summary()]).html() + "".join(views)
     return HTML(html.encode(errors="replace").decode())  # bytes of another encoding cannot go into a notebook
 
@@ -57,24 +75,49 @@ def report_view(report: Report, diffs: int = 8) -> HTML:
 def paste_box(
     text: str = "", arch: str = "gfx90a", propose: Callable[[str, str], str] | None = None
 ) -> ipywidgets.VBox:
-    """A box for code, and a button that migrates it. The file's name chooses the rules."""
+    """A box for code, and a button that migrates it. The file's name chooses the rules; the default is CUDA's."""
     code = ipywidgets.Textarea(text, placeholder="Paste CUDA here", rows=12, layout={"width": "98%"})
     code.add_class("forge-code")
     name = ipywidgets.Text("pasted.cu", description="file name")
     button, view = ipywidgets.Button(description="Migrate", button_style="primary"), ipywidgets.HTML()
 
     def run(_button: object) -> None:
+        if not code.value.strip():
+            view.value = "The box is empty. Paste a CUDA file, a PyTorch script or a build file into it."
+            return
         button.disabled, view.value = True, "Migrating…"
+        chosen, note = name.value.strip() or "pasted.cu", ""
+        if kind_of(chosen, code.value) is None:
+            chosen = chosen.rstrip(".") + ".cu"
+            note = f"The name tells no kind of file, so this was ported as CUDA: {chosen}."
         try:
-            view.value = report_view(migrate_text(code.value, name.value, arch, propose)).data
+            report = migrate_text(code.value, chosen, arch, propose)
+            view.value = escape(note) + report_view(report, unfold=True).data
         except (ForgeError, OSError) as error:
             view.value = escape(str(error))
         finally:
             button.disabled = False
 
-    button.on_click(run)
+    waiting = WaitingSign(button)
     style = ipywidgets.HTML("<style>.forge-code textarea {font-family: monospace}</style>")
-    return ipywidgets.VBox([code, ipywidgets.HBox([name, button, style]), view])
+    button.on_click(run)
+    view.add_class("mathjax_ignore")
+    return ipywidgets.VBox([code, ipywidgets.HBox([name, button, waiting, style]), view])
+
+
+def _whole_file(file: FileReport, unfold: bool) -> str:
+    """The ported file under a fold, with a button that copies it and a link that downloads it."""
+    name = escape(PurePath(file.output).name)
+    content = base64.b64encode(file.after.encode(errors="surrogateescape")).decode()
+    return (
+        f'<details class="tex2jax_ignore mathjax_ignore"{" open" * unfold} style="margin:8px 0">'
+        f'<summary style="cursor:pointer">The whole of {escape(file.output)}</summary>'
+        f'<button onclick="{escape(_COPY)}">Copy</button> &nbsp; '
+        f'<a download="{name}" href="data:application/octet-stream;base64,{content}" '
+        f'style="color:var(--jp-content-link-color)">Download {name}</a>'
+        '<pre style="max-height:26em;overflow:auto;font:12px/1.45 monospace;margin:4px 0;padding:6px;'
+        f'background:rgba(128,128,128,.15)">\n{escape(file.after)}</pre></details>'
+    )
 
 
 def _rows(old: list[str], new: list[str]) -> Iterator[str]:
@@ -83,15 +126,23 @@ def _rows(old: list[str], new: list[str]) -> Iterator[str]:
         shown = _NEAR if tag == "equal" else _LONGEST // 2
         folds = tag == "equal" or until - to > end - start + _LONGEST
         quiet = [index for index, (left, _) in enumerate(pairs) if tag == "equal" or left is None]
-        hidden = quiet[shown:-shown] if folds and len(quiet) > 2 * shown + 1 else []
-        for index, (left, right) in enumerate(pairs):
-            if hidden and hidden[0] <= index <= hidden[-1]:
-                if index == hidden[0]:
-                    what = f"{len(hidden)} {'unchanged' if tag == 'equal' else 'more added'} lines"
-                    yield f'<td colspan="4" style="{_CELL};text-align:center;opacity:.65">… {what} …</td>'
-                continue
+        hidden = set(quiet[shown:-shown] if folds and len(quiet) > 2 * shown + 1 else [])
+        rows = []
+        for left, right in pairs:
             was, now = "" if left is None else old[left], "" if right is None else new[right]
-            yield _side(left, was, now, tag, _REMOVED) + _side(right, now, was, tag, _ADDED)
+            rows.append(_side(left, was, now, tag, _REMOVED) + _side(right, now, was, tag, _ADDED))
+        for is_hidden, indices in groupby(range(len(rows)), hidden.__contains__):
+            group = [rows[index] for index in indices]
+            yield from [_fold(group, "unchanged" if tag == "equal" else "more added")] if is_hidden else group
+
+
+def _fold(rows: list[str], kind: str) -> str:
+    """One cell that opens to show `rows`. It needs no script, so it also works in an untrusted notebook."""
+    return (
+        '<td colspan="4" style="padding:0;border:0"><details>'
+        f'<summary style="text-align:center;opacity:.65;cursor:pointer">{len(rows)} {kind} lines</summary>'
+        f"{_TABLE}{''.join(map(_ROW.format, rows))}</table></details></td>"
+    )
 
 
 def _paired(

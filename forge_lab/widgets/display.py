@@ -17,6 +17,7 @@ _LISTING = (
     'style="white-space:pre-wrap; overflow:auto; max-height:22em; font-size:12px; line-height:1.3; '
     'margin:4px 0; padding:6px; background:rgba(128,128,128,.15)"'
 )
+_LONGEST_OPEN = 15  # rows; a longer table of settings starts folded
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,22 @@ class Table:
     rows: Sequence[Sequence[object]]
     notes: Sequence[str] = ()
     listings: Sequence[str] = ()  # such as tracebacks
+    summary: str = ""  # if given, the table is folded under this line
 
     def html(self) -> str:
         def line(tag: str, cells: Sequence[object]) -> str:
             return "<tr>" + "".join(f"<{tag} {_CELL}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
         body = "".join(line("td", row) for row in self.rows)
+        table = f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>"
+        if self.summary:
+            table = (
+                f'<details><summary style="cursor:pointer">{escape(self.summary)}</summary>{table}</details>'
+            )
         notes = "".join(f"<div {_CELL}>{escape(note)}</div>" for note in self.notes)
         notes += "".join(f"<pre {_LISTING}>{escape(listing)}</pre>" for listing in self.listings)
         # The classes keep MathJax from typesetting whatever stands between two dollar signs.
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>{notes}</div>"
-        )
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
 
     _repr_html_ = html
 
@@ -48,13 +52,14 @@ class Table:
         return "\n".join([*lines, *self.notes, *self.listings])
 
 
-def settings_table(settings: Settings) -> Table:
-    """Each setting's value and meaning."""
-    fields = type(settings).model_fields
-    return Table(
-        ["setting", "value", "meaning"],
-        [[name, value, fields[name].description] for name, value in settings.model_dump().items()],
-    )
+def settings_table(*settings: Settings) -> Table:
+    """Each setting's value and meaning. Of a name that several objects have, the first one's is shown."""
+    rows: dict[str, list[object]] = {}
+    for each in settings:
+        for name, value in each.model_dump().items():
+            rows.setdefault(name, [name, value, type(each).model_fields[name].description])
+    summary = f"All {len(rows)} settings, with their values and meanings" if len(rows) > _LONGEST_OPEN else ""
+    return Table(["setting", "value", "meaning"], list(rows.values()), summary=summary)
 
 
 def literal_legend(

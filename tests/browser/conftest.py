@@ -33,7 +33,8 @@ class Lab:
             " && jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus === 'idle'",
             arg=name,
         )
-        return self.page.locator(".jp-NotebookPanel:visible")
+        panel_id = self.page.evaluate("jupyterapp.shell.currentWidget.id")
+        return self.page.locator(f"[id={panel_id!r}]")
 
     def set_parameters(self, **values):
         """Adds lines to the parameters cell of the open notebook."""
@@ -45,6 +46,16 @@ class Lab:
             }""",
             "".join(f"\n{name} = {value!r}" for name, value in values.items()),
         )
+
+    def save_and_reload(self, name):
+        """Returns the notebook's panel in the new page."""
+        self.save()
+        self.page.reload()
+        self.page.wait_for_function("() => window.jupyterapp?.restored.then(() => true)")
+        return self.open(name)
+
+    def save(self):
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
 
     def shut_down_kernel(self):
         self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")

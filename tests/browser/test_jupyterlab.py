@@ -1,12 +1,15 @@
+import re
 import shutil
 
 import nbformat
+import numpy as np
 import pytest
 
 from forge_lab.launch.notebooks import find_notebooks
-from forge_lab.runs import ALIVE, Run, checkpoint_step
+from forge_lab.runs import ALIVE, Run, RunWriter, checkpoint_step
+from forge_lab.widgets.dashboard import RECENT_ROWS
 
-from support import losses, wait_until
+from support import losses, outputs, wait_until
 
 expect = pytest.importorskip("playwright.sync_api").expect
 HOSTILE = "<img src=x onerror='window.ran=1'><script>window.ran=1</script> $x^2$"
@@ -33,16 +36,36 @@ def run(lab):
         run.request_stop()
 
 
-def test_04_is_live_saves_on_interrupt_and_detached_outlives_its_kernel(lab, run, shards):
+def follow(view):
+    """The step in the table, the last step of the loss's curve, and its number of points, all at one moment."""
+    return view.evaluate(
+        """view => {
+          const curve = view.querySelector('[data-metric=loss] [data-last-step]');
+          const table = parseInt(view.querySelector('.forge-table tbody tr').cells[2].textContent);
+          return [table, Number(curve?.dataset.lastStep ?? 0), curve?.points.length ?? 0];
+        }"""
+    )
+
+
+def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_reload(lab, run, shards):
     panel = lab.open(shutil.copy(find_notebooks(["04"])[0], lab.root / "04.ipynb").name)
-    lab.set_parameters(preset="smoke", max_steps=None, num_workers=0, gen_length=4, fim_rate=0)
+    lab.set_parameters(preset="smoke", max_steps=None, num_workers=0, gen_length=4, fim_rate=0, log_every=1)
+    lab.set_parameters(context=8, batch_size=1, optimizer="adamw")
     lab.set_parameters(work_dir="work", run_dir="run", data_dir=str(shards.path), run_name=HOSTILE)
     lab.command("notebook:run-all-cells")
-    training = panel.locator(".jp-CodeCell", has_text="with Dashboard")
+    training = panel.locator(".jp-CodeCell", has_text="result = train(")
     expect(training.get_by_role("cell", name="running")).to_be_visible()
-    plot, frames = training.locator("img.widget-image"), set()
-    wait_until(lambda: frames.add(plot.screenshot()) or len(frames) >= 3)
+    seen = set()
+
+    def keeps_up():
+        table, curve, points = follow(training.locator(".forge-dashboard"))
+        assert table - 1 <= curve == points  # the trainer counts a step just before it logs it
+        seen.add(curve)
+        return curve > 2 * RECENT_ROWS and len(seen) > 5
+
+    wait_until(keeps_up)
     expect(training.locator(".jp-InputPrompt")).to_have_text("[*]:")
+    expect(training.get_by_text("No chart above?")).to_be_hidden()
 
     lab.command("notebook:interrupt-kernel")
     expect(panel.get_by_text("─── sample 3 ───")).to_be_attached()
@@ -55,18 +78,85 @@ def test_04_is_live_saves_on_interrupt_and_detached_outlives_its_kernel(lab, run
 
     lab.set_parameters(detach=True)
     lab.command("notebook:run-all-cells")
-    expect(training.get_by_role("button", name="Stop")).to_be_visible()
-    lab.shut_down_kernel()
-    step = max(losses(run.path))
-    wait_until(lambda: max(losses(run.path)) > step or run.status()["state"] != "running")
-    assert run.status()["state"] == "running"
-
-    source = "from forge_lab.widgets.dashboard import Dashboard\nDashboard('run').show()"
-    panel = run_cells(lab, "attach.ipynb", source)
-    panel.get_by_role("button", name=f"Stop {HOSTILE}").click()
-    expect(panel.get_by_role("cell", name="stopped")).to_be_visible()
-    assert checkpoint_step(run.latest_checkpoint()) == max(losses(run.path)) > step
+    expect(training.get_by_text("no result yet")).to_be_visible()
+    panel = lab.save_and_reload("04.ipynb")
+    training = panel.locator(".jp-CodeCell", has_text="result = train(")
+    training.get_by_role("button", name=f"Stop {HOSTILE}").click()
+    expect(training.locator(".jp-RenderedImage img")).to_be_visible()
+    lab.save()
+    last = checkpoint_step(run.latest_checkpoint())
+    kept = [output["data"] for output in outputs(lab.root / "04.ipynb") if "data" in output]
+    assert (
+        last > saved
+        and "image/png" in kept[-1]
+        and f"stopped | {last:,} |" in "".join(kept[-2]["text/plain"])
+    )
     assert_text_stayed_text(lab, panel)
+    lab.shut_down_kernel()
+
+
+def test_ticked_runs_are_overlaid_the_controls_work_and_a_restart_ends_the_view(lab):
+    for name, scale in (("a", 1), ("b", 2)):
+        (folder := lab.root / "sweep" / name).mkdir(parents=True)
+        writer = RunWriter(Run(folder))
+        writer.begin({"job": "pretrain", "settings": {"run_name": name + HOSTILE}, "data": {}}, 0)
+        for step in (1, 2, 3):
+            writer.log({"step": step, "loss": scale * 10**step, "tokens": 1000 * step**2, HOSTILE: 1})
+    source = "from forge_lab.widgets.dashboard import compare_runs\ncompare_runs('sweep', 'sweep/a')"
+    panel = run_cells(lab, "compare.ipynb", source)
+    chart = panel.locator("[data-metric=loss]")
+
+    def middle():
+        """How far along its x and y ranges the first curve's second point lies."""
+        points = chart.locator("[data-last-step]").first.get_attribute("points").split()
+        first, second, third = (np.array(point.split(","), float) for point in points)
+        return list((second - first) / (third - first))
+
+    assert middle() == pytest.approx([1 / 2, 90 / 990], abs=0.01)
+    panel.get_by_label("log scale").check()
+    panel.get_by_label("x axis").select_option("tokens")
+    assert middle() == pytest.approx([3 / 8, 1 / 2], abs=0.01)
+    panel.get_by_role("checkbox", name="b (b").check()
+    expect(chart.locator("[data-last-step]")).to_have_count(2)
+    panel.get_by_label("smoothing").fill("0.5")
+    chart.locator(".forge-plot").hover()
+    expect(chart.get_by_role("tooltip")).to_contain_text(f"b{HOSTILE}: 200 (smoothed 140) at step 2, 4000")
+    expect(panel.locator(".forge-title").last).to_have_text(HOSTILE)
+    assert_text_stayed_text(lab, panel)
+
+    lab.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(panel.get_by_text("no longer live")).to_be_visible()
+    expect(panel.locator(".forge-table")).to_be_hidden()
+    lab.shut_down_kernel()
+
+
+def test_the_paste_box_waits_for_a_busy_kernel_and_gives_the_whole_file(lab):
+    cuda = "".join(f"void call{number}() {{ }}\n" for number in range(30)) + "void f() { cudaFree(0); }\n"
+    busy = "import os, time\nprint('busy')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)"
+    panel = run_cells(lab, "paste.ipynb", "from forge_lab.widgets.diff import paste_box\npaste_box()", busy)
+    expect(panel.locator(".jp-OutputArea").get_by_text("busy")).to_be_visible()
+    panel.get_by_role("button", name="Migrate").click()
+    expect(panel.get_by_text(re.compile("Waiting for the kernel|The box is empty"))).to_be_visible()
+    (lab.root / "go").touch()
+    expect(panel.get_by_text("The box is empty")).to_be_visible()
+    expect(panel.get_by_text("Waiting for the kernel")).to_have_count(0)
+
+    panel.get_by_placeholder("Paste CUDA here").fill(cuda)
+    panel.get_by_label("file name").fill("kernel")
+    panel.get_by_role("button", name="Migrate").click()
+    with lab.page.expect_download() as download:
+        panel.get_by_role("link", name="Download kernel.hip").click()
+    ported = download.value.path().read_text()
+    assert ported.endswith(cuda.replace("cudaFree", "hipFree"))
+    lab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    panel.get_by_role("button", name="Copy", exact=True).click()
+    expect(panel.get_by_role("button", name="Copied")).to_be_visible()
+    assert lab.page.evaluate("navigator.clipboard.readText()") == ported
+    line = panel.get_by_role("cell", name="void call15() { }", exact=True).first
+    expect(line).to_be_hidden()
+    panel.get_by_text("unchanged lines").click()
+    expect(line).to_be_visible()
+    lab.shut_down_kernel()
 
 
 def test_a_fim_slider_moves_the_parts_and_the_diffusion_steps_play(lab, shards):

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import pytest
 
 from forge_lab import ForgeError, runs
 from forge_lab.errors import TerminatedError
-from forge_lab.launch.rank import describe_job
+from forge_lab.launch.rank import describe_job, load_job
 from forge_lab.launch.torchrun import Failure, cause
 from forge_lab.launch.trainers import launch, outcome
 from forge_lab.recipes.pretrain import pretrain
@@ -141,8 +142,8 @@ def test_a_detached_run_from_its_start_through_a_kill_to_the_stop_button(run, cl
 
     with Dashboard(run.path, stay_live=True) as board:
         assert launch(pretrain, endless(run), DETACHED) is None
-    [button] = shown[-2].children
-    button.click()
+    [button] = json.loads(board._view.frame)["buttons"]
+    board._view._handle_custom_msg({"stop": button["path"]}, [])
     wait_until(lambda: board._thread is None)  # it closes once the run has ended
     result = outcome(run.path)
     assert (result.state, result.step) == ("stopped", max(losses(run.path)))
@@ -157,12 +158,14 @@ def test_a_failure_before_the_first_step_is_raised_and_shown(run, jobs, shown):
     assert pretrain(endless(run, max_steps=1)).state == "finished" and "error" not in run.status()
 
 
-def test_a_refused_launch_leaves_no_error_on_a_finished_run_unless_it_was_queued(run, shown):
+def test_a_refused_launch_leaves_the_runs_state_and_no_error_unless_it_was_queued(run, shown):
     pretrain(endless(run, max_steps=1))
     with pytest.raises(ForgeError, match="other settings"):
         launch(pretrain, endless(run, max_lr=0.1), DETACHED)
     table = table_of(run, shown)
     assert ">finished<" in table and "other settings" not in table
+    edit_json(run.status_path, state="stopped")
+    assert run.status()["state"] == "stopped" and "error" not in run.status()
     edit_json(run.launch_path, after="elsewhere")  # its starter would have left before the refusal
     assert "other settings" in table_of(run, shown)
 
@@ -224,6 +227,17 @@ def test_settings_reach_a_fresh_process_as_they_are(run):
     settings = endless(run, max_steps=None, run_name="auto", init="--x\n\0 $HOME", max_lr=1 / 3)
     arrived = PretrainSettings(**json.loads(json.dumps(describe_job(pretrain, settings)))["settings"])
     assert arrived.given() == settings.given()
-    with pytest.raises(ForgeError, match="top level of a module"):
-        launch(lambda _: None, settings, DETACHED)
-    assert not run.path.exists()
+
+
+def test_a_job_that_cannot_be_copied_is_refused_and_leaves_no_run(run):
+    lock = threading.Lock()
+    with pytest.raises(ForgeError, match=r"cannot be copied to a fresh process.*lock"):
+        launch(lambda _: lock, endless(run), DETACHED)
+    assert not run.exists() and not run.job_path.exists()
+
+
+def test_a_waiting_job_is_found_after_its_settings_module_has_moved(run):
+    run.path.mkdir()
+    job = {"function": "forge_lab.recipes.pretrain:pretrain", "settings": {"max_steps": 3}}
+    write_json(run.launch_path, {"job": job | {"settings_class": "forge_lab.settings.gone:PretrainSettings"}})
+    assert load_job(run) == (pretrain, PretrainSettings(max_steps=3))

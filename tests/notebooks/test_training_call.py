@@ -1,0 +1,94 @@
+"""`train` and `run_jobs`: what the reader sees is what trains."""
+
+import copy
+import time
+
+import pytest
+import torch
+
+from forge_lab import ForgeError
+from forge_lab.data.examples import SyntheticExamples, TrainingData
+from forge_lab.notebook import Fit, run_jobs, train
+from forge_lab.runs import ALIVE, Run, name_runs_in
+from forge_lab.settings import LaunchSettings, TrainSettings
+from forge_lab.training import CrossEntropy, fit
+from forge_lab.widgets import dashboard
+
+from support import losses, small_model, wait_until
+
+DATA = TrainingData(SyntheticExamples(400, 8, [0, 0]), SyntheticExamples(400, 8, [1, 0]), 400, None, "test")
+
+
+@pytest.fixture
+def named(tmp_path, monkeypatch):
+    """The settings of a notebook's run with some name."""
+    monkeypatch.setattr(dashboard, "png", lambda _: b"")  # most of a short run's time
+    name_runs_in(tmp_path)
+    small = {"max_steps": 3, "batch_size": 2, "grad_accum": 1, "val_examples": 2, "log_every": 1}
+    small |= {"num_workers": 0, "device": "cpu", "resume": True}
+    return lambda name, **changes: TrainSettings(run_dir=tmp_path / name, **small | changes)
+
+
+def edited_model():
+    class Halved(torch.nn.Module):  # no fresh process can import this, as with a notebook's class
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, hidden):
+            return 0.5 * self.inner(hidden)
+
+    model = small_model()
+    model.model.layers[0].mlp = Halved(model.model.layers[0].mlp)
+    return model
+
+
+def test_an_edited_model_trains_alike_in_the_kernel_and_detached(named, capsys):
+    detached, endless = LaunchSettings(detach=True), named("detached", max_steps=None, schedule_steps=1000)
+    model, run = edited_model(), Run(endless.run_dir)
+    try:
+        with pytest.raises(Exception) as pause:
+            train(CrossEntropy(model), DATA, endless, detached, before_step=lambda _: time.sleep(0.1) or {})
+        assert (pause.typename, str(pause.value)) == ("SystemExit", "")  # what papermill takes for success
+        wait_until(lambda: len(losses(run.path)) >= 3)
+    finally:
+        run.request_stop()
+    wait_until(lambda: run.launch()["state"] not in ALIVE)
+
+    result = train(CrossEntropy(model), DATA, endless, detached)  # shows the result, and does not resume
+    assert result.state == "stopped" and "once more" in capsys.readouterr().out and not run.job_path.exists()
+    here = edited_model()
+    train(CrossEntropy(here), DATA, named("here", max_steps=result.step, schedule_steps=1000))
+    train(CrossEntropy(small_model()), DATA, named("baseline", schedule_steps=1000))
+    assert losses(run.path) == pytest.approx(losses(named("here").run_dir), abs=1e-5)
+    assert abs(losses(run.path)[1] - losses(named("baseline").run_dir)[1]) > 1e-5
+    torch.testing.assert_close(model.state_dict(), here.state_dict())
+
+
+def test_a_new_run_never_starts_from_trained_weights_unasked(named, capsys):
+    model = small_model()
+    train(model, DATA, named("first"))
+    for again in (model, copy.deepcopy(model)):
+        with pytest.raises(ForgeError, match=r"trained in the run first.*builds the model again"):
+            train(again, DATA, named("second"))
+    assert not named("second").run_dir.exists()
+    assert train(model, DATA, named("first", max_steps=4)).step == 4
+    assert "first has a checkpoint at step 3" in capsys.readouterr().out
+    with pytest.raises(ForgeError, match=r"max_lr.*\n.*a new run_name"):
+        train(model, DATA, named("first", max_lr=0.1))
+
+
+def test_a_stop_ends_a_series_and_running_it_again_completes_it(named):
+    def stop_once(step):
+        if step == 2:
+            Run(named("a").run_dir).request_stop()
+        return {}
+
+    def second(settings):
+        return fit(small_model(), DATA, settings)
+
+    jobs = [(Fit(small_model(), DATA, before_step=stop_once), named("a")), (second, named("b"))]
+    with pytest.raises(ForgeError, match="a stopped at step 2"):
+        run_jobs(jobs)
+    assert not named("b").run_dir.exists()
+    assert [(result.state, result.step) for result in run_jobs(jobs)] == [("finished", 3)] * 2
