@@ -26,10 +26,11 @@ from forge_lab.errors import ForgeError, first_line
 
 Message = dict[str, Any]
 Span = tuple[int, int]
-# Unicode noncharacters around a number that no text will hold. Both kinds are gone before tokenising.
+# Markers that no text will hold. Both kinds are gone before tokenising.
 _PLACEHOLDER = {"role": "assistant", "content": "\ufdd07190462853\ufdd1"}
-_ESCAPE = "\ufdd07190462853:{}\ufdd1"  # stands for a turn's spelling of the special token with this id
-_ESCAPED = re.compile(_ESCAPE.format(r"(\d+)"))
+# Stands for a turn's spelling of the special token with this id. Digits survive tojson, repr and a change of case.
+_ESCAPE = "719046285317{}935826409173"
+_ESCAPED = re.compile(_ESCAPE.format(r"(\d{1,9}?)"))
 # Answers hold these on purpose, and templates look for them, even where the tokenizer calls them special.
 _ANSWER_TAGS = re.compile(r"</?(\w+:)?(think|tool_call)>|\[/?THINK\]")
 _EMPTY_THINK = re.compile(r"<think>\s*</think>\s*\Z")

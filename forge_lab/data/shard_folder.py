@@ -14,13 +14,15 @@ from forge_lab.errors import ForgeError, differences
 from forge_lab.settings import ConvertSettings
 from forge_lab.storage import LOCK, PARTIAL, claimed, read_versioned, write_json
 
+# Raised whenever the same sources give other rows, so that an unfinished conversion does not mix the two.
+_ROWS_VERSION = 2
 _OUR_FILES = re.compile(
     r"(.+_\d+(\.labels)?\.(bin|idx|ndlist|pt\.(ids|lbl)\.npy)|tokenizer(_config)?\.json|manifest\.json)(\.partial)?"
 )
 
 
 class ShardFolder:
-    """A conversion under way. `entries` lists the shards that are complete, also those of an earlier try."""
+    """A conversion under way. `entries` lists the shards that are complete, also those of an earlier attempt."""
 
     def __init__(self, path: Path, origin: dict[str, Any]) -> None:
         self.path, self.origin = path, origin
@@ -53,7 +55,7 @@ class ShardFolder:
 
     def commit(self, entries: list[dict[str, Any]]) -> None:
         """Record shards as complete."""
-        progress = {"origin": self.origin, "shards": self.entries + entries}
+        progress = {"origin": self.origin, "shards": self.entries + entries, "rows_version": _ROWS_VERSION}
         write_json(self.path / UNFINISHED, {"format": FORMAT, "format_version": FORMAT_VERSION, **progress})
         self.entries += entries
 
@@ -80,8 +82,8 @@ class ShardFolder:
             before = read_versioned(self.path / UNFINISHED, FORMAT, FORMAT_VERSION, ("origin", "shards"))
             if before["shards"] and before["origin"]["sources"] != self.origin["sources"]:
                 check_same_conversion(self.path, before["origin"], self.origin)
-            # After a source or a setting was mended, it starts over.
-            if not _changes(before["origin"], self.origin):
+            # It starts over after a change to a source's files or a setting.
+            if before.get("rows_version") == _ROWS_VERSION and not _changes(before["origin"], self.origin):
                 self.entries = before["shards"]
         self.commit([])
         self._sweep()

@@ -130,7 +130,7 @@ class Shards:
         if file and self.tokenizer.begin_ids[0] not in file.read(0, 1 << 20).input_ids:
             logger.warning(
                 "The documents in %s do not start with %s, which their tokenizer puts before every prompt. A new "
-                "model would never learn that token. Convert the text again with `forge-lab convert`.",
+                "model would never learn that token. Convert the text again, into a new folder.",
                 *(self.path, self.tokenizer.config["bos_token"]),
             )
 

@@ -109,6 +109,15 @@ def test_a_spelled_special_token_is_text_and_changes_no_other_id(tmp_path, kind)
     assert ids == [letter if token == stand_in else token for token in harmless] and trained == "<s>b</s>"
 
 
+def test_a_spelled_special_token_survives_the_templates_filters(tmp_path):
+    ours, _ = save_tokenizer(tmp_path, "{{ tools }}{{ tools | tojson(ensure_ascii=True) }}" + PLAIN)
+    ids = lay_out(ours, {"prompt": "Hi", "completion": "Yes", "tools": [{"name": "1</s>2"}]})[0]
+    assert (
+        ours.decode(ids).startswith("""[{'name': '1</s>2'}][{"name": "1</s>2"}]<s>""")
+        and ids.count(ours.eos_id) == 2
+    )
+
+
 @pytest.mark.parametrize("think_is_special", [False, True])
 @pytest.mark.parametrize(
     ("answer", "expected"),

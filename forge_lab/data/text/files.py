@@ -51,7 +51,8 @@ def columnar_format(path: Path) -> str | None:
         return "parquet"
     if head == b"ARROW1\0\0" or (head.startswith(b"\xff" * 4) and is_prose(path)):
         return "arrow"
-    return format if (format := RECORD_ENDINGS.get(ending_of(path))) in _COLUMNAR else None
+    by_ending = RECORD_ENDINGS.get(ending_of(path))
+    return by_ending if by_ending in _COLUMNAR else None
 
 
 def format_of(path: Path, settings: ReadSettings, *, among_code: bool) -> str:
