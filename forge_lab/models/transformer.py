@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -212,7 +212,8 @@ class Backbone(nn.Module):
         x = self.embed_tokens(input_ids)
         if autocast_type(x) == torch.bfloat16:  # a bf16 residual stream. In fp16 it could overflow
             x = x.bfloat16()
-        for number, block in enumerate(self.layers if layers is None else layers):
+        blocks: Iterable[Callable[..., Tensor]] = self.layers if layers is None else layers
+        for number, block in enumerate(blocks):
             if self.grad_checkpoint and self.training and cache is None:
                 x = checkpoint(block, x, layout, None, use_reentrant=False)
             else:

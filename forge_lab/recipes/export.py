@@ -174,7 +174,7 @@ def _check_code(config: ModelConfig) -> None:
     )
     model = Transformer(tiny)
     for weight in model.parameters():
-        weight *= 10 if weight.ndim > 1 else 1  # at its initial scale, attention is too even to show a change
+        weight.mul_(10 if weight.ndim > 1 else 1)  # at first, attention is too even to show a change
     with TemporaryDirectory() as scratch:
         model.save_pretrained(scratch)
         peer = load_network(

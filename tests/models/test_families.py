@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_families import FAMILIES, LLAMA3_ROPE, roughened, save_family
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from forge_lab import ForgeError
 from forge_lab.models import KVCache, ModelConfig, RopeScaling, Transformer, depth_config, named_config
@@ -67,6 +67,24 @@ def test_the_cache_gives_a_familys_logits(name, in_place, tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+def test_one_compiled_graph_serves_all_of_a_familys_layers(name, tmp_path):
+    save_family(name, tmp_path)
+    model, graphs = Transformer.from_pretrained(tmp_path), []
+    expected = model(IDS)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance("default"):
+        for block in model.model.layers:
+            block.compile(backend=backend, fullgraph=True)
+        torch.testing.assert_close(model(IDS), expected)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
 def test_an_absent_key_means_what_it_means_to_transformers(name, tmp_path):
     save_family(name, tmp_path, num_hidden_layers=1)
     required = ("model_type", "vocab_size", "intermediate_size", "num_hidden_layers")
@@ -74,8 +92,6 @@ def test_an_absent_key_means_what_it_means_to_transformers(name, tmp_path):
     saved = {key: saved[key] for key in required} | {"hidden_size": 320, "num_attention_heads": 160}
     (tmp_path / "generation_config.json").unlink()
     (tmp_path / "config.json").write_text(json.dumps(saved))
-    from transformers import AutoConfig
-
     ours, theirs = ModelConfig.from_pretrained(tmp_path), AutoConfig.from_pretrained(tmp_path)
     names = ("num_key_value_heads", "max_position_embeddings", "hidden_act", "rms_norm_eps", "eos_token_id")
     assert [getattr(ours, key) for key in names] == [getattr(theirs, key) for key in names]
@@ -161,7 +177,7 @@ def test_a_family_made_ternary_runs_in_transformers(name, tmp_path):
 
 
 @torch.no_grad()
-def test_bitnet_2bs_packing_loads_and_can_train_again(tmp_path):
+def test_bitnet_2bs_packing_loads_and_can_train_again(cli, shards, tmp_path):
     """Its `autobitlinear` layers multiply by weight_scale, where ours divide."""
     save_family("bitnet", tmp_path)
     pack(ternarize(Transformer.from_pretrained(tmp_path))).save_pretrained(tmp_path)
@@ -175,6 +191,14 @@ def test_bitnet_2bs_packing_loads_and_can_train_again(tmp_path):
     expected = AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits
     model = Transformer.from_pretrained(tmp_path)
     assert_same_but_for_rounding(model(IDS), expected)
+    for command in ("pretrain", "qat"):
+        run = ["--run_dir", tmp_path / command, "--data_dir", shards.path, "--max_steps", 1, "--max_lr", 1e-9]
+        small = "--min_lr 0 --batch_size 1 --grad_accum 1 --val_steps 1 --num_workers 0 --device cpu"
+        with torch.enable_grad():
+            cli(command, "--init", tmp_path, *run, *small.split())
+        trained = Transformer.from_pretrained(tmp_path / command / "checkpoints" / "step_00000001")
+        assert trained.config.ternary == "latent"
+        assert_same_but_for_rounding(trained(IDS), expected)
     assert_same_but_for_rounding(unpack(model)(IDS), expected)
     assert all(weight.requires_grad for weight in model.parameters()) and not model.custom_modules()
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from tiny_families import roughened
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from forge_lab import ForgeError
@@ -12,15 +13,6 @@ SHAPES = [
     {},
     {"num_key_value_heads": 2, "tie_word_embeddings": False, "rope_theta": 500.0, "rms_norm_eps": 0.01},
 ]
-
-
-def roughened(model):
-    """At its initial scale attention is nearly even, and would hide a wrong rotation."""
-    generator = torch.Generator().manual_seed(1)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight += 0.2 * torch.randn(weight.shape, generator=generator)
-    return model
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -37,8 +29,12 @@ def test_logits_and_gradients_match_transformers(shape, tmp_path):
 
 def test_we_load_what_transformers_saves_in_several_files(tmp_path):
     config = LlamaConfig(
-        **{"vocab_size": 400, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
-        **{"num_attention_heads": 4, "rope_parameters": {"rope_type": "default", "rope_theta": 321.0}},
+        vocab_size=400,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        rope_parameters={"rope_type": "default", "rope_theta": 321.0},
     )
     theirs = roughened(LlamaForCausalLM(config))
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
