@@ -18,13 +18,6 @@ from forge_lab.settings import TuneSettings
 logger = logging.getLogger(__name__)
 
 
-__all__ = ["Adapter", "CausalModel", "LoraModel", "find_targets", "is_adapter"]
-
-
-def is_adapter(folder: Path) -> bool:
-    return ModelFiles(str(folder), folder).is_adapter
-
-
 class LoraModel(CausalModel):
     """A frozen base with a new adapter in fp32. Its checkpoints hold the adapter alone.
 
@@ -39,8 +32,6 @@ class LoraModel(CausalModel):
         dtype: torch.dtype,
         network: Any = None,
     ) -> None:
-        if hasattr(base, "load"):  # until the benchmark passes `network`
-            network = base.load()
         if network is None:
             network = load_network(
                 base, device, dtype, use_4bit=settings.use_4bit, trust_remote_code=settings.trust_remote_code

@@ -1,25 +1,24 @@
 """Text from a trained model."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from forge_lab import decoding, hardware
 from forge_lab.data.chat import Layout
 from forge_lab.data.sentinels import Sentinels
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.decoding.pretrained import generate_batch
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
 from forge_lab.models.causal import CausalModel
-from forge_lab.recipes.loading import find_model, load_causal, load_model
+from forge_lab.models.families import OWN_TYPE
+from forge_lab.models.lora import LoraModel
+from forge_lab.recipes.loading import find_model, load_causal, load_model, own_config
 from forge_lab.settings.generate import DrawSettings, GenerateSettings
 
-__all__ = ["MASK", "Answerer", "answerer", "complete", "load_model", "prompt_ids"]
+__all__ = ["MASK", "Answerer", "answerer", "complete", "load_model", "prompt_ids", "stop_ids"]
 
 logger = logging.getLogger(__name__)
 MASK = "<|mask|>"
@@ -42,42 +41,25 @@ def complete(
     chosen = GenerateSettings(
         **{k: v for k, v in settings.given().items() if k in GenerateSettings.model_fields}
     )
-    end_ids = model.end_ids if isinstance(model, CausalModel) else model.config.end_ids
     if input is not None:
         if tokenizer is None or not isinstance(prompt, str):
             raise ForgeError("input needs a text prompt, and a model with a tokenizer. Leave it out.")
         ids = Layout(tokenizer).prompt(prompt, input)[0]
     else:
         ids = prompt_ids(model, tokenizer, prompt, chat=chosen.chat)
-    if tokenizer and (chosen.chat or input is not None):
-        end_ids = [*end_ids, Layout(tokenizer).end_id]
+    end_ids = stop_ids(model, tokenizer, chat=chosen.chat or input is not None)
     if tokenizer and isinstance(prompt, str):
         with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
             end_ids = [*end_ids, *Sentinels.find(tokenizer)[:3]]
-    result: decoding.Generation
-    try:
-        if not isinstance(model, CausalModel) and model.config.bidirectional:
-            result = denoised = decoding.denoise(model, [ids], chosen, end_ids=end_ids)[0]
-            start, sequence = denoised.positions[0], denoised.filled(ids)
-        else:
-            _refuse_diffusion_settings(chosen)
-            if isinstance(model, CausalModel):
-                [result] = generate_batch(model, [ids], chosen, end_ids=end_ids)
-            else:
-                result = decoding.generate(model, ids, chosen, end_ids=end_ids)
-            start, sequence = len(ids), ids + result.tokens
-    except torch.OutOfMemoryError:
-        raise ForgeError(
-            "Decoding does not fit in this GPU's memory. Shorten the prompt or gen_length."
-        ) from None
-    if tokenizer is None:
-        return result
-    if result.finish_reason == "end":
-        sequence.pop()
-    # Some tokenizers drop the space before a text's first word, so decode it behind the prompt.
-    before, whole = tokenizer.decode(sequence[:start]), tokenizer.decode(sequence)
-    text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(sequence[start:])
-    return replace(result, text=text)
+    return decoding.generate_batch(model, [ids], chosen, end_ids=end_ids, tokenizer=tokenizer)[0]
+
+
+def stop_ids(
+    model: Transformer | CausalModel, tokenizer: Tokenizer | None, *, chat: bool = False
+) -> list[int]:
+    """Return the end tokens that the model declares, and with `chat` also those that end an answer."""
+    declared = model.end_ids if isinstance(model, CausalModel) else model.config.end_ids
+    return [*declared, tokenizer.eos_id, Layout(tokenizer).end_id] if tokenizer and chat else [*declared]
 
 
 def prompt_ids(
@@ -87,7 +69,7 @@ def prompt_ids(
     *,
     chat: bool = False,
 ) -> list[int]:
-    """The ids that the model is given. For a diffusion model, each `<|mask|>` in a text is one mask."""
+    """Return the ids that the model is given. For a diffusion model, each `<|mask|>` in a text is one mask."""
     if not isinstance(prompt, str):
         if chat:
             raise ForgeError("chat needs a text. Give prompt in place of prompt_ids, or leave chat off.")
@@ -97,22 +79,13 @@ def prompt_ids(
     mask_id = None if isinstance(model, CausalModel) else model.config.mask_token_id
     if mask_id is None or MASK not in prompt:
         ids = Layout(tokenizer).prompt(prompt)[0] if chat else tokenizer.encode_prompt(prompt)
-        return ids or [tokenizer.eos_id]  # what stands before every document
+        return ids or [tokenizer.eos_id]  # the token before every document in training
     if chat:
         raise ForgeError(f"A chat message cannot hold {MASK}. Leave chat off to fill masks.")
     first, *rest = prompt.split(MASK)
     return tokenizer.encode_prompt(first) + [
         i for piece in rest for i in (mask_id, *tokenizer.encode_piece(piece))
     ]
-
-
-def _refuse_diffusion_settings(settings: GenerateSettings) -> None:
-    for name, field in GenerateSettings.model_fields.items():
-        if (
-            name not in (*DrawSettings.model_fields, "chat", "graph")
-            and getattr(settings, name) != field.default
-        ):
-            raise ForgeError(f"{name} is for diffusion models, and this one is autoregressive. Leave it out.")
 
 
 class Answerer:
@@ -123,48 +96,44 @@ class Answerer:
 
     def __init__(
         self,
-        model: CausalModel,
+        model: Transformer | CausalModel,
         tokenizer: Tokenizer,
         gen_length: int = ANSWER_LENGTH,
         *,
         untuned: bool = False,
     ) -> None:
         self.model, self._layout = model, Layout(tokenizer)
-        self._switched = model.network.disable_adapter if untuned else nullcontext
+        self._end_ids = stop_ids(model, tokenizer, chat=True)
         self._settings = DrawSettings(gen_length=gen_length)
+        self._switched: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if untuned:
+            if not isinstance(model, LoraModel):
+                raise ForgeError(
+                    "untuned needs an adapter to switch off. Load the base with `answerer` instead."
+                )
+            self._switched = model.network.disable_adapter
 
     def __call__(self, instruction: str, input: str = "") -> str:
-        """Raises `ForgeError` if the prompt leaves no room in the model's context."""
-        return self._answer([self._layout.prompt(instruction, input)])[0]
+        """Answer one instruction. Raises `ForgeError` if the prompt leaves no room in the model's context."""
+        return self._answer([self._layout.prompt(instruction, input)[0]], 1)[0]
 
     def answers(self, prompts: Sequence[tuple[str, str]], batch_size: int = 16) -> list[str]:
-        """An answer to each (instruction, input). It is empty where the prompt leaves no room for one."""
-        laid_out = [self._layout.prompt(*prompt) for prompt in prompts]
-        fitting = [place for place, (ids, _) in enumerate(laid_out) if len(ids) < self.model.context]
+        """Answer each (instruction, input). The answer is empty where the prompt leaves no room for one."""
+        model = self.model
+        context = model.context if isinstance(model, CausalModel) else model.config.max_position_embeddings
+        encoded = (self._layout.prompt(*prompt)[0] for prompt in prompts)
+        fitting = {index: ids for index, ids in enumerate(encoded) if len(ids) < context}
         if too_long := len(prompts) - len(fitting):
             logger.warning("%d prompts fill the model's whole context, and get no answer.", too_long)
-        fitting.sort(key=lambda place: len(laid_out[place][0]))
-        found: dict[int, str] = {}
-        for start in range(0, len(fitting), batch_size):
-            batch = fitting[start : start + batch_size]
-            found.update(zip(batch, self._answer([laid_out[place] for place in batch]), strict=True))
-        return [found.get(place, "") for place in range(len(prompts))]
+        found = dict(zip(fitting, self._answer(list(fitting.values()), batch_size), strict=True))
+        return [found.get(index, "") for index in range(len(prompts))]
 
-    def _answer(self, prompts: list[tuple[list[int], int]]) -> list[str]:
-        end_ids = {self._layout.tokenizer.eos_id, *(end_id for _, end_id in prompts)}
-        try:
-            with self._switched():
-                results = generate_batch(
-                    self.model, [ids for ids, _ in prompts], self._settings, end_ids=end_ids
-                )
-        except torch.OutOfMemoryError:
-            raise ForgeError(
-                "Answering does not fit in this GPU's memory. Lower batch_size or gen_length."
-            ) from None
-        return [self._text(result) for result in results]
-
-    def _text(self, result: decoding.Generation) -> str:
-        return self._layout.decode(result.tokens[:-1] if result.finish_reason == "end" else result.tokens)
+    def _answer(self, prompts: list[list[int]], batch_size: int) -> list[str]:
+        with self._switched():
+            results = decoding.generate_batch(
+                self.model, prompts, self._settings, end_ids=self._end_ids, batch_size=batch_size
+            )
+        return [self._layout.decode(r.tokens[:-1] if r.finish_reason == "end" else r.tokens) for r in results]
 
 
 def answerer(
@@ -174,8 +143,13 @@ def answerer(
     gen_length: int = ANSWER_LENGTH,
     trust_remote_code: bool = False,
 ) -> Answerer:
-    """`source` is a tuning run, an adapter's folder, or a model's name, folder or run."""
-    model, tokenizer = load_causal(find_model(source), hardware.pick_device(device), trust_remote_code)
+    """Load an `Answerer`. `source` is a run, an adapter's folder, or a model's folder or name."""
+    files = find_model(source)
+    model: Transformer | CausalModel
+    if (config := own_config(files)) and (config.ternary or config.model_type == OWN_TYPE):
+        model, tokenizer = load_model(source, device)
+    else:  # through transformers, a small base gets the same longer context as an adapter on it
+        model, tokenizer = load_causal(files, hardware.pick_device(device), trust_remote_code)
     if tokenizer is None:
         raise ForgeError(f"{source} has no tokenizer. Save one in its folder.")
     return Answerer(model, tokenizer, gen_length)
