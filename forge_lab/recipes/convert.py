@@ -64,7 +64,11 @@ def convert(
     }
     if has_our_file(out, MANIFEST):
         shards = Shards(out)
-        check_same_conversion(out, (shards.manifest or {})["origin"], origin)
+        before = (shards.manifest or {})["origin"]
+        named = before["settings"].get("tokenizer")
+        if named and named != settings.tokenizer and _has_tokenizer(shards, settings):  # its folder was moved
+            origin["settings"] = settings.model_dump() | {"tokenizer": named}
+        check_same_conversion(out, before, origin)
         return shards
 
     with ShardFolder.claim(out, origin) as folder:
@@ -82,6 +86,22 @@ def convert(
             report | {"notes": {**report["notes"], **source.notes}},
         )
     return Shards(out)
+
+
+def _load_tokenizer(name: str | Path, settings: ConvertSettings) -> Tokenizer:
+    tokenizer = Tokenizer.from_pretrained(name)
+    if not settings.chat_template:  # a model trained on these shards must be prompted with headings too
+        tokenizer.config.pop("chat_template", None)
+    return tokenizer
+
+
+def _has_tokenizer(shards: Shards, settings: ConvertSettings) -> bool:
+    """Whether `settings.tokenizer` gives the same rows as the tokenizer that made these shards."""
+    if not (settings.tokenizer and shards.tokenizer):
+        return False
+    both = (_load_tokenizer(name, settings) for name in (settings.tokenizer, shards.path))
+    given, used = ((one.sha256, one.eos_id, one.config.get("chat_template")) for one in both)
+    return given == used
 
 
 def _write(source: _Rows, folder: ShardFolder, settings: ConvertSettings, done: int) -> None:
@@ -116,14 +136,12 @@ class _FromCorpus:
         if isinstance(first, Row):
             return self._prepare_rows(done)
         if done or settings.tokenizer:
-            tokenizer = Tokenizer.from_pretrained(folder.path if done else str(settings.tokenizer))
+            tokenizer = _load_tokenizer(folder.path if done else str(settings.tokenizer), settings)
         else:
             sample = next(batches(corpus, TOKENIZER_SAMPLE))
             tokenizer = Tokenizer.train(
                 chain.from_iterable(map(texts_in, sample)), settings.vocab_size or 32_000
             )
-        if not settings.chat_template:  # a model trained on these shards must be prompted with headings too
-            tokenizer.config.pop("chat_template", None)
         encoder = Encoder(tokenizer, settings)
         rows = ((row, None) for row in encoder.rows(islice(self._counted(tokenizer), done, None)))
         fraction = TEXT_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction

@@ -252,3 +252,17 @@ def test_a_prompt_that_is_not_utf8_is_refused(shards):
     ):
         with pytest.raises(ForgeError, match="not valid UTF-8 after 'caf'"):
             encode("caf\udce9")
+
+
+def test_a_finished_conversion_knows_its_tokenizer_in_another_place(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", "completion": "Yes"}])
+    for name, template in {"first": PLAIN, "moved": PLAIN, "other": THINKING}.items():
+        (tmp_path / name).mkdir()
+        save_tokenizer(tmp_path / name, template)
+    first, moved = (
+        convert([source], tmp_path / "out", ConvertSettings(tokenizer=str(tmp_path / name)))
+        for name in ("first", "moved")
+    )
+    assert moved.manifest == first.manifest
+    with pytest.raises(ForgeError, match="tokenizer: was"):
+        convert([source], tmp_path / "out", ConvertSettings(tokenizer=str(tmp_path / "other")))

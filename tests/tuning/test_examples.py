@@ -91,6 +91,7 @@ def test_validation_examples_are_not_trained_on(settings, tmp_path):
 def test_the_kits_pairs_are_the_default_and_test_families_stay_out(settings, tmp_path, monkeypatch):
     few = pairs.generate(per_family=1)
     monkeypatch.setattr(pairs, "generate", lambda: few)
+    monkeypatch.setattr(pairs, "leftovers", lambda: [])
     data = load(settings(tmp_path, dataset=None))
     layout, split = Layout(data.tokenizer), pairs.split(few)
     for name, examples in (("train", data.train.examples), ("val", data.val)):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -74,8 +75,8 @@ def _encoding_of(path: Path, head: bytes, given: str | None) -> str:
     marked = detected in ("utf-8-sig", "utf-16", "utf-32")
     encoding = detected if marked else given or detected
     start = head.decode(encoding, "replace")
-    # Any binary file with a zero among its first bytes is detected as UTF-16.
-    if "\0" in start or not (marked or given or detected == "utf-8" or start[:6].isascii()):
+    # Any binary file with a zero among its first bytes is detected as UTF-16, so that must start in ASCII.
+    if "\0" in start or not (marked or given or detected == "utf-8" or re.match(r"[\t\n\r -~]{6}", start)):
         raise NotTextError(
             f"{path} holds NUL bytes, so it is not text, and it is no known format of records or shards. "
             "Unpack it if it is an archive, or save its content as text, JSON Lines, CSV or Parquet."
