@@ -97,9 +97,6 @@ def report_peer_failure() -> Iterator[None]:
         ) from None
 
 
-joined = process_group
-
-
 def _join(device: torch.device) -> None:
     global _store
     shared, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))

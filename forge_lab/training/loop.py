@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -55,6 +55,7 @@ class FitResult:
     val_loss: float | None
     dropped_steps: int
     checkpoint: Path
+    interrupted: bool = False  # a signal came, even if too late to stop the run short
 
     def __str__(self) -> str:
         loss = "" if self.val_loss is None else f", validation loss {self.val_loss:.3f}"
@@ -203,7 +204,7 @@ class _Trainer:
             raise TerminatedError(
                 f"Terminated. Step {progress.step} is saved in {self.run.path}: resume from it."
             )
-        return self._result()
+        return replace(self._result(), interrupted=bool(signals))
 
     def _announce(self) -> None:
         settings, rank_slice, world = self.settings, self.engine.rank_slice, self.group.size

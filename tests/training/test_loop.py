@@ -88,6 +88,15 @@ def test_an_interrupt_finishes_the_step_saves_and_restores_the_handler(train, tm
     assert losses(tmp_path / "run") == losses(tmp_path / "undisturbed")
 
 
+def test_an_interrupt_in_the_last_step_is_reported(train):
+    late = Meddling(lambda call, _: os.kill(os.getpid(), signal.SIGINT) if call == 2 else None)
+    results = train(objective=late, max_steps=1), train("undisturbed", max_steps=1)
+    assert [(result.state, result.interrupted) for result in results] == [
+        ("finished", True),
+        ("finished", False),
+    ]
+
+
 def test_a_second_interrupt_does_not_wait(train):
     handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
