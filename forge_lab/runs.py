@@ -29,7 +29,8 @@ STAGE_2_DIR = "stage2"  # inside the run directory of ternary training's stage 1
 LAUNCH_VARIABLE = "FORGE_LAB_LAUNCH"  # holds the `id` of the launch that a trainer belongs to
 RUNS_VARIABLE = "FORGE_LAB_RUNS_DIR"  # the folder in which the running notebook names its runs
 STARTED_VARIABLE = "FORGE_LAB_STARTED_RUNS"  # a file to which each trainer appends its run directory
-PATH_SETTINGS = ("data_dir", "tokenizer", "init", "teacher", "model", "dataset")  # they follow a moved run
+# These follow a run that is moved or copied.
+PATH_SETTINGS = ("data_dir", "tokenizer", "init", "teacher", "model", "dataset", "config")
 _BLOCK = 1 << 16
 
 

@@ -61,7 +61,7 @@ def resolve_decoding(settings: DenoiseSettings, workspace: Workspace) -> Denoise
         defaults["threshold"] = 0.9
     if workspace.preset == "smoke":
         defaults["problems"] = 10
-    if workspace.preset == "gpu":
+    if workspace.preset == "gpu" and not is_problem(settings.prompt):
         device = hardware.pick_device(settings.device)
         if device.type == "cpu" or torch.cuda.mem_get_info(device)[1] >= LLADA_NEEDS_GB * 1e9:
             defaults["pretrained"] = LLADA

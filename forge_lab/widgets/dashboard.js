@@ -245,7 +245,7 @@ function render({ model, el }) {
   }
 
   function checkLive() {
-    const lost = Date.now() - heardAt > SILENT_MS || el.closest(".jupyter-widgets-disconnected") !== null;
+    const lost = Date.now() - heardAt > SILENT_MS;
     notice.hidden = !lost;
     root.classList.toggle("forge-lost", lost);
   }
