@@ -20,9 +20,11 @@ STEP += ["--context", 64, "--max_steps", 1, "--device", "cpu"]
 RUNS = {  # each run's command, relative to the work folder
     "pre": "pretrain --init ./base --data_dir ./text",
     "again": "pretrain --init ./pre --data_dir ./text",
+    "mix": "pretrain --config ./base/config.json --mix ./text=1,./more_text=2",
     "qat": "qat --init ./pre --data_dir ./text --distill 0.5",
     "qat/stage2": "qat --stage 2 --data_dir ./labelled",
     "taught": "qat --init ./base --teacher ./again --data_dir ./text --distill 0.5",
+    "random": "qat --config ./base/config.json --data_dir ./text",
     "lora": "tune --model ./base --dataset ./pairs.jsonl",
     "lora_on_run": "tune --model ./pre --dataset ./pairs.jsonl",
     "full": "tune --full --model ./pre --dataset ./pairs.jsonl",
@@ -30,7 +32,7 @@ RUNS = {  # each run's command, relative to the work folder
 
 
 def command(name, work):
-    words = [work / word if word.startswith("./") else word for word in RUNS[name].split()]
+    words = [word.replace("./", f"{work}/") for word in RUNS[name].split()]
     return [*words, "--run_dir", work / name.removesuffix("/stage2"), *STEP]
 
 
@@ -38,6 +40,7 @@ def command(name, work):
 def original(shards, tmp_path_factory):
     work = tmp_path_factory.mktemp("cloud") / "work"
     shutil.copytree(shards.path, work / "text")
+    shutil.copytree(shards.path, work / "more_text")
     small_model(max_position_embeddings=64).save_pretrained(work / "base")
     shards.tokenizer.save_pretrained(work / "base")
     pairs = write_jsonl(work / "pairs.jsonl", [{"instruction": f"{n}", "output": f"{n}"} for n in range(30)])
