@@ -25,7 +25,9 @@ from forge_lab.training.plan import run_of
 
 logger = logging.getLogger(__name__)
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M", "gpu": "Qwen/Qwen2.5-Coder-7B-Instruct"}
-UNTRAINED_DISTANCE = 0.1  # between two rows of the head, as a share of the median distance
+# Between two rows of the head, as a share of the median distance. The nearest to <|im_end|> is at 0.016 in
+# SmolLM2-135M, and at 0.15 in its instruct model.
+UNTRAINED_DISTANCE = 0.05
 STAND_IN = "sllm_for_tuning"
 
 
