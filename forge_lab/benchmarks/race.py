@@ -1,7 +1,8 @@
-"""The time to a validation loss on real text: the optimizer and the speed of a step together."""
+"""The time to a validation loss on real text: the recipe and the speed of a step together."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from forge_lab.benchmarks.bench import Bench, NotMeasuredError
@@ -9,65 +10,72 @@ from forge_lab.benchmarks.models import llama_twin, random_model
 from forge_lab.benchmarks.results import Result, Timing, speed_up
 from forge_lab.benchmarks.steps import PlainLoop, engine_for, first_batches, real_text, step_settings
 from forge_lab.benchmarks.timing import agree, seconds_of
+from forge_lab.recipes import modern
+from forge_lab.settings import PretrainSettings, TrainSettings
 from forge_lab.training.batches import make_batch
 from forge_lab.training.engine import Engine
+from forge_lab.training.schedule import learning_rate
 
-RATES = {"adamw": (5e-4, 1e-3, 2e-3), "muon": (1e-3, 2e-3, 4e-3)}
-VALIDATIONS = 10
-Curve = Iterator[tuple[float, float]]  # seconds of training, and the validation loss then
+ADAMW_RATES = (5e-4, 1e-3, 2e-3)
+LENGTHS = (0.2, 0.3, 0.4, 0.5, 0.7, 1.0)  # of our runs, as shares of the peer's steps
+TARGET = 3
+Curve = Iterator[tuple[float, float]]  # seconds of training, and the validation loss that they give
 
 
 def time_to_loss(bench: Bench) -> Result:
-    """The goal is the lowest loss that the peer reaches, at the best of three rates. Ours tries three as well.
+    """Race the modern recipe, at its own rates, to the loss that AdamW reaches at the best of three.
 
-    A rate is constant after its warm-up, so that a run is fair wherever it stops. Compiling and validating
-    are not timed.
+    Every run has a whole schedule, so ours is run at growing lengths until one reaches the goal. Compiling and
+    validating are not timed.
     """
     if bench.quick:
         raise NotMeasuredError("quick leaves out the race")
     steps, rows = bench.size.race_steps, bench.size.batch
     config, data = real_text(bench)
-    batches = first_batches(data.train, rows, 2 * steps)
+    batches = first_batches(data.train, rows, steps)
     held_out = make_batch(data.val, range(min(max(rows, 16), len(data.val))))
-    settings = step_settings(bench, rows, optimizer="muon")
-
-    def ours() -> Engine:
-        return engine_for(random_model(bench, config), settings)
+    usual = step_settings(bench, rows)
 
     def peer() -> PlainLoop:
-        return PlainLoop(bench, llama_twin(random_model(bench, config)), settings, compiled=True)
+        return PlainLoop(bench, llama_twin(random_model(bench, config)), usual, compiled=True)
 
-    def curve(start: Callable[[], Engine | PlainLoop], rate: float, most: int) -> Curve:
-        trainer, seconds = start(), 0.0
+    def train(trainer: Engine | PlainLoop, settings: TrainSettings) -> tuple[float, float]:
         trainer.update(batches[0], 0.0)  # moves no weight, and compiles whatever is still to compile
-        for step in range(most + 1):
-            if step:
-                warm = min(10 * step / steps, 1)
-                seconds += seconds_of(bench, partial(trainer.update, batches[step - 1], warm * rate))
-            if step % (steps // VALIDATIONS) == 0:
-                yield seconds, trainer.evaluate(held_out) / held_out.target_count
+        seconds = sum(
+            seconds_of(bench, partial(trainer.update, batch, learning_rate(step, settings)))
+            for step, batch in enumerate(batches[: settings.schedule_steps], 1)
+        )
+        return seconds, trainer.evaluate(held_out) / held_out.target_count
 
-    expected, found = (start().update(batches[0], 0.0)[:2] for start in (peer, ours))
+    def ours() -> Curve:
+        yield 0.0, math.log(config.vocab_size)  # a head of zeros guesses evenly
+        for length in (math.ceil(share * steps) for share in LENGTHS):
+            chosen = modern.default_settings(PretrainSettings(schedule_steps=length), config)
+            shape = replace(config, tie_word_embeddings=chosen.pop("tie_embeddings"))
+            settings = usual.replace(**chosen, schedule_steps=length)
+            yield train(engine_for(modern.initialise(random_model(bench, shape)), settings), settings)
+
+    # The recipes start from different weights, so the two loops are compared on the usual ones.
+    expected = peer().update(batches[0], 0.0)[:2]
+    found = engine_for(random_model(bench, config), usual).update(batches[0], 0.0)[:2]
     difference = agree(found, expected, bench.tolerance)
+    cosine = usual.replace(schedule="cosine", schedule_steps=steps, warmup_steps=steps // 10)
+    runs = {rate: train(peer(), cosine.replace(max_lr=rate, min_lr=rate / 10)) for rate in ADAMW_RATES}
     goal, peer_seconds, peer_rate = min(
-        (loss, seconds, rate)
-        for rate in RATES["adamw"]
-        for seconds, loss in curve(peer, rate, steps)
-        if math.isfinite(loss)
+        (loss, seconds, rate) for rate, (seconds, loss) in runs.items() if math.isfinite(loss)
     )
-    best, our_rate = math.inf, None
-    # A short race favours a high rate, whose time then ends the rest early.
-    for rate in reversed(RATES[settings.optimizer]):
-        if (seconds := crossing(curve(ours, rate, 2 * steps), goal, give_up=best)) < best:
-            best, our_rate = seconds, rate
 
-    mine = Timing(f"ours, {settings.optimizer} at {our_rate}", best, [best])
-    if our_rate is None:
-        mine = Timing(f"ours, {settings.optimizer}", reason=f"it did not get there in {2 * steps} steps")
+    name, seconds = "ours, the modern recipe", crossing(ours(), goal)
+    arrived = math.isfinite(seconds)
+    mine = (
+        Timing(name, seconds, [seconds])
+        if arrived
+        else Timing(name, reason=f"it did not get there in {steps} steps")
+    )
     name = f"transformers + torch.compile, adamw at {peer_rate}"
     theirs = Timing(name, peer_seconds, [peer_seconds], difference=difference)
-    figure = speed_up(mine, [theirs], 2, applies=bench.full_size)
-    if our_rate is None and bench.full_size:
+    figure = speed_up(mine, [theirs], TARGET, applies=bench.full_size)
+    if not arrived and bench.full_size:
         figure.verdict = "missed"
     tokens = batches[0].count_tokens()
     work = f"to a validation loss of {goal:.3f}, the peer's best in {steps} steps of {tokens:,} tokens"
@@ -75,7 +83,7 @@ def time_to_loss(bench: Bench) -> Result:
 
 
 def crossing(curve: Curve, goal: float, *, give_up: float = math.inf) -> float:
-    """When the loss first reaches the goal, on a straight line between two validations. Infinite if never."""
+    """Return the seconds at which the loss reaches the goal, interpolated linearly. Infinite if it never does."""
     then, higher = next(curve)
     for seconds, loss in curve:
         if loss <= goal < higher:

@@ -23,7 +23,7 @@ class Example(NamedTuple):
     weights: np.ndarray | None = None
 
 
-EMPTY = Example(np.empty(0, np.int64), np.empty(0, np.int64))  # fills up a short step; a batch leaves it out
+EMPTY = Example(np.empty(0, np.int64), np.empty(0, np.int64))  # pads a step that has too few examples
 
 
 class Examples(Protocol):

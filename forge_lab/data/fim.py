@@ -49,9 +49,9 @@ class FimTransform:
     def apply(
         self, ids: np.ndarray, seed: int | str, *, start: int = 0, length: int | None = None
     ) -> list[Segment]:
-        """Transform `ids` from `start` on, into exactly `length` tokens or, with none, into as many as it takes.
+        """Transform `ids` from `start` on, into exactly `length` tokens, or as many as needed if that is None.
 
-        The tokens before `start` show how the document under way began.
+        The tokens before `start` are read only to find where the first document began.
         """
         rng, segments = random.Random(seed), list[Segment]()
         room = 2**62 if length is None else length
@@ -71,7 +71,7 @@ class FimTransform:
         return [segment for segment in segments if segment.ids]
 
     def _pieces(self, ids: np.ndarray, start: int, rng: random.Random) -> Iterator[tuple[int, int, bool]]:
-        """From where to where each piece's text lies (its end token stands at the second), and if it is chosen."""
+        """Yield each piece's start, the position of its end token, and whether it is to be rearranged."""
         settings, begin = self.settings, 0
         for end in (*np.flatnonzero(ids == self.sentinels.eod).tolist(), len(ids)):
             if end >= start:
@@ -95,7 +95,7 @@ class FimTransform:
     def _rearrange(
         self, ids: np.ndarray, begin: int, stop: int, room: int, draws: Sequence[float]
     ) -> tuple[list[Segment], bool] | None:
-        """The piece's segments, and whether they hold all of it. None leaves it as it is."""
+        """Return the piece's segments and whether they hold all of it, or None if it has no text to cut."""
         continues = self.cutter.continues
         last = min(stop, begin + room - _ADDED)
         # Special tokens (a begin token, a file name's marker) and the rest of a character that began before the

@@ -28,7 +28,7 @@ class Sentinels(NamedTuple):
 
     @classmethod
     def find(cls, tokenizer: Tokenizer, extra_tokens: Mapping[Any, str] | None = None) -> Sentinels:
-        """`extra_tokens` spells the token of any role. Raises on one that is missing or serves twice."""
+        """Look up the ids. `extra_tokens` maps roles to other spellings. Raises if a token is missing or repeated."""
         id_of = tokenizer.backend.token_to_id
         nearest = max(
             _SPELLINGS, key=lambda spelling: sum(id_of(token) is not None for token in spelling[:3])
@@ -53,7 +53,7 @@ class Sentinels(NamedTuple):
     def arrange(
         self, prefix: Sequence[int], middle: Sequence[int], suffix: Sequence[int], spm: bool
     ) -> list[int]:
-        """The middle comes last in both orders, so with an empty one this is the prompt that asks for it."""
+        """Lay the parts out in PSM or SPM order. With an empty `middle`, this is the prompt for infilling."""
         if spm:
             return [self.prefix, self.suffix, *suffix, self.middle, *prefix, *middle]
         return [self.prefix, *prefix, self.suffix, *suffix, self.middle, *middle]

@@ -39,7 +39,7 @@ class TokenStream:
         return len(self._span)
 
     def read(self, start: int, stop: int) -> Row:
-        """Ids and labels as int64. Fewer come back at the stream's end."""
+        """Return the ids and labels from `start` to `stop` as int64, cut short at the stream's end."""
         wanted, pieces = self._span[start:stop], []
         start = wanted.start
         while start < wanted.stop:
@@ -72,8 +72,8 @@ class TokenWindows:
 class FimWindows:
     """Windows in which some documents are rearranged for infilling, anew in every epoch.
 
-    Rearranging adds tokens, which push a window's last ones out. So the windows overlap by somewhat more than
-    is expected to be added, and what one loses stands at the start of the next.
+    Rearranging adds tokens, which push a window's last ones out. The windows therefore overlap by a little more
+    than the expected number of added tokens, so that the text lost from one window begins the next.
     """
 
     def __init__(self, stream: TokenStream, context: int, seed: int, transform: FimTransform) -> None:

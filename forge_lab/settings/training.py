@@ -20,7 +20,7 @@ NAMED_SIZES = ("tiny", "100M", "150M", "1B", "3B", "10B")  # those of `forge_lab
 class TrainSettings(Settings):
     """What `fit` needs, whatever the model and the data."""
 
-    # These belong to one start of the trainer, and a resumed run does not inherit them.
+    # A resumed run does not take these from run.json: they apply only to the command that gives them.
     PER_START: ClassVar[frozenset[str]] = frozenset(
         {"run_dir", "resume", "extra_steps", "device", "compile", "report_to"}
     )

@@ -1,10 +1,10 @@
-"""The optimizer, and its state under the parameters' names."""
+"""The built-in optimizers, and which parameters each one trains."""
 
 import logging
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from forge_lab.settings import TrainSettings
 from forge_lab.training.muon import Muon
@@ -62,26 +62,3 @@ class _Combined(torch.optim.Optimizer):
         for part in self._parts:  # assigned at each step, because `load_state_dict` replaces both
             part.param_groups, part.state = [next(groups) for _ in part.param_groups], self.state
             part.step()
-
-
-def named_state(optimizer: torch.optim.Optimizer, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
-    """The state as `parameter/key` tensors, which do not depend on the order of parameters or groups.
-
-    They are the optimizer's own: on its device, and sharded if the parameters are.
-    """
-    return {
-        f"{name}/{key}": value
-        for name, weight in parameters.items()
-        for key, value in optimizer.state.get(weight, {}).items()
-    }
-
-
-def load_named_state(
-    optimizer: torch.optim.Optimizer, parameters: dict[str, nn.Parameter], tensors: dict[str, Tensor]
-) -> None:
-    numbers = {weight: i for i, weight in enumerate(w for g in optimizer.param_groups for w in g["params"])}
-    state: dict[int, dict[str, Tensor]] = {}
-    for label, tensor in tensors.items():
-        name, key = label.rsplit("/", 1)
-        state.setdefault(numbers[parameters[name]], {})[key] = tensor.clone()
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})

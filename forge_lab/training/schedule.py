@@ -9,7 +9,7 @@ OPEN_ENDED_STEPS = 100_000
 
 
 def default_schedule_steps(max_steps: int | None, warmup_steps: int) -> int:
-    """The first `max_steps`, but long enough that a short trial is the beginning of a longer run."""
+    """Return `max_steps`, but at least 100 steps past the warm-up, so that a short trial can be continued."""
     return max(max_steps or OPEN_ENDED_STEPS, warmup_steps + SHORTEST_DECAY)
 
 
