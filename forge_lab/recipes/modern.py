@@ -57,10 +57,10 @@ def initialise(model: Transformer) -> Transformer:
     if not model.lm_head.weight.is_meta:
         _rescale(model)
         return model
-    fill_usual_weights = model.fill_weights
 
     def fill_weights() -> None:
-        fill_usual_weights()
+        del model.fill_weights  # back to the class's, or checkpoints would record a customised model
+        model.fill_weights()
         _rescale(model)
 
     model.fill_weights = fill_weights  # type: ignore[method-assign]

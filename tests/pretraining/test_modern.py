@@ -49,6 +49,7 @@ def test_the_initial_weights_are_the_same_when_they_are_filled_in_later():
         later = modern.initialise(small_model(tie_word_embeddings=False))
     later.to_empty(device="cpu").fill_weights()
     torch.testing.assert_close(later.state_dict(), model.state_dict())
+    assert not later.custom_modules()
 
 
 def test_it_sets_its_own_schedule_and_gives_way_to_the_user():
