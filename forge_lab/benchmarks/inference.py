@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sized
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from forge_lab.benchmarks.bench import Bench
 from forge_lab.benchmarks.models import describe, llama_twin, packed_twin, random_model, round_weights
 from forge_lab.benchmarks.results import Result, judge, ratio, speed_up
 from forge_lab.benchmarks.timing import Way, compare, held_bytes, small_work
-from forge_lab.decoding import denoise, generate
+from forge_lab.decoding import denoise, generate, generate_batch
 from forge_lab.decoding.graphs import EAGER_CALLS
 from forge_lab.decoding.passes import Passes, Steps
 from forge_lab.decoding.reuse import replays
@@ -26,7 +27,7 @@ DEEP_TOLERANCE = 0.25  # int8 or bf16 rounding adds up over 32 layers; unrelated
 
 
 def ternary_product(bench: Bench) -> Result:
-    result = Result("a layer's product with one row, its weights out of the cache", [], [])
+    result = Result("a layer's product with one row, rounding included, its weights out of the cache", [], [])
 
     def way(product: Callable[..., Tensor], x: Tensor, weight: Tensor, *more: Tensor) -> Way:
         timed = small_work(bench, lambda *inputs: [product(*inputs)], (x, weight, *more))
@@ -35,7 +36,7 @@ def ternary_product(bench: Bench) -> Result:
     def packed(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         return packed_products(x, [(weight, scale)])[0]
 
-    for (outputs, inputs), target in zip(bench.size.products, (4, 5.5), strict=True):
+    for (outputs, inputs), target in zip(bench.size.products, (5, 6.5), strict=True):
         codes = torch.randint(-1, 2, (outputs, inputs), device=bench.device, dtype=torch.int8)
         row = torch.randint(-127, 128, (1, inputs), device=bench.device).to(bench.dtype)
         row[0, 0] = 127  # rounding the row to int8 then changes nothing
@@ -69,15 +70,19 @@ def decode(bench: Bench) -> Result:
         floor = bench.floor(moved=_read_bytes(model))
         return Way(whole, lambda: [logits()], model.parameters, floor, count, tolerance=DEEP_TOLERANCE)
 
-    def ours(model: Transformer) -> Way:
+    def ours(shared: Transformer, compiled: bool = False) -> Way:
+        model = copy.copy(shared)  # the same layers. A model keeps one call's graphs, and the ways take turns
+
+        @torch.inference_mode()
         def logits() -> Tensor:
             """By the steps that are timed. On a GPU the last is a replay, at another position than its capture."""
             steps = Steps(model, 2 * SHORT_PROMPT, graphed=replays(model, settings))
+            steps.use_compiled(compiled)
             given = SHORT_PROMPT - EAGER_CALLS - 2
             steps.begin([prompt[:given]])
             return [steps.step(token) for token in ids[:, given:].split(1, dim=1)][-1].clone()
 
-        prompt, settings = ids[0].tolist(), GenerateSettings(gen_length=count)
+        prompt, settings = ids[0].tolist(), GenerateSettings(gen_length=count, compile=compiled)
         return way(model, lambda: generate(model, prompt, settings).tokens, logits)
 
     def transformers() -> Way:
@@ -88,12 +93,44 @@ def decode(bench: Bench) -> Result:
         )
 
     builders = {"ours, ternary": partial(ours, ternary), "ours, dense": partial(ours, dense)}
-    packed, *peers = ways = compare(bench, {**builders, "transformers' generate": transformers})
-    figures = [
-        speed_up(packed, [peer], target, applies=bench.full_size)
-        for peer, target in zip(peers, (2.5, 12), strict=True)
-    ]
+    if bench.on_gpu:  # a call this short compiles only if it is asked to
+        builders["ours, ternary, compiled"] = partial(ours, ternary, True)
+        builders["ours, dense, compiled"] = partial(ours, dense, True)
+    *timed, peer = ways = compare(bench, {**builders, "transformers' generate": transformers})
+    figures = [speed_up(timed[0], [timed[1]], 2.5, applies=bench.full_size)]
+    for timing, target in zip(timed, cycle((19, 7)), strict=False):
+        gain, name = ratio(peer.seconds, timing.seconds), f"{timing.name}: speed against {peer.name}"
+        figures.append(judge(name, gain, target, applies=bench.full_size, needs=[timing, peer]))
     return Result(f"a token of {count}, from {describe(dense)} at batch 1", ways, figures)
+
+
+@torch.no_grad()
+def decode_batch(bench: Bench) -> Result:
+    """Whole calls, for 16 prompts of different lengths and for one of them."""
+    model, count = random_model(bench, bench.size.large, bench.dtype).eval(), bench.size.new_tokens
+    lengths = range(SHORT_PROMPT, 0, -1)
+    prompts = [torch.randint(model.config.vocab_size, (length,)).tolist() for length in lengths]
+
+    def way(rows: int) -> Way:
+        own, settings = copy.copy(model), GenerateSettings(gen_length=count, compile=False)
+
+        @torch.inference_mode()
+        def logits() -> list[Tensor]:
+            """Of the last row's first step."""
+            steps = Steps(own, 2 * SHORT_PROMPT, rows=rows, graphed=replays(own, settings))
+            steps.begin(prompts[-rows:])
+            return [steps.step(torch.ones(rows, 1, dtype=torch.int64, device=bench.device))[-1]]
+
+        floor = bench.floor(moved=_read_bytes(model))
+        run = partial(generate_batch, own, prompts[-rows:], settings)
+        return Way(run, logits, model.parameters, floor, count, tolerance=DEEP_TOLERANCE)
+
+    many, one = ways = compare(
+        bench, {"ours, 16 prompts": partial(way, 16), "ours, one prompt": partial(way, 1)}
+    )
+    cost = ratio(many.seconds, one.seconds)
+    figure = judge("16 prompts against one", cost, 2, better="lower", applies=bench.full_size, needs=ways)
+    return Result(f"a step of {count}, from {describe(model)}", ways, [figure])
 
 
 @torch.inference_mode()
@@ -107,15 +144,19 @@ def diffusion(bench: Bench) -> Result:
     block = range(size.prompt, size.prompt + size.block)
     loose = None if bench.dtype == torch.float32 else DEEP_TOLERANCE
 
-    def settings(cache: str) -> GenerateSettings:
-        return GenerateSettings(gen_length=size.new_tokens, block_length=size.block, cache=cache)
+    def settings(cache: str, compiled: bool = False) -> GenerateSettings:
+        return GenerateSettings(
+            gen_length=size.new_tokens, block_length=size.block, cache=cache, compile=compiled
+        )
 
-    def first_step(cache: str) -> Callable[[], list[Tensor]]:
+    def first_step(cache: str, compiled: bool = False) -> Callable[[], list[Tensor]]:
         passes = Passes(model, [length], settings(cache))
+        passes.use_compiled(compiled)
+        ids = passes.canvas(canvas)
         if cache == "none":
-            return lambda: [model.lm_head(passes.whole(canvas)[:, block.start : block.stop])]
-        passes.whole(canvas)
-        return lambda: [model.lm_head(passes.window(canvas, [block], size.block))]
+            return lambda: [model.lm_head(passes.whole(ids)[:, block.start : block.stop])]
+        passes.whole(ids)
+        return lambda: [model.lm_head(passes.window(ids, [block], size.block))]
 
     def floor(tokens: int) -> float:
         """Every weight is read, and a cached step also reads the keys and values."""
@@ -125,25 +166,32 @@ def diffusion(bench: Bench) -> Result:
         cache = attended * bench.dtype.itemsize if tokens < length else 0
         return bench.floor(flops=flops, moved=_read_bytes(model) + cache)
 
-    def whole_call(cache: str) -> Way:
+    def whole_call(cache: str, compiled: bool = False) -> Way:
         own = copy.copy(model)  # the same layers. A model keeps one call's graphs, and the ways take turns
 
         def run() -> None:
-            if denoise(own, [prompt], settings(cache))[0].forward_passes != size.new_tokens:
+            if denoise(own, [prompt], settings(cache, compiled))[0].forward_passes != size.new_tokens:
                 raise ValueError(f"it did not make {size.new_tokens} passes")
 
         refreshing = 1 if cache == "none" else 1 / size.block
         least = refreshing * floor(length) + (1 - refreshing) * floor(size.block)
         return Way(
-            run, lambda: first_step(cache)(), model.parameters, least, size.new_tokens, tolerance=loose
+            run,
+            lambda: first_step(cache, compiled)(),
+            model.parameters,
+            least,
+            size.new_tokens,
+            tolerance=loose,
         )
 
     def cached_step() -> Way:
-        step = first_step("dual")
+        step = first_step("dual", bench.on_gpu)
         return Way(step, floor_seconds=floor(size.block), warm_runs=EAGER_CALLS + 2, tolerance=loose)
 
     builders = {"ours, cached": partial(whole_call, "dual"), "ours, uncached": partial(whole_call, "none")}
-    cached, uncached, step = ways = compare(bench, {**builders, "ours, a cached step": cached_step})
+    if bench.on_gpu:
+        builders["ours, cached, compiled"] = partial(whole_call, "dual", True)
+    cached, uncached, *_, step = ways = compare(bench, {**builders, "ours, a cached step": cached_step})
     above = ratio(step.seconds, step.floor_seconds)
     figures = [
         speed_up(cached, [uncached], 6, applies=bench.full_size),

@@ -9,8 +9,8 @@ import torch
 from forge_lab.decoding.continuations import Continuation, PrefixCache
 from forge_lab.decoding.graphs import warn_once
 from forge_lab.decoding.layers import CompileTimer
-from forge_lab.decoding.passes import Steps, obeys_mask
-from forge_lab.decoding.reuse import foreign_modules, replays, reused
+from forge_lab.decoding.passes import Steps, kept_passes, obeys_mask
+from forge_lab.decoding.reuse import foreign_modules, replays
 from forge_lab.decoding.sampling import Sampler
 from forge_lab.models import Transformer
 from forge_lab.settings.generate import DrawSettings
@@ -41,7 +41,7 @@ def write(
         capacity += -capacity % CACHE_UNIT if graphed else 0
         build = partial(Steps, model, capacity, rows=len(own_rows), graphed=graphed)
         purpose, tokens = (len(own_rows), capacity), len(own_rows) * capacity
-        with reused(model, purpose, tokens, build) if graphed else nullcontext(build()) as steps:
+        with kept_passes(model, purpose, tokens, build) if graphed else nullcontext(build()) as steps:
             sampler = Sampler(settings, own_seeds, steps.device)
             known, state = prefix.take(model, rows[0].prompt) if prefix else (0, None)
             logits = steps.begin([row.prompt for row in own_rows], known, state)

@@ -16,8 +16,8 @@ from forge_lab.decoding.autoregressive import READ_EVERY
 from forge_lab.decoding.commits import commit_count, plan_blocks
 from forge_lab.decoding.continuations import Generation, check_prompt
 from forge_lab.decoding.layers import CompileTimer
-from forge_lab.decoding.passes import Passes
-from forge_lab.decoding.reuse import replays, reused
+from forge_lab.decoding.passes import Passes, kept_passes
+from forge_lab.decoding.reuse import replays
 from forge_lab.decoding.sampling import draw
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer
@@ -66,7 +66,9 @@ def denoise(
     build = partial(Passes, model, lengths, settings)
     purpose, tokens = (lengths, settings.cache), len(lengths) * max(lengths)
     with (
-        reused(model, purpose, tokens, build) if replays(model, settings) else nullcontext(build()) as passes
+        kept_passes(model, purpose, tokens, build)
+        if replays(model, settings)
+        else nullcontext(build()) as passes
     ):
         _fill(rows, passes.canvas(canvases), passes, model.lm_head, settings)
     return [row.result() for row in rows]

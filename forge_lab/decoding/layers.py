@@ -28,7 +28,7 @@ from forge_lab.settings.generate import DrawSettings
 logger = logging.getLogger(__name__)
 Layers = Sequence[Callable[..., Tensor]]
 JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# Estimates from an H200, where a training layer compiled in 22 to 35 s, and where joining and compiling
+# Estimates. On an H200 a training layer compiled in 22 to 35 s, and joining and compiling
 # together took 18% off a dense 7B model's step and 36% off a ternary one's.
 COMPILE_SECONDS = 20.0
 COMPILED_SAVING = 0.25
@@ -74,7 +74,7 @@ class Pass:
     """
 
     def __init__(
-        self, model: Transformer, layers: Layers | None, function: Callable[..., Tensor], variant: Hashable
+        self, model: Transformer, layers: Layers, function: Callable[..., Tensor], variant: Hashable
     ) -> None:
         weight = model.model.norm.weight
         classes = frozenset(map(type, model.modules()))
@@ -93,19 +93,16 @@ class Pass:
         wanted = self._layers and self._decision is not False and _compiles.get(kind, self._decision)
         if (kind if wanted else None) != self._compiled and self._replayed.trusted:
             self._compiled = kind if wanted and self._compile(kind, ids, positions) else None
-            layers = self._with(_call_compiled) if self._compiled else self._layers
-            self._replayed.restart(functools.partial(self._function, layers))
+            call = _call_compiled if self._compiled else None
+            self._replayed.restart(functools.partial(_run, self._function, self._layers, call))
         return self._replayed(ids, positions)
-
-    def _with(self, call: Callable[..., Tensor]) -> Layers:
-        return [functools.partial(call, layer) for layer in self._layers or ()]
 
     def _compile(self, kind: Hashable, *inputs: Tensor) -> bool:
         """Make one pass in which each compiled layer is compared with the ordinary one. False if that fails."""
         if kind not in _compiles:
             logger.info("Compiling a layer for decoding. Set compile to false to skip this.")
         try:
-            self._function(self._with(_call_and_compare), *inputs)
+            _run(self._function, self._layers, _call_and_compare, *inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the compiler raises many kinds
@@ -116,13 +113,13 @@ class Pass:
         return _compiles[kind]
 
 
-def joined_layers(model: Transformer) -> Layers | None:
+def joined_layers(model: Transformer) -> list[nn.Module]:
     """Copies of the model's layers, on the same weights, that do q, k and v in one product, and gate and up in another.
 
-    None if the backbone is of another class, which may not take other layers.
+    Empty if the backbone is of another class, which may not take other layers.
     """
     if type(model.model) is not Backbone:
-        return None
+        return []
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     # Joining moves weights. A training step that is replayed as a graph would go on using their old addresses.
     training = any(weight.grad is not None for weight in model.parameters())
@@ -142,6 +139,13 @@ def joined_layers(model: Transformer) -> Layers | None:
         return twin
 
     return [joined(layer) for layer in model.model.layers]
+
+
+def _run(
+    function: Callable[..., Tensor], layers: Layers, call: Callable[..., Tensor] | None, *inputs: Tensor
+) -> Tensor:
+    """Run a pass in which each layer goes through `call`, if there is one."""
+    return function([functools.partial(call, layer) for layer in layers] if call else layers, *inputs)
 
 
 def _call_and_compare(layer: nn.Module, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:

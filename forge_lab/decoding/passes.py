@@ -1,15 +1,16 @@
 """A model's passes while it decodes, with the cache that they share."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from forge_lab.decoding.layers import Layers, Pass, joined_layers
-from forge_lab.decoding.reuse import replays
+from forge_lab.decoding.reuse import replays, reused
 from forge_lab.models import KVCache, Transformer
 from forge_lab.settings import GenerateSettings
 
@@ -27,15 +28,16 @@ class Passes:
         cache = None if settings.cache == "none" else KVCache(model, len(lengths), self._width)
         backbone = model.model
 
-        def run(layers: Layers | None, ids: Tensor, positions: Tensor) -> Tensor:
+        def run(layers: Layers, ids: Tensor, positions: Tensor) -> Tensor:
             return _hidden(backbone, layers, ids, cache=cache, positions=positions, visible=visible)
 
         self.graphed = replays(model, settings)
-        self._whole: Callable[..., Tensor] = partial(run, None)
+        self.layers = layers = joined_layers(model) if self.graphed else []
+        self._whole: Callable[..., Tensor] = partial(run, ())
         self._window = self._whole
         self._most_repeated: Pass | None = None  # with the prefix cache no shape lasts for more than a block
         if self.graphed:
-            layers, variant = joined_layers(model), (visible is None, settings.cache)
+            variant = (visible is None, settings.cache)
             self._whole = whole = Pass(model, layers, run, (*variant, "whole"))
             self._window = window = Pass(model, layers, run, (*variant, "window"))
             self._most_repeated = {"none": whole, "dual": window}.get(settings.cache)
@@ -76,14 +78,14 @@ class Steps:
 
     def __init__(self, model: Transformer, capacity: int, *, graphed: bool, rows: int = 1) -> None:
         self._backbone, self._head = backbone, head = model.model, model.lm_head
-        self._layers = joined_layers(model) if graphed else None
+        self.layers = joined_layers(model) if graphed else []
         self._cache = cache = KVCache(model, rows, capacity)
 
-        def run(layers: Layers | None, ids: Tensor, positions: Tensor) -> Tensor:
+        def run(layers: Layers, ids: Tensor, positions: Tensor) -> Tensor:
             return head(_hidden(backbone, layers, ids, cache=cache, positions=positions)[:, -1])
 
         self.graphed, self.device = graphed, cache.keys.device
-        self._pass = Pass(model, self._layers, run, "step") if graphed else None
+        self._pass = Pass(model, self.layers, run, "step") if graphed else None
         self._positions = torch.zeros((rows, 1), dtype=torch.int64, device=self.device)
 
     def use_compiled(self, decision: bool | None) -> None:
@@ -104,7 +106,7 @@ class Steps:
         # Padding on the right needs no mask: no token sees a later one, and the steps overwrite its keys.
         padded = [prompt[known:] + prompt[-1:] * (max(lengths) - len(prompt)) for prompt in prompts]
         self._positions.copy_(torch.tensor(lengths)[:, None] - 1)
-        hidden = _hidden(self._backbone, self._layers, torch.tensor(padded, device=self.device), cache=cache)
+        hidden = _hidden(self._backbone, self.layers, torch.tensor(padded, device=self.device), cache=cache)
         cache.in_place = self.graphed or min(lengths) < max(lengths)
         return self._head(hidden.take_along_dim(self._positions[:, :, None] - known, dim=1)[:, 0])
 
@@ -123,6 +125,19 @@ class Steps:
         return [x[:, :, :, :length].clone() for x in (self._cache.keys, self._cache.values)]
 
 
+P = TypeVar("P", Passes, Steps)
+
+
+@contextmanager
+def kept_passes(model: Transformer, purpose: Hashable, tokens: int, build: Callable[[], P]) -> Iterator[P]:
+    """Yield the graphed passes of the model's last call if they still apply, or else `build()`. See `reused`."""
+    layers = joined_layers(model)  # first, since joining may move the weights that a kept graph reads
+    with reused(model, purpose, tokens, build) as passes:
+        passes.layers[:] = layers
+        yield passes
+        passes.layers.clear()  # they would keep the weights on the GPU after `model.cpu()`
+
+
 def obeys_mask(model: Transformer) -> bool:
     """Whether the model hides a cache's unused slots, as a batch and a graph need. A user's attention may not."""
     ids, found = torch.arange(2, device=model.lm_head.weight.device)[None], []
@@ -135,5 +150,5 @@ def obeys_mask(model: Transformer) -> bool:
     return not (found[0] - found[1]).norm() > 1e-3 * found[0].norm()
 
 
-def _hidden(backbone: nn.Module, layers: Layers | None, ids: Tensor, **options: Any) -> Tensor:
-    return backbone(ids, **options) if layers is None else backbone(ids, layers=layers, **options)
+def _hidden(backbone: nn.Module, layers: Layers, ids: Tensor, **options: Any) -> Tensor:
+    return backbone(ids, layers=layers, **options) if layers else backbone(ids, **options)

@@ -1,26 +1,17 @@
 """One token after another from a transformers model, whose own `generate` knows its kind of cache."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from forge_lab.decoding.continuations import Continuation, Generation, PrefixCache
+from forge_lab.decoding.continuations import Continuation, PrefixCache
 from forge_lab.decoding.sampling import NOT_FINITE, Sampler
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.models.causal import CausalModel, quietly
 from forge_lab.settings.generate import DrawSettings
-
-
-def generate_batch(
-    model: CausalModel, prompts: Sequence[Sequence[int]], settings: DrawSettings, *, end_ids: Collection[int]
-) -> list[Generation]:
-    """`forge_lab.decoding.generate_batch`, with all prompts in one batch."""
-    from forge_lab.decoding import generation
-
-    return generation.generate_batch(model, prompts, settings, end_ids=end_ids, batch_size=len(prompts))
 
 
 @torch.no_grad()

@@ -60,12 +60,11 @@ def reused(model: Transformer, purpose: Hashable, tokens: int, build: Callable[[
     # Autocast frees its copies of the weights at its end, and a graph would go on reading them.
     # A foreign module, such as an adapter, may have a switch that the fingerprint does not see.
     lasting = not foreign_modules(model) and not torch.is_autocast_enabled(weight.device.type)
+    key = (purpose, _fingerprint(model)) if lasting else None
     found = _kept.pop(model, None)
-    if found is not None and not (lasting and found[0] == (purpose, _fingerprint(model))):
+    if found is not None and found[0] != key:
         found = None  # freed before its successor is built
     value = build() if found is None else found[1]
-    # Building may join weights, which moves them.
-    key = (purpose, _fingerprint(model)) if found is None else found[0]
     yield value
     if lasting and needed <= KEPT_SHARE * _gpu_bytes(weight.device):
         _kept[model] = (key, value)

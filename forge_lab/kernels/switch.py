@@ -64,12 +64,17 @@ def enabled(name: str, *tensors: Tensor) -> bool:
     on = name in chosen
     if not on and AUTO in chosen:
         on = name not in ELEMENTWISE or not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    return on and all(
-        (tensor.is_cuda or (INTERPRETED and tensor.device.type == "cpu"))
-        and type(tensor) in (Tensor, nn.Parameter)
-        and tensor.dtype != torch.float64
-        and tensor.numel() > 0
-        for tensor in tensors
+    # A trace would not see the launch, and would return its output uninitialised.
+    return (
+        on
+        and not torch.jit.is_tracing()
+        and all(
+            (tensor.is_cuda or (INTERPRETED and tensor.device.type == "cpu"))
+            and type(tensor) in (Tensor, nn.Parameter)
+            and tensor.dtype != torch.float64
+            and tensor.numel() > 0
+            for tensor in tensors
+        )
     )
 
 
@@ -220,7 +225,8 @@ def _capturing(tensor: Tensor) -> bool:
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(tensor.detach().float().norm())
+    values = tensor.detach() if tensor.element_size() == 2 else tensor.detach().float()
+    return float(torch.linalg.vector_norm(values, dtype=torch.float32))  # a GPU makes no fp32 copy for this
 
 
 def _give_up(name: str, device: torch.device, problem: str) -> None:

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -222,6 +223,13 @@ def test_joining_copies_nothing_and_leaves_a_model_that_trains_and_saves(device,
     model(torch.tensor([[5, 6]], device=device)).square().sum().backward()
     torch.optim.SGD(model.parameters(), 1e-3).step()
     same(model, [5])
+
+
+def test_a_kept_graph_holds_no_weights(device, captures, traced):
+    same(model := lively(device), [5])
+    storage = StorageWeakRef(model.model.layers[0].mlp.up_proj.weight.untyped_storage())
+    model.double()
+    assert model in reuse._kept and storage.expired()
 
 
 def test_weights_stay_put_while_a_model_trains_or_shares_them(device, captures):
