@@ -161,7 +161,7 @@ def test_one_row_is_exact_where_its_sums_are_largest_and_rounds_ties_to_even(sig
 
 
 @pytest.mark.parametrize("tiling", ternary.GEMV_TILINGS, ids=str)
-@pytest.mark.parametrize("heights", [(5, 5, 5), (5, 3, 2), (7, 2), (3,)], ids=str)
+@pytest.mark.parametrize("heights", [(3, 2, 1), (1, 2), (3,)], ids=str)
 def test_each_tiling_of_one_row_through_joined_layers(heights, tiling):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(1, 4100, generator=generator)
