@@ -29,7 +29,7 @@ _STORED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")
 
 @dataclass(frozen=True)
 class Adapter:
-    """A saved adapter, and what it says of its base. One that was saved by PEFT alone has no fingerprint."""
+    """A saved adapter, with what it records about its base. One that another program saved has no fingerprint."""
 
     folder: Path
     base_name: str

@@ -41,7 +41,7 @@ _OTHER_ORDER = 2**63  # added to the seed, or stage 1 would replay the windows t
 
 
 def qat(settings: QatSettings) -> FitResult:
-    """The whole job, as notebook 05 does it step by step."""
+    """Run the whole job, which notebook 05 does step by step."""
     settings = resolve(settings)
     data = load_data(settings)
     return train(build_objective(settings, data), data, settings)
@@ -93,7 +93,7 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
 
 
 def load_data(settings: QatSettings) -> TrainingData:
-    """Windows of text, or stage 2's rows. Shards that bring no tokenizer are taken to have the model's."""
+    """Return stage 1's windows of text, or stage 2's rows. Shards without a tokenizer are assumed to use the model's."""
     if settings.data_dir is None:
         raise ForgeError("There is no data_dir. Give a folder of shards from `forge-lab convert`.")
     shards, source, context = Shards(settings.data_dir), _source(settings), int(settings.context or 0)
@@ -122,7 +122,7 @@ def load_data(settings: QatSettings) -> TrainingData:
 
 
 def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
-    """The ternary model and its loss. What cannot fit in memory is refused before any of it is allocated."""
+    """Build the ternary model and its loss. One that cannot fit in memory is refused before it is allocated."""
     source, device = _source(settings), hardware.pick_device(settings.device)
     config = _student_config(settings, data, source)
     teacher = starting_point(settings.teacher) if settings.teacher else None
@@ -167,7 +167,7 @@ def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:
 
 
 def train(objective: CrossEntropy, data: TrainingData, settings: QatSettings) -> FitResult:
-    """`fit`, with λ's warm-up. Stage 1 saves at each validation, to keep the best; stage 2 after each shard."""
+    """Call `fit` with λ's warm-up. Stage 1 saves at each validation, to keep the best; stage 2 after each shard."""
     if isinstance(data.train, InstructionExamples):
         settings = settings.with_defaults({"val_examples": len(data.val)})
         if settings.max_steps is None and settings.extra_steps is None:

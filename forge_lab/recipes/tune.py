@@ -70,7 +70,7 @@ PRESET_STEPS = {"smoke": 8, "cpu": 100}  # a CPU has no time for an epoch
 
 
 def tune(settings: TuneSettings) -> FitResult:
-    """The whole job, as notebook 06 does it step by step."""
+    """Run the whole job, which notebook 06 does step by step."""
     settings = resolve(settings)
     data = load_data(settings)
     settings = schedule(settings, data)

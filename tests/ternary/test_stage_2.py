@@ -211,7 +211,9 @@ def test_rows_of_many_lengths_compile_into_a_few_whole_graphs(rows, tmp_path, mo
     torch.compiler.reset()
     with torch.compiler.set_stance("default"):
         stage_2(tmp_path / "run", rows, init=tmp_path / "start", compile=True)
-    assert 1 <= len(graphs) <= 3  # the first shape, any length, and a single row
+    layers = [graph for graph in graphs if "attention" in graph.code]
+    assert 1 <= len(layers) <= 2  # any length, and a single row
+    assert len(graphs) - len(layers) <= 2  # the loss: its first size, and any size
 
 
 def test_a_shard_without_labels_is_refused_by_name(rows):

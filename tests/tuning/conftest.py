@@ -18,9 +18,16 @@ RECORDS = [
     for number, name in enumerate(["Free", "Malloc", "Memset", "Memcpy", "Launch", "Sync", "Event"])
 ]
 SHAPE = {
-    **{"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
-    **{"vocab_size": 512, "max_position_embeddings": 128, "initializer_range": 0.1},
-    **{"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None},
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size": 512,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.1,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
 }
 
 
