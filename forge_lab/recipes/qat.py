@@ -93,7 +93,7 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
 
 
 def load_data(settings: QatSettings) -> TrainingData:
-    """Return stage 1's windows of text, or stage 2's rows. Shards without a tokenizer are assumed to use the model's."""
+    """Return stage 1's windows of text, or stage 2's rows. Shards without a tokenizer get the model's."""
     if settings.data_dir is None:
         raise ForgeError("There is no data_dir. Give a folder of shards from `forge-lab convert`.")
     shards, source, context = Shards(settings.data_dir), _source(settings), int(settings.context or 0)
