@@ -92,8 +92,17 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
     config = _config(settings)
     if settings.init and config.bidirectional and settings.objective != "diffusion":
         raise ForgeError(f"{_source(settings)} is a diffusion model. Set objective to diffusion.")
+    if (settings.block_size or settings.shifted_logits) and settings.objective != "diffusion":
+        raise ForgeError(
+            "block_size and shifted_logits are for diffusion models. Set objective to diffusion."
+        )
     usual_context = min(config.max_position_embeddings, INIT_CONTEXT if settings.init else NEW_CONTEXT)
     settings = settings.replace(context=settings.context or usual_context)
+    if (settings.block_size or 0) > (settings.context or 0):
+        raise ForgeError(
+            f"block_size ({settings.block_size:,}) exceeds the context ({settings.context:,}). Lower it, or set "
+            "it to 0 to attend everywhere."
+        )
     if settings.recipe == "modern":
         own = modern.default_settings(settings, config)
         settings = settings.replace(**fill_settings(given, own | preset).model_dump(include=set(own)))
@@ -119,7 +128,8 @@ def load_data(settings: PretrainSettings) -> TrainingData:
     if settings.objective == "autoregressive":
         return data
     known = _config(settings).mask_token_id
-    return diffusion_data(data, mask_id_of(data) if known is None else known, settings.seed)
+    mask_id = mask_id_of(data) if known is None else known
+    return diffusion_data(data, mask_id, settings.seed, **_diffusion_fields(settings))
 
 
 def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
@@ -142,6 +152,7 @@ def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
         rope_theta=settings.rope_theta or config.rope_theta,
         eos_token_id=data.tokenizer.eos_id if data.tokenizer else None,
         mask_token_id=mask_id,
+        **_diffusion_fields(settings),
     )
     with build_device(settings):
         model = Transformer(config, seed=settings.seed)
@@ -171,8 +182,11 @@ def _preset(settings: PretrainSettings, name: str) -> dict[str, Any]:
 def _sized_for_the_card(settings: PretrainSettings) -> PretrainSettings:
     """Split the same step into the largest micro-batches that suit the GPU. A CPU keeps its batch size."""
     device = hardware.pick_device(settings.device)
+    config = _config(settings)
+    if settings.objective == "diffusion":  # blocks double the activations
+        config = replace(config, mask_token_id=0, sliding_window=None, **_diffusion_fields(settings))
     with torch.device("meta"):
-        outline = CrossEntropy(Transformer(_config(settings)))
+        outline = CrossEntropy(Transformer(config))
     size = memory.largest_batch_size(outline, settings, int(settings.context or 0), device)
     return settings.replace(batch_size=size, grad_accum=settings.examples_per_step // size)
 
@@ -193,6 +207,17 @@ def _config(settings: PretrainSettings) -> ModelConfig:
     if settings.init or (str(settings.config).lower().endswith(".json") and resumed_checkpoint(settings)):
         return ModelConfig.from_pretrained(_source(settings))
     return model_config(settings)
+
+
+def _diffusion_fields(settings: PretrainSettings) -> dict[str, Any]:
+    """Return the model's `block_size` and `shifted_logits`: those that are set, or else those of `init`."""
+    config = _config(settings)
+    return {
+        "block_size": config.block_size if settings.block_size is None else settings.block_size or None,
+        "shifted_logits": config.shifted_logits
+        if settings.shifted_logits is None
+        else settings.shifted_logits,
+    }
 
 
 def _continued_model(settings: PretrainSettings, data: TrainingData, mask_id: int | None) -> Transformer:
@@ -220,7 +245,10 @@ def _continued_model(settings: PretrainSettings, data: TrainingData, mask_id: in
         model.update_config(max_position_embeddings=settings.context)
     if settings.rope_theta:
         model.update_config(rope_theta=settings.rope_theta)
-    return to_diffusion(model, mask_id) if converted and mask_id is not None else model
+    if converted and mask_id is not None:
+        return to_diffusion(model, mask_id, **_diffusion_fields(settings))
+    model.update_config(**_diffusion_fields(settings))
+    return model
 
 
 def _synthetic_data(settings: PretrainSettings) -> TrainingData:
@@ -265,7 +293,10 @@ def _shard_data(settings: PretrainSettings) -> TrainingData:
 def _examples_of(shards: Shards, settings: PretrainSettings, tokenizer: Tokenizer | None) -> TrainingData:
     context, diffusion = int(settings.context or 0), settings.objective == "diffusion"
     if diffusion and shards.labelled and not settings.fim_rate:
-        return padded_row_data(shards, context, settings.seed, full_width=bool(settings.mix))
+        block_size = _diffusion_fields(settings)["block_size"]
+        return padded_row_data(
+            shards, context, settings.seed, full_width=bool(settings.mix), block_size=block_size
+        )
     data = next_token_data(shards, context, settings.seed, settings, tokenizer)
     if not shards.count_documents("val"):
         logger.warning("%s has no validation documents, so its last tokens are held out.", shards.path)

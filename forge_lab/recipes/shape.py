@@ -49,6 +49,8 @@ def model_config(settings: ShapeSettings, **changes: Any) -> ModelConfig:
             eos_token_id=None,
             mask_token_id=None,
             embedding_size=None,
+            block_size=None,
+            shifted_logits=False,
             ternary=None,
         )
     chosen = {

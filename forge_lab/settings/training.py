@@ -146,6 +146,14 @@ class PretrainSettings(FimSettings, ShapeSettings, TrainSettings):
     objective: Literal["autoregressive", "diffusion"] = Field(
         "autoregressive", description="autoregressive predicts the next token; diffusion fills in masked ones"
     )
+    block_size: int | None = Field(
+        None,
+        ge=0,
+        description="diffusion in blocks of this many tokens; 0 attends everywhere; none follows init",
+    )
+    shifted_logits: bool | None = Field(
+        None, description="diffusion that predicts the next position, which keeps what init has learnt"
+    )
     init: str | None = Field(
         None,
         min_length=1,
