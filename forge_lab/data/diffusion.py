@@ -1,6 +1,7 @@
-"""Masked-diffusion examples: some tokens hidden, and the loss weighted by how few were."""
+"""Masked-diffusion examples: some tokens are masked, and the fewer they are, the more each one weighs."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,14 +11,30 @@ LEAST_RATE = 0.001  # of masking, which keeps the weight 1 / rate finite
 
 
 class MaskedExamples:
-    """Next-token examples, turned into examples of LLaDA's objective.
+    """Next-token examples, turned into examples whose mean loss bounds the negative log-likelihood.
 
-    Each draws a rate, and masks at that rate the tokens that had been targets; a prompt is never masked.
-    A masked token weighs 1 / rate and an unmasked one 0, so the mean loss bounds the negative log-likelihood.
+    Only tokens that had been targets are masked, so a prompt never is. A masked token weighs one over the share
+    that was masked, and an unmasked one weighs 0.
+
+    Args:
+        examples: Next-token examples.
+        mask_id: The id that replaces a masked token.
+        seed: With an example's index, it decides the noise.
+        block_size: Draw the share for each block of this many tokens. None draws one for the row, as LLaDA does.
+        shifted_logits: Put each target one position before its token.
     """
 
-    def __init__(self, examples: Examples, mask_id: int, seed: int) -> None:
+    def __init__(
+        self,
+        examples: Examples,
+        mask_id: int,
+        seed: int,
+        *,
+        block_size: int | None = None,
+        shifted_logits: bool = False,
+    ) -> None:
         self._examples, self.mask_id, self._seed = examples, mask_id, seed
+        self.block_size, self.shifted_logits = block_size, shifted_logits
 
     def __len__(self) -> int:
         return len(self._examples)
@@ -25,24 +42,54 @@ class MaskedExamples:
     def __getitem__(self, index: int) -> Example:
         ids, following, _ = self._examples[index]
         predicted = following != IGNORE
-        maskable = np.concatenate([[predicted.all()], predicted[:-1]])  # the first token too, in plain text
+        # Plain text has its first token masked too, unless a position before it would have to predict it.
+        maskable = np.concatenate([[predicted.all() and not self.shifted_logits], predicted[:-1]])
         generator = np.random.default_rng([self._seed, index, self.mask_id])
-        rate = LEAST_RATE + (1 - LEAST_RATE) * generator.random()
-        masked = maskable & (generator.random(len(ids)) < rate)
-        return Example(
-            np.where(masked, self.mask_id, ids),
-            np.where(maskable, ids, IGNORE),
-            (masked / rate).astype(np.float32),
-        )
+        if self.block_size:
+            weights = _block_weights(maskable, self.block_size, generator)
+        else:
+            rate = LEAST_RATE + (1 - LEAST_RATE) * generator.random()
+            weights = (maskable & (generator.random(len(ids)) < rate)) / rate
+        noised, targets = np.where(weights > 0, self.mask_id, ids), np.where(maskable, ids, IGNORE)
+        if self.shifted_logits:
+            if self.block_size:
+                # A block's first token is predicted from the clean block before it. Masked or not, it cannot
+                # be seen from there, so it always counts.
+                weights[:: self.block_size] = maskable[:: self.block_size]
+            targets, weights = np.roll(targets, -1), np.roll(weights, -1)
+        return Example(noised, targets, weights.astype(np.float32))
 
 
-def diffusion_data(data: TrainingData, mask_id: int, seed: int) -> TrainingData:
-    """The same rows under the diffusion objective. The validation noise does not depend on the seed."""
+def _block_weights(maskable: np.ndarray, block_size: int, generator: np.random.Generator) -> np.ndarray:
+    """Choose k of each block's n maskable tokens, with k uniform from 1 to n. They weigh n / k, and the rest 0.
+
+    The expected loss is that of drawing a rate, with less variance: no block is wasted, and no weight exceeds n.
+    """
+    blocks = np.pad(maskable, (0, -len(maskable) % block_size)).reshape(-1, block_size)
+    available = blocks.sum(axis=1, keepdims=True)
+    chosen = generator.integers(np.maximum(available, 1)) + 1
+    ranks = np.where(blocks, generator.random(blocks.shape), 1).argsort(axis=1).argsort(axis=1)
+    return np.where(ranks < chosen, available / chosen, 0.0).flatten()[: len(maskable)]
+
+
+def diffusion_data(
+    data: TrainingData,
+    mask_id: int,
+    seed: int,
+    *,
+    block_size: int | None = None,
+    shifted_logits: bool = False,
+) -> TrainingData:
+    """The same rows as `MaskedExamples`. The validation noise does not depend on the seed.
+
+    `block_size` and `shifted_logits` must be those of the model's config.
+    """
+    masked = partial(MaskedExamples, mask_id=mask_id, block_size=block_size, shifted_logits=shifted_logits)
     return replace(
         data,
-        train=MaskedExamples(data.train, mask_id, seed),
-        val=MaskedExamples(data.val, mask_id, 0),
-        val_sources={name: MaskedExamples(source, mask_id, 0) for name, source in data.val_sources.items()},
+        train=masked(data.train, seed=seed),
+        val=masked(data.val, seed=0),
+        val_sources={name: masked(source, seed=0) for name, source in data.val_sources.items()},
         vocab_size=max(data.vocab_size, mask_id + 1),
     )
 

@@ -2,6 +2,7 @@
 
 Packed end to end, the next document's prompt would give away where an answer ends. Here the end token fills
 the rest of the row and is a target, so the model learns to choose its answer's length among the masks.
+A block-diffusion model never sees a later block, so its rows are filled only to the end of their last one.
 """
 
 import logging
@@ -18,13 +19,22 @@ logger = logging.getLogger(__name__)
 
 
 class PaddedRows:
-    """Documents, each a (start, stop) in the stream, shuffled, as next-token examples of one `width`."""
+    """Shuffled documents, each a (start, stop) in the stream, as next-token examples.
+
+    A row has `width` tokens or, given a `block_size`, the fewest whole blocks that hold its document, if that is less.
+    """
 
     def __init__(
-        self, stream: TokenStream, documents: np.ndarray, width: int, end_id: int, seed: int
+        self,
+        stream: TokenStream,
+        documents: np.ndarray,
+        width: int,
+        end_id: int,
+        seed: int,
+        block_size: int | None = None,
     ) -> None:
         self._stream, self._documents = stream, documents
-        self._width, self._end_id, self._seed = width, end_id, seed
+        self._width, self._end_id, self._seed, self._block_size = width, end_id, seed, block_size
 
     def __len__(self) -> int:
         return len(self._documents)
@@ -32,14 +42,20 @@ class PaddedRows:
     def __getitem__(self, index: int) -> Example:
         start, stop = self._documents[shuffled(index, len(self), self._seed)].tolist()
         row = self._stream.read(start, min(stop, start + self._width))
-        padding = np.full(self._width - len(row.input_ids), self._end_id)
+        room = self._width - len(row.input_ids)
+        if self._block_size:
+            room = min(room, -len(row.input_ids) % self._block_size)
+        padding = np.full(room, self._end_id)
         return Example(np.r_[row.input_ids, padding], np.r_[row.labels_or_ids()[1:], padding, IGNORE])
 
 
-def padded_row_data(shards: Shards, context: int, seed: int, *, full_width: bool = False) -> TrainingData:
+def padded_row_data(
+    shards: Shards, context: int, seed: int, *, full_width: bool = False, block_size: int | None = None
+) -> TrainingData:
     """Return one row for each document. Without validation documents, the last ones are held out.
 
     Rows are as wide as the longest document, up to `context`. With `full_width` they are always `context` wide.
+    With a `block_size`, each ends with its own last block instead.
     """
     lengths, count = shards.lengths(), shards.count_documents("train")
     if not shards.count_tokens("val"):
@@ -58,11 +74,11 @@ def padded_row_data(shards: Shards, context: int, seed: int, *, full_width: bool
         logger.warning("%d of %d documents are cut to the context of %d tokens.", cut, len(lengths), context)
     stream, boundaries = TokenStream(shards.files(), shards.vocab_size), boundaries_of(lengths)
     documents = np.column_stack([boundaries[:-1], boundaries[1:]])
-    width = context if full_width else min(context, int(lengths.max()))
+    width = context if full_width or block_size else min(context, int(lengths.max()))
     end_id = shards.tokenizer.eos_id if shards.tokenizer else PAD_ID
     return TrainingData(
-        train=PaddedRows(stream, documents[:count][useful[:count]], width, end_id, seed),
-        val=PaddedRows(stream, documents[count:][useful[count:]], width, end_id, seed=0),
+        train=PaddedRows(stream, documents[:count][useful[:count]], width, end_id, seed, block_size),
+        val=PaddedRows(stream, documents[count:][useful[count:]], width, end_id, 0, block_size),
         vocab_size=shards.vocab_size,
         tokenizer=shards.tokenizer,
         fingerprint=shards.fingerprint,

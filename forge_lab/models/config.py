@@ -22,8 +22,8 @@ ACTIVATIONS = ("silu", "relu2", "relu", "gelu", "gelu_pytorch_tanh")
 class ModelConfig:
     """The shape of a Llama-style transformer: a Llama, Mistral, Qwen2, Qwen3, BitNet or a mix of them.
 
-    With a `mask_token_id` it is a diffusion model: attention looks both ways, the logits at a position are
-    for that position, and its files are a LLaDA's.
+    With a `mask_token_id` it is a diffusion model: attention looks both ways, and the logits at a position
+    are for that position. `block_size` and `shifted_logits` change those two things.
     """
 
     vocab_size: int
@@ -48,6 +48,8 @@ class ModelConfig:
     eos_token_id: int | list[int] | None = None
     mask_token_id: int | None = None
     embedding_size: int | None = None  # rows of a diffusion model's embedding, if padded beyond vocab_size
+    block_size: int | None = None  # block diffusion: a token sees its own block and the earlier ones
+    shifted_logits: bool = False  # Dream: a diffusion model whose logits are for the next position
     family: str = field(default="llama", compare=False)  # saved as this, if it can be: see `model_type`
 
     def __post_init__(self) -> None:
@@ -65,6 +67,10 @@ class ModelConfig:
         if self.mask_token_id is None:
             if self.embedding_size:
                 raise ForgeError("Only a diffusion model has an embedding_size. Raise vocab_size instead.")
+            if self.block_size or self.shifted_logits:
+                raise ForgeError(
+                    "block_size and shifted_logits are for diffusion models. Set mask_token_id too."
+                )
         elif not isinstance(self.embedding_rows, int) or self.embedding_rows < self.vocab_size:
             raise ForgeError(
                 f"embedding_size ({self.embedding_size!r}) must be at least vocab_size ({self.vocab_size})."
@@ -78,7 +84,9 @@ class ModelConfig:
 
     def _check_types(self) -> None:
         required = [each.name for each in fields(self) if each.default is MISSING]
-        optional = [name for name in ("head_size", "sliding_window") if getattr(self, name) is not None]
+        optional = [
+            name for name in ("head_size", "sliding_window", "block_size") if getattr(self, name) is not None
+        ]
         for name in required + optional:
             if not (isinstance(value := getattr(self, name), int) and value > 0):
                 raise ForgeError(f"The model's {name} must be a positive whole number, not {value!r}.")
@@ -97,8 +105,9 @@ class ModelConfig:
             raise ForgeError(
                 "The model's bos_token_id, eos_token_id and mask_token_id must be whole numbers."
             )
-        if self.tie_word_embeddings not in (True, False):
-            raise ForgeError(f"tie_word_embeddings must be true or false, not {self.tie_word_embeddings!r}.")
+        for name in ("tie_word_embeddings", "shifted_logits"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise ForgeError(f"{name} must be true or false, not {value!r}.")
         if self.ternary not in (None, *get_args(Form)):
             raise ForgeError("ternary must be latent, packed or unset.")
         for name, known in (("hidden_act", ACTIVATIONS), ("family", tuple(families.FAMILIES))):
@@ -107,6 +116,7 @@ class ModelConfig:
 
     @property
     def bidirectional(self) -> bool:
+        """Whether this is a diffusion model. With a `block_size`, it looks ahead only inside a block."""
         return self.mask_token_id is not None
 
     @property
@@ -130,6 +140,7 @@ class ModelConfig:
             return families.model_type(asdict(self))
         # Saved as a causal family, it would load in other software and silently attend one way.
         extras = self.qk_norm or self.sub_norms or self.rope_scaling or self.ternary
+        extras = extras or self.block_size or self.shifted_logits
         fits = self.hidden_act == "silu" and self.head_dim * self.num_attention_heads == self.hidden_size
         return llada.MODEL_TYPE if fits and not extras else families.OWN_TYPE
 

@@ -65,7 +65,15 @@ _SAME_NAME = (  # in ModelConfig and in every family's config.json
     *("num_key_value_heads", "max_position_embeddings", "tie_word_embeddings", "hidden_act"),
     *("rope_theta", "rms_norm_eps", "bos_token_id", "eos_token_id"),
 )
-_OWN_ONLY = (*_FEATURES, "family", "sliding_window", "mask_token_id", "embedding_size")
+_OWN_ONLY = (
+    *_FEATURES,
+    "family",
+    "sliding_window",
+    "mask_token_id",
+    "embedding_size",
+    "block_size",
+    "shifted_logits",
+)
 # What our transformer always does. A config that asks for anything else is refused.
 _FIXED = {"attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1, "is_causal": True}
 _ACTIVATION_ALIASES = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}

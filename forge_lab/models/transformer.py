@@ -1,4 +1,4 @@
-"""A Llama-style transformer, causal or bidirectional. Its parameters have Hugging Face's names."""
+"""A Llama-style transformer: causal, block-causal or bidirectional. Its parameters have Hugging Face's names."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from forge_lab.kernels.precision import autocast_type
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
 from forge_lab.models import custom_modules, families, llada, weights
+from forge_lab.models.block_attention import training_attention, training_mask
 from forge_lab.models.cache import KVCache as KVCache
 from forge_lab.models.cache import LayerCache
 from forge_lab.models.config import CONFIG_FILE, ModelConfig
@@ -39,6 +40,7 @@ class Layout(NamedTuple):
     positions: Tensor  # [batch or 1, tokens]
     rotation: Rotation
     mask: Tensor | None  # [batch or 1, 1, tokens or 1, keys], true where a token sees a key
+    training_blocks: int = 0  # the block size if `mask` is a `training_mask`, whose pattern allows a shortcut
 
 
 def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> Tensor:
@@ -116,7 +118,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
         """Maps [batch, tokens, width] to the same shape."""
-        positions, rotation, mask = layout
+        positions, rotation, mask, training_blocks = layout
         q, k, v = (
             projected.unflatten(-1, (-1, self.head_dim))
             for projected in project(x, self.q_proj, self.k_proj, self.v_proj)
@@ -134,6 +136,10 @@ class Attention(nn.Module):
         causal = x.shape[1] > 1 and mask is None and not self.bidirectional
         if cache is not None and not causal:
             mixed = cached_attention(q, k, v, mask)
+        elif mask is not None and training_blocks:
+            # Given both a mask and grouped heads, a GPU's SDPA may fall back to storing every score.
+            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
+            mixed = training_attention(q, k, readable(v), mask, training_blocks)
         else:
             v = readable(v)
             mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=self.grouped)
@@ -186,7 +192,8 @@ class Backbone(nn.Module):
 
     def extra_repr(self) -> str:
         config = self.config
-        return f"rope_theta={config.rope_theta:g}, rope_scaling={config.rope_scaling}, window={config.sliding_window}"
+        reach = f"block_size={config.block_size}" if config.block_size else f"window={config.sliding_window}"
+        return f"rope_theta={config.rope_theta:g}, rope_scaling={config.rope_scaling}, {reach}"
 
     def forward(
         self,
@@ -196,19 +203,30 @@ class Backbone(nn.Module):
         positions: Tensor | None = None,
         visible: Tensor | None = None,
         layers: Sequence[Callable[..., Tensor]] | None = None,
+        clean_ids: Tensor | None = None,
     ) -> Tensor:
         """Maps ids of shape [batch, tokens] to hidden states of shape [batch, tokens, width].
 
         `positions` is [batch or 1, tokens], and by default follows what `cache` holds. `visible` is
         [batch, keys], and false for padding. `layers` run in place of `self.layers`: decoding passes compiled ones.
+
+        `clean_ids` are `input_ids` without their masks. Given them, a block-diffusion model computes each block of
+        `input_ids` as if the blocks before it were finished. Other models ignore them.
         """
         start, count = cache.length if cache else 0, input_ids.shape[1]
         if positions is None:
             positions = torch.arange(start, start + count, device=input_ids.device)[None]
-        mask = self._causal_mask(positions, cache)
+        training_blocks = 0
+        if clean_ids is not None and self.config.block_size:
+            training_blocks = self.config.block_size
+            mask: Tensor | None = training_mask(positions, training_blocks)
+            input_ids, positions = torch.cat([input_ids, clean_ids], dim=1), positions.repeat(1, 2)
+            visible = None if visible is None else visible.repeat(1, 2)
+        else:
+            mask = self._causal_mask(positions, cache)
         if visible is not None:
             mask = visible[:, None, None] if mask is None else mask & visible[:, None, None]
-        layout = Layout(positions, _rotation(positions, self.config), mask)
+        layout = Layout(positions, _rotation(positions, self.config), mask, training_blocks)
         x = self.embed_tokens(input_ids)
         if autocast_type(x) == torch.bfloat16:  # a bf16 residual stream. In fp16 it could overflow
             x = x.bfloat16()
@@ -220,10 +238,19 @@ class Backbone(nn.Module):
                 x = block(x, layout, None if cache is None else cache.layer(number))
         if cache and not cache.in_place:
             cache.length += count
+        if training_blocks and self.config.shifted_logits:
+            # A block's last position predicts the next block's first token, and is clean by then.
+            last = (positions[:, :count, None] + 1) % training_blocks == 0
+            x = torch.where(last, x[:, count:], x[:, :count])
+        elif training_blocks:
+            x = x[:, :count].contiguous()
         return _add_and_norm(x, None, self.norm)[1]
 
     def _causal_mask(self, positions: Tensor, cache: KVCache | None) -> Tensor | None:
         """Which keys each token may see, [batch or 1, 1, tokens, keys]. None where SDPA's causal flag will do."""
+        if size := self.config.block_size:
+            keys = torch.arange(cache.keys.shape[3], device=positions.device)[None] if cache else positions
+            return keys[:, None, None, :] // size <= positions[:, None, :, None] // size
         if self.config.bidirectional:
             return None
         start, count, window = cache.length if cache else 0, positions.shape[1], self.config.sliding_window
@@ -256,8 +283,23 @@ class Transformer(nn.Module):
         if device.type != "meta":
             self._initialise(seed)
 
-    def forward(self, input_ids: Tensor, *, cache: KVCache | None = None) -> Tensor:
-        return self.lm_head(self.model(input_ids, cache=cache))
+    def forward(
+        self, input_ids: Tensor, *, cache: KVCache | None = None, clean_ids: Tensor | None = None
+    ) -> Tensor:
+        """`clean_ids` are for training a block-diffusion model: see `Backbone.forward`."""
+        clean = {} if clean_ids is None else {"clean_ids": clean_ids}  # a user's backbone may not take them
+        return self.lm_head(self.model(input_ids, cache=cache, **clean))
+
+    def training_inputs(self, input_ids: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """What `forward` needs besides `input_ids` to predict `targets`. Both are [batch, tokens].
+
+        That is `clean_ids` for a block-diffusion model, and nothing for any other.
+        """
+        if not self.config.block_size:
+            return {}
+        hidden = targets.roll(1, dims=1) if self.config.shifted_logits else targets
+        masked = (input_ids == self.config.mask_token_id) & (hidden >= 0)
+        return {"clean_ids": torch.where(masked, hidden, input_ids)}
 
     def split_head(self) -> tuple[nn.Module, nn.Linear] | None:
         """The backbone and the head, for a loss that needs no full logits. None if `forward` is more than those."""
@@ -270,7 +312,7 @@ class Transformer(nn.Module):
     def from_pretrained(
         cls, folder: str | Path, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> Transformer:
-        """Load one of our checkpoints, or a Hugging Face Llama, Mistral, Qwen2, Qwen3, BitNet or LLaDA.
+        """Load one of our checkpoints, or a Hugging Face Llama, Mistral, Qwen, BitNet or diffusion model.
 
         On the device "meta" no weights are read until `fill_weights` is called.
         A checkpoint of a subclass loads through that subclass. For one with swapped modules, see `load_weights`.
@@ -388,7 +430,9 @@ class Transformer(nn.Module):
         config = self.config
         looked_up = 0 if config.tie_word_embeddings else config.embedding_rows * config.hidden_size
         attention = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * context
-        return 6 * (self.count_parameters() - looked_up) + attention
+        head = 6 * config.embedding_rows * config.hidden_size
+        layers = 6 * (self.count_parameters() - looked_up) - head + attention
+        return head + layers * (2 if config.block_size else 1)  # the layers also run the clean row
 
     def activations_per_token(self) -> int:
         """A lower bound on the activations that an eager training pass stores for each token."""
@@ -396,7 +440,7 @@ class Transformer(nn.Module):
         block = 9 * config.hidden_size + 4 * config.intermediate_size
         kept = config.hidden_size if self.model.grad_checkpoint else block
         logits = 0 if self.split_head() else 3 * config.embedding_rows
-        return config.num_hidden_layers * kept + logits
+        return config.num_hidden_layers * kept * (2 if config.block_size else 1) + logits
 
     def _load(self, folder: Path) -> None:
         saved = read_json(folder / CONFIG_FILE)
