@@ -34,6 +34,7 @@ CASES: dict[str, Callable[[Bench], Result]] = {
     "qat": training.qat,
     "ternary_product": inference.ternary_product,
     "decode": inference.decode,
+    "decode_batch": inference.decode_batch,
     "lora": lora,
     "diffusion": inference.diffusion,
     "cpu_trainer": jobs.cpu_trainer,

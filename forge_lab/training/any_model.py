@@ -46,7 +46,7 @@ def is_transformers_model(model: nn.Module) -> bool:
     return module is not None and isinstance(model, module.PreTrainedModel)
 
 
-def logits_of(model: Any, input_ids: Tensor) -> Tensor:
+def logits_of(model: Any, input_ids: Tensor, **more: Tensor) -> Tensor:
     """Logits [batch, tokens, vocabulary] for ids [batch, tokens].
 
     The model may return them as they are, as the first of a tuple, or under the name `logits`.
@@ -54,7 +54,7 @@ def logits_of(model: Any, input_ids: Tensor) -> Tensor:
     if hasattr(model, "prepare_inputs_for_generation"):  # transformers, or PEFT around it
         output = model(input_ids=input_ids, use_cache=False)
     else:
-        output = model(input_ids)
+        output = model(input_ids, **more)
     output = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
     logits = output[0] if isinstance(output, (tuple, list)) else output
     if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != input_ids.shape:

@@ -134,7 +134,8 @@ def _optimized_weights(engine: Engine) -> dict[str, Tensor]:
 def _optimizer_state(engine: Engine) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The optimizer's `state_dict` in two pieces: each weight's tensors, labelled `NAME/KEY`, and the rest."""
     whole, names = engine.optimizer.state_dict(), list(_optimized_weights(engine))
-    tensors, rest = {}, {}
+    tensors: dict[str, Tensor] = {}
+    rest = {}
     for number, state in whole["state"].items():
         if not isinstance(number, int):  # state of the optimizer as a whole
             rest[number] = state

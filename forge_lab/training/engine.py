@@ -1,6 +1,5 @@
 """The arithmetic of one update and of one validation."""
 
-import functools
 import inspect
 import logging
 import math
@@ -70,9 +69,7 @@ class Engine:
         self.compiled = CompiledLayers(objective) if accelerator.compile else None
         # A custom loss may depend on which rows share a pass, and ranks cannot retry a step one by one.
         self._may_merge = accelerator.compile and self.group.size == 1 and not has_custom_loss(objective)
-        self._merged_size = functools.cache(
-            lambda context: memory.merged_batch_size(objective, settings, context, accelerator.device)
-        )
+        self._merged_sizes: dict[int, int] = {}  # by the rows' length
 
         self.custom_optimizer = optimizer is not None
         self.optimizer = (
@@ -141,6 +138,14 @@ class Engine:
                     )
                     self.compiled = None
             memory.release_memory()  # out here the traceback no longer holds the activations
+
+    def _merged_size(self, context: int) -> int:
+        if context not in self._merged_sizes:
+            rows = memory.merged_batch_size(self.objective, self._settings, context, self.accelerator.device)
+            if rows > self._settings.batch_size and not self._merged_sizes:
+                logger.info("The GPU has room, so micro-batches run together, %d rows at a time.", rows)
+            self._merged_sizes[context] = rows
+        return self._merged_sizes[context]
 
     def _accumulate(self, batch: Batch, rows: int, targets: float, step: int) -> dict[str, Tensor]:
         """Compute the step's gradients, `rows` at a time. Returns this rank's share of each loss part's mean."""

@@ -39,12 +39,18 @@ class CrossEntropy(nn.Module):
             targets: [batch, tokens]: the id to predict at each position, or `IGNORE`.
             weights: [batch, tokens], or None: a factor on each target's loss.
         """
+        # A block-diffusion model also reads the clean row.
+        more = (
+            self.model.training_inputs(input_ids, targets) if hasattr(self.model, "training_inputs") else {}
+        )
         targets, weights = targets.flatten(), None if weights is None else weights.flatten()
         parts = split_head(self.model)
         if parts is None or (weights is not None and weights.requires_grad):
-            return summed_cross_entropy(logits_of(self.model, input_ids).flatten(0, 1), targets, weights)
+            return summed_cross_entropy(
+                logits_of(self.model, input_ids, **more).flatten(0, 1), targets, weights
+            )
         backbone, head = parts
-        return head_cross_entropy(backbone(input_ids).flatten(0, 1), head.weight, targets, weights)
+        return head_cross_entropy(backbone(input_ids, **more).flatten(0, 1), head.weight, targets, weights)
 
     def activations_per_token(self) -> int:
         """A lower bound on the numbers that an eager training pass holds for each token; 0 if unknown."""
@@ -91,7 +97,7 @@ class Distillation(CrossEntropy):
         return super().activations_per_token() + logits
 
 
-def split_head(model: nn.Module) -> tuple[Callable[[Tensor], Tensor], nn.Linear] | None:
+def split_head(model: nn.Module) -> tuple[Callable[..., Tensor], nn.Linear] | None:
     """A function from ids to hidden states and a linear head without a bias, if the model offers them.
 
     The loss then never holds the full logits. The method is looked up on the class, because a wrapper may
@@ -127,4 +133,4 @@ def loss_parts(output: Any) -> dict[str, Tensor]:
             "or a dict of such tensors."
         )
     parts = {name: part.reshape(()) for name, part in parts.items()}
-    return {"loss": parts.pop("loss") if "loss" in parts else sum(parts.values()), **parts}  # type: ignore[dict-item]
+    return {"loss": parts.pop("loss") if "loss" in parts else sum(parts.values()), **parts}

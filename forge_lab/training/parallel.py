@@ -106,9 +106,10 @@ class Sharded(Replicated):
             # This also moves the shard to the device, so the whole model is never there.
             fully_shard(layer, mesh=self._mesh, mp_policy=in_bf16 if halve else MixedPrecisionPolicy())
         self._root: Any = fully_shard(objective, mesh=self._mesh)  # the objective itself, changed in place
-        self._root.validation_pass = _cross_entropy_of(objective)
+        root: Any = objective
+        root.validation_pass = _cross_entropy_of(objective)  # registered, so that FSDP gathers for it too
         register_fsdp_forward_method(objective, "validation_pass")
-        self.forward, self.cross_entropy = objective, self._root.validation_pass
+        self.forward, self.cross_entropy = objective, root.validation_pass
 
         if unfilled:
             device = accelerator.device

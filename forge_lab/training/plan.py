@@ -48,7 +48,7 @@ def resumed_checkpoint(settings: TrainSettings) -> Path | None:
 
 def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
     """Fill what the user did not set: from the run that is being resumed, and then from `defaults`."""
-    saved = {}
+    saved: dict[str, Any] = {}
     if resumes(settings):
         record = _record_if_used(run := run_of(settings))
         saved = record["settings"] if record else run.queued_settings(type(settings))

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_model
 from torch import nn
 
 from forge_lab import ForgeError
@@ -64,7 +65,10 @@ def test_any_model_trains_and_resumes_exactly(train, data, kind):
     assert losses(halves.run.path) == losses(whole.run.path)
     assert halves.val_loss == whole.val_loss < whole.run.rows("val_loss")[0]["val_loss"]
     assert whole.run.record()["model"]["parameters"] == sum(weight.numel() for weight in model.parameters())
-    if kind != "module":
+    if kind == "module":
+        load_model(loaded := Recurrent(seed=9), halves.checkpoint / "model.safetensors")
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+    else:
         loaded = transformers.AutoModelForCausalLM.from_pretrained(halves.checkpoint)
         ids, targets = make_batch(data.val, range(6)).tensors.values()
         assert loaded(ids, labels=targets, shift_labels=targets).loss.item() == pytest.approx(whole.val_loss)
