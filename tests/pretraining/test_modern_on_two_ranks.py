@@ -35,8 +35,10 @@ def test_two_ranks_train_and_resume_as_one_process_does(tmp_path, monkeypatch):
     expected = Run(tmp_path / "one")
     for found in (Run(tmp_path / mode) for mode in modes):
         assert losses(found.path) == pytest.approx(losses(expected.path), rel=1e-5)
-        weights = [load_file(run.latest_checkpoint() / "model.safetensors") for run in (found, expected)]
-        torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)
+        weights = load_file(found.latest_checkpoint() / "model.safetensors")
+        # By norm, because AdamW magnifies the rounding of the few gradients that are nearly zero.
+        for name, wanted in load_file(expected.latest_checkpoint() / "model.safetensors").items():
+            assert (weights[name] - wanted).norm() < 1e-3 * wanted.norm(), name
 
 
 if __name__ == "__main__":
