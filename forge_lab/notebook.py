@@ -91,7 +91,7 @@ def run_jobs(
                 raise ForgeError(
                     f"{run.name} stopped before its first step. Run this cell again to start it."
                 )
-            if result and result.state == "stopped" and len(jobs) > 1:
+            if result and (result.state == "stopped" or result.interrupted) and len(jobs) > 1:
                 raise ForgeError(
                     f"{run.name} stopped at step {result.step}, and nothing after it has run. "
                     "Run this cell again to continue."

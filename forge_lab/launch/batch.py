@@ -1,5 +1,6 @@
 """Executing notebooks headlessly through papermill."""
 
+import logging
 import os
 import signal
 import sqlite3
@@ -24,6 +25,9 @@ from forge_lab.runs import STARTED_VARIABLE
 from forge_lab.settings import NotebookSettings
 
 _LONGEST_SOCKET_PATH = 100
+
+# papermill knows only the names in the parameters cell. We check against all of a notebook's settings.
+logging.getLogger("papermill").addFilter(lambda record: "unknown parameter" not in record.getMessage())
 
 
 def run_notebooks(names: Sequence[str], parameters: Mapping[str, Any]) -> Iterator[Path]:

@@ -103,7 +103,8 @@ def load_job(run: Run) -> tuple[Callable[[Any], object], Any]:
 
     import torch
 
-    return torch.load(run.job_path, map_location="cpu", weights_only=False), settings
+    # Mapped, so that the ranks share one copy of a large model's weights.
+    return torch.load(run.job_path, map_location="cpu", weights_only=False, mmap=True), settings
 
 
 def _import_name(thing: Any) -> str | None:

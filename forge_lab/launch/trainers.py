@@ -16,6 +16,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -74,7 +75,7 @@ def launch(
     if signal.SIGTERM in signals or (run.launch() or {}).get("terminated"):
         saved = f" Step {result.step} is saved in {run.path}: resume from it." if result else ""
         raise TerminatedError(f"Terminated.{saved}")
-    return result
+    return replace(result, interrupted=bool(signals)) if result else None
 
 
 def outcome(run_dir: str | Path | None) -> FitResult | None:

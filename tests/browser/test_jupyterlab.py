@@ -50,7 +50,9 @@ def follow(view):
 def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_reload(lab, run, shards):
     panel = lab.open(shutil.copy(find_notebooks(["04"])[0], lab.root / "04.ipynb").name)
     lab.set_parameters(preset="smoke", max_steps=None, num_workers=0, gen_length=4, fim_rate=0, log_every=1)
-    lab.set_parameters(context=8, batch_size=1, optimizer="adamw")
+    lab.set_parameters(
+        prompt="a", context=8, batch_size=1, depth=1, recipe="classic", optimizer="adamw", val_examples=2
+    )
     lab.set_parameters(work_dir="work", run_dir="run", data_dir=str(shards.path), run_name=HOSTILE)
     lab.command("notebook:run-all-cells")
     training = panel.locator(".jp-CodeCell", has_text="result = train(")

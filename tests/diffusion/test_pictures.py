@@ -1,11 +1,17 @@
 import re
+from functools import partial
 from html import unescape
+from types import SimpleNamespace
 
 import pytest
 
+from forge_lab import ForgeError
+from forge_lab.data.sorting import sorting_data
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding import Denoising, Generation
 from forge_lab.decoding.comparison import Score, compare
+from forge_lab.recipes import sorting
+from forge_lab.settings import GenerateSettings
 from forge_lab.widgets.denoising import decision_map, player
 from forge_lab.widgets.display import png
 from forge_lab.widgets.scores import score_chart, score_table
@@ -56,3 +62,22 @@ def test_the_chart_and_the_table_show_the_scores():
     assert by_passes.lines[1].get_xydata().tolist() == [[2, 50]]
     assert by_time.lines[0].get_xydata()[0] == pytest.approx([30, 98])
     assert score_table(scores).rows[1] == ["fast", "50.0%", "2.0", "5.0", "6.0×"]
+
+
+def test_a_readers_digits_are_padded_to_the_trained_length_and_the_padding_is_taken_out(monkeypatch):
+    tokenizer = sorting_data(8, 0).tokenizer
+
+    def perfect(_model, prompts, _settings):
+        digits = tokenizer.decode(prompts[0]).removesuffix("=")
+        assert len(digits) == 8
+        return [SimpleNamespace(tokens=tokenizer.encode("".join(sorted(digits))))]
+
+    monkeypatch.setattr(sorting, "denoise", perfect)
+    solve = partial(sorting.solve, None, tokenizer, settings=GenerateSettings(gen_length=8))
+    assert solve("31415926=").verdict == "31415926 sorts to 11234569, says the model. That is right."
+    assert solve(" 9 0 7 ").verdict.startswith(
+        "907 sorts to 079, says the model. That is right. It knows only"
+    )
+    for prompt in ("123456789=", "why?", ""):
+        with pytest.raises(ForgeError, match="up to 8 digits"):
+            solve(prompt)

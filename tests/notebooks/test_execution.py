@@ -8,7 +8,9 @@ import subprocess
 import sys
 
 import matplotlib.image
+import nbformat
 import pytest
+from nbformat.sign import NotebookNotary
 
 from forge_lab.data.shards import Shards
 from forge_lab.launch.notebooks import find_notebooks, shipped_notebooks
@@ -48,6 +50,16 @@ def test_each_leaves_a_picture_and_no_warning(series, name):
         (picture[..., 2] - picture[..., 0] > 0.3).sum() > 200 for picture in pictures(path)
     )  # blue data
     assert not [output for output in outputs(path) if output.get("name") == "stderr"]
+
+
+def test_a_batch_run_reports_progress_and_its_copies_are_trusted(series):
+    work, printed = series
+    assert (
+        re.search(r"^007: step 30 of 30, loss \d", printed, re.MULTILINE) and "Passed unknown" not in printed
+    )
+    assert NotebookNotary().check_signature(
+        nbformat.read(work / "executed" / "07_diffusion_decoding.ipynb", 4)
+    )
 
 
 def test_02_makes_the_shards_that_04_learns_from(series):

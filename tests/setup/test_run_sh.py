@@ -133,7 +133,7 @@ def test_the_environment_is_made_once_and_reused(box):
     assert (again["log"], again["work"]) == ("", str(box.root / "results"))
     assert box.seen("test", "a checkout/backend.py::test_x")["cwd"] == str(box.root)
     lab = box.seen("lab", "--port=9000")["args"]
-    assert lab[-1] == "--port=9000"
+    assert lab[-1] == "--port=9000" and any(word.endswith("/notebooks/start_here.ipynb") for word in lab)
     assert ("--allow-root" in lab) == (os.geteuid() == 0)
     assert not any(word in " ".join(lab) for word in ("token=", "password=", "--ip"))
 
