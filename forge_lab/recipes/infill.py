@@ -30,12 +30,15 @@ class MiddleLoss:
 
 
 def fim_settings_of(source: str | Path) -> FimSettings:
-    """Return the FIM settings that a run or a checkpoint of one was trained with, or else the defaults."""
+    """Return the FIM settings that a run or a checkpoint of one was trained with.
+
+    Any other model is asked in prefix-suffix-middle order, which published models use.
+    """
     run = run_holding(find_model(source).folder) or Run(source)
     saved = (run.record() or {}).get("settings", {})
     if saved.get("fim_rate") == 0:
         raise ForgeError(f"{source} has not learnt to fill holes. Train with a fim_rate above 0.")
-    return FimSettings.from_notebook(saved)
+    return FimSettings.from_notebook({"fim_spm_rate": 0} | saved)
 
 
 def infill(

@@ -43,10 +43,11 @@ def default_model(workspace: Workspace, settings: TuneSettings) -> str | Path:
                 "small model of notebook 04, which will learn far less.",
                 name,
             )
-    return _own_model(workspace, settings)
+    return pretrained_run(workspace, settings)
 
 
-def _own_model(workspace: Workspace, settings: TuneSettings) -> Path:
+def pretrained_run(workspace: Workspace, settings: TuneSettings) -> Path:
+    """Return notebook 04's run in the workspace. Without one, a very small model is pretrained."""
     for name in filter(None, (settings.run_name, pretrain.RUN_NAME)):
         if _is_next_token_model(run := Run(workspace.run_dir(name))):
             return run.path

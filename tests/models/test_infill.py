@@ -4,7 +4,7 @@ import pytest
 
 from forge_lab.data.windows import next_token_data
 from forge_lab.recipes.convert import convert
-from forge_lab.recipes.infill import infill, middle_loss
+from forge_lab.recipes.infill import fim_settings_of, infill, middle_loss
 from forge_lab.settings import ConvertSettings, FimSettings, GenerateSettings, TrainSettings
 from forge_lab.training import CrossEntropy, fit
 
@@ -40,3 +40,7 @@ def test_the_true_suffix_lowers_the_loss_on_middles(trained):
     model, data = trained
     found = middle_loss(model, data.tokenizer, data.val, FIM)
     assert found.with_suffix < found.without_suffix < found.with_wrong_suffix
+
+
+def test_a_model_without_a_run_is_asked_in_prefix_suffix_middle_order(tmp_path):
+    assert fim_settings_of(tmp_path).fim_spm_rate == 0
