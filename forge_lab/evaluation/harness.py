@@ -1,0 +1,239 @@
+"""The adapter to EleutherAI's lm-evaluation-harness. It tokenises and cuts as the harness's `hf` model does."""
+
+import difflib
+import json
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from forge_lab.data.chat import Layout, heading_template
+from forge_lab.errors import ForgeError, first_line
+from forge_lab.evaluation.scorer import Likelihood, Scorer, continuation_row
+from forge_lab.scores import Score, ratio_with_error
+from forge_lab.settings.evaluate import TaskSettings
+
+try:
+    import lm_eval
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+    from lm_eval.tasks import TaskManager
+    from lm_eval.utils import get_rolling_token_windows, handle_non_serializable, make_disjoint_window
+except ImportError as error:
+    raise ForgeError(
+        f"tasks need lm-evaluation-harness ({first_line(error)}). Run `pip install 'lm_eval>=0.4.13'`."
+    ) from None
+
+_ACCURACIES = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info", "exact_match")
+_ROLLING = ("word_perplexity", "byte_perplexity", "bits_per_byte")
+
+
+class HarnessModel(TemplateLM):
+    """A `Scorer` as the `model` of `lm_eval.simple_evaluate`."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer, self._tokenizer = scorer, scorer.text_tokenizer()
+        # Unlike ours, this copy reads the spelling of a special token as that token, which prompts rely on.
+        self._backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
+        self._bos: str = self._tokenizer.config.get("bos_token") or ""
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        bos_id = self._backend.token_to_id(self._bos)
+        return self.eot_token_id if bos_id is None else bos_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._tokenizer.sha256
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        begin = (
+            [] if add_special_tokens is False or string.startswith(self._bos) else self._tokenizer.begin_ids
+        )
+        return begin + self._backend.encode(string, add_special_tokens=False).ids
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return self._templated.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[Likelihood]:
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[Likelihood]:
+        rows = [
+            continuation_row(context or [self.prefix_token_id], tokens) for _, context, tokens in requests
+        ]
+        return self.scorer.likelihoods(rows, progress=True)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
+        owners, rows, totals = [], [], [0.0] * len(requests)
+        for number, request in enumerate(requests):
+            ids, longest = self.tok_encode(request.args[0]), self.scorer.longest_row - 1
+            for window in get_rolling_token_windows(ids, self.prefix_token_id, longest, 1):
+                owners.append(number)
+                rows.append(continuation_row(*make_disjoint_window(window)))
+        for number, likelihood in zip(owners, self.scorer.likelihoods(rows, progress=True), strict=True):
+            totals[number] += likelihood.log_prob
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
+        alike: dict[str, list[int]] = {}
+        for number, request in enumerate(requests):
+            alike.setdefault(repr(request.args[1]), []).append(number)
+        texts = [""] * len(requests)
+        end_ids = [Layout(self._tokenizer).end_id] if self.scorer.settings.chat else []
+        for numbers in alike.values():
+            options = dict(normalize_gen_kwargs(requests[numbers[0]].args[1]))
+            stop = [text for text in options.pop("until") if text]
+            temperature = float(options.pop("temperature", 1))
+            draw = {
+                "gen_length": options.pop("max_gen_toks"),
+                "temperature": temperature if options.pop("do_sample") else 0,
+                "top_p": options.pop("top_p", None) or 1,
+            }
+            for name in options:
+                self.scorer.notes[f"prompts were decoded without the task's {name}"] += len(numbers)
+            prompts = [self.tok_encode(requests[number].args[0]) for number in numbers]
+            for number, result in zip(
+                numbers, self.scorer.complete(prompts, stop, end_ids, **draw), strict=True
+            ):
+                texts[number] = postprocess_generated_text(self._backend.decode(result.tokens), stop, None)
+        return texts
+
+    @cached_property
+    def _templated(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        config = self._tokenizer.config
+        roles = {
+            role: token
+            for role, token in config.items()
+            if role.endswith("_token") and isinstance(token, str)
+        }
+        template = config.get("chat_template") or heading_template(self._tokenizer)
+        return PreTrainedTokenizerFast(tokenizer_object=self._backend, chat_template=template, **roles)
+
+
+class Tasks:
+    """The harness's tasks that `settings` name, with their data loaded. Raises `ForgeError` if one cannot be."""
+
+    def __init__(self, settings: TaskSettings) -> None:
+        names = list(dict.fromkeys((settings.tasks or "").replace(",", " ").split()))
+        folder = settings.include_path
+        if folder and not folder.is_dir():
+            raise ForgeError(f"{folder} is not a folder. Give include_path the folder of your task files.")
+        self._manager = TaskManager(include_path=folder, include_defaults=False)
+        if not set(names) <= set(self._manager.all_subtasks):  # listing the built-in tasks takes seconds
+            self._manager = TaskManager(include_path=folder)
+        self._chosen: list[Any] = []
+        self._tasks: dict[str, Any] = {}
+        for name in dict.fromkeys(match for pattern in names for match in self._matching(pattern)):
+            loaded = self._load(name)
+            if repeated := loaded["tasks"].keys() & self._tasks.keys():
+                raise ForgeError(f"{name} repeats the task {min(repeated)}. Leave one of them out.")
+            self._tasks |= loaded["tasks"]
+            self._chosen += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
+        if not self._tasks:
+            raise ForgeError("tasks names no task. Give names with commas, such as hellaswag,piqa.")
+        for name, task in self._tasks.items():
+            if getattr(task, "UNSAFE_CODE", False) and not settings.run_code:
+                raise ForgeError(
+                    f"{name} runs generated code, and not in a sandbox. Set run_code to allow it."
+                )
+            if getattr(task, "MULTIMODAL", False):
+                raise ForgeError(f"{name} needs images or sound. Choose a task of text alone.")
+
+    def score(self, scorer: Scorer) -> tuple[list[Score], dict[str, Any]]:
+        """Return the scores, and the harness's own `results`."""
+        settings = scorer.settings
+        with redirect_stdout(sys.stderr):  # the harness prints, and stdout may be JSON
+            output = lm_eval.simple_evaluate(
+                HarnessModel(scorer),
+                tasks=self._chosen,
+                task_manager=self._manager,
+                num_fewshot=settings.num_fewshot,
+                limit=settings.limit,
+                apply_chat_template=settings.chat,
+                confirm_run_unsafe_code=settings.run_code,
+            )
+        results = json.loads(json.dumps(output["results"], default=handle_non_serializable))
+        groups_first = sorted(results, key=lambda name: name in self._tasks)
+        scores = [
+            s for name in groups_first for s in self._scores_of(name, results[name], output, scorer.bound)
+        ]
+        return scores, results
+
+    def _matching(self, pattern: str) -> list[str]:
+        if found := self._manager.match_tasks([pattern]):
+            return found
+        nearest = difflib.get_close_matches(pattern, self._manager.all_tasks, n=1)
+        remedy = f"Did you mean {nearest[0]}?" if nearest else "List them with `lm-eval ls tasks`."
+        raise ForgeError(f"The harness has no task {pattern}. {remedy}")
+
+    def _load(self, name: str) -> dict[str, Any]:
+        try:
+            with redirect_stdout(sys.stderr):
+                return self._manager.load([name])
+        except Exception as error:  # from the network, `datasets`, or the task's own code
+            hint = " For HumanEval, set code to humaneval or infilling." if "humaneval" in name else ""
+            raise ForgeError(
+                f"Cannot load the task {name} or reach its data ({first_line(error)}). Check the network, or its "
+                f"task file. Offline, a task needs its data in the cache of `datasets` or in local files.{hint}"
+            ) from None
+
+    def _scores_of(self, name: str, result: dict[str, Any], output: Any, bound: bool) -> list[Score]:
+        members = self._members(name, output["group_subtasks"])
+        count = sum(output["n-samples"][member]["effective"] for member in members)
+        kinds = {self._tasks[member].OUTPUT_TYPE for member in members}
+        scores = []
+        for key, value in result.items():
+            metric, _, filtered = key.partition(",")
+            if not filtered or metric.endswith("_stderr") or not isinstance(value, (int, float)):
+                continue
+            stderr = result.get(f"{metric}_stderr,{filtered}")
+            if not isinstance(stderr, (int, float)):
+                rolling = metric in _ROLLING and name in self._tasks
+                stderr = _rolling_error(metric, value, output["samples"][name]) if rolling else None
+            chance = self._chance(members, output["samples"]) if metric in _ACCURACIES else None
+            label = metric if filtered == "none" else key
+            scores.append(
+                Score(name, label, value, stderr, chance, count, bound and kinds != {"generate_until"})
+            )
+        return scores
+
+    def _members(self, name: str, groups: dict[str, list[str]]) -> list[str]:
+        """The tasks in a group, at any depth, or the task itself."""
+        if name in self._tasks:
+            return [name]
+        return [task for child in groups.get(name, []) for task in self._members(child, groups)]
+
+    def _chance(self, names: Sequence[str], samples: dict[str, list[Any]]) -> float | None:
+        """The accuracy of a uniform guess. None unless each task is multiple choice and scored the usual way."""
+        tasks = {name: self._tasks[name] for name in names}
+        if any(
+            task.OUTPUT_TYPE != "multiple_choice" or task.config.process_results for task in tasks.values()
+        ):
+            return None
+        odds = [1 / len(task.doc_to_choice(s["doc"])) for name, task in tasks.items() for s in samples[name]]
+        return sum(odds) / len(odds)
+
+
+def _rolling_error(metric: str, value: float, samples: list[Any]) -> float | None:
+    """The harness gives these metrics no standard error. A sample holds (log-probability, words or bytes)."""
+    error = ratio_with_error(*zip(*(sample[metric] for sample in samples), strict=True))[1]
+    return error and error * (1 / math.log(2) if metric == "bits_per_byte" else value)

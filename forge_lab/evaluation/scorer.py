@@ -1,0 +1,264 @@
+"""What every score is made from: the likelihood of given tokens, and completions of prompts, for any model."""
+
+import math
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from forge_lab import decoding
+from forge_lab.data.examples import IGNORE
+from forge_lab.data.formats.token_file import Row
+from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.errors import ForgeError
+from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
+from forge_lab.models import Transformer
+from forge_lab.models.causal import CausalModel
+from forge_lab.settings import EvalSettings, GenerateSettings
+
+USUAL_CONTEXT = 2048  # for a model that declares none, and for shards
+MOST_TOKENS = 8192  # in one pass, unless a single row is longer
+LOGITS_AT_ONCE = 2**26
+
+
+class Likelihood(NamedTuple):
+    """The summed log-probability of a row's labels, and whether each label is the model's likeliest token."""
+
+    log_prob: float
+    greedy: bool
+
+
+class _Query(NamedTuple):
+    """Some labels of one row, to be read from the logits of one input."""
+
+    row: int
+    ids: np.ndarray  # the model's input
+    clean: np.ndarray  # for a block diffusion model, the same without masks
+    positions: np.ndarray  # whose logits predict `targets`
+    targets: np.ndarray
+    weights: np.ndarray  # of each target in the row's log-probability
+    decides_greedy: bool
+
+
+def continuation_row(context: Sequence[int], continuation: Sequence[int]) -> Row:
+    """Return a row in which only `continuation` is scored."""
+    ids = np.array([*context, *continuation], np.int64)
+    return Row(ids, np.where(np.arange(len(ids)) < len(context), IGNORE, ids))
+
+
+def progress_bar(description: str, total: int, *, shown: bool = True) -> Any:
+    """A bar that shows in a terminal or a notebook, and not in a log file."""
+    return tqdm(desc=description, total=total, leave=False, disable=None if shown else True)
+
+
+class Scorer:
+    """A model for inference, as `load_model` returns it, with the settings of its evaluation.
+
+    Attributes:
+        context: The most tokens that the model is given at once.
+        bound: Whether it is a diffusion model, whose log-probabilities are estimates of a lower bound.
+        notes: What a reader of the scores should know, with how often it happened.
+    """
+
+    def __init__(
+        self,
+        model: Transformer | CausalModel,
+        tokenizer: Tokenizer | None,
+        settings: EvalSettings | None = None,
+    ) -> None:
+        self.model, self.tokenizer, self.settings = model, tokenizer, settings or EvalSettings()
+        self.notes: Counter[str] = Counter()
+        if isinstance(model, CausalModel):
+            self.vocab_size, longest, self.end_ids = model.vocab_size, model.context, model.end_ids
+        else:
+            config = model.config
+            self.vocab_size, longest = config.vocab_size, config.max_position_embeddings
+            self.end_ids = list(config.end_ids)
+        self.context = min(self.settings.context or longest, longest)
+        if self.context == sys.maxsize:
+            self.context = USUAL_CONTEXT
+        self.bound = isinstance(model, Transformer) and model.config.bidirectional
+        self._block_size = model.config.block_size if isinstance(model, Transformer) else None
+
+    def text_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ForgeError("This model has no tokenizer, so it can be scored only on its own shards.")
+        return self.tokenizer
+
+    @property
+    def longest_row(self) -> int:
+        """A next-token model never reads a row's last token, so its rows may hold one more than the context."""
+        return self.context + (not self.bound)
+
+    def likelihoods(self, rows: Sequence[Row], *, progress: bool = False) -> list[Likelihood]:
+        """Score the labels of each row, given the tokens before them. A row's first token is never scored.
+
+        A row that is too long loses context at its start. Rows with the same input share a pass, as the
+        one-token choices of a question do.
+        """
+        rows = [self._fitted(row) for row in rows]
+        order = sorted(range(len(rows)), key=lambda i: (-len(rows[i][0]), rows[i][0].tobytes()))
+        queries = (query for index in order for query in self._queries(index, rows[index]))
+        inputs = (list(same) for _, same in groupby(queries, lambda q: q.ids.tobytes() + q.clean.tobytes()))
+        log_probs, greedy, seen = [0.0] * len(rows), [True] * len(rows), set[int]()
+        with progress_bar("Scoring", len(rows), shown=progress) as bar, fast_cpu_matmul():
+            for first in inputs:
+                size = min(self.settings.batch_size, max(MOST_TOKENS // len(first[0].ids), 1))
+                for query, scores, hits in self._run([first, *islice(inputs, size - 1)]):
+                    log_probs[query.row] += float(scores @ query.weights)
+                    greedy[query.row] &= bool(hits.all()) or not query.decides_greedy
+                    seen.add(query.row)
+                bar.update(len(seen) - bar.n)
+        if any(map(math.isnan, log_probs)):
+            raise ForgeError("The model's logits are not finite. Use another checkpoint.")
+        return list(map(Likelihood, log_probs, greedy))
+
+    def prompt_room(self, gen_length: int) -> int:
+        """The most tokens in a prompt: what `gen_length` leaves of the context, and at least half of it."""
+        return max(self.context - gen_length, self.context // 2)
+
+    def complete(
+        self,
+        prompts: Sequence[Sequence[int]],
+        stop: Sequence[str] = (),
+        end_ids: Collection[int] = (),
+        **draw: Any,
+    ) -> list[decoding.Generation]:
+        """Continue each prompt, with a seed of its own. One that is too long loses its start.
+
+        `draw` holds the task's own `gen_length`, `temperature` or `top_p`. Settings that the user gave win,
+        except over a `gen_length` of 0, with which a diffusion model only fills the masks in its prompts.
+        """
+        tokenizer, given = self.text_tokenizer(), self.settings.given()
+        chosen = {name: value for name, value in given.items() if name in GenerateSettings.model_fields}
+        settings = GenerateSettings(**{"gen_length": self.settings.gen_length} | draw | chosen)
+        room = self.prompt_room(settings.gen_length)
+        if draw.get("gen_length") == 0:
+            settings, room = settings.replace(gen_length=0), self.context
+        self.notes["prompts were cut to fit the context"] += sum(len(ids) > room for ids in prompts)
+        prompts = [ids[-room:] or [tokenizer.eos_id] for ids in prompts]
+        if self.bound or self.settings.context:  # otherwise decoding stops each row at the context's end
+            left = self.context - max(map(len, prompts))
+            settings = settings.replace(gen_length=min(settings.gen_length, left))
+        with progress_bar("Generating", len(prompts)) as bar:
+            return decoding.generate_batch(
+                self.model,
+                prompts,
+                settings,
+                end_ids={*self.end_ids, tokenizer.eos_id, *end_ids},
+                tokenizer=tokenizer,
+                stop=stop,
+                seeds=[(settings.seed * 1_000_003 + number) % 2**63 for number in range(len(prompts))],
+                batch_size=self.settings.batch_size,
+                progress=bar.update,
+            )
+
+    def _fitted(self, row: Row) -> Row:
+        ids, labels = (np.asarray(part, np.int64) for part in (row.input_ids, row.labels_or_ids()))
+        if len(ids) and (largest := max(ids.max(), labels.max())) >= self.vocab_size:
+            raise ForgeError(
+                f"The data holds the id {largest:,}, and the model has only {self.vocab_size:,}. "
+                "Convert the text with the model's tokenizer."
+            )
+        if (excess := len(ids) - self.longest_row) <= 0:
+            return Row(ids, labels)
+        if (labels[1 : excess + 1] != IGNORE).any():
+            raise ForgeError(
+                f"An answer of {(labels[1:] != IGNORE).sum():,} tokens does not fit in the context of "
+                f"{self.context:,}. Choose another task, or a model with a longer context."
+            )
+        self.notes["prompts were cut to fit the context"] += 1
+        return Row(ids[excess:], labels[excess:])
+
+    def _queries(self, index: int, row: Row) -> Iterator[_Query]:
+        ids, labels = row.input_ids, row.labels_or_ids()
+        scored = 1 + np.flatnonzero(labels[1:] != IGNORE)
+        if not len(scored):
+            return
+        if not self.bound:
+            yield _Query(index, ids[:-1], ids[:0], scored - 1, labels[scored], np.ones(len(scored)), True)
+            return
+        config: Any = self.model.config
+        clean = ids if self._block_size else ids[:0]
+        for number, (masked, weights) in enumerate(self._maskings(ids, scored)):
+            noisy = ids.copy()
+            noisy[masked] = config.mask_token_id
+            positions = masked - 1 if config.shifted_logits else masked
+            yield _Query(index, noisy, clean, positions, labels[masked], weights, number == 0)
+
+    def _maskings(self, ids: np.ndarray, scored: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield positions to mask and their weights, whose weighted log-probabilities add up to LLaDA's bound.
+
+        A draw masks k of a block's L scored tokens, which then weigh L / k. The draws spread k evenly over 1
+        to L. The first masking hides everything and weighs nothing: it only decides `greedy`.
+        """
+        yield scored, np.zeros(len(scored))
+        blocks = np.split(scored, 1 + np.flatnonzero(np.diff(scored // (self._block_size or len(ids)))))
+        draws = self.settings.draws if len(blocks) < len(scored) else 1  # a single token needs no sampling
+        # Seeded by the row, so that its score depends neither on the batch nor on the other rows.
+        generator = np.random.default_rng([self.settings.seed, zlib.crc32(ids.tobytes())])
+        offsets = generator.random(len(blocks))
+        for draw in range(draws):
+            masked, weights = [], []
+            for block, offset in zip(blocks, offsets, strict=True):
+                count = min(1 + int((draw + offset) / draws * len(block)), len(block))
+                masked.append(generator.choice(block, count, replace=False))
+                weights.append(np.full(count, len(block) / count / draws))
+            yield np.concatenate(masked), np.concatenate(weights)
+
+    @torch.inference_mode()
+    def _run(self, batch: list[list[_Query]]) -> list[tuple[_Query, np.ndarray, np.ndarray]]:
+        """One pass. Returns each query with its targets' log-probabilities, and whether each is the argmax."""
+        device, width = next(self.model.parameters()).device, len(batch[0][0].ids)
+
+        def padded(rows: list[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.stack([np.pad(row, (0, width - len(row))) for row in rows])).to(device)
+
+        queries = [query for same in batch for query in same]
+        flat = np.concatenate([n * width + q.positions for n, same in enumerate(batch) for q in same])
+        positions = torch.from_numpy(flat).to(device)
+        targets = torch.from_numpy(np.concatenate([query.targets for query in queries])).to(device)
+        ids, size = padded([same[0].ids for same in batch]), max(LOGITS_AT_ONCE // self.vocab_size, 1)
+        try:
+            if isinstance(self.model, CausalModel):
+                chunks = iter(_logits_at(self.model, ids, positions).split(size))
+            else:
+                options = {}
+                if self.bound:  # a causal model never sees the padding on its right
+                    options["visible"] = padded([np.ones(len(same[0].ids), bool) for same in batch])
+                if self._block_size:
+                    options["clean_ids"] = padded([same[0].clean for same in batch])
+                hidden = self.model.model(ids, **options).flatten(0, 1)[positions]
+                chunks = map(self.model.lm_head, hidden.split(size))
+            scores, hits = [], []
+            for logits, wanted in zip(chunks, targets.split(size), strict=True):
+                scores.append(logits.float().log_softmax(-1).gather(1, wanted[:, None])[:, 0])
+                hits.append(logits.argmax(-1) == wanted)
+        except torch.OutOfMemoryError:
+            raise ForgeError(
+                "Scoring does not fit in this GPU's memory. Lower batch_size or context."
+            ) from None
+        ends = np.cumsum([len(query.targets) for query in queries])[:-1]
+        per_query = (np.split(torch.cat(parts).cpu().numpy(), ends) for parts in (scores, hits))
+        return list(zip(queries, *per_query, strict=True))
+
+
+def _logits_at(model: CausalModel, ids: Tensor, positions: Tensor) -> Tensor:
+    """Logits [positions, vocabulary] of the flattened batch. A hook keeps the other positions from the head."""
+    hooked = False
+
+    def select(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        nonlocal hooked
+        hooked = True
+        return arguments[0].flatten(0, 1)[positions][None], *arguments[1:]
+
+    with model.head.register_forward_pre_hook(select):
+        logits = model(ids).flatten(0, 1)
+    return logits if hooked else logits[positions]  # some models use the head's weight without calling it

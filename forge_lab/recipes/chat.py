@@ -1,0 +1,78 @@
+"""A conversation with a model, for the terminal and the notebook's widget."""
+
+from collections.abc import Callable
+from typing import Any
+
+from forge_lab import decoding
+from forge_lab.data.chat import Layout
+from forge_lab.data.text.documents import Turn
+from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.errors import ForgeError
+from forge_lab.models import Transformer
+from forge_lab.models.causal import CausalModel
+from forge_lab.recipes.generate import stop_ids
+from forge_lab.settings import ChatSettings
+
+
+class Chat:
+    """Lays the turns out as in tuning, streams each answer, and keeps the cache from turn to turn.
+
+    Attributes:
+        turns: The questions and answers that the model still sees.
+        notice: What the user should know about the last answer, or an empty string.
+    """
+
+    def __init__(
+        self,
+        model: Transformer | CausalModel,
+        tokenizer: Tokenizer | None,
+        settings: ChatSettings | None = None,
+    ) -> None:
+        if tokenizer is None:
+            raise ForgeError("This model has no tokenizer, so it cannot chat. Save one in its folder.")
+        self.model, self.layout, self.settings = model, Layout(tokenizer), settings or ChatSettings()
+        self.cache = decoding.PrefixCache()
+        self.turns: list[Turn] = []
+        self.notice = ""
+        self._end_ids = stop_ids(model, tokenizer, chat=True)
+        self._context = (
+            model.context if isinstance(model, CausalModel) else model.config.max_position_embeddings
+        )
+        self._sent = 0
+
+    def reset(self) -> None:
+        """Forget the conversation. The system prompt stays."""
+        self.turns = []
+
+    def send(self, message: str, on_text: Callable[[str], Any] = len) -> str:
+        """Return the answer, and call `on_text` with each piece of it as it is written.
+
+        The oldest exchanges are dropped when the context has too little room for an answer. After an error or
+        an interrupt, the conversation is as it was before the message.
+        """
+        settings, turns = self.settings, [*self.turns, Turn("user", message)]
+        system = [Turn("system", settings.system)] if settings.system else []
+        room = self._context - min(settings.gen_length, self._context // 4)
+        while len(prompt := self.layout.prompt_ids(system + turns)) > room and len(turns) > 1:
+            turns = turns[2:]
+        length = max(min(settings.gen_length, self._context - len(prompt)), 1)
+        # Another seed for each message, so that a question asked again can get another answer.
+        drawing = settings.replace(gen_length=length, seed=(settings.seed + self._sent) % 2**63)
+        self._sent += 1
+        result = decoding.stream(
+            self.model,
+            prompt,
+            drawing,
+            on_text,
+            tokenizer=self.layout.tokenizer,
+            end_ids=self._end_ids,
+            cache=self.cache,
+        )
+        notices = []
+        if len(turns) <= len(self.turns):
+            notices.append("The oldest turns no longer fit in the model's context, and were dropped.")
+        if result.finish_reason != "end":
+            limit = "gen_length" if length == settings.gen_length else "the end of the model's context"
+            notices.append(f"The answer was cut at {limit}.")
+        self.turns, self.notice = [*turns, Turn("assistant", result.text or "")], " ".join(notices)
+        return result.text or ""

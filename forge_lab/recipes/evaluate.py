@@ -1,0 +1,78 @@
+"""`forge-lab eval`: load the data and the model, score it, and keep the scores with its run."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from forge_lab.data.shards import Shards
+from forge_lab.errors import ForgeError
+from forge_lab.evaluation import Scorer
+from forge_lab.evaluation.code import load_problems, score_code
+from forge_lab.evaluation.text import score_shards
+from forge_lab.recipes.infill import fim_settings_of
+from forge_lab.recipes.loading import find_model, load_model, run_holding
+from forge_lab.runs import checkpoint_step
+from forge_lab.scores import Score, record_scores
+from forge_lab.settings import EvalSettings, FimSettings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Evaluation:
+    """A model's scores. `results` are the harness's own, and `notes` what a reader of the scores should know."""
+
+    model: str
+    scores: list[Score] = field(default_factory=list)
+    results: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
+    """Score anything that `load_model` takes. The scores of a run's checkpoint are kept in the run's folder."""
+    if not (settings.data_dir or settings.tasks or settings.code):
+        raise ForgeError("There is nothing to score on. Give data_dir, tasks or code.")
+    # The data comes first, so that a mistake shows before a large model is loaded.
+    files = find_model(source)
+    shards = Shards(settings.data_dir) if settings.data_dir else None
+    names = filter(None, map(str.strip, (settings.code or "").split(",")))
+    problems = {name: load_problems(name) for name in names}
+    if settings.tasks:
+        from forge_lab.evaluation.harness import Tasks  # an optional dependency
+
+        tasks = Tasks(settings)
+    # A run that is still training may write a newer checkpoint meanwhile.
+    run = run_holding(files.folder)
+    source = files.folder if run else source
+    model, tokenizer = load_model(source, settings.device, trust_remote_code=settings.trust_remote_code)
+    scorer, evaluation = Scorer(model, tokenizer, settings), Evaluation(str(source))
+    infills = not scorer.bound and any(some[0].suffix is not None for some in problems.values())
+    fim = fim_settings_of(source) if infills else FimSettings()
+
+    def keep(scores: list[Score]) -> None:
+        """Called after each part, so that a later failure loses no score."""
+        evaluation.scores += scores
+        if run:
+            given = settings.model_dump(mode="json", exclude_unset=True)
+            try:
+                record_scores(run.path, checkpoint_step(files.folder), scores, given)
+            except OSError as error:
+                logger.warning("The scores cannot be kept in %s (%s).", run.path, error.strerror)
+
+    for name, some in problems.items():
+        keep(score_code(scorer, Path(name).name.partition(".json")[0], some, fim))
+    if shards:
+        keep(score_shards(scorer, shards))
+    if settings.tasks:
+        scores, evaluation.results = tasks.score(scorer)
+        keep(scores)
+
+    evaluation.notes = [f"{count:,} {note}." for note, count in (+scorer.notes).items()]
+    if any(score.bound for score in evaluation.scores):
+        evaluation.notes.append(
+            "A diffusion model gives a bound on the likelihood: ≤ marks an upper bound, and * a score from bounds."
+        )
+    if problems and not settings.run_code:
+        evaluation.notes.append("pass@k needs run_code, which runs the generated code, and not in a sandbox.")
+    return evaluation
