@@ -3,6 +3,9 @@
 So few queries cannot keep a GPU busy, so the kernel splits the keys among programs and then joins their results.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -46,6 +49,21 @@ def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
 def readable(v: Tensor) -> Tensor:
     """A strided V has given wrong values in SDPA on MI300X (ROCm/pytorch issue 3230)."""
     return v.contiguous() if torch.version.hip else v
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep SDPA from choosing cuDNN, for work whose lengths keep changing.
+
+    PyTorch prefers cuDNN on an H100 or H200, and cuDNN builds a plan for each new shape, which takes longer
+    than a whole step. The other back ends stay as the user set them.
+    """
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 @operation("cached_attention", "attention.attend", PROGRAMS)
