@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -16,33 +17,46 @@ class Block(NamedTuple):
     steps: int  # the most that it may take
 
 
-def plan_blocks(masks: Sequence[int], settings: GenerateSettings) -> list[Block]:
-    """Cut the masks' positions into blocks, and share the steps among those by size."""
-    starts = range(0, len(masks), settings.block_length)
-    steps = settings.steps or len(masks)
-    if steps < len(starts):
+def plan_blocks(
+    masks: Sequence[int], settings: GenerateSettings, block_size: int | None = None
+) -> list[Block]:
+    """Cut the masks' positions into blocks, and share the steps among those by size.
+
+    With the `block_size` of a block-diffusion model, the cuts are the model's own. A `block_length` adds more.
+    """
+    length = settings.block_length
+    if block_size is None:
+        groups = [masks[start : start + length] for start in range(0, len(masks), length)]
+    else:
+        length = length if "block_length" in settings.given() else block_size
+        runs = groupby(masks, lambda position: (position // block_size, position % block_size // length))
+        groups = [list(positions) for _, positions in runs]
+    steps, left = settings.steps or len(masks), len(masks)
+    if steps < len(groups):
+        remedy = "Raise steps." if length == block_size else "Raise steps or block_length."
         raise ForgeError(
-            f"{len(masks):,} masks in blocks of {settings.block_length:,} need at least {len(starts):,} steps, "
-            f"not {steps:,}. Raise steps or block_length."
+            f"{len(masks):,} masks in blocks of {length:,} need at least {len(groups):,} steps, "
+            f"not {steps:,}. {remedy}"
         )
     blocks = []
-    for number, start in enumerate(starts, 1):
-        positions = masks[start : start + settings.block_length]
-        fair = math.ceil(steps * len(positions) / (len(masks) - start))
-        blocks.append(Block(positions, min(fair, len(positions), steps - (len(starts) - number))))
-        steps -= blocks[-1].steps
+    for number, positions in enumerate(groups, 1):
+        fair = math.ceil(steps * len(positions) / left)
+        blocks.append(Block(positions, min(fair, len(positions), steps - (len(groups) - number))))
+        steps, left = steps - blocks[-1].steps, left - len(positions)
     return blocks
 
 
 def commit_count(confidences: Tensor | Sequence[float], steps_left: int, settings: GenerateSettings) -> int:
-    """An even share of the block's open masks, or more where `threshold` or `factor` allows it.
+    """An even share of the block's open masks, or more where `threshold` or `factor` allows it."""
+    return max(confident_count(confidences, settings), math.ceil(len(confidences) / steps_left))
 
-    Only those two rules read anything from the device: one number.
-    """
-    values, confident = torch.as_tensor(confidences, dtype=torch.float64), 0
+
+def confident_count(confidences: Tensor | Sequence[float], settings: GenerateSettings) -> int:
+    """How many proposals `threshold` or `factor` accepts. Without either it is 0, and nothing is read from the GPU."""
+    values = torch.as_tensor(confidences, dtype=torch.float64)
     if settings.threshold is not None:
-        confident = int((values >= settings.threshold).sum())
-    elif settings.factor is not None:
+        return int((values >= settings.threshold).sum())
+    if settings.factor is not None:
         counts = torch.arange(1, len(values) + 1, device=values.device)
-        confident = int(((counts + 1) * (1 - values.sort(descending=True).values) < settings.factor).sum())
-    return max(confident, math.ceil(len(values) / steps_left))
+        return int(((counts + 1) * (1 - values.sort(descending=True).values) < settings.factor).sum())
+    return 0

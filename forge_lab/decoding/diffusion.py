@@ -1,27 +1,34 @@
-"""Masked diffusion: each pass proposes a token for every mask of a block, and some are committed for good."""
+"""Masked diffusion: each pass proposes a token for every mask of a block, and some are committed for good.
+
+One sampler serves both kinds of model. They differ in what a pass computes: with full attention it is everything,
+unless an approximate cache is asked for; with blocks it is the open blocks, and any that have just been finished.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from forge_lab.decoding.autoregressive import READ_EVERY
-from forge_lab.decoding.commits import commit_count, plan_blocks
-from forge_lab.decoding.continuations import Generation, check_prompt
+from forge_lab.decoding.autoregressive import CACHE_UNIT, READ_EVERY
+from forge_lab.decoding.commits import commit_count, confident_count, plan_blocks
+from forge_lab.decoding.continuations import Continuation, Endings, Generation, check_prompt, text_after
 from forge_lab.decoding.layers import CompileTimer
-from forge_lab.decoding.passes import Passes, kept_passes
+from forge_lab.decoding.passes import Passes, approximates, kept_passes
 from forge_lab.decoding.reuse import replays
 from forge_lab.decoding.sampling import draw
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.settings import GenerateSettings
+
+NEARLY_FULL = 0.9  # after a block that is this full, an open block commits its best token even if unsure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +45,6 @@ class Denoising(Generation):
         return list(ids.values())
 
 
-@torch.inference_mode()
 def denoise(
     model: Transformer,
     prompts: Sequence[Sequence[int]],
@@ -52,63 +58,104 @@ def denoise(
     One of `end_ids` after the last given token ends a row, as soon as no mask is left before it.
     `seeds` holds one for each prompt, in place of `settings.seed`.
     """
+    seeds = [settings.seed] * len(prompts) if seeds is None else seeds
+    return fill_masks(model, prompts, settings, Endings(end_ids), seeds)
+
+
+@torch.inference_mode()
+def fill_masks(
+    model: Transformer,
+    prompts: Sequence[Sequence[int]],
+    settings: GenerateSettings,
+    endings: Endings,
+    seeds: Sequence[int],
+    on_text: Callable[[str], Any] | None = None,
+) -> list[Denoising]:
+    """`denoise` with stop strings and text. `on_text` gets each piece of text once no mask is left before it."""
     if not model.config.bidirectional:
         raise ForgeError("This model is autoregressive. Use generate, or train with objective=diffusion.")
-    device = model.lm_head.weight.device
-    seeded = zip(prompts, [settings.seed] * len(prompts) if seeds is None else seeds, strict=True)
-    rows = [_Row(prompt, model.config, settings, end_ids, seed, device) for prompt, seed in seeded]
-    if not rows:
-        return []
-    # Guidance doubles the batch: after the rows come their copies with every given token masked.
-    unprompted = [[row.mask_id] * len(row.ids) for row in rows] if settings.cfg_scale else []
-    canvases = [row.ids for row in rows] + unprompted
-    lengths = tuple(map(len, canvases))
-    build = partial(Passes, model, lengths, settings)
-    purpose, tokens = (lengths, settings.cache), len(lengths) * max(lengths)
-    with (
-        kept_passes(model, purpose, tokens, build)
-        if replays(model, settings)
-        else nullcontext(build()) as passes
-    ):
-        _fill(rows, passes.canvas(canvases), passes, model.lm_head, settings)
-    return [row.result() for row in rows]
+    with _block_size(model, settings.block_size):
+        _check_settings(model, settings)
+        config, device, graphed = model.config, model.lm_head.weight.device, replays(model, settings)
+        seeded = zip(prompts, seeds, strict=True)
+        rows = [_Row(prompt, config, settings, endings, seed, device, on_text) for prompt, seed in seeded]
+        if not rows:
+            return []
+        # Guidance doubles the batch: after the rows come their copies with every given token masked.
+        unprompted = [[row.mask_id] * len(row.ids) for row in rows] if settings.cfg_scale else []
+        canvases = [row.ids for row in rows] + unprompted
+        lengths = tuple(map(len, canvases))
+        if (
+            config.block_size and graphed
+        ):  # room to spare changes no token, and lets other prompts share the graphs
+            spare = -max(lengths) % CACHE_UNIT
+            lengths = (min(max(lengths) + spare, config.max_position_embeddings),) * len(lengths)
+        build = partial(Passes, model, lengths, settings)
+        purpose, tokens = (lengths, settings.cache, settings.open_blocks), len(lengths) * max(lengths)
+        with kept_passes(model, purpose, tokens, build) if graphed else nullcontext(build()) as passes:
+            _fill(rows, passes.canvas(canvases), passes, model, settings)
+            return [row.result() for row in rows]  # in here, so that a cache with a NaN in it is not kept
 
 
 def _fill(
-    rows: list[_Row], canvas: Tensor, passes: Passes, head: nn.Module, settings: GenerateSettings
+    rows: list[_Row], canvas: Tensor, passes: Passes, model: Transformer, settings: GenerateSettings
 ) -> None:
     """Run passes until every row is done. Their choices are made on the device, and read back now and then."""
-    copies = len(canvas) // len(rows)
-    widest_block = max(len(row.blocks[0].positions) for row in rows)
+    copies, approximate = len(canvas) // len(rows), approximates(model, settings)
     adaptive = settings.threshold is not None or settings.factor is not None  # each pass then reads anyway
     read_every, unread = READ_EVERY if passes.graphed and not adaptive else 1, 0
-    most_passes = max(sum(block.steps for block in row.blocks) for row in rows)
-    timer = CompileTimer(settings, most_passes, may_end_early=adaptive or len(rows[0].end_ids) > 0)
+    most_passes = max(sum(block.steps for block in row.waiting) for row in rows)
+    timer = CompileTimer(settings, most_passes, may_end_early=adaptive or rows[0].endings.possible)
+    # All `dual` windows are made as wide as the widest, so that one graph serves them.
+    narrowest = (
+        max(len(row.dual_window(b.positions)) for row in rows for b in row.waiting)
+        if settings.cache == "dual"
+        else 1
+    )
 
     while not all(row.done for row in rows):
-        windows = [row.begin_block() for row in rows]
-        width = widest_block if settings.cache == "dual" else max(map(len, windows))
-        cached = False
-        while working := [number for number, row in enumerate(rows) if len(row.open)]:
-            passes.use_compiled(timer.decision)
-            hidden = passes.window(canvas, windows * copies, width) if cached else passes.whole(canvas)
-            opened = []  # only the open masks reach the head, which is the largest matrix of the model
-            for number in working:
-                places = rows[number].open
-                columns = torch.searchsorted(passes.positions[number], places) if cached else places
-                opened.append(hidden[number :: len(rows)].index_select(1, columns))
-            logits = head(torch.cat(opened, dim=1)).float()
-            guided = (
-                logits[1] + (settings.cfg_scale + 1) * (logits[0] - logits[1]) if copies > 1 else logits[0]
-            )
-            for number, own in zip(working, guided.split([len(rows[n].open) for n in working]), strict=True):
-                rows[number].step(own, canvas[number :: len(rows)])
-            cached, unread = settings.cache != "none", unread + 1
-            if unread == read_every or all(row.done for row in rows):
-                for row, ids in zip(rows, canvas.tolist(), strict=False):
-                    row.look_for_end(ids)
-                timer.record(unread)
-                unread = 0
+        # An approximate cache is refreshed for the whole batch at once, so its rows begin their blocks together.
+        refresh = approximate and not any(row.open for row in rows)
+        if refresh or not approximate:
+            for row in rows:
+                row.open_blocks()
+        passes.use_compiled(timer.decision)
+        whole = refresh or passes.cache is None
+        if whole:
+            hidden = passes.whole(canvas)
+        else:
+            windows = [row.window() for row in rows]
+            hidden = passes.window(canvas, windows * copies, max(narrowest, *map(len, windows)))
+
+        working = [number for number, row in enumerate(rows) if row.open]
+        opened = []  # only the open masks reach the head, which is the largest matrix of the model
+        for number in working:
+            places = rows[number].predicting_positions()
+            columns = places if whole else torch.searchsorted(passes.positions[number], places)
+            opened.append(hidden[number :: len(rows)].index_select(1, columns))
+        logits = model.lm_head(torch.cat(opened, dim=1)).float()
+        guided = logits[1] + (settings.cfg_scale + 1) * (logits[0] - logits[1]) if copies > 1 else logits[0]
+        for number, own in zip(working, guided.split([each.shape[1] for each in opened]), strict=True):
+            rows[number].step(own, canvas[number :: len(rows)])
+
+        unread += 1
+        if unread == read_every or all(row.done for row in rows):
+            start, end = min(row.settled for row in rows), max(row.reach for row in rows)
+            for row, ids in zip(rows, canvas[: len(rows), start:end].tolist(), strict=True):
+                row.read(ids[row.settled - start :])
+            timer.record(unread)
+            unread = 0
+
+
+@dataclass
+class _OpenBlock:
+    positions: Sequence[int]  # of the masks that it began with
+    steps_left: int
+    masks: Tensor  # the positions of those that are left, in order. Only the device knows which they are
+
+    @property
+    def filled(self) -> float:
+        return (len(self.positions) - len(self.masks)) / len(self.positions)
 
 
 class _Row:
@@ -119,61 +166,116 @@ class _Row:
         prompt: Sequence[int],
         config: ModelConfig,
         settings: GenerateSettings,
-        end_ids: Collection[int],
+        endings: Endings,
         seed: int,
         device: torch.device,
+        on_text: Callable[[str], Any] | None,
     ) -> None:
         assert config.mask_token_id is not None
-        self.config, self.settings, self.end_ids = config, settings, end_ids
+        self.config, self.settings, self.endings, self._on_text = config, settings, endings, on_text
         self.mask_id = config.mask_token_id
         self.appended = _masks_to_append(prompt, config, settings)
         self.ids = [*map(int, prompt), *[self.mask_id] * self.appended]  # as last read from the device
         self.masks = [position for position, token in enumerate(self.ids) if token == self.mask_id]
         if not self.masks:
             raise ForgeError("There is nothing to fill. Put masks in the prompt, or set gen_length above 0.")
+        if config.shifted_logits and self.masks[0] == 0:
+            raise ForgeError(
+                "This model predicts each token from the position before it, so it cannot fill the first one. "
+                "Begin the prompt with a token."
+            )
         self.tail = 1 + max((i for i, token in enumerate(self.ids) if token != self.mask_id), default=-1)
-        self.blocks = plan_blocks(self.masks, settings)
+        self.length = len(self.ids)
+        # A block model fills its last block whole, as in training, so `gen_length` changes no earlier token.
+        spare = range(self.length, min(self._block_end(self.length - 1), config.max_position_embeddings))
+        self.ids += [self.mask_id] * len(spare)
+        self.waiting = deque(plan_blocks([*self.masks, *spare], settings, config.block_size))
+        self.open: list[_OpenBlock] = []
+        self.stored = 0  # a block model's cache is final before this position
+        self.settled = self.masks[0]  # no mask was left before this position at the last read
+        self.reach = self.settled  # no position from here on has been opened
         self.generator = torch.Generator(device).manual_seed(seed)
-        self.open = torch.zeros(0, dtype=torch.int64, device=device)  # the current block's masks, in order
-        self.decided_at = self.open.new_zeros(len(self.ids))
-        self.confidences = self.open.new_zeros(len(self.ids), dtype=torch.float64)
-        self.passes = self.steps_left = 0
-        self.end: int | None = None
+        self.decided_at = torch.zeros(len(self.ids), dtype=torch.int64, device=device)
+        self.confidences = self.decided_at.new_zeros(len(self.ids), dtype=torch.float64)
+        self.passes = 0
+        self._window: Sequence[int] = [0]  # a row that is done stays in the batch, to keep the shapes
+        self._holes_text = ""  # from the first mask to the last given token
+        self._continuation: Continuation | None = None  # what follows that token
 
     @property
     def done(self) -> bool:
-        return self.end is not None or not (len(self.open) or self.blocks)
+        return not (self.open or self.waiting)
 
-    def begin_block(self) -> Sequence[int]:
-        """Open the next block, and return the positions that a cached pass recomputes for it."""
-        if self.done:
-            return [0]  # it stays in the batch, to keep the shapes
-        positions, self.steps_left = self.blocks.pop(0)
-        self.open = self.open.new_tensor(positions)
-        return positions if self.settings.cache == "dual" else range(positions[0], len(self.ids))
+    def open_blocks(self) -> None:
+        """Open the next block if none is open, or if there is room for it and the newest is `open_at` filled."""
+        while self.waiting and (not self.open or self._may_open_another()):
+            positions, steps = self.waiting.popleft()
+            self.open.append(_OpenBlock(positions, steps, self.decided_at.new_tensor(positions)))
+            self.reach = positions[-1] + 1
+
+    def _may_open_another(self) -> bool:
+        most, size = self.settings.open_blocks, self.config.block_size
+        # After the prompt's pass, a window has at most one block more than can be open: the one being stored.
+        fits = not (size and self.passes) or self.waiting[0].positions[-1] < self.stored + (most + 1) * size
+        return fits and len(self.open) < most and self.open[-1].filled >= self.settings.open_at
+
+    def window(self) -> Sequence[int]:
+        """The positions that the next cached pass recomputes."""
+        if not self.open:
+            return self._window[-1:]
+        first = self.open[0].positions
+        if self.config.block_size:
+            self._window = range(self.stored, min(self._block_end(self.reach - 1), len(self.ids)))
+        elif self.settings.cache == "dual":
+            self._window = self.dual_window(first)
+        else:
+            self._window = range(first[0] - self.config.shifted_logits, len(self.ids))
+        return self._window
+
+    def dual_window(self, masks: Sequence[int]) -> Sequence[int]:
+        """These masks, and the positions that predict them."""
+        return sorted({*masks, *(position - self.config.shifted_logits for position in masks)})
+
+    def predicting_positions(self) -> Tensor:
+        """For each mask of the open blocks, the position whose logits are for it."""
+        return torch.cat([block.masks for block in self.open]) - int(self.config.shifted_logits)
 
     def step(self, logits: Tensor, canvas: Tensor) -> None:
         """Commit some open masks, given their logits, to `canvas`: the row's ids, and its copy under guidance."""
-        tokens, confidences = self._propose(logits)
+        self.passes += 1
+        # This pass saw no mask before the first open block, so the keys that it stored there are final.
+        self.stored = self._block_start(self.open[0].positions[0])
+        sizes, filled = [len(block.masks) for block in self.open], [block.filled for block in self.open]
+        proposals = zip(self.open, *(each.split(sizes) for each in self._propose(logits)), strict=True)
+        for number, (block, tokens, confidences) in enumerate(proposals):
+            if number == 0:
+                order, count = self._choose(block, confidences)
+                block.steps_left -= 1
+            else:
+                order = confidences.argsort(descending=True, stable=True)
+                count = max(
+                    confident_count(confidences, self.settings), int(filled[number - 1] >= NEARLY_FULL)
+                )
+            chosen, places = order[:count], block.masks[order[:count]]
+            canvas[:, places] = tokens[chosen]
+            self.confidences[places] = confidences[chosen]
+            self.decided_at.index_fill_(0, places, self.passes)
+            block.masks = block.masks[order[count:]].sort().values
+        self.open = [block for block in self.open if len(block.masks)]
+
+    def _choose(self, block: _OpenBlock, confidences: Tensor) -> tuple[Tensor, int]:
+        """Rank the masks of the first open block, and say how many of them to commit."""
         ranks = confidences
         if self.settings.remasking == "random":
-            ranks = torch.rand(len(tokens), generator=self.generator, device=logits.device)
-        order = ranks.argsort(descending=True, stable=True)
-        count = commit_count(confidences, self.steps_left, self.settings)
-        chosen, places = order[:count], self.open[order[:count]]
-        self.passes, self.steps_left = self.passes + 1, self.steps_left - 1
-        canvas[:, places] = tokens[chosen]
-        self.confidences[places] = confidences[chosen]
-        self.decided_at.index_fill_(0, places, self.passes)
-        self.open = self.open[order[count:]].sort().values
-
-    def look_for_end(self, ids: list[int]) -> None:
-        """Take the ids that were read from the device, and stop if an end token has no mask before it."""
-        self.ids = ids = ids[: len(self.ids)]
-        settled = range(self.tail, ids.index(self.mask_id) if self.mask_id in ids else len(ids))
-        self.end = next((position for position in settled if ids[position] in self.end_ids), None)
-        if self.end is not None:
-            self.open = self.open[:0]
+            ranks = torch.rand(len(ranks), generator=self.generator, device=ranks.device)
+        if self.config.block_size and self.config.shifted_logits:
+            # A block's first token is predicted from the block before, which cannot see this one. Waiting would
+            # tell it nothing, so it goes first, and the others are then chosen to fit it.
+            first = block.masks % self.config.block_size == 0
+            ranks, confidences = ranks.masked_fill(first, 2), confidences.masked_fill(first, 1)
+        return ranks.argsort(descending=True, stable=True), commit_count(
+            confidences, block.steps_left, self.settings
+        )
 
     def _propose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """A token for each open mask, and its probability. That is summed in fp64: in fp32, many would tie at 1."""
@@ -182,11 +284,34 @@ class _Row:
         tokens = draw(logits, self.settings.temperature, self.settings.top_p, self.generator)
         return tokens[:, 0], weights.gather(-1, tokens)[:, 0] / weights.sum(-1, dtype=torch.float64)
 
+    def read(self, ids: list[int]) -> None:
+        """Take the device's ids from `settled` on. Those before the first mask join the text, which may end the row."""
+        known, ids = self.settled, ids[: self.length - self.settled]
+        self.ids[known : known + len(ids)] = ids
+        while self.settled < self.length and self.ids[self.settled] != self.mask_id:
+            self.settled += 1
+        if self.settled < self.tail:
+            return
+        if self._continuation is None:
+            self._continuation = self._begin_text()
+        self._continuation.extend(self.ids[max(known, self.tail) : self.settled])
+        if self._continuation.reason:
+            self.open, self.waiting = [], deque()
+
+    def _begin_text(self) -> Continuation:
+        first, given = min(self.masks[0], self.tail), self.ids[: self.tail]
+        if self.endings.tokenizer:
+            self._holes_text = text_after(self.endings.tokenizer, given[:first], given[first:])
+        if self._on_text and self._holes_text:
+            self._on_text(self._holes_text)
+        room = self.length - self.tail
+        wanted = room + self.settings.gen_length - self.appended
+        return Continuation(given, wanted, room, self.endings, self._on_text)
+
     def result(self) -> Denoising:
-        positions = [position for position in self.masks if self.end is None or position <= self.end]
-        reason: Literal["gen_length", "context"] = "gen_length"
-        if self.appended < self.settings.gen_length:
-            reason = "context"
+        assert self._continuation
+        after = self._continuation.result()
+        positions = [position for position in self.masks if position < self.tail + len(after.tokens)]
         decided_at, confidences = (
             values[positions].tolist() for values in (self.decided_at, self.confidences)
         )
@@ -197,21 +322,57 @@ class _Row:
         return Denoising(
             [self.ids[position] for position in positions],
             max(decided_at),  # passes made after the end was settled, and before it was read, do not count
-            reason if self.end is None else "end",
+            after.finish_reason,
+            None if after.text is None else self._holes_text + after.text,
             positions=positions,
             decided_at=decided_at,
             confidences=confidences,
         )
 
+    def _block_start(self, position: int) -> int:
+        return position - position % (self.config.block_size or 1)
+
+    def _block_end(self, position: int) -> int:
+        return self._block_start(position) + (self.config.block_size or 1)
+
 
 def _masks_to_append(prompt: Sequence[int], config: ModelConfig, settings: GenerateSettings) -> int:
-    """The number of masks changes every token, so only the default `gen_length` is cut to fit the context."""
+    """With full attention the number of masks changes every token, so a given `gen_length` is never cut to fit."""
     context = config.max_position_embeddings
     check_prompt(prompt, config.embedding_rows, context if config.mask_token_id in prompt else context - 1)
     room = context - len(prompt)
-    if settings.gen_length > room and "gen_length" in settings.given():
+    if settings.gen_length > room and "gen_length" in settings.given() and not config.block_size:
         raise ForgeError(
             f"The prompt's {len(prompt):,} tokens and gen_length {settings.gen_length:,} do not fit in the "
             f"model's context of {context:,}. Shorten the prompt, or set gen_length to {room:,} or less."
         )
     return min(settings.gen_length, room)
+
+
+def _check_settings(model: Transformer, settings: GenerateSettings) -> None:
+    size = model.config.block_size
+    if size and settings.cache == "dual":
+        raise ForgeError("The dual cache is approximate, and a block model's own is exact. Leave cache out.")
+    if size and settings.given().get("block_length", size) > size:
+        raise ForgeError(
+            f"block_length ({settings.block_length:,}) exceeds this model's blocks of {size:,}. Leave it out, and "
+            "set open_blocks to work on several, or block_size if the model was trained with another size."
+        )
+    if settings.open_blocks > 1 and approximates(model, settings):
+        raise ForgeError(
+            f"The {settings.cache} cache serves one block at a time. Leave out cache or open_blocks."
+        )
+
+
+@contextmanager
+def _block_size(model: Transformer, size: int | None) -> Iterator[None]:
+    """Give the model another block size for a while. 0 is full attention, and None changes nothing."""
+    own = model.config.block_size
+    if size is None or (size or None) == own:
+        yield
+        return
+    model.update_config(block_size=size or None)
+    try:
+        yield
+    finally:
+        model.update_config(block_size=own)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from forge_lab.decoding.continuations import (
     Generation,
     PrefixCache,
     check_prompt,
-    text_after,
 )
-from forge_lab.decoding.diffusion import Denoising, denoise
+from forge_lab.decoding.diffusion import fill_masks
 from forge_lab.decoding.layers import CompileTimer
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
@@ -71,20 +69,10 @@ def generate_batch(
     if batch_size < 1:
         raise ForgeError(f"batch_size cannot be {batch_size}. Give 1 or more.")
     with _explaining_memory(min(batch_size, len(prompts))):
-        if not _is_diffusion(model):
-            _refuse_diffusion_settings(settings)
-            return _continue(model, prompts, settings, endings, seeds, batch_size)
-        assert isinstance(model, Transformer)
-        given = {
-            name: value for name, value in settings.given().items() if name in GenerateSettings.model_fields
-        }
-        chosen, results = GenerateSettings(**given), {}
-        for batch in _batches(prompts, batch_size):
-            rows, own_seeds = [prompts[i] for i in batch], [seeds[i] for i in batch]
-            results.update(
-                zip(batch, denoise(model, rows, chosen, end_ids=end_ids, seeds=own_seeds), strict=True)
-            )
-        return [_with_text(results[i], prompt, endings) for i, prompt in enumerate(prompts)]
+        if _is_diffusion(model):
+            return _denoise(model, prompts, settings, endings, seeds, batch_size)
+        _refuse_diffusion_settings(settings)
+        return _continue(model, prompts, settings, endings, seeds, batch_size)
 
 
 def stream(
@@ -102,15 +90,13 @@ def stream(
 
     The pieces add up to the result's `text`: none holds half a character or the start of a stop string.
     With the same `cache` in each turn of a conversation, the model computes only the tokens that are new.
-    A diffusion model keeps no cache, and gives its text in one piece.
+    A diffusion model leaves `cache` unused, and gives each piece once no mask is left before it.
     """
-    if _is_diffusion(model):
-        [result] = generate_batch(model, [prompt], settings, end_ids=end_ids, tokenizer=tokenizer, stop=stop)
-        on_text(result.text or "")
-        return result
-    _refuse_diffusion_settings(settings)
     endings = Endings(end_ids, stop, tokenizer)
     with _explaining_memory(1):
+        if _is_diffusion(model):
+            return _denoise(model, [prompt], settings, endings, [settings.seed], 1, on_text)[0]
+        _refuse_diffusion_settings(settings)
         return _continue(model, [prompt], settings, endings, [settings.seed], 1, on_text, cache)[0]
 
 
@@ -151,27 +137,23 @@ def _batches(prompts: Sequence[Sequence[int]], batch_size: int) -> list[list[int
     return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
 
 
-def _with_text(result: Denoising, prompt: Sequence[int], endings: Endings) -> Denoising:
-    """Add the text from the first mask on, and cut the result at a stop string after the last given token."""
-    if endings.tokenizer is None:
-        return result
-    ids, filled = [int(token) for token in result.filled(prompt)], set(result.positions)
-    if result.finish_reason == "end":
-        del ids[result.positions[-1] + 1 :]
-    first, tail = result.positions[0], 1 + max(set(range(len(ids))) - filled, default=-1)
-    row = Continuation(ids[:tail], len(ids) - tail, len(ids) - tail, endings)
-    row.extend(ids[tail:])
-    text = text_after(endings.tokenizer, ids[:first], ids[first:tail]) + str(row.result().text)
-    kept = len(result.tokens) - (len(ids) - tail - len(row.tokens))
-    return replace(
-        result,
-        text=text,
-        finish_reason="stop" if row.reason == "stop" else result.finish_reason,
-        tokens=result.tokens[:kept],
-        positions=result.positions[:kept],
-        decided_at=result.decided_at[:kept],
-        confidences=result.confidences[:kept],
-    )
+def _denoise(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    settings: DrawSettings,
+    endings: Endings,
+    seeds: Sequence[int],
+    batch_size: int,
+    on_text: Callable[[str], Any] | None = None,
+) -> list[Generation]:
+    """Fill masks, a batch at a time."""
+    assert isinstance(model, Transformer)
+    given = {name: value for name, value in settings.given().items() if name in GenerateSettings.model_fields}
+    chosen, results = GenerateSettings(**given), dict[int, Generation]()
+    for batch in _batches(prompts, batch_size):
+        rows, own_seeds = [prompts[i] for i in batch], [seeds[i] for i in batch]
+        results.update(zip(batch, fill_masks(model, rows, chosen, endings, own_seeds, on_text), strict=True))
+    return [results[i] for i in range(len(prompts))]
 
 
 def _is_diffusion(model: Model) -> bool:
@@ -180,7 +162,7 @@ def _is_diffusion(model: Model) -> bool:
 
 def _refuse_diffusion_settings(settings: DrawSettings) -> None:
     for name in DIFFUSION_SETTINGS if isinstance(settings, GenerateSettings) else ():
-        if getattr(settings, name) != GenerateSettings.model_fields[name].default:
+        if getattr(settings, name) not in (GenerateSettings.model_fields[name].default, "none"):
             raise ForgeError(f"{name} is for diffusion models, and this one is autoregressive. Leave it out.")
 
 

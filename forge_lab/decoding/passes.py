@@ -15,6 +15,12 @@ from forge_lab.models import KVCache, Transformer
 from forge_lab.settings import GenerateSettings
 
 Canvas = Tensor | Sequence[list[int]]
+PREFILL_PIECE = 1024  # a block model's prompt runs this many tokens at a time, which bounds its mask's memory
+
+
+def approximates(model: Transformer, settings: GenerateSettings) -> bool:
+    """Whether the cache goes stale, as any does when every token sees every other."""
+    return not model.config.block_size and settings.cache in ("prefix", "dual")
 
 
 class Passes:
@@ -22,11 +28,13 @@ class Passes:
 
     def __init__(self, model: Transformer, lengths: Sequence[int], settings: GenerateSettings) -> None:
         self._device, self._width = model.lm_head.weight.device, max(lengths)
+        self._block_size = size = model.config.block_size
         visible = None  # without a mask, SDPA can use flash attention
-        if min(lengths) < self._width:
+        if min(lengths) < self._width and not size:  # a block model's padding lies in later blocks, unseen
             visible = (torch.arange(self._width) < torch.tensor(lengths)[:, None]).to(self._device)
-        cache = None if settings.cache == "none" else KVCache(model, len(lengths), self._width)
-        backbone = model.model
+        cached = settings.cache != "none" if size else approximates(model, settings)
+        self.cache = cache = KVCache(model, len(lengths), self._width) if cached else None
+        self._backbone = backbone = model.model
 
         def run(layers: Layers, ids: Tensor, positions: Tensor) -> Tensor:
             return _hidden(backbone, layers, ids, cache=cache, positions=positions, visible=visible)
@@ -35,18 +43,28 @@ class Passes:
         self.layers = layers = joined_layers(model) if self.graphed else []
         self._whole: Callable[..., Tensor] = partial(run, ())
         self._window = self._whole
-        self._most_repeated: Pass | None = None  # with the prefix cache no shape lasts for more than a block
+        self._by_width: dict[
+            int, Pass
+        ] = {}  # a block model's graphs: for one block, and for its widest window
+        self._most_repeated: list[Pass] = []  # with the prefix cache no shape lasts for more than a block
         if self.graphed:
-            variant = (visible is None, settings.cache)
+            variant = (visible is None, cached)
             self._whole = whole = Pass(model, layers, run, (*variant, "whole"))
             self._window = window = Pass(model, layers, run, (*variant, "window"))
-            self._most_repeated = {"none": whole, "dual": window}.get(settings.cache)
+            if not cached:
+                self._most_repeated = [whole]
+            elif size:
+                widths = (size, (settings.open_blocks + 1) * size)
+                self._by_width = {width: Pass(model, layers, run, (*variant, "window")) for width in widths}
+                self._most_repeated = [*self._by_width.values()]
+            elif settings.cache == "dual":
+                self._most_repeated = [window]
         self._everywhere = self.positions = torch.arange(self._width, device=self._device)[None]
         self._windows: tuple[Any, ...] = ()
 
     def use_compiled(self, decision: bool | None) -> None:
-        if self._most_repeated:
-            self._most_repeated.use_compiled(decision)
+        for each in self._most_repeated:
+            each.use_compiled(decision)
 
     def canvas(self, rows: Canvas) -> Tensor:
         """The rows' ids on the device, padded on the right: [rows, width]."""
@@ -61,12 +79,23 @@ class Passes:
     def window(self, rows: Canvas, windows: Sequence[Sequence[int]], width: int) -> Tensor:
         """Recompute each row at the positions of its window, which `positions` then holds as [rows, width].
 
-        A short window repeats its last position, to no effect.
+        A short window repeats its last position, to no effect. A block model's windows must be whole blocks,
+        and may be widened in that way to the shape of a graph.
         """
+        width = next((wider for wider in self._by_width if wider >= width), width)
         if self._windows != (width, *windows):  # a copy to the GPU waits for it, so make one a block
             padded = [[*window, *[window[-1]] * (width - len(window))] for window in windows]
             self._windows, self.positions = (width, *windows), torch.tensor(padded, device=self._device)
-        return self._window(self.canvas(rows).gather(1, self.positions), self.positions)
+        ids = self.canvas(rows).gather(1, self.positions)
+        if width in self._by_width or not self._block_size:
+            return self._by_width.get(width, self._window)(ids, self.positions)
+        assert self.cache
+        cache = _first_slots(self.cache, 1 + max(window[-1] for window in windows))
+        piece = max(PREFILL_PIECE // self._block_size, 1) * self._block_size
+        pieces = zip(ids.split(piece, dim=1), self.positions.split(piece, dim=1), strict=True)
+        return torch.cat(
+            [self._backbone(part, cache=cache, positions=places) for part, places in pieces], dim=1
+        )
 
 
 class Steps:
@@ -117,8 +146,7 @@ class Steps:
             return self._pass(ids, positions)
         if cache.in_place:  # without a graph the shapes may change, so attend only as far as the longest row
             cache.length += 1
-            cache = copy.copy(cache)
-            cache.keys, cache.values = (x[:, :, :, : cache.length] for x in (cache.keys, cache.values))
+            cache = _first_slots(cache, cache.length)
         return self._head(self._backbone(ids, cache=cache, positions=positions)[:, -1])
 
     def copy_of_cache(self, length: int) -> list[Tensor]:
@@ -148,6 +176,13 @@ def obeys_mask(model: Transformer) -> bool:
         cache.in_place = True
         found.append(model.model(ids[:, 1:], cache=cache, positions=ids[:, 1:]).float())
     return not (found[0] - found[1]).norm() > 1e-3 * found[0].norm()
+
+
+def _first_slots(cache: KVCache, count: int) -> KVCache:
+    """A view of the cache that ends after `count` positions."""
+    view = copy.copy(cache)
+    view.keys, view.values = cache.keys[:, :, :, :count], cache.values[:, :, :, :count]
+    return view
 
 
 def _hidden(backbone: nn.Module, layers: Layers, ids: Tensor, **options: Any) -> Tensor:

@@ -77,7 +77,7 @@ def test_a_stop_string_across_two_tokens_ends_only_its_own_row(models, shards, k
     assert stopped.tokens == full[0].tokens[:5] and other.text == full[1].text.partition(stop)[0]
     pieces = []
     streamed = stream(model, PROMPTS[0], SETTINGS, pieces.append, tokenizer=tokenizer, stop=stop)
-    assert "".join(pieces) == streamed.text == stopped.text and (len(pieces) > 1) == (kind != "diffusion")
+    assert "".join(pieces) == streamed.text == stopped.text and len(pieces) > 1
 
 
 @settings(max_examples=200)

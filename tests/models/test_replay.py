@@ -336,6 +336,21 @@ def test_diffusion_finds_its_end_late_but_reports_it_exactly(device, captures, c
     assert replayed == eager and "end" in [row[-1] for row in eager]
 
 
+@pytest.mark.parametrize("shifted", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "shapes"), [({}, 2), ({"threshold": 0.2, "open_blocks": 3, "open_at": 0}, 1)]
+)
+def test_a_block_models_graphs_serve_prompts_of_any_length(device, captures, shifted, rule, shapes):
+    model = lively(device, mask_token_id=2, block_size=3, shifted_logits=shifted, num_hidden_layers=2)
+    settings = SETTINGS.replace(gen_length=99, **rule)
+    for prompts, end_ids in (([[5] * 3, [6] * 6, [7] * 3], ()), ([[4], [5] * 11, [6, 2, 7]], range(60))):
+        replayed, eager = (
+            [(row.tokens, row.decided_at) for row in denoise(model, prompts, chosen, end_ids=end_ids)]
+            for chosen in (settings, settings.replace(graph=False, cache="none"))
+        )
+        assert replayed == eager and shapes <= len(captures) <= 2
+
+
 class Reads(TorchFunctionMode):
     """Counts the calls that would wait for a GPU."""
 

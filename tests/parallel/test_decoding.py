@@ -55,9 +55,12 @@ def test_each_process_holds_half_of_every_matrix(tmp_path):
     small_model(**shape, mask_token_id=2, qkv_bias=True, tie_word_embeddings=False).save_pretrained(
         tmp_path / "llada"
     )
+    small_model(**shape, mask_token_id=2, block_size=4, shifted_logits=True).save_pretrained(
+        tmp_path / "blocks"
+    )
     small_model(**shape).save_pretrained(tmp_path / "llama")
     (script := tmp_path / "halves.py").write_text(HALVES)
-    job = torchrun(script, tmp_path / "llada", tmp_path / "llama")
+    job = torchrun(script, tmp_path / "llada", tmp_path / "blocks", tmp_path / "llama")
     output = job.communicate(timeout=300)[0]
     assert job.returncode == 0, output
 
