@@ -91,3 +91,13 @@ def train_tokenizer(kind, text, size=400):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="</s>", bos_token="<s>", unk_token="<unk>"
     )
+
+
+@torch.no_grad()
+def block_logits(model, ids, block_size):
+    """A transformers model's logits for one row, attending within blocks and back. None attends everywhere."""
+    blocks = torch.arange(len(ids)) // (block_size or len(ids))
+    mask = torch.zeros(len(ids), len(ids), dtype=model.dtype).masked_fill(
+        blocks > blocks[:, None], -torch.inf
+    )
+    return model(torch.tensor([list(ids)]), attention_mask=mask[None, None], use_cache=False).logits[0]

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from forge_lab.data.end_tokens import CONFIG_FILE as CONFIG_FILE
 from forge_lab.data.end_tokens import GENERATION_FILE, declared_end_ids
 from forge_lab.errors import ForgeError, suggestion
-from forge_lab.models import custom_modules, families, llada
+from forge_lab.models import custom_modules, diffusion_families, families, llada
 from forge_lab.models.families import Form, RopeScaling
 from forge_lab.models.families import OtherArchitectureError as OtherArchitectureError
 from forge_lab.storage import read_json, write_json
@@ -159,8 +159,12 @@ class ModelConfig:
         folder = Path(folder)
         path = folder if folder.is_file() else folder / CONFIG_FILE
         saved = read_json(path, "Give a run directory, a checkpoint, or a Hugging Face model's folder.")
-        read = llada.read_config if saved.get("model_type") == llada.MODEL_TYPE else families.read_config
-        values = read(saved, path)
+        if (kind := str(saved.get("model_type"))) == llada.MODEL_TYPE:
+            values = llada.read_config(saved, path)
+        elif kind in diffusion_families.DIFFUSION_FAMILIES:
+            values = diffusion_families.read_config(saved, path)
+        else:
+            values = families.read_config(saved, path)
         if values.get("hidden_act", "silu") not in ACTIVATIONS:
             raise families.lacking(path, "hidden_act", values["hidden_act"], ", ".join(ACTIVATIONS))
         config = cls(**values)

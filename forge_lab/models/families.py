@@ -94,7 +94,12 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """The fields of a `ModelConfig`, from the content of the config.json at `path`."""
     kind = saved.get("model_type", "llama")
     if kind not in (*FAMILIES, OWN_TYPE):
-        raise lacking(path, "model_type", kind, ", ".join([*FAMILIES, "llada"]))
+        raise lacking(path, "model_type", kind, ", ".join([*FAMILIES, "llada", "Dream", "sdar"]))
+    if "StableDiffcoder" in str(saved.get("architectures")):
+        raise ForgeError(
+            f"{path} calls itself a Llama, but is Stable-DiffCoder, a block-diffusion model that forge_lab does not "
+            "know. Run token by token, it would give wrong results. Choose another model."
+        )
     family = FAMILIES.get(kind, FAMILIES["llama"])
     rope = saved.get("rope_scaling") or saved.get("rope_parameters") or {}
     if not isinstance(rope, dict):

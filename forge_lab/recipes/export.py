@@ -96,7 +96,7 @@ def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
     _check_tensors([name for name in digests | found if digests.get(name) != found.get(name)])
     _check_logits(_probe(written), logits, "hf")
     if config.model_type == OWN_TYPE:
-        return "a mix of features that only forge_lab loads"
+        return f"{'a diffusion model' if config.bidirectional else 'a mix of features'} that only forge_lab loads"
     family = "LLaDA" if config.bidirectional else FAMILIES[config.model_type].name
     return f"{family} with BitNet layers" if config.ternary and family != "BitNet" else family
 

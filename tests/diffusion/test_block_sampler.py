@@ -1,5 +1,7 @@
 """Decoding block-diffusion and shifted models. The judge of a cache is recomputing everything."""
 
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -100,7 +102,7 @@ def test_open_blocks_commit_confident_tokens_ahead():
     )
     assert max(end - start for start, end in windows) == 16
     passes_of = [several.decided_at[max(start, 0) : start + 4] for start in range(-1, 27, 4)]
-    assert any(min(later) < max(earlier) for earlier, later in zip(passes_of, passes_of[1:], strict=False))
+    assert any(min(later) < max(earlier) for earlier, later in itertools.pairwise(passes_of))
     assert history(one([5], gen_length=27, threshold=0.3, open_blocks=3, open_at=1)) == history(single)
 
 
