@@ -10,6 +10,7 @@ from typing import Any
 
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run, parse_row, runs_under
+from forge_lab.scores import Score, latest_scores, scores_in_brief
 
 _NOT_COMPARED = {"run_dir", "run_name", "resume", "extra_steps"}
 _SPEED_ROWS = 50
@@ -18,15 +19,17 @@ _SPEED_ROWS = 50
 def list_runs(folder: str | Path) -> list[dict[str, Any]]:
     """Summarise each run under `folder`, in the order of their paths. The entries can be written as JSON.
 
-    `differs` holds a run's values of the settings in which it differs from another run of the same job.
+    `differs` holds a run's values of the settings in which it differs from another run of the same job and stage.
     A run whose files cannot be read has the state `unreadable`, with the reason in `error`.
     """
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise ForgeError(f"{folder.resolve()} is not a folder. Give one that holds runs, such as work/runs.")
     entries = [_summary(run) for run in runs_under(folder)]
-    for job in {entry["job"] for entry in entries}:
-        peers = [entry for entry in entries if entry["job"] == job]
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for entry in entries:
+        groups.setdefault(f"{entry['job']} {entry['settings'].get('stage')}", []).append(entry)
+    for peers in groups.values():
         values: dict[str, set[str]] = {}
         for entry in peers:
             for name, value in entry["settings"].items():
@@ -43,28 +46,43 @@ def list_runs(folder: str | Path) -> list[dict[str, Any]]:
 def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[list[str], list[list[str]]]:
     """Return a header and a row of text for each entry of `list_runs(folder)`."""
     root = Path(folder).expanduser().resolve()
+    scored = any(entry["scores"] for entry in entries)
 
     def row(entry: dict[str, Any]) -> list[str]:
         place = Path(entry["path"]).relative_to(root)
-        differs = (f"{name}={_short(value, root)}" for name, value in entry["differs"].items())
+        differs = (
+            f"{name}={_short(value, root)}" for name, value in entry["differs"].items() if name != "max_steps"
+        )
         return [
             str(place) if place.name == entry["name"] else f"{place} ({entry['name']})",
             entry["state"],
             f"{entry['step']:,}" + (f" / {entry['max_steps']:,}" if entry["max_steps"] else ""),
             "-" if entry["best_val_loss"] is None else f"{entry['best_val_loss']:.3f}",
             "-" if entry["tok_per_sec"] is None else f"{entry['tok_per_sec']:,.0f}",
+            *([_scores(entry)] if scored else []),
             entry["error"] if entry["state"] == "unreadable" else " ".join(differs),
         ]
 
-    header = ["run", "state", "steps", "best val loss", "tokens/s", "settings that differ"]
+    header = [
+        "run",
+        "state",
+        "steps",
+        "best val loss",
+        "tokens/s",
+        *["scores"] * scored,
+        "settings that differ",
+    ]
     return header, [row(entry) for entry in entries]
 
 
 def _summary(run: Run) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": run.path.name, "path": str(run.path), "job": None, "state": "unreadable"}
     entry |= {"error": None, "step": 0, "max_steps": None, "settings": {}}
+    entry |= {"scores": [], "scored_step": None}
     try:
         entry |= _log_summary(run)
+        scored_step, scores = latest_scores(run.path)
+        entry |= {"scores": [score.to_json() for score in scores], "scored_step": scored_step}
         status, record = run.status(), run.record() or {"job": None, "settings": {}}
     except (ForgeError, OSError) as error:
         return {"best_val_loss": None, "best_step": None, "tok_per_sec": None} | entry | {"error": str(error)}
@@ -109,6 +127,13 @@ def _log_summary(run: Run) -> dict[str, Any]:
         "best_step": best_step,
         "tok_per_sec": statistics.median(speeds) if speeds else None,
     }
+
+
+def _scores(entry: dict[str, Any]) -> str:
+    """The scores of `forge-lab eval`, with their step if the run has trained on since."""
+    earlier = entry["scored_step"] not in (None, entry["step"])
+    brief = scores_in_brief([Score(**score) for score in entry["scores"]])
+    return f"{brief} (step {entry['scored_step']:,})" if earlier else brief
 
 
 def _is_number(value: object) -> bool:

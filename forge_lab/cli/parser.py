@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, get_args
 
 from forge_lab import __version__
-from forge_lab.cli import commands, migration, runs, training
+from forge_lab.cli import commands, evaluation, migration, runs, training
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.settings import (
+    ChatSettings,
     ConvertSettings,
     DoctorSettings,
+    EvalSettings,
     ExportSettings,
     GenerateSettings,
     LaunchSettings,
@@ -120,6 +122,8 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         *_spellings("trust_remote_code"), action="store_true", help="run the model's own Python code"
     )
+
+    evaluation.add_arguments(command(evaluation.eval, EvalSettings), command(evaluation.chat, ChatSettings))
 
     migrate = command(migration.migrate, MigrateSettings)
     migration.add_arguments(migrate)
