@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from logging.handlers import BufferingHandler
@@ -23,7 +24,6 @@ from forge_lab.kernels import NAMES, switch, using
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.training.memory import release_memory
 
-# The kernels come first, so that the other cases can use those that won.
 CASES: dict[str, Callable[[Bench], Result]] = {
     **{name: partial(kernel, name) for name in NAMES},
     "pretrain": training.pretrain,
@@ -59,13 +59,15 @@ def run_case(name: str, bench: Bench, kernels: Sequence[str] = ()) -> dict[str, 
     logger, warnings = logging.getLogger("forge_lab"), BufferingHandler(1000)
     logger.addHandler(warnings)  # a fall-back, from a graph or from compiling, changes what a time means
     try:
-        with using(*kernels):
+        with using(*kernels) if kernels else nullcontext():
             row = _row(name, CASES[name](bench), None, False)
     except Exception as error:
         row = unmeasured(name, *explain(error))
     logger.removeHandler(warnings)
     row["warnings"] = sorted({record.getMessage() for record in warnings.buffer})
-    row["kernels"] = [used for used in kernels if name not in NAMES and used not in switch.failures]
+    row["kernels"] = [
+        used for used in kernels or switch.chosen if name not in NAMES and used not in switch.failures
+    ]
     return row | {"elapsed_s": round(time.monotonic() - began, 1)}
 
 
@@ -76,13 +78,13 @@ def serve(job: str) -> None:
     """
     asked, parent = json.loads(job), os.getppid()
     workspace = Workspace(Path(asked["work_dir"]), asked["preset"], asked["seed"])
-    bench, rows = Bench(workspace, torch.device(asked["device"]), asked["quick"]), asked["rows"]
+    bench = Bench(workspace, torch.device(asked["device"]), asked["quick"])
     ceilings = dict(zip(("flops", "bytes"), bench.ceilings, strict=True))
     for name in asked["names"]:
-        rows.append(run_case(name, bench, sorted({*switch.chosen, *winners(rows)})))
+        row = run_case(name, bench)
         with Path(asked["out"]).open("a") as file:
-            file.write(json.dumps({"row": rows[-1], "ceilings": ceilings}) + "\n")
-        if rows[-1]["failed"] or os.getppid() != parent:
+            file.write(json.dumps({"row": row, "ceilings": ceilings}) + "\n")
+        if row["failed"] or os.getppid() != parent:
             return
         torch.compiler.reset()
         release_memory()

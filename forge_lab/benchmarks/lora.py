@@ -32,12 +32,14 @@ def lora(bench: Bench) -> Result:
 
     compiling: list[Figure] = []
 
-    def ours() -> Way:
+    def new_engine() -> Engine:
         network = llama_twin(frozen).requires_grad_(False)
         model = LoraModel(ModelFiles("random", Path()), settings, bench.device, bench.dtype, network)
-        engine = Engine(AnswerLoss(model), settings, Accelerator.choose(settings))
-        compiling.extend(_cost_of_compiling(bench, engine, frozen.config.vocab_size))
-        return stepping(engine, batches, floor)
+        return Engine(AnswerLoss(model), settings, Accelerator.choose(settings))
+
+    def ours() -> Way:
+        compiling.extend(_cost_of_compiling(bench, new_engine(), frozen.config.vocab_size))
+        return stepping(new_engine(), batches, floor)
 
     def peft() -> Way:
         from peft import LoraConfig, get_peft_model

@@ -64,7 +64,7 @@ def run_benchmarks(
     job |= {"device": str(device), "quick": settings.quick}
     with claimed(folder), (folder / "log.txt").open("a") as log:
         while left := names[len(rows) :]:
-            for answer in _answers({**job, "names": left, "rows": rows}, log):
+            for answer in _answers({**job, "names": left}, log):
                 rows.append(answer["row"])
                 report |= {
                     "ceilings": answer.get("ceilings", report["ceilings"]),

@@ -170,7 +170,19 @@ def _rows(logits: Tensor, targets: Tensor, weights: Tensor, gradient: bool) -> l
     return [losses, logs.exp_().scatter_(1, targets, chosen.expm1()).mul_(weights).to(logits.dtype)]
 
 
-_rows_kernel = operation("cross_entropy", "cross_entropy.rows")(_rows)
+def _test_rows(logits: Tensor, _targets: Tensor, _weights: Tensor, gradient: bool) -> tuple[Any, ...]:
+    """Return a few random rows of this width and dtype, for the kernel's first-use check.
+
+    A real chunk would need gigabytes of fp32 copies, and after a head of zeros its logits would prove little.
+    """
+    rows, width, generator = 16, logits.shape[1], torch.Generator().manual_seed(0)
+    random = 4 * torch.randn(rows, width, generator=generator, device="cpu")
+    targets = torch.randint(width, (rows,), generator=generator, device="cpu")
+    weights = torch.linspace(0, 2, rows, dtype=torch.float32, device=logits.device)
+    return random.to(logits), targets.to(logits.device), weights, gradient
+
+
+_rows_kernel = operation("cross_entropy", "cross_entropy.rows", test_inputs=_test_rows)(_rows)
 
 
 class _Loss(torch.autograd.Function):

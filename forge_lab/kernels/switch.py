@@ -29,6 +29,7 @@ FALLBACK = "PyTorch"
 VARIABLE = "FORGE_LAB_KERNELS"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs on the CPU
 Operation = Callable[..., list[Tensor]]
+TestInputs = Callable[..., tuple[Any, ...]]
 
 failures: dict[str, str] = {}  # the kernels that this process has given up, and why
 _passed: dict[tuple[Any, ...], Operation] = {}  # for each kind of call that was checked, what runs it
@@ -79,7 +80,7 @@ def enabled(name: str, *tensors: Tensor) -> bool:
 
 
 def operation(
-    name: str, launcher: str | Operation, tilings: Sequence[Any] = ()
+    name: str, launcher: str | Operation, tilings: Sequence[Any] = (), test_inputs: TestInputs | None = None
 ) -> Callable[[Operation], Operation]:
     """Put `launcher` in place of the decorated function, which stays its fallback.
 
@@ -90,12 +91,13 @@ def operation(
         name: The kernel's name in `failures` and in warnings.
         launcher: A function, or "module.function" for one in `kernels/module_triton.py`.
         tilings: Values for the launcher's last argument. On a GPU, the fastest correct one is used.
+        test_inputs: Maps a call's inputs to those that the kernel is checked on. By default they are the same.
     """
 
     def decorate(fallback: Operation) -> Operation:
         @functools.wraps(fallback)
         def run(*inputs: Any) -> list[Tensor]:
-            return _launch(name, launcher, tilings, fallback, inputs)
+            return _launch(name, launcher, tilings, fallback, inputs, test_inputs)
 
         # torch 2.6 reads only the old spelling of a list's type.
         run.__signature__ = inspect.signature(fallback).replace(  # type: ignore[attr-defined]
@@ -114,27 +116,31 @@ def operation(
 
 
 def _launch(
-    name: str, launcher: str | Operation, tilings: Sequence[Any], fallback: Operation, inputs: tuple[Any, ...]
+    name: str,
+    launcher: str | Operation,
+    tilings: Sequence[Any],
+    fallback: Operation,
+    inputs: tuple[Any, ...],
+    test_inputs: TestInputs | None,
 ) -> list[Tensor]:
     first = inputs[0]
     if name in failures or type(first) not in (Tensor, nn.Parameter):  # a fake tensor has nothing to check
         return fallback(*inputs)
-    forced = (
-        AUTO not in chosen or name in chosen
-    )  # a kernel that was asked for runs even if PyTorch is faster
+    # A kernel that was asked for runs even if PyTorch is faster.
+    forced = AUTO not in chosen or name in chosen
     kind = (launcher, first.device, forced and bool(tilings), _describe(inputs, every_size=bool(tilings)))
     if kind not in _passed and _capturing(first):  # a capture cannot wait for a comparison
         return fallback(*inputs)
     with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
         if kind not in _passed:
-            expected = fallback(*inputs)
+            tested = test_inputs(*inputs) if test_inputs else inputs
+            expected = fallback(*tested)
             norms = [_norm(tensor) for tensor in expected]
             # An overflow, as loss scaling makes them, would prove nothing. Nor would zeros.
-            if not (all(map(math.isfinite, norms)) and any(norms)):
-                return expected
-            best = _choose(name, launcher, tilings, fallback, inputs, expected, forced)
+            telling = all(map(math.isfinite, norms)) and any(norms)
+            best = _choose(name, launcher, tilings, fallback, tested, expected, forced) if telling else None
             if best is None:
-                return expected
+                return fallback(*inputs) if test_inputs else expected
             _passed[kind] = best
         try:
             return _passed[kind](*inputs)

@@ -51,23 +51,33 @@ def packed_products(
         layers: Each layer's packed matrix, [out / 4, in], and the scale that divides its product, [1].
         joined: The matrices of up to three layers, concatenated, so that one launch multiplies them all.
     """
-    width = x.shape[-1]
-    one_row = enabled("ternary_gemv", x) and x.numel() == width <= WIDEST_GEMV and width % 4 == 0
+    rows = x.detach().reshape(-1, x.shape[-1])
     # Compiled, the rounding is fused into the norm or the gate before it, which a kernel would prevent.
-    fused = (one_row or enabled("ternary_matmul", x)) and not torch.compiler.is_compiling()
-    levels, peaks, totals = (_round_kernel if fused else _round)(x.detach().reshape(-1, width))
+    in_kernel = (_suits_gemv(rows) or enabled("ternary_matmul", x)) and not torch.compiler.is_compiling()
+    products = rounded_products((_round_kernel if in_kernel else round_rows)(rows), layers, x.dtype, joined)
+    return [product.view(*x.shape[:-1], product.shape[1]) for product in products]
+
+
+def rounded_products(
+    rounded: Sequence[Tensor],
+    layers: Sequence[tuple[Tensor, Tensor]],
+    dtype: torch.dtype,
+    joined: Tensor | None = None,
+) -> list[Tensor]:
+    """Like `packed_products`, for what `round_rows` returned. Each product is [rows, out], in `dtype`."""
+    levels, peaks, totals = rounded
     products: list[Tensor] = []
     for packed, members in (
         [(layer[0], [layer]) for layer in layers] if joined is None else [(joined, layers)]
     ):
         heights, scales = [len(matrix) for matrix, _ in members], [scale for _, scale in members]
-        if one_row:
+        if _suits_gemv(levels) and dtype != torch.float64:
             three_scales = (scales + scales[-1:] * 2)[:3]
-            [row] = _gemv(levels, peaks, totals, packed, *three_scales, heights[0], sum(heights[:2]), x.dtype)
+            [row] = _gemv(levels, peaks, totals, packed, *three_scales, heights[0], sum(heights[:2]), dtype)
             products += row.split([PER_BYTE * height for height in heights], dim=1)
         else:
-            products += _scaled(ternary_matmul(levels, packed), peaks, heights, scales, x.dtype)
-    return [product.view(*x.shape[:-1], product.shape[1]) for product in products]
+            products += _scaled(ternary_matmul(levels, packed), peaks, heights, scales, dtype)
+    return products
 
 
 def ternary_matmul(x: Tensor, packed: Tensor) -> Tensor:
@@ -87,7 +97,7 @@ def reference_matmul(x: Tensor, packed: Tensor) -> Tensor:
 
 def reference_gemv(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
     """`x` is [1, in]."""
-    levels, peaks, _ = _round(x.detach())
+    levels, peaks, _ = round_rows(x.detach())
     return _scaled(reference_matmul(levels, packed), peaks, [len(packed)], [scale], x.dtype)[0]
 
 
@@ -110,6 +120,11 @@ def kernel_works(device: torch.device) -> bool:
     for rows in (1, 70):
         matmul_kernel(x[:rows].to(device), packed.to(device))
     return "ternary_matmul" not in failures
+
+
+def _suits_gemv(rows: Tensor) -> bool:
+    count, width = rows.shape
+    return enabled("ternary_gemv", rows) and count == 1 and width <= WIDEST_GEMV and width % 4 == 0
 
 
 def _integer_matmul(x: Tensor, packed: Tensor) -> Tensor:
@@ -136,7 +151,7 @@ def _float_matmul(x: Tensor, packed: Tensor) -> list[Tensor]:
         return [(x.to(exact) @ unpack_codes(packed).to(exact).T).int()]
 
 
-def _round(x: Tensor) -> list[Tensor]:
+def round_rows(x: Tensor) -> list[Tensor]:
     """Round as `quantise_activations` does. Return the int8 levels, and each row's largest value and sum of levels."""
     x = x.float().contiguous()
     peaks = x.abs().amax(-1, keepdim=True).clamp(min=SMALLEST)
@@ -155,7 +170,7 @@ def _scaled(
 
 
 _int8_or_float_matmul = operation("int8_matmul", _padded_integer_matmul)(_float_matmul)
-_round_kernel = operation("ternary_rounding", "ternary.round_rows")(_round)
+_round_kernel = operation("ternary_rounding", "ternary.round_rows")(round_rows)
 
 
 @operation("ternary_matmul", "ternary.many_rows", MATMUL_TILINGS)

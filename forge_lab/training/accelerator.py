@@ -75,31 +75,29 @@ class CompiledLayers:
             for layer in (*whole, *layers_of(objective))
         }
         self._compile = functools.cache(torch.compile)
-        self._length: int | None = None
-        self._any_length = False
         self.on_compile: Callable[[], None] = lambda: None
 
     @contextmanager
-    def active(self, length: int, uneven: bool) -> Iterator[None]:
+    def active(self, any_length: bool) -> Iterator[None]:
         """Run the layers compiled inside this block only, so that the model is unchanged outside it.
 
         Args:
-            length: The tokens in the step's longest row.
-            uneven: Whether its rows differ in length. Once lengths vary, one compile serves all of them.
+            any_length: Compile for rows of every length at once, and not for this step's shape alone.
         """
-        self._any_length |= uneven or self._length not in (None, length)
-        self._length = length
         callbacks = torch._dynamo.callback_handler
         with ExitStack() as stack:
-            stack.enter_context(torch._dynamo.config.patch(cache_size_limit=MOST_VARIANTS))
-            if self._any_length:  # without these, floats become symbols and equal sizes share one
+            # DDP overlaps its all-reduce between layers anyway, so it need not cut their graphs at its buckets.
+            stack.enter_context(
+                torch._dynamo.config.patch(cache_size_limit=MOST_VARIANTS, optimize_ddp=False)
+            )
+            if any_length:  # without these, floats become symbols and equal sizes share one
                 stack.enter_context(torch._dynamo.config.patch(specialize_float=True))
                 stack.enter_context(symbolic_shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
             stack.enter_context(compiling_chunks(self._compile))
             callbacks.register_start_callback(self._report)
             stack.callback(callbacks.remove_start_callback, self._report)
             for layer, trains in self._layers.items():
-                compiled = self._compile(layer.forward, dynamic=self._any_length)
+                compiled = self._compile(layer.forward, dynamic=any_length)
                 stack.enter_context(
                     _forward_of(layer, _with_input_gradient(compiled) if trains else compiled)
                 )

@@ -16,6 +16,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.hardware.processes import Group
+from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.settings import TrainSettings
 from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator, CompiledLayers
@@ -70,6 +71,7 @@ class Engine:
         # A custom loss may depend on which rows share a pass, and ranks cannot retry a step one by one.
         self._may_merge = accelerator.compile and self.group.size == 1 and not has_custom_loss(objective)
         self._merged_sizes: dict[int, int] = {}  # by the rows' length
+        self._lengths: set[int] = set()  # of the rows trained on so far
 
         self.custom_optimizer = optimizer is not None
         self.optimizer = (
@@ -96,9 +98,8 @@ class Engine:
         norm = get_total_norm([weight.grad for weight in weights])
         if self._settings.grad_clip:
             clip_grads_with_norm_(weights, self._settings.grad_clip, norm)
-        grad_norm, *values = torch.stack(
-            [full_tensor(norm), *totals.values()]
-        ).tolist()  # the step's one wait
+        # This is the only point at which a step waits for the GPU.
+        grad_norm, *values = torch.stack([full_tensor(norm), *totals.values()]).tolist()
         parts = self._sum_over_ranks(dict(zip(totals, values, strict=True)))
         loss = parts.pop("loss")
 
@@ -154,8 +155,12 @@ class Engine:
         self.objective.zero_grad()
         totals: dict[str, Tensor] = {}
         micro_batches = self._split(batch, rows, self._settings.examples_per_step)
-        length, uneven = batch.tensors["input_ids"].shape[1], bool(batch.lengths)
-        with self.compiled.active(length, uneven) if self.compiled else nullcontext():
+        self._lengths.update(batch.lengths or [batch.tensors["input_ids"].shape[1]])
+        lengths_vary = len(self._lengths) > 1
+        with (
+            without_cudnn_attention() if lengths_vary else nullcontext(),
+            self.compiled.active(any_length=lengths_vary) if self.compiled else nullcontext(),
+        ):
             for number, micro_batch in enumerate(micro_batches):
                 with (
                     _seeded(device, self._settings.seed, step, number * world + rank),
@@ -187,7 +192,7 @@ class Engine:
     def evaluate(self, batch: Batch, count: int = 0) -> float:
         """The summed cross-entropy. With several ranks, `batch` is this rank's slice of `count` examples."""
         total = torch.zeros((), device=self.accelerator.device, dtype=torch.float64)
-        with self.evaluating():
+        with self.evaluating(), without_cudnn_attention() if batch.lengths else nullcontext():
             for micro_batch in self._split(batch, self._settings.batch_size, count):
                 with self.accelerator.autocast():
                     total += self.strategy.cross_entropy(**micro_batch)

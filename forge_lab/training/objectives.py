@@ -39,10 +39,7 @@ class CrossEntropy(nn.Module):
             targets: [batch, tokens]: the id to predict at each position, or `IGNORE`.
             weights: [batch, tokens], or None: a factor on each target's loss.
         """
-        # A block-diffusion model also reads the clean row.
-        more = (
-            self.model.training_inputs(input_ids, targets) if hasattr(self.model, "training_inputs") else {}
-        )
+        more = _extra_inputs(self.model, input_ids, targets)
         targets, weights = targets.flatten(), None if weights is None else weights.flatten()
         parts = split_head(self.model)
         if parts is None or (weights is not None and weights.requires_grad):
@@ -71,19 +68,29 @@ class Distillation(CrossEntropy):
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         if not self.training:
             return self.cross_entropy(input_ids, targets, weights)
+        more, teacher_more = (
+            _extra_inputs(model, input_ids, targets) for model in (self.model, self.teacher)
+        )
         targets, weights = targets.flatten(), None if weights is None else weights.flatten()
         student, teacher = split_head(self.model), split_head(self.teacher.eval())
         if student is None or teacher is None or (weights is not None and weights.requires_grad):
-            return self._from_full_logits(input_ids, targets, weights)
+            with torch.no_grad():
+                teacher_logits = logits_of(self.teacher, input_ids, **teacher_more).flatten(0, 1)
+            logits = logits_of(self.model, input_ids, **more).flatten(0, 1)
+            return self._from_full_logits(logits, teacher_logits, targets, weights)
         with torch.no_grad():
-            taught = Teacher(teacher[0](input_ids).flatten(0, 1), teacher[1].weight, self.share)
+            taught = Teacher(
+                teacher[0](input_ids, **teacher_more).flatten(0, 1), teacher[1].weight, self.share
+            )
         backbone, head = student
-        return head_cross_entropy(backbone(input_ids).flatten(0, 1), head.weight, targets, weights, taught)
+        return head_cross_entropy(
+            backbone(input_ids, **more).flatten(0, 1), head.weight, targets, weights, taught
+        )
 
-    def _from_full_logits(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
-        with torch.no_grad():
-            wanted = logits_of(self.teacher, input_ids).flatten(0, 1).float().softmax(-1)
-        predicted = logits_of(self.model, input_ids).flatten(0, 1).float().log_softmax(-1)
+    def _from_full_logits(
+        self, logits: Tensor, teacher_logits: Tensor, targets: Tensor, weights: Tensor | None
+    ) -> Tensor:
+        wanted, predicted = teacher_logits.float().softmax(-1), logits.float().log_softmax(-1)
         counted = (targets != IGNORE) * (1.0 if weights is None else weights)
         hard = (F.nll_loss(predicted, targets, ignore_index=IGNORE, reduction="none") * counted).sum()
         soft = -((wanted * predicted).sum(-1) * counted).sum()
@@ -95,6 +102,11 @@ class Distillation(CrossEntropy):
         student = split_head(self.model)
         logits = 3 * student[1].out_features if student and not split_head(self.teacher) else 0
         return super().activations_per_token() + logits
+
+
+def _extra_inputs(model: Any, input_ids: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """Return what the model reads in training besides the ids. A block-diffusion model reads the clean row."""
+    return model.training_inputs(input_ids, targets) if hasattr(model, "training_inputs") else {}
 
 
 def split_head(model: nn.Module) -> tuple[Callable[..., Tensor], nn.Linear] | None:

@@ -62,7 +62,7 @@ def launches(name, dtype, size):
     return noted
 
 
-def every_tiling(_name, launcher, tilings, _fallback, inputs):
+def every_tiling(_name, launcher, tilings, _fallback, inputs, _test_inputs):
     extras = [(tiling,) for tiling in tilings] or [()]
     return [switch._load(launcher)(*inputs, *extra) for extra in extras][0]  # noqa: RUF015
 

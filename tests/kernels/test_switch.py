@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from forge_lab import ForgeError, kernels
-from forge_lab.kernels import attention, swiglu, switch, ternary, timing
+from forge_lab.kernels import attention, cross_entropy, swiglu, switch, ternary, timing
 from forge_lab.kernels.examples import example
 
 GATE, UP = torch.randn(2, 3, 5, generator=torch.Generator().manual_seed(0))
@@ -198,6 +198,18 @@ def test_each_kind_of_call_is_checked_once_and_only_on_telling_inputs(install):
     assert torch.equal(swiglu.kernel(GATE, UP), 2 * RIGHT)
     swiglu.kernel(GATE.half(), UP.half())
     assert "swiglu" in switch.failures
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_the_loss_kernel_is_checked_on_a_few_random_rows(install, scale):
+    """A kernel that scales its logits is right for a head of zeros, which the modern recipe starts with."""
+    heights = []
+    install(lambda logits, *rest: heights.append(len(logits)) or cross_entropy._rows(scale * logits, *rest))
+    inputs = (torch.ones(100, 4), torch.zeros(50, 4), torch.arange(100) % 50)
+    torch.testing.assert_close(cross_entropy.kernel(*inputs), cross_entropy.reference(*inputs))
+    assert (heights, "cross_entropy" in switch.failures) == (
+        ([16, 100], False) if scale == 1 else ([16], True)
+    )
 
 
 def test_nothing_is_checked_during_a_capture_or_a_trace(install, monkeypatch):

@@ -33,8 +33,8 @@ from support import small_model
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def engine_for(device="cpu", dtype=torch.float32, compiled=False, **changes):
-    settings = TrainSettings(**{"batch_size": 2} | changes)
+def engine_for(device="cpu", dtype=torch.float32, compiled=False, batch_size=2, **changes):
+    settings = TrainSettings(batch_size=batch_size, **changes)
     return Engine(CrossEntropy(small_model()), settings, Accelerator(torch.device(device), dtype, compiled))
 
 
@@ -194,6 +194,27 @@ def test_lora_compiles_once_for_all_layers_and_lengths(graphs, checkpointing):
     assert found == pytest.approx(run_uneven_steps(lora_engine()), rel=1e-5)
     # torch 2.6 cuts a layer into several graphs, so count those that hold its attention.
     assert sum("scaled_dot_product_attention(" in graph.code for graph in graphs) == 1
+
+
+def test_cudnn_attention_is_left_out_once_lengths_vary():
+    engine, allowed = engine_for(batch_size=1), []
+    engine.objective.register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    for length in (8, 8, 9, 8):
+        engine.update(make_batch(SyntheticExamples(400, length, [0]), [0]), 0.01)
+    assert allowed == [True, True, False, False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("full_logits", [False, True])
+def test_distilling_a_block_diffusion_model_gives_both_models_the_clean_row(full_logits):
+    student, teacher = (small_model(mask_token_id=399, block_size=4) for _ in range(2))
+    if full_logits:
+        teacher.register_forward_hook(lambda *_: None)
+    clean = torch.arange(16)[None]
+    ids, targets = clean.where(clean % 2 == 0, 399), clean.where(clean % 2 == 1, IGNORE)
+    loss = Distillation(student, teacher, 1.0).train()(ids, targets)
+    torch.testing.assert_close(loss, CrossEntropy(student)(ids, targets))
+    loss.backward()
+    assert student.lm_head.weight.grad.abs().max() < 1e-5  # the teacher is the same model
 
 
 @pytest.mark.gpu
