@@ -1,5 +1,6 @@
 """One token after another from our transformer, with a KV cache."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -10,9 +11,9 @@ from forge_lab.decoding.continuations import Continuation, PrefixCache
 from forge_lab.decoding.graphs import warn_once
 from forge_lab.decoding.layers import CompileTimer
 from forge_lab.decoding.passes import Steps, kept_passes, obeys_mask
-from forge_lab.decoding.reuse import foreign_modules, replays
+from forge_lab.decoding.reuse import foreign_modules, has_own_forward, replays
 from forge_lab.decoding.sampling import Sampler
-from forge_lab.models import Transformer
+from forge_lab.models import KVCache, Transformer
 from forge_lab.settings.generate import DrawSettings
 
 CACHE_UNIT = 256  # a graph's cache is a multiple of this, so that texts of similar lengths share the graph
@@ -30,6 +31,10 @@ def write(
     timer: CompileTimer,
 ) -> None:
     """Extend `rows`, as one batch, until each has ended. `prefix` is for a single row."""
+    if has_own_forward(model):
+        for row, seed in zip(rows, seeds, strict=True):
+            _write_through_forward(model, row, Sampler(settings, [seed], model.lm_head.weight.device))
+        return
     graphed, batches = replays(model, settings), [(rows, seeds)]
     if (graphed or len(rows) > 1) and foreign_modules(model) and not obeys_mask(model):
         warn_once(
@@ -50,6 +55,18 @@ def write(
             if prefix:
                 seen = (rows[0].prompt + rows[0].tokens)[:-1]
                 prefix.put(model, seen, steps.copy_of_cache(len(seen)))
+
+
+def _write_through_forward(model: Transformer, row: Continuation, sampler: Sampler) -> None:
+    """Call the model itself. Unless its `forward` takes a cache and passes it on, each call gets the whole text."""
+    cache, device = KVCache(model, 1, len(row.prompt) + row.limit), model.lm_head.weight.device
+    parameters = inspect.signature(model.forward).parameters.values()
+    options = (
+        {"cache": cache} if any(p.name == "cache" or p.kind == p.VAR_KEYWORD for p in parameters) else {}
+    )
+    while not row.reason:
+        unseen = (row.prompt + row.tokens)[cache.length :]
+        row.extend(sampler(model(torch.tensor([unseen], device=device), **options)[:, -1])[0].tolist())
 
 
 def _sample_and_step(

@@ -22,9 +22,10 @@ from forge_lab.decoding.commits import commit_count, confident_count, plan_block
 from forge_lab.decoding.continuations import Continuation, Endings, Generation, check_prompt, text_after
 from forge_lab.decoding.layers import CompileTimer
 from forge_lab.decoding.passes import Passes, approximates, kept_passes
-from forge_lab.decoding.reuse import replays
+from forge_lab.decoding.reuse import has_own_forward, replays
 from forge_lab.decoding.sampling import draw
 from forge_lab.errors import ForgeError
+from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.settings import GenerateSettings
 
@@ -74,6 +75,9 @@ def fill_masks(
     """`denoise` with stop strings and text. `on_text` gets each piece of text once no mask is left before it."""
     if not model.config.bidirectional:
         raise ForgeError("This model is autoregressive. Use generate, or train with objective=diffusion.")
+    if has_own_forward(model) and len(prompts) > 1:  # it cannot be told where a row's padding is
+        pairs = zip(prompts, seeds, strict=True)
+        return [fill_masks(model, [prompt], settings, endings, [seed])[0] for prompt, seed in pairs]
     with _block_size(model, settings.block_size):
         _check_settings(model, settings)
         config, device, graphed = model.config, model.lm_head.weight.device, replays(model, settings)
@@ -92,7 +96,11 @@ def fill_masks(
             lengths = (min(max(lengths) + spare, config.max_position_embeddings),) * len(lengths)
         build = partial(Passes, model, lengths, settings)
         purpose, tokens = (lengths, settings.cache, settings.open_blocks), len(lengths) * max(lengths)
-        with kept_passes(model, purpose, tokens, build) if graphed else nullcontext(build()) as passes:
+        reshaping = config.block_size or settings.cache == "prefix"  # cuDNN would plan anew for every shape
+        with (
+            without_cudnn_attention() if reshaping else nullcontext(),
+            kept_passes(model, purpose, tokens, build) if graphed else nullcontext(build()) as passes,
+        ):
             _fill(rows, passes.canvas(canvases), passes, model, settings)
             return [row.result() for row in rows]  # in here, so that a cache with a NaN in it is not kept
 
@@ -133,7 +141,7 @@ def _fill(
             places = rows[number].predicting_positions()
             columns = places if whole else torch.searchsorted(passes.positions[number], places)
             opened.append(hidden[number :: len(rows)].index_select(1, columns))
-        logits = model.lm_head(torch.cat(opened, dim=1)).float()
+        logits = passes.head(torch.cat(opened, dim=1)).float()
         guided = logits[1] + (settings.cfg_scale + 1) * (logits[0] - logits[1]) if copies > 1 else logits[0]
         for number, own in zip(working, guided.split([each.shape[1] for each in opened]), strict=True):
             rows[number].step(own, canvas[number :: len(rows)])
@@ -357,6 +365,10 @@ def _check_settings(model: Transformer, settings: GenerateSettings) -> None:
         raise ForgeError(
             f"block_length ({settings.block_length:,}) exceeds this model's blocks of {size:,}. Leave it out, and "
             "set open_blocks to work on several, or block_size if the model was trained with another size."
+        )
+    if approximates(model, settings) and has_own_forward(model):
+        raise ForgeError(
+            f"The {settings.cache} cache would skip this model's own forward or hook. Leave cache out."
         )
     if settings.open_blocks > 1 and approximates(model, settings):
         raise ForgeError(

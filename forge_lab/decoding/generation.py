@@ -18,6 +18,7 @@ from forge_lab.decoding.continuations import (
 from forge_lab.decoding.diffusion import fill_masks
 from forge_lab.decoding.layers import CompileTimer
 from forge_lab.errors import ForgeError
+from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.models import Transformer
 from forge_lab.models.causal import CausalModel
 from forge_lab.settings.generate import DIFFUSION_SETTINGS, DrawSettings, GenerateSettings
@@ -44,6 +45,7 @@ def generate_batch(
     stop: Sequence[str] = (),
     seeds: Sequence[int] | None = None,
     batch_size: int = 16,
+    progress: Callable[[int], Any] | None = None,
 ) -> list[Generation]:
     """Decode any number of prompts. Each gets what it would get alone, but for floating-point rounding.
 
@@ -56,6 +58,7 @@ def generate_batch(
         stop: Strings that end a continuation. They are looked for in the new text only, across tokens.
         seeds: One for each prompt, in place of `settings.seed`. Without them, equal prompts get equal samples.
         batch_size: The most prompts in one pass. Those of similar lengths go together.
+        progress: Called after each batch with its number of prompts.
 
     Returns:
         A result for each prompt, in their order. For a diffusion model each is a `Denoising`.
@@ -70,9 +73,9 @@ def generate_batch(
         raise ForgeError(f"batch_size cannot be {batch_size}. Give 1 or more.")
     with _explaining_memory(min(batch_size, len(prompts))):
         if _is_diffusion(model):
-            return _denoise(model, prompts, settings, endings, seeds, batch_size)
+            return _denoise(model, prompts, settings, endings, seeds, batch_size, progress=progress)
         _refuse_diffusion_settings(settings)
-        return _continue(model, prompts, settings, endings, seeds, batch_size)
+        return _continue(model, prompts, settings, endings, seeds, batch_size, progress=progress)
 
 
 def stream(
@@ -100,6 +103,7 @@ def stream(
         return _continue(model, [prompt], settings, endings, [settings.seed], 1, on_text, cache)[0]
 
 
+@without_cudnn_attention()
 def _continue(
     model: Model,
     prompts: Sequence[Sequence[int]],
@@ -109,6 +113,7 @@ def _continue(
     batch_size: int,
     on_text: Callable[[str], Any] | None = None,
     cache: PrefixCache | None = None,
+    progress: Callable[[int], Any] | None = None,
 ) -> list[Generation]:
     """Decode token by token, a batch at a time."""
     if isinstance(model, CausalModel):
@@ -128,6 +133,8 @@ def _continue(
         else:
             timer.passes_left = sum(passes[number:])
             autoregressive.write(model, own_rows, own_seeds, settings, cache, timer)
+        if progress:
+            progress(len(batch))
     return [row.result() for row in rows]
 
 
@@ -145,6 +152,7 @@ def _denoise(
     seeds: Sequence[int],
     batch_size: int,
     on_text: Callable[[str], Any] | None = None,
+    progress: Callable[[int], Any] | None = None,
 ) -> list[Generation]:
     """Fill masks, a batch at a time."""
     assert isinstance(model, Transformer)
@@ -153,6 +161,8 @@ def _denoise(
     for batch in _batches(prompts, batch_size):
         rows, own_seeds = [prompts[i] for i in batch], [seeds[i] for i in batch]
         results.update(zip(batch, fill_masks(model, rows, chosen, endings, own_seeds, on_text), strict=True))
+        if progress:
+            progress(len(batch))
     return [results[i] for i in range(len(prompts))]
 
 

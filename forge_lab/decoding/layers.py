@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -32,10 +32,12 @@ JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 # together took 18% off a dense 7B model's step and 36% off a ternary one's.
 COMPILE_SECONDS = 20.0
 COMPILED_SAVING = 0.25
+LONGEST_PASS = 1.0  # seconds. A longer gap between two passes is idle time
 TOLERANCE = 0.05  # of a layer's output. Compiled code rounds less often, which moves some int8 levels
 _compiles: dict[
     Hashable, bool
 ] = {}  # for each kind of pass that this process has compiled, whether it worked
+_seconds_spent: defaultdict[Hashable, float] = defaultdict(float)  # on each kind of pass, over all calls
 
 
 class CompileTimer:
@@ -83,14 +85,20 @@ class Pass:
         self._replayed = Replayed(functools.partial(function, layers), foreign_modules(model))
         self._compiled: Hashable = None  # the kind of pass that `_replayed` has compiled layers for
         self._decision: bool | None = None
+        self._last_call = -math.inf
 
     def use_compiled(self, decision: bool | None) -> None:
-        """With None, use compiled layers only if this process has compiled them already."""
+        """With None, use compiled layers once this process has compiled them, or has lost as long by not doing so."""
         self._decision = decision
 
     def __call__(self, ids: Tensor, positions: Tensor) -> Tensor:
         kind = (self._facts, ids.shape)
-        wanted = self._layers and self._decision is not False and _compiles.get(kind, self._decision)
+        now = time.monotonic()
+        if now - self._last_call < LONGEST_PASS:
+            _seconds_spent[kind] += now - self._last_call
+        self._last_call = now
+        due = self._decision or _seconds_spent[kind] * COMPILED_SAVING >= COMPILE_SECONDS
+        wanted = self._layers and self._decision is not False and _compiles.get(kind, due)
         if (kind if wanted else None) != self._compiled and self._replayed.trusted:
             self._compiled = kind if wanted and self._compile(kind, ids, positions) else None
             call = _call_compiled if self._compiled else None

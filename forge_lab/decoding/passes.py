@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from forge_lab.decoding.layers import Layers, Pass, joined_layers
-from forge_lab.decoding.reuse import replays, reused
+from forge_lab.decoding.reuse import has_own_forward, replays, reused
 from forge_lab.models import KVCache, Transformer
 from forge_lab.settings import GenerateSettings
 
@@ -24,7 +24,10 @@ def approximates(model: Transformer, settings: GenerateSettings) -> bool:
 
 
 class Passes:
-    """A diffusion model's passes over rows of these `lengths`: whole, or over a window. Both give hidden states."""
+    """A diffusion model's passes over rows of these `lengths`: whole, or over a window.
+
+    Both give what `head` turns into logits. A model with its own `forward` has only whole passes, through that.
+    """
 
     def __init__(self, model: Transformer, lengths: Sequence[int], settings: GenerateSettings) -> None:
         self._device, self._width = model.lm_head.weight.device, max(lengths)
@@ -33,6 +36,7 @@ class Passes:
         if min(lengths) < self._width and not size:  # a block model's padding lies in later blocks, unseen
             visible = (torch.arange(self._width) < torch.tensor(lengths)[:, None]).to(self._device)
         cached = settings.cache != "none" if size else approximates(model, settings)
+        cached = cached and not has_own_forward(model)
         self.cache = cache = KVCache(model, len(lengths), self._width) if cached else None
         self._backbone = backbone = model.model
 
@@ -43,6 +47,9 @@ class Passes:
         self.layers = layers = joined_layers(model) if self.graphed else []
         self._whole: Callable[..., Tensor] = partial(run, ())
         self._window = self._whole
+        self.head: Callable[[Tensor], Tensor] = model.lm_head
+        if has_own_forward(model):
+            self._whole, self.head = lambda ids, _: model(ids), nn.Identity()
         self._by_width: dict[
             int, Pass
         ] = {}  # a block model's graphs: for one block, and for its widest window
@@ -148,6 +155,11 @@ class Steps:
             cache.length += 1
             cache = _first_slots(cache, cache.length)
         return self._head(self._backbone(ids, cache=cache, positions=positions)[:, -1])
+
+    def step_back(self) -> None:
+        """Forget the last `step`, so that the next one takes its position."""
+        self._positions.sub_(1)
+        self._cache.length -= not self.graphed
 
     def copy_of_cache(self, length: int) -> list[Tensor]:
         return [x[:, :, :, :length].clone() for x in (self._cache.keys, self._cache.values)]

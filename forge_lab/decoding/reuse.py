@@ -28,7 +28,11 @@ def release_graphs() -> None:
 def replays(model: Transformer, settings: DrawSettings) -> bool:
     """Whether to decode from graphs. Not under tensor parallelism, where the ranks' passes wait for each other."""
     weight = model.lm_head.weight
-    wanted = getattr(settings, "graph", True) and not Replayed.failed
+    wanted = (
+        getattr(settings, "graph", True)
+        and not Replayed.failed
+        and type(model).forward is Transformer.forward
+    )
     if not (wanted and _gpu_bytes(weight.device) > 0 and not hasattr(weight, "full_tensor")):
         return False
     hooked = next((name for name, module in model.named_modules() if not is_plain(module)), None)
@@ -36,6 +40,11 @@ def replays(model: Transformer, settings: DrawSettings) -> bool:
         name = hooked or "the model"
         warn_once(f"Decoding is not replayed as a graph, which would skip the hook or wrapper on {name}.")
     return hooked is None
+
+
+def has_own_forward(model: Transformer) -> bool:
+    """Whether a subclass or a hook may make the model's logits something other than its head on its backbone."""
+    return type(model).forward is not Transformer.forward or not is_plain(model)
 
 
 def is_ours(module: nn.Module) -> bool:

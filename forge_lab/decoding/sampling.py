@@ -35,17 +35,14 @@ def draw(logits: Tensor, temperature: float, top_p: float, generator: torch.Gene
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Gumbel noise. Adding it to logits and taking the largest samples from their softmax."""
-    uniform = torch.rand(like.shape, dtype=torch.float64, device=like.device, generator=generator)
-    return uniform.log_().neg_().log_().neg_()
+    """Exponential noise. Dividing probabilities by it and taking the largest samples from them."""
+    return torch.empty(like.shape, dtype=torch.float64, device=like.device).exponential_(generator=generator)
 
 
 def _pick(logits: Tensor, temperature: float, top_p: float, noise: Tensor) -> Tensor:
-    """The noise belongs to a token's id, not to its rank, so a rounding error that swaps two ranks changes nothing."""
-    scores = (logits.double() - logits.amax(-1, keepdim=True)).div_(temperature)
-    if top_p < 1:
-        order = logits.argsort(dim=-1, descending=True, stable=True)
-        ranked = scores.softmax(-1).gather(-1, order)
-        beyond = ranked.cumsum(-1).sub_(ranked) >= top_p
-        scores.masked_fill_(beyond.scatter(-1, order, beyond), -torch.inf)
-    return scores.add_(noise).argmax(-1, keepdim=True)
+    """The draw of `torch.multinomial` on the sorted probabilities, without its check, which waits for the GPU."""
+    scaled = (logits.double() - logits.amax(-1, keepdim=True)).div_(temperature)
+    order = logits.argsort(dim=-1, descending=True, stable=True)
+    probabilities = scaled.softmax(-1).gather(-1, order)
+    probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= top_p, 0)
+    return order.gather(-1, probabilities.div_(noise).argmax(-1, keepdim=True))

@@ -32,11 +32,13 @@ def complete(
     settings: DrawSettings,
     *,
     input: str | None = None,
+    stop: Sequence[str] = (),
 ) -> decoding.Generation:
     """Continue a text or a list of ids. The result's `text` is the new part, without an end token.
 
     A diffusion model also fills the prompt's masks, and `text` then begins at the first of them.
     With `input`, the prompt is an instruction, and the two are laid out as in tuning.
+    The text ends before the first of the `stop` strings.
     """
     chosen = GenerateSettings(
         **{k: v for k, v in settings.given().items() if k in GenerateSettings.model_fields}
@@ -51,7 +53,7 @@ def complete(
     if tokenizer and isinstance(prompt, str):
         with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
             end_ids = [*end_ids, *Sentinels.find(tokenizer)[:3]]
-    return decoding.generate_batch(model, [ids], chosen, end_ids=end_ids, tokenizer=tokenizer)[0]
+    return decoding.generate_batch(model, [ids], chosen, end_ids=end_ids, tokenizer=tokenizer, stop=stop)[0]
 
 
 def stop_ids(

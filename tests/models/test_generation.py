@@ -43,7 +43,11 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize("kind", ["ours", "window", "transformers", "diffusion"])
 def test_a_batch_gives_what_each_prompt_gives_alone(models, kind, draw):
     model, chosen, seeds, ends = models[kind], SETTINGS.replace(**draw), [0, 0, 0, 7, 8], range(40)
-    together = generate_batch(model, PROMPTS, chosen, end_ids=ends, seeds=seeds, batch_size=4)
+    done = []
+    together = generate_batch(
+        model, PROMPTS, chosen, end_ids=ends, seeds=seeds, batch_size=4, progress=done.append
+    )
+    assert done == [4, 1]
     for prompt, seed, result in zip(PROMPTS, seeds, together, strict=True):
         [alone] = generate_batch(model, [prompt], chosen.replace(seed=seed), end_ids=ends)
         assert (result.tokens, result.finish_reason) == (alone.tokens, alone.finish_reason)

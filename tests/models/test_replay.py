@@ -4,6 +4,7 @@ import gc
 import itertools
 import weakref
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -72,6 +73,7 @@ def captures(device, monkeypatch):
     made, capture = [], Recording if device == "cpu" else graphs.capture
     monkeypatch.setattr(graphs.Replayed, "failed", False)
     monkeypatch.setattr(layers, "_compiles", {})
+    layers._seconds_spent.clear()
     graphs.warn_once.cache_clear()
     monkeypatch.setattr(graphs, "capture", lambda *arguments: made.append(1) or capture(*arguments))
     if device == "cpu":
@@ -207,6 +209,17 @@ def test_only_a_call_that_will_repay_it_compiles(monkeypatch, passes, may_end_ea
         if timer.decision:
             break
     assert (done if timer.decision else None) == decided_after
+
+
+def test_many_short_calls_add_up_to_compiling(device, captures, traced, monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(layers, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 2))
+    model = lively(device)
+    same(model, [5])
+    assert not traced
+    for _ in range(20):
+        same(model, [5])
+    assert len(traced) == 1
 
 
 def test_joining_copies_nothing_and_leaves_a_model_that_trains_and_saves(device, captures, tmp_path):
