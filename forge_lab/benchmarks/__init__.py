@@ -1,4 +1,4 @@
-"""Our speed beside that of the fastest peers, measured in one run."""
+"""Benchmarks that time this package and its peers in the same run."""
 
 from forge_lab.benchmarks.suite import run_benchmarks
 from forge_lab.benchmarks.text import to_text

@@ -1,4 +1,4 @@
-"""What every case is given: the device, the size of the work, real text and the machine's ceilings."""
+"""What the benchmark cases share: the device, the sizes, the text and the machine's measured peak rates."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from forge_lab.settings import ConvertSettings
 
 
 class NotMeasuredError(Exception):
-    """Why a case, or one way of doing it, cannot be measured here."""
+    """Raised when a case, or one implementation in it, cannot be measured on this machine."""
 
 
 class Size(NamedTuple):
-    """All that differs between the presets. The code that runs is the same."""
+    """The model shapes and batch sizes of one preset."""
 
     trained: ModelConfig  # its context is the length of a row
     batch: int
@@ -108,6 +108,8 @@ SIZES = {
 
 @dataclass(frozen=True)
 class Bench:
+    """The setting of a benchmark run. `quick` makes fewer rounds, and leaves out compiled peers and the race."""
+
     workspace: Workspace
     device: torch.device
     quick: bool = False
@@ -140,7 +142,7 @@ class Bench:
 
     @functools.cached_property
     def shards(self) -> Shards:
-        """Python's standard library: real text that needs no network."""
+        """Token shards of Python's standard library: real text that needs no network."""
         if self.workspace.preset != "gpu":
             return preset_shards(self.workspace)
         settings = ConvertSettings(vocab_size=self.size.trained.vocab_size, val_fraction=0.05)
@@ -158,22 +160,23 @@ class Bench:
         return flops, copy_rates(self.device, self.smoke)[-1][1] * 1e9
 
     def floor(self, *, flops: float = 0, moved: float = 0) -> float:
-        """The seconds that this arithmetic or these bytes take at the ceilings, whichever is more."""
+        """Return the least seconds that `flops` operations and `moved` bytes can take at the measured `ceilings`."""
         return max(flops / self.ceilings[0], moved / self.ceilings[1])
 
     def on_cpu(self) -> Bench:
-        """The CPU's own work, also on a machine with a GPU."""
+        """Return the same setting on the CPU, at a size that suits it."""
         if not self.on_gpu:
             return self
         workspace = self.workspace if self.smoke else replace(self.workspace, preset="cpu")
         return Bench(workspace, torch.device("cpu"), self.quick)
 
     def compiled(self, function: Any) -> Any:
-        """A peer under `torch.compile`."""
+        """Compile a peer, or raise `NotMeasuredError` in a quick run."""
         if self.quick:
             raise NotMeasuredError("quick leaves out torch.compile")
         return torch.compile(function)
 
     def wait(self) -> None:
+        """Wait until the GPU has finished its queued work."""
         if self.on_gpu:
             torch.cuda.synchronize(self.device)

@@ -1,4 +1,4 @@
-"""The cases by name, and the process that runs them."""
+"""The benchmark cases by name, and the child process that runs them."""
 
 import json
 import logging
@@ -43,17 +43,24 @@ CASES: dict[str, Callable[[Bench], Result]] = {
 
 
 def winners(rows: Sequence[dict[str, Any]]) -> list[str]:
-    """The kernels that beat every reference, at full size on a GPU."""
+    """Name the kernels that beat every reference, at full size on a GPU."""
     met = [row["name"] for row in rows if [figure["verdict"] for figure in row["figures"]] == ["met"]]
     return [name for name in NAMES if name in met]
 
 
 def unmeasured(name: str, reason: str, failed: bool) -> dict[str, Any]:
+    """Return the report's row for a case that gave no result."""
     return _row(name, Result("", [], []), reason, failed)
 
 
 def run_case(name: str, bench: Bench, kernels: Sequence[str] = ()) -> dict[str, Any]:
-    """Never raises: the row says what went wrong."""
+    """Run one case, and return its row of the report. An error is recorded in the row, not raised.
+
+    Args:
+        name: A key of `CASES`.
+        bench: The device and the size.
+        kernels: Names for `kernels.using`. By default the current choice stays.
+    """
     began = time.monotonic()
     torch.manual_seed(bench.workspace.seed)
     logger, warnings = logging.getLogger("forge_lab"), BufferingHandler(1000)
@@ -72,9 +79,9 @@ def run_case(name: str, bench: Bench, kernels: Sequence[str] = ()) -> dict[str, 
 
 
 def serve(job: str) -> None:
-    """Run the cases in this process, and add a line to the file for each.
+    """Run the cases that the JSON `job` names, and append a line to its file for each.
 
-    It ends after a fault, which can spoil a GPU's context, and when nobody is left to read the file.
+    It ends after a failure, which can spoil a GPU's context, and when the parent process is gone.
     """
     asked, parent = json.loads(job), os.getppid()
     workspace = Workspace(Path(asked["work_dir"]), asked["preset"], asked["seed"])

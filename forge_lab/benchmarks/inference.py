@@ -1,4 +1,4 @@
-"""The cases that time decoding, and the product that ternary decoding is made of."""
+"""The cases that time decoding, and one row through a packed ternary layer."""
 
 import copy
 from collections.abc import Callable, Sized
@@ -18,7 +18,7 @@ from forge_lab.decoding import denoise, generate, generate_batch
 from forge_lab.decoding.graphs import EAGER_CALLS
 from forge_lab.decoding.passes import Passes, Steps
 from forge_lab.decoding.reuse import replays
-from forge_lab.kernels.ternary import pack_codes, packed_products
+from forge_lab.kernels.ternary import pack_codes, packed_products, round_rows, rounded_products
 from forge_lab.models import Transformer
 from forge_lab.settings import GenerateSettings
 
@@ -27,7 +27,11 @@ DEEP_TOLERANCE = 0.25  # int8 or bf16 rounding adds up over 32 layers; unrelated
 
 
 def ternary_product(bench: Bench) -> Result:
-    result = Result("a layer's product with one row, rounding included, its weights out of the cache", [], [])
+    """Time one row through a packed layer against `F.linear`, with and without the launch that rounds the row.
+
+    Compiled decoding has no such launch where the rounding is fused into the norm or the gate.
+    """
+    result = Result("a layer's product with one row, its weights out of the cache", [], [])
 
     def way(product: Callable[..., Tensor], x: Tensor, weight: Tensor, *more: Tensor) -> Way:
         timed = small_work(bench, lambda *inputs: [product(*inputs)], (x, weight, *more))
@@ -36,26 +40,37 @@ def ternary_product(bench: Bench) -> Result:
     def packed(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         return packed_products(x, [(weight, scale)])[0]
 
+    def product_alone(x: Tensor, weight: Tensor, scale: Tensor) -> Way:
+        rounded = round_rows(x)
+        return way(lambda _, weight: rounded_products(rounded, [(weight, scale)], x.dtype)[0], x, weight)
+
     for (outputs, inputs), target in zip(bench.size.products, (5, 6.5), strict=True):
         codes = torch.randint(-1, 2, (outputs, inputs), device=bench.device, dtype=torch.int8)
         row = torch.randint(-127, 128, (1, inputs), device=bench.device).to(bench.dtype)
         row[0, 0] = 127  # rounding the row to int8 then changes nothing
         shape = f"{outputs} × {inputs}"
-        ours, peer = compare(
+        layer = (pack_codes(codes), row.new_ones(1))
+        alone, rounding, peer = ways = compare(
             bench,
             {
-                f"ours, {shape}": partial(way, packed, row, pack_codes(codes), row.new_ones(1)),
+                f"ours, {shape}": partial(product_alone, row, *layer),
+                f"ours with rounding, {shape}": partial(way, packed, row, *layer),
                 f"F.linear, {shape}": partial(way, F.linear, row, codes.to(bench.dtype)),
             },
         )
-        result.ways += [ours, peer]
-        result.figures.append(speed_up(ours, [peer], target, applies=bench.full_size))
+        result.ways += ways
+        for timing, goal in ((alone, target), (rounding, None)):
+            gain, name = ratio(peer.seconds, timing.seconds), f"{timing.name}: speed against F.linear"
+            result.figures.append(judge(name, gain, goal, applies=bench.full_size, needs=[timing, peer]))
     return result
 
 
 @torch.no_grad()
 def decode(bench: Bench) -> Result:
-    """Whole calls are timed. A cached step's logits are compared, since a near tie would turn the tokens."""
+    """Time whole `generate` calls, ternary and dense, against transformers'.
+
+    One step's logits are compared, and not the tokens, which a near tie would change.
+    """
     dense = random_model(bench, bench.size.large, bench.dtype).eval()
     ternary = packed_twin(dense)
     round_weights(dense)
@@ -75,7 +90,7 @@ def decode(bench: Bench) -> Result:
 
         @torch.inference_mode()
         def logits() -> Tensor:
-            """By the steps that are timed. On a GPU the last is a replay, at another position than its capture."""
+            """Return logits from the steps that are timed. On a GPU the last is a graph replay."""
             steps = Steps(model, 2 * SHORT_PROMPT, graphed=replays(model, settings))
             steps.use_compiled(compiled)
             given = SHORT_PROMPT - EAGER_CALLS - 2
@@ -106,7 +121,7 @@ def decode(bench: Bench) -> Result:
 
 @torch.no_grad()
 def decode_batch(bench: Bench) -> Result:
-    """Whole calls, for 16 prompts of different lengths and for one of them."""
+    """Time `generate_batch` on 16 prompts of different lengths against one of them."""
     model, count = random_model(bench, bench.size.large, bench.dtype).eval(), bench.size.new_tokens
     lengths = range(SHORT_PROMPT, 0, -1)
     prompts = [torch.randint(model.config.vocab_size, (length,)).tolist() for length in lengths]
@@ -116,7 +131,7 @@ def decode_batch(bench: Bench) -> Result:
 
         @torch.inference_mode()
         def logits() -> list[Tensor]:
-            """Of the last row's first step."""
+            """Return the logits of the last row's first step."""
             steps = Steps(own, 2 * SHORT_PROMPT, rows=rows, graphed=replays(own, settings))
             steps.begin(prompts[-rows:])
             return [steps.step(torch.ones(rows, 1, dtype=torch.int64, device=bench.device))[-1]]
@@ -135,7 +150,10 @@ def decode_batch(bench: Bench) -> Result:
 
 @torch.inference_mode()
 def diffusion(bench: Bench) -> Result:
-    """Both ways commit one token a pass. A cache is exact only at its block's first step, which is compared."""
+    """Time `denoise` with the dual cache against no cache, at one token a pass.
+
+    The cache is exact only at a block's first step, so that step is compared.
+    """
     size = bench.size
     model = random_model(bench, size.diffusion, bench.dtype).eval()
     config, length = model.config, size.prompt + size.new_tokens
@@ -159,7 +177,7 @@ def diffusion(bench: Bench) -> Result:
         return lambda: [model.lm_head(passes.window(ids, [block], size.block))]
 
     def floor(tokens: int) -> float:
-        """Every weight is read, and a cached step also reads the keys and values."""
+        """Return the least seconds of a pass: it reads every weight and, if cached, the keys and values."""
         layers = sum(weight.numel() for weight in model.model.layers.parameters())
         attended = 2 * config.num_hidden_layers * length * config.hidden_size
         flops = 2 * tokens * (layers + attended) + 2 * size.block * model.lm_head.weight.numel()
@@ -210,5 +228,5 @@ def diffusion(bench: Bench) -> Result:
 
 
 def _read_bytes(model: nn.Module) -> int:
-    """Of the weights that a token needs: all but the embedding."""
+    """Return the bytes of the weights that one token reads: all but the embedding."""
     return held_bytes(weight for name, weight in model.named_parameters() if "embed_tokens" not in name)

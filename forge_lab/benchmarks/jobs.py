@@ -23,7 +23,7 @@ LEAD_IN = 1 / 3  # of the watched time. The dashboard draws more often at first,
 
 
 def cpu_trainer(bench: Bench) -> Result:
-    """From the start of the second step to that of the last: with loading and logging, without set-up and saving."""
+    """Time `fit` against transformers' Trainer, with loading and logging but without set-up and saving."""
     bench = bench.on_cpu()
     steps, rows = bench.size.trainer_steps // (2 if bench.quick and not bench.smoke else 1), bench.size.batch
     config, data = real_text(bench)
@@ -88,9 +88,9 @@ def cpu_trainer(bench: Bench) -> Result:
 
 
 def dashboard(bench: Bench) -> Result:
-    """The CPU time of its thread, as a share of the time that training took.
+    """Measure the CPU time of the dashboard's thread, as a share of the time that training took.
 
-    That is the most that it can take from the trainer. Timing two runs could not resolve one part in a hundred.
+    That is the most that it can take from the trainer. Comparing two runs could not resolve 1%.
     """
     from forge_lab.widgets.dashboard import Dashboard
 

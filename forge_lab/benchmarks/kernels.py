@@ -1,4 +1,4 @@
-"""Each Triton kernel beside its PyTorch reference, eager and compiled. Gradients are included where it has them."""
+"""The cases that time each Triton kernel against its PyTorch reference, eager and compiled."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,7 @@ SMALL: dict[str, dict[str, int]] = {
     "ternary_gemv": {"outputs": 32, "width": 64},
     "ternary_matmul": {"rows": 4, "outputs": 32, "width": 64},
 }
-# From the first two inputs, in operations at the rate of bf16, which int8 can double. The rest are bound by memory.
+# FLOPs from the first two inputs, with int8's counted half. The other kernels are bound by memory.
 _FLOPS: dict[str, Callable[[Tensor, Tensor], int]] = {
     "cross_entropy": lambda hidden, head: 6 * len(hidden) * head.numel(),
     "cached_attention": lambda queries, keys: 4 * queries.numel() * keys.shape[2],
@@ -35,6 +35,7 @@ _FLOPS: dict[str, Callable[[Tensor, Tensor], int]] = {
 
 
 def kernel(name: str, bench: Bench) -> Result:
+    """Time the named kernel, with its backward pass if it has one."""
     if not (bench.on_gpu or switch.INTERPRETED):
         raise NotMeasuredError("a Triton kernel needs a GPU")
     case = example(name, bench.device, bench.dtype, **({} if bench.full_size else SMALL[name]))
@@ -50,7 +51,7 @@ def kernel(name: str, bench: Bench) -> Result:
         return replace(small_work(bench, both, case.inputs), floor_seconds=floor)
 
     references = {"PyTorch": case.reference}
-    if name == "cross_entropy":  # what the kernel would replace is not the textbook's
+    if name == "cross_entropy":  # without the kernel, the loss still works in chunks
         references["PyTorch in chunks"] = head_cross_entropy
     builders: dict[str, Callable[[], Way]] = {}
     for label, reference in references.items():

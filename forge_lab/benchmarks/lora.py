@@ -20,7 +20,7 @@ from forge_lab.training.engine import Engine
 
 
 def lora(bench: Bench) -> Result:
-    """Every token is a target and no row is padded. Dropout is off, so that the two can be compared."""
+    """Time a LoRA step against PEFT. Rows have one length, and dropout is off so that the results can be compared."""
     rows, length = bench.size.tuned_tokens
     frozen = random_model(bench, bench.size.large, bench.dtype)
     settings = TuneSettings(**step_settings(bench, rows).given(), lora_dropout=0)
@@ -60,7 +60,7 @@ def lora(bench: Bench) -> Result:
 
 
 def _cost_of_compiling(bench: Bench, engine: Engine, vocab_size: int) -> list[Figure]:
-    """Step through rows of uneven length, as tuning does, at a rate of 0. The timed steps use the same code."""
+    """Time the first step on rows of uneven length, and count the compiles that further lengths cause."""
     if not engine.compiled:
         return []
     rows, length = bench.size.tuned_tokens

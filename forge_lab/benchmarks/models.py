@@ -19,7 +19,7 @@ from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear, quantis
 
 @torch.no_grad()
 def random_model(bench: Bench, config: ModelConfig, dtype: torch.dtype = torch.float32) -> Transformer:
-    """The same weights at every call. They are drawn on the device: a CPU needs a minute for 7B."""
+    """Build a model with seeded random weights. They are drawn on the device: a CPU needs a minute for 7B."""
     with torch.device("meta"):
         model = Transformer(config).to(dtype)
     _tie(model.to_empty(device=bench.device))
@@ -35,7 +35,7 @@ def random_model(bench: Bench, config: ModelConfig, dtype: torch.dtype = torch.f
 
 @torch.no_grad()
 def round_weights(model: Transformer) -> Transformer:
-    """A dense model that a ternary one can agree with: its layers' weights have three values each."""
+    """Round a dense model's projections to three values in place, so that it agrees with its ternary twin."""
     for linear in _projections(model).values():
         codes, scale = quantise_weight(linear.weight)
         linear.weight.copy_(codes * scale)
@@ -43,7 +43,7 @@ def round_weights(model: Transformer) -> Transformer:
 
 
 def packed_twin(dense: Transformer) -> Transformer:
-    """Packed a layer at a time, where `ternarize` would first make the whole model fp32."""
+    """Return a packed ternary copy. It goes a layer at a time, where `ternarize` would make the whole model fp32."""
     with torch.device("meta"):
         twin = Transformer(dense.config)
     twin.load_state_dict(dense.state_dict(), assign=True)
@@ -54,7 +54,7 @@ def packed_twin(dense: Transformer) -> Transformer:
 
 
 def llama_twin(ours: Transformer) -> Any:
-    """transformers' model on the very same memory."""
+    """Return transformers' Llama on the same weight tensors."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     with TemporaryDirectory() as folder:
@@ -68,7 +68,7 @@ def llama_twin(ours: Transformer) -> Any:
 
 
 def liger_patches() -> Callable[[], AbstractContextManager[None]]:
-    """Liger-Kernel changes transformers for good. Its changes are undone here, and return inside a block."""
+    """Return a context manager that applies Liger-Kernel to transformers. Liger's own patching is permanent."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers.models.llama import modeling_llama
 
@@ -92,6 +92,7 @@ def liger_patches() -> Callable[[], AbstractContextManager[None]]:
 
 
 def describe(model: Transformer) -> str:
+    """Format the model's size, such as "6.7B weights"."""
     count = model.count_parameters()
     return f"{count / 1e9:.2g}B weights" if count >= 1e9 else f"{count / 1e6:.3g}M weights"
 

@@ -1,4 +1,4 @@
-"""What a case finds. The report holds these as plain dictionaries."""
+"""The results of a benchmark case. The report holds these as plain dictionaries."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass
 class Timing:
-    """One way of doing the work. Without `seconds`, `reason` says why it was not measured."""
+    """The result for one implementation. Without `seconds`, `reason` says why it was not measured."""
 
     name: str
     seconds: float | None = None  # the median
@@ -16,12 +16,12 @@ class Timing:
     peak_bytes: int | None = None
     difference: float | None = None  # from the first way's results, relative
     reason: str | None = None
-    failed: bool = False  # by a fault or a wrong result, and not for want of a package or of memory
+    failed: bool = False  # an error or a wrong result, as opposed to a missing package or too little memory
 
 
 @dataclass
 class Figure:
-    """A number that has, or could have, a target. The verdict is `met`, `missed`, `not judged` or `not measured`."""
+    """A ratio or other number, and its verdict: `met`, `missed`, `not judged` or `not measured`."""
 
     label: str
     value: float | None
@@ -34,6 +34,8 @@ class Figure:
 
 @dataclass
 class Result:
+    """A case's description of its work, its timings and its figures."""
+
     work: str
     ways: list[Timing]
     figures: list[Figure]
@@ -49,7 +51,17 @@ def judge(
     better: Literal["higher", "lower"] = "higher",
     needs: Sequence[Timing] = (),
 ) -> Figure:
-    """A target is met only at the size that it was set for, and with all that it `needs` measured."""
+    """Compare a value with its target.
+
+    Args:
+        label: The figure's name in the report.
+        value: None if it was not measured.
+        target: None if there is none.
+        applies: Whether this run has the size that the target was set for.
+        unit: Printed after the numbers.
+        better: Which side of the target meets it.
+        needs: Timings that must all have been measured for the target to count as met.
+    """
     absent = "; ".join(f"{way.name}: {way.reason}" for way in needs if way.seconds is None) or None
     if value is None:
         return Figure(label, None, unit, target, better, "not measured", absent)
@@ -71,7 +83,7 @@ def fastest(ways: Sequence[Timing]) -> Timing:
 
 
 def speed_up(ours: Timing, peers: Sequence[Timing], target: float | None, *, applies: bool) -> Figure:
-    """Against the fastest of the peers."""
+    """Judge how many times faster `ours` is than the fastest of the `peers`."""
     peer = fastest(peers)
     value = ratio(peer.seconds, ours.seconds)
     return judge(f"speed against {peer.name}", value, target, applies=applies, needs=[ours, *peers])

@@ -25,7 +25,7 @@ PROBED = "layers.0.self_attn.q_proj.weight"
 
 @dataclass(frozen=True)
 class Shiftable:
-    """Rows without their last target: transformers takes its targets from the row itself."""
+    """Examples without their last target, which transformers lacks: it shifts the row to get its targets."""
 
     examples: Examples
 
@@ -40,7 +40,7 @@ class Shiftable:
 
 
 def real_text(bench: Bench) -> tuple[ModelConfig, TrainingData]:
-    """The shape that is trained, and its rows."""
+    """Return the config of the model that is trained, and its examples."""
     config = bench.size.trained
     data = next_token_data(bench.shards, config.max_position_embeddings, bench.workspace.seed)
     config = replace(config, vocab_size=max(config.vocab_size, data.vocab_size))
@@ -48,12 +48,12 @@ def real_text(bench: Bench) -> tuple[ModelConfig, TrainingData]:
 
 
 def first_batches(examples: Examples, size: int, count: int) -> list[Batch]:
-    """Prepared ahead, as a trainer's workers would."""
+    """Build the first `count` batches of `size` examples ahead of the timing, as a trainer's workers would."""
     return [make_batch(examples, range(step * size, (step + 1) * size)) for step in range(count)]
 
 
 def step_settings(bench: Bench, batch_size: int, grad_accum: int = 1, **more: Any) -> TrainSettings:
-    """The defaults of `fit`, at a constant rate. Steps on a GPU are compiled, except at the smoke size."""
+    """Return the defaults of `fit` at a constant rate, with `more` applied. The smoke size does not compile."""
     return TrainSettings(
         batch_size=batch_size,
         grad_accum=grad_accum,
@@ -67,7 +67,7 @@ def step_settings(bench: Bench, batch_size: int, grad_accum: int = 1, **more: An
 
 
 class PlainLoop:
-    """What a user of transformers writes: autocast, the model's own loss, clipping and fused AdamW."""
+    """The usual training loop over transformers: autocast, the model's own loss, clipping and fused AdamW."""
 
     def __init__(self, bench: Bench, model: Any, settings: TrainSettings, *, compiled: bool = False) -> None:
         self.model, self._settings = model, settings
@@ -84,7 +84,7 @@ class PlainLoop:
         )
 
     def update(self, batch: Batch, rate: float) -> list[float]:
-        """The loss and the gradient's norm."""
+        """Make one step at this learning rate, and return the loss and the gradient's norm."""
         self.model.train()
         total = torch.zeros((), device=self._accelerator.device)
         for ids in self._rows(batch):
@@ -101,7 +101,7 @@ class PlainLoop:
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> float:
-        """The summed loss, as `Engine` gives it."""
+        """Return the summed loss, as `Engine` gives it."""
         self.model.eval()
         return sum(float(self._loss(self.model, ids)) * ids[:, 1:].numel() for ids in self._rows(batch))
 
@@ -120,7 +120,7 @@ def engine_for(model: Any, settings: TrainSettings) -> Engine:
 
 
 def stepping(trainer: Engine | PlainLoop, batches: Sequence[Batch], floor_seconds: float) -> Way:
-    """Each run is one update. Two ways agree if the first has the same loss, gradient norm and `PROBED` gradient."""
+    """Return a `Way` that makes one update a run. Its check is the first loss, gradient norm and `PROBED` gradient."""
     model = trainer.objective if isinstance(trainer, Engine) else trainer.model
     endless = itertools.cycle(batches)
 
@@ -134,7 +134,7 @@ def stepping(trainer: Engine | PlainLoop, batches: Sequence[Batch], floor_second
         last[:] = trainer.update(next(endless), 1e-4)[:2]
 
     def check() -> Found:
-        """The gradient is read from the optimizer: after one update, the first moment is a fixed share of it."""
+        """Read the gradient from the optimizer: after one update, the first moment is a fixed share of it."""
         probed = [w for name, w in model.named_parameters() if name.endswith(PROBED) and w.requires_grad]
         return [*last, *(Noisy(_first_gradient(trainer.optimizer, weight)) for weight in probed)]
 

@@ -1,4 +1,4 @@
-"""Runs the cases in another process, so that one which crashes, hangs or fills the memory loses no other."""
+"""Running the cases in a child process, so that one that crashes, hangs or fills the memory loses no other."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from forge_lab.storage import claimed, write_json
 
 FORMAT = "forge_lab.benchmarks"
 FORMAT_VERSION = 1
-PATIENCE_S = 1200  # for one case
+CASE_TIMEOUT_S = 1200  # for one case
 _CHILD = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from forge_lab.benchmarks.cases import serve; serve(sys.argv[2])"
@@ -36,8 +36,14 @@ def run_benchmarks(
     settings: BenchmarkSettings,
     on_case: Callable[[dict[str, Any]], object] = lambda row: None,
 ) -> dict[str, Any]:
-    """The report, as docs/performance.md describes it. It is saved after each case, and `on_case` gets that case."""
-    names = _chosen(settings.cases)
+    """Run the cases, and return the report that docs/performance.md describes. It is saved after each case.
+
+    Args:
+        where: The preset, the device, the seed and the work folder.
+        settings: Which cases to run, and whether quickly.
+        on_case: Gets each case's row as soon as it is ready.
+    """
+    names = _case_names(settings.cases)
     device, workspace = hardware.pick_device(where.device), Workspace.open(where)
     if workspace.preset == "gpu" and device.type != "cuda":
         raise ForgeError("The gpu preset has 7B models, and there is no GPU here. Set preset to cpu.")
@@ -64,7 +70,7 @@ def run_benchmarks(
     job |= {"device": str(device), "quick": settings.quick}
     with claimed(folder), (folder / "log.txt").open("a") as log:
         while left := names[len(rows) :]:
-            for answer in _answers({**job, "names": left}, log):
+            for answer in _run_in_child({**job, "names": left}, log):
                 rows.append(answer["row"])
                 report |= {
                     "ceilings": answer.get("ceilings", report["ceilings"]),
@@ -75,7 +81,7 @@ def run_benchmarks(
     return report
 
 
-def _chosen(asked: tuple[str, ...]) -> list[str]:
+def _case_names(asked: tuple[str, ...]) -> list[str]:
     known = (*CASES, "kernels")
     for name in asked:
         if name not in known:
@@ -83,8 +89,8 @@ def _chosen(asked: tuple[str, ...]) -> list[str]:
     return [name for name in CASES if not asked or name in asked or ("kernels" in asked and name in NAMES)]
 
 
-def _answers(job: dict[str, Any], log: TextIO) -> Iterator[dict[str, Any]]:
-    """Those of one process, as they come: at least one, and one for the case that it died in."""
+def _run_in_child(job: dict[str, Any], log: TextIO) -> Iterator[dict[str, Any]]:
+    """Start a child process, and yield its results as they come. If it dies, yield a failure for its case."""
     with TemporaryDirectory() as scratch, Path(scratch, "answers.jsonl").open("w+") as file:
         command = [sys.executable, "-c", _CHILD, json.dumps(list(map(str, sys.path)))]
         child = subprocess.Popen(
@@ -94,28 +100,28 @@ def _answers(job: dict[str, Any], log: TextIO) -> Iterator[dict[str, Any]]:
             stdout=log,
             stderr=log,
         )
-        left, line, heard, ended = list(job["names"]), "", time.monotonic(), False
+        left, line, last_answer, ended = list(job["names"]), "", time.monotonic(), False
         try:
-            while left and time.monotonic() - heard < PATIENCE_S:
+            while left and time.monotonic() - last_answer < CASE_TIMEOUT_S:
                 line += file.readline()
                 if line.endswith("\n"):
                     yield (answer := json.loads(line))
                     if answer["row"]["failed"]:
                         return
-                    left, line, heard = left[1:], "", time.monotonic()
+                    left, line, last_answer = left[1:], "", time.monotonic()
                 elif ended:
                     break
                 elif not (ended := child.poll() is not None):  # once it has, the file is read once more
                     time.sleep(0.2)
             if left:
-                yield {"row": unmeasured(left[0], _death(child.poll()), True)}
+                yield {"row": unmeasured(left[0], _exit_reason(child.poll()), True)}
         finally:
             child.kill()
             child.wait()
 
 
-def _death(status: int | None) -> str:
+def _exit_reason(status: int | None) -> str:
     if status is None:
-        return f"it gave no answer in {PATIENCE_S} s"
+        return f"it gave no answer in {CASE_TIMEOUT_S} s"
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return f"its process ended ({cause})" + (", as when memory runs out" if status == -signal.SIGKILL else "")

@@ -1,4 +1,4 @@
-"""A report for a terminal."""
+"""Formatting a benchmark report for a terminal."""
 
 from typing import Any
 
@@ -6,11 +6,12 @@ from forge_lab.kernels.switch import VARIABLE
 
 
 def to_text(report: dict[str, Any]) -> str:
-    """Every case, then the machine, and last the kernels to turn on."""
+    """Format a whole report: every case, then `closing_text`."""
     return "\n\n".join([*map(case_text, report["cases"]), closing_text(report)])
 
 
 def case_text(case: dict[str, Any]) -> str:
+    """Format one case: its timings, warnings and figures."""
     if case["reason"]:
         return f"{case['name']}: {_absent(case)}"
     lines = [f"{case['name']}: {case['work']}"]
@@ -23,6 +24,7 @@ def case_text(case: dict[str, Any]) -> str:
 
 
 def closing_text(report: dict[str, Any]) -> str:
+    """Format the machine, the versions, and the kernels that won."""
     lines = [
         f"Card: {report['card'] or 'none'}. CPU: {report['cpu']}.",
         "Versions: " + ", ".join(f"{name} {version}" for name, version in report["versions"].items()) + ".",

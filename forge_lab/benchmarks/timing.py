@@ -1,4 +1,4 @@
-"""Times several ways of doing the same work, in turns, once they have been seen to agree."""
+"""Timing several implementations ("ways") of the same work in turn, after checking that their results agree."""
 
 import gc
 import itertools
@@ -29,7 +29,7 @@ OUT_OF_MEMORY = "out of memory"
 
 
 class Noisy(NamedTuple):
-    """A result that rounding moves further than it does a sum, so its tolerance is `NOISY` times as wide."""
+    """Marks a result that rounding disturbs much, such as a gradient. It gets `NOISY` times the tolerance."""
 
     value: Tensor
 
@@ -39,13 +39,13 @@ Found = Sequence[Tensor | float | Noisy]
 
 @dataclass
 class Way:
-    """Work that is ready to run. What its first `run` returns is compared, unless there is a `check`."""
+    """One implementation, ready to time. Its first `run`'s result is compared, or that of `check` if it has one."""
 
     run: Callable[[], Any]
     check: Callable[[], Found] | None = None
-    holds: Callable[[], Iterable[Tensor]] | None = None  # what stays between runs; none skips the memory
+    holds: Callable[[], Iterable[Tensor]] | None = None  # weights and state; None skips measuring memory
     floor_seconds: float | None = None
-    units: int = 1  # of work in one run; seconds are given for one
+    units: int = 1  # of work in one run, such as tokens; seconds are for one unit
     warm_runs: int = 2
     peak_bytes: int | None = None  # if it is known already
     tolerance: float | None = None  # if more than rounding separates it from the first way
@@ -53,7 +53,12 @@ class Way:
 
 
 def compare(bench: Bench, builders: Mapping[str, Callable[[], Way]]) -> list[Timing]:
-    """Build, check, warm up and time each way. One that fails, or differs from the first, gets no time."""
+    """Build, check, warm up and time each way. One that fails, or differs from the first, gets no time.
+
+    Args:
+        bench: The device, the tolerance and the number of rounds.
+        builders: For each way's name, a function that builds it.
+    """
     timings = [Timing(name) for name in builders]
     ready: list[tuple[Timing, Way, int]] = []
     expected = None
@@ -93,7 +98,7 @@ def compare(bench: Bench, builders: Mapping[str, Callable[[], Way]]) -> list[Tim
 
 
 def agree(found: Found, expected: Found, tolerance: float) -> float:
-    """The largest relative difference of any pair. Raises if it is over the tolerance."""
+    """Return the largest relative difference between paired results. Raises if it is over the tolerance."""
     worst = 0.0
     for pair in zip(found, expected, strict=True):
         limit = NOISY * tolerance if isinstance(pair[1], Noisy) else tolerance
@@ -108,11 +113,12 @@ def agree(found: Found, expected: Found, tolerance: float) -> float:
 
 
 def that_fit(peers: list[Timing]) -> list[Timing]:
-    """A peer that needs more memory than there is has lost, and the target is judged without it."""
+    """Drop the peers that ran out of memory, unless all did. The target is judged without them."""
     return [peer for peer in peers if peer.reason != OUT_OF_MEMORY] or peers
 
 
 def seconds_of(bench: Bench, work: Callable[[], object], runs: int = 1) -> float:
+    """Return the mean seconds of `runs` calls of `work`, waiting for the GPU before and after."""
     bench.wait()
     began = time.perf_counter()
     for _ in range(runs):
@@ -122,9 +128,9 @@ def seconds_of(bench: Bench, work: Callable[[], object], runs: int = 1) -> float
 
 
 def small_work(bench: Bench, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any]) -> Way:
-    """A way for work of microseconds. It takes turns with copies of its inputs, which so stay out of the cache.
+    """Return a `Way` for a function that takes microseconds, called on enough input copies to defeat the cache.
 
-    On a GPU they are replayed as one graph, since launching them would take longer than running them.
+    On a GPU the calls are replayed as one graph, since launching them would take longer than running them.
     """
     size = held_bytes(x for x in inputs if isinstance(x, Tensor))
     room = PAST_THE_CACHE if bench.on_gpu else PAST_THE_CACHE // 8
@@ -148,6 +154,7 @@ def small_work(bench: Bench, function: Callable[..., Sequence[Tensor]], inputs: 
 
 @contextmanager
 def noting_failure(timing: Timing) -> Iterator[None]:
+    """Record an exception in `timing` instead of raising it."""
     try:
         yield
     except Exception as error:
@@ -155,7 +162,7 @@ def noting_failure(timing: Timing) -> Iterator[None]:
 
 
 def explain(error: Exception) -> tuple[str, bool]:
-    """Why nothing was measured, and whether that is a fault."""
+    """Return why an error prevented a measurement, and whether it counts as a failure."""
     if isinstance(error, NotMeasuredError):
         return str(error), False
     if isinstance(error, ModuleNotFoundError):
@@ -167,7 +174,7 @@ def explain(error: Exception) -> tuple[str, bool]:
 
 
 def held_bytes(tensors: Iterable[Tensor]) -> int:
-    """Tensors that share their memory count once."""
+    """Sum the tensors' memory, counting shared storage once."""
     storages = [tensor.untyped_storage() for tensor in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
@@ -179,7 +186,7 @@ def _copy(value: Any) -> Any:
 
 
 def _working_bytes(bench: Bench, work: Callable[[], object]) -> int:
-    """The most that a run adds to the tensors there were. The other ways' tensors are then left out."""
+    """Return the peak memory that one call adds to what was already allocated."""
     if bench.on_gpu:
         torch.cuda.reset_peak_memory_stats(bench.device)
         before = torch.cuda.memory_allocated(bench.device)

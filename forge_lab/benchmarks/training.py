@@ -67,6 +67,7 @@ class _Pretraining:
 
 
 def pretrain(bench: Bench) -> Result:
+    """Time a pretraining step against transformers: compiled, with Liger-Kernel, and eager."""
     step = _Pretraining(bench, bench.size.batch)
     ours, *peers = ways = compare(
         bench,
@@ -91,7 +92,7 @@ def pretrain(bench: Bench) -> Result:
 
 
 def muon_step(bench: Bench) -> Result:
-    """The step of the `gpu` preset. Its peer's optimizer is AdamW, whose update is the cheaper one."""
+    """Time the `gpu` preset's step, with Muon, against compiled transformers with the cheaper AdamW."""
     step = _Pretraining(bench, bench.size.batch, 2)
     ours, peer = ways = compare(
         bench,
@@ -104,14 +105,14 @@ def muon_step(bench: Bench) -> Result:
 
 
 def accumulation(bench: Bench) -> Result:
-    """Both are asked for small micro-batches. On a GPU with the memory to spare, ours runs several as one."""
+    """Time a step of small micro-batches against eager transformers. Ours may run several as one."""
     step = _Pretraining(bench, bench.size.small_batch, bench.size.batch // bench.size.small_batch)
     ours, peer = ways = compare(bench, {"ours": step.ours, "transformers, eager": step.transformers})
     return Result(step.work, ways, [speed_up(ours, [peer], 5.5, applies=bench.full_size)])
 
 
 def small_card(bench: Bench) -> Result:
-    """The allocator is held to what such a card has, so that its own waste counts too."""
+    """Measure a step's peak memory with the allocator limited to a 4 GB card's, so that fragmentation counts."""
     step = _Pretraining(bench, bench.size.small_batch)
     limit, applies = SMALL_CARD_GB - DRIVER_GB, bench.full_size
     if bench.on_gpu:
@@ -132,6 +133,7 @@ def small_card(bench: Bench) -> Result:
 
 
 def qat(bench: Bench) -> Result:
+    """Time a ternary training step against a dense one."""
     step = _Pretraining(bench, bench.size.batch)
 
     def dense() -> Way:  # with the rounded weights, so that only the activations' rounding sets it apart

@@ -1,4 +1,4 @@
-"""What is in this machine, what is wrong with it, and what it can reach."""
+"""Detecting the machine's GPUs, diagnosing their set-up, and measuring their speed."""
 
 from forge_lab.hardware.device import peak_bf16_tflops, pick_device, pick_preset, supports_bf16, triton_works
 from forge_lab.hardware.report import Report, examine

@@ -1,4 +1,4 @@
-"""Each capability, tried for real and compared with a known answer. probes.py runs these in a child."""
+"""The doctor's checks, each of which compares a computation with a known answer. probes.py starts them."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from forge_lab.hardware.speed import copy_rates, matmul_rates
 
 
 def run_checks(names: list[str], device: str, quick: bool, seed: int, out: str) -> None:
-    """Append a line to `out` as each check ends."""
+    """Run the named checks in this process, and append a line of JSON to the file `out` after each."""
     target = torch.device(device)
     dtype = torch.float32
     if target.type == "cuda":
@@ -65,7 +65,7 @@ def _verdict(errors: list[float], limit: float, detail: str) -> Probe:
 
 
 def _attention(backend: SDPBackend, device: torch.device, dtype: torch.dtype) -> Probe:
-    """Attention and its gradients, causal and in the three cases that have given wrong values on ROCm."""
+    """Check an SDPA back end and its gradients: causal, and in three cases that have been wrong on ROCm."""
     cases: dict[str, dict[str, Any]] = {
         "a causal flag": {},
         "a mask at batch 2": {"masked": True},
@@ -92,7 +92,7 @@ def _attention(backend: SDPBackend, device: torch.device, dtype: torch.dtype) ->
 def _attention_errors(
     device: torch.device, dtype: torch.dtype, masked: bool = False, kv_heads: int = 4, strided: bool = False
 ) -> list[float]:
-    """The relative errors of SDPA's output and of its three gradients, against the formula in fp64 on the CPU."""
+    """Return the relative errors of SDPA's output and three gradients, against fp64 on the CPU."""
     queries, upstream = torch.randn(2, 2, 4, 128, 64).to(dtype)
     inputs = (queries, *torch.randn(2, 2, kv_heads, 128, 64).to(dtype))
     visible = torch.ones(2, 1, 128, 128, dtype=torch.bool).tril()
@@ -114,6 +114,7 @@ def _attention_errors(
 
 
 def _triton(device: torch.device) -> Probe:
+    """Check that Triton compiles and runs a small kernel."""
     if find_spec("triton") is None:
         return Probe(False, "not installed; a GPU build of torch brings it")
     if device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
@@ -126,7 +127,7 @@ def _triton(device: torch.device) -> Probe:
 
 
 def _nf4(device: torch.device, dtype: torch.dtype) -> Probe:
-    """A round trip through 4 bits loses about 9% of a normal matrix; faulty kernels lose far more."""
+    """Check bitsandbytes' 4-bit kernels. A round trip loses about 9% of a normal matrix, and faulty ones far more."""
     if find_spec("bitsandbytes") is None:
         return Probe(False, "bitsandbytes is not installed")
     import bitsandbytes as bnb

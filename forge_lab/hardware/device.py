@@ -1,4 +1,4 @@
-"""Where the work runs, and what that device can do."""
+"""Choosing the device, and asking what it supports."""
 
 import functools
 import os
@@ -19,10 +19,10 @@ _GPU_PRESET_GB = 15.5
 
 
 def pick_device(requested: str = "auto") -> torch.device:
-    """The device for `auto`, `cpu` or `cuda` (which includes ROCm). Under torchrun, this process's own GPU.
+    """Return the device for `auto`, `cpu` or `cuda` (which includes ROCm). Under torchrun it is this rank's GPU.
 
-    A GPU that is present but unusable raises `ForgeError`. Lesser findings are warnings, among them a GPU
-    that was hidden on purpose and integrated graphics, which both give the CPU.
+    A GPU that is present but unusable raises `ForgeError`. Lesser findings are warnings. A GPU that was hidden
+    on purpose, or integrated graphics, gives a warning and the CPU.
     """
     check_request(requested)
     if requested == "cpu":
@@ -41,7 +41,7 @@ def pick_device(requested: str = "auto") -> torch.device:
 
 
 def pick_preset(device: torch.device) -> Literal["cpu", "gpu"]:
-    """`gpu` for a card with bf16 and 16 GB or more. A smaller card runs the `cpu` preset's sizes."""
+    """Return `gpu` for a card with bf16 and 16 GB or more, and `cpu` for any other device."""
     if device.type != "cuda":
         return "cpu"
     gpu = describe_gpu(device.index, System())
@@ -49,28 +49,29 @@ def pick_preset(device: torch.device) -> Literal["cpu", "gpu"]:
 
 
 def supports_bf16(device: torch.device) -> bool:
-    """Whether this is a GPU that computes in bf16 natively."""
+    """Return whether this is a GPU that computes in bf16 natively."""
     return device.type == "cuda" and describe_gpu(device.index, System()).bf16
 
 
 def inference_dtype(device: torch.device) -> torch.dtype:
-    """The precision in which a model is loaded to decode."""
+    """Return the precision in which a model is loaded to decode."""
     return torch.bfloat16 if supports_bf16(device) else torch.float32
 
 
 def peak_bf16_tflops(device: torch.device) -> float | None:
-    """The data sheet's dense bf16 rate, or a partition's share of it. None on a CPU or an unknown card."""
+    """Return the data sheet's dense bf16 rate, or a partition's share. None on a CPU or an unknown card."""
     peak = describe_gpu(device.index, read_system()).peak if device.type == "cuda" else None
     return peak.bf16_tflops if peak else None
 
 
 @functools.cache
 def triton_works(device: torch.device) -> bool:
-    """Whether Triton compiles a kernel for this GPU that computes correctly. Takes seconds, once."""
+    """Return whether Triton compiles a kernel for this GPU that computes correctly. Takes seconds, once."""
     return device.type == "cuda" and run_probes(["triton"], device)["triton"].works
 
 
 def check_request(requested: str) -> None:
+    """Raise a ForgeError unless `requested` is auto, cpu or cuda."""
     if requested not in ("auto", "cpu", "cuda"):
         raise ForgeError(
             f"device cannot be {requested!r}. Choose auto, cpu or cuda; an AMD GPU is also cuda."
@@ -78,7 +79,7 @@ def check_request(requested: str) -> None:
 
 
 def survey(system: System) -> tuple[TorchView, list[Diagnosis]]:
-    """What torch sees, and what is wrong."""
+    """Ask torch which GPUs it sees, and diagnose the set-up."""
     view = TorchView(torch_build())
     # A wrong override can end the process at the first kernel, so the GPU is then left alone.
     if not any(
@@ -89,7 +90,7 @@ def survey(system: System) -> tuple[TorchView, list[Diagnosis]]:
 
 
 def choose(requested: str, view: TorchView, diagnoses: Sequence[Diagnosis]) -> torch.device:
-    """The device that a request gets, or the `ForgeError` that says why it gets none."""
+    """Return the requested device, given the results of `survey`, or raise a ForgeError that says why not."""
     if requested == "cpu":
         return torch.device("cpu")
     findings = [str(diagnosis) for diagnosis in diagnoses]

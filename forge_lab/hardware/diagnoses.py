@@ -1,4 +1,4 @@
-"""What is wrong with a machine's GPU set-up, and the fix. docs/rocm.md has a section for each code."""
+"""Diagnosing a machine's GPU set-up, with a fix for each problem. docs/rocm.md has a section for each code."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
@@ -27,23 +27,30 @@ class Diagnosis(NamedTuple):
 
 
 def installed_tritons() -> list[str]:
-    """Every installed distribution that provides `import triton`, as "name version"."""
+    """List every installed distribution that provides `import triton`, as "name version"."""
     return sorted({f"{name} {d.version}" for name in _TRITONS for d in metadata.distributions(name=name)})
 
 
 def diagnose(
     system: System, view: TorchView, environ: Mapping[str, str], tritons: Sequence[str] = ()
 ) -> list[Diagnosis]:
-    """All findings, errors first."""
+    """Return every problem found, errors first.
+
+    Args:
+        system: The GPUs and device files that Linux shows.
+        view: The GPUs that torch lists, and whether one works.
+        environ: The environment variables.
+        tritons: What `installed_tritons` returned.
+    """
     found = [*_two_tritons(tritons), *_visibility(system, view, environ)]
-    if not view.works and (hidden := _hidden(system, environ)):
+    if not view.works and (hidden := _hidden_gpus(system, environ)):
         found.append(hidden)
     else:
-        found += [*_wrong_build(system, view), *_access(system, view), *_integrated(system, view)]
+        found += [*_wrong_build(system, view), *_device_access(system, view), *_integrated(system, view)]
     if view.works or not (system.amd or system.nvidia or _lists_a_card(view)):
-        # A GPU computes, or none is to be had: nothing above stands in the way.
+        # A GPU works, or the machine has none, so these findings block nothing.
         found = [d if d.code == "integrated_first" else d._replace(severity="warning") for d in found]
-    found += _override(system, environ)
+    found += _hsa_override(system, environ)
     if not view.works and not any(d.severity == "error" or d.code == "gpu_hidden" for d in found):
         found += _unexplained(system, view)
     return sorted(found, key=lambda d: d.severity)
@@ -53,7 +60,7 @@ def _lists_a_card(view: TorchView) -> bool:
     return any(gpu.architecture not in INTEGRATED for gpu in view.gpus)
 
 
-def _install(build: str) -> str:
+def _install_advice(build: str) -> str:
     index = " --index-url https://download.pytorch.org/whl/rocm7.2" if build == "rocm" else ""
     return (
         f"Run `FORGE_LAB_TORCH={build} ./run.sh setup`. In an environment of your own, run "
@@ -73,11 +80,12 @@ def _wrong_build(system: System, view: TorchView) -> Iterator[Diagnosis]:
         "error",
         f"This machine has an {vendor} GPU, but torch is a {_BUILDS[view.build]} build. "
         f"The GPU needs the {_BUILDS[build]} build.",
-        _install(build),
+        _install_advice(build),
     )
 
 
-def _access(system: System, view: TorchView) -> Iterator[Diagnosis]:
+def _device_access(system: System, view: TorchView) -> Iterator[Diagnosis]:
+    """Report an AMD card that this process cannot open: no driver, no device file, or no permission."""
     if not system.amd or (view.build == "rocm" and view.gpus):
         return
     if system.amd_without_driver:
@@ -145,8 +153,8 @@ def _two_tritons(tritons: Sequence[str]) -> Iterator[Diagnosis]:
         )
 
 
-def _filters(environ: Mapping[str, str], amd: bool) -> list[str]:
-    """The visibility variables that count, in the order in which they apply."""
+def _visibility_variables(environ: Mapping[str, str], amd: bool) -> list[str]:
+    """Return the visibility variables that count, in the order in which they apply."""
     names = (_ROCR, _HIP if _HIP in environ else _CUDA) if amd else (_CUDA,)
     return [name for name in names if name in environ]
 
@@ -159,8 +167,8 @@ def _hides_all(value: str) -> bool:
     return _entries(value) in ([], ["-1"], ["NoDevFiles"])  # the last is Slurm's word for a job without GPUs
 
 
-def _hidden(system: System, environ: Mapping[str, str]) -> Diagnosis | None:
-    for name in _filters(environ, system.amd):
+def _hidden_gpus(system: System, environ: Mapping[str, str]) -> Diagnosis | None:
+    for name in _visibility_variables(environ, system.amd):
         if (system.amd or system.nvidia) and _hides_all(environ[name]):
             return Diagnosis(
                 "gpu_hidden",
@@ -172,6 +180,7 @@ def _hidden(system: System, environ: Mapping[str, str]) -> Diagnosis | None:
 
 
 def _visibility(system: System, view: TorchView, environ: Mapping[str, str]) -> Iterator[Diagnosis]:
+    """Report visibility variables that disagree, or that ask for a GPU that is not there."""
     if system.nvidia and not system.amd and view.build != "rocm":
         return
     if _HIP in environ and _CUDA in environ and _entries(environ[_HIP]) != _entries(environ[_CUDA]):
@@ -182,7 +191,7 @@ def _visibility(system: System, view: TorchView, environ: Mapping[str, str]) -> 
             f"Run `unset {_CUDA}` and choose GPUs with {_HIP} alone.",
         )
     count, source = len(system.amd_gpus), "this machine offers"
-    for name in _filters(environ, amd=True):
+    for name in _visibility_variables(environ, amd=True):
         if _hides_all(environ[name]):
             return
         entries = _entries(environ[name])
@@ -197,7 +206,8 @@ def _visibility(system: System, view: TorchView, environ: Mapping[str, str]) -> 
         count, source = len(entries), f"{name}={environ[name]!r} leaves"
 
 
-def _override(system: System, environ: Mapping[str, str]) -> Iterator[Diagnosis]:
+def _hsa_override(system: System, environ: Mapping[str, str]) -> Iterator[Diagnosis]:
+    """Report HSA_OVERRIDE_GFX_VERSION. Naming another architecture is an error on an Instinct card."""
     if not (value := environ.get("HSA_OVERRIDE_GFX_VERSION")):
         return
     parts = value.strip().split(".")
@@ -211,7 +221,7 @@ def _override(system: System, environ: Mapping[str, str]) -> Iterator[Diagnosis]
         and (gpu.gfx.startswith(("gfx94", "gfx95")) or amd_peak(gpu.compute_units, pci_id=gpu.pci_id))
     ]
     fix = "Run `unset HSA_OVERRIDE_GFX_VERSION`, and take it out of your shell profile or container."
-    if instinct and claimed not in instinct and not _hidden(system, environ):
+    if instinct and claimed not in instinct and not _hidden_gpus(system, environ):
         problem = f"runs foreign code on this {instinct[0]} and crashes it."
         yield Diagnosis("hsa_override", "error", f"HSA_OVERRIDE_GFX_VERSION={value} {problem}", fix)
     else:
@@ -220,6 +230,7 @@ def _override(system: System, environ: Mapping[str, str]) -> Iterator[Diagnosis]
 
 
 def _unexplained(system: System, view: TorchView) -> Iterator[Diagnosis]:
+    """Report a GPU that does not work for a reason that no other diagnosis covers."""
     if not (system.amd or system.nvidia or _lists_a_card(view)):
         return
     if view.build == "rocm":

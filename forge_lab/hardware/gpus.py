@@ -25,7 +25,7 @@ class Gpu(NamedTuple):
 
 
 class TorchView(NamedTuple):
-    """Which torch this is, which GPUs it lists, and whether the current one computes."""
+    """This torch's build, the GPUs that it lists, and whether the current one works."""
 
     build: Build
     gpus: tuple[Gpu, ...] = ()
@@ -42,7 +42,7 @@ def torch_build() -> Build:
 
 
 def describe_gpu(index: int | None, system: System) -> Gpu:
-    """The device with this index, or the current one."""
+    """Describe the GPU with this index, or the current one. `system` helps to identify an unnamed AMD card."""
     card = torch.cuda.get_device_properties(index)
     units, memory = card.multi_processor_count, card.total_memory / 1e9
     if torch_build() != "rocm":  # asked first, because gfx942 reports the capability (9, 4)

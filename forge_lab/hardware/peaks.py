@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Peak(NamedTuple):
-    """What one device could reach in theory."""
+    """A device's theoretical peak rates."""
 
     card: str
     bf16_tflops: float  # dense, accumulating in fp32
@@ -57,7 +57,7 @@ _NVIDIA: dict[str, tuple[float, float, int | None]] = {
 
 
 def amd_peak(compute_units: int, *, pci_id: int | None = None, name: str = "") -> Peak | None:
-    """The peak of an Instinct card, or of an equal part of one, known by its PCI id or its name."""
+    """Return the peak of an Instinct card, found by PCI id or name, or of a partition with `compute_units`."""
     words = re.findall(r"\w+", name.upper())
     for card in _INSTINCT:
         if (pci_id in card.pci_ids or card.name in words) and compute_units > 0:
@@ -70,7 +70,7 @@ def amd_peak(compute_units: int, *, pci_id: int | None = None, name: str = "") -
 
 
 def nvidia_peak(multiprocessors: int, name: str) -> Peak | None:
-    """The peak of an NVIDIA card or of a MIG instance, by the name that CUDA gives it."""
+    """Return the peak of an NVIDIA card or of a MIG instance, by the name that CUDA gives it."""
     card, mig, _ = name.removeprefix("NVIDIA ").partition(" MIG ")
     if card not in _NVIDIA:
         return None

@@ -1,4 +1,4 @@
-"""Runs the checks in another process, so that a library that crashes, hangs or prints harms nothing."""
+"""Running the checks in a child process, so that a library that crashes, hangs or prints does no harm."""
 
 import json
 import os
@@ -22,7 +22,7 @@ _CHILD = (
 
 
 class Probe(NamedTuple):
-    """The outcome of really trying something."""
+    """The outcome of one check or measurement."""
 
     works: bool
     detail: str
@@ -32,7 +32,14 @@ class Probe(NamedTuple):
 def run_probes(
     names: Sequence[str], device: torch.device, *, quick: bool = False, seed: int = 0
 ) -> dict[str, Probe]:
-    """Try each named check. One child runs them all; after a crash, a new one takes those that are left."""
+    """Run the named checks in a child process. After a crash, a new child runs those that are left.
+
+    Args:
+        names: Keys of the table in `checks.run_checks`.
+        device: Where they run.
+        quick: Measure small sizes only.
+        seed: For their random inputs.
+    """
     results: dict[str, Probe] = {}
     environ = {**os.environ, "TRITON_INTERPRET": "1"} if device.type == "cpu" else None
     while left := [name for name in names if name not in results]:
@@ -40,17 +47,17 @@ def run_probes(
             out = Path(folder, "results.jsonl")
             out.touch()
             job = {"names": left, "device": str(device), "quick": quick, "seed": seed, "out": str(out)}
-            death = _run_child(json.dumps({**job, "path": [str(entry) for entry in sys.path]}), environ)
+            failure = _run_child(json.dumps({**job, "path": [str(entry) for entry in sys.path]}), environ)
             rows = [json.loads(line) for line in out.read_text().splitlines()]
         for name, (works, detail, rates) in zip(left, rows, strict=False):
             results[name] = Probe(works, detail, tuple((size, rate) for size, rate in rates))
-        if len(rows) < len(left) and (death or not rows):
-            results[left[len(rows)]] = Probe(False, death or "ended without an answer")
+        if len(rows) < len(left) and (failure or not rows):
+            results[left[len(rows)]] = Probe(False, failure or "ended without an answer")
     return results
 
 
 def _run_child(job: str, environ: dict[str, str] | None) -> str | None:
-    """How the child died, or None if it ended in good order."""
+    """Run a child process, and return why it failed, or None if it did not."""
     try:
         child = subprocess.run(
             [sys.executable, "-c", _CHILD, job],

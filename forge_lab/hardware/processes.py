@@ -22,22 +22,24 @@ _store: dist.Store | None = None
 
 
 def rank() -> int:
-    """This process's number, from 0."""
+    """Return this process's rank, from 0."""
     return int(os.environ["RANK"]) if world_size() > 1 else 0
 
 
 def world_size() -> int:
+    """Return the number of ranks, which is 1 outside torchrun."""
     # Some clusters set WORLD_SIZE for a whole machine. LOCAL_RANK comes from a launcher alone.
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
 
 
 class Group(NamedTuple):
-    """The processes that share a piece of work; by default this one alone. Each must make the same calls."""
+    """The ranks that share a job, by default this process alone. Every rank must make the same calls."""
 
     rank: int = 0
     size: int = 1
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -51,6 +53,7 @@ class Group(NamedTuple):
         return total.tolist()
 
     def wait(self) -> None:
+        """Wait until every rank has called this."""
         self.sum(0)
 
 
@@ -80,7 +83,7 @@ def process_group(device: str = "auto") -> Iterator[Group]:
 
 @contextmanager
 def report_peer_failure() -> Iterator[None]:
-    """A broken connection means that another process has failed: raise its error in place of ours."""
+    """Turn a broken connection into a `PeerError` that quotes the error of the rank that failed."""
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Everything that `forge-lab doctor` and the first notebook say about a machine."""
+"""The report on a machine that `forge-lab doctor` and the first notebook show."""
 
 import contextlib
 import platform
@@ -33,7 +33,7 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class Report:
-    """What a machine has, what works on it, how fast it is, and what is wrong with it."""
+    """A machine's GPUs and versions, the results of the checks, its speed, and the diagnoses."""
 
     backend: str  # what computes: rocm, cuda or cpu
     device: torch.device  # where the checks and measurements ran
@@ -68,13 +68,13 @@ class Report:
         return self.bandwidth.rates[-1][1] if self.bandwidth.rates else None
 
     def require_device(self) -> torch.device:
-        """The requested device, or the `ForgeError` that `pick_device` would raise."""
+        """Return the requested device, or raise the `ForgeError` that `pick_device` would."""
         if self.refusal:
             raise ForgeError(self.refusal)
         return self.device
 
     def sections(self) -> dict[str, list[tuple[str, str]]]:
-        """The findings in words, as labelled rows under the headings Machine, Versions, Checks and Speed."""
+        """Return the findings as labelled rows, under the headings Machine, Versions, Checks and Speed."""
         bf16 = "yes" if self.gpu and self.gpu.bf16 else "no" if self.gpu else "no: the CPU trains in fp32"
         checks = [
             (_LABELS[name], f"{'yes' if probe.works else 'no'}: {probe.detail}")
@@ -92,7 +92,7 @@ class Report:
         }
 
     def to_text(self) -> str:
-        """For a terminal. The diagnoses come last, where they stay in sight."""
+        """Format the report for a terminal. The diagnoses come last, where they stay in sight."""
         lines = []
         for heading, rows in self.sections().items():
             lines += [heading, *(f"  {label:<21}{value}" for label, value in rows), ""]
@@ -105,7 +105,7 @@ class Report:
         return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:
-        """Plain values for `json.dumps`. docs/rocm.md lists the keys."""
+        """Return plain values for `json.dumps`. docs/rocm.md lists the keys."""
         return {
             "backend": self.backend,
             "device": None if self.refusal else str(self.device),
@@ -165,10 +165,13 @@ class Report:
 def examine(
     kfd_nodes: Path | None = None, device: str = "auto", *, quick: bool = False, seed: int = 0
 ) -> Report:
-    """Look at the machine, try what it should be able to do, and measure it.
+    """Inspect the machine, run the checks, and measure its speed. Problems are reported, not raised.
 
-    What is wrong with the machine is reported, not raised. `kfd_nodes` is a copy of a KFD topology to read
-    in place of this machine's. `quick` measures small sizes only, which understates a GPU.
+    Args:
+        kfd_nodes: A copy of a KFD topology, to read in place of this machine's.
+        device: auto, cpu or cuda.
+        quick: Measure small sizes only, which understates a GPU.
+        seed: For the checks' random inputs.
     """
     check_request(device)
     system = read_system(kfd_nodes)
@@ -198,7 +201,7 @@ def examine(
 
 
 def _failed_checks(probes: dict[str, Probe], device: torch.device) -> list[Diagnosis]:
-    """A warning for each failure that costs something. A CPU is not expected to have Triton or 4-bit."""
+    """Return a warning for each failed check that matters. A CPU is not expected to have Triton or 4-bit."""
     matching = "Use a torch whose ROCm or CUDA release supports this GPU."
     costs = {
         "matmul": ("A matmul fails, so training will", matching),
@@ -239,6 +242,7 @@ def _rate(probe: Probe, rate: float | None, unit: str, peak: float | None) -> st
 
 
 def cpu_summary() -> str:
+    """Describe the processor, torch's threads and the main memory in one line."""
     name = platform.machine()
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
@@ -249,7 +253,7 @@ def cpu_summary() -> str:
 
 
 def installed_versions(*more: str) -> dict[str, str]:
-    """Read from metadata, so that a broken library is never imported here."""
+    """Return the versions of our main dependencies and of `more`, without importing them: one may be broken."""
     versions = {
         "forge_lab": __version__,
         "python": platform.python_version(),

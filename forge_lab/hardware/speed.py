@@ -1,4 +1,4 @@
-"""Measures the two rates that bound everything else: matrix multiplication and memory traffic."""
+"""Measuring a device's matmul rate and memory bandwidth."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ Rates = tuple[tuple[int, float], ...]
 
 
 def matmul_rates(device: torch.device, dtype: torch.dtype, quick: bool) -> Rates:
-    """TFLOP/s of a square matmul, by the length of its side."""
+    """Measure square matmuls, and return (side, TFLOP/s) for each. `quick` leaves out the largest."""
     sides = (512, 1024, 2048, 4096, 8192) if device.type == "cuda" else (128, 256, 512, 1024, 2048)
     rates: list[tuple[int, float]] = []
     for side in sides[:3] if quick else sides:
@@ -25,7 +25,7 @@ def matmul_rates(device: torch.device, dtype: torch.dtype, quick: bool) -> Rates
 
 
 def copy_rates(device: torch.device, quick: bool) -> Rates:
-    """GB/s read plus written by a copy, by its size in MiB. The largest outgrows the caches."""
+    """Measure copies, and return (MiB, GB/s read plus written) for each. `quick` leaves out the largest."""
     sizes = (8, 32, 128, 512, 2048) if device.type == "cuda" else (2, 8, 32, 128, 512)
     rates: list[tuple[int, float]] = []
     for mib in sizes[:3] if quick else sizes:
@@ -39,14 +39,14 @@ def copy_rates(device: torch.device, quick: bool) -> Rates:
 
 
 def _room(device: torch.device) -> float:
-    """The bytes that a measurement may take: half of what is free."""
+    """Return the bytes that a measurement may take: half of what is free."""
     return (
         torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     ) / 2
 
 
 def _seconds(work: Callable[[], object], device: torch.device, quick: bool) -> float:
-    """The time of one call, from the best of three batches that are long enough to hide the launch."""
+    """Time one call, as the best of three batches of calls that are long enough to hide the launch."""
 
     def batch(calls: int) -> float:
         start = time.perf_counter()

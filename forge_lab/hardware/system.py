@@ -51,7 +51,7 @@ class System(NamedTuple):
 
 
 def read_system(kfd_nodes: Path | None = None, root: Path = Path("/")) -> System:
-    """Look at the machine under `root`. `kfd_nodes` stands in for its KFD topology."""
+    """Read the GPUs from /sys and /dev under `root`. `kfd_nodes` is a copy of a KFD topology to use instead."""
     if kfd_nodes is None:
         nodes = _nodes(root / _KFD_NODES)
     elif not (nodes := _nodes(kfd_nodes)):
@@ -108,7 +108,7 @@ def _nodes(folder: Path) -> list[Path]:
 
 
 def _parse_node(text: str, node: Path) -> AmdGpu | None:
-    """The GPU that a node's `key value` lines describe, or None for a CPU's node."""
+    """Return the GPU that a node's `key value` lines describe, or None for a CPU's node."""
     rows = (line.split() for line in text.splitlines())
     values = {row[0]: row[1] for row in rows if len(row) == 2}
 
@@ -133,7 +133,7 @@ def _parse_node(text: str, node: Path) -> AmdGpu | None:
 
 
 def _pci_devices(root: Path) -> list[tuple[str, str, str]]:
-    """Vendor, class and device id of everything on the PCI bus."""
+    """List the vendor, class and device id of everything on the PCI bus."""
     devices = []
     for folder in root.glob("sys/bus/pci/devices/*"):
         try:

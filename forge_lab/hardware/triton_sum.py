@@ -13,7 +13,7 @@ def _sum_row(source, target, width, BLOCK: tl.constexpr):  # type: ignore[no-unt
 
 
 def row_sums(x: torch.Tensor) -> torch.Tensor:
-    """`x.sum(1)` of a contiguous matrix: a masked load, a reduction across lanes and a store."""
+    """Compute `x.sum(1)` of a contiguous matrix in Triton: a masked load, a reduction and a store."""
     rows, width = x.shape
     sums = x.new_zeros(rows)
     _sum_row[(rows,)](x, sums, width, BLOCK=triton.next_power_of_2(width))

@@ -1,4 +1,4 @@
-"""Each Triton kernel beside its PyTorch reference. Triton is imported only when a GPU first needs it."""
+"""Triton kernels, each with a PyTorch reference. Triton is imported only when a GPU first needs it."""
 
 from forge_lab.kernels.switch import NAMES, using
 

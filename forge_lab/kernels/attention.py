@@ -18,10 +18,14 @@ PROGRAMS = (512, 128, 2048)  # the tilings: the keys are split until there are a
 
 
 def cached_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """`q` is [batch, heads, tokens, head_dim]. `k` and `v` may have fewer heads, each for a group of those.
+    """Attend over a KV cache, with the kernel where it applies. Returns the shape of `q`.
 
-    `mask` is [batch or 1, 1, tokens or 1, keys], and true for the keys that a query sees. A cache's length
-    is given that way, and so stays on the device.
+    Args:
+        q: [batch, heads, tokens, head_dim].
+        k: [batch, kv_heads, keys, head_dim]. Each of its heads serves a group of query heads.
+        v: The shape of `k`.
+        mask: [batch or 1, 1, tokens or 1, keys], true for the keys that a query sees. A cache's length is given
+            this way, and so stays on the device.
     """
     fits = (
         enabled("cached_attention", q, k, v)
@@ -35,6 +39,7 @@ def cached_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
 
 
 def reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Compute `cached_attention` with PyTorch's SDPA."""
     if mask is None or mask.shape[2] == 1:
         # A group's heads become more queries of one head: given a mask, SDPA may copy the cache for each.
         grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
@@ -43,11 +48,12 @@ def reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
 
 
 def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Compute `cached_attention` with Triton, whether or not the kernel is switched on."""
     return _attend(q, k, v, mask)[0].transpose(1, 2)
 
 
 def readable(v: Tensor) -> Tensor:
-    """A strided V has given wrong values in SDPA on MI300X (ROCm/pytorch issue 3230)."""
+    """Make V contiguous on ROCm, where SDPA has given wrong values for a strided one (ROCm/pytorch issue 3230)."""
     return v.contiguous() if torch.version.hip else v
 
 
@@ -68,6 +74,6 @@ def without_cudnn_attention() -> Iterator[None]:
 
 @operation("cached_attention", "attention.attend", PROGRAMS)
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
-    """In the result tokens come before heads, as the output projection wants them."""
+    """Return the attention as [batch, tokens, heads, head_dim], the order that the output projection reads."""
     with torch.autocast(q.device.type, enabled=False):
         return [reference(q, k, v, mask).transpose(1, 2).contiguous()]

@@ -21,7 +21,7 @@ def split_kernel(
     kv_heads, group, tokens, keys, share, width,
     ROWS: tl.constexpr, FEATURES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Writes each query's attention over `share` keys, and the log of the sum of their weights.
+    """Write each query's attention over `share` keys, and the log of the sum of their weights.
 
     `masked` is the number of keys that `mask` covers: all or none.
     """
@@ -62,6 +62,7 @@ def split_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def join_kernel(partial, logs, out, splits, width, SPLITS: tl.constexpr, FEATURES: tl.constexpr):
+    """Average one query's partial results, each weighted by its share of the softmax."""
     row, split, features = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, FEATURES)
     places = row * splits + split
     log = tl.load(logs + places, mask=split < splits, other=-float("inf"))
@@ -73,6 +74,7 @@ def join_kernel(partial, logs, out, splits, width, SPLITS: tl.constexpr, FEATURE
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, programs: int) -> list[Tensor]:
+    """Launch both kernels, splitting the keys until there are about `programs` programs."""
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     (batch, heads, tokens, width), (kv_heads, keys) = q.shape, k.shape[1:3]
     group, step = heads // kv_heads, KEYS[q.element_size()]

@@ -21,7 +21,10 @@ _swapped = threading.Lock()
 
 @functools.cache
 def onednn_is_faster() -> bool:
-    """A rule and not a timing: the libraries round differently, and a resumed run must choose as before."""
+    """Return whether this is an AMD CPU with AVX-512.
+
+    It is a rule and not a timing: the libraries round differently, and a resumed run must choose as before.
+    """
     if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         return False
     try:
@@ -33,9 +36,10 @@ def onednn_is_faster() -> bool:
 
 @contextmanager
 def fast_cpu_matmul() -> Iterator[None]:
-    """Inside, the process's large fp32 products on the CPU use the faster library. It may be nested.
+    """Send the process's large fp32 matmuls on the CPU to the faster library inside this block.
 
-    Put the backward pass inside too. `torch.backends.mkldnn.enabled = False` turns it off.
+    Put the backward pass inside too. Blocks may be nested. `torch.backends.mkldnn.enabled = False` turns it
+    off.
     """
     if not (onednn_is_faster() and torch.backends.mkldnn.enabled and _swapped.acquire(blocking=False)):
         yield

@@ -26,7 +26,7 @@ _compile: Callable[[Any], Any] | None = None
 
 
 class Teacher(NamedTuple):
-    """A frozen model whose prediction takes the target's place for `share` of the gradient."""
+    """A frozen model's hidden states and head. Its prediction replaces the target for `share` of the gradient."""
 
     hidden: Tensor  # [rows, its width]
     head: Tensor  # [vocabulary, its width]
@@ -35,7 +35,7 @@ class Teacher(NamedTuple):
 
 @contextmanager
 def compiling_chunks(compiler: Callable[[Any], Any]) -> Iterator[None]:
-    """Inside this block, `compiler` fuses the work on each chunk that the Triton kernel does not do."""
+    """Have `compiler` fuse each chunk's softmax and gradient in this block, unless the Triton kernel does them."""
     global _compile
     before, _compile = _compile, compiler
     try:
@@ -51,7 +51,7 @@ def head_cross_entropy(
     weights: Tensor | None = None,
     teacher: Teacher | None = None,
 ) -> Tensor:
-    """The summed cross-entropy of the logits `hidden @ head.T`, in fp32.
+    """Return the summed cross-entropy of the logits `hidden @ head.T`, in fp32.
 
     Args:
         hidden: [rows, width].
@@ -65,14 +65,17 @@ def head_cross_entropy(
 
 
 def reference(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Compute `head_cross_entropy` from the full logits."""
     return summed_cross_entropy(F.linear(hidden, head), targets, weights)
 
 
 def kernel(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Compute `head_cross_entropy` with Triton, whether or not the kernel is switched on."""
     return _loss(hidden, head, targets, weights, True, None)
 
 
 def summed_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+    """Sum the losses of logits [rows, vocabulary], in fp32. `targets` and `weights` are [rows]."""
     losses = F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="none")
     return losses.sum() if weights is None else (losses * weights).sum()
 
@@ -90,12 +93,12 @@ def _loss(
     weights = counted if weights is None else counted * weights.float()
     hidden, targets = hidden.to(dtype), torch.where(targets == IGNORE, 0, targets)
     if not (torch.is_grad_enabled() and (hidden.requires_grad or head.requires_grad)):
-        return _chunks(hidden, head, targets, weights, triton, None, (False, False))[0]
+        return _loss_in_chunks(hidden, head, targets, weights, triton, None, (False, False))[0]
     wanted = (hidden.requires_grad, head.requires_grad)
-    return _Loss.apply(hidden, head, targets, weights, triton, teacher, wanted)
+    return _ChunkedLoss.apply(hidden, head, targets, weights, triton, teacher, wanted)
 
 
-def _chunks(
+def _loss_in_chunks(
     hidden: Tensor,
     head: Tensor,
     targets: Tensor,
@@ -104,7 +107,7 @@ def _chunks(
     teacher: Teacher | None,
     wanted: tuple[bool, bool],
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The loss and, where `wanted`, the gradients of `hidden` and `head`."""
+    """Return the loss and, where `wanted`, the gradients of `hidden` and `head`."""
     compiler = None if torch.compiler.is_compiling() else _compile
     most = _chunk_logits(hidden.device, fused=triton or compiler is not None)
     rows = FEWEST_ROWS * max(most // len(head) // FEWEST_ROWS, 1)  # a multiple fills the matmuls' tiles
@@ -112,7 +115,7 @@ def _chunks(
     per_row: Any = _rows if teacher is None else _distilled_rows
     per_row = _rows_kernel if triton else per_row if compiler is None else compiler(per_row)
     if teacher is not None:
-        taught, teacher_head = (
+        teacher_chunks, teacher_head = (
             iter(teacher.hidden.to(hidden.dtype).split(rows)),
             teacher.head.to(hidden.dtype),
         )
@@ -123,7 +126,7 @@ def _chunks(
             loss, *to_logits = per_row(x @ matrix.T, target, weight, any(wanted))
         else:
             loss, *to_logits = per_row(
-                x @ matrix.T, target, weight, next(taught) @ teacher_head.T, teacher.share
+                x @ matrix.T, target, weight, next(teacher_chunks) @ teacher_head.T, teacher.share
             )
         losses.append(loss)
         if wanted[0]:
@@ -137,7 +140,7 @@ def _chunks(
 
 
 def _chunk_logits(device: torch.device, fused: bool) -> int:
-    """How many logits a chunk may hold. Unless its work is `fused`, it also needs copies in fp32."""
+    """Return how many logits a chunk may hold. Unless its work is `fused`, it also needs copies in fp32."""
     if torch.compiler.is_compiling():  # the loop over the chunks is unrolled, so there must be few
         return CHUNK_LOGITS
     if device.type != "cuda":
@@ -149,7 +152,7 @@ def _chunk_logits(device: torch.device, fused: bool) -> int:
 def _distilled_rows(
     logits: Tensor, targets: Tensor, weights: Tensor, teacher_logits: Tensor, share: float
 ) -> list[Tensor]:
-    """Each row's weighted cross-entropy, and its gradient towards a mixture of the target and the teacher."""
+    """Return each row's weighted cross-entropy, and its gradient towards a mixture of the target and the teacher."""
     logs, targets, weights = logits.log_softmax(-1, dtype=torch.float32), targets[:, None], weights[:, None]
     losses = torch.where(weights == 0, 0, -logs.gather(1, targets) * weights).flatten()
     hit = torch.arange(logits.shape[1], device=logits.device) == targets
@@ -158,7 +161,7 @@ def _distilled_rows(
 
 
 def _rows(logits: Tensor, targets: Tensor, weights: Tensor, gradient: bool) -> list[Tensor]:
-    """Each row's weighted loss and, if asked for, its gradient."""
+    """Return each row's weighted loss, [rows], and if asked for its gradient, [rows, vocabulary]."""
     logs, targets, weights = logits.log_softmax(-1, dtype=torch.float32), targets[:, None], weights[:, None]
     chosen = logs.gather(1, targets)
     losses = torch.where(weights == 0, 0, -chosen * weights).flatten()
@@ -185,8 +188,11 @@ def _test_rows(logits: Tensor, _targets: Tensor, _weights: Tensor, gradient: boo
 _rows_kernel = operation("cross_entropy", "cross_entropy.rows", test_inputs=_test_rows)(_rows)
 
 
-class _Loss(torch.autograd.Function):
-    """In fp16 the gradients wait for the backward pass: without the loss scale they would underflow."""
+class _ChunkedLoss(torch.autograd.Function):
+    """The chunked loss, which computes its gradients in the forward pass.
+
+    In fp16 they wait for the backward pass: without the loss scale they would underflow.
+    """
 
     @staticmethod
     def forward(
@@ -202,7 +208,7 @@ class _Loss(torch.autograd.Function):
         ctx.late, ctx.triton, ctx.wanted = hidden.dtype == torch.float16, triton, wanted
         ctx.teacher = teacher if ctx.late else None
         now = (False, False) if ctx.late else wanted
-        loss, *gradients = _chunks(hidden, head, targets, weights, triton, teacher, now)
+        loss, *gradients = _loss_in_chunks(hidden, head, targets, weights, triton, teacher, now)
         ctx.save_for_backward(*((hidden, head, targets, weights) if ctx.late else gradients))
         return loss
 
@@ -210,7 +216,7 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.late:
             hidden, head, targets, weights = ctx.saved_tensors
-            _, to_hidden, to_head = _chunks(
+            _, to_hidden, to_head = _loss_in_chunks(
                 hidden, head, targets, weights * upstream, ctx.triton, ctx.teacher, ctx.wanted
             )
         else:

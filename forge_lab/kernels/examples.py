@@ -12,7 +12,7 @@ from forge_lab.kernels.switch import NAMES
 
 
 class Example(NamedTuple):
-    """Both functions take `*inputs`. Those that training differentiates require a gradient."""
+    """A kernel, its reference, and inputs for both. Inputs that training differentiates require a gradient."""
 
     reference: Callable[..., Any]
     kernel: Callable[..., Any]  # whether or not it is switched on
@@ -20,14 +20,21 @@ class Example(NamedTuple):
 
 
 def example(name: str, device: torch.device | str, dtype: torch.dtype, **size: int) -> Example:
-    """`size` holds arguments of the method of `_Examples` that has the kernel's name."""
+    """Build seeded inputs for a kernel.
+
+    Args:
+        name: One of `NAMES`.
+        device: Where the inputs are put.
+        dtype: That of the floating-point inputs.
+        size: Arguments of the `_Examples` method with this name, such as `rows=8`.
+    """
     if name not in NAMES:
         raise ForgeError(f"There is no kernel {name!r}. {suggestion(name, NAMES)}")
     return getattr(_Examples(device, dtype), name)(**size)
 
 
 class _Examples:
-    """The default sizes are those of training 100M, and of decoding 7B and 8B."""
+    """One method for each kernel. The default sizes are those of training 100M, and of decoding 7B and 8B."""
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
         self._device, self._dtype, self._generator = device, dtype, torch.Generator().manual_seed(0)

@@ -12,25 +12,34 @@ WIDEST = 8192  # a row has to fit in one program's registers
 
 
 def add_rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """x + update, and its norm. Both have the type of `x`."""
+    """Return x + update and its RMSNorm, both with the shape and dtype of `x`.
+
+    Args:
+        x: [..., width].
+        update: The shape of `x`, or None to normalise `x` alone.
+        weight: [width].
+        eps: Added to the mean square.
+    """
     tensors = (x, weight) if update is None else (x, weight, update)
     fits = enabled("add_rms_norm", *tensors) and x.shape[-1] <= WIDEST
     return kernel(x, update, weight, eps) if fits else reference(x, update, weight, eps)
 
 
 def reference(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Compute `add_rms_norm` with PyTorch."""
     total = x if update is None else (x + update).to(x.dtype)
     # PyTorch's own fused norm needs a weight of the input's type.
     return total, F.rms_norm(total, weight.shape, weight.to(x.dtype), eps).to(x.dtype)
 
 
 def kernel(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Compute `add_rms_norm` with Triton, whether or not the kernel is switched on."""
     return (x, _Norm.apply(x, weight, eps)) if update is None else _AddNorm.apply(x, update, weight, eps)
 
 
 @operation("add_rms_norm", "norm.forward")
 def _forward(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> list[Tensor]:
-    """The norm and, if there is an update, the sum."""
+    """Return the norm and, if there is an update, the sum."""
     total = x if update is None else (x + update).to(x.dtype).contiguous()
     normed = F.rms_norm(total.float(), weight.shape, weight.float(), eps).to(x.dtype).contiguous()
     return [normed] if update is None else [normed, total]
@@ -38,7 +47,7 @@ def _forward(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> li
 
 @operation("add_rms_norm", "norm.backward")
 def _backward(x: Tensor, weight: Tensor, upstream: Tensor, bypass: Tensor | None, eps: float) -> list[Tensor]:
-    """The gradients of the sum `x` and the weight. `bypass` is what reaches the sum from its other uses."""
+    """Return the gradients of the sum `x` and the weight. `bypass` is the gradient from the residual stream."""
     inverse = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
     unit, scaled = x * inverse, upstream.float() * weight
     to_x = (scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * inverse

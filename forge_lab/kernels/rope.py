@@ -9,22 +9,24 @@ from forge_lab.kernels.switch import enabled, operation
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [batch, heads, tokens, head_dim]. The tables are constant, [batch or 1, 1, tokens, head_dim / 2]."""
+    """Rotate `x`, [batch, heads, tokens, head_dim]. `cos` and `sin` are [batch or 1, 1, tokens, head_dim / 2]."""
     return kernel(x, cos, sin) if enabled("rope", x) else reference(x, cos, sin)
 
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Compute `rope` with PyTorch."""
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
 def kernel(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Compute `rope` with Triton, whether or not the kernel is switched on. The tables get no gradient."""
     return _Rope.apply(x.transpose(1, 2), cos[:, 0], sin[:, 0]).transpose(1, 2)
 
 
 @operation("rope", "rope.rotate")
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> list[Tensor]:
-    """Here tokens come before heads, as they do in a projection's output and in its gradient."""
+    """Rotate [batch, tokens, heads, head_dim], the layout of a projection's output. A `sign` of -1 undoes it."""
     return [reference(x, cos[:, :, None], sign * sin[:, :, None]).contiguous()]
 
 

@@ -12,7 +12,7 @@ def rotate_kernel(
     x, cos, sin, out, sign, batch_stride, token_stride, head_stride, table_rows, tokens, heads, half,
     HEADS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """A program turns some pairs of features in some heads of one token, which share their angles."""
+    """Rotate some pairs of features in some heads of one token, which share their angles."""
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)[:, None]
     pair = (tl.program_id(2) * PAIRS + tl.arange(0, PAIRS))[None, :]

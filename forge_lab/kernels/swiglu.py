@@ -10,15 +10,18 @@ from forge_lab.kernels.switch import enabled, operation
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Return silu(gate) * up for two tensors of one shape, with the kernel where it applies."""
     fits = enabled("swiglu", gate, up) and gate.dtype == up.dtype
     return kernel(gate, up) if fits else reference(gate, up)
 
 
 def reference(gate: Tensor, up: Tensor) -> Tensor:
+    """Compute `swiglu` with PyTorch."""
     return F.silu(gate) * up
 
 
 def kernel(gate: Tensor, up: Tensor) -> Tensor:
+    """Compute `swiglu` with Triton, whether or not the kernel is switched on."""
     return _SwiGLU.apply(gate, up)
 
 

@@ -1,4 +1,4 @@
-"""SwiGLU's gate in Triton. The inputs may be the two halves of one product: their rows need not adjoin."""
+"""SwiGLU's gate in Triton. The inputs may be strided, as the two halves of one product are."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Which kernels are on, and the check and the timing that each goes through on its first use."""
+"""Switching kernels on and off, and checking and timing each on its first use."""
 
 import functools
 import importlib
@@ -61,7 +61,7 @@ def using(*names: str) -> Iterator[None]:
 
 
 def enabled(name: str, *tensors: Tensor) -> bool:
-    """Whether the kernel is on and can read these tensors, which rules out fp64 and a DTensor."""
+    """Return whether the kernel is on and can read these tensors, which rules out fp64 and a DTensor."""
     on = name in chosen
     if not on and AUTO in chosen:
         on = name not in ELEMENTWISE or not (torch.is_grad_enabled() or torch.compiler.is_compiling())
@@ -82,10 +82,10 @@ def enabled(name: str, *tensors: Tensor) -> bool:
 def operation(
     name: str, launcher: str | Operation, tilings: Sequence[Any] = (), test_inputs: TestInputs | None = None
 ) -> Callable[[Operation], Operation]:
-    """Put `launcher` in place of the decorated function, which stays its fallback.
+    """Return a decorator that runs a kernel in place of the decorated function, which stays its fallback.
 
-    Both return new contiguous tensors. To `torch.compile` the pair is one opaque operator, so the check is
-    made when the compiled code runs, and never while it is traced.
+    Both return new contiguous tensors. To `torch.compile` the pair is one opaque operator, so the check is made
+    when the compiled code runs, and never while it is traced.
 
     Args:
         name: The kernel's name in `failures` and in warnings.
@@ -123,12 +123,13 @@ def _launch(
     inputs: tuple[Any, ...],
     test_inputs: TestInputs | None,
 ) -> list[Tensor]:
+    """Run the kernel or its fallback. The first call of each kind checks the kernel and chooses its tiling."""
     first = inputs[0]
     if name in failures or type(first) not in (Tensor, nn.Parameter):  # a fake tensor has nothing to check
         return fallback(*inputs)
     # A kernel that was asked for runs even if PyTorch is faster.
     forced = AUTO not in chosen or name in chosen
-    kind = (launcher, first.device, forced and bool(tilings), _describe(inputs, every_size=bool(tilings)))
+    kind = (launcher, first.device, forced and bool(tilings), _call_key(inputs, every_size=bool(tilings)))
     if kind not in _passed and _capturing(first):  # a capture cannot wait for a comparison
         return fallback(*inputs)
     with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
@@ -137,8 +138,12 @@ def _launch(
             expected = fallback(*tested)
             norms = [_norm(tensor) for tensor in expected]
             # An overflow, as loss scaling makes them, would prove nothing. Nor would zeros.
-            telling = all(map(math.isfinite, norms)) and any(norms)
-            best = _choose(name, launcher, tilings, fallback, tested, expected, forced) if telling else None
+            informative = all(map(math.isfinite, norms)) and any(norms)
+            best = (
+                _fastest_correct(name, launcher, tilings, fallback, tested, expected, forced)
+                if informative
+                else None
+            )
             if best is None:
                 return fallback(*inputs) if test_inputs else expected
             _passed[kind] = best
@@ -148,12 +153,15 @@ def _launch(
             raise
         except Exception as error:
             expected = fallback(*inputs)  # first: if this raises too, the inputs are at fault
-            _give_up(name, first.device, first_line(error))
+            _disable_kernel(name, first.device, first_line(error))
             return expected
 
 
-def _describe(inputs: tuple[Any, ...], *, every_size: bool) -> tuple[Any, ...]:
-    """What makes a call a new kind: the types, the width, and each doubling of the size or of `every_size`."""
+def _call_key(inputs: tuple[Any, ...], *, every_size: bool) -> tuple[Any, ...]:
+    """Return a key for calls that share a check: the dtypes, the width, and the size to a power of two.
+
+    With `every_size`, each dimension of each input counts too, also to a power of two.
+    """
     first = inputs[0]
     facts = [first.shape[-1], first.numel().bit_length(), *(getattr(x, "dtype", None) for x in inputs)]
     if every_size:
@@ -161,7 +169,7 @@ def _describe(inputs: tuple[Any, ...], *, every_size: bool) -> tuple[Any, ...]:
     return (*facts, *(x for x in inputs if isinstance(x, torch.dtype)))
 
 
-def _choose(
+def _fastest_correct(
     name: str,
     launcher: str | Operation,
     tilings: Sequence[Any],
@@ -175,7 +183,7 @@ def _choose(
     def variant(*tiling: Any) -> Operation:
         return lambda *inputs: _load(launcher)(*inputs, *tiling)
 
-    device, key = inputs[0].device, f"{launcher} {_describe(inputs, every_size=True)}"
+    device, key = inputs[0].device, f"{launcher} {_call_key(inputs, every_size=True)}"
     variants = {str(tiling): variant(tiling) for tiling in tilings} or {name: variant()}
     correct: dict[str, Operation] = {}
     times: dict[str, float] = {}
@@ -184,14 +192,14 @@ def _choose(
         with suppress(ImportError):  # without Triton, the launch below fails and reports it
             times = timing.stored_times(device, key)
     for label in sorted(variants, key=lambda label: times.get(label, math.inf)):
-        if problem := _problem(variants[label], inputs, expected):
+        if problem := _check_variant(variants[label], inputs, expected):
             logger.debug("The variant %s of %s does not work on %s (%s).", label, name, device, problem)
             continue
         correct[label] = variants[label]
         if times or not timed:
             break
     if not correct:
-        _give_up(name, device, str(problem))
+        _disable_kernel(name, device, str(problem))
         return None
     if timed and not times:
         times = timing.measure(correct | {FALLBACK: fallback}, inputs, key)
@@ -199,8 +207,8 @@ def _choose(
     return allowed[min(allowed, key=lambda label: times.get(label, math.inf))]
 
 
-def _problem(run: Operation, inputs: tuple[Any, ...], expected: list[Tensor]) -> str | None:
-    """Why `run` cannot be used on these inputs, or None if it gives `expected`."""
+def _check_variant(run: Operation, inputs: tuple[Any, ...], expected: list[Tensor]) -> str | None:
+    """Return why `run` cannot be used on these inputs, or None if it gives `expected`."""
     try:
         found = run(*inputs)
     except torch.OutOfMemoryError:
@@ -235,7 +243,7 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(values, dtype=torch.float32))  # a GPU makes no fp32 copy for this
 
 
-def _give_up(name: str, device: torch.device, problem: str) -> None:
+def _disable_kernel(name: str, device: torch.device, problem: str) -> None:
     failures[name] = problem
     logger.warning(
         "The %s kernel does not work on %s (%s), so its work is done through PyTorch. See `forge-lab doctor`.",

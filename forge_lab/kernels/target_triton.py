@@ -1,4 +1,4 @@
-"""What a launcher needs to know of the card."""
+"""Facts about the card that the Triton launchers need."""
 
 import functools
 from typing import Any
@@ -11,17 +11,17 @@ from forge_lab.kernels.switch import INTERPRETED
 
 @functools.cache
 def target(device: torch.device) -> Any:
-    """Triton's description of the current device. The argument only keeps the devices apart in the cache."""
+    """Return Triton's description of the current device. The argument is only the cache's key."""
     return triton.runtime.driver.active.get_current_target()
 
 
 def lanes(device: torch.device) -> int:
-    """The threads in a warp or wavefront."""
+    """Return the threads in a warp or wavefront."""
     return 64 if INTERPRETED else target(device).warp_size
 
 
 def dot_instruction(device: torch.device) -> str:
-    """Which four-byte dot product the card has: "nvidia", "cdna", "rdna", or "none" if we know of none."""
+    """Name the card's four-byte dot product: "nvidia", "cdna", "rdna", or "none" if we know of none."""
     if INTERPRETED:
         return "none"
     if target(device).backend == "cuda":

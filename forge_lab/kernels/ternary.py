@@ -25,17 +25,18 @@ _INT8_CPU = torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_is_vnn
 
 
 def pack_codes(codes: Tensor) -> Tensor:
-    """A matrix of -1, 0 and 1, whose rows are a multiple of four, to bytes."""
+    """Pack a matrix of -1, 0 and 1, [out, in], into bytes, [out / 4, in]."""
     first, second, third, fourth = (codes + 1).to(torch.uint8).unflatten(0, (PER_BYTE, -1))
     return first | second << 2 | third << 4 | fourth << 6
 
 
 def unpack_codes(packed: Tensor) -> Tensor:
+    """Unpack bytes, [out / 4, in], into an int8 matrix of -1, 0 and 1, [out, in]."""
     return torch.cat([packed >> shift & 3 for shift in (0, 2, 4, 6)]).view(torch.int8) - 1
 
 
 def quantise_activations(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes from -127 to 127, and for each token the number that they are divided by."""
+    """Round `x`, [..., in], to whole floats from -127 to 127. Also return the factor used, [..., 1]."""
     x = x.detach().float()
     scale = 127 / x.abs().amax(-1, keepdim=True).clamp(min=SMALLEST)
     return (x * scale).round_(), scale
@@ -81,12 +82,12 @@ def rounded_products(
 
 
 def ternary_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """int8 `[rows, in]` times the transpose of the packed matrix, as int32 `[rows, out]`."""
+    """Multiply int8 [rows, in] by the transpose of the packed matrix, giving int32 [rows, out]."""
     return matmul_kernel(x, packed) if enabled("ternary_matmul", x, packed) else reference_matmul(x, packed)
 
 
 def reference_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """The product without Triton: in int8 where the device can, and otherwise in floating point."""
+    """Compute `ternary_matmul` without Triton: in int8 where the device can, and otherwise in floats."""
     if 128 * x.shape[1] <= 2**24 and x.numel():
         if x.is_cuda:
             return _int8_or_float_matmul(x, packed)[0]
@@ -96,24 +97,25 @@ def reference_matmul(x: Tensor, packed: Tensor) -> Tensor:
 
 
 def reference_gemv(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
-    """`x` is [1, in]."""
+    """Pass one row, [1, in], through a packed layer with PyTorch. Returns [1, out]."""
     levels, peaks, _ = round_rows(x.detach())
     return _scaled(reference_matmul(levels, packed), peaks, [len(packed)], [scale], x.dtype)[0]
 
 
 def matmul_kernel(x: Tensor, packed: Tensor) -> Tensor:
+    """Compute `ternary_matmul` with Triton, whether or not the kernel is switched on."""
     return _matmul(x, packed)[0]
 
 
 def gemv_kernel(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
-    """A whole layer for one row, [1, in], in two launches: the rounding, and the scaled product."""
+    """Compute `reference_gemv` with Triton, in two launches: the rounding, and the scaled product."""
     return _gemv(*_round_kernel(x.detach()), packed, scale, scale, scale, len(packed), len(packed), x.dtype)[
         0
     ]
 
 
 def kernel_works(device: torch.device) -> bool:
-    """Whether the many-row kernel gives the reference's result on this device. Warns once if not."""
+    """Return whether the many-row kernel gives the reference's result on this device. Warns once if not."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randint(-128, 128, (70, 320), generator=generator, dtype=torch.int8)
     packed = pack_codes(torch.randint(-1, 2, (192, 320), generator=generator))
@@ -128,14 +130,14 @@ def _suits_gemv(rows: Tensor) -> bool:
 
 
 def _integer_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """Mask each quarter's codes out of the bytes. Shifting the sums afterwards is cheaper than shifting the codes."""
+    """Multiply by each quarter's codes, masked out of the bytes. Shifting the sums is cheaper than the codes."""
     quarters = [torch._int_mm(x, (packed & 3 << shift).T) >> shift for shift in (0, 2, 4)]
     quarters.append(torch._int_mm(x, (packed >> 6 & 3).T))
     return torch.cat(quarters, 1) - x.sum(1, keepdim=True, dtype=torch.int32)  # a code is its weight + 1
 
 
 def _padded_integer_matmul(x: Tensor, packed: Tensor) -> list[Tensor]:
-    """A GPU's int8 product needs more than 16 rows, and sizes that are multiples of 8."""
+    """Pad for a GPU's int8 matmul, which needs more than 16 rows and sizes that are multiples of 8."""
     (rows, depth), height = x.shape, len(packed)
     if height % 8 or depth % 8:
         packed = F.pad(packed, (0, -depth % 8, 0, -height % 8))
@@ -145,14 +147,14 @@ def _padded_integer_matmul(x: Tensor, packed: Tensor) -> list[Tensor]:
 
 
 def _float_matmul(x: Tensor, packed: Tensor) -> list[Tensor]:
-    """fp32 is exact while the sums stay within 2**24."""
+    """Multiply in fp32, which is exact while the sums stay within 2**24, and otherwise in fp64."""
     exact = torch.float32 if 128 * x.shape[1] <= 2**24 else torch.float64
     with torch.autocast(x.device.type, enabled=False):
         return [(x.to(exact) @ unpack_codes(packed).to(exact).T).int()]
 
 
 def round_rows(x: Tensor) -> list[Tensor]:
-    """Round as `quantise_activations` does. Return the int8 levels, and each row's largest value and sum of levels."""
+    """Round [rows, in] to int8 levels. Also return each row's largest magnitude and sum of levels, [rows, 1]."""
     x = x.float().contiguous()
     peaks = x.abs().amax(-1, keepdim=True).clamp(min=SMALLEST)
     levels = (x * (127 / peaks)).round_().to(torch.int8)
@@ -191,7 +193,7 @@ def _gemv(
     third_start: int,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    """The outputs of three layers, side by side. A layer that starts at the end of `packed` is absent."""
+    """Return the outputs of up to three layers, side by side. A layer that starts at the end of `packed` is absent."""
     heights = [second_start, third_start - second_start, len(packed) - third_start]
     scales = [first_scale, second_scale, third_scale]
     return [torch.cat(_scaled(reference_matmul(levels, packed), peak, heights, scales, dtype), dim=1)]

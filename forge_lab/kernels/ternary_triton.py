@@ -18,7 +18,7 @@ ROUNDED_AT_ONCE = 4096
 def matmul_kernel(
     x, weight, out, height, width, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
 ):
-    """A program reads each of its bytes once, and fills `COLUMNS` columns in each quarter of the output."""
+    """Compute `ROWS` rows of `COLUMNS` columns in each quarter of the output, reading each packed byte once."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     first = tl.program_id(1) * COLUMNS
     stored = (first + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
@@ -37,6 +37,7 @@ def matmul_kernel(
 
 
 def many_rows(x: Tensor, packed: Tensor, tiling: tuple[int, int, int]) -> list[Tensor]:
+    """Launch `matmul_kernel` on int8 [rows, in]. `tiling` is one of `MATMUL_TILINGS`."""
     (height, depth), width = x.shape, len(packed)
     out = x.new_empty((height, 4 * width), dtype=torch.int32)
     grid = (triton.cdiv(height, tiling[0]), triton.cdiv(width, tiling[1]))
@@ -46,7 +47,7 @@ def many_rows(x: Tensor, packed: Tensor, tiling: tuple[int, int, int]) -> list[T
 
 @triton.jit
 def round_kernel(x, levels, peaks, totals, smallest, width, BLOCK: tl.constexpr):
-    """A program rounds one row to int8. It also writes the row's largest magnitude and the sum of its levels."""
+    """Round one row to int8, and write its largest magnitude and the sum of its levels."""
     row = tl.program_id(0).to(tl.int64)
     largest = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
@@ -125,10 +126,10 @@ def gemv_kernel(
     levels, peak, total, weight, first_scale, second_scale, third_scale, out, second_start, third_start,
     height, length, ROWS: tl.constexpr, WORDS: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """One row of int8 levels times up to three concatenated packed matrices, both read as 32-bit words.
+    """Multiply one row of int8 levels by up to three concatenated packed matrices, read as 32-bit words.
 
-    `weight` is `height` rows of `length` words. It is read once, and no code is unpacked: a matrix unit
-    would need a byte for each weight, and making those bytes takes longer than reading them.
+    `weight` is `height` rows of `length` words. It is read once, and no code is unpacked: a matrix unit would
+    need a byte for each weight, and making those bytes takes longer than reading them.
     """
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     source = weight + tl.minimum(rows, height - 1).to(tl.int64)[:, None] * length
@@ -160,6 +161,7 @@ def one_row(
     first_scale: Tensor, second_scale: Tensor, third_scale: Tensor, second_start: int, third_start: int,
     dtype: torch.dtype, tiling: tuple[int, int, int, bool],
 ) -> list[Tensor]:  # fmt: skip
+    """Launch `gemv_kernel` on the arguments of `ternary._gemv`. `tiling` is one of `GEMV_TILINGS`."""
     rows, at_once, warps, native = tiling
     words = packed.contiguous().view(torch.int32)
     out = levels.new_empty((1, 4 * len(words)), dtype=dtype)

@@ -26,7 +26,7 @@ def is_timed(device: torch.device) -> bool:
 
 
 def stored_times(device: torch.device, kind: str) -> dict[str, float]:
-    """The microseconds that `measure` found for this kind of call on this card. Empty if there are none."""
+    """Return the microseconds that `measure` found for this kind of call on this card. Empty if there are none."""
     times = _read(device).get(kind)
     valid = isinstance(times, dict) and all(isinstance(time, float) for time in times.values())
     return times if valid else {}  # type: ignore[return-value]
@@ -70,7 +70,7 @@ def recording(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterato
 
 
 def _copies(inputs: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    """Copies of the inputs that together overflow the GPU's cache, as the layers of a model do."""
+    """Copy the inputs until together they overflow the GPU's cache, as the layers of a model do."""
     size, device = sum(x.nbytes for x in inputs if isinstance(x, Tensor)), inputs[0].device
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
     count = min(math.ceil(min(PAST_THE_CACHE, free // 4) / size), MOST_COPIES)
@@ -81,7 +81,7 @@ def _copies(inputs: tuple[Any, ...]) -> list[tuple[Any, ...]]:
 
 
 def _microseconds(run: Callable[..., Any], copies: list[tuple[Any, ...]]) -> float:
-    """Replay the calls as a graph, as decoding will: launching them from Python takes longer than they do."""
+    """Time one call, replayed in a graph as in decoding: launching it from Python would take longer."""
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(copies[0][0].device)
     stream.wait_stream(torch.cuda.current_stream())
     times = []
@@ -102,13 +102,13 @@ def _microseconds(run: Callable[..., Any], copies: list[tuple[Any, ...]]) -> flo
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all timings, since the BLAS library keeps a workspace for each stream that it has seen."""
+    """Return one stream for all timings, since the BLAS library keeps a workspace for each that it sees."""
     return torch.cuda.Stream(device)
 
 
 @functools.cache
 def _card(device: torch.device) -> str:
-    """All that the times depend on: the card, the libraries' versions and the kernels' source."""
+    """Describe all that the times depend on: the card, the libraries' versions and the kernels' source."""
     import triton
 
     card = torch.cuda.get_device_properties(device)

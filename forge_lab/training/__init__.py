@@ -1,4 +1,4 @@
-"""The one training loop. It knows no particular model or data set."""
+"""The training loop that every recipe uses. It depends on no particular model or data set."""
 
 from forge_lab.training.loop import FitResult, fit
 from forge_lab.training.objectives import CrossEntropy, Distillation

@@ -1,4 +1,4 @@
-"""Where and how a step computes: the device, the precision, and whether it is compiled."""
+"""The device and precision of a training step, and compiling its layers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 @dataclass(frozen=True)
 class Accelerator:
-    """Weights and optimizer state are always fp32; `dtype` is what autocast computes in."""
+    """The device, the autocast `dtype`, and whether to compile. Weights and optimizer state stay in fp32."""
 
     device: torch.device
     dtype: torch.dtype
@@ -36,6 +36,7 @@ class Accelerator:
 
     @classmethod
     def choose(cls, settings: TrainSettings) -> Accelerator:
+        """Follow the settings as far as the device allows, and warn where it does not. A CPU uses fp32."""
         device = hardware.pick_device(settings.device)
         if device.type == "cpu":
             return cls(device, torch.float32, bool(settings.compile))
@@ -52,6 +53,7 @@ class Accelerator:
         return f"{self.device.type}, {dtype}" + (", compiled" if self.compile else "")
 
     def autocast(self) -> torch.autocast:
+        """Return the context for a forward pass. In fp32 it does nothing."""
         enabled = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if enabled else None, enabled)
 
@@ -121,9 +123,10 @@ def _forward_of(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]
 
 
 def _with_input_gradient(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """After a frozen embedding, as in LoRA, the first layer's input needs no gradient and every other's does.
+    """Wrap a layer's `forward` so that its input always requires a gradient.
 
-    That difference would cost a second compile, so this makes the input require one.
+    After a frozen embedding, as in LoRA, only the first layer's input needs none, which would cost a second
+    compile.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:

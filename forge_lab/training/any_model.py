@@ -1,7 +1,7 @@
-"""What the loop does with a model: call it, check it, describe it, save it and load it.
+"""Calling, checking, describing and loading the model that is trained.
 
-Any `nn.Module` from ids to logits will do, and so will any transformers causal model. A model that has one of
-`LanguageModel`'s methods is asked to do that job itself.
+Any `nn.Module` from ids to logits will do, and so will any transformers causal model. Where a model has one of
+`LanguageModel`'s methods, that method is used.
 """
 
 import json
@@ -37,7 +37,7 @@ class LanguageModel(Protocol):
 
 
 def saves_itself(model: nn.Module) -> bool:
-    """Whether the model has its own checkpoint format, as forge_lab's models do."""
+    """Return whether the model has its own checkpoint format, as forge_lab's models do."""
     return hasattr(model, "save_pretrained") and hasattr(model, "load_weights")
 
 
@@ -47,9 +47,10 @@ def is_transformers_model(model: nn.Module) -> bool:
 
 
 def logits_of(model: Any, input_ids: Tensor, **more: Tensor) -> Tensor:
-    """Logits [batch, tokens, vocabulary] for ids [batch, tokens].
+    """Call the model on ids [batch, tokens], and return its logits [batch, tokens, vocabulary].
 
-    The model may return them as they are, as the first of a tuple, or under the name `logits`.
+    The model may return them as they are, as the first of a tuple, or under the name `logits`. `more` holds
+    further keyword arguments for it.
     """
     if hasattr(model, "prepare_inputs_for_generation"):  # transformers, or PEFT around it
         output = model(input_ids=input_ids, use_cache=False)
@@ -67,7 +68,7 @@ def logits_of(model: Any, input_ids: Tensor, **more: Tensor) -> Tensor:
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost `ModuleList`s: the units that are compiled, and that FSDP gathers."""
+    """Yield the members of the outermost `ModuleList`s: the units that are compiled, and that FSDP gathers."""
     for child in module.children():
         is_container = isinstance(child, (nn.ModuleList, nn.ModuleDict))
         if isinstance(module, nn.ModuleList) and not is_container:
@@ -79,7 +80,11 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
 def check_model(model: nn.Module, example: Example, vocab_size: int) -> None:
     """Raise a ForgeError now for what would otherwise fail at a later step, or at the first save.
 
-    Trained 16-bit weights of a model from elsewhere become fp32.
+    Args:
+        model: Its trained 16-bit weights are converted to fp32. One with its own checkpoint format is left
+            alone.
+        example: A training example, for its length.
+        vocab_size: The number of token ids in the data.
     """
     name = type(model).__name__
     if saves_itself(model):
@@ -99,12 +104,12 @@ def check_model(model: nn.Module, example: Example, vocab_size: int) -> None:
         for weight in rounded:
             weight.data = weight.data.float()
     if not any(weight.is_meta for weight in model.parameters()):
-        _probe(model, example, vocab_size)
+        _check_logits(model, example, vocab_size)
 
 
 @torch.no_grad()
-def _probe(model: nn.Module, example: Example, vocab_size: int) -> None:
-    """Call the model on two rows that differ only after the first few tokens."""
+def _check_logits(model: nn.Module, example: Example, vocab_size: int) -> None:
+    """Check the logits' shape and causality, on two rows that differ only in their second half."""
     name, weights = type(model).__name__, list(model.parameters())
     ids = torch.zeros(2, len(example.input_ids), dtype=torch.long, device=weights[0].device)
     ids = ids[:, : 2 * _PROBE_TOKENS].clone() if is_transformers_model(model) else ids  # which may be large
@@ -125,7 +130,7 @@ def _probe(model: nn.Module, example: Example, vocab_size: int) -> None:
 
 
 def describe_model(model: nn.Module) -> dict[str, Any]:
-    """The shape of the model as it really is, for run.json."""
+    """Return the model's class, parameter count and config, for run.json."""
     described = {
         "class": type(model).__name__,
         "parameters": sum(weight.numel() for weight in model.parameters()),
@@ -135,7 +140,7 @@ def describe_model(model: nn.Module) -> dict[str, Any]:
 
 
 def as_json(content: dict[str, Any]) -> dict[str, Any]:
-    """`content` as a JSON file would give it back. What JSON cannot hold is replaced by its type's name."""
+    """Return `content` after a round trip through JSON. What JSON cannot hold becomes its type's name."""
     return json.loads(json.dumps(content, default=lambda value: type(value).__name__), parse_constant=str)
 
 
@@ -160,7 +165,7 @@ def set_grad_checkpoint(model: Any, enabled: bool) -> None:
 
 
 def unique_state(module: nn.Module) -> dict[str, Tensor]:
-    """The live parameters and persistent buffers by name. A tied weight appears under its first name only."""
+    """Return the live parameters and persistent buffers by name. A tied weight appears under its first name only."""
     names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
         names.setdefault(id(tensor), (name, tensor))
@@ -168,7 +173,7 @@ def unique_state(module: nn.Module) -> dict[str, Tensor]:
 
 
 def stored_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of STEM.safetensors, or of its numbered parts, one at a time."""
+    """Yield the names and tensors of STEM.safetensors, or of its numbered parts, one at a time."""
     for path in sorted(folder.glob(f"{stem}-*-of-*.safetensors")) or [folder / f"{stem}.safetensors"]:
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 (it is not a dict)

@@ -1,4 +1,4 @@
-"""Examples to batches, prepared ahead in worker processes.
+"""Stacking examples into batches, ahead of time in worker processes.
 
 With G examples in a step, step s + 1 takes examples [sG, (s + 1)G), however many ranks share it.
 """
@@ -20,7 +20,7 @@ from forge_lab.hardware.processes import Group
 
 
 class Batch(NamedTuple):
-    """The examples of one step or validation. `tensors` are the objective's arguments."""
+    """The examples of one step or validation. `tensors` are the objective's arguments, each [rows, tokens]."""
 
     tensors: dict[str, Tensor]
     target_count: int  # counted on the host, to avoid a wait for the GPU
@@ -28,15 +28,16 @@ class Batch(NamedTuple):
     idling: bool = False
 
     def count_tokens(self) -> int:
+        """Count the input tokens, without padding."""
         return 0 if self.idling else sum(self.lengths) or self.tensors["input_ids"].numel()
 
     def idle(self) -> "Batch":
-        """One row without a target. A rank that has run out of examples needs it to join the collectives."""
+        """Return one row without a target, with which a rank that has no example left joins the collectives."""
         tensors = {name: tensor[:1] for name, tensor in self.tensors.items()}
         return Batch(tensors | {"targets": torch.full_like(tensors["targets"], IGNORE)}, 0, idling=True)
 
     def split(self, size: int, device: torch.device) -> Iterator[dict[str, Tensor]]:
-        """Micro-batches on the device, each as long as its own longest row."""
+        """Yield micro-batches of `size` rows on the device, each cut to its own longest row."""
         moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
         for start in range(0, len(moved["input_ids"]), size):
             longest = max(self.lengths[start : start + size], default=None)
@@ -57,31 +58,35 @@ class RankSlice(NamedTuple):
     group: Group
 
     def size(self, count: int) -> int:
-        """The rows in a micro-batch, when `count` examples are split."""
+        """Return the rows in a micro-batch, when `count` examples are split."""
         return min(self.batch_size, math.ceil(count / self.group.size))
 
     def passes(self, count: int) -> int:
-        """The micro-batches that every rank runs, when `count` examples are split."""
+        """Return the micro-batches that every rank runs, when `count` examples are split."""
         return math.ceil(count / (self.size(count) * self.group.size))
 
     def batch(self, examples: Examples, indices: range) -> Batch:
-        """This rank's examples among `indices`."""
+        """Return this rank's examples among `indices`, or an idle batch if it gets none."""
         size, (rank, world) = self.size(len(indices)), self.group
-        if rows := _rows(examples, (i for place, i in enumerate(indices) if place // size % world == rank)):
-            return _padded(rows)
-        return _padded(next(rows for index in indices if (rows := _rows(examples, [index])))).idle()
+        if rows := _nonempty_rows(
+            examples, (i for place, i in enumerate(indices) if place // size % world == rank)
+        ):
+            return _pad_and_stack(rows)
+        return _pad_and_stack(
+            next(rows for index in indices if (rows := _nonempty_rows(examples, [index])))
+        ).idle()
 
 
 def make_batch(examples: Examples, indices: Iterable[int]) -> Batch:
     """Stack examples, leaving out empty ones. Rows are padded on the right, which suits causal models only."""
-    return _padded(_rows(examples, indices))
+    return _pad_and_stack(_nonempty_rows(examples, indices))
 
 
-def _rows(examples: Examples, indices: Iterable[int]) -> list[Example]:
+def _nonempty_rows(examples: Examples, indices: Iterable[int]) -> list[Example]:
     return [row for index in indices if len((row := examples[index]).input_ids)]
 
 
-def _padded(rows: list[Example]) -> Batch:
+def _pad_and_stack(rows: list[Example]) -> Batch:
     lengths = tuple(len(row.input_ids) for row in rows)
     tensors = {
         name: pad_sequence(
@@ -104,9 +109,18 @@ def step_batches(
     pin_memory: bool,
     rank_slice: RankSlice | None = None,
 ) -> Generator[Batch, None, None]:
-    """The batch of each of `steps`, counted from 0. The workers end when the iterator is closed."""
+    """Yield each step's batch. The workers end when the generator is closed.
+
+    Args:
+        examples: The training examples.
+        size: The examples in one step, over all ranks.
+        steps: The steps' numbers, counted from 0.
+        num_workers: Processes that prepare batches. With 0, this process does.
+        pin_memory: Pin the tensors, for a faster copy to a GPU.
+        rank_slice: Selects this rank's examples. By default all are taken.
+    """
     loader = DataLoader(
-        _Steps(examples, size, rank_slice or RankSlice(size, Group())),
+        _StepDataset(examples, size, rank_slice or RankSlice(size, Group())),
         batch_size=None,
         sampler=steps,
         num_workers=min(num_workers, os.cpu_count() or 1),
@@ -120,7 +134,7 @@ def step_batches(
         yield batch
 
 
-class _Steps(Dataset):
+class _StepDataset(Dataset):
     def __init__(self, examples: Examples, size: int, rank_slice: RankSlice) -> None:
         self._examples, self._size, self._rank_slice = examples, size, rank_slice
 
@@ -132,6 +146,6 @@ class _Steps(Dataset):
 
 
 def _leave_process_group(_worker: int) -> None:
-    """Workers must outlive a signal to the whole job while the trainer finishes its step. They end with it."""
+    """Shield a worker from signals to the whole job, so that the trainer can finish its step."""
     os.setpgrp()  # Ctrl+C and a hang-up go to the group
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and systemd send this to every process

@@ -58,25 +58,34 @@ class Progress:
 
 
 def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progress: Progress) -> Path:
-    """Write the checkpoint of `progress.step`, whole or not at all. Every rank calls it, and rank 0 writes."""
+    """Write the checkpoint of `progress.step` atomically, and return its folder.
+
+    Every rank calls it, and rank 0 writes.
+
+    Args:
+        run: The run whose checkpoints folder gets it.
+        engine: Holds the model, the optimizer and the loss scaler.
+        tokenizer: Saved beside the weights, if there is one.
+        progress: The step and the totals so far.
+    """
     folder, writes = run.checkpoints_dir / f"step_{progress.step:08d}", engine.group.rank == 0
     moments, other_state = _optimizer_state(engine)
     state = {"format": FORMAT, "format_version": FORMAT_VERSION, "loss_scaler": engine.scaler.state_dict()}
     for leftover in run.checkpoints_dir.glob(f"step_*{PARTIAL}") if writes else ():
         shutil.rmtree(leftover)
     try:
-        with atomic_folder(folder) if writes else nullcontext(folder) as aside:
-            _save_model(engine, aside)
-            _save_tensors(engine, moments, aside, "optimizer")
+        with atomic_folder(folder) if writes else nullcontext(folder) as staging:
+            _save_model(engine, staging)
+            _save_tensors(engine, moments, staging, "optimizer")
             if own := _objective_state(engine.objective):
-                _save_tensors(engine, own, aside, "objective")
+                _save_tensors(engine, own, staging, "objective")
             if writes:
                 if engine.custom_optimizer:
-                    torch.save(other_state, aside / OTHER_STATE_FILE)
+                    torch.save(other_state, staging / OTHER_STATE_FILE)
                 if tokenizer:
-                    tokenizer.save_pretrained(aside)
-                    record_end_ids(aside, tokenizer)
-                write_json(aside / STATE_FILE, state | asdict(progress) | {"files": list_files(aside)})
+                    tokenizer.save_pretrained(staging)
+                    record_end_ids(staging, tokenizer)
+                write_json(staging / STATE_FILE, state | asdict(progress) | {"files": list_files(staging)})
                 fsync(run.log_path)  # or a power cut could leave a gap in the log
     except (OSError, SafetensorError) as error:
         raise ForgeError(
@@ -98,7 +107,7 @@ def _save_model(engine: Engine, folder: Path) -> None:
 
 
 def _save_tensors(engine: Engine, tensors: Mapping[str, Tensor], folder: Path, stem: str) -> None:
-    """Write STEM.safetensors, or numbered parts and an index as transformers does. One part is gathered at a time."""
+    """Write STEM.safetensors, or numbered parts and an index. Only one part is gathered at a time."""
     parts: list[dict[str, Tensor]] = [{}]
     sizes = {name: tensor.numel() * tensor.element_size() for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
@@ -119,20 +128,20 @@ def _save_tensors(engine: Engine, tensors: Mapping[str, Tensor], folder: Path, s
 
 
 def _objective_state(objective: nn.Module) -> dict[str, Tensor]:
-    """The weights and buffers of a custom objective itself, such as those of an auxiliary head."""
+    """Return the weights and buffers of a custom objective itself, such as those of an auxiliary head."""
     state = unique_state(objective)
     return {name: tensor for name, tensor in state.items() if not name.startswith(("model.", "teacher."))}
 
 
 def _optimized_weights(engine: Engine) -> dict[str, Tensor]:
-    """The optimizer's weights by name, in the order in which its `state_dict` numbers them."""
+    """Return the optimizer's weights by name, in the order in which its `state_dict` numbers them."""
     names = {weight: f"objective.{name}" for name, weight in engine.objective.named_parameters()}
     names |= {weight: name for name, weight in engine.objective.model.named_parameters()}
     return {names[weight]: weight for group in engine.optimizer.param_groups for weight in group["params"]}
 
 
 def _optimizer_state(engine: Engine) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The optimizer's `state_dict` in two pieces: each weight's tensors, labelled `NAME/KEY`, and the rest."""
+    """Split the optimizer's `state_dict` into each weight's tensors, labelled `NAME/KEY`, and the rest."""
     whole, names = engine.optimizer.state_dict(), list(_optimized_weights(engine))
     tensors: dict[str, Tensor] = {}
     rest = {}
@@ -147,7 +156,7 @@ def _optimizer_state(engine: Engine) -> tuple[dict[str, Tensor], dict[str, Any]]
 
 
 def check_optimizer_state(engine: Engine) -> None:
-    """Raise a ForgeError unless a checkpoint could restore the optimizer. It has its state after one step."""
+    """Raise a ForgeError unless a checkpoint could restore the optimizer. Call it after the first step."""
     buffer = io.BytesIO()
     try:
         torch.save(_optimizer_state(engine)[1], buffer)
@@ -173,7 +182,10 @@ def load_checkpoint(folder: Path, engine: Engine) -> Progress:
 
 
 def load_training_state(folder: Path, engine: Engine) -> Progress:
-    """Load all but the model's weights, which `Engine` takes from its `checkpoint`."""
+    """Load the optimizer, the loss scaler and the objective's own weights, and return the run's progress.
+
+    The model's weights are not loaded here: `Engine` takes them from its `checkpoint` argument.
+    """
     state = read_state(folder)
     try:
         _load_optimizer(folder, engine)
@@ -213,7 +225,7 @@ def _load_optimizer(folder: Path, engine: Engine) -> None:
 
 
 def prune_checkpoints(run: Run, keep_last: int) -> None:
-    """Keep the newest `keep_last`, the one with the lowest validation loss, and any that cannot be read."""
+    """Delete all checkpoints but the newest `keep_last`, the best by validation loss, and unreadable ones."""
     losses = _val_losses(run)
     for folder in run.checkpoints()[: -keep_last or 0]:
         if folder in losses and folder not in _by_val_loss(losses)[:1]:
@@ -221,7 +233,7 @@ def prune_checkpoints(run: Run, keep_last: int) -> None:
 
 
 def best_checkpoint(run: Run) -> Path:
-    """The undamaged checkpoint with the lowest validation loss, or the newest if none was validated."""
+    """Return the undamaged checkpoint with the lowest validation loss, or the newest if none was validated."""
     for folder in _by_val_loss(_val_losses(run)):
         if not (problem := find_damage(folder, weights_only=True)):
             return folder
@@ -230,7 +242,7 @@ def best_checkpoint(run: Run) -> Path:
 
 
 def _by_val_loss(losses: Mapping[Path, float | None]) -> list[Path]:
-    """The validated checkpoints, best first."""
+    """Return the validated checkpoints, best first."""
     return [
         folder for _, folder in sorted((loss, folder) for folder, loss in losses.items() if loss is not None)
     ]

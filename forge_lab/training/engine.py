@@ -1,4 +1,4 @@
-"""The arithmetic of one update and of one validation."""
+"""One optimizer step: forward and backward over the micro-batches, clipping and the update."""
 
 import inspect
 import logging
@@ -45,10 +45,13 @@ class Engine:
     """An objective on its device, with its optimizer and loss scaler.
 
     Args:
+        objective: The model and its loss. It is moved to the device, or sharded, in place.
+        settings: The batch size, the optimizer, clipping and the kind of parallelism.
+        accelerator: The device, the precision, and whether to compile.
         group: The ranks that share each step. Each passes in its `rank_slice` of a batch, and all get the
             results of the whole batch.
         optimizer: Builds an optimizer from the model, in place of the one that the settings name.
-        checkpoint: The folder whose weights the model takes.
+        checkpoint: A folder to load the model's weights from.
     """
 
     def __init__(
@@ -75,7 +78,9 @@ class Engine:
 
         self.custom_optimizer = optimizer is not None
         self.optimizer = (
-            _users_optimizer(optimizer, objective) if optimizer else build_optimizer(objective, settings)
+            _build_custom_optimizer(optimizer, objective)
+            if optimizer
+            else build_optimizer(objective, settings)
         )
         self.rate_ratios = [float(group["lr"]) / settings.max_lr for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(
@@ -83,9 +88,10 @@ class Engine:
         )
 
     def update(self, batch: Batch, rate: float, step: int = 0) -> Update:
-        """Make one optimizer step. It is skipped if there is no target, or if anything in it is not finite.
+        """Make one optimizer step. It is skipped if there is no target, or if the loss or gradient is not finite.
 
         Args:
+            batch: This rank's examples of the step.
             rate: The schedule's learning rate. Each parameter group gets its own rate times `rate / max_lr`.
             step: Seeds dropout.
         """
@@ -114,7 +120,7 @@ class Engine:
         return Update(loss, grad_norm, applied, rescaling, parts)
 
     def _accumulate_or_fall_back(self, batch: Batch, targets: float, step: int) -> dict[str, Tensor]:
-        """Compute the step again without merged micro-batches, or without compiling, if that is what failed."""
+        """Call `_accumulate`. If merging micro-batches or compiling fails, try again without it."""
         size = self._settings.batch_size
         while True:
             merging = self._may_merge and not batch.lengths  # rows of uneven length would need more padding
@@ -184,13 +190,13 @@ class Engine:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode, without gradients. It is not compiled: that would take longer than it saves."""
+        """Enter evaluation mode, without gradients. Validation is too short to be worth compiling."""
         self.objective.eval()
         with torch.no_grad(), self.strategy.evaluating(), self.accelerator.fast_matmul():
             yield
 
     def evaluate(self, batch: Batch, count: int = 0) -> float:
-        """The summed cross-entropy. With several ranks, `batch` is this rank's slice of `count` examples."""
+        """Return the summed cross-entropy. With several ranks, `batch` is this rank's slice of `count` examples."""
         total = torch.zeros((), device=self.accelerator.device, dtype=torch.float64)
         with self.evaluating(), without_cudnn_attention() if batch.lengths else nullcontext():
             for micro_batch in self._split(batch, self._settings.batch_size, count):
@@ -199,7 +205,7 @@ class Engine:
         return self.group.sum(total.item())[0]
 
     def parts_that_are_means(self, row: Batch) -> list[str]:
-        """The parts of a custom loss that keep their value when the one `row` is given twice. A sum doubles."""
+        """Name the parts of a custom loss that stay the same when `row` is given twice. A sum would double."""
         found = []
         for copies in (1, 2):
             tensors = {name: torch.cat([tensor] * copies) for name, tensor in row.tensors.items()}
@@ -214,7 +220,7 @@ class Engine:
         return [name for name, value in once.items() if value and abs(twice.get(name, 0) / value - 1) < 0.1]
 
     def _split(self, batch: Batch, rows: int, count: int) -> list[dict[str, Tensor]]:
-        """The micro-batches. Every rank gets equally many, since each pass may involve a collective."""
+        """Return the micro-batches. Every rank gets equally many, since each pass may involve a collective."""
         device = self.accelerator.device
         if self.group.size == 1:
             return list(batch.split(rows, device))
@@ -223,8 +229,8 @@ class Engine:
         return own + [next(batch.idle().split(1, device)) for _ in range(missing)]
 
 
-def _users_optimizer(factory: OptimizerFactory, objective: CrossEntropy) -> torch.optim.Optimizer:
-    """Build the optimizer, and check that the loop can drive it."""
+def _build_custom_optimizer(factory: OptimizerFactory, objective: CrossEntropy) -> torch.optim.Optimizer:
+    """Build a user's optimizer, and check that the loop can drive it."""
     example = "such as `lambda model: torch.optim.SGD(model.parameters(), lr=0.1)`"
     takes_model = callable(factory) and next(iter(inspect.signature(factory).parameters), None) != "params"
     optimizer = factory(objective.model) if takes_model else None  # torch's classes take `params`

@@ -20,16 +20,16 @@ FORMAT_VERSION = 1
 STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 _STATE_KEYS = ("loss_scaler", "step", "elapsed_s", "dropped_steps", "val_loss")
-_UNLISTED = ("config.json", "model.safetensors", OPTIMIZER_FILE)  # in a state without `files`
+_DEFAULT_FILES = ("config.json", "model.safetensors", OPTIMIZER_FILE)  # if the state lists no `files`
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    """A checkpoint's training_state.json."""
+    """Read a checkpoint's training_state.json."""
     return read_versioned(folder / STATE_FILE, FORMAT, FORMAT_VERSION, _STATE_KEYS)
 
 
 def list_files(folder: Path) -> dict[str, int | None]:
-    """Each file's name, with the CRC-32 of those that hold tensors. The others may be edited."""
+    """Map each file's name to its CRC-32, or to None if it holds no tensors: those files may be edited."""
     paths = sorted(path for path in folder.iterdir() if path.is_file())
     with ThreadPoolExecutor() as pool:
         sums = pool.map(lambda path: _crc32(path) if path.suffix in (".safetensors", ".pt") else None, paths)
@@ -37,7 +37,11 @@ def list_files(folder: Path) -> dict[str, int | None]:
 
 
 def latest_valid_checkpoint(run: Run, *, weights_only: bool = False) -> Path | None:
-    """The newest checkpoint that is not damaged, with a warning for each that is. None if there is none at all."""
+    """Return the newest undamaged checkpoint, and warn of each newer one that is damaged.
+
+    Returns None if the run has no checkpoint, and raises if all are damaged. `weights_only` skips the
+    optimizer's files.
+    """
     problems: list[str] = []
     for folder in reversed(run.checkpoints()):
         if not (problem := find_damage(folder, weights_only=weights_only)):
@@ -54,10 +58,10 @@ def latest_valid_checkpoint(run: Run, *, weights_only: bool = False) -> Path | N
 
 
 def find_damage(folder: Path, *, weights_only: bool = False) -> str | None:
-    """A sentence that names a checkpoint's first damaged file, or None. `weights_only` skips the optimizer."""
+    """Describe a checkpoint's first damaged file, or return None. `weights_only` skips the optimizer's files."""
     # A job asks several times before it starts. The answer is cached until a file's size or time changes.
     stamp = tuple((path, *_stamp(path)) for path in sorted(folder.glob("*")))
-    return _damage(folder, stamp, weights_only)
+    return _check_files(folder, stamp, weights_only)
 
 
 def set_aside_after(run: Run, checkpoint: Path) -> None:
@@ -70,10 +74,10 @@ def set_aside_after(run: Run, checkpoint: Path) -> None:
 
 
 @functools.cache
-def _damage(folder: Path, _stamp: object, weights_only: bool) -> str | None:
+def _check_files(folder: Path, _stamp: object, weights_only: bool) -> str | None:
     path = folder / STATE_FILE
     try:
-        files = _files(folder) if path.exists() or not weights_only else {}
+        files = _stored_checksums(folder) if path.exists() or not weights_only else {}
         for name, crc in files.items():
             path = folder / Path(name).name
             if name.startswith("optimizer") and weights_only:
@@ -92,9 +96,9 @@ def _damage(folder: Path, _stamp: object, weights_only: bool) -> str | None:
     return None
 
 
-def _files(folder: Path) -> dict[str, int | None]:
+def _stored_checksums(folder: Path) -> dict[str, int | None]:
     files = read_state(folder).get("files")
-    return files if isinstance(files, dict) else dict.fromkeys(_UNLISTED)
+    return files if isinstance(files, dict) else dict.fromkeys(_DEFAULT_FILES)
 
 
 def _stamp(path: Path) -> tuple[int, int]:

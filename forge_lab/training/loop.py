@@ -146,8 +146,8 @@ class _Hooks(NamedTuple):
     is_milestone: Callable[[int], bool]
 
 
-class _Silent(RunWriter):
-    """The writer of every rank but 0. It writes nothing."""
+class _NullWriter(RunWriter):
+    """Stands in for the `RunWriter` on every rank but 0, and writes nothing."""
 
     def begin(self, record: Mapping[str, Any], step: int) -> None: ...
 
@@ -159,13 +159,15 @@ class _Silent(RunWriter):
 
 
 class _Trainer:
+    """The state of one call of `fit`, and its loop over the steps."""
+
     def __init__(self, run: Run, plan: Plan, engine: Engine, data: TrainingData, hooks: _Hooks) -> None:
         self.run, self.engine, self.data, self.hooks, self.settings = run, engine, data, hooks, plan.settings
         self.group, self.checkpoint = engine.group, plan.checkpoint
         self.record = plan.record | _describe_method(engine)
         if plan.earlier and plan.checkpoint:
             check_same_method(run, plan.earlier, self.record, own_format=saves_itself(engine.objective.model))
-        self.writer = writer = _Silent(run) if self.group.rank else RunWriter(run)
+        self.writer = writer = _NullWriter(run) if self.group.rank else RunWriter(run)
         if engine.compiled:
             engine.compiled.on_compile = lambda: writer.status.update(compiling=True)
         self.progress = load_training_state(plan.checkpoint, engine) if plan.checkpoint else Progress()
@@ -173,7 +175,7 @@ class _Trainer:
         self.began = time.monotonic() - self.progress.elapsed_s
         self.peak_tflops = hardware.peak_bf16_tflops(engine.accelerator.device)
         self.tokens, self.seconds = 0, 0.0  # since the last row of the log, without validation and saving
-        self.bad_in_a_row, self.terminated = 0, False
+        self.consecutive_drops, self.terminated = 0, False
         self.has_updated = self.warned_of_mean = self.warned_of_no_target = False
         self.validation = Validation(engine, data, plan.record["data"]["val_examples"])
         if not plan.checkpoint:  # a run that has begun without any may go on, and logs null
@@ -197,7 +199,7 @@ class _Trainer:
             ):
                 if progress.step == 0:
                     self._validate()
-                self._steps(signals)
+                self._run_steps(signals)
                 self.writer.status["state"] = self._result().state
             self.group.wait()  # or a script's next job could read the run before it is closed
         if self.terminated or signal.SIGTERM in signals:
@@ -218,7 +220,8 @@ class _Trainer:
                 *(count, world, world),
             )
 
-    def _steps(self, signals: list[signal.Signals]) -> None:
+    def _run_steps(self, signals: list[signal.Signals]) -> None:
+        """Update, log, validate and save, until the stop step or a request to stop."""
         settings, progress = self.settings, self.progress
         batches = step_batches(
             self.data.train,
@@ -244,15 +247,15 @@ class _Trainer:
                 bar.set_postfix(loss=f"{update.loss:.3f}", refresh=False)
                 bar.update()
 
-                step, stopping = progress.step, self._must_stop(signals)
+                step, stopping = progress.step, self._stop_requested(signals)
                 last, milestone = step == self.stop_step, self.hooks.is_milestone(step)
                 if stopping or last or step % settings.log_every == 0:
                     self._log(update, batch, from_hook)
-                if self.bad_in_a_row >= PATIENCE:
+                if self.consecutive_drops >= PATIENCE:
                     raise self._diverged(f"{PATIENCE} updates in a row had a non-finite loss or gradient")
                 if stopping and not (last or milestone):
                     self._save()  # before validating: whoever sent the signal may not wait long
-                    self._must_stop(signals)  # a SIGTERM may have come meanwhile
+                    self._stop_requested(signals)  # a SIGTERM may have come meanwhile
                     if not self.terminated:
                         self._validate()
                         if not self.group.rank:
@@ -265,13 +268,13 @@ class _Trainer:
                 if (
                     last
                     or stopping
-                    or ((milestone or step % settings.save_every == 0) and not self.bad_in_a_row)
+                    or ((milestone or step % settings.save_every == 0) and not self.consecutive_drops)
                 ):
                     self._save()
                 if stopping:
                     return
 
-    def _must_stop(self, signals: list[signal.Signals]) -> bool:
+    def _stop_requested(self, signals: list[signal.Signals]) -> bool:
         """Return True on every rank if any rank was asked to stop, so that all stop at the same step."""
         asked = bool(signals) or (not self.group.rank and self.run.stop_path.exists())
         stopping, terminated = self.group.sum(asked, signal.SIGTERM in signals)
@@ -279,6 +282,7 @@ class _Trainer:
         return bool(stopping)
 
     def _update(self, batch: Batch) -> Update:
+        """Make one step, and count its tokens and whether it was dropped."""
         progress, engine = self.progress, self.engine
         self.writer.status["compiling"] = engine.compiled is not None and not self.has_updated
         update = engine.update(batch, learning_rate(progress.step + 1, self.settings), progress.step)
@@ -287,7 +291,7 @@ class _Trainer:
         progress.step, progress.val_loss = progress.step + 1, None
         if update.had_targets:
             progress.dropped_steps += not update.applied
-            self.bad_in_a_row = 0 if update.applied else self.bad_in_a_row + (not update.rescaling)
+            self.consecutive_drops = 0 if update.applied else self.consecutive_drops + (not update.rescaling)
         elif not self.warned_of_no_target:
             self.warned_of_no_target = True
             logger.warning(
@@ -393,7 +397,7 @@ class _Trainer:
 
 
 def _describe_method(engine: Engine) -> dict[str, Any]:
-    """What run.json records of the model, the objective and a user's optimizer, which no setting describes."""
+    """Describe the model, the objective and a user's optimizer for run.json. No setting covers them."""
     optimizer = None
     if engine.custom_optimizer:
         groups = [{**group, "params": len(group["params"])} for group in engine.optimizer.param_groups]
@@ -409,7 +413,7 @@ def _describe_method(engine: Engine) -> dict[str, Any]:
 
 
 def _as_metrics(returned: Any, taken: set[str]) -> dict[str, float]:
-    """What `on_validation` returned, as floats. None counts as no metrics."""
+    """Convert what `on_validation` returned to floats, refusing the names in `taken`. None gives no metrics."""
     try:
         metrics = {str(name): float(value) for name, value in ({} if returned is None else returned).items()}
     except (AttributeError, TypeError, ValueError, RuntimeError):

@@ -1,4 +1,4 @@
-"""How much memory a run uses, and what to say when a batch does not fit."""
+"""Estimating a run's memory, sizing batches to fit the card, and explaining an out-of-memory error."""
 
 import gc
 import sys
@@ -26,7 +26,7 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 
 
 def memory_in_use(device: torch.device) -> dict[str, float | None]:
-    """The GPU's peak since the last call (none on a CPU), and the process's resident memory."""
+    """Return the GPU's peak memory since the last call (None on a CPU) and the resident memory, in GB."""
     vram = None
     if device.type == "cuda":
         vram = round(torch.cuda.max_memory_allocated(device) / GB, 3)
@@ -35,6 +35,7 @@ def memory_in_use(device: torch.device) -> dict[str, float | None]:
 
 
 def release_memory() -> None:
+    """Free unreachable tensors, and return the GPU's cached blocks to the driver."""
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -55,7 +56,14 @@ class Estimate(NamedTuple):
 def estimate(
     objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device
 ) -> Estimate:
-    """The objective may be on the meta device, so this can come before anything is allocated."""
+    """Estimate the memory of training, before anything is allocated.
+
+    Args:
+        objective: It may be on the meta device.
+        settings: The batch size, the precision, `grad_checkpoint` and the kind of parallelism.
+        context: The tokens in a row.
+        device: Where it will train.
+    """
     set_grad_checkpoint(objective.model, settings.grad_checkpoint)
     width = 4 if device.type == "cpu" or settings.dtype == "fp32" else 2
     state = sum(w.numel() * (16 if w.requires_grad else w.element_size()) for w in objective.parameters())
@@ -68,7 +76,10 @@ def estimate(
 def check_fits(
     objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device
 ) -> Estimate:
-    """Refuse a model that cannot fit, and on a CPU a batch: the system would kill the process without a word."""
+    """Return `estimate`, or raise a ForgeError if the model cannot fit.
+
+    On a CPU the batch must fit too, since the system would kill the process without a message.
+    """
     needed = estimate(objective, settings, context, device)
     if needed.state > _capacity(device):
         raise ForgeError(
@@ -84,10 +95,10 @@ def check_fits(
 def largest_batch_size(
     objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device
 ) -> int:
-    """The largest `batch_size` that divides a step's examples evenly and fits the GPU with room to spare.
+    """Return the largest `batch_size` that divides a step's examples evenly and fits the GPU comfortably.
 
-    It leaves every process a micro-batch, and depends on the card's size, not on what is free at the moment.
-    The objective may be on the meta device. On a CPU, `settings.batch_size` is returned.
+    It leaves every rank a micro-batch, and depends on the card's size, not on what is free at the moment. On a
+    CPU it is `settings.batch_size`. The arguments are those of `estimate`.
     """
     if device.type != "cuda":
         return settings.batch_size
@@ -100,7 +111,7 @@ def largest_batch_size(
 def merged_batch_size(
     objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device
 ) -> int:
-    """The rows in a pass if as many micro-batches run as one as fit in half of the GPU.
+    """Return the rows of a pass that joins as many micro-batches as fit in half of the GPU.
 
     Small passes leave a GPU waiting for the host. `grad_checkpoint` asks for less memory, so it turns this off.
     """
@@ -115,7 +126,7 @@ def merged_batch_size(
 def _rows_that_fit(
     objective: CrossEntropy, settings: TrainSettings, context: int, device: torch.device, share: float
 ) -> int:
-    """How many rows of `context` tokens one pass can take in this `share` of the device's memory."""
+    """Return how many rows of `context` tokens one pass can take in this `share` of the device's memory."""
     one_row = estimate(objective, settings.replace(batch_size=1), context, device)
     room = share * _capacity(device) - one_row.state - WORKSPACE
     row = HEADROOM * one_row.activations
@@ -129,7 +140,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explain_need(needed: Estimate, settings: TrainSettings, context: int, device: torch.device) -> ForgeError:
-    """The out-of-memory error. It advises a batch that leaves room for twice its estimated activations."""
+    """Build the out-of-memory error for an estimate. It advises a batch that leaves the activations headroom."""
     fitting = (_capacity(device) - needed.state) * _pass_size(settings) // max(2 * needed.activations, 1)
     return too_large(settings, context, device, f"needs {needed}. It ", fitting=fitting)
 
@@ -137,7 +148,10 @@ def explain_need(needed: Estimate, settings: TrainSettings, context: int, device
 def too_large(
     settings: TrainSettings, context: int, device: torch.device, need: str = "", *, fitting: int = sys.maxsize
 ) -> ForgeError:
-    """`need` goes before the words "does not fit". The batch that it advises has at most `fitting` rows."""
+    """Build the error for a batch that does not fit, with the remedies that apply.
+
+    `need` is inserted before the words "does not fit". The advised batch has at most `fitting` rows.
+    """
     size, total = _pass_size(settings), settings.examples_per_step
     remedies = []
     if size > 1:
@@ -155,11 +169,12 @@ def too_large(
 
 
 def _pass_size(settings: TrainSettings) -> int:
-    """Micro-batches shrink where a step has too few to give each process one."""
+    """Return the rows of one rank's micro-batch: fewer than `batch_size` if the ranks would not each get one."""
     return RankSlice(settings.batch_size, Group(0, world_size())).size(settings.examples_per_step)
 
 
 def _capacity(device: torch.device) -> int:
+    """Return the bytes of the GPU, or those that this process may use of the main memory."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]

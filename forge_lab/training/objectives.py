@@ -15,10 +15,10 @@ from forge_lab.training.any_model import LanguageModel, logits_of
 
 
 class CrossEntropy(nn.Module):
-    """The sum of the targets' losses, in fp32.
+    """A model with its loss: the sum of the targets' cross-entropies, in fp32.
 
-    The loop divides by the count of targets in the whole step. A mean of each batch's mean would give
-    the targets of a sparse batch more weight.
+    The loop divides by the count of targets in the whole step. Averaging each micro-batch first would
+    overweight those with few targets.
 
     For another loss, override `forward`. It returns a sum over the targets, or a dict of such sums: each is
     then logged by name, and training lowers the one named "loss", or else their total.
@@ -29,10 +29,11 @@ class CrossEntropy(nn.Module):
         self.model: Any = model
 
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return the training loss. The arguments are those of `cross_entropy`."""
         return self.cross_entropy(input_ids, targets, weights)
 
     def cross_entropy(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        """The summed cross-entropy. Validation calls this, whatever `forward` computes.
+        """Return the summed cross-entropy. Validation calls this, whatever `forward` computes.
 
         Args:
             input_ids: [batch, tokens].
@@ -50,7 +51,7 @@ class CrossEntropy(nn.Module):
         return head_cross_entropy(backbone(input_ids, **more).flatten(0, 1), head.weight, targets, weights)
 
     def activations_per_token(self) -> int:
-        """A lower bound on the numbers that an eager training pass holds for each token; 0 if unknown."""
+        """Return a lower bound on the numbers that an eager training pass holds for each token; 0 if unknown."""
         return getattr(self.model, "activations_per_token", int)()
 
 
@@ -98,7 +99,7 @@ class Distillation(CrossEntropy):
         return hard.detach() + (mixed - mixed.detach())
 
     def activations_per_token(self) -> int:
-        """Adds the full logits where only the teacher makes them necessary: the model does not count those."""
+        """Add the full logits to the count, if only the teacher makes them necessary."""
         student = split_head(self.model)
         logits = 3 * student[1].out_features if student and not split_head(self.teacher) else 0
         return super().activations_per_token() + logits
@@ -110,9 +111,9 @@ def _extra_inputs(model: Any, input_ids: Tensor, targets: Tensor) -> dict[str, T
 
 
 def split_head(model: nn.Module) -> tuple[Callable[..., Tensor], nn.Linear] | None:
-    """A function from ids to hidden states and a linear head without a bias, if the model offers them.
+    """Return the model's backbone (ids to hidden states) and its bias-free linear head, or None.
 
-    The loss then never holds the full logits. The method is looked up on the class, because a wrapper may
+    With them the loss never holds the full logits. The method is looked up on the class, because a wrapper may
     pass unknown names on to a model whose logits it changes.
     """
     split = getattr(type(model), "split_head", None)
@@ -120,7 +121,7 @@ def split_head(model: nn.Module) -> tuple[Callable[..., Tensor], nn.Linear] | No
 
 
 def as_objective(module: Any) -> CrossEntropy:
-    """An objective as it is, and a bare model inside `CrossEntropy`."""
+    """Wrap a bare model in `CrossEntropy`, and return an objective unchanged."""
     if not isinstance(module, nn.Module):
         raise ForgeError(f"fit trains a torch.nn.Module, and was given a {type(module).__name__}.")
     objective: Any = module
@@ -137,7 +138,7 @@ def has_custom_loss(objective: nn.Module) -> bool:
 
 
 def loss_parts(output: Any) -> dict[str, Tensor]:
-    """What an objective returned, as named scalars. "loss" comes first, and is the one that is trained on."""
+    """Convert an objective's result to named scalars. "loss" comes first, and is the one that is trained on."""
     parts = dict(output) if isinstance(output, Mapping) else {"loss": output}
     if not parts or not all(isinstance(part, Tensor) and part.numel() == 1 for part in parts.values()):
         raise ForgeError(

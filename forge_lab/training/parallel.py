@@ -19,7 +19,7 @@ from forge_lab.training.objectives import CrossEntropy, has_custom_loss
 
 
 def build_device(settings: TrainSettings) -> torch.device:
-    """Where to build a model for `fit`: the meta device under FSDP, and otherwise the CPU.
+    """Return the device on which to build a model for `fit`: meta under FSDP, and otherwise the CPU.
 
     `fit` shards a model that is on the meta device first, and then calls its `fill_weights()`.
     """
@@ -53,15 +53,15 @@ class Replicated:
         self.cross_entropy = _cross_entropy_of(objective)
 
     def accumulating(self, last: bool) -> AbstractContextManager[None]:
-        """Wraps a micro-batch. DDP synchronises the gradients only after the `last` one of a step."""
+        """Return the context for a micro-batch. DDP synchronises gradients only after the `last` of a step."""
         return self._ddp.no_sync() if self._ddp and not last else nullcontext()
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Wraps passes that have no backward pass. Only FSDP has anything to do here."""
+        """Return the context for passes without a backward pass. Only FSDP has anything to do in it."""
         return nullcontext()
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Full copies of the tensors in rank 0's main memory. Every rank calls it, and the others get {}."""
+        """Copy the full tensors to rank 0's main memory. Every rank calls it, and the others get {}."""
         gathered = {}
         for name, tensor in tensors.items():
             full = full_tensor(tensor.detach())
@@ -70,11 +70,11 @@ class Replicated:
         return gathered
 
     def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
-        """This rank's part of a stored tensor of `weight`'s optimizer state."""
+        """Return this rank's part of a stored tensor of `weight`'s optimizer state."""
         return tensor.clone()
 
     def loading(self) -> AbstractContextManager[Any]:
-        """Inside, `weight.copy_(tensor)` takes a full tensor, even if the weight is sharded."""
+        """Return a context in which `weight.copy_(tensor)` takes a full tensor, even if the weight is sharded."""
         return nullcontext()
 
     def save_pretrained(self, folder: Path) -> None:
@@ -102,9 +102,9 @@ class Sharded(Replicated):
         # The inputs keep their types: RoPE's tables must stay in fp32.
         in_bf16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for layer in dict.fromkeys(layers_of(objective)):
-            halve = accelerator.dtype == torch.bfloat16 and _is_dense(layer)
+            use_bf16 = accelerator.dtype == torch.bfloat16 and _is_dense(layer)
             # This also moves the shard to the device, so the whole model is never there.
-            fully_shard(layer, mesh=self._mesh, mp_policy=in_bf16 if halve else MixedPrecisionPolicy())
+            fully_shard(layer, mesh=self._mesh, mp_policy=in_bf16 if use_bf16 else MixedPrecisionPolicy())
         self._root: Any = fully_shard(objective, mesh=self._mesh)  # the objective itself, changed in place
         root: Any = objective
         root.validation_pass = _cross_entropy_of(objective)  # registered, so that FSDP gathers for it too
@@ -139,15 +139,15 @@ class Sharded(Replicated):
         return _CopyOwnShard(self.group)
 
     def save_pretrained(self, folder: Path) -> None:
-        """Gathers all that the model saves at once: an adapter's weights, or else every weight."""
+        """Gather an adapter's weights, or else all weights, on rank 0, and have the model save itself there."""
         saving, adapter_only = _Saving(self.objective), hasattr(self.objective.model, "adapter_weights")
         weights = {name: w for name, w in saving.named_parameters() if w.requires_grad or not adapter_only}
-        lent: dict[str, Tensor] = {
+        gathered: dict[str, Tensor] = {
             name: nn.Parameter(tensor, weights[name].requires_grad)
             for name, tensor in self.gather(weights).items()
         }
         if not self.group.rank:
-            torch.func.functional_call(saving, lent, folder)
+            torch.func.functional_call(saving, gathered, folder)
 
 
 class _CopyOwnShard(TorchFunctionMode):
@@ -184,7 +184,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """All of a tensor that may be sharded. If it is, every rank must call this."""
+    """Gather a tensor if it is sharded, in which case every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
@@ -197,7 +197,7 @@ def _is_meta(module: nn.Module) -> bool:
 
 
 def _is_dense(layer: nn.Module) -> bool:
-    """Whether all of a layer's matrices belong to plain linear layers, which autocast rounds to bf16 anyway.
+    """Return whether all of a layer's matrices belong to plain linear layers, which autocast rounds to bf16 anyway.
 
     Any other layer is gathered in fp32. A ternary one would otherwise round some weights to other codes.
     """
@@ -209,7 +209,7 @@ def _is_dense(layer: nn.Module) -> bool:
 
 def _check_shardable(objective: CrossEntropy, accelerator: Accelerator) -> None:
     if not all(weight.is_floating_point() for weight in objective.parameters()):
-        raise ForgeError("fsdp cannot cut quantised weights. Set parallel to ddp, or turn use_4bit off.")
+        raise ForgeError("fsdp cannot shard quantised weights. Set parallel to ddp, or turn use_4bit off.")
     if accelerator.device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
         raise ForgeError(f"torch {torch.__version__} shards on GPUs only. Set parallel to ddp, or upgrade.")
     if len({weight.dtype for weight in objective.parameters()}) > 1 and torch.__version__ < "2.8":

@@ -1,4 +1,4 @@
-"""Whether a start of the trainer begins a run, resumes it, has nothing to do, or is refused."""
+"""Deciding whether `fit` starts a run, resumes it or refuses, and locking the run directory."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ T = TypeVar("T", bound=TrainSettings)
 
 @dataclass(frozen=True)
 class Plan:
-    """What a start will do."""
+    """What one call of `fit` will do."""
 
     settings: TrainSettings  # with the stop step in max_steps, and the schedule's length settled
     checkpoint: Path | None  # the one to resume from
@@ -32,17 +32,19 @@ class Plan:
 
 
 def run_of(settings: TrainSettings) -> Run:
+    """Return the run in `settings.run_dir`, which must be set."""
     if settings.run_dir is None:
         raise ForgeError("There is no run_dir. Name a folder for the run's log and checkpoints.")
     return Run(settings.run_dir)
 
 
 def resumes(settings: TrainSettings) -> bool:
+    """Return whether the settings ask to continue a run."""
     return settings.resume or settings.extra_steps is not None
 
 
 def resumed_checkpoint(settings: TrainSettings) -> Path | None:
-    """The newest valid checkpoint of the run that is being resumed, if there is one."""
+    """Return the newest valid checkpoint of the run that is being resumed, if there is one."""
     return latest_valid_checkpoint(run_of(settings)) if resumes(settings) else None
 
 
@@ -64,7 +66,7 @@ def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
 
 
 def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
-    """Check that these settings and data may use the run directory, and raise if not. Writes nothing."""
+    """Check that these settings and data may use the run directory, and return the plan. Writes nothing."""
     run, settings = run_of(settings), fill_settings(settings, {})
     before = _record_if_used(run)
     if before and "val_steps" in before["settings"]:  # the run keeps its validation set, whatever the default
@@ -133,7 +135,11 @@ def check_same_method(
 ) -> None:
     """Refuse to continue a run with another optimizer or model, and warn of another objective.
 
-    `before` and `now` are records. A model with its `own_format` has checked itself against the checkpoint.
+    Args:
+        run: The run that is continued.
+        before: Its stored run.json.
+        now: The record of this call.
+        own_format: The model has its own checkpoint format, and has checked itself while loading.
     """
     changes = differences(
         {"optimizer": before.get("custom_optimizer")}, {"optimizer": now["custom_optimizer"]}
@@ -155,7 +161,7 @@ def check_same_method(
 
 
 def _record_if_used(run: Run) -> dict[str, Any] | None:
-    """The run's record, or None if it never logged or saved a step: such a run may start afresh."""
+    """Return the run's record, or None if it never logged or saved a step: such a run may start afresh."""
     record = run.record()
     if record is None:
         for path in (run.log_path, run.status_path, run.checkpoints_dir):
@@ -168,6 +174,7 @@ def _record_if_used(run: Run) -> dict[str, Any] | None:
 
 
 def _check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind: type[TrainSettings]) -> None:
+    """Refuse if the data, or a setting that a run may not change, differs between the two records."""
     moved = before.get("moved", {})  # so that the original command still resumes a copy of the run
     paths = {
         name: moved[value]

@@ -14,7 +14,7 @@ def default_schedule_steps(max_steps: int | None, warmup_steps: int) -> int:
 
 
 def learning_rate(step: int, settings: TrainSettings) -> float:
-    """The rate of update `step`, counted from 1. After the schedule's end it stays at `min_lr`."""
+    """Return the rate of update `step`, counted from 1. After the schedule's end it stays at `min_lr`."""
     warmup = settings.warmup_steps
     if step <= warmup:
         return settings.max_lr * step / warmup

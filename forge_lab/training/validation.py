@@ -14,15 +14,18 @@ from forge_lab.training.objectives import CrossEntropy
 
 
 def validation_size(settings: TrainSettings, data: TrainingData) -> int:
-    """How many examples a new run validates on. `batch_size` matters only if `val_steps` was given."""
+    """Return how many examples a new run validates on. `batch_size` matters only if `val_steps` was given."""
     by_steps = "val_steps" in settings.given()
     return min(settings.val_steps * settings.batch_size if by_steps else settings.val_examples, len(data.val))
 
 
 def validation_loss(model: LanguageModel | nn.Module, data: TrainingData, settings: TrainSettings) -> float:
-    """The cross-entropy in nats a target, on the examples that `fit` would validate on.
+    """Return the cross-entropy in nats a target, on the examples that `fit` would validate on.
 
-    The model moves to the settings' device.
+    Args:
+        model: Any model that `fit` takes. It is moved to the settings' device.
+        data: Its `val` examples are used.
+        settings: The device, the precision, `batch_size` and `val_examples`.
     """
     engine = Engine(CrossEntropy(model), settings, Accelerator.choose(settings.replace(compile=False)))
     held_out = HeldOut(engine, data.val, validation_size(settings, data))
@@ -31,7 +34,7 @@ def validation_loss(model: LanguageModel | nn.Module, data: TrainingData, settin
 
 
 class HeldOut:
-    """The first `count` of some examples, kept as this rank's batch for every validation."""
+    """A validation set: the first `count` examples, of which this rank keeps its share as one batch."""
 
     def __init__(self, engine: Engine, examples: Examples, count: int) -> None:
         self._engine, self._count = engine, min(count, len(examples))
@@ -46,13 +49,13 @@ class HeldOut:
             )
 
     def loss(self) -> float:
-        """The cross-entropy in nats a target, or NaN if there is no target."""
+        """Return the cross-entropy in nats a target, or NaN if there is no target."""
         if not (self._batch and self.targets):
             return math.nan
         return self._engine.evaluate(self._batch, self._count) / self.targets
 
     def target_ids(self) -> list[int]:
-        """The targets that this rank holds."""
+        """Return the targets that this rank holds."""
         if not self._batch:
             return []
         targets = self._batch.tensors["targets"]
@@ -71,7 +74,7 @@ class Validation:
         [self._bytes] = engine.group.sum(own_bytes)
 
     def measure(self) -> dict[str, float | None]:
-        """The fields of the log's row: `val_loss`, `val_bpb` (bits a byte), and `val_loss_NAME` for a source."""
+        """Return `val_loss`, `val_bpb` (bits a byte), and `val_loss_NAME` for each source of a mix."""
         loss = self.main.loss()
         return {
             "val_loss": loss,
