@@ -115,6 +115,9 @@ def _parser() -> argparse.ArgumentParser:
     prompt = generate.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT")
     prompt.add_argument(*_spellings("prompt_ids"), dest="prompt", type=_ids, metavar="1,2,3")
+    generate.add_argument(
+        "--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated"
+    )
     generate.add_argument("--suffix", metavar="TEXT", help="write what belongs between the prompt and this")
     generate.add_argument(
         "--input", metavar="TEXT", help="the material that goes with the prompt; implies chat"
