@@ -99,7 +99,13 @@ class HeadingFormat:
         prompt = ""
         for turn in conversation:
             fields = turn.fields or {}
-            for name in fields.keys() & {"tools", "documents", "tool_calls", "reasoning_content"}:
+            for name in fields.keys() & {
+                "tools",
+                "documents",
+                "tool_calls",
+                "function_calls",
+                "reasoning_content",
+            }:
                 self.notes[f"{name} fields left out, for lack of a chat template"] += 1
             prompt += HEADINGS.get(turn.role, "")
             if turn.role == "assistant":

@@ -26,6 +26,9 @@ from forge_lab.errors import ForgeError, first_line
 
 Message = dict[str, Any]
 Span = tuple[int, int]
+# A key of the tokenizer's config. If it is false, what the template writes at the start of an answer (Qwen3's empty
+# think block) belongs to the prompt, as it did in release 0.1. Otherwise the model is trained to write it.
+TRAIN_OPENINGS = "train_answer_openings"
 # Markers that no text will hold. Both kinds are gone before tokenising.
 _PLACEHOLDER = {"role": "assistant", "content": "\ufdd07190462853\ufdd1"}
 # Stands for a turn's spelling of the special token with this id. Digits survive tojson, repr and a change of case.
@@ -47,14 +50,13 @@ class _Text(NamedTuple):
 class TemplateFormat:
     """The ids of `apply_chat_template`, except that a turn which spells a special token stays text.
 
-    `notes` counts what the template left out. With `train_openings` false, what the template itself writes
-    at the start of an answer (Qwen3's empty think block) is not trained, as in release 0.1.
+    `notes` counts what the template left out.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         from transformers import PreTrainedTokenizerFast  # slow to import; renders in Jinja's sandbox
 
-        self._tokenizer, self.train_openings = tokenizer, True
+        self._tokenizer = tokenizer
         self.notes: Counter[str] = Counter()
         config = tokenizer.config
         named = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str)}
@@ -86,9 +88,8 @@ class TemplateFormat:
         messages, trained, options = self._messages(conversation)
         try:
             whole = self._render(messages, options)
-        except (
-            ForgeError
-        ):  # OpenAI's format has a call's arguments as JSON text, and many templates need a dict
+        except ForgeError:
+            # OpenAI's format has a call's arguments as JSON text, and many templates need a dict.
             messages = [_with_parsed_arguments(message) for message in messages]
             whole = self._render(messages, options)
         for name in options.keys() & {"tools", "documents"}:
@@ -174,7 +175,7 @@ class TemplateFormat:
             stop = len(whole) - len(last) if frame is None else whole.find(frame, earliest)
             if stop < start:
                 return []
-            spans.append((start if self.train_openings else body, stop))
+            spans.append((start if self._tokenizer.config.get(TRAIN_OPENINGS, True) else body, stop))
             start = stop + len(frame or "")
         return spans
 

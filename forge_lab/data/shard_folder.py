@@ -114,5 +114,5 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
     changes = differences(defaults | before["settings"], now["settings"])
     if before["fingerprint"] != now["fingerprint"]:
         other = differences({"sources": before["sources"]}, {"sources": now["sources"]})
-        changes += other or "\n  the source's files have changed"
+        changes += other or "\n  the source's files have changed, or an earlier release read them differently"
     return changes

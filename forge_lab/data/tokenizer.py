@@ -15,10 +15,11 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.storage import read_json, replacing, write_json
+from forge_lab.storage import atomic_write, read_json, write_json
 
 DEFINITION = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
+_OLDER_CONFIG = "special_tokens_map.json"
 END_OF_TEXT = "<|endoftext|>"
 # A trained BPE gives these the first ids, in this order.
 RESERVED = (
@@ -159,7 +160,7 @@ class Tokenizer:
 
     def save_pretrained(self, folder: Path) -> None:
         """Write the two files that `transformers.AutoTokenizer` loads."""
-        with replacing(folder / DEFINITION) as file:
+        with atomic_write(folder / DEFINITION) as file:
             file.write(self._definition.encode())
         write_json(folder / CONFIG, {**self.config, "tokenizer_class": _TRANSFORMERS_CLASS})
 
@@ -263,17 +264,25 @@ def _is_complete(folder: Path, config: dict[str, Any]) -> bool:
         return False
     if (folder / "manifest.json").exists() or (folder / "training_state.json").exists():
         return True  # shards and checkpoints record the hash of this very file
-    if (folder / "additional_chat_templates").exists():
+    if any((folder / name).exists() for name in ("additional_chat_templates", "added_tokens.json")):
         return False
-    listed = {token["content"] for token in config.get("added_tokens_decoder", {}).values()}
-    return not listed or listed <= {
-        token["content"] for token in read_json(folder / DEFINITION)["added_tokens"]
-    }
+    added = {token["content"] for token in read_json(folder / DEFINITION)["added_tokens"]}
+    older = read_json(folder / _OLDER_CONFIG) if (folder / _OLDER_CONFIG).is_file() else {}
+    return _named_tokens(config) | _named_tokens(older) <= added  # transformers would add the others
+
+
+def _named_tokens(config: dict[str, Any]) -> set[str]:
+    """Return every special or added token that a tokenizer's config mentions."""
+    tokens = [value for key, value in config.items() if key.endswith("_token")]
+    for key in ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"):
+        listed = config.get(key) or []
+        tokens += listed.values() if isinstance(listed, dict) else listed
+    return {t["content"] if isinstance(t, dict) else t for t in tokens if isinstance(t, (dict, str))}
 
 
 def _completed_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     """The config with what transformers keeps in other files, and with each special token as a string."""
-    if (older := folder / "special_tokens_map.json").is_file():
+    if (older := folder / _OLDER_CONFIG).is_file():
         config = {role: token for role, token in read_json(older).items() if role.endswith("_token")} | config
     if (template := folder / "chat_template.jinja").is_file():
         config = config | {"chat_template": template.read_text("utf-8")}

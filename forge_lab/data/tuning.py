@@ -8,15 +8,14 @@ from collections.abc import Iterable, Sequence
 from datetime import date
 from itertools import islice
 
-from forge_lab.data.chat import Layout, TemplateFormat, exchange
+from forge_lab.data.chat import Layout
+from forge_lab.data.chat_template import TRAIN_OPENINGS
 from forge_lab.data.examples import EMPTY, IGNORE, Example, TrainingData, shuffled
 from forge_lab.data.instructions import next_token_example, validation_places
 from forge_lab.data.text.documents import Conversation
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.settings import TuneSettings
-
-__all__ = ["BucketedExamples", "Layout", "check_embedding", "exchange", "settle_layout", "tuning_data"]
 
 logger = logging.getLogger(__name__)
 MOST_VAL_EXAMPLES = 256
@@ -98,14 +97,17 @@ def tuning_data(
         resumed: The data fingerprint of the run being resumed. A run of release 0.1 keeps its labels.
     """
     layout = Layout(tokenizer)
-    if not (resumed and isinstance(layout.format, TemplateFormat)):
+    if layout.templated:
+        tokenizer.config[TRAIN_OPENINGS] = True
+    if not (resumed and layout.templated):
         return _tuning_data(conversations, validation, layout, settings)
     conversations, validation = list(conversations), list(validation)
     data = _tuning_data(conversations, validation, layout, settings)
     if data.fingerprint != resumed:
-        layout.format.train_openings = False
-        older = _tuning_data(conversations, validation, layout, settings)
-        return older if older.fingerprint == resumed else data
+        tokenizer.config[TRAIN_OPENINGS] = False
+        if (older := _tuning_data(conversations, validation, layout, settings)).fingerprint == resumed:
+            return older
+        tokenizer.config[TRAIN_OPENINGS] = True
     return data
 
 

@@ -130,11 +130,24 @@ def record_base(folder: Path, base: ModelFiles, use_4bit: bool) -> None:
     write_json(folder / BASE_FILE, {"format": FORMAT, "format_version": FORMAT_VERSION} | known)
 
 
+def can_merge(network: Any) -> bool:
+    """Return whether a PEFT model's adapter is a change of its base's weights, and nothing else."""
+    config = network.active_peft_config
+    adapted = (layer.get_base_layer() for layer in network.modules() if hasattr(layer, "lora_B"))
+    adds_bias = config.lora_bias and any(getattr(layer, "bias", None) is None for layer in adapted)
+    return not (adds_bias or config.layer_replication or getattr(config, "alora_invocation_tokens", None))
+
+
 def merge_adapter(network: Any) -> Any:
     """Add the adapter of a PEFT model into its weights, in place, and return the transformers model.
 
     An adapter on a tied head or embedding changes only that one of the two, so they are untied first.
     """
+    if not can_merge(network):
+        raise ForgeError(
+            "This adapter adds layers or biases to its base, or acts only after certain tokens, so it cannot be "
+            "merged. Use it as it is."
+        )
     inner = network.get_base_model()
     if any(type(layer).__module__.startswith("peft.") for layer in _vocabulary_layers(inner)):
         for module in inner.get_output_embeddings().modules():

@@ -60,18 +60,15 @@ class CausalModel(nn.Module):
         with quietly():
             try:
                 network.generation_config.validate(strict=True)
-            except (
-                ValueError
-            ):  # published configs may set a temperature without sampling, which cannot be saved
+            except ValueError:  # such as a temperature without sampling, which transformers will not save
                 network.generation_config = type(network.generation_config).from_model_config(network.config)
             network.generation_config.eos_token_id = self.end_ids or None
             network.save_pretrained(folder, state_dict=tensors)
 
     def load_weights(self, folder: Path) -> None:
         """Copy the weights of a folder that `save_pretrained` wrote into this model."""
-        own_code = type(self.network).__module__.startswith(
-            "transformers_modules"
-        )  # trusted when it was loaded
+        # A model that has code of its own was trusted when it was first loaded.
+        own_code = type(self.network).__module__.startswith("transformers_modules")
         saved = load_network(
             ModelFiles.open(folder), torch.device("cpu"), torch.float32, trust_remote_code=own_code
         )

@@ -66,9 +66,7 @@ class ModelFiles:
     def fetch_code(self) -> None:
         """Fetch the Python files of a model on the Hub, for a user who trusts them."""
         if self.revision:
-            with suppress(
-                UnreachableError
-            ):  # they may be in the cache, and transformers says so if they are not
+            with suppress(UnreachableError):  # they may be cached; if not, transformers reports it
                 _download(self.name, self.revision, ["*.py"])
 
     def fetch_weights(self) -> list[Path]:
@@ -79,6 +77,12 @@ class ModelFiles:
                 _download(self.name, self.revision, [pattern])
             if found := sorted(self.folder.glob(pattern)):
                 return found
+        if (index := self.folder / "model.safetensors.index.json").is_file():  # shards may have any name
+            names = sorted({Path(name).name for name in read_json(index).get("weight_map", {}).values()})
+            if self.revision:
+                _download(self.name, self.revision, names)
+            if names and all((self.folder / name).is_file() for name in names):
+                return [self.folder / name for name in names]
         raise ForgeError(
             f"{self.name} has no {patterns[0].replace('*', '')}. Give the folder that holds the weights."
         )

@@ -33,7 +33,8 @@ class LoraModel(CausalModel):
         network: Any = None,
     ) -> None:
         if network is None:
-            network = load_network(
+            load = getattr(type(base), "load", load_network)  # a subclass of `Base` may have its own
+            network = load(
                 base, device, dtype, use_4bit=settings.use_4bit, trust_remote_code=settings.trust_remote_code
             )
         with quietly(), torch.random.fork_rng(devices=[]):
@@ -131,9 +132,8 @@ def find_targets(network: Any, choice: str, *, with_dropout: bool = False) -> li
         names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
         raise ForgeError(f"lora_targets {choice!r} finds no layer in this model. Set it to some of: {names}.")
     taken = set(modules)
-    if (
-        with_dropout
-    ):  # PEFT would read a bare gate_proj as the fused experts' too, and then refuse the dropout
+    if with_dropout:
+        # PEFT would match a bare gate_proj to the fused experts too, and then refuse the dropout.
         leaves = {name.rpartition(".")[2] for name in chosen}
         taken |= {f"{name}.{leaf}" for name in modules if name.endswith(".experts") for leaf in leaves}
     others = list(taken - set(chosen))

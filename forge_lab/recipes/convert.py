@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -21,11 +22,12 @@ from forge_lab.data.formats.token_file import PAD_ID, Row, check_row
 from forge_lab.data.shard_folder import ShardFolder, check_same_conversion
 from forge_lab.data.shard_writer import ShardWriter
 from forge_lab.data.shards import MANIFEST, SPLITS, Shards, has_our_file, holds_shards
-from forge_lab.data.text.corpus import Corpus, file_state, fingerprint_of
+from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS, Corpus, file_state, fingerprint_of
 from forge_lab.data.text.documents import Document, texts_in
-from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.settings import ConvertSettings
+from forge_lab.storage import write_json
 
 logger = logging.getLogger(__name__)
 TOKENIZER_SAMPLE = 100_000_000  # characters from the start of the corpus on which a BPE is trained
@@ -60,21 +62,16 @@ def convert(
     origin = {
         "sources": list(map(str, sources)),
         "fingerprint": job.fingerprint,
+        "source_bytes": sum(path.stat().st_size for path in job.paths),
         "settings": settings.model_dump(),
     }
     if has_our_file(out, MANIFEST):
-        shards = Shards(out)
-        before = (shards.manifest or {})["origin"]
-        named = before["settings"].get("tokenizer")
-        if named and named != settings.tokenizer and _has_tokenizer(shards, settings):  # its folder was moved
-            origin["settings"] = settings.model_dump() | {"tokenizer": named}
-        check_same_conversion(out, before, origin)
-        return shards
+        return _reopen(Shards(out), job, origin, settings)
 
     with ShardFolder.claim(out, origin) as folder:
         if done := sum(entry["documents"] for entry in folder.entries):
             logger.info("Continuing after %s documents.", f"{done:,}")
-        source = job.prepare(folder, done)
+        source = job.prepare(done, out if done else None)
         if source.tokenizer:
             source.tokenizer.save_pretrained(out)
         _write(source, folder, settings, done)
@@ -86,6 +83,48 @@ def convert(
             report | {"notes": {**report["notes"], **source.notes}},
         )
     return Shards(out)
+
+
+def _reopen(
+    shards: Shards, job: "_FromCorpus | _FromShards", origin: dict[str, Any], settings: ConvertSettings
+) -> Shards:
+    """Return the shards of a finished conversion, or raise if this one would give other shards."""
+    manifest = shards.manifest or {}
+    before = manifest["origin"]
+    named = before["settings"].get("tokenizer")
+    if named and named != settings.tokenizer and _has_tokenizer(shards, settings):  # its folder was moved
+        origin = origin | {"settings": origin["settings"] | {"tokenizer": named}}
+    if before["fingerprint"] != origin["fingerprint"]:
+        check_same_conversion(shards.path, before, origin | {"fingerprint": before["fingerprint"]})
+        if before["sources"] == origin["sources"] and set(origin["sources"]) <= {STDLIB, STDLIB_FUNCTIONS}:
+            return shards  # they were made with another installation of Python
+        # A copy has new modification times, so only its content can tell whether it is the same source.
+        same_size = before.get("source_bytes") in (None, origin["source_bytes"])
+        if same_size and _holds_rows(shards, job.prepare(0, shards.path)):
+            before |= {key: origin[key] for key in ("sources", "fingerprint", "source_bytes")}
+            with suppress(OSError):  # read-only shards are compared again next time
+                write_json(shards.path / MANIFEST, manifest)
+    check_same_conversion(shards.path, before, origin)
+    return shards
+
+
+def _holds_rows(shards: Shards, source: _Rows) -> bool:
+    """Return whether the two splits of `shards` together hold exactly the rows of `source`, in their order."""
+    stored = {split: shards.rows(split) for split in SPLITS}
+    heads = {split: next(rows, None) for split, rows in stored.items()}
+    total = shards.count_documents()
+    for row, _ in tqdm(source.rows, "Comparing the source with the shards", total, leave=False, disable=None):
+        for split, head in heads.items():
+            if (
+                head is not None
+                and np.array_equal(head.input_ids, row.input_ids)
+                and np.array_equal(head.labels_or_ids(), row.labels_or_ids())
+            ):
+                heads[split] = next(stored[split], None)
+                break
+        else:
+            return False
+    return all(head is None for head in heads.values())
 
 
 def _load_tokenizer(name: str | Path, settings: ConvertSettings) -> Tokenizer:
@@ -125,18 +164,21 @@ def _write(source: _Rows, folder: ShardFolder, settings: ConvertSettings, done: 
 class _FromCorpus:
     def __init__(self, sources: Sequence[str | Path], settings: ConvertSettings) -> None:
         self._corpus, self._settings = Corpus(sources, settings), settings
-        self.fingerprint = self._corpus.fingerprint()
+        self.paths, self.fingerprint = self._corpus.paths, self._corpus.fingerprint()
         self._text_bytes = 0
 
-    def prepare(self, folder: ShardFolder, done: int) -> _Rows:
+    def prepare(self, done: int, tokenizer_folder: Path | None) -> _Rows:
+        """Return the rows after the first `done`. `tokenizer_folder` has the tokenizer of an earlier attempt."""
         corpus, settings = self._corpus, self._settings
         if (first := next(iter(corpus), None)) is None:
             notes = "".join(f" {reason.capitalize()}: {count}." for reason, count in corpus.notes.items())
             raise ForgeError(f"There is no text in {', '.join(corpus.sources)}.{notes} Give text or records.")
         if isinstance(first, Row):
             return self._prepare_rows(done)
-        if done or settings.tokenizer:
-            tokenizer = _load_tokenizer(folder.path if done else str(settings.tokenizer), settings)
+        if tokenizer_folder and (tokenizer_folder / DEFINITION).is_file():
+            tokenizer = _load_tokenizer(tokenizer_folder, settings)
+        elif settings.tokenizer:
+            tokenizer = _load_tokenizer(settings.tokenizer, settings)
         else:
             sample = next(batches(corpus, TOKENIZER_SAMPLE))
             tokenizer = Tokenizer.train(
@@ -198,11 +240,11 @@ class _FromShards:
             "train": [path for path in self._paths["train"] if path not in named],
             "val": one_of_each([*self._paths["val"], *named]),
         }
-        self.fingerprint = fingerprint_of(
-            file_state(path) for paths in self._paths.values() for path in paths
-        )
+        self.paths = [path for paths in self._paths.values() for path in paths]
+        self.fingerprint = fingerprint_of(map(file_state, self.paths))
 
-    def prepare(self, _folder: ShardFolder, done: int) -> _Rows:
+    def prepare(self, done: int, _tokenizer_folder: Path | None) -> _Rows:
+        """Verify the source shards, and return their rows after the first `done`."""
         settings, notes = self._settings, Counter[str]()
         for shards in self._sets:
             shards.verify()

@@ -5,13 +5,14 @@ from pathlib import Path
 import torch
 
 from forge_lab import hardware
+from forge_lab.data.chat_template import TRAIN_OPENINGS
 from forge_lab.data.end_tokens import with_taught_end_ids
 from forge_lab.data.tokenizer import CONFIG, DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
 from forge_lab.hardware.device import inference_dtype
 from forge_lab.models import ModelConfig, Transformer
-from forge_lab.models.adapter import Adapter, merge_adapter
+from forge_lab.models.adapter import Adapter, can_merge, merge_adapter
 from forge_lab.models.causal import CausalModel, load_network, quietly
 from forge_lab.models.config import OtherArchitectureError
 from forge_lab.models.files import ModelFiles, is_hub_name
@@ -123,21 +124,32 @@ def load_causal(
     """Load a model through transformers. An adapter's base is held as it was in training, in 4 bits or not."""
     if trust_remote_code:
         files.fetch_code()  # its tokenizer may need some
-    dtype, tokenizer = inference_dtype(device), tokenizer_of(files.folder, trust_remote_code)
+    dtype = inference_dtype(device)
     if not files.is_adapter:
         network = load_network(files, device, dtype, trust_remote_code=trust_remote_code)
-        return CausalModel(network).eval(), tokenizer
+        return CausalModel(network).eval(), tokenizer_of(files.folder, trust_remote_code)
     files.fetch_weights()
     adapter = Adapter.open(files.folder)
     base = base_of(adapter)
     network = adapter.load(
         base, device, dtype, use_4bit=adapter.use_4bit, trust_remote_code=trust_remote_code
     )
-    if dtype == torch.float32 and not adapter.use_4bit:  # quicker; bf16 and NF4 would round the adapter away
+    # A merged model is quicker, but bf16 and NF4 would round the adapter away.
+    if dtype == torch.float32 and not adapter.use_4bit and can_merge(network):
         network = merge_adapter(network)
-    model, tokenizer = CausalModel(network).eval(), tokenizer or tokenizer_of(base.folder, trust_remote_code)
+    model, tokenizer = CausalModel(network).eval(), adapter_tokenizer(adapter, base, trust_remote_code)
     add_taught_end_ids(model, tokenizer)
     return model, tokenizer
+
+
+def adapter_tokenizer(adapter: Adapter, base: ModelFiles, trust_remote_code: bool) -> Tokenizer | None:
+    """Load the adapter's tokenizer, or else its base's, set to lay prompts out as the adapter was trained."""
+    tokenizer = tokenizer_of(adapter.folder, trust_remote_code) or tokenizer_of(
+        base.folder, trust_remote_code
+    )
+    if tokenizer and adapter.fingerprint and tokenizer.config.get("chat_template"):
+        tokenizer.config.setdefault(TRAIN_OPENINGS, False)  # ours without this key are from release 0.1
+    return tokenizer
 
 
 def add_taught_end_ids(model: CausalModel, tokenizer: Tokenizer | None) -> None:

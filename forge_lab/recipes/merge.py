@@ -10,7 +10,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.models.adapter import Adapter, merge_adapter
 from forge_lab.models.causal import CausalModel, load_network, read_config
 from forge_lab.models.files import ModelFiles
-from forge_lab.recipes.loading import add_taught_end_ids, base_of, tokenizer_of
+from forge_lab.recipes.loading import adapter_tokenizer, add_taught_end_ids, base_of, tokenizer_of
 
 FP32_UP_TO = 4e9  # bytes of a base's files. 16 bits round part of an adapter away, but fp32 doubles the size.
 PROBE_TOKENS = 16
@@ -32,14 +32,15 @@ def merge(folder: Path, out: Path, trust_remote_code: bool) -> tuple[str, list[s
             f"{base.name} is stored quantised, so it cannot be rewritten. Use {folder} as it is."
         )
     dtype = torch.float32 if adapter and base.size <= FP32_UP_TO else config.dtype or torch.bfloat16
-    tokenizer = tokenizer_of(folder, trust_remote_code) or tokenizer_of(base.folder, trust_remote_code)
     if adapter:
+        tokenizer = adapter_tokenizer(adapter, base, trust_remote_code)
         model = CausalModel(
             adapter.load(base, cpu, dtype, use_4bit=False, trust_remote_code=trust_remote_code)
         )
         add_taught_end_ids(model, tokenizer)
         layout = f"an adapter merged into {'the unquantised base' if adapter.use_4bit else 'its base'}"
     else:
+        tokenizer = tokenizer_of(folder, trust_remote_code)
         model = CausalModel(load_network(base, cpu, dtype, trust_remote_code=trust_remote_code))
         layout = config.model_type
     probe = torch.linspace(0, model.vocab_size - 1, min(PROBE_TOKENS, model.context)).long()[None]

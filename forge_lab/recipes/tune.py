@@ -256,9 +256,7 @@ def _own_model(
 ) -> Transformer:
     with torch.device("meta"):
         outline = CrossEntropy(Transformer(config))
-    memory.check_fits(
-        outline, settings, 2, hardware.pick_device(settings.device)
-    )  # before any weight is fetched
+    memory.check_fits(outline, settings, 2, hardware.pick_device(settings.device))  # before any download
     base.fetch_weights()
     model = Transformer.from_pretrained(base.folder, device=build_device(settings))
     # A small model's context grows to the longest example, whose positions tuning teaches it.

@@ -15,7 +15,7 @@ from forge_lab.data.tuning import check_embedding, tuning_data
 from forge_lab.recipes.convert import convert
 from forge_lab.settings import ConvertSettings, TuneSettings
 
-from support import rows_of, write_jsonl
+from support import edit_json, rows_of, write_jsonl
 
 PLAIN = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -266,3 +266,25 @@ def test_a_finished_conversion_knows_its_tokenizer_in_another_place(tmp_path):
     assert moved.manifest == first.manifest
     with pytest.raises(ForgeError, match="tokenizer: was"):
         convert([source], tmp_path / "out", ConvertSettings(tokenizer=str(tmp_path / "other")))
+
+
+@pytest.mark.parametrize("field", ["thinking", "reasoning", "reasoning_content"])
+def test_reasoning_reaches_a_template_under_its_own_name(tmp_path, field):
+    ours, theirs = save_tokenizer(
+        tmp_path, PLAIN.replace("{{ m.content", f"{{{{ m.{field} }}}}{{{{ m.content")
+    )
+    messages = [user("Hi"), assistant("Yes", **{field: "Hmm. "})]
+    ids, trained, notes = lay_out(ours, {"messages": messages})
+    assert (ids, trained, notes) == (theirs.apply_chat_template(messages).input_ids, "Hmm. Yes</s>", {})
+
+
+@pytest.mark.parametrize("named", [{"additional_special_tokens": ["<end>"]}, {"eos_token": "<end>"}])
+def test_a_token_that_only_the_config_names_is_a_token_as_in_transformers(tmp_path, named):
+    save_tokenizer(tmp_path, PLAIN.replace("</s>", "<end>"))
+    edit_json(tmp_path / "tokenizer_config.json", **named)
+    messages = [user("Hi"), assistant("Yes")]
+    ids, trained, _ = lay_out(Tokenizer.from_pretrained(tmp_path), {"messages": messages})
+    assert (ids, trained) == (
+        AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages).input_ids,
+        "Yes<end>",
+    )

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shutil
 
 import datasets
@@ -74,6 +75,42 @@ def test_the_same_conversion_again_does_nothing_and_another_is_refused(source, t
     with pytest.raises(ForgeError, match="files have changed"):
         convert([source], out)
     assert contents(out) == before
+
+
+@pytest.mark.parametrize("kind", ["text", "conversations", "shards"])
+@pytest.mark.parametrize("released", [False, True])
+def test_a_copy_without_modification_times_is_the_same_conversion(kind, released, tmp_path, monkeypatch):
+    cloud, laptop = tmp_path / "cloud", tmp_path / "laptop"
+    cloud.mkdir()
+    records = [
+        {"prompt": "q", "completion": t} if kind == "conversations" else {"text": t} for t in TEXTS[:40]
+    ]
+    name, settings = "a.jsonl", ConvertSettings(vocab_size=300, val_fraction=0.3)
+    write_jsonl(cloud / name, records)
+    if kind == "shards":
+        name = convert([cloud / name], cloud / "first", settings).path.name
+    made = convert([cloud / name], cloud / "out", settings)
+    if released:
+        del made.manifest["origin"]["source_bytes"]
+        edit_json(made.path / "manifest.json", origin=made.manifest["origin"])
+    shutil.copytree(cloud, laptop, copy_function=shutil.copyfile)
+    assert convert([laptop / name], laptop / "out", settings).fingerprint == made.fingerprint
+    if kind != "shards":
+        text = (cloud / name).read_text()
+        for edited in (text.replace("ment 39", "ment 93"), text[: text.index("\n")], text + text):
+            (cloud / name).write_text(edited)
+            os.utime(cloud / name, (1, 1))
+            with pytest.raises(ForgeError, match="files have changed"):
+                convert([cloud / name], cloud / "out", settings)
+    monkeypatch.delattr("forge_lab.recipes.convert._holds_rows")  # a copy is compared only once
+    convert([laptop / name], laptop / "out", settings)
+
+
+def test_shards_of_the_standard_library_open_under_another_python(tmp_path, monkeypatch):
+    settings = ConvertSettings(vocab_size=300, max_documents=2)
+    made = convert(["stdlib"], tmp_path, settings)
+    monkeypatch.setattr("forge_lab.data.text.stdlib.stdlib_files", list)
+    assert convert(["stdlib"], tmp_path, settings).fingerprint == made.fingerprint
 
 
 def test_shards_inside_their_source_folder_are_not_read_as_text(source, tmp_path):

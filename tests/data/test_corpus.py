@@ -2,6 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
+import sys
 import zipfile
 
 import pyarrow
@@ -287,6 +288,9 @@ def test_a_folder_from_save_to_disk_gives_its_rows_and_not_its_metadata_or_cache
     )
     datasets.load_from_disk(tmp_path).map(lambda row: {"output": "changed"})
     assert list(tmp_path.glob("train/cache-*.arrow")) and list(Corpus([tmp_path])) == PAIRS
+    stale = tmp_path / "train" / "data-00000-of-00003.arrow"
+    stale.write_bytes((tmp_path / "train" / "data-00000-of-00002.arrow").read_bytes())
+    assert list(Corpus([tmp_path])) == PAIRS
     (tmp_path / "train" / "data-00001-of-00002.arrow").unlink()
     with pytest.raises(ForgeError, match=r"data-00001-of-00002\.arrow is missing"):
         Corpus([tmp_path])
@@ -306,6 +310,7 @@ def test_an_arrow_file_gives_each_tool_only_its_own_keys(tmp_path):
         ("data.json", json.dumps(RECORDS)),
         ("data.csv", TABLE.replace("~", ",")),
         ("part-00000", TABLE.replace("~", ",")),
+        ("data.jsonl.part1", "\n".join(map(json.dumps, RECORDS))),
         ("wiki_00", "\n".join(map(json.dumps, RECORDS))),
     ],
     ids=lambda value: value[:10],
@@ -351,6 +356,9 @@ NAN = float("nan")
         {"prompt": [ASKED], "completion": [ANSWERED]},
         {"Question": "q", "Answer": "a"},
         {"input": "q", "output": "a"},
+        {"prompt": "q", "input": "", "output": "a"},
+        {"problem": "q", "solution": "a"},
+        {"instruction": "q", "output": None, "response": "a"},
         {"conversation": [ASKED, ANSWERED]},
         [ASKED, ANSWERED],
         {"messages": [ASKED | {"content": [{"type": "text", "text": "q"}]}, ANSWERED]},
@@ -375,8 +383,57 @@ def test_a_system_prompt_in_parts_and_a_context_beside_a_null_input(tmp_path):
     [
         ("a.json", json.dumps([{"prompt": "q", "completion": answer} for answer in ("a", NAN, None)])),
         ("a.csv", "prompt,completion\nq,a\nq,nan\nq,NULL\n"),
+        ("a.csv", '"prompt","completion"\n"q","a"\n"q",NA\n"q",\n'),
     ],
 )
 def test_a_missing_answer_is_counted_and_never_trained(tmp_path, name, content):
     documents, corpus = read(tmp_path / name, content)
     assert documents == [EXCHANGE] and corpus.notes["conversations without an answer left out"] == 2
+
+
+def test_a_missing_answer_in_the_history_is_not_trained(tmp_path):
+    record = {"instruction": "q", "output": "a", "history": [["p", NAN]]}
+    [turns], _ = read(tmp_path / "a.json", json.dumps(record))
+    assert [turn.content for turn in turns if turn.trained] == ["a"]
+
+
+def folder_of(folder, contents):
+    for name, content in contents.items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def test_a_repository_that_publishes_a_data_set_gives_its_records(tmp_path):
+    code = {f"script_{number}.py": "import json\n" for number in range(6)}
+    extras = {"README.md": "# A card", "prompt.txt": "Write tasks.", "requirements.txt": "numpy"}
+    folder_of(tmp_path, code | extras | {"data.json": json.dumps(RECORDS * 20)})
+    assert list(Corpus([tmp_path])) == PAIRS * 20
+    folder_of(tmp_path, {"data.json": json.dumps(RECORDS)})  # now it is code with a small fixture
+    assert len(list(Corpus([tmp_path]))) == 10
+
+
+def test_metadata_with_a_field_that_records_have_is_not_a_record(tmp_path):
+    folder_of(tmp_path, {"metadata.json": '{"language": "German", "code": "de"}', "README.md": "# A card"})
+    with pytest.raises(ForgeError, match="holds no data"):
+        Corpus([tmp_path])
+    assert list(Corpus([folder_of(tmp_path, {"a.jsonl": LINES})])) == ["größe\n1", "a\u2028b"]
+
+
+@pytest.mark.parametrize("name", ["train.jsonl", "train.txt", "train.zip"])
+def test_a_clone_without_git_lfs_is_not_converted_from_its_readme_and_script(tmp_path, name):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 99\n"
+    folder_of(tmp_path, {"README.md": "# A card", "load.py": "import datasets\n" * 20, name: pointer})
+    with pytest.raises(ForgeError, match=f"{name} is a Git LFS pointer"):
+        list(Corpus([tmp_path]))
+
+
+def test_a_folder_whose_text_is_mostly_in_another_encoding_is_refused(tmp_path):
+    folder_of(tmp_path, {"book.txt": "größe\n".encode("cp1252") * 99, "notes.txt": "From a library."})
+    with pytest.raises(ForgeError, match=r"book\.txt, line 1 is not utf-8"):
+        list(Corpus([tmp_path]))
+    assert len(list(Corpus([tmp_path], ReadSettings(encoding="cp1252")))) == 2
+
+
+def test_plain_files_are_read_without_xopen(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xopen", None)
+    assert read(tmp_path / "a.json", json.dumps(RECORDS))[0] == PAIRS

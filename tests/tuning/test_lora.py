@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from forge_lab.data.chat import Layout
 from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
 from forge_lab.recipes import tune
@@ -198,6 +199,18 @@ def test_adapters_on_the_vocabulary_give_pefts_logits(make_base, tmp_path, tied,
         torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_an_adapter_that_cannot_be_merged_runs_and_its_export_is_refused(base, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    config, ids = LoraConfig(lora_bias=True, init_lora_weights=False), torch.arange(3, 20)[None]
+    adapted = get_peft_model(theirs(base), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    torch.testing.assert_close(load_model(tmp_path / "adapter", "cpu")[0](ids), adapted(ids).logits)
+    with pytest.raises(ForgeError, match="cannot be merged"):
+        export(tmp_path / "adapter", tmp_path / "merged", ExportSettings())
+
+
 def test_a_merge_that_changes_the_logits_is_not_kept(tuned, tmp_path, monkeypatch):
     monkeypatch.setattr("forge_lab.recipes.merge.merge_adapter", lambda network: network.unload())
     with pytest.raises(ForgeError, match="logits differ"):
@@ -251,3 +264,46 @@ def test_an_unused_id_beyond_the_embedding_is_no_reason_to_refuse(base, make_bas
     tokenizer = tune.tokenizer_of(base)
     folder = make_base(vocab_size=tokenizer.backend.token_to_id("<FILL_ME>"))
     assert tune.tune(settings(tmp_path, model=folder, max_steps=1)).step == 1
+
+
+def test_an_adapter_is_prompted_as_its_release_trained_it(make_base, settings, tmp_path):
+    template = (
+        "{% for m in messages %}<s>{{ '<think></think>' if m.role == 'assistant' else '' }}{{ m.content }}</s>"
+        "{% endfor %}{{ '<s>' if add_generation_prompt else '' }}"
+    )
+    base = make_base(tokenizer={"chat_template": template})
+    checkpoint = tune.tune(settings(tmp_path, model=base, max_steps=1)).checkpoint
+
+    def prompt():
+        tokenizer = load_model(checkpoint, "cpu")[1]
+        return tokenizer.decode(Layout(tokenizer).prompt("Hi")[0])
+
+    assert prompt().endswith("<s>")
+    config = json.loads((checkpoint / "tokenizer_config.json").read_text())
+    del config["train_answer_openings"]  # as release 0.1 stored it
+    (checkpoint / "tokenizer_config.json").write_text(json.dumps(config))
+    assert prompt().endswith("<think></think>")
+
+
+def test_a_bases_shards_may_have_any_name(make_base):
+    folder, ids = make_base("gpt2"), torch.arange(3, 20)[None]
+    for path in folder.glob("model-*"):
+        path.rename(path.with_name(path.name.replace("model-", "part-")))
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-", "part-"))
+    torch.testing.assert_close(load_model(folder, "cpu")[0](ids), theirs(folder)(ids).logits)
+
+
+def test_the_first_releases_import_paths_work(base, settings, tmp_path):
+    from forge_lab.models.lora_base import Base
+    from forge_lab.recipes.tune_loss import AnswerLoss
+
+    class InMemory(Base):
+        def load(self, *_, **__):
+            return network
+
+    network = Base.open(base).load(
+        torch.device("cpu"), torch.float32, use_4bit=False, trust_remote_code=False
+    )
+    model = tune.LoraModel(InMemory("none", tmp_path), settings(tmp_path), torch.device("cpu"), torch.float32)
+    assert model.unwrapped is network and AnswerLoss is tune.AnswerLoss

@@ -11,7 +11,8 @@ _ENDINGS = re.compile(r"(\.(pt|ids|lbl|labels|npy|npz|ndlist|safetensors|bin|idx
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
 _SUBFOLDERS = ("train", "val", "valid", "validation", "dev", "test", "data")
 _PAPERS = re.compile(
-    r"(readme([-_.]\w+)?|licen[cs]e([-_]\w+)?|notice|copying|citation|changelog)(\.(md|txt|rst|html|pdf|cff|bib))?"
+    r"(readme([-_.]\w+)?|(data_)?licen[cs]e([-_]\w+)?|notice|copying|citation|changelog|contributing|datasheet"
+    r"|(data|dataset|model)[-_]?card)(\.(md|txt|rst|html|pdf|cff|bib))?|requirements\.txt"
     r"|(dataset_infos?|dataset_dict|tokenizer\w*)\.json|.*\.pkl",
     re.IGNORECASE,
 )

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import PAD_ID, Row, TokenFile, boundaries_of, damaged, mapped
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.storage import replacing
+from forge_lab.storage import atomic_write
 
 IDS, LABELS = ".ids.npy", ".lbl.npy"
 NAMES = ("input_ids", "labels")
@@ -90,7 +90,7 @@ def from_named(path: Path, format: str, arrays: Mapping[str, np.ndarray]) -> Tok
 
 
 def write_npy(path: Path, shape: tuple[int, int], rows: Iterable[np.ndarray]) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": shape})
         file.writelines(row.tobytes() for row in rows)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from forge_lab.data.formats.token_file import TokenFile, boundaries_of, damaged, mapped
 from forge_lab.errors import ForgeError
-from forge_lab.storage import replacing
+from forge_lab.storage import atomic_write
 
 MAGIC = b"MMIDIDX\0\0"
 LABELS = ".labels.idx"
@@ -40,11 +40,11 @@ def write_megatron(
     index: Path, lengths: np.ndarray, documents: Iterable[np.ndarray], dtype: np.dtype
 ) -> None:
     """Write `index` and the .bin beside it, one sequence a document."""
-    with replacing(index.with_suffix(".bin")) as file:
+    with atomic_write(index.with_suffix(".bin")) as file:
         for document in documents:
             file.write(document.astype(dtype, copy=False).tobytes())
     code = next(code for code, name in _TYPES.items() if name == dtype)
-    with replacing(index) as file:
+    with atomic_write(index) as file:
         file.write(_HEADER.pack(MAGIC, 1, code, len(lengths), len(lengths) + 1))
         file.write(lengths.astype("<i4").tobytes())
         file.write((boundaries_of(lengths)[:-1] * dtype.itemsize).astype("<i8").tobytes())

@@ -10,7 +10,7 @@ import numpy as np
 
 from forge_lab.data.formats.matrices import from_named
 from forge_lab.data.formats.token_file import TokenFile, damaged, mapped
-from forge_lab.storage import replacing
+from forge_lab.storage import atomic_write
 
 MAGIC = b"\0\x04NDAR"  # after the count of arrays
 MOST_CELLS = (2**31 - 1) // 8  # an array's byte count is a signed 32-bit number
@@ -33,7 +33,7 @@ def read_ndlist(path: Path) -> TokenFile:
 
 def write_ndlist(path: Path, shape: tuple[int, int], arrays: Mapping[str, Iterable[np.ndarray]]) -> None:
     """Write version 3. Each array comes as rows of little-endian int64."""
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(struct.pack(">i", len(arrays)))
         for name, rows in arrays.items():
             file.write(MAGIC + struct.pack(">iB", 3, 1) + _string(name) + _string("DENSE") + _string("INT64"))

@@ -11,7 +11,7 @@ from forge_lab.data.formats.token_file import Row
 from forge_lab.data.text import files, stdlib
 from forge_lab.data.text.decoding import LONGEST_RECORD, NotTextError
 from forge_lab.data.text.documents import Document, document_of, texts_in
-from forge_lab.data.text.folder_contents import File, files_in
+from forge_lab.data.text.folder_contents import File, files_in, total_size
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.settings import ReadSettings
 from forge_lab.storage import looks_like_hub_name
@@ -35,11 +35,18 @@ class Corpus:
         self.formats: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
         self._unlisted: Counter[str] = Counter()
+        self._unreadable: dict[Path, NotTextError] = {}
         self._parts = [part for source in self.sources for part in self._list(source)]
 
     def __iter__(self) -> Iterator[Document]:
         self.formats, self.notes = Counter(), self._unlisted.copy()
+        self._unreadable = {}
         return islice(self._documents(), self._settings.max_documents)
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that a pass reads."""
+        return [part.path for part in self._parts if isinstance(part, File)]
 
     def fingerprint(self) -> str:
         """Changes when a file is added, removed or edited. A data set counts by its name alone."""
@@ -72,6 +79,14 @@ class Corpus:
                     yield from files.pieces(io.StringIO(document, newline=""), self.notes, "records")
                 else:
                     yield document
+        self._check_text_was_read()
+
+    def _check_text_was_read(self) -> None:
+        """Raise if the text files that were left out for their encoding are larger than all that was read."""
+        if lost := [path for path in self._unreadable if files.ending_of(path) in (".txt", ".text", ".md")]:
+            read = (path for path in self.paths if path not in self._unreadable)
+            if total_size(lost) > total_size(read):
+                raise self._unreadable[lost[0]]
 
     def _list(self, source: str) -> Sequence[File | str]:
         """The files of a source, or the name of its data set."""
@@ -99,10 +114,12 @@ class Corpus:
                 self.formats[format] += not started
                 started = True
                 yield from stdlib.function_pairs(str(document)) if file.functions else [document]
-        except NotTextError:
+        except NotTextError as error:
             if started or not file.among_code:
                 raise
-            self.notes["binary files, or files in another encoding, left out"] += 1
+            self._unreadable[file.path] = NotTextError(str(error))  # without the traceback and its buffers
+            example = next(iter(self._unreadable)).name
+            self.notes[f"binary files, or files in another encoding, left out (such as {example})"] += 1
         except SyntaxError:
             self.notes["files that this Python cannot parse left out"] += 1
 

@@ -13,8 +13,8 @@ from forge_lab.errors import ForgeError
 
 HEADER_WITHIN = 30  # lines
 _DELIMITERS = ",;\t|"
-# How pandas, databases and spreadsheets spell a missing value. "None" and "N/A" are often real answers.
-_MISSING = frozenset(("nan", "NaN", "<NA>", "NULL", "null", "\\N", "#N/A"))
+# How pandas, R, databases and spreadsheets spell a missing value. "None" and "N/A" are often real answers.
+_MISSING = frozenset(("nan", "NaN", "NA", "<NA>", "NULL", "null", "\\N", "#N/A"))
 
 
 class Header(NamedTuple):

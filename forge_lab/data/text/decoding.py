@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from xopen import xopen
-
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.storage import refuse_pointer
 
@@ -49,7 +47,7 @@ def lines_of(text: IO[str], path: Path) -> Iterator[str]:
 def _open(path: Path, encoding: str | None, errors: str) -> Iterator[IO[str]]:
     # Given a file without a name, xopen goes by its content. Browsers often unpack a .gz and keep its name.
     with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as raw:
-        stream = xopen(raw, "rb", threads=0, format="zst" if path.suffix == ".zst" else None)
+        stream = _decompressed(raw, path)
         try:
             head = stream.read(4096)
             with io.TextIOWrapper(stream, _encoding_of(path, head, encoding), errors) as text:
@@ -63,6 +61,14 @@ def _open(path: Path, encoding: str | None, errors: str) -> Iterator[IO[str]]:
             raise ForgeError(
                 f"{path} is a damaged compressed file ({first_line(error)}). Copy it again."
             ) from None
+
+
+def _decompressed(raw: IO[bytes], path: Path) -> IO[bytes]:
+    try:
+        from xopen import xopen
+    except ImportError:  # a bare GPU machine still reads plain files, as the benchmarks need
+        return raw
+    return xopen(raw, "rb", threads=0, format="zst" if path.suffix == ".zst" else None)
 
 
 def _encoding_of(path: Path, head: bytes, given: str | None) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,16 +16,10 @@ from forge_lab.errors import ForgeError
 TEXT_KEYS = ("text", "content", "code")
 _TURN_KEYS = ("conversations", "messages")
 _ANSWER_KEYS = ("output", "response", "completion", "answer")
-# The fields of a question and its answer, in the layouts other than Alpaca's.
+# The fields of a question and its answer, in the layouts other than Alpaca's. The first pair that fits is read.
 _PAIRS = (
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("prompt", "answer"),
-    ("question", "answer"),
-    ("question", "response"),
-    ("query", "response"),
-    ("query", "answer"),
-    ("input", "output"),
+    *product(("prompt", "question", "query", "input"), ("completion", "response", "answer", "output")),
+    ("problem", "solution"),
 )
 _SPEAKERS = {
     "system": ("system", "developer"),
@@ -35,6 +29,8 @@ _SPEAKERS = {
 }
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# A turn's fields that reach the chat template unchanged. Each is read by some model's template.
+_TURN_FIELDS = ("name", "tool_call_id", "tool_plan", "tools", "functions", "function_calls", *_REASONING_KEYS)
 _TEMPLATE_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 
 
@@ -114,10 +110,11 @@ def document_of(record: Any, place: str, text_key: str | None) -> Document:
     if turns := next((key for key in _TURN_KEYS if fields.get(key)), None):
         return _preamble(fields, place) + _turns(fields[turns], turns, place)
     if "instruction" in fields:
-        if (answer := next((key for key in _ANSWER_KEYS if key in fields), None)) is None:
+        if not (answers := [key for key in _ANSWER_KEYS if key in fields]):
             raise ForgeError(
                 f"{place} has an instruction but no field output. Add it, or name a text with text_key."
             )
+        answer = next((key for key in answers if fields[key] not in (None, "")), answers[0])
         return _exchange(fields, "instruction", answer, place)
     if is_turn(record):
         raise ForgeError(
@@ -182,7 +179,8 @@ def _exchange(fields: dict[str, Any], question: str, answer: str, place: str) ->
     for pair in _list(fields["history"], "history", place) if fields.get("history") else []:
         if not isinstance(pair, list) or len(pair) != 2:
             raise ForgeError(f"{place} should have [question, answer] pairs in history. Fix that record.")
-        turns += [Turn("user", _text(pair[0], place)), Turn("assistant", _text(pair[1], place), True)]
+        asked, answered = (_text(text, place) for text in pair)
+        turns += [Turn("user", asked), Turn("assistant", answered, bool(answered.strip()))]
     if _holds_turns(fields[question]):  # answers inside a prompt are context, and carry no loss
         turns += [turn._replace(trained=False) for turn in _turns(fields[question], question, place)]
     else:
@@ -225,7 +223,7 @@ def _turn(turn: Any, place: str) -> Turn:
         )
         content = [part for part in content if _type_of(part) != "thinking"]
     text = _message_text(content, place)
-    extra = {key: fields.get(key) for key in ("name", "tool_call_id", "tool_plan")}
+    extra = {key: fields.get(key) for key in _TURN_FIELDS}
     extra["tool_calls"] = _tool_calls(calls, place) or None if calls else None
     extra["reasoning_content"] = _message_text(reasoning, place) or None
     trained = role == "assistant" and fields.get("weight") != 0 and bool(text.strip() or extra["tool_calls"])

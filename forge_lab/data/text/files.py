@@ -23,6 +23,7 @@ LONGEST_WHOLE, PIECE = 1 << 22, 1 << 18
 RECORD_ENDINGS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".jsonlines": "jsonl",
     ".json": "json",
     ".csv": "csv",
     ".tsv": "csv",
@@ -73,7 +74,8 @@ def format_of(path: Path, settings: ReadSettings, *, among_code: bool) -> str:
 
 def has_records(path: Path, settings: ReadSettings) -> bool:
     """Whether a file holds records with fields that we know."""
-    return bool(columnar_format(path) or _format_of_content(path, settings, tables=True))
+    tables = ending_of(path) in RECORD_ENDINGS  # source code can look like a table
+    return bool(columnar_format(path) or _format_of_content(path, settings, tables=tables))
 
 
 def is_one_object(path: Path, settings: ReadSettings) -> bool:

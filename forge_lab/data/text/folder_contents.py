@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +13,17 @@ from forge_lab.data.text import files
 from forge_lab.data.text.decoding import NotTextError, open_text
 from forge_lab.errors import ForgeError
 from forge_lab.settings import ReadSettings
-from forge_lab.storage import read_json
+from forge_lab.storage import read_json, refuse_pointer
 
-MOST_SCRIPTS = 3  # beside a data set's records. A folder with more source files is a folder of code.
+# A folder with more source files than this is code, unless its records are this many times as large as the rest.
+MOST_SCRIPTS, RECORDS_OUTWEIGH = 3, 10
 _CONFIG_ENDINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".log")
 _UNREADABLE_DATA = re.compile(
-    r"\.(zip|tar|tgz|7z|rar|lz4|br|xlsx?|ods|docx?|pdf|epub|avro|orc|h5|sqlite3?|db)"
+    r"\.(zip|tar|tgz|7z|rar|lz4|br|xlsx?|ods|docx?|pdf|epub|avro|orc|h5|hdf5|sqlite3?|db|mds|lance|msgpack|tfrecord.*)"
+)
+# A JSON file of one object with such a name describes the data, even if it has a field `text` or `code`.
+_METADATA = re.compile(
+    r"(.*[-_.])?(meta(data)?|info|stats|statistics|config|schema|manifest|croissant)\.json", re.IGNORECASE
 )
 
 
@@ -37,22 +42,30 @@ def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[
     """
     found = list(_walk(folder, notes))
     content = [path for path in found if not is_paper(path)]
-    tables = [path for path in content if files.ending_of(path) in files.RECORD_ENDINGS]
-    others = [path for path in content if files.ending_of(path) not in files.RECORD_ENDINGS]
+    endings = _record_endings(content, settings)
+    tables = [path for path in content if files.ending_of(path) in endings]
+    others = [path for path in content if files.ending_of(path) not in endings]
     prose = [path for path in others if files.is_prose(path)]
     sources = (path for path in others if not files.is_prose(path) and _is_text(path, settings))
     scripts = list(islice(sources, MOST_SCRIPTS + 1))
     if len(scripts) > MOST_SCRIPTS:
-        return [File(path) for path in found]
+        if not _records_outweigh(tables, chain(prose, scripts, sources), settings):
+            return [File(path) for path in found]
+        prose, others = [], []  # a repository that publishes a data set: its text files belong to the code
 
+    for path in content:  # a clone without Git LFS has the README and the scripts, but none of the data
+        ending = files.ending_of(path)
+        is_data = ending in endings or files.is_prose(path) or _UNREADABLE_DATA.fullmatch(ending)
+        if is_data and path.stat().st_size < 200:
+            refuse_pointer(path, path.read_bytes())
     packed = [path for path in others if _UNREADABLE_DATA.fullmatch(files.ending_of(path))]
-    if 2 * _size(packed) > _size(content):
+    if 2 * total_size(packed) > total_size(content):
         raise ForgeError(
             f"{packed[0]} cannot be read, and such files are most of {folder}. Unpack them, or save their content as "
             "text, JSON Lines, CSV or Parquet. To convert the other files alone, name them."
         )
     objects = {path for path in tables if files.is_one_object(path, settings)}
-    mostly_records = _size(set(tables) - objects) > _size([*prose, *scripts, *objects])
+    mostly_records = total_size(set(tables) - objects) > total_size([*prose, *scripts, *objects])
     has_prose = any(_is_text(path, settings) for path in prose)
     binary = [] if has_prose else [path for path in others if path not in scripts]
     only_configs = all(path.suffix in _CONFIG_ENDINGS for path in scripts) and (binary or has_prose or tables)
@@ -61,10 +74,11 @@ def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[
 
     suspects = objects if mostly_records or not has_prose else tables
     records = set(tables) - {path for path in suspects if not files.has_records(path, settings)}
+    records -= {path for path in objects if _METADATA.fullmatch(path.name)}
     if not records and not has_prose:
         if binary:  # reading it says what is wrong with it
             return [File(max(binary, key=lambda path: path.stat().st_size), among_code=False)]
-        if found and not tables:
+        if found and all(path in objects and _METADATA.fullmatch(path.name) for path in tables):
             raise ForgeError(
                 f"{folder} holds no data, only {_names(found)}. To convert such a file, name it."
             )
@@ -81,14 +95,36 @@ def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[
     ]
 
 
+def _record_endings(paths: list[Path], settings: ReadSettings) -> set[str]:
+    """Return the usual endings of record files, and any other, such as .dat, whose first file holds records."""
+    first = {files.ending_of(path): path for path in reversed(paths) if not files.is_prose(path)}
+    unusual = first.keys() - files.RECORD_ENDINGS.keys() - set(_CONFIG_ENDINGS)
+    return {*files.RECORD_ENDINGS, *(ending for ending in unusual if _has_records(first[ending], settings))}
+
+
+def _records_outweigh(tables: list[Path], rest: Iterable[Path], settings: ReadSettings) -> bool:
+    """Return whether the files among `tables` that hold records are far larger than the `rest`."""
+    size = total_size(path for path in tables if _has_records(path, settings))
+    return all(RECORDS_OUTWEIGH * so_far < size for so_far in accumulate(p.stat().st_size for p in rest))
+
+
+def _has_records(path: Path, settings: ReadSettings) -> bool:
+    try:
+        return files.has_records(path, settings)
+    except NotTextError:
+        return False
+
+
 def _walk(folder: Path, notes: Counter[str], above: tuple[Path, ...] = ()) -> Iterator[Path]:
     above = (*above, folder.resolve())
-    _check_saved_dataset(folder)
+    listed = _saved_dataset_files(folder)
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             notes["hidden files and folders left out"] += 1
         elif is_clutter(path):
             notes["checksums, caches and markers such as _SUCCESS left out"] += 1
+        elif listed and path.suffix == ".arrow" and path not in listed:
+            notes["Arrow files of an earlier save_to_disk, which state.json does not list, left out"] += 1
         elif path.is_file():
             yield path
         elif not path.is_dir() or path.resolve() in above:
@@ -99,12 +135,14 @@ def _walk(folder: Path, notes: Counter[str], above: tuple[Path, ...] = ()) -> It
             yield from _walk(path, notes, above)
 
 
-def _check_saved_dataset(folder: Path) -> None:
-    """A folder from `save_to_disk` lists its Arrow files, so a partial copy can be told from a whole one."""
-    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        for entry in read_json(folder / "state.json").get("_data_files", []):
-            if not (path := folder / entry["filename"]).is_file():
-                raise ForgeError(f"{path} is missing, and state.json lists it. Copy the data set again.")
+def _saved_dataset_files(folder: Path) -> set[Path]:
+    """Return the Arrow files that a folder from `save_to_disk` lists, and raise if one is missing."""
+    if not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
+        return set()
+    listed = {folder / entry["filename"] for entry in read_json(folder / "state.json").get("_data_files", [])}
+    if missing := [path for path in listed if not path.is_file()]:
+        raise ForgeError(f"{min(missing)} is missing, and state.json lists it. Copy the data set again.")
+    return listed
 
 
 def _is_text(path: Path, settings: ReadSettings) -> bool:
@@ -115,7 +153,7 @@ def _is_text(path: Path, settings: ReadSettings) -> bool:
         return files.columnar_format(path) is not None
 
 
-def _size(paths: Iterable[Path]) -> int:
+def total_size(paths: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
