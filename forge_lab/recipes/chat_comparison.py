@@ -1,0 +1,197 @@
+"""What notebook 09 tunes and compares, at each preset's size."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from forge_lab.data.examples import IGNORE, Examples, TrainingData
+from forge_lab.data.shards import MANIFEST, Shards
+from forge_lab.data.text.corpus import Corpus
+from forge_lab.data.windows import next_token_data
+from forge_lab.errors import ForgeError
+from forge_lab.recipes import qat, qat_comparison, tune
+from forge_lab.recipes.convert import convert
+from forge_lab.recipes.evaluate import evaluate
+from forge_lab.recipes.loading import find_model
+from forge_lab.recipes.preset_data import INSTRUCTIONS
+from forge_lab.recipes.tune_base import pretrained_run
+from forge_lab.recipes.workspace import Workspace
+from forge_lab.runs import Run
+from forge_lab.scores import Score
+from forge_lab.settings import (
+    ComparisonSettings,
+    ConvertSettings,
+    EvalSettings,
+    QatSettings,
+    TrainSettings,
+    TuneSettings,
+)
+from forge_lab.storage import atomic_write
+from forge_lab.training.plan import fill_settings
+
+SHORTEST_CONTEXT = 256  # in tuning. Few conversations fit in the smoke model's own
+
+
+class _Preset(NamedTuple):
+    conversations: int | None  # of the preset's instructions
+    tuning: dict[str, Any]
+    ternary_steps: int  # if notebook 05 has left no run
+    rows: int  # of held-out text, and of held-out answers
+    comparison: dict[str, Any]
+
+
+PRESETS = {
+    "smoke": _Preset(300, {"batch_size": 4, "grad_accum": 1}, 4, 12, {"reference": None}),
+    "cpu": _Preset(
+        None,
+        {"batch_size": 8, "max_steps": 150, "val_examples": 32},
+        100,
+        24,
+        {"tasks": "arc_easy", "limit": 100},
+    ),
+    "gpu": _Preset(
+        50_000,
+        {"batch_size": 16, "grad_accum": 2, "epochs": 1},
+        500,
+        256,
+        {"tasks": "arc_easy,piqa,hellaswag,lambada_openai"},
+    ),
+}
+
+
+def plan_tuning(
+    settings: TrainSettings, comparison: ComparisonSettings, workspace: Workspace
+) -> TuneSettings:
+    """Return the settings for tuning notebook 04's model in full. A very small one is trained if there is none."""
+    name = f"{settings.run_name}_{tune.FULL_RUN_NAME}" if settings.run_name else tune.FULL_RUN_NAME
+    folder = workspace.run_dir(name)
+    chosen = TuneSettings(**{"run_dir": folder} | settings.given(), full=True)
+    if comparison.conversations:
+        chosen = chosen.replace(dataset=comparison.conversations)
+    if not Run(chosen.run_dir or folder).record():
+        base = pretrained_run(workspace, chosen)
+        context = max(_trained_with(base)["context"], SHORTEST_CONTEXT)
+        defaults = {"model": base, "context": min(context, tune.CONTEXT)} | PRESETS[workspace.preset].tuning
+        chosen = fill_settings(chosen, defaults)
+        chosen = chosen.replace(dataset=chosen.dataset or _preset_conversations(workspace))
+    return tune.resolve(chosen, workspace)
+
+
+def ternary_model(settings: TuneSettings, workspace: Workspace) -> Path:
+    """Return notebook 05's ternary run of the tuned model's base. A short one is trained if there is none."""
+    base = Path(str(settings.model))
+    for name in (f"{settings.run_name}_{qat_comparison.RUN_NAME}", qat_comparison.RUN_NAME):
+        run = Run(workspace.run_dir(name) / "qat")
+        if run.checkpoints() and Path(_trained_with(run.path).get("init") or "").is_relative_to(base):
+            return run.path
+    chosen = QatSettings(
+        run_dir=workspace.run_dir(f"{base.name}_short_{qat_comparison.RUN_NAME}"),
+        init=base,
+        data_dir=_text_of(base),
+        max_steps=PRESETS[workspace.preset].ternary_steps,
+        resume=True,
+        device=settings.device,
+    )
+    result = qat.qat(qat.resolve(chosen, qat_comparison.STAGE_1[workspace.preset]))
+    if result.state != "finished":
+        raise ForgeError(f"Ternary training stopped at step {result.step}. Run this cell again to continue.")
+    return result.run.path
+
+
+def held_out(settings: TuneSettings, data: TrainingData, workspace: Workspace) -> list[Path]:
+    """Return shards of the text that pretraining held out, and of the conversations that tuning held out.
+
+    Each row is one validation example, so every model is scored on the same stretches of text.
+    """
+    base, count = Path(str(settings.model)), PRESETS[workspace.preset].rows
+    text = next_token_data(Shards(_text_of(base)), _trained_with(base)["context"], seed=0).val
+    tokenizer = find_model(base).folder
+    sets = {"text": text, "answers": data.val}
+    return [_as_shards(examples, count, tokenizer, name, workspace) for name, examples in sets.items()]
+
+
+def compare(
+    models: Mapping[str, str | Path],
+    shards: Iterable[Path],
+    comparison: ComparisonSettings,
+    workspace: Workspace,
+    device: str = "auto",
+) -> tuple[dict[str, list[Score]], list[str]]:
+    """Call `evaluate` for each model and the reference. Returns their scores, and notes on what was left out."""
+    given = comparison.with_defaults(PRESETS[workspace.preset].comparison)
+    common = {"device": device, "seed": workspace.seed, "run_code": given.run_code}
+    jobs = [EvalSettings(data_dir=folder, split="all", **common) for folder in shards]
+    if given.tasks:
+        names = {"tasks", "include_path", "num_fewshot", "limit"}
+        jobs.append(EvalSettings(**given.model_dump(include=names), **common))
+    if given.code:
+        jobs.append(EvalSettings(code=given.code, limit=given.limit, **common))
+    scores, notes = dict[str, list[Score]](), list[str]()
+    reference = {Path(given.reference).name: given.reference} if given.reference else {}
+    for name, source in {**models, **reference}.items():
+        try:
+            find_model(source)
+        except ForgeError as error:
+            notes.append(f"{name} is left out. {error}")
+            continue
+        for job in list(jobs):
+            try:
+                evaluation = evaluate(source, job)
+            except ForgeError as error:
+                if job.data_dir:
+                    raise
+                first_try = bool(job.tasks) and name == next(iter(models))
+                notes.append(f"No {job.tasks or job.code}{'' if first_try else f' for {name}'}. {error}")
+                if first_try:  # the harness or its data is missing, for every model
+                    jobs.remove(job)
+                continue
+            scores.setdefault(name, []).extend(evaluation.scores)
+            notes += [f"{name}: {note}" for note in evaluation.notes]
+    return scores, notes
+
+
+def _trained_with(run_dir: Path) -> dict[str, Any]:
+    if (record := Run(run_dir).record()) is None:
+        raise ForgeError(f"The run {run_dir} is gone. Restore it, or choose a new run_name.")
+    return record["settings"]
+
+
+def _text_of(base: Path) -> Path:
+    """The shards that a run was pretrained on, or the largest part of its mix."""
+    settings = _trained_with(base)
+    return Path(settings.get("data_dir") or max(settings["mix"], key=settings["mix"].get))
+
+
+def _preset_conversations(workspace: Workspace) -> Path:
+    """The first conversations of the preset's instructions, saved once as JSON Lines."""
+    path = workspace.shards_dir.with_name(f"{workspace.preset}_conversations.jsonl")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        corpus: Iterable[Any] = Corpus([INSTRUCTIONS[workspace.preset][0]])
+        with atomic_write(path) as file:
+            for turns in islice(corpus, PRESETS[workspace.preset].conversations):
+                messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+                file.write(json.dumps({"messages": messages}).encode() + b"\n")
+    return path
+
+
+def _as_shards(examples: Examples, count: int, tokenizer: Path, name: str, workspace: Workspace) -> Path:
+    lines = []
+    for index in range(min(count, len(examples))):
+        ids, targets = (part.tolist() for part in examples[index][:2])
+        if targets[-1] != IGNORE:  # the last token is only a target
+            ids.append(targets[-1])
+        lines.append(json.dumps({"input_ids": ids, "labels": [IGNORE, *targets][: len(ids)]}) + "\n")
+    content = "".join(lines).encode()
+    digest = hashlib.sha256(content).hexdigest()[:8]
+    folder = workspace.shards_dir.with_name(f"{workspace.preset}_held_out_{digest}") / name
+    if not (folder / MANIFEST).exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        if not (records := folder.with_suffix(".jsonl")).exists():
+            with atomic_write(records) as file:
+                file.write(content)
+        convert([records], folder, ConvertSettings(tokenizer=tokenizer, val_fraction=0))
+    return folder
