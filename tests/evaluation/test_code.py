@@ -1,0 +1,142 @@
+import itertools
+import json
+import sys
+
+import pytest
+
+from forge_lab import decoding
+from forge_lab.data.sentinels import Sentinels
+from forge_lab.errors import ForgeError
+from forge_lab.evaluation import Scorer
+from forge_lab.evaluation.code import Problem, load_problems, pass_at_k, run_programs, score_code
+from forge_lab.settings import EvalSettings, FimSettings
+
+from support import small_model, write_jsonl
+
+TEST = "def check(f):\n    assert f(2) == 4\n"
+FUNCTION = Problem("def double(x):\n", "    return 2 * x\n", TEST, "double")
+HOLE = Problem("def double(x):\n", "    y = 2 * x\n", TEST, "double", "    return y\n")
+
+
+@pytest.mark.parametrize(("name", "count"), [("HumanEval", 164), ("HumanEval-SingleLineInfilling", 1033)])
+def test_canonical_solutions_pass_and_others_fail(fixtures, name, count):
+    problems = load_problems(str(fixtures / "human_eval" / f"{name}.jsonl.gz"))
+    some = problems[:: count // 3]
+    right = [problem.program(problem.canonical_solution) for problem in some]
+    wrong = [problem.program("    return None\n") for problem in some]
+    assert len(problems) == count
+    assert run_programs(right + wrong, EvalSettings()) == [True] * len(some) + [False] * len(some)
+
+
+def test_endless_hungry_and_exiting_programs_fail():
+    bodies = [
+        "while True: pass",
+        "import time; time.sleep(60)",
+        "raise SystemExit(0)",
+        "import os; os._exit(0)",
+        "input()",
+    ]
+    bodies += ["x = bytearray(300 << 20)"] * (sys.platform == "linux")
+    programs = [FUNCTION.program(f"    {body}\n    return 4\n") for body in ("pass", *bodies)]
+    assert run_programs(programs, EvalSettings(time_limit=1, memory_limit=256)) == [True] + [False] * len(
+        bodies
+    )
+
+
+def test_each_program_has_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("A_SETTING", "1")
+    program = "import os\nassert 'A_SETTING' not in os.environ\nopen('made', 'x').close()\n"
+    assert run_programs([program, program + "\n"], EvalSettings()) == [True, True]
+    assert not list(tmp_path.iterdir())
+
+
+def test_pass_at_k_is_the_share_of_draws_that_hold_a_correct_sample():
+    for correct, k in itertools.product(range(6), range(1, 6)):
+        draws = list(itertools.combinations(range(5), k))
+        assert pass_at_k(5, correct, k) == pytest.approx(
+            sum(min(draw) < correct for draw in draws) / len(draws)
+        )
+
+
+@pytest.fixture
+def writes(monkeypatch):
+    """Makes the model write the given texts, and returns the list that its prompts are put in."""
+
+    def script(*texts):
+        seen = []
+
+        def generate_batch(model, prompts, settings, **options):
+            seen.extend(prompts)
+            assert len(set(options["seeds"])) == len(prompts)
+            return [decoding.Generation([], 0, "stop", text) for text in texts]
+
+        monkeypatch.setattr(decoding, "generate_batch", generate_batch)
+        return seen
+
+    return script
+
+
+def test_completions_become_pass_at_k_and_exact_match(shards, writes):
+    writes("\n    return 2 * x", "\n    return x + x", "\n    return x", "\n    return 0")
+    settings = EvalSettings(samples=2, temperature=1, run_code=True)
+    scores = score_code(Scorer(small_model(), shards.tokenizer, settings), "a", [FUNCTION] * 2, FimSettings())
+    assert {s.metric: s.value for s in scores} == {"pass@1": 0.5, "pass@2": 0.5, "exact_match": 0.25}
+
+
+@pytest.mark.parametrize("spm", [0, 1])
+def test_infilling_asks_in_the_models_format_and_runs_nothing_unasked(shards, writes, monkeypatch, spm):
+    tokenizer, prompts = shards.tokenizer, writes("    y = 2 * x", "y = 2 * x")
+    monkeypatch.delattr("subprocess.Popen")
+    scorer = Scorer(small_model(max_position_embeddings=128), tokenizer)
+    [score] = score_code(scorer, "a", [HOLE] * 2, FimSettings(fim_spm_rate=spm))
+    assert (score.metric, score.value) == ("exact_match", 0.5)
+    order = "<|fim_suffix|>{1}<|fim_middle|>{0}" if spm else "{0}<|fim_suffix|>{1}<|fim_middle|>"
+    assert tokenizer.decode(prompts[0]) == "<|fim_prefix|>" + order.format(HOLE.prompt, HOLE.suffix)
+
+
+def test_a_long_problem_keeps_its_sentinels_and_the_text_at_the_hole(shards, writes):
+    tokenizer, prompts = shards.tokenizer, writes("")
+    long = HOLE._replace(prompt="# a\n" * 50 + "near", suffix="by" + "# b\n" * 50)
+    score_code(Scorer(small_model(), tokenizer), "a", [long], FimSettings(fim_spm_rate=0))
+    assert len(prompts[0]) == 24 and prompts[0][0] == Sentinels.find(tokenizer).prefix
+    assert "near<|fim_suffix|>by" in tokenizer.decode(prompts[0])
+
+
+def test_a_diffusion_model_fills_the_hole_and_says_that_it_knew_the_length(shards):
+    scorer = Scorer(small_model(mask_token_id=2), shards.tokenizer)
+    [score] = score_code(scorer, "a", [HOLE], FimSettings())
+    assert score.value == 0 and scorer.notes["lines were filled in with their true length given"] == 1
+
+
+def test_the_command_scores_files_of_both_kinds(pretrained, cli, tmp_path):
+    files = [
+        write_jsonl(tmp_path / f"{name}.jsonl", [p._asdict()])
+        for name, p in (("whole", FUNCTION), ("hole", HOLE))
+    ]
+    printed = cli(
+        "eval",
+        pretrained.path,
+        "--code",
+        ",".join(map(str, files)),
+        "--run_code",
+        "--gen_length",
+        4,
+        "--json",
+    )
+    found = [(score["task"], score["metric"], score["value"]) for score in json.loads(printed)["scores"]]
+    assert found == [(task, metric, 0) for task in ("whole", "hole") for metric in ("pass@1", "exact_match")]
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([], "holds no problem"),
+        ([{"prompt": "x"}], "line 1 has no text in canonical_solution"),
+        ([FUNCTION._asdict(), HOLE._asdict()], "line 2 has a suffix"),
+        ([HOLE._replace(canonical_solution="a\nb\n")._asdict()], "other than one whole line"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, records, message):
+    with pytest.raises(ForgeError, match=message):
+        load_problems(str(write_jsonl(tmp_path / "problems.jsonl", records)))
