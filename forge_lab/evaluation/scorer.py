@@ -18,6 +18,7 @@ from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
+from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.models import Transformer
 from forge_lab.models.causal import CausalModel
@@ -54,8 +55,8 @@ def continuation_row(context: Sequence[int], continuation: Sequence[int]) -> Row
 
 
 def progress_bar(description: str, total: int, *, shown: bool = True) -> Any:
-    """A bar that shows in a terminal or a notebook, and not in a log file."""
-    return tqdm(desc=description, total=total, leave=False, disable=None if shown else True)
+    """A bar that shows in a terminal or a notebook, once the work has taken two seconds."""
+    return tqdm(desc=description, total=total, delay=2, disable=None if shown else True)
 
 
 class Scorer:
@@ -108,7 +109,11 @@ class Scorer:
         queries = (query for index in order for query in self._queries(index, rows[index]))
         inputs = (list(same) for _, same in groupby(queries, lambda q: q.ids.tobytes() + q.clean.tobytes()))
         log_probs, greedy, seen = [0.0] * len(rows), [True] * len(rows), set[int]()
-        with progress_bar("Scoring", len(rows), shown=progress) as bar, fast_cpu_matmul():
+        with (
+            progress_bar("Scoring", len(rows), shown=progress) as bar,
+            fast_cpu_matmul(),
+            without_cudnn_attention(),
+        ):
             for first in inputs:
                 size = min(self.settings.batch_size, max(MOST_TOKENS // len(first[0].ids), 1))
                 for query, scores, hits in self._run([first, *islice(inputs, size - 1)]):

@@ -54,7 +54,7 @@ def score_shards(scorer: Scorer, shards: Shards) -> list[Score]:
         raise ForgeError(f"{shards.path} has no token to score among {name} documents. Choose another split.")
 
     def score(metric: str, value: float, stderr: float | None, chance: float) -> Score:
-        task = f"{shards.path.resolve().name}/{name}"
+        task = shards.path.resolve().name + (f"/{split}" if split else "")
         return Score(task, metric, value, stderr, chance, len(losses), scorer.bound)
 
     (loss, error), guess = ratio_with_error(losses, tokens), math.log(scorer.vocab_size)

@@ -7,9 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forge_lab.data.chat import Layout
 from forge_lab.data.examples import IGNORE, Examples, TrainingData
 from forge_lab.data.shards import MANIFEST, Shards
 from forge_lab.data.text.corpus import Corpus
+from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
 from forge_lab.recipes import qat, qat_comparison, tune
@@ -44,7 +46,7 @@ class _Preset(NamedTuple):
 
 
 PRESETS = {
-    "smoke": _Preset(300, {"batch_size": 4, "grad_accum": 1}, 4, 12, {"reference": None}),
+    "smoke": _Preset(200, {"batch_size": 4, "grad_accum": 1}, 4, 12, {"reference": None}),
     "cpu": _Preset(
         None,
         {"batch_size": 8, "max_steps": 150, "val_examples": 32},
@@ -73,10 +75,10 @@ def plan_tuning(
         chosen = chosen.replace(dataset=comparison.conversations)
     if not Run(chosen.run_dir or folder).record():
         base = pretrained_run(workspace, chosen)
-        context = max(_trained_with(base)["context"], SHORTEST_CONTEXT)
-        defaults = {"model": base, "context": min(context, tune.CONTEXT)} | PRESETS[workspace.preset].tuning
+        context = min(max(_trained_with(base)["context"], SHORTEST_CONTEXT), tune.CONTEXT)
+        defaults = {"model": base, "context": context} | PRESETS[workspace.preset].tuning
         chosen = fill_settings(chosen, defaults)
-        chosen = chosen.replace(dataset=chosen.dataset or _preset_conversations(workspace))
+        chosen = chosen.replace(dataset=chosen.dataset or _preset_conversations(base, context, workspace))
     return tune.resolve(chosen, workspace)
 
 
@@ -165,14 +167,17 @@ def _text_of(base: Path) -> Path:
     return Path(settings.get("data_dir") or max(settings["mix"], key=settings["mix"].get))
 
 
-def _preset_conversations(workspace: Workspace) -> Path:
-    """The first conversations of the preset's instructions, saved once as JSON Lines."""
-    path = workspace.shards_dir.with_name(f"{workspace.preset}_conversations.jsonl")
+def _preset_conversations(base: Path, context: int, workspace: Workspace) -> Path:
+    """The first of the preset's instructions that fit in the context, saved once as JSON Lines."""
+    tokenizer = Tokenizer.from_pretrained(find_model(base).folder)
+    path = workspace.shards_dir.with_name(f"{workspace.preset}_chats_{tokenizer.sha256[:8]}_{context}.jsonl")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         corpus: Iterable[Any] = Corpus([INSTRUCTIONS[workspace.preset][0]])
+        encode = Layout(tokenizer).format.encode_batch
+        fitting = (turns for turns in corpus if len(encode([turns])[0].input_ids) <= context)
         with atomic_write(path) as file:
-            for turns in islice(corpus, PRESETS[workspace.preset].conversations):
+            for turns in islice(fitting, PRESETS[workspace.preset].conversations):
                 messages = [{"role": turn.role, "content": turn.content} for turn in turns]
                 file.write(json.dumps({"messages": messages}).encode() + b"\n")
     return path

@@ -27,8 +27,16 @@ def tuned(pretrained, tmp_path_factory):
     """It answers "again" by what was said before."""
     folder = tmp_path_factory.mktemp("chat")
     talks = [messages("ok", "a", "<b>", "again", "def"), messages("ok", "again", "class")]
+    talks.append(messages("ok", "a b " * 20, "x"))  # the model's context grows to its longest example
     dataset = write_jsonl(folder / "talks.jsonl", [{"messages": talk} for talk in talks])
-    steps = {"max_steps": 120, "schedule_steps": 120, "max_lr": 1e-2, "grad_accum": 1, "val_every": 120}
+    steps = {
+        "max_steps": 120,
+        "schedule_steps": 120,
+        "max_lr": 1e-2,
+        "grad_accum": 1,
+        "batch_size": 3,
+        "val_every": 120,
+    }
     settings = TuneSettings(
         run_dir=folder / "run", model=pretrained.path, dataset=dataset, full=True, **steps
     )

@@ -82,7 +82,7 @@ def test_every_answer_equals_that_of_the_harnesss_hf_model(pretrained, folder, t
         for one, other in zip(ours[name], theirs[name], strict=True):
             assert one["arguments"] == other["arguments"]
             for found, wanted in zip(one["filtered_resps"], other["filtered_resps"], strict=True):
-                assert found == pytest.approx(wanted, rel=1e-4)
+                assert found == (wanted if name == "write" else pytest.approx(wanted, rel=1e-4))
     assert any(sample["filtered_resps"][0] for sample in ours["write"])
 
 

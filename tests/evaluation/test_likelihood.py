@@ -79,7 +79,7 @@ def test_the_diffusion_bound_is_the_mean_over_every_order_of_unmasking(changes):
 
 
 def test_shards_give_the_loss_of_transformers_and_the_run_keeps_it(pretrained, shards, cli, tmp_path):
-    run = shutil.copytree(pretrained.path, tmp_path / "small")
+    run = shutil.copytree(pretrained.path, tmp_path / "small", ignore=shutil.ignore_patterns(SCORES_FILE))
     printed = json.loads(cli("eval", run, "--data_dir", shards.path, "--limit", 1, "--json"))
     bits, loss, perplexity = (Score(**score) for score in printed["scores"])
     document = next(shards.rows("val")).input_ids.tolist()
