@@ -27,7 +27,7 @@ def tuned(pretrained, tmp_path_factory):
     """It answers "again" by what was said before."""
     folder = tmp_path_factory.mktemp("chat")
     talks = [messages("ok", "a", "<b>", "again", "def"), messages("ok", "again", "class")]
-    talks.append(messages("ok", "a b " * 20, "x"))  # the model's context grows to its longest example
+    talks.append(messages("ok", "a b " * 28, "x"))  # the model's context grows to its longest example
     dataset = write_jsonl(folder / "talks.jsonl", [{"messages": talk} for talk in talks])
     steps = {
         "max_steps": 120,
