@@ -64,7 +64,7 @@ def main() -> None:
     )
     matches = {one.name: one.match.hits for one in scores}
     gain = 100 * (matches["tuned model"] - matches["base model"]) / len(pairs)
-    print(f"The tuned model's match is {gain:+.0f} points from its base's. The target is +40.")
+    print(f"The tuned model's match is {gain:+.0f} points from its base's.")
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
         about = {"model": model, "checkpoint": checkpoint.name, "part": arguments.part, "compiler": checked}

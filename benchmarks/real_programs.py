@@ -1,6 +1,6 @@
-"""How many real single-file CUDA programs hipcc compiles after `forge-lab migrate`, and after hipify alone.
+"""How many real single-file CUDA programs hipcc compiles after `forge-lab migrate`, and after hipify-perl.
 
-python benchmarks/real_programs.py FOLDER... [--per_folder 12] [--arch gfx90a] [--keep DIR]
+python benchmarks/real_programs.py FOLDER... [--per_folder 12] [--arch auto] [--keep DIR]
 
 A program is a .cu file with a kernel and a `main` that nvcc compiles, together with the headers that it includes
 from its folder. Each folder gives the first that qualify, in the order of the SHA-256 of their paths.
@@ -16,19 +16,20 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from forge_lab.migration import hipify, migrate
+from forge_lab.migration import migrate
+from forge_lab.migration.baseline import hipify_perl
 from forge_lab.migration.code import Code
 from forge_lab.migration.compiler import Compiler
 from forge_lab.migration.tree import File, read_tree
 
-COLUMNS = ("programs", "hipify alone", "migrate", "of which need review", "lack a library")
+COLUMNS = ("programs", "hipify-perl", "migrate", "of which need review", "lack a library")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--per_folder", type=int, default=12)
-    parser.add_argument("--arch", default="gfx90a")
+    parser.add_argument("--arch", default="auto")
     parser.add_argument("--keep", type=Path, help="a new folder for the inputs and both ports")
     arguments = parser.parse_args()
     compiler = Compiler.find(arguments.arch)
@@ -67,9 +68,9 @@ def programs(folder: Path, work: Path) -> Iterator[tuple[File, Path]]:
 
 def measure(program: File, place: Path, compiler: Compiler) -> Counter[str]:
     shutil.copytree(place / "cuda", place / "hipify")
-    for part in program.closure():
-        if part.text is not None:
-            (place / "hipify" / part.source).write_text(hipify(part.text), encoding="utf-8")
+    parts = [part for part in program.closure() if part.text is not None]
+    for part, text in zip(parts, hipify_perl([part.text for part in parts]), strict=True):
+        (place / "hipify" / part.source).write_bytes(text.encode(errors="surrogateescape"))
     baseline = compiler.check_file(place / "hipify", program.source, program.include_folders()).compiled
     report = migrate(place / "cuda", place / "migrate", compiler.arch)
     ours = next(file for file in report.files if file.source == program.source)

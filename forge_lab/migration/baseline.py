@@ -1,9 +1,31 @@
-"""PyTorch's hipify alone: what the rules are measured against."""
+"""What the rules are measured against: AMD's hipify-perl or, where it is not installed, PyTorch's hipify."""
 
 import contextlib
 import io
+import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+
+from forge_lab.errors import ForgeError
+from forge_lab.migration import process
+
+
+def hipify_perl(texts: Sequence[str]) -> list[str]:
+    """Each of `texts` as the hipify-perl on PATH ports a `.cu` file."""
+    if not (program := shutil.which("hipify-perl")):
+        raise ForgeError(
+            "There is no hipify-perl on PATH. Install ROCm, or run scripts/install_current_hip.sh."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{index}.cu") for index in range(len(texts))]
+        for path, text in zip(paths, texts, strict=True):
+            path.write_bytes(text.encode(errors="surrogateescape"))
+        command = [program, "-inplace", "-quiet-warnings", *(path.name for path in paths)]
+        status, output = process.run(command, Path(folder), 600 + 60 * len(paths)) if paths else (0, "")
+        if status != 0:
+            raise ForgeError(f"hipify-perl failed. Check its installation.\n{process.excerpt(output, 6)}")
+        return [path.read_bytes().decode(errors="surrogateescape") for path in paths]
 
 
 def hipify(text: str) -> str:

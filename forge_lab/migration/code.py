@@ -72,6 +72,7 @@ class Code:
 
     def _read(self, text: str) -> None:
         self.text, self.mask = text, _LEXEME.sub(_hidden, text)
+        self.all_arms = self.mask  # the same, with no arm of an #if hidden
         self.__dict__.pop("functions", None)
         for branches in self.conditionals():
             conditions = " ".join(self.mask[slice(*branch.condition)] for branch in branches)
@@ -220,6 +221,24 @@ class Code:
             else:
                 start = mark.end()
         return found
+
+    def controlled(self, start: int) -> int:
+        """The position just after the statement or block that begins at or after `start`."""
+        first = re.compile(r"[\s\\]*(?:(if|for|while|switch)\b[^(]*\(|(\{)|(do)\b)?").match(self.mask, start)
+        assert first
+        if first[2]:
+            return self.closing(first.end() - 1) + 1
+        if first[3]:
+            return self.controlled(self.controlled(first.end()))
+        if first[1]:
+            end = self.controlled(self.closing(first.end() - 1) + 1)
+            other = re.compile(r"\s*else\b").match(self.mask, end) if first[1] == "if" else None
+            return self.controlled(other.end()) if other else end
+        while mark := re.compile(r"[;({]").search(self.mask, start):
+            if mark[0] == ";":
+                return mark.end()
+            start = self.closing(mark.start()) + 1
+        return len(self.mask)
 
     def function_at(self, position: int) -> Function | None:
         return next((f for f in self.functions if f.head[0] <= position < f.body[1]), None)

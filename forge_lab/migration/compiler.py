@@ -1,12 +1,11 @@
-"""hipcc, as a judge of files. It needs no GPU, and nothing that it builds is kept or run."""
+"""Find hipcc, compile a file with it, and read its errors. It needs no GPU."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
-import signal
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +13,15 @@ from functools import cache
 from pathlib import Path
 
 from forge_lab.errors import ForgeError
+from forge_lab.migration import process
+from forge_lab.migration.builds.flags import Flags
 from forge_lab.migration.report import Diagnostic
 from forge_lab.settings.migrate import ARCH
 
 _SECONDS = 600
+KFD = Path("/sys/class/kfd")
+_NO_FLAGS = Flags()
+_STUB = "#ifdef __HIPCC__\n#include <hip/hip_runtime.h>\n#include <hip/hip_fp16.h>\n#endif\n"
 _MESSAGE = re.compile(r"(.+?):(\d+):\d+: (?:fatal )?(error|warning): (.*)")
 _WITHIN = re.compile(r"(?:In file included from )?(.+?):(\d+):(?:\d+: note: |$)")
 
@@ -28,7 +32,7 @@ class NoCompilerError(ForgeError):
 
 @dataclass(frozen=True)
 class Verdict:
-    """`compiled` is None if hipcc ran out of time. `diagnostics` holds its errors, and any ballot that it saw cut."""
+    """`compiled` is None if hipcc could not decide. `diagnostics` holds its errors, and ballots cut to 32 bits."""
 
     compiled: bool | None
     diagnostics: list[Diagnostic]
@@ -37,6 +41,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Compiler:
+    """A hipcc that compiles for `arch`."""
+
     program: str
     arch: str
     version: str
@@ -44,6 +50,7 @@ class Compiler:
     @classmethod
     def find(cls, arch: str = "gfx90a") -> Compiler:
         """The hipcc on PATH or in ROCm's folder, once it has compiled a kernel for `arch`."""
+        arch = choose_arch(arch)
         if not re.fullmatch(ARCH, arch):
             raise ForgeError(f"{arch!r} is not an AMD architecture. Write one such as gfx90a or gfx942.")
         rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
@@ -70,25 +77,60 @@ class Compiler:
             Path(folder, "input.hip").write_text(text, encoding="utf-8", errors="surrogateescape")
             return self.check_file(Path(folder), "input.hip")
 
-    def check_file(self, root: Path, name: str, includes: Sequence[str] = ()) -> Verdict:
-        """Compile the file `name` under `root`, with the folders `includes`, also under it, searched for headers."""
+    def check_file(
+        self,
+        root: Path,
+        name: str,
+        includes: Sequence[str] = (),
+        flags: Flags = _NO_FLAGS,
+        *,
+        stubs: Sequence[str] = (),
+        separate: bool = False,
+        keep: Path | None = None,
+    ) -> Verdict:
+        """Compile the file `name` under `root`.
+
+        Args:
+            includes: The folders to search for headers: under `root`, or absolute.
+            flags: The macros to define, and the C++ standard, which is 17 by default.
+            stubs: Headers that are replaced by empty ones.
+            separate: Leave device code to be linked later, with -fgpu-rdc.
+            keep: Where to put the object file, if it is wanted.
+        """
         root = root.resolve()
-        # hipcc hands its arguments to a shell, so the user's names reach it through links and an #include.
+        # hipcc hands its arguments to a shell, so the user's names and macros reach it through links and a file.
         with tempfile.TemporaryDirectory() as folder:
             work = Path(folder)
             for index, target in enumerate([".", *includes]):
                 (work / f"d{index}").symlink_to(root / target)
+            for stub in stubs:
+                (work / f"stubs/{stub}").parent.mkdir(parents=True, exist_ok=True)
+                (work / f"stubs/{stub}").write_text(_STUB)
             plain_c = name.endswith(".c")
             unit = "unit.c" if plain_c else "unit.hip"
-            (work / unit).write_bytes(b'#include "d0/' + os.fsencode(name) + b'"\n')
-            flags = ["-x", "c", "-D__HIP_PLATFORM_AMD__"] if plain_c else ["-std=c++17"]
-            flags += ["-ferror-limit=0"]
-            flags += [f"-Id{index + 1}" for index in range(len(includes))]
-            flags += ["-Wshorten-64-to-32", "-fdiagnostics-parseable-fixits", "-fno-color-diagnostics"]
-            status, output = self._run([*flags, "-c", unit], work)
+            macros = (
+                define.replace("=", " ", 1) if "=" in define else f"{define} 1" for define in flags.defines
+            )
+            lines = [*(f"#define {macro}" for macro in macros), f'#include "d0/{name}"', ""]
+            (work / unit).write_bytes(os.fsencode("\n".join(lines)))
+            options = (
+                ["-x", "c", "-D__HIP_PLATFORM_AMD__"] if plain_c else [f"-std=c++{flags.standard or 17}"]
+            )
+            options += ["-ferror-limit=0", "-Istubs", *(f"-Id{index + 1}" for index in range(len(includes)))]
+            options += [
+                "-Wshorten-64-to-32",
+                "-fdiagnostics-parseable-fixits",
+                "-fno-color-diagnostics",
+                "-fPIC",
+            ]
+            status, output = self._run(
+                [*options, *["-fgpu-rdc"] * (separate and not plain_c), "-c", unit], work
+            )
             apart = bool(status) and re.search(r"undefined (?:hidden |protected )?symbol", output) is not None
             if apart:
-                status, output = self._run([*flags, "-fgpu-rdc", "-c", unit], work)
+                status, output = self._run([*options, "-fgpu-rdc", "-c", unit], work)
+            if keep and status == 0:
+                shutil.copyfile(work / "unit.o", keep)
             output = re.sub(
                 r'(?m)(^|from |fix-it:")(?:\./)?(d\d+/[^:"\n]+)',
                 lambda m: m[1] + _under(root, work / m[2]),
@@ -103,23 +145,30 @@ class Compiler:
         return Verdict(status == 0, diagnostics, output)
 
     def _run(self, arguments: list[str], folder: Path) -> tuple[int | None, str]:
-        with subprocess.Popen(
-            [self.program, f"--offload-arch={self.arch}", *arguments, "-o", "unit.o"],
-            cwd=folder,
-            env={**os.environ, "HIP_PLATFORM": "amd", "TMPDIR": str(folder)},  # or else it may call nvcc
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        ) as process:
-            try:
-                output = process.communicate(timeout=_SECONDS)[0]
-            except subprocess.TimeoutExpired:
-                return None, ""
-            finally:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-        return process.returncode, output.decode(errors="replace")
+        command = [self.program, f"--offload-arch={self.arch}", *arguments, "-o", "unit.o"]
+        return process.run(command, folder, _SECONDS, {"TMPDIR": str(folder)})
+
+
+def present_gpu() -> str | None:
+    """The architecture of this machine's AMD GPU. A card is preferred to integrated graphics."""
+    if not KFD.exists():  # which saves loading torch
+        return None
+    from forge_lab.hardware.system import INTEGRATED, read_system
+
+    names = [gpu.gfx for gpu in read_system().amd_gpus if gpu.gfx]
+    return min(names, key=INTEGRATED.__contains__, default=None)
+
+
+def choose_arch(arch: str) -> str:
+    """`arch`, or for `auto`: the GPU that is present, else gfx942 unless hipcc knows only the older gfx90a."""
+    if arch != "auto":
+        return arch
+    if gpu := present_gpu():
+        return gpu
+    for candidate in ("gfx942", "gfx90a"):
+        with contextlib.suppress(NoCompilerError):
+            return Compiler.find(candidate).arch
+    return "gfx942"
 
 
 def _under(root: Path, path: Path) -> str:

@@ -8,36 +8,72 @@ from dataclasses import dataclass, field
 
 from forge_lab.migration.code import Code
 
-_CUDA_LIKE = r"\b(?:cu[a-zA-Z]|CU[A-Z_]|__[a-z]|u?l{0,2}m(?:in|ax)\b)\w*"
+BARRIER = (
+    r"\b(?:__syncthreads\w*\s*\(|(?:block|cta|this_thread_block\(\))\.sync\b|sync\(\s*(?:block|cta)\s*\))"
+)
+_CUDA_LIKE = r"\b(?:cu[a-zA-Z]|CU[A-Z_]|__[a-z]|u?l{0,2}m(?:in|ax)\b|h2?[a-z]{3,5}\d*\b|make_b)\w*"
 _VARIABLE = rf"({_CUDA_LIKE})\s*(?:=(?!=)|\[)|\b(?:void|char|int|float|double)\s*[*&]+\s*({_CUDA_LIKE})"
+_ROCM_TEST = r"(?i)rocm|(?<![a-z])hip|amd(?!64)|__gfx"
+_WIDE_WARP = (
+    r"(?i)(?:warp|wave|lane|simd|subgroup|\bwf|\bws)\w*(?:\s*\(\s*\)\s*\{\s*return)?[\s=({]+(?:64|63|0x3f)u?\b"
+    r"|#\s*define\s+\w+[\s(]+(?:64|warpSize)u?[\s)]*$|=\s*(?:64|warpSize)u?\s*;|return\s+64u?\s*;"
+    r"|__AMDGCN_WAVEFRONT_SIZE|0xf{16}"
+)
 
 
 @dataclass(frozen=True)
 class Context:
-    """`words` and `defined` cover the C++ of the whole tree, so that its files agree with each other."""
+    """Facts about the whole tree, so that its files are ported alike, and a few about the file at hand."""
 
     arch: str = "gfx90a"
-    words: frozenset[str] = frozenset()
-    defined: frozenset[str] = frozenset()
-    # For this file: the includes that name files of the tree, and how each is to be spelt now.
-    local: Mapping[str, str] = field(default_factory=dict)
+    words: frozenset[str] = frozenset()  # every identifier of the C++
+    defined: frozenset[str] = frozenset()  # names that look like CUDA's, and that the program declares itself
+    with_barrier: frozenset[str] = frozenset()  # device functions that hold a barrier
+    rocm_arm_has_64: bool = False  # an #if for ROCm sets a warp's size to 64
+    scripts: str = ""  # the text of the build files and scripts
     # The .cu files whose NAME.hip was taken, and what they are called now.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    # For this file: the includes that name files of the tree, and how each is to be spelt now.
+    local: Mapping[str, str] = field(default_factory=dict)
     # For a line of a script: the lines before it that it continues.
     continued: str = ""
 
     @classmethod
-    def of(cls, sources: Iterable[str], arch: str) -> Context:
+    def of(cls, sources: Iterable[str], arch: str, scripts: Iterable[str] = ()) -> Context:
+        """The context of a tree with these C++ `sources`, and these build files and `scripts`."""
         words: set[str] = set()
         defined: set[str] = set()
+        with_barrier: set[str] = set()
+        wide = False
         for code in map(Code, sources):
             words |= code.words()
             defined |= {name[0] for name in code.find(_CUDA_LIKE) if code.declares(name.start())}
             defined |= {name[1] or name[2] for name in code.find(_VARIABLE)}
-        return cls(arch, frozenset(words), frozenset(defined))
+            if code.has(BARRIER):
+                called = [f for f in code.functions if not f.kernel and f.name.isidentifier()]
+                with_barrier |= {f.name for f in called if code.has(BARRIER, f.body)}
+            wide = wide or _has_wide_arm(code)
+        return cls(
+            arch, frozenset(words), frozenset(defined), frozenset(with_barrier), wide, "\n".join(scripts)
+        )
+
+    @property
+    def uses_bfloat16(self) -> bool:
+        return any(re.match(r"(?:__|nv_)\w*bfloat16", word) for word in self.words)
 
     def with_new_names(self, text: str) -> str:
         """`text` with each mention of a .cu file, or pattern for one, changed to the ported file."""
         mention = r"(?<![\w.+-])[\w.+-]*\.cu(?![\w(]|\.\w)"
         text = re.sub(r"^\.cu(?=\.\w+ *:)", ".hip", text)  # a suffix rule of make
         return re.sub(mention, lambda name: self.renamed.get(name[0], f"{name[0][:-3]}.hip"), text)
+
+
+def _has_wide_arm(code: Code) -> bool:
+    for arms in code.conditionals():
+        conditions = " ".join(code.all_arms[slice(*arm.condition)] for arm in arms)
+        include_guard = len(arms) == 1 and arms[0].keyword == "ifndef"
+        bodies = (code.all_arms[slice(*arm.body)] for arm in arms)
+        for_rocm = not include_guard and re.search(_ROCM_TEST, conditions)
+        if for_rocm and any(re.search(_WIDE_WARP, body, re.M) for body in bodies):
+            return True
+    return False

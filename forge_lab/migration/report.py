@@ -1,12 +1,15 @@
-"""What a migration says about each file."""
+"""What a migration says about each file, the build and the runs."""
 
 from __future__ import annotations
 
-from collections import Counter
+import re
+import textwrap
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-State = Literal["compiles", "needs review", "failed", "not checked", "unchanged"]
+State = Literal["runs", "compiles", "needs review", "failed", "not checked", "unchanged"]
+INHERITED = "It includes {}, which needs review."
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,59 @@ class Diagnostic:
     message: str
     source_line: int | None = None
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
     def __str__(self) -> str:
-        place = f"{self.file}:{self.line}" if self.line else self.file
         moved = (
             f" (line {self.source_line} of the input)" if self.source_line not in (None, self.line) else ""
         )
-        return f"{place}: {self.severity}: {self.message}{moved}"
+        return f"{self.place}: {self.severity}: {self.message}{moved}"
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A model's change, as a unified diff, and the `problem` it was asked about. A suggestion is not `applied`."""
+
+    file: str
+    problem: str
+    diff: str
+    applied: bool
+
+    def __str__(self) -> str:
+        what = "A model's patch, applied" if self.applied else "A model's suggestion, not applied"
+        return f"{what}, for: {self.problem}\n{textwrap.indent(self.diff, '  ')}"
+
+
+@dataclass(frozen=True)
+class Build:
+    """The result of one ported build file. `compiles` means that it made objects, and nothing to link."""
+
+    file: str
+    outcome: Literal["links", "compiles", "failed", "not built"]
+    detail: str  # what it made, or what went wrong
+    output: str = ""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.outcome:<13}{self.file}: {self.detail}\n{textwrap.indent(self.output, '  | ')}".rstrip()
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    """The result of one program, named by the file that has its `main`. `where` names the GPU or the emulation."""
+
+    file: str
+    where: str
+    outcome: Literal["runs", "failed", "timed out", "not run"]
+    detail: str
+    output: str = ""
+
+    def __str__(self) -> str:
+        head = f"{self.outcome:<13}{self.file} on {self.where}: {self.detail}"
+        return f"{head}\n{textwrap.indent(self.output, '  | ')}".rstrip()
 
 
 @dataclass
@@ -47,6 +97,7 @@ class FileReport:
     diagnostics: list[Diagnostic] = field(default_factory=list)
     before: str = field(default="", repr=False)
     after: str = field(default="", repr=False)
+    patches: list[Patch] = field(default_factory=list)
 
 
 @dataclass
@@ -56,24 +107,76 @@ class Report:
     arch: str
     compiler: str | None
     files: list[FileReport]
+    builds: list[Build] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def checked(self) -> bool:
+        """Whether a compiler gave a verdict on anything."""
+        return any(file.compiled is not None for file in self.files)
+
+    def succeeded(self, strict: bool = False) -> bool:
+        """Whether nothing failed. If `strict`, also whether everything was checked and nothing needs review."""
+        outcomes: list[str] = [file.state for file in self.files]
+        outcomes += [build.outcome for build in self.builds] + [run.outcome for run in self.runs]
+        if not strict:
+            return not {"failed", "timed out"}.intersection(outcomes)
+        # A script that the rules changed is "not checked" too, but has no diagnostic that says why.
+        unchecked = any(file.state == "not checked" and file.diagnostics for file in self.files)
+        doubts = {"failed", "timed out", "needs review", "not built", "not run"}.intersection(outcomes)
+        return self.checked and not unchecked and not doubts
+
+    def causes(self) -> list[str]:
+        """One line for each kind of error, finding and note, with its count and first places. Errors come first."""
+        groups: dict[tuple[str, str], list[Diagnostic]] = defaultdict(list)
+        for diagnostic in (d for file in self.files for d in file.diagnostics):
+            if not re.fullmatch(INHERITED.format(".*"), diagnostic.message):
+                cause = re.split(r"(?<=[.`]) (?=[A-Z])|; did you mean| \(", diagnostic.message)[0]
+                cause = re.sub(r" `.*`", " this instruction", cause).rstrip(".")
+                groups[diagnostic.severity, cause].append(diagnostic)
+        order = ("error", "review", "note")
+        lines = []
+        for severity, cause in sorted(groups, key=lambda key: (order.index(key[0]), -len(groups[key]))):
+            places = list(dict.fromkeys(diagnostic.place for diagnostic in groups[severity, cause]))
+            shown = ", ".join(places[:3]) + ", ..." * (len(places) > 3)
+            lines.append(f"{len(places):>4} {severity}: {cause} ({shown})")
+        return lines
 
     def summary(self) -> str:
+        """One line: the count of each state, and what checked them."""
         counts = Counter(file.state for file in self.files)
-        states = ", ".join(f"{state}: {count}" for state, count in sorted(counts.items()))
-        if not self.compiler:
-            return f"{states}. No compiler has checked the result for {self.arch}."
-        return f"{states}. Compiler: {self.compiler}, for {self.arch}. Nothing was linked or run."
+        parts = [", ".join(f"{state}: {count}" for state, count in sorted(counts.items())) + "."]
+        if self.compiler:
+            parts.append(f"Compiler: {self.compiler}, for {self.arch}.")
+        else:
+            parts.append(f"No compiler has checked the result for {self.arch}.")
+        for title, outcomes in (
+            ("Builds", [build.outcome for build in self.builds]),
+            (f"Programs on {self.runs[0].where}" if self.runs else "", [run.outcome for run in self.runs]),
+        ):
+            if outcomes:
+                parts.append(f"{title}: {', '.join(f'{n} {one}' for one, n in Counter(outcomes).items())}.")
+        if not self.checked:
+            parts.append("Nothing could be checked.")
+        elif not self.runs:
+            parts.append("Nothing was run." if self.builds else "Nothing was linked or run.")
+        return " ".join(parts)
 
     def as_json(self) -> dict[str, Any]:
         content = asdict(self)
         for file in content["files"]:
             del file["before"], file["after"]
-        return content
+        return {"summary": self.summary(), "causes": [line.strip() for line in self.causes()], **content}
 
     def __str__(self) -> str:
-        lines = []
+        causes = self.causes()
+        more = [f"     and {len(causes) - 20} more causes"] * (len(causes) > 20)
+        sections = [["Summary by cause", *(causes[:20] or ["     No errors and no findings."]), *more], []]
         for file in self.files:
             if file.state != "unchanged" or file.diagnostics:
                 renamed = f" (from {file.source})" if file.source != file.output else ""
-                lines += [f"{file.state:<13}{file.output}{renamed}", *(f"  {d}" for d in file.diagnostics)]
-        return "\n".join([*lines, self.summary()])
+                sections[1].append(f"{file.state:<13}{file.output}{renamed}")
+                sections[1] += [textwrap.indent(str(one), "  ") for one in (*file.diagnostics, *file.patches)]
+        sections += [[str(one) for one in (*self.builds, *self.runs)], [self.summary()]]
+        text = "\n\n".join("\n".join(lines) for lines in sections if lines)
+        return text.encode(errors="replace").decode()  # a source's bytes may be of any encoding

@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from forge_lab.migration import builds
-from forge_lab.migration.commands import port_command
+from forge_lab.migration.builds import lines, make
+from forge_lab.migration.builds.cmake import port_cmake
+from forge_lab.migration.builds.commands import port_command
+from forge_lab.migration.builds.python import port_python
+from forge_lab.migration.compiler import choose_arch
 from forge_lab.migration.context import Context
-from forge_lab.migration.cuda import port_cuda
-from forge_lab.migration.python import port_python
+from forge_lab.migration.cuda.port import port_cuda
 from forge_lab.migration.report import Finding
 
 _KINDS = {
@@ -19,16 +21,11 @@ _KINDS = {
     "commands": r".*\.(?:sh|bash|zsh|slurm|sbatch|pbs|mk|mak|make|ya?ml|toml|dockerfile)"
     r"|(?:(?:gnu)?makefile|dockerfile|containerfile)(?:[._-](?!md$).*)?|make\.\w+",
 }
-_LINE_RULES: dict[str, builds.LineRule] = {
-    "cmake": builds.cmake,
-    "requirements": builds.requirement,
-    "commands": port_command,
-}
 
 
 @dataclass(frozen=True)
 class Ported:
-    """`aligned` is `text` without what was added at its top. The findings count its lines, which are the input's."""
+    """`aligned` is `text` without the lines that were added. The findings count its lines, which are the input's."""
 
     text: str
     aligned: str
@@ -36,6 +33,7 @@ class Ported:
 
 
 def kind_of(name: str, text: str = "") -> str | None:
+    """Which rules the file `name` gets, or None. The start of its `text` decides where the name does not."""
     path = PurePath(name.lower())
     if path.parent.name == "requirements" and path.suffix == ".txt":
         return "requirements"
@@ -48,6 +46,7 @@ def kind_of(name: str, text: str = "") -> str | None:
 
 
 def port(text: str, name: str, context: Context) -> Ported:
+    """Apply the rules for a file called `name`, keeping its line endings."""
     ending = next(
         (end for end in ("\r\n", "\r") if text.count(end) == len(re.findall(r"\r\n?|\n", text))), "\n"
     )
@@ -55,22 +54,33 @@ def port(text: str, name: str, context: Context) -> Ported:
     kind = kind_of(name, plain)
     if kind == "c++":
         ported, aligned, findings = port_cuda(plain, name.lower(), context)
+    elif kind == "cmake":
+        ported, aligned, findings = port_cmake(plain, context)
     else:
         ported, findings = plain, []
         if kind == "python":
             ported, findings = port_python(plain, context)
         elif kind:
-            ported, findings = builds.port_lines(plain, _LINE_RULES[kind], context)
+            ported, findings = lines.port_lines(
+                plain, port_command if kind == "commands" else lines.requirement, context
+            )
+            if ported.count("hipcc") > plain.count("hipcc"):
+                ported = make.add_hipcc_flags(ported, make.is_makefile(name), context)
         aligned = ported
     findings = sorted(dict.fromkeys(findings), key=lambda finding: finding.line)
     return Ported(ported.replace("\n", ending) if ending in text else ported, aligned, findings)
 
 
 def rewrite(text: str, name: str, arch: str = "gfx90a") -> str:
-    """`text` after every rule for a file called `name`. It needs no compiler."""
-    return port(text, name, Context.of([text], arch)).text
+    """`text` after every rule for a file called `name`, for the architecture `arch`. It needs no compiler."""
+    return port(text, name, _alone(text, name, arch)).text
 
 
 def review(text: str, name: str, arch: str = "gfx90a") -> list[Finding]:
     """What `rewrite` leaves for a person to look at, by the lines of `text`."""
-    return port(text, name, Context.of([text], arch)).findings
+    return port(text, name, _alone(text, name, arch)).findings
+
+
+def _alone(text: str, name: str, arch: str) -> Context:
+    arch = choose_arch(arch)
+    return Context.of([text], arch) if kind_of(name) == "c++" else Context.of([], arch, [text])

@@ -5,16 +5,20 @@ from __future__ import annotations
 import codecs
 import os
 import posixpath
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from forge_lab.errors import ForgeError
+from forge_lab.migration.builds.flags import BuildFlags, Flags
 from forge_lab.migration.code import Code
 from forge_lab.migration.rules import kind_of
 
 OUTSIDE = "_outside"
 _SKIPPED = frozenset([".git", ".hg", ".svn", "__pycache__"])
+_SYSTEM = ("/usr/include", "/usr/local/include")  # naming these breaks #include_next
+_NO_FLAGS = Flags()
 _LARGEST = 16 * 2**20
 
 
@@ -30,6 +34,8 @@ class File:
     encoding: str = "utf-8"
     link: Path | None = None
     note: str | None = None
+    unported: bool = False  # it may hold CUDA, and no rule has read it
+    flags: Flags = _NO_FLAGS
     includes: dict[str, File] = field(default_factory=dict, repr=False)
     spellings: dict[str, str] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)  # for the compiler's -I
@@ -47,11 +53,15 @@ class File:
 
     def include_folders(self) -> list[str]:
         """Where the compiler must look for the headers of the whole closure."""
-        return list(dict.fromkeys(folder for part in self.closure() for folder in part.folders))
+        found = [folder for part in self.closure() for folder in part.folders]
+        return list(dict.fromkeys([*self.flags.include_dirs, *found]))
 
 
-def read_tree(source: Path, out: Path) -> list[File]:
-    """The file `source`, or all under that folder but `out`, with the headers that they include from elsewhere."""
+def read_tree(source: Path, out: Path, given: Flags = _NO_FLAGS) -> list[File]:
+    """The file `source`, or all under that folder but `out`, with the headers that they include from elsewhere.
+
+    Each file gets the flags that the tree's build files have for it, and the user's, which are `given`.
+    """
     if not source.is_dir() and not source.is_file():
         raise ForgeError(f"{source} is not a file or a folder. Check the path.")
     root = source.resolve() if source.is_dir() else source.parent.resolve()
@@ -61,7 +71,11 @@ def read_tree(source: Path, out: Path) -> list[File]:
     tree = _Tree(root, paths)
     for path in paths:
         tree.add(path)
-    waiting = list(tree.files.values())
+    tree.read_flags(given)
+    # Sources come first, so that a header is searched for in the folders of the source that includes it.
+    waiting = sorted(
+        tree.files.values(), key=lambda file: not re.search(r"\.(?:cu|hip|c|cc|cpp|cxx)$", file.source)
+    )
     while waiting:
         waiting += tree.resolve_includes(waiting.pop(0))
     return list(tree.files.values())
@@ -85,6 +99,9 @@ class _Tree:
             for p in (path, *path.parents)
             if root in p.parents
         }
+        self.search: dict[Path, list[Path]] = {}  # for each file, the folders of its -I
+        self.own_dirs: set[Path] = set()  # those that build files name by a relative path
+        self.given_dirs: set[Path] = set()
         self.by_name = defaultdict(list)
         for path in paths:
             self.by_name[path.name].append(path)
@@ -113,6 +130,32 @@ class _Tree:
             _read(file)
         return file
 
+    def read_flags(self, given: Flags) -> None:
+        """Give each C++ file its flags. Their folders become relative to the root where they lie under it."""
+        files = self.files.values()
+        builds = BuildFlags(
+            {f.source: (f.kind, f.text) for f in files if f.text and f.kind and f.kind != "c++"}
+        )
+        self.given_dirs = {Path(folder) for folder in given.include_dirs}
+        cxx17 = any(re.search(r"\b(?:thrust|cub)\s*(?:::|/)", f.text or "") for f in files if f.kind == "c++")
+        for file in (file for file in files if file.kind == "c++"):
+            flags = Flags(given.include_dirs) + builds.of(file.source) + given
+            paths = [Path(os.path.realpath(self.root / folder)) for folder in flags.include_dirs]
+            paths = [
+                p
+                for p in paths
+                if p.is_dir() and (p.is_relative_to(self.root) or not (p / "cuda_runtime.h").exists())
+            ]
+            self.own_dirs |= {
+                Path(os.path.realpath(self.root / d)) for d in flags.include_dirs if not posixpath.isabs(d)
+            }
+            self.search[file.path] = paths
+            folders = (str(p.relative_to(self.root) if p.is_relative_to(self.root) else p) for p in paths)
+            standard = flags.standard if flags.standard in ("20", "23", *["11", "14"] * (not cxx17)) else None
+            file.flags = Flags(
+                tuple(folder for folder in folders if folder not in _SYSTEM), flags.defines, standard
+            )
+
     def resolve_includes(self, file: File) -> list[File]:
         """Fill in what `file` includes. Returns the headers that this adds to the tree."""
         added = []
@@ -128,7 +171,10 @@ class _Tree:
             if path not in self.files:
                 added.append(self.add(path))
             header = file.includes[name] = self.files[path]
-            if near and quoted:
+            self.search[path] = list(
+                dict.fromkeys([*self.search.get(file.path, ()), *self.search.get(path, ())])
+            )
+            if quoted and (near or header.output.startswith(OUTSIDE)):
                 folder = posixpath.dirname(file.output) or "."
                 same = posixpath.normpath(posixpath.join(folder, spelt)) == header.output
                 file.spellings[name] = spelt if same else posixpath.relpath(header.output, folder)
@@ -140,7 +186,15 @@ class _Tree:
         return added
 
     def _search(self, includer: Path, name: str) -> Path | None:
-        """The nearest file that a build's -I could make `name` mean."""
+        """The header `name` in the includer's -I folders, or else the nearest file that some -I could make it mean."""
+        for folder in self.search.get(includer, ()) if not posixpath.isabs(name) else ():
+            path = Path(os.path.normpath(folder / name))
+            if os.path.isfile(path):  # noqa: PTH113 - a name may be too long
+                # Another project's header is ported only if the user named its folder and it holds CUDA.
+                cuda = folder in self.given_dirs and re.search(
+                    rb"\bcuda[A-Z_]|__device__|__global__", path.read_bytes()
+                )
+                return path if cuda or folder in self.own_dirs or path.is_relative_to(self.root) else None
         parts = Path(name).parts
         matches = [
             path for path in self.by_name[parts[-1] if parts else ""] if path.parts[-len(parts) :] == parts
@@ -155,9 +209,13 @@ def _read(file: File) -> None:
     if not (kind := kind_of(file.source, head)):
         if file.path.suffix in (".ipynb", ".ptx", ".cubin", ".fatbin", ".cuf"):
             file.note = f"No rule reads {file.path.suffix} files. It is copied as it is."
+            file.unported = file.path.suffix != ".ipynb"
         return
     if file.path.stat().st_size > _LARGEST:
-        file.note = "It is too large to be source code, and is copied as it is."
+        file.note = (
+            f"It is over {_LARGEST >> 20} MiB, so it is copied unported. Split it, or port it by hand."
+        )
+        file.unported = True
         return
     content = file.path.read_bytes()
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -168,6 +226,7 @@ def _read(file: File) -> None:
         text = "\0"
     if "\0" in text:
         file.note = "It is not text, and is copied as it is."
+        file.unported = file.path.suffix in (".cu", ".cuh")
         return
     file.text, file.kind = text, kind
     if wide and kind == "c++":

@@ -1,34 +1,59 @@
 """hipify, the rules and a model before and after tuning, on families of pairs that no training has seen."""
 
-import re
+import shutil
 from collections.abc import Sequence
 
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.migration import hipify, migrate_text, rewrite
+from forge_lab.migration.baseline import hipify_perl
 from forge_lab.migration.compiler import Compiler, NoCompilerError
-from forge_lab.migration.pairs import Pair, generate, split
+from forge_lab.migration.pairs import Pair, generate, leftovers, split
 from forge_lab.migration.pairs.batches import compile_errors
+from forge_lab.migration.repair import code_of
 from forge_lab.migration.scoring import Score, is_cpp, score
-from forge_lab.recipes.tune_answers import Answerer
+from forge_lab.recipes.generate import Answerer
+from forge_lab.settings import MigrateSettings
 
 ANSWER_LENGTH = 256  # tokens: more than any generated target has
 Answers = dict[str, list[str]]
 
 
-def held_out(per_family: int = 6, part: str = "test") -> list[Pair]:
-    """Choose settings on the part `val`, and keep `test` for the result."""
-    parts = split(generate(per_family=per_family))
+def held_out(per_family: int = 6, part: str = "test", *, repairs: bool = False) -> list[Pair]:
+    """Pairs that no training has seen. Choose settings on the part `val`, and keep `test` for the result.
+
+    With `repairs` they are errors that the rules leave, for `compare_repairs`.
+    """
+    parts = split((leftovers if repairs else generate)(per_family=per_family))
     if part not in parts:
         raise ForgeError(f"The pairs have no part {part}. {suggestion(part, parts)}")
     return parts[part]
 
 
 def compare(
-    pairs: Sequence[Pair], base: Answerer | None = None, tuned: Answerer | None = None, arch: str = "gfx90a"
+    pairs: Sequence[Pair], base: Answerer | None = None, tuned: Answerer | None = None, arch: str = "auto"
 ) -> list[Score]:
     """The table's rows, less those of a model that is not given. Without hipcc nothing is compiled."""
     compiler = find_compiler(arch)
     return score(pairs, answer(pairs, base, tuned, compiler), compiler)
+
+
+def compare_repairs(
+    pairs: Sequence[Pair], base: Answerer, tuned: Answerer, compiler: Compiler, tries: int = 3
+) -> tuple[list[Score], Answers]:
+    """Score `forge-lab migrate` on code that the rules leave broken: alone, and with each model."""
+    settings = MigrateSettings(repair_tries=tries)
+    prompts = [(pair.instruction, pair.input) for pair in pairs]
+
+    def migrated(model: Answerer | None) -> list[str]:
+        # The first question about each pair is known, so those are answered in batches.
+        first = dict(zip(prompts, model.answers(prompts), strict=True)) if model else {}
+        propose = model and (lambda *prompt: first[prompt] if prompt in first else model(*prompt))
+        reports = (migrate_text(pair.input, "input.cu", compiler.arch, propose, settings) for pair in pairs)
+        return [report.files[0].after for report in reports]
+
+    rows = {"rules alone": None, "rules + base model": base, "rules + tuned model": tuned}
+    answers = {name: migrated(model) for name, model in rows.items()}
+    return score(pairs, answers, compiler), answers
 
 
 def find_compiler(arch: str) -> Compiler | None:
@@ -55,9 +80,14 @@ def answer(
             for pair, text in zip(pairs, rules, strict=True)
         ]
 
+    # hipify is for C++. Run on a script, it would rename what must stay.
+    cpp = [pair.input for pair in pairs if is_cpp(pair.name)]
+    perl = shutil.which("hipify-perl")
+    baseline = dict(zip(cpp, hipify_perl(cpp) if perl else map(hipify, cpp), strict=True))
     answers = {
-        # hipify is for C++. Run on a script, it would rename what must stay.
-        "hipify alone": [hipify(pair.input) if is_cpp(pair.name) else pair.input for pair in pairs],
+        "hipify-perl alone" if perl else "hipify alone": [
+            baseline.get(pair.input, pair.input) for pair in pairs
+        ],
         "our rules": migrated(None),
     }
     prompts = [(pair.instruction, pair.input) for pair in pairs]
@@ -67,13 +97,6 @@ def answer(
     if tuned:
         answers["rules + tuned model"] = migrated(tuned)
     return answers
-
-
-def code_of(text: str) -> str:
-    """The code in a model's answer. An untuned model fences it, or goes on to invent the next example."""
-    text = re.split(r"(?m)^#{2,} ", text)[0]
-    fenced = re.search(r"(?ms)^```[^\n]*\n(.*?)(?:^```|\Z)", text)
-    return (fenced[1] if fenced else text).strip("\n")
 
 
 def table(scores: Sequence[Score]) -> tuple[list[str], list[list[str]]]:

@@ -3,15 +3,17 @@
 import functools
 import operator
 import random
-import subprocess
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from forge_lab.migration import rewrite
-from forge_lab.migration.prelude import add_prelude
+from forge_lab.migration import process, rewrite
+from forge_lab.migration.cuda.prelude import add_prelude
+from forge_lab.migration.running import emulation
+from forge_lab.migration.tree import File
 
 WORD = 2**32 - 1
 draw = random.Random(0)
@@ -106,6 +108,30 @@ def permuted(a, b):
     return octets[5] | octets[0] << 8 | (octets[3] >> 7) * 255 << 16 | octets[7] << 24
 
 
+def real(word):
+    """What the kernel's `real` gives: floats of both signs, from fp8's subnormals to beyond its range."""
+    return torch.tensor((word % 2001 - 1000) * 2.0 ** (word % 19 - 16))
+
+
+def narrow(dtype, limit=float("inf")):
+    """The bits of `real(a)` as torch rounds it."""
+    bits = torch.uint8 if dtype.itemsize == 1 else torch.uint16
+    return lambda a, b: real(a).clamp(-limit, limit).to(dtype).view(bits).item()
+
+
+def half(word):
+    return real(word).half()
+
+
+def bfloat(word):
+    return real(word).bfloat16()
+
+
+def half_below(value):
+    near = np.float16(value)
+    return int((near if float(near) <= value else np.nextafter(near, np.float16(-np.inf))).view(np.uint16))
+
+
 # An expression, and its value for the words `a` and `b`.
 WORDS = {
     "__dp4a(int(a), int(b), 7)": lambda a, b: parts(a, np.int8) @ parts(b, np.int8) + 7,
@@ -125,6 +151,30 @@ WORDS = {
     "__vsetleu2(a, b)": packed(np.uint16, lambda a, b: 1 * (a <= b)),
     "__vsadu4(a, b)": lambda a, b: abs(parts(a, np.uint8) - parts(b, np.uint8)).sum(),
     "min(a, 5ll) + max(int(b), 1u)": lambda a, b: min(a, 5) + max(b, 1),
+    "__nv_fp8_e4m3(real(a)).__x": narrow(torch.float8_e4m3fn, 448),
+    "__nv_fp8_e5m2(real(a)).__x": narrow(torch.float8_e5m2),
+    "__nv_fp8x2_e4m3(make_float2(0, real(a))).__x >> 8": narrow(torch.float8_e4m3fn, 448),
+    "bits(float(__nv_fp8_e4m3(real(a))))": lambda a, b: (
+        real(a).clamp(-448, 448).to(torch.float8_e4m3fn).float().view(torch.int32)
+    ),
+    "__bfloat16_as_ushort(__float2bfloat16_rn(real(a)))": narrow(torch.bfloat16),
+    "__bfloat16_as_ushort(__float2bfloat16_rz(real(a)))": lambda a, b: (
+        real(a).view(torch.int32).item() >> 16 & 65535
+    ),
+    "__half_as_ushort(__int2half_rd(int(a % 60000) - 30000))": lambda a, b: half_below(a % 60000 - 30000),
+    "__half2int_rn(__float2half(real(a)))": lambda a, b: half(a).round(),
+    "__bfloat162uint_ru(__float2bfloat16(real(a)))": lambda a, b: bfloat(a).ceil().clamp(min=0),
+    "__bfloat16_as_ushort(__high2bfloat16(__hmul2(__floats2bfloat162_rn(1, real(a)),"
+    " __float2bfloat162_rn(real(b)))))": (lambda a, b: (bfloat(a) * bfloat(b)).view(torch.uint16).item()),
+    "__bfloat16_as_ushort(hsqrt(__habs(__float2bfloat16(real(a)))))": lambda a, b: (
+        bfloat(a).abs().sqrt().view(torch.int16)
+    ),
+    "__hgt2_mask(__floats2half2_rn(real(a), 1), __floats2half2_rn(real(b), 0))": lambda a, b: (
+        0xFFFF0000 | 0xFFFF * bool(half(a) > half(b))
+    ),
+    "__hltu(__float2half(NAN), __float2half(1)) + __hlt(__float2bfloat16(NAN), __float2bfloat16(0))": lambda a, b: (
+        1
+    ),
     "PTX bfe.u32 %0, %1, 5, 9;": lambda a, b: a >> 5 & 511,
     "PTX bfe.s32 %0, %1, 8, 8;": lambda a, b: parts(a, np.int8)[1],
     "PTX bfe.s32 %0, %1, 24, 20;": lambda a, b: parts(a, np.int8)[3],
@@ -152,12 +202,15 @@ def table(name, values):
 
 
 KERNEL = f"""#include <cuda_runtime.h>
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
 #include <cooperative_groups.h>
 #include <cooperative_groups/reduce.h>
 #include <cooperative_groups/scan.h>
 namespace cg = cooperative_groups;
 struct Pair {{ int first, second; }};
 __device__ unsigned bits(float x) {{ return __builtin_bit_cast(unsigned, x); }}
+__device__ float real(unsigned word) {{ return ldexpf(int(word % 2001) - 1000, int(word % 19) - 16); }}
 {table("V", V)}{table("A", A)}{table("B", B)}
 __global__ void kernel() {{
   int v = V[threadIdx.x], lane = threadIdx.x % warpSize, same;
@@ -167,32 +220,20 @@ __global__ void kernel() {{
   auto eight = cg::tiled_partition<8>(warp);
   auto alike = cg::labeled_partition(warp, v % 2);
 {"".join(statement(index, case) for index, case in enumerate([*LANES, *WORDS]))}}}
+int main() {{ kernel<<<1, 64>>>(); }}
 """
 PORTED = add_prelude(rewrite(KERNEL, "kernel.cu"), ["forge_any_shfl"])
 
 
 @pytest.fixture(scope="module")
 def results(program, tmp_path_factory):
-    shuffles = Path(program("hipcc")).parents[1] / "include/hip/amd_detail/amd_warp_functions.h"
-    if "__AMDGCN_WAVEFRONT_SIZE;" not in shuffles.read_text():
-        pytest.skip("the emulation stands under the shuffles of HIP 5")
     folder = tmp_path_factory.mktemp("wavefront")
-    (folder / "hip").mkdir()
-    (folder / "hip/hip_runtime.h").write_bytes(Path(__file__).with_name("wavefront.h").read_bytes())
-    (folder / "kernel.cpp").write_text(PORTED)
-    build = [
-        program("g++"),
-        "-std=c++17",
-        "-I.",
-        f'-DHIP_SHUFFLES="{shuffles}"',
-        "kernel.cpp",
-        "-o",
-        "kernel",
-    ]
-    subprocess.run(build, cwd=folder, check=True)
-    printed = subprocess.run(
-        [folder / "kernel"], capture_output=True, text=True, check=True, timeout=60
-    ).stdout
+    (folder / "port").mkdir()
+    unit = File(folder / "kernel.cu", "kernel.cu", "kernel.hip")
+    errors = emulation.compile_unit(unit, {"kernel.hip": PORTED}, folder / "port", folder / "kernel.o")
+    assert process.run([program("g++"), "kernel.o", emulation.scheduler(folder)], folder, 600)[0] == 0, errors
+    status, printed = process.run([folder / "a.out"], folder, 600)
+    assert status == 0
     values = np.array(sorted(tuple(map(int, line.split())) for line in printed.splitlines()))[:, 2]
     return dict(zip([*LANES, *WORDS], values.reshape(-1, 64).tolist(), strict=True))
 
@@ -208,6 +249,34 @@ def test_an_intrinsic_computes_what_cuda_defines(results, case):
     assert results[case] == [int(WORDS[case](a, b)) & WORD for a, b in zip(A, B, strict=True)]
 
 
-def test_hipcc_compiles_the_same_kernel(hipcc):
-    verdict = hipcc.check(PORTED)
+def test_hipcc_compiles_the_same_kernel(each_hipcc):
+    verdict = each_hipcc.check(PORTED)
     assert verdict.compiled, verdict.output
+
+
+def test_the_emulated_shuffles_are_hips_own(program, tmp_path):
+    """HIP 5's source for them is compiled on the emulation's exchange, and must pick the same lanes."""
+    theirs = Path(program("hipcc")).parents[1] / "include/hip/amd_detail/amd_warp_functions.h"
+    if not theirs.exists() or "__AMDGCN_WAVEFRONT_SIZE;" not in theirs.read_text():
+        pytest.skip("needs the headers of HIP 5")
+    same = " && ".join(
+        f"hip::{f}(t, by, w) == ::{f}(t, by, w)" for f in ("__shfl", "__shfl_up", "__shfl_down", "__shfl_xor")
+    )
+    text = f"""#define __AMDGCN_WAVEFRONT_SIZE 64
+#define __builtin_amdgcn_ds_bpermute(address, value) emulation::from_lane(value, (address) >> 2)
+namespace hip {{
+#include "{theirs}"
+}}
+__global__ void k(int* agreed, int by, int w) {{ int t = threadIdx.x; *agreed += {same.replace("&&", "&")}; }}
+int main() {{
+  int agreed = 0;
+  for (int w = 2; w <= 64; w *= 2) for (int by = 0; by < 40; ++by) k<<<1, 64>>>(&agreed, by, w);
+  return agreed != 6 * 40 * 64;
+}}
+"""
+    (tmp_path / "port").mkdir()
+    errors = emulation.compile_unit(
+        File(theirs, "k.cu", "k.hip"), {"k.hip": text}, tmp_path / "port", tmp_path / "k.o"
+    )
+    assert process.run(["g++", "k.o", emulation.scheduler(tmp_path)], tmp_path, 600)[0] == 0, errors
+    assert process.run([tmp_path / "a.out"], tmp_path, 600)[0] == 0

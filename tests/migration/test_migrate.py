@@ -1,12 +1,15 @@
-"""Whole migrations: trees, the real compiler, a model's patches, and the views."""
+"""Whole migrations: trees, the real compilers, the report, and the views."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
-from forge_lab.migration import migrate, migrate_text
+from forge_lab.hardware import system
+from forge_lab.migration import compiler, migrate, migrate_text, rewrite
+from forge_lab.migration import tree as trees
 from forge_lab.migration.compiler import Compiler, NoCompilerError
-from forge_lab.migration.repair import survives
 from forge_lab.widgets.diff import diff_view, paste_box
 
 KERNEL = "__global__ void k(int* out) { *out = warpSize; }\n"
@@ -51,7 +54,7 @@ def test_a_tree_keeps_its_shape(no_hipcc, tmp_path):
     )
     assert "There is no hipcc" in str(report)
     assert (out / "main.hip").read_text() == '#include "sub/k_cu.hip"\n'
-    assert (out / "build.sh").read_text() == "hipcc main.hip sub/k_cu.hip\n"
+    assert (out / "build.sh").read_text() == "hipcc --offload-arch=gfx942 -std=c++17 main.hip sub/k_cu.hip\n"
     assert (out / "build.sh").stat().st_mode & 0o777 == 0o755
     assert b"// caf\xe9\n" in (out / "sub/k_cu.hip").read_bytes()
     assert "*out = 32" in (out / "wide.hip").read_text()
@@ -103,7 +106,7 @@ def test_a_file_brings_its_headers_whatever_its_name(hipcc, tmp_path):
     assert clock.source_line == 2 and "clock()" in report.files[1].after.split("\n")[clock.line - 1]
 
 
-def test_what_nvcc_tolerates_is_mended(hipcc):
+def test_what_nvcc_tolerates_is_mended(each_hipcc):
     [file] = migrate_text(
         """#include <cuda_bf16.h>
 #include <math_constants.h>
@@ -119,7 +122,7 @@ __global__ void k(nv_bfloat16* b, half2* h, float2* v, double4* d, long long* w,
   printf("%u", blockIdx.x);
   v[i *= 2] /= 2.0f, atomicMax(&v->x, min(CUDART_PI_F, 1.0));
   atomicAdd(b, __hmax(b[1], b[2] * b[3])), h[0] = __shfl_xor_sync(~0u, h[0], 1);
-  d[0] = __ldg(d + 1), __stcs(d, __ldcg(d)), atomicMin(w, 1ll), atomicCAS(s, s[1], s[2]), __nanosleep(9);
+  d[0] = __ldg(d + 1), __stcs(d, __ldcg(d)), atomicMin(w, 1ll), atomicCAS(s, s[1], s[2]), __nanosleep(__isShared(d));
 }
 main(int count, char**) { int zeros[count] = {0}; }
 float f(cudaError_t e, cudaDeviceProp p) {
@@ -133,7 +136,7 @@ float f(cudaError_t e, cudaDeviceProp p) {
     assert file.compiled, file.diagnostics
 
 
-def test_a_programs_own_types_and_operators_compile(hipcc):
+def test_a_programs_own_types_and_operators_compile(each_hipcc):
     [file] = migrate_text(
         """#include <cuComplex.h>
 #include <cuda_fp16.h>
@@ -143,12 +146,13 @@ struct __builtin_align__(8) Sum { int n = 0; };
 __device__ cuFloatComplex operator*(cuFloatComplex a, cuFloatComplex b) { return cuCmulf(a, b); }
 __device__ Wide operator+(const Wide& a, const Wide& b) { return make_cuDoubleComplex(a.x + b.x, 0); }
 __device__ void operator+=(Wide& a, Wide b) { a = a + b; }
+__device__ Row operator*(Row a, Row b) { return b; }
 __device__ void operator+=(Row& a, const Row& b) { a.x += b.x; }
 template <class T> __global__ void k(cuComplex* c, Wide* w, Row* r, half* h) {
   __shared__ T sums[4][2], last;
   static __shared__ dim3 size;
   static_assert(sizeof sums == 64 && alignof(decltype(last)) == 8);
-  c[0] = c[1] * c[2], w[0] += w[1] + w[2], r[0] += r[1];
+  c[0] = c[1] * c[2], w[0] += w[1] + w[2], r[0] += r[1] * r[2];
   h[sums[1][1].n + last.n + size.x] = __double2half(saturate(r->x));
 }
 void f(CUfunction g, CUstream s, int n) {
@@ -206,37 +210,78 @@ def test_a_missing_library_is_named(hipcc):
     assert states(migrate_text(include + KERNEL)) == {"input.hip": "compiles"}
 
 
-BROKEN = "__global__ void k(int* out, int n) {\n  int i = threadIdx.x;\n  out[i] = __unknown(n);\n}"
+def test_a_missing_library_hides_no_error_in_a_kernel(hipcc):
+    text = "#include <thrust/not_installed.h>\nthrust::thing t;\n__global__ void k(int* a) { *a = __unknown(a); }\n"
+    [file] = migrate_text(text).files
+    assert file.state == "failed"
+    assert [d.source_line for d in file.diagnostics if d.severity == "error"] == [3]
 
 
-@pytest.mark.parametrize(("new", "state"), [("__popc", "needs review"), ("__unheard_of", "failed")])
-def test_a_patch_is_kept_only_if_it_compiles(hipcc, new, state):
-    asked = []
-
-    def propose(instruction, text):
-        asked.append(instruction + text)
-        return text.replace("__unknown", new)
-
-    [file] = migrate_text(f"int other() {{ return 1; }}\n{BROKEN}\n", propose=propose).files
-    assert "undeclared identifier '__unknown'" in asked[0] and BROKEN in asked[0] and "other" not in asked[0]
-    assert file.state == state and ("__unknown" in file.after) == (state == "failed")
+def test_a_pytorch_extension_says_what_it_needs(cli, hipcc, tree, tmp_path):
+    source = tree(
+        {"a.cu": f"#include <torch/extension.h>\n#include <c10/cuda/CUDAGuard.h>\n{KERNEL}torch::Tensor t;"}
+    )
+    printed = cli("migrate", source, "--out", tmp_path / "out")
+    assert "PyTorch for ROCm" in printed and printed.endswith("Nothing could be checked.\n")
+    cli("migrate", source, "--out", tmp_path / "strict", "--strict", status=1)
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("__global__", "__device__"),
-        ("void k", "void j"),
-        ("out[i] = __unknown(n);", ""),
-        ("out[i] = __unknown(n);", "// out[i] = __unknown(n);"),
-        ("out[i] = __unknown(n);", "\n#if 0\nout[i] = __unknown(n);\n#endif\n"),
-        ("out[i] = __unknown(n);", "i = out[n];"),
-        ("__unknown(n)", "0"),
-        ("int i", "return; int i"),
-    ],
-)
-def test_a_gutted_kernel_does_not_survive(old, new):
-    assert not survives(BROKEN, BROKEN.replace(old, new))
+def test_a_file_too_large_to_port_needs_review(no_hipcc, tree, tmp_path, monkeypatch):
+    monkeypatch.setattr(trees, "_LARGEST", 20)
+    report = migrate(tree({"a.cu": KERNEL, "b.h": KERNEL}), tmp_path / "out")
+    assert states(report) == {"a.hip": "needs review", "b.h": "needs review"}
+
+
+def test_the_saved_report_opens_with_the_causes(no_hipcc, tree, tmp_path):
+    ptx = '__device__ void f() {{ asm("{}.sync.aligned;"); }}\n'
+    source = tree({"a.cu": ptx.format("mma"), "b.cu": ptx.format("wgmma"), "migration_report.txt": "mine"})
+    report = migrate(source, tmp_path / "out")
+    assert (tmp_path / "out/migration_report.txt").read_text() == "mine"
+    title, first, *_ = saved = (tmp_path / "out/migration_report_new.txt").read_text().splitlines()
+    assert title == "Summary by cause" and re.fullmatch(
+        r" +2 review: Inline PTX .* \(a.hip:2, b.hip:2\)", first
+    )
+    assert saved[-1] == report.summary() and not report.succeeded(strict=True)
+
+
+def test_the_architecture_is_the_gpus_or_the_compilers(each_hipcc, monkeypatch, tmp_path):
+    assert compiler.choose_arch("auto") == each_hipcc.arch
+    gpus = tuple(system.AmdGpu(gfx, 1, 64, 0) for gfx in ("gfx1036", "gfx950"))
+    monkeypatch.setattr(system, "read_system", lambda: system.System(gpus))
+    monkeypatch.setattr(compiler, "KFD", tmp_path)
+    assert compiler.choose_arch("auto") == "gfx950"
+
+
+def test_the_device_computes_as_cuda_does(each_hipcc, tmp_path):
+    """Read from the assembly: the constants that `min` gives, and that no `_rn` operation is fused."""
+    text = """#include <cuda_fp16.h>
+__global__ void k(float* x, half* h, long long* out) {
+  const int none = -1;
+  const unsigned limit = 12345;
+  out[0] = min(none, limit) / 2 * 2;
+  x[3] = __fadd_rn(__fmul_rn(x[0], x[1]), x[2]), h[3] = __hadd_rn(__hmul_rn(h[0], h[1]), h[2]);
+  float product;
+  asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(x[4]), "f"(x[5]));
+  x[7] = product + x[6];
+}
+"""
+    (tmp_path / "k.hip").write_text(rewrite(text, "k.cu"))
+    command = [
+        each_hipcc.program,
+        f"--offload-arch={each_hipcc.arch}",
+        "-S",
+        "--cuda-device-only",
+        "k.hip",
+        "-o",
+        "k.s",
+    ]
+    subprocess.run(["env", "HIP_PLATFORM=amd", *command], cwd=tmp_path, check=True)
+    assembly = (tmp_path / "k.s").read_text()
+    assert (
+        hex(12344) in assembly
+        and "mul_f32" in assembly
+        and not re.search(r"v_(?:pk_)?(?:fma|mac|mad_f)", assembly)
+    )
 
 
 def test_the_views_show_text_as_text(no_hipcc):
@@ -246,7 +291,7 @@ def test_the_views_show_text_as_text(no_hipcc):
     assert "<b>" not in html and "<i>" not in html
     assert ">hipFree</span>" in html and "24 unchanged lines" in html
     _, controls, view = paste_box("// <script>\ncudaFree(p);").children
-    name, button, _ = controls.children
+    name, button, *_ = controls.children
     button.click()
     assert "hipFree" in view.value and "not checked" in view.value and "<script>" not in view.value
     name.value = "../<b>.cu"

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from forge_lab.errors import ForgeError
-from forge_lab.migration import pairs
+from forge_lab.migration import pairs, rewrite
 from forge_lab.migration.code import Code
 from forge_lab.migration.compiler import Compiler
 from forge_lab.migration.pairs.batches import compile_errors
@@ -121,6 +121,18 @@ def test_repairs_quote_the_compiler(generated, compiler):
     errors = compile_errors((pair.input for pair in repairs), compiler)
     for pair in repairs:
         assert pairs.repair_prompt(pair.input, errors[pair.input]) == (pair.instruction, pair.input)
+
+
+def test_leftovers_are_errors_that_the_rules_leave(current_hipcc):
+    drawn = pairs.leftovers(per_family=2)
+    assert all(
+        rewrite(pair.input, "a.cu") == pair.input and survives(pair.input, pair.output) for pair in drawn
+    )
+    errors = compile_errors((text for pair in drawn for text in (pair.input, pair.output)), current_hipcc)
+    for pair in drawn:
+        assert not errors[pair.output]
+        assert pairs.repair_prompt(pair.input, errors[pair.input]) == (pair.instruction, pair.input)
+    assert all(pairs.split(drawn).values())
 
 
 def test_a_repair_prompt_takes_a_bare_message_too():

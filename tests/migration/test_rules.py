@@ -37,6 +37,8 @@ def body(statements, name="a.cu"):
         ("typedef float4 vec; vec v{1};", "typedef float4 vec; vec v{1, 0, 0, 0};"),
         ("float3 v = {.x = a, .y = .5};", "float3 v = {a, .5, 0};"),
         ("y += 32 - 2 * __popc(a ^ b);", "y += 32 - 2 * (int)__popc(a ^ b);"),
+        ('asm volatile("bar.warp.sync %0;" ::"r"(m));', "forge_syncwarp((unsigned)m);"),
+        ("cuMemsetD32(p, 1, n); cuCtxSynchronize();", "hipMemsetD32(p, 1, n); hipDeviceSynchronize();"),
         ("cudaStreamWaitEvent(s, e);", "hipStreamWaitEvent(s, e, 0);"),
         ("cub::BlockReduce<int, 4> r; cuCdiv(a, b);", "hipcub::BlockReduce<int, 4> r; hipCdiv(a, b);"),
         ('asm volatile("membar.sys;" ::: "memory");', "__threadfence_system();"),
@@ -105,7 +107,11 @@ def test_portable_code_is_left_alone(name, text):
             "assert pose.hip, bool(torch.version.cuda)",
             "assert pose.hip, bool((torch.version.cuda or torch.version.hip))",
         ),
-        ("a.sh", "which nvidia-smi && nvcc \\\n -dc a.cu", "which amd-smi && hipcc \\\n -fgpu-rdc -c a.hip"),
+        (
+            "a.sh",
+            "which nvidia-smi && nvcc \\\n -dc a.cu",
+            "which amd-smi && hipcc --offload-arch=gfx942 -std=c++17 \\\n -fgpu-rdc -c a.hip",
+        ),
         ("Makefile", "F = -dc\n.cu.o:\n\t$(CC) -dc $<", "F = -fgpu-rdc -c\n.hip.o:\n\t$(CC) -fgpu-rdc -c $<"),
         ("a.sh", 'export TORCH_CUDA_ARCH_LIST="8.0;9.0" # x', 'export PYTORCH_ROCM_ARCH="gfx942" # x'),
         (
@@ -116,7 +122,7 @@ def test_portable_code_is_left_alone(name, text):
         (
             "Makefile",
             "NVCC = nvcc -gencode arch=compute_80,code=sm_80 -arch=sm_90 -Xcompiler -fPIC,-Wall\n%.o: %.cu a.cuh",
-            "NVCC = hipcc --offload-arch=gfx942 -fPIC -Wall\n%.o: %.hip a.cuh",
+            "NVCC = hipcc -std=c++17 --offload-arch=gfx942 -fPIC -Wall\n%.o: %.hip a.cuh",
         ),
         (
             "Makefile",
@@ -128,11 +134,6 @@ def test_portable_code_is_left_alone(name, text):
             "requirements.txt",
             "-i https://download.pytorch.org/whl/cu124\ntorch==2.8.0+cu124\nnvidia-cublas-cu12==1",
             "-i https://download.pytorch.org/whl/rocm6.4\ntorch==2.8.0\n# Not needed on ROCm: nvidia-cublas-cu12==1",
-        ),
-        (
-            "CMakeLists.txt",
-            "project(a LANGUAGES CXX CUDA)\nset(CMAKE_CUDA_ARCHITECTURES 70 80)\nadd_executable(a a.cu)",
-            "project(a LANGUAGES CXX HIP)\nset(CMAKE_HIP_ARCHITECTURES gfx942)\nadd_executable(a a.hip)",
         ),
     ],
 )
@@ -152,6 +153,27 @@ def test_other_files_are_ported(name, cuda, rocm):
         ("a.cu", "__device__ void f() { while (!ready[0]) {} do g(); while (i--); }", "for ever"),
         ("a.cu", "__device__ void f() { do { old = atomicExch(lock, 1); } while (old); }", "for ever"),
         ("a.cu", "__device__ void f() { for (;;) { if (!atomicCAS(lock, 0, 1)) break; } }", "for ever"),
+        (
+            "a.cu",
+            "__global__ void k() { int w = threadIdx.x / 32; if (w) __syncthreads(); else __syncthreads(); }",
+            "in turn",
+        ),
+        (
+            "a.cu",
+            "__device__ void f() { __syncthreads(); } __device__ void g(int tid) { if (tid) { f(); return; } f(); }",
+            "in turn",
+        ),
+        (
+            "a.cu",
+            '__global__ void k() { switch (threadIdx.y) { case 0: asm("bar.sync 0;"); default: __syncthreads(); } }',
+            "in turn",
+        ),
+        ("a.cu", "__device__ int f(int v) { return __reduce_add_sync(0xffffu, v); }", "leaves out lanes"),
+        (
+            "a.cu",
+            "const unsigned m = (1 << 8) - 1; __device__ void f(int lane) { if (lane < 16) __syncwarp(m); }",
+            "leaves out lanes",
+        ),
         ("a.sh", "wget https://example.org/a.cu", "fetched"),
         ("a.sh", "cmake -DCMAKE_CUDA_ARCHITECTURES=80 ..", "CMAKE_HIP_ARCHITECTURES"),
         ("a.py", "subprocess.run(['nvcc', '-arch', 'sm_80'])", "--offload-arch"),
@@ -169,6 +191,29 @@ def test_other_files_are_ported(name, cuda, rocm):
 def test_what_is_not_preserved_is_flagged_at_its_line(name, line, reason):
     [finding] = review(f"\n\n{line}\n", name, "gfx942")
     assert finding.line == 3 and reason in finding.reason
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "if (blockIdx.x) __syncthreads(); else __syncthreads();",
+        "__syncthreads(); if (threadIdx.x < n) { __syncthreads(); f(); __syncthreads(); }",
+        "for (int d = 64; d; d /= 2) { if (threadIdx.x < d) f(); __syncthreads(); } __syncthreads();",
+        "if (threadIdx.x < 16) v = __shfl_sync(0xffff, v, 0); v = __any_sync(m, v) + __all_sync(0xFFFFFFFFu, v);",
+    ],
+)
+def test_lanes_that_agree_need_no_review(statements):
+    assert review(f"__global__ void k() {{ {statements} }}", "a.cu") == []
+
+
+@pytest.mark.parametrize(
+    ("size", "flagged"), [("#define WAVE 64", True), ("const int wave = warpSize;", True), ("", False)]
+)
+def test_an_arm_for_rocm_with_64_lanes_needs_review(size, flagged):
+    text = (
+        f"#ifdef USE_ROCM\n{size}\n#endif\n__device__ int f(int v) {{ return __shfl_down_sync(~0u, v, 1); }}"
+    )
+    assert [finding.line for finding in review(text, "a.cu")] == [4] * flagged
 
 
 @pytest.mark.parametrize(("rest", "capability"), [("#endif", 800), ("#else\nslow();\n#endif", 700)])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from forge_lab.storage import replacing
+from forge_lab.storage import atomic_write
 
 PORT_INSTRUCTION = "Port to ROCm where needed."
 
@@ -38,6 +38,6 @@ def write(pairs: Iterable[Pair], path: str | Path) -> Path:
     """JSON Lines, as `forge-lab tune` reads them."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.writelines(json.dumps(asdict(pair)).encode() + b"\n" for pair in pairs)
     return path

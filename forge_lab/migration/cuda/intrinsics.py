@@ -36,6 +36,8 @@ _ROUNDED = {
     "int2float": ("float", "int l", "forge_narrowed(l, MODE)"),
     "uint2float": ("float", "unsigned l", "forge_narrowed(l, MODE)"),
 }
+# CUDA never fuses these into a multiply-add. HIP's are plain operators, which Clang does fuse.
+_UNFUSED = {"add": "+", "sub": "-", "mul": "*"}
 _EXTREMES = {"u": "unsigned", "ll": "long long", "ull": "unsigned long long"}
 _CONSTANTS = {
     "ZERO": 0.0,
@@ -69,6 +71,12 @@ def definition(name: str) -> str | None:
     if (match := re.fullmatch(r"forge_(\w+)_r([duz])", name)) and match[1] in _ROUNDED:
         result, parameters, value = _ROUNDED[match[1]]
         return _function(f"{result} {name}({parameters})", value.replace("MODE", repr(match[2])))
+    if match := re.fullmatch(r"forge_([fd])(add|sub|mul)_rn", name):
+        kind = "float" if match[1] == "f" else "double"
+        head, value = f"{kind} {name}({kind} l, {kind} r)", f"l {_UNFUSED[match[2]]} r"
+        return f"__device__ inline {head} {{\n#pragma clang fp contract(off)\n  return {value};\n}}"
+    if match := re.fullmatch(r"forge_f(r?)sqrt_rn", name):  # HIP's are approximate
+        return _function(f"float {name}(float l)", f"{'1 / ' if match[1] else ''}sqrt(double(l))")
     if match := re.fullmatch(r"forge_(u|ll|ull)(min|max)", name):
         kind = _EXTREMES[match[1]]
         return "__host__ " + _function(f"{kind} {name}({kind} l, {kind} r)", _REDUCTIONS[match[2]])
@@ -80,12 +88,13 @@ def definition(name: str) -> str | None:
     if re.fullmatch(r"forge_st(?:wb|cg|cs|wt)", name):  # the first cache of an AMD GPU writes through
         head = f"void {name}(Value* address, typename std::common_type<Value>::type stored)"
         return f"template <class Value> __device__ inline {head} {{ *address = stored; }}"
-    if match := re.fullmatch(r"CUDART_(\w+?)(_F)?", name):
+    if match := re.fullmatch(r"(?:CUDART|HIP)_(\w+?)(_F)?", name):
         suffix = "f" if match[2] else ""
         special = {"INF": f"__builtin_inf{suffix}()", "NAN": f'__builtin_nan{suffix}("")'}
         special["MAX_NORMAL"] = "__FLT_MAX__" if suffix else "__DBL_MAX__"
         if match[1] in special or match[1] in _CONSTANTS:
-            return f"#define {name} {special.get(match[1]) or f'{_CONSTANTS[match[1]]!r}{suffix}'}"
+            value = special.get(match[1]) or f"{_CONSTANTS[match[1]]!r}{suffix}"
+            return f"#ifndef {name}  // adds to forge_math_constants\n#define {name} {value}\n#endif"
     return None
 
 

@@ -2,8 +2,8 @@
 
 import re
 
-from forge_lab.migration import ptx
 from forge_lab.migration.code import Branch, Code
+from forge_lab.migration.cuda import ptx
 
 # Volta: it has the *_sync intrinsics, and none of the later instructions that AMD's GPUs lack.
 _CAPABILITY = 700

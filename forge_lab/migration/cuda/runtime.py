@@ -29,7 +29,7 @@ _PROPERTIES = {
 _SCALAR = "u?(?:char|short|int|long|longlong)|float|double"
 _VECTOR = rf"(?:{_SCALAR})[1-4]|hip(?:fft)?(?:Float|Double)?Complex"
 _COMPLEX = r"(?:float|double)2|hip(?:fft)?(?:Float|Double)?Complex"
-_PREFERRED = ' __attribute__((enable_if(true, "preferred to the overload in HIP")))'
+_PREFERRED = " FORGE_PREFERRED"
 
 
 def port_runtime(code: Code, context: Context) -> None:
@@ -148,6 +148,7 @@ def _own_overloads(code: Code, context: Context) -> None:
     )
     shuffles = r"\b__shfl(?:_up|_down|_xor)?\s*(\()\s*(?:double|long|unsigned)\b"
     vector, signs = _with_aliases(code, _VECTOR), r"[-+*/%&|^]=|-(?=\s*\([^,()]*\))"
+    signs += rf"|[*/](?=\s*\([^,()]*,\s*(?:const\s+)?(?:{vector})\b)"  # HIP 6 has these as plain functions
     # The header for complex numbers, which the libraries include, has binary operators that are no templates.
     library = re.compile(r"cu(?:Float|Double)?Complex|cu(?:fft|blas|sparse|solver)|hip_complex")
     if any(map(library.search, [*context.words, *(name for _, name in code.includes())])):

@@ -1,45 +1,40 @@
-"""Renaming the API and its headers, by the table of `torch.utils.hipify` and in code only."""
+"""Rename CUDA's API and headers, in code only. names.txt has the names, and this file the exceptions."""
 
 import re
 from functools import cache
+from importlib.resources import files
 
 from forge_lab.migration.code import Code
 from forge_lab.migration.context import Context
 
 RUNTIME = "hip/hip_runtime.h"
 
-# hipify's table also holds PyTorch's own macros, stand-ins for NVML, and words as common as MAJOR_VERSION.
-_NOT_CUDA = re.compile(r"(?:MAJOR|MINOR)_VERSION|PATCH_LEVEL|AT_\w+|nvml\w+|NVML_\w+")
-# Where the table has no entry, or one that HIP does not declare.
-_CORRECTIONS = {
+# Where we differ from hipify-perl on purpose.
+DIFFERENCES = {
+    # HIP declares these with other capitals.
     "cudaDevAttrMaxBlocksPerMultiprocessor": "hipDeviceAttributeMaxBlocksPerMultiProcessor",
+    "CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR": "hipDeviceAttributeMaxBlocksPerMultiProcessor",
+    "CU_DEVICE_ATTRIBUTE_MULTI_GPU_BOARD_GROUP_ID": "hipDeviceAttributeMultiGpuBoardGroupID",
+    # On AMD GPUs, the function and the attribute of the same name only return an error.
+    "cuCtxSynchronize": "hipDeviceSynchronize",
     "cudaDevAttrMaxSharedMemoryPerBlockOptin": "hipDeviceAttributeMaxSharedMemoryPerBlock",
-    "cudaDevP2PAttrPerformanceRank": "hipDevP2PAttrPerformanceRank",
-    "cudaDevP2PAttrAccessSupported": "hipDevP2PAttrAccessSupported",
-    "cudaDevP2PAttrNativeAtomicSupported": "hipDevP2PAttrNativeAtomicSupported",
-    "cudaDevAttrGpuOverlap": "hipDeviceAttributeDeviceOverlap",
-    "CUarray_format": "hipArray_Format",
-    "cudaDeviceAttr": "hipDeviceAttribute_t",
-    "cudaMemcpyFromArray": "hipMemcpyFromArray",
-    "cudaMemsetParams": "hipMemsetParams",
-    "cudaInvalidDeviceId": "hipInvalidDeviceId",
-    "cudaDeviceP2PAttr": "hipDeviceP2PAttr",
+    # HIP 5's hipHostAlloc takes only a void**.
+    "cudaHostAlloc": "hipHostMalloc",
+    # hip_bfloat16 is another type, without CUDA's functions.
+    "nv_bfloat16": "__hip_bfloat16",
+}
+# What hipify-perl leaves as it is.
+_ADDITIONS = {
+    "CUBLAS_GEMM_DEFAULT_TENSOR_OP": "HIPBLAS_GEMM_DEFAULT",
+    "cudaMemLocationTypeHost": "hipMemLocationTypeHost",  # the helper forge_locations defines it before HIP 7.1
+    **{f"nvtx{name}": f"roctx{name}" for name in ("Mark", "MarkA", "RangePush", "RangePushA", "RangePop")},
+    **{f"nvtx{name}": f"roctx{name}" for name in ("RangeStart", "RangeStartA")},
+    "nvtxRangeEnd": "roctxRangeStop",
+    "nvtxRangeId_t": "roctx_range_id_t",
     "cudaSharedmemCarveoutDefault": "(-1)",
     "cudaSharedmemCarveoutMaxL1": "0",
     "cudaSharedmemCarveoutMaxShared": "100",
-    "cuFloatComplex": "hipFloatComplex",
-    **{f"make_cu{kind}Complex": f"make_hip{kind}Complex" for kind in ("", "Float", "Double")},
-    **{
-        f"cu{name}": f"hip{name}"
-        for name in ("CtxPopCurrent", "CtxPushCurrent", "DeviceTotalMem", "MemAllocPitch")
-    },
-    "cuStreamCreate": "hipStreamCreateWithFlags",
-    "nv_bfloat16": "__hip_bfloat16",
     "nv_bfloat162": "__hip_bfloat162",
-    "__nv_bfloat16": "__hip_bfloat16",
-    "__nv_bfloat162": "__hip_bfloat162",
-    "__nv_fp8_e4m3": "__hip_fp8_e4m3",
-    "__nv_fp8_e5m2": "__hip_fp8_e5m2",
     "nv_half": "__half",
     "__nv_half": "__half",
     "nv_half2": "__half2",
@@ -57,13 +52,8 @@ _CORRECTIONS = {
     "__CUDA_RUNTIME_API_H__": "HIP_INCLUDE_HIP_HIP_RUNTIME_API_H",
     "__DRIVER_TYPES_H__": "HIP_INCLUDE_HIP_HIP_RUNTIME_API_H",
 }
-# Families that HIP spells as CUDA does, of which the table knows only a part.
-_REGULAR = re.compile(
-    r"cuda(?=(?:Error|Mem|Stream|Graph|Graphics|Kernel|Access|Func|Function|Limit|Occupancy|Mipmapped)[A-Z_]"
-    r"|(?:Import|Destroy|Signal|Wait)?External[MS])|cu(?=(?:blas|rand|fft|sparse|solver)[A-Z_])"
-    r"|cu(?=(?:C(?:add|sub|mul|div|abs|real|imag|fma)|Conj)f?$|Complex(?:Float|Double)To)"
-    r"|CU(?=(?:BLAS|RAND|FFT|SPARSE|SOLVER)_(?!CHECK|CALL|SAFE|API_H|H_|V2_H|VER))|CUDA(?=_[RC]_\d)"
-)
+# The helper forge_fp8 defines these, with CUDA's bits. hipify-perl names gfx942's own formats, which have others.
+FP8 = re.compile(r"__(?:nv|NV)_(fp8(?:x[24])?_\w+|cvt_\w*fp8\w*|saturation_t|E4M3|E5M2|NOSAT|SATFINITE)")
 # Programs define these for themselves, on 32 lanes. HIP has them, on 64, and the helpers need HIP's.
 _ONLY_IN_HIP = frozenset(["__lane_id", "__lanemask_lt", "__lanemask_gt", "__lanemask_eq", "__smid"])
 _HEADERS = {
@@ -72,11 +62,24 @@ _HEADERS = {
     r"|device_types|builtin_types|host_defines|driver_functions|driver_types|vector_types|vector_functions"
     r"|math_functions|common_functions|sm_\d+_\w+|(?:texture|surface)_\w*(?:functions|types)|crt/\w+"
     r"|cuda_(?:texture|surface)_types|channel_descriptor": RUNTIME,
-    "cuda_fp8": "hip/hip_fp8.h",
+    "cuda_runtime_api|cuda_profiler_api|cudaProfiler": "hip/hip_runtime_api.h",
+    "library_types": "hip/library_types.h",
+    "cuComplex": "hip/hip_complex.h",
+    "cuda_fp16": "hip/hip_fp16.h",
     "cuda_gl_interop": "hip/hip_gl_interop.h",
-    "nvtx3/nvToolsExt": "roctracer/roctx.h",
-    "cusparse_v2": "hipsparse/hipsparse.h",
-    "cusolverDn": "hipsolver/hipsolver.h",
+    "nvrtc": "hip/hiprtc.h",
+    "cublas|cublas_v2|cublas_api": "hipblas/hipblas.h",
+    "cublasLt": "hipblaslt/hipblaslt.h",
+    "curand": "hiprand/hiprand.h",
+    "curand_mtgp32_host": "hiprand/hiprand_mtgp32_host.h",
+    "curand_mtgp32dc_p_11213": "rocrand/rocrand_mtgp32_11213.h",
+    r"curand_\w+": "hiprand/hiprand_kernel.h",
+    "cufft": "hipfft/hipfft.h",
+    "cufftXt": "hipfft/hipfftXt.h",
+    "cusparse|cusparse_v2": "hipsparse/hipsparse.h",
+    "cusparseLt": "hipsparselt/hipsparselt.h",
+    "cusolver(?:Dn|Sp|Rf|_common)": "hipsolver/hipsolver.h",
+    "(?:nvtx3/)?nvToolsExt": "roctracer/roctx.h",
     "nccl": "rccl/rccl.h",
 }
 _NO_HEADER = {
@@ -93,36 +96,45 @@ _LANE_GROUPS = frozenset(
 _NEWER_GROUPS = frozenset(["group_dim", "dim_threads", "num_threads", "block_rank", "memcpy_async"])
 
 
-@cache
-def _table(*names: str) -> dict[str, str]:
-    from torch.utils.hipify import cuda_to_hip_mappings
-
-    entries = (entry for name in names for entry in getattr(cuda_to_hip_mappings, name).items())
-    # Older releases of torch keep the new name at the head of a tuple.
-    return {old: new if isinstance(new, str) else new[0] for old, new in entries}
+def regular(name: str) -> str:
+    """`name` with HIP's prefix in place of CUDA's, which is how HIP spells most of the API."""
+    swapped = re.sub("cuda|cu|nv|CUDA|CU|NV", lambda old: "hip" if old[0].islower() else "HIP", name, count=1)
+    return swapped.removesuffix("_v2")
 
 
 @cache
-def _identifiers() -> dict[str, str]:
-    table = _table("CUDA_IDENTIFIER_MAP", "CUDA_TYPE_NAME_MAP", "CUDA_SPECIAL_MAP")
-    return {old: new for old, new in table.items() if not _NOT_CUDA.fullmatch(old)} | _CORRECTIONS
+def libraries() -> dict[str, dict[str, str]]:
+    """The sections of names.txt: for each library, the HIP name of each CUDA name."""
+    _, *parts = re.split(r"(?m)^\[(\w+)\]$", (files(__package__) / "names.txt").read_text(encoding="utf-8"))
+    return {
+        library: {old: new or regular(old) for old, new in re.findall(r"(\w+)(?:=(\w+))?", entries)}
+        for library, entries in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+@cache
+def table() -> dict[str, str]:
+    """Every name that is replaced, and what is written in its place."""
+    listed = {old: new for names in libraries().values() for old, new in names.items()}
+    return listed | _ADDITIONS | DIFFERENCES
 
 
 def rename(code: Code, context: Context) -> None:
-    table = _identifiers()
     macros = {match[1] for match in code.find(r"#\s*define\s+(\w+)")}
     for word in code.find(r"\b[A-Za-z_]\w*"):
         name = word[0]
-        if name.startswith(("CU_FUNC_ATTRIBUTE_", "CU_POINTER_ATTRIBUTE_")):  # the table's are not HIP's
-            code.replace(word.span(), "HIP" + name[2:])
-        elif name in _ONLY_IN_HIP and name in context.defined:
+        if name in _ONLY_IN_HIP and name in context.defined:
             code.replace(word.span(), f"own_{name[2:]}")
-        elif name in table and name not in macros:
-            code.replace(word.span(), table[name])
-        elif (family := _REGULAR.match(name)) and name not in context.defined:
-            code.replace(word.span(), ("hip" if family[0].islower() else "HIP") + name[family.end() :])
-    if not any(re.search("(?i)half|bfloat", word) for word in context.words):
-        for call in code.calls("__hadd"):  # of ints, which HIP 5 gets wrong
+        elif name in macros:
+            continue
+        elif name in table():
+            code.replace(word.span(), table()[name])
+        elif fp8 := FP8.fullmatch(name):
+            code.replace(word.span(), f"forge_{fp8[1]}")
+    for call in code.calls("__hadd"):  # of ints, which HIP 5 gets wrong
+        first = re.escape(code[call.arguments[0]]) if call.arguments else ""
+        of_ints = re.match(r"(?:\\\()?int\b", first) or code.has(rf"\bint\s+{first}\s*[=,;)]")
+        if of_ints or not any(re.search("(?i)half|bfloat", word) for word in context.words):
             code.replace((call.start, call.start + len(call.name)), "forge_int_hadd")
     for use in code.find(r"\bcub(?=\s*::)|(?<=namespace )cub\b"):
         code.replace(use.span(), "hipcub")
@@ -160,7 +172,7 @@ def own_groups(context: Context) -> bool:
 def _helper(header: str, context: Context) -> str | None:
     if own_groups(context) and re.fullmatch(r"cooperative_groups(?:/\w+)?\.h", header):
         return "groups"
-    return {"cuda_bf16.h": "bfloat16", "math_constants.h": "math_constants"}.get(header)
+    return {"cuda_bf16.h": "bfloat16", "cuda_fp8.h": "fp8", "math_constants.h": "math_constants"}.get(header)
 
 
 def _header(name: str) -> str:
@@ -171,5 +183,4 @@ def _header(name: str) -> str:
         return "hipcub/hipcub.hpp"
     if name.startswith("cooperative_groups"):
         return "hip/hip_cooperative_groups.h"
-    name = re.sub(r"\.cu$", ".hip", name).replace("thrust/system/cuda", "thrust/system/hip")
-    return _table("CUDA_INCLUDE_MAP").get(name, name)
+    return re.sub(r"\.cu$", ".hip", name).replace("thrust/system/cuda", "thrust/system/hip")

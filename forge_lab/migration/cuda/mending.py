@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 from forge_lab.migration.code import Code
 from forge_lab.migration.compiler import Verdict
-from forge_lab.migration.prelude import add_prelude
+from forge_lab.migration.cuda.names import regular
+from forge_lab.migration.cuda.prelude import add_prelude
+from forge_lab.migration.cuda.spaces import agree_on_spaces
 from forge_lab.migration.report import Diagnostic
-from forge_lab.migration.spaces import agree_on_spaces
 
 _CONSTRUCTED = "initialization is not supported for __shared__"
 _HELPERS = {
@@ -16,12 +17,10 @@ _HELPERS = {
     r"'(?:rsqrtf?|normcdff?)'": "forge_host_math",
     r"call to 'atomicM(?:in|ax)'": "forge_wide_atomics",
     r"call to 'atomicAdd'": "forge_half_atomics",
-    r"'__hm(?:in|ax)2?'": "forge_half_extremes",
     r"call to 'm(?:in|ax)'": "forge_min_max",
     r"call to 'sincos'": "forge_float_sincos",
     r"call to 'atomicCAS'": "forge_short_swap",
     r"identifier 'saturate'": "forge_unit_clamp",
-    r"identifier '__double2half'": "forge_half_of_double",
     _CONSTRUCTED: "forge_unconstructed",
     r"'hipStreamLegacy'": "forge_legacy_stream",
     r"named '(?:deviceOverlap|asyncEngineCount|unifiedAddressing|regsPerMultiprocessor)'": "forge_properties",
@@ -40,8 +39,14 @@ _STANDARD = {
     "cfloat": r"(?:FLT|DBL)_(?:MAX|MIN|EPSILON)",
     "climits": r"U?(?:INT|LONG|LLONG|SHRT|CHAR)_M(?:AX|IN)",
     "cctype": "isdigit|isalpha|isspace|toupper|tolower",
+    "cstdio": "f?printf|snprintf|stderr",
+    "cstring": "mem(?:cpy|set|cmp)|str(?:len|cmp|cpy|cat)",
+    "cstdlib": "malloc|exit|s?rand|ato[if]",
+    "cstdint": r"u?int\d+_t",
+    "cassert": "assert",
+    "ctime": "time|clock_t",
     "stdexcept": "runtime_error|invalid_argument",
-    "hip/hip_fp16.h": "half2?|__half2?",
+    "hip/hip_fp16.h": "half2?|__half2?|__float2half|__half2float",
 }
 # An error, what is on its line, and what to put there.
 _LINES = [
@@ -64,7 +69,7 @@ _LINES = [
     ),
 ]
 _LIBRARY = re.compile(
-    r"'((hip(?:blaslt|blas|rand|fft|sparse|solver|cub)?|thrust|rccl|roctracer|rocrand|omp|mpi)"
+    r"'((hip(?:blaslt|blas|rand|fft|sparselt|sparse|solver|cub)?|thrust|rccl|roctracer|rocrand|omp|mpi)"
     r"(?:/[^']*|\.h))' file not found"
 )
 # What shows that a library is used, where that is not its own name.
@@ -117,6 +122,7 @@ def mend(files: Mapping[str, str], name: str, verdict: Verdict) -> dict[str, str
         )
     )
     if "file not found" in errors or "identifier 'cuda" in errors:
+        switches -= set(re.findall(r"#define (\w+) 1", texts[name]))
         lines += [f"#ifndef {switch}\n#define {switch} 1\n#endif" for switch in sorted(switches)]
     if (helpers or lines) and not name.endswith(".c"):
         crlf = "\r\n" in texts[name] and not re.search(r"(?<!\r)\n", texts[name])
@@ -126,6 +132,14 @@ def mend(files: Mapping[str, str], name: str, verdict: Verdict) -> dict[str, str
 
 
 def _mend_line(text: str, error: Diagnostic) -> str:
+    # A HIP that is newer than names.txt may have the name. Clang's suggestion shows that it is declared.
+    guess = re.search(r"(?:identifier|name) '((?:cu|CU)\w+)'; did you mean '(\w+)'", error.message)
+    if guess and regular(guess[1]) == guess[2]:
+        code = Code(text)
+        for use in code.find(rf"\b{guess[1]}\b"):
+            code.replace(use.span(), guess[2])
+        code.commit()
+        return code.text
     if _CONSTRUCTED in error.message:
         return _unconstructed(text, error.line)
     for message, old, new in _LINES:
@@ -139,7 +153,9 @@ def _mend_line(text: str, error: Diagnostic) -> str:
                     break
             return "\n".join(rows)
     dependent = re.search(r"missing 'typename' prior to dependent type name '.*::(\w+)'", error.message)
-    if not dependent and not re.search(r"__HIP_Coordinates<\w+>' to '(?:const )?uint3", error.message):
+    if not dependent and not re.search(
+        r"__(?:HIP_Coordinates<\w+>|hip_builtin_\w+)' to '(?:const )?uint3", error.message
+    ):
         return text
     code = Code(text)
     if dependent:

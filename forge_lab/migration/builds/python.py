@@ -4,8 +4,10 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 
-from forge_lab.migration.commands import port_command, port_flags
+from forge_lab.migration.builds.commands import port_command
+from forge_lab.migration.builds.nvcc import WITH_VALUE, port_flags
 from forge_lab.migration.context import Context
 from forge_lab.migration.report import Finding
 
@@ -50,6 +52,8 @@ class _Port:
             if getattr(node, "attr", None) == "hip"
         )
         self.builds = re.search(r"\bcpp_extension\b", text) is not None
+        self.knows_rocm_home = "ROCM_HOME" in text
+        self.ported: set[ast.AST] = set()
         self.edits: dict[tuple[int, int, int], str] = {}
         self.findings: list[Finding] = []
 
@@ -64,7 +68,18 @@ class _Port:
             self._import(node)
         elif isinstance(node, ast.Attribute):
             self._attribute(node)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        elif isinstance(node, ast.List) and self.builds:
+            self._options(node)
+        elif (
+            isinstance(node, ast.Compare)
+            and self.builds
+            and re.match(r"[\w.]*CUDA_HOME is", ast.unparse(node))
+        ):
+            if not self.knows_hip and not self.knows_rocm_home:
+                self._flag(
+                    node, "CUDA_HOME is None on ROCm, so this may skip the GPU code. Test ROCM_HOME too."
+                )
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in self.ported:
             self._string(node, node.value)
 
     def _flag(self, node: ast.expr | ast.stmt, reason: str) -> None:
@@ -127,8 +142,10 @@ class _Port:
                 node, "CUDA source inside a string is not ported. Move it to a .cu file, and port that."
             )
         elif self.builds and value.startswith("-"):
-            if value in ("-gencode", "-Xcompiler", "-Xptxas") or not (
-                flags := port_flags(value, self.context.arch)
+            if (
+                re.fullmatch(WITH_VALUE, value)
+                or " " in (flags := port_flags(value, self.context))
+                or not flags
             ):
                 self._flag(
                     node, f"hipcc does not take {value}. PYTORCH_ROCM_ARCH chooses the GPUs to build for."
@@ -139,6 +156,35 @@ class _Port:
             self._replace(node, value, self.context.with_new_names(value))
         elif re.fullmatch(r"\S+\.cu", value):
             self._flag(node, f"{value} is called {self.context.with_new_names(value)} once it is ported.")
+
+    def _options(self, node: ast.List) -> None:
+        """Port a list of nvcc's options. Architectures are dropped: PyTorch passes PYTORCH_ROCM_ARCH's itself."""
+        texts = [item for item in node.elts if isinstance(item, ast.Constant) and isinstance(item.value, str)]
+        if not texts or not str(texts[0].value).startswith("-"):
+            return
+        for item, following in zip(node.elts, [*node.elts[1:], None], strict=True):
+            if item not in texts or item in self.ported or item.lineno != item.end_lineno:
+                continue
+            group = [item]
+            if re.fullmatch(WITH_VALUE, ast.literal_eval(item)):
+                if following is None or following.lineno != following.end_lineno:
+                    continue
+                group.append(following)
+            old = " ".join(ast.literal_eval(one) if one in texts else "sm_" for one in group)
+            new = port_flags(old, replace(self.context, continued="nvcc"))
+            words = [word for word in new.split() if not word.startswith("--offload-arch")]
+            if new != old and not (words and group[-1] not in texts):
+                self.ported.update(part for one in group for part in ast.walk(one))
+                for one in group:
+                    self._set_items(one, words if one is item else [])
+
+    def _set_items(self, item: ast.expr, words: list[str]) -> None:
+        """Put `words` in place of one item of a list. With none, the item goes, and its comma too."""
+        row, start, end = item.lineno - 1, item.col_offset, item.end_col_offset or 0
+        quote = "'" if self.lines[row][start:end].endswith(b"'") else '"'
+        if not words and (comma := re.match(rb"\s*, ?", self.lines[row][end:])):
+            end += comma.end()
+        self.edits[row, start, end] = ", ".join(f"{quote}{word}{quote}" for word in words)
 
     def _command(self, node: ast.Constant, value: str, parent: ast.AST) -> None:
         words = parent.elts if isinstance(parent, (ast.List, ast.Tuple)) else None

@@ -16,7 +16,10 @@ def port_warps(code: Code) -> None:
     _warp_size(code)
     _shuffles(code)
     for call in code.calls("__ballot|__any|__all"):  # the forms from before CUDA 9
-        if call.arguments:
+        own_half = re.match(
+            r"\s*>>\s*\(\s*__lane_id\(\)", code.mask[call.end : call.end + 40]
+        )  # already ported
+        if call.arguments and not own_half:
             code.replace((call.start, call.arguments[0][0]), f"{call.name}_sync(0xffffffffu, ")
     code.commit()
 
@@ -54,7 +57,9 @@ def _shuffles(code: Code) -> None:
 def _wrap_source_lane(code: Code, arguments: list[Span]) -> None:
     """CUDA takes the source lane modulo the width. HIP 5 does not, and would read from the other warp."""
     lane, width = code[arguments[1]], code[arguments[2]] if len(arguments) == 3 else "32"
-    if lane == "0" or (lane.isdecimal() and width.isdecimal() and int(lane) < int(width)):
+    if lane == "0" or (width == "32" and re.fullmatch(r"(?:\w+|\([^()]*\)) & 31", lane)):
+        return
+    if lane.isdecimal() and width.isdecimal() and int(lane) < int(width):
         return
     last = int(width) - 1 if width.isdecimal() else f"({grouped(width)} - 1)"
     in_macro = code.function_at(arguments[1][0]) is None  # where a bare name may stand for an expression

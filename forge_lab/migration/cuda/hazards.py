@@ -4,14 +4,14 @@ import re
 
 from forge_lab.migration.code import Call, Code
 from forge_lab.migration.context import Context
-from forge_lab.migration.warps import MEMBER, only_printed
+from forge_lab.migration.cuda.warps import MEMBER, only_printed
 
 # Each is reported once a file, at its first use.
 _ONCE = {
     r"\bwmma\s*::": "WMMA is not ported. rocWMMA spreads a fragment over 64 lanes, so the warp indices and "
     "launch sizes change with it, and the shapes depend on the GPU.",
-    r"\bhipblas(?:Gemm\w*Ex|Lt\w+)\b": "hipBLAS takes the compute type as hipblasComputeType_t from ROCm 7, and "
-    "data types as hipblasDatatype_t before it. Check both, and that the GPU has this combination.",
+    r"\bhipblas(?:Gemm\w*Ex|Lt\w+)\b": "hipBLAS has fewer combinations of data type and compute type than cuBLAS, "
+    "and refuses the others when it is called. Check that it has this one.",
     r"\bhipblasSetMathMode\b|\w+_FAST_TF32\b": "TF32 and tensor-core modes differ on AMD GPUs. Check the precision.",
     r"\bhiprand(?:_init|CreateGenerator)\b": "hipRAND gives other numbers than cuRAND for the same seed.",
     r"\bhipProfilerSt(?:art|op)\b": "HIP's profiler calls return hipErrorNotSupported. Use rocprof and ROCTx.",
@@ -21,11 +21,16 @@ _ONCE = {
     "GPUs, whatever it asks for. Check the size.",
     r"\b__nanosleep\b|\bforge_nanosleep\b": "The sleep is approximate, and holds up all 64 lanes of the wavefront.",
     r"\bhipDeviceAttributeComputeCapabilityM\w+": "AMD GPUs report their gfx number as the compute capability.",
-    r"\b__hip_fp8_\w+": "gfx942 has the FNUZ kinds of fp8, whose bits differ from CUDA's. Check stored values.",
+    r"\b__hip_fp8_\w+|\bHIP_R_8F_\w+": "gfx942 has the FNUZ kinds of fp8, whose bits differ from CUDA's. Check "
+    "stored values.",
+    r"\bhipCtx(?:[GS]et(?:CacheConfig|SharedMemConfig)|GetFlags|GetApiVersion)\b": "On AMD GPUs this call only "
+    "returns hipErrorNotSupported.",
+    r"\bhip(?:Runtime|Driver)GetVersion\b": "This gives HIP's version, which counts differently from CUDA's.",
     r"\b__cluster_dims__|\bthis_cluster\b": "AMD GPUs have no clusters of blocks.",
     r"\bhipAccessPolicyWindow\b|\baccessPolicyWindow\b": "AMD GPUs have no persisting L2 window.",
     r"\bnvml[A-Z]\w+": "NVML is not ported. AMD SMI does its work, through another interface.",
-    r"\b(?:at|c10)::cuda\b": "PyTorch ports an extension's use of at::cuda when it builds it for ROCm.",
+    r"\bC10_WARP_SIZE\b|\bat::cuda::warp_size\b": "PyTorch for ROCm gives 64 here, but ported kernels work in "
+    "groups of 32.",
     r"\b__(?:u?ll2(?:float|double)|d(?:fma|div|rcp|sqrt)|fmaf?)_r[duz]\b": "HIP may lack this rounding mode, or "
     "round to nearest in its place.",
 }

@@ -1,10 +1,11 @@
 """All the rules for one file of CUDA or C++, in their order."""
 
 import re
+from typing import NamedTuple
 
-from forge_lab.migration import guards, hazards, names, prelude, ptx, runtime, warps
 from forge_lab.migration.code import Code
 from forge_lab.migration.context import Context
+from forge_lab.migration.cuda import divergence, guards, hazards, names, prelude, ptx, runtime, warps
 from forge_lab.migration.report import Finding
 
 DEVICE_SUFFIXES = (".cu", ".cuh", ".hip")
@@ -20,8 +21,32 @@ _IMPLICIT = {
 }
 
 
+class PortedCode(NamedTuple):
+    """C++ after the rules, line for line the input, and what must be added at its top."""
+
+    text: str
+    helpers: set[str]
+    includes: list[str]
+    needs_runtime: bool
+    findings: list[Finding]
+
+
 def port_cuda(text: str, name: str, context: Context) -> tuple[str, str, list[Finding]]:
-    """The ported text; the same without its prelude, line for line the input; and findings at those lines."""
+    """Return the ported text, the same without its additions at the top, and the findings at the input's lines."""
+    code = port_code(text, name, context)
+    ported = code.text
+    if code.helpers or code.needs_runtime:
+        ported = prelude.add_prelude(ported, code.helpers, code.includes, not name.endswith(DEVICE_SUFFIXES))
+    added = " ".join({h for _, h in Code(code.text).includes()} - {h for _, h in Code(text).includes()})
+    if re.search(r"\b(?:hip[a-z]*|rccl)/", added) and not name.endswith(".cu"):
+        ported = prelude.define_macro(ported, "__HIP_PLATFORM_AMD__", "hipcc defines it, and g++ does not")
+    if "hipblas/" in added:
+        ported = prelude.define_macro(ported, "HIPBLAS_V2", "before ROCm 7, this selects cuBLAS's types")
+    return ported, code.text, code.findings
+
+
+def port_code(text: str, name: str, context: Context) -> PortedCode:
+    """Apply the rules to `text`, a whole file called `name` or some of its functions."""
     code = Code(text)
     included = [header for _, header in code.includes()]
     native = name.endswith(".hip") or re.search(r'(?m)^\s*#\s*include\s*[<"]hip/', text) is not None
@@ -35,6 +60,7 @@ def port_cuda(text: str, name: str, context: Context) -> tuple[str, str, list[Fi
     if wide:
         hazards.check_wavefronts(code)
     elif device or code.text != text or "__global__" in context.words or code.has(_LANES):
+        divergence.check(code, context)
         warps.port_warps(code)
     if not native or code.text != text or not wide:
         runtime.port_runtime(code, context)
@@ -49,15 +75,18 @@ def port_cuda(text: str, name: str, context: Context) -> tuple[str, str, list[Fi
         and code.has(r"\bcg::|\bcooperative_groups\b|tiled_partition")
     )
     helpers |= prelude.named_helpers(code, groups or "forge_groups" in helpers)
-    if not native and code.has(_DEVICE_CODE) and runtime.needs_min_max(code):
+    if not native and context.uses_bfloat16:
+        helpers |= prelude.bfloat16_helpers(code, context.defined)
+    if not native and (device or code.has(_DEVICE_CODE)) and runtime.needs_min_max(code):
         helpers.add("forge_min_max")
-    implicit = not native and (code.has(_DEVICE_CODE) or (device and code.has(_BUILT_IN)))
-    if not helpers and not implicit:
-        return code.text, code.text, code.findings
+    # A header that calls the runtime without including it counts on nvcc too.
+    counts_on_nvcc = device or (
+        code.text != text and not any("hip/" in header for _, header in code.includes())
+    )
+    implicit = not native and (code.has(_DEVICE_CODE) or (counts_on_nvcc and code.has(_BUILT_IN)))
     lines = [
         f"#include <{header}.h>"
         for header, use in _IMPLICIT.items()
         if implicit and code.has(use) and not {f"{header}.h", f"c{header}"}.intersection(included)
     ]
-    ported = prelude.add_prelude(code.text, helpers, lines, shared=not name.endswith(DEVICE_SUFFIXES))
-    return ported, code.text, code.findings
+    return PortedCode(code.text, helpers, lines, implicit, code.findings)

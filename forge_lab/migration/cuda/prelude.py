@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 
-from forge_lab.migration import intrinsics
 from forge_lab.migration.code import COMMENT, Code
-from forge_lab.migration.names import RUNTIME
+from forge_lab.migration.cuda import halves, intrinsics
+from forge_lab.migration.cuda.names import RUNTIME
 
 _NEXT_COMMENT = re.compile(rf"\s*(?:{COMMENT})", re.S)
 _GAP = re.compile(r"[ \t\r]*\n(?=[ \t\r]*[#\n])")
-_HELPER = re.compile(r"\b(?:forge_|FORGE_CUDA_|CUDART_)\w+")
+_HELPER = re.compile(r"\b(?:(?:forge_|FORGE_CUDA_|CUDART_|HIP_)\w+|FORGE_PREFERRED)")
+_FP8 = re.compile(r"forge_(?:\w*fp8\w*|saturation_t|E4M3|E5M2|NOSAT|SATFINITE)")
+_MACROS = r"(?:#ifndef (?P<macro>__HIP_PLATFORM_AMD__|HIPBLAS_V2)\b.*\n#define (?P=macro) 1\n#endif\n)*"
 _OPENING, _CLOSING = (
     "// What CUDA has and HIP lacks, added by forge-lab migrate.\n",
     "// End of the additions.\n",
@@ -31,7 +33,11 @@ def _sections() -> dict[str, tuple[list[str], str]]:
 
 
 def definition(name: str) -> str | None:
-    return _sections()[name][1] if name in _sections() else intrinsics.definition(name)
+    return (
+        _sections()[name][1]
+        if name in _sections()
+        else intrinsics.definition(name) or halves.definition(name)
+    )
 
 
 def use_helpers(code: Code, defined: frozenset[str]) -> None:
@@ -43,19 +49,39 @@ def use_helpers(code: Code, defined: frozenset[str]) -> None:
             own = code.declares(use.start()) and not code.has(rf"#\s*define\s+{use[0]}\b")
             if not code.declares(use.start()) or own:
                 code.replace(use.span(), f"own_{use[1]}" if own else helper)
+    for use in code.find(r"(?<![\w.])(?:h2?tanh|make_bfloat162)(?=\s*\()"):
+        if use[0] not in defined:
+            code.replace(use.span(), f"forge_{use[0]}")
     code.commit()
 
 
 def named_helpers(code: Code, groups: bool) -> set[str]:
-    """The helpers that `code` uses, with the parts of cooperative groups if those are ours."""
+    """The helpers that `code` uses. With `groups`, they include the parts of our cooperative groups."""
     words = code.words()
     names = {word for word in words if _HELPER.fullmatch(word) and definition(word)}
+    names |= {"forge_fp8" for word in words if _FP8.fullmatch(word)}
     names -= {match[1] for match in code.find(r"#\s*define\s+(\w+)")}
     if groups:
         if "cooperative_groups/" not in code.text and not code.has(r"::reduce\b"):
             words.discard("reduce")  # a common name for a program's own kernel
         names |= {name for name, (calls, _) in _sections().items() if words.intersection(calls)}
     return names
+
+
+def bfloat16_helpers(code: Code, defined: frozenset[str]) -> set[str]:
+    """The bfloat16 type, if `code` names it or a function for it, and the overloads that an older HIP lacks."""
+    words = code.words() - defined
+    overloads = set(filter(None, map(halves.overload, words)))
+    named = any(re.match(r"__\w*bfloat16", word) for word in words)
+    return overloads | {"forge_bfloat16"} if named else overloads
+
+
+def define_macro(text: str, macro: str, reason: str) -> str:
+    """`text` with `macro` defined ahead of all its code, so that no build file has to pass it."""
+    if re.search(rf"#\s*define\s+{macro}\b", text):
+        return text
+    top = _top(text)
+    return f"{text[:top]}#ifndef {macro}  // {reason}\n#define {macro} 1\n#endif\n{text[top:]}"
 
 
 def add_prelude(
@@ -97,7 +123,7 @@ def _guard(name: str) -> str:
 
 def _start(code: Code) -> tuple[int, bool]:
     """Where additions go, and whether the runtime is included by then: after its include, or else at the top."""
-    position = 0
+    position = top = _top(code.text)
     for span, name in code.includes():
         before = code.mask[position : code.mask.rfind("#", 0, span[0])]
         if re.sub(
@@ -110,10 +136,18 @@ def _start(code: Code) -> tuple[int, bool]:
             return end, True
         if code.text[span[1]] == '"' or "/" in name:
             break  # any but a standard header may need the runtime
-    # Past the comments that open the file, but not one that stands right above a function.
-    top = position = int(code.text.startswith("\ufeff"))
-    while comment := _NEXT_COMMENT.match(code.text, position):
-        position = comment.end()
-        if gap := _GAP.match(code.text, position):
-            top = gap.end()
     return top, False
+
+
+def _top(text: str) -> int:
+    """The position after the comments that open the file, and after the macros of `define_macro`.
+
+    A comment that stands right above a function belongs to it, and is not passed.
+    """
+    top = position = int(text.startswith("\ufeff"))
+    while comment := _NEXT_COMMENT.match(text, position):
+        position = comment.end()
+        if gap := _GAP.match(text, position):
+            top = gap.end()
+    macros = re.compile(_MACROS).match(text, top)
+    return macros.end() if macros else top

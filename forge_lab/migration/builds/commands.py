@@ -2,51 +2,29 @@
 
 import re
 
+from forge_lab.migration.builds.nvcc import port_flags
 from forge_lab.migration.context import Context
 
 ROCM_INDEX = "download.pytorch.org/whl/rocm6.4"
 DEVICES = "--device=/dev/kfd --device=/dev/dri --group-add video"
-LIBRARIES = {
-    "cudart": "amdhip64",
-    "cudart_static": "amdhip64",
-    "cuda": "amdhip64",
-    "cublas": "hipblas",
-    "cublasLt": "hipblaslt",
-    "curand": "hiprand",
-    "cufft": "hipfft",
-    "cusparse": "hipsparse",
-    "cusolver": "hipsolver",
-    "nccl": "rccl",
-    "nvrtc": "hiprtc",
-    "nvToolsExt": "roctx64",
-}
-_VALUE = r"""(?:\\?"[^"\n]*"|'[^'\n]*'|(?:\$\([^)\n]*\)|=\\?"[^"\n]*"|[^\s"';)\\])+)"""
-_ARCHITECTURE = (
-    rf"(?<![\w-])(?:(?:--?gencode|--generate-code)[= ]+{_VALUE}"
-    rf"""|(?:-arch|--gpu-architecture|-code|--gpu-code)[= ]+(?=["']?(?:sm_|compute_|native|all|\$)){_VALUE})"""
+# What stands before the name of a program that is run.
+COMMAND_START = (
+    r"(?:^[\s@+-]*|[;&|]\s*|\b(?:RUN|then|do|else|time|exec|sudo|ccache)\s+|\brun:\s+)"
+    r"""(?:\w+=(?:"[^"]*"|[^\s"])*\s+)*"""
 )
-_FLAGS = {
-    r"--?use_fast_math": "-ffast-math",
-    r"-rdc[= ]true|--relocatable-device-code[= ]true": "-fgpu-rdc",
-    r"-dc": "-fgpu-rdc -c",
-    r"-lineinfo|--generate-line-info": "-gline-tables-only",
-    r"--?fmad[= ]false": "-ffp-contract=off",
-    r"--default-stream[= ]per-thread": "-fgpu-default-stream=per-thread",
-    r"-x cu": "-x hip",
-    r"--?expt-relaxed-constexpr|--?(?:expt-)?extended-lambda|-Wno-deprecated-gpu-targets": "",  # Clang's default
-}
 _LEFT = {
     r"\bnvidia-smi\b": "amd-smi takes other options than nvidia-smi, and prints another format. Port this call.",
     r"\b(?:nvprof|nsys|ncu|cuda-gdb|cuda-memcheck|compute-sanitizer|cuobjdump)\b(?![-.])": "This tool is for "
     "NVIDIA's GPUs. ROCm has rocprofv3, rocgdb and roc-obj, with other options.",
-    r"(?<![\w-])(?:-Xptxas|--ptxas-options|--?maxrregcount|-ccbin|--?ptx|--?cubin|--?fatbin|-dlink|-Xcudafe|-G"
-    r"|--?(?:ftz|prec-div|prec-sqrt)|--threads|--cudart|-Xcompiler)(?![\w-])(?! *[\"']?(?:Ninja|Unix))": "hipcc "
+    r"(?<![\w-])(?:-Xptxas|--ptxas-options|--?maxrregcount|-ccbin|-Xcudafe|--cudart|-Xcompiler)(?![\w-])": "hipcc "
     "does not take this option of nvcc. Remove it, or find Clang's.",
+    r"(?<![\w-])(?:--?dlink|--device-link)(?![\w-])": "hipcc links device code only with the whole program. Drop "
+    "this step, and link the program with hipcc -fgpu-rdc.",
     r"\bsm_(?:\d+a?\b|$)|-DCMAKE_CUDA_\w+": "This is a setting for CUDA that no rule reached. hipcc takes "
     "--offload-arch, and CMake CMAKE_HIP_ARCHITECTURES, with names such as gfx90a.",
     r"\b__global__\s+void\b": "CUDA source inside a script is not ported. Move it to a .cu file, and port that.",
     r"(?i)\bmodule +(?:load|add)\b.*\bcuda": "Load this cluster's module for ROCm in place of CUDA's.",
-    r"-l(?:cudnn|nvidia-ml|cudadevrt|npp\w*|cupti)\b": "ROCm has no library with this interface.",
+    r"-l(?:cudnn|nvidia-ml|npp\w*|cupti)\b": "ROCm has no library with this interface.",
     r"\b(?:cuda-toolkit|nvidia-cuda-toolkit|libcudnn\d*|libnccl\d*|cudatoolkit|pytorch-cuda|nvidia-container-\w+"
     r"|nvidia-driver|nvidia-docker)\b": "This package is for NVIDIA's GPUs. Install ROCm's in its place.",
     r"\bnvidia\.com/gpu\b|^\s*gpus: *[\"']?all"
@@ -98,23 +76,16 @@ def _of_another_program(before: str, option: re.Match[str]) -> bool:
     return bool(_PROGRAM.match(command)) and not re.search(_COMPILES if option[1] else _CONTAINS, command)
 
 
-def port_flags(text: str, arch: str) -> str:
-    """The options of nvcc in `text` as those of hipcc."""
-    target = f"--offload-arch={arch}"
-    text = re.sub(_ARCHITECTURE, target, text)
-    text = re.sub(rf"{target}(?: +{target})+", target, text)
-    for old, new in _FLAGS.items():
-        text = re.sub(rf"{'' if new else ' ?'}(?<![\w-])(?:{old})(?![\w-])", new, text)
-    passed = rf"(?<![\w-])(?:-Xcompiler|--compiler-options)[= ]+({_VALUE})"
-    text = re.sub(passed, lambda option: re.sub(r",(?=-)", " ", option[1].strip("\\\"'")), text)
-    return re.sub(rf"(?<![\w-])-l({'|'.join(LIBRARIES)})\b", lambda name: f"-l{LIBRARIES[name[1]]}", text)
-
-
 def _port(text: str, context: Context, reasons: list[str]) -> str:
-    text = context.with_new_names(port_flags(text, context.arch))
+    text = context.with_new_names(port_flags(text, context))
+    # hipcc is taken from PATH, since only some installations have it under /opt/rocm.
+    folder = r"""(?:"?\$[({]?\w+[)}]?"?|[\w.-])*(?:/(?:\$[({]?\w+[)}]?|[\w.-])+)*/"""
+    text = re.sub(
+        rf"""({COMMAND_START}|^\s*(?:export\s+)?\w+\s*[:?]?=\s*)("?){folder}nvcc\2(?=\s|$)""", r"\1nvcc", text
+    )
     text = re.sub(r"(?<![\w$-])(?<!\$[({])nvcc(?![\w.-])(?!\s*[:?+]?=)", "hipcc", text)
     text = re.sub(r"/usr/local/cuda(?:-[\d.]+)?(/lib(?=64))?(?:64)?(?![\w-])", r"/opt/rocm\1", text)
-    text = re.sub(r"(\$[({]?CUDA_\w+[)}]?/lib)64\b", r"\1", text)
+    text = re.sub(r"(\$[({]?CUDA\w*[)}]?/lib)64\b", r"\1", text)
     text = re.sub(
         r"""\bTORCH_CUDA_ARCH_LIST(\s*[:?]?=\s*|:\s+|\s+(?=["\d]))(["']?)(?:(?<=["'])[^"'\n]*|[^\s"']*)""",
         rf"PYTORCH_ROCM_ARCH\1\g<2>{context.arch}",

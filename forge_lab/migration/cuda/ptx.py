@@ -38,9 +38,16 @@ _INTEGER, _FAST = r"\.[usb](?:32|64)", r"\.(?:approx|rn|full)(?:\.ftz)?\.f32"
 # The value that an instruction gives its first operand. {0} is the second, already of the instruction's type.
 _VALUES = {
     r"mov\.\w+": "{0}",
-    r"add(?:\.rn)?\.\w+": "{0} + {1}",
-    r"sub(?:\.rn)?\.\w+": "{0} - {1}",
-    r"mul(?:\.lo|\.rn)?\.\w+": "{0} * {1}",
+    r"add\.\w+": "{0} + {1}",
+    r"sub\.\w+": "{0} - {1}",
+    r"mul(?:\.lo)?\.\w+": "{0} * {1}",
+    # A rounding mode keeps an instruction from being fused with another.
+    **{
+        rf"{operation}\.r{mode}\.{kind}": f"__{prefix}{operation}_r{mode}({{0}}, {{1}})"
+        for operation in ("add", "sub", "mul")
+        for mode in "nz"
+        for kind, prefix in (("f32", "f"), ("f64", "d"))
+    },
     rf"mad\.lo{_INTEGER}": "{0} * {1} + {2}",
     r"mul\.hi\.u32": "__umulhi({0}, {1})",
     r"mul\.hi\.s32": "__mulhi({0}, {1})",
@@ -90,6 +97,7 @@ _MEMORY = re.compile(
 )
 _LOOKS_LIKE_PTX = re.compile(
     r"\b[a-z]\w*(?:\.[\w:]+)*\.(?:[usbf](?:8|16|32|64)\w*|sync|async|aligned|pred|cta|gl|sys|global)\b|\b(?:exit|trap)\s*;"
+    r"|\bbar(?:rier)?\.(?:arrive|red|warp)\b|\bfence\.\w+"
 )
 
 
@@ -152,6 +160,8 @@ def _instruction(instruction: str, operands: list[tuple[str, str]]) -> str:
     for pattern, statement in _STATEMENTS.items():
         if re.fullmatch(pattern, instruction):
             return statement
+    if warp := re.fullmatch(r"bar\.warp\.sync (\S+)", instruction):
+        return f"__syncwarp({_source(warp[1], 'b32', operands)})"
     if access := _MEMORY.fullmatch(instruction):
         return _memory(access, operands)
     opcode, _, rest = instruction.partition(" ")

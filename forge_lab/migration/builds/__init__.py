@@ -1,0 +1,1 @@
+"""The rules for what surrounds the C++: shell commands, Makefiles, CMake, requirements and Python."""

@@ -1,0 +1,96 @@
+"""nvcc's options as hipcc's, wherever they are written."""
+
+import re
+
+from forge_lab.migration.context import Context
+
+LIBRARIES = {
+    "cudart": "amdhip64",
+    "cudart_static": "amdhip64",
+    "cuda": "amdhip64",
+    "cublas": "hipblas",
+    "cublas_static": "hipblas",
+    "cublasLt": "hipblaslt",
+    "curand": "hiprand",
+    "cufft": "hipfft",
+    "cusparse": "hipsparse",
+    "cusolver": "hipsolver",
+    "nccl": "rccl",
+    "nvrtc": "hiprtc",
+    "nvToolsExt": "roctx64",
+}
+# The options whose value may be the next word.
+WITH_VALUE = (
+    r"--?gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code|-Xcompiler|--compiler-options|-Xptxas"
+    r"|--ptxas-options|--?maxrregcount|-ccbin|--compiler-bindir|-Xcudafe|-Xnvlink|-Xfatbin|--?cudart|--threads"
+    r"|--?diag[-_]suppress|--default-stream|--?std"
+)
+_VALUE = r"""(?:\\?"[^"\n]*"|'[^'\n]*'|(?:\$\([^)\n]*\)|=\\?"[^"\n]*"|[^\s"';)\\>])+)"""
+_ARCHITECTURE = (
+    rf"(?<![\w-])(?:(?:--?gencode|--generate-code)[=\s;]+{_VALUE}"
+    rf"""|(?:--?arch|--gpu-architecture|-code|--gpu-code)[= ;]+(?=["']?(?:sm_|compute_|native|all|\$)){_VALUE})"""
+)
+_FLUSH = "-fgpu-flush-denormals-to-zero"
+_REPLACED = {
+    # -ffast-math would also assume that there is no NaN, reorder sums, and do both in host code. nvcc does not.
+    r"--?use[_-]fast[_-]math|--?ftz[= ]true": _FLUSH,
+    r"--?rdc[= ]true|--relocatable-device-code[= ]true": "-fgpu-rdc",
+    r"-dc|--device-c": "-fgpu-rdc -c",
+    r"--?lineinfo|--generate-line-info": "-gline-tables-only",
+    r"--?fmad[= ]false": "-ffp-contract=off",
+    r"--?default-stream[= ]per-thread": "-fgpu-default-stream=per-thread",
+    r"-x[= ]cu": "-x hip",
+    r"--?(?:ptx|cubin|fatbin)": "--genco",
+    r"--?std (c\+\+\w+)": r"-std=\1",
+    r"--linker-options": "-Xlinker",
+    r"-Xlinker[= ]([^\s,\"']+,[^\s\"']+)": r"-Wl,\1",
+}
+# Clang's default, or a matter of tuning, debugging or messages on NVIDIA's GPUs alone.
+_DROPPED = (
+    r"--?expt-relaxed-constexpr|--?(?:expt-)?extended-lambda|--?Wno-deprecated-gpu-targets|--?rdc[= ]false"
+    r"|--?(?:ftz|fmad|prec-div|prec-sqrt)[= ](?:true|false)|--?default-stream[= ](?:legacy|null)"
+    r"|--?res(?:ource)?-usage|--?src-in-ptx|--source-in-ptx|--device-debug|-dlto|-lcudadevrt|-lculibos"
+    r"|--?forward-unknown-to-host-\w+|--?allow-unsupported-compiler|--?extra-device-vectorization"
+    r"|--?Werror[= ](?:all-warnings|cross-execution-space-call)|--display_error_number"
+    r"""|-G(?! *["']?(?:Ninja|Unix|Visual|Xcode|MinGW|\$))"""
+    r"|(?:-Xptxas|--?ptxas-options|--?maxrregcount|-ccbin|--compiler-bindir|-Xcudafe|-Xnvlink|-Xfatbin|--?cudart"
+    rf"|--?diag[-_]suppress)[= ;]+(?!\S*dlcm){_VALUE}"
+)
+# Other programs have these too, so they go only from text that is about nvcc.
+_DROPPED_FROM_NVCC = r"--threads[= ]\d+|--?keep|--?restrict|--machine[= ]64"
+
+
+def port_flags(text: str, context: Context) -> str:
+    """`text` with the options of nvcc in it changed to those of hipcc."""
+    target = f"--offload-arch={context.arch}"
+    text = re.sub(_ARCHITECTURE, target, text)
+    text = re.sub(rf"{target}(?: +{target})+", target, text)
+    for old, new in _REPLACED.items():
+        text = re.sub(rf"(?<![\w-])(?:{old})(?![\w-])", new, text)
+    about_nvcc = re.search(r"(?i)nvcc|nvflags|cuda_?flags", context.continued + text)
+    dropped = f"{_DROPPED}|{_DROPPED_FROM_NVCC}" if about_nvcc else _DROPPED
+    text = re.sub(rf" ?(?<![\w-])(?:{dropped})(?![\w-])", "", text)
+    text = re.sub(rf"(?<![\w-])(?:-Xcompiler|--compiler-options)[= ;]+({_VALUE})", _for_the_host, text)
+    if needs_cxx17(context):
+        text = re.sub(r"(?<=-std=)(c|gnu)\+\+(?:98|03|0x|11|14)\b", r"\1++17", text)
+    return re.sub(rf"(?<![\w-])-l({'|'.join(LIBRARIES)})\b", lambda name: f"-l{LIBRARIES[name[1]]}", text)
+
+
+def needs_cxx17(context: Context) -> bool:
+    """Whether the program uses Thrust or CUB, whose ROCm counterparts refuse older standards."""
+    return bool(context.words & {"thrust", "cub"})
+
+
+def links_device_code(context: Context) -> bool:
+    """Whether the build compiles device code separately. nvcc then links it unasked, and hipcc does not."""
+    separate = (
+        r"(?:rdc|relocatable-device-code)[= ]true|--device-c\b|(?i:nvcc|flags).*\s-dc\b|\s-dc\s.*(?:\.cu|\$<)"
+    )
+    return re.search(rf"{separate}|SEPARABLE_COMPILATION\s+(?i:ON|TRUE|YES|1)\b", context.scripts) is not None
+
+
+def _for_the_host(option: re.Match[str]) -> str:
+    """Clang gives every option to the device too, so one that changes arithmetic has to be held to the host."""
+    flags = re.sub(r",(?=-)", " ", option[1].strip("\\\"'"))
+    unsafe = r"-Ofast|-f(?:fast-math|unsafe-math-optimizations|finite-math-only|associative-math)"
+    return re.sub(rf"(?<!\S)({unsafe})\b", r"-Xarch_host \1", flags)

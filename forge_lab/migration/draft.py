@@ -1,0 +1,191 @@
+"""A port in progress: the text of each file, a scratch copy for the compiler, and the compiler's verdicts."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import posixpath
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from forge_lab.migration.builds.nvcc import links_device_code
+from forge_lab.migration.code import Code
+from forge_lab.migration.compiler import Compiler, Verdict
+from forge_lab.migration.context import Context
+from forge_lab.migration.cuda.mending import mend, missing_library
+from forge_lab.migration.report import Diagnostic
+from forge_lab.migration.rules import port
+from forge_lab.migration.tree import File
+
+SOURCE_SUFFIXES = (".hip", ".c", ".cc", ".cpp", ".cxx", ".c++")
+_ROUNDS = 5
+_PYTORCH = r"(?:torch|ATen|c10|THC?|pybind11)/.*|Python\.h"
+# Errors in device code that no missing header explains.
+_OWN_ERROR = r"undeclared identifier '__[a-z]|in asm|no matching function for call to '(?:__|atomic)"
+_LIBRARY_WORD = (
+    r"(?i)\b(?:hip(?:blas|rand|fft|sparse|solver|cub)|thrust\b|nccl|at::|c10|torch\b|scalar_t\b|AT_)"
+)
+
+
+class Draft:
+    """`texts` holds the current text of each file that the rules read, by its name in the port."""
+
+    def __init__(self, files: list[File], root: Path, arch: str, folder: Path) -> None:
+        """Apply the rules to `files`, which were read from `root`, and put the C++ in the scratch `folder`."""
+        self.files, self.root, self.folder = {file.output: file for file in files}, root, folder
+        context = Context.of(
+            (file.text or "" for file in files if file.kind == "c++"),
+            arch,
+            (file.text or "" for file in files if file.kind in ("cmake", "commands")),
+        )
+        renamed = {f.path.name: Path(f.output).name for f in files if f.output.endswith("_cu.hip")}
+        self.context = replace(context, renamed=renamed)
+        self.ported = {
+            file.output: port(file.text, file.source, replace(self.context, local=file.spellings))
+            for file in files
+            if file.text is not None
+        }
+        self.texts = {name: ported.text for name, ported in self.ported.items()}
+        self._included = {header.output for file in files for header in file.closure()[1:]}
+        self._verdicts: dict[tuple[object, ...], Verdict] = {}
+        self._missing: dict[str, dict[str, Diagnostic]] = {}  # for each unit, the headers that are not here
+        self.write(folder, only_code=True)
+
+    def write(self, folder: Path, only_code: bool = False) -> None:
+        """Write the port into `folder`. Links come last, so that nothing is written through one."""
+        for name, file in sorted(self.files.items(), key=lambda item: item[1].link is not None):
+            large = file.path.is_file() and file.path.stat().st_size > 2**20
+            if only_code and large and file.kind != "c++" and name not in self._included:
+                continue
+            target = folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if file.link:
+                inside = file.link.is_relative_to(self.root)
+                target.symlink_to(os.path.relpath(file.link, file.path.parent) if inside else file.link)
+            elif file.path.is_file():
+                if file.text is not None and (self.texts[name] != file.text or file.kind == "c++"):
+                    target.write_bytes(self.texts[name].encode(file.encoding, "surrogateescape"))
+                else:
+                    shutil.copyfile(file.path, target)
+                target.chmod(file.path.stat().st_mode & 0o777 | 0o200)
+
+    def store(self, texts: Mapping[str, str]) -> None:
+        """Replace the text of some C++ files."""
+        for name, text in texts.items():
+            if text != self.texts[name]:
+                self.texts[name] = text
+                (self.folder / name).write_bytes(text.encode(errors="surrogateescape"))
+
+    def texts_of(self, unit: File) -> dict[str, str]:
+        """The current text of `unit` and of all that it includes."""
+        return {part.output: self.texts[part.output] for part in unit.closure() if part.text is not None}
+
+    def concerns_gpu(self, file: File) -> bool:
+        return file.kind == "c++" and any(
+            part.output.endswith((".hip", ".cuh"))
+            or self.texts.get(part.output) != part.text
+            or re.search(r'#\s*include\s*[<"]hip/', part.text or "")
+            for part in file.closure()
+        )
+
+    def units(self) -> list[File]:
+        """The C++ files to compile. One that another includes is judged there, where it has what it needs."""
+        return [
+            file
+            for name, file in self.files.items()
+            if file.kind == "c++" and (name not in self._included or _includes_itself(file))
+        ]
+
+    def lines(self, name: str) -> dict[int, int]:
+        """Where each line of the input is in the current text of the file `name`."""
+        old, new = (re.split(r"\r\n?|\n", text) for text in (self.ported[name].aligned, self.texts[name]))
+        moved: dict[int, int] = {}
+        for tag, start, end, to, until in difflib.SequenceMatcher(None, old, new).get_opcodes():
+            if tag != "insert":
+                moved |= {line + 1: max(until - (end - line), to) + 1 for line in range(start, end)}
+        return moved
+
+    def check(self, unit: File, compiler: Compiler) -> Verdict:
+        """The compiler's verdict on `unit` as it is now. It compiles again only after a change."""
+        texts, missing = self.texts_of(unit), self._missing.get(unit.output, {})
+        key = (*texts.items(), *missing)
+        if key not in self._verdicts:
+            verdict = compiler.check_file(
+                self.folder, unit.output, unit.include_folders(), unit.flags, stubs=list(missing)
+            )
+            if links_device_code(self.context):  # the ported build files pass -fgpu-rdc
+                verdict = replace(
+                    verdict,
+                    diagnostics=[
+                        replace(d, severity="note") if "-fgpu-rdc" in d.message else d
+                        for d in verdict.diagnostics
+                    ],
+                )
+            self._verdicts[key] = _without_libraries(verdict, texts, missing) if missing else verdict
+        return self._verdicts[key]
+
+    def settle(self, unit: File, compiler: Compiler) -> Verdict:
+        """Compile `unit`, and apply the rules that its errors call for until none applies.
+
+        A library's header that is not installed is replaced by an empty one, so that the kernels are still judged.
+        """
+        for _ in range(_ROUNDS + len(unit.closure())):
+            verdict = self.check(unit, compiler)
+            if verdict.compiled is not False:
+                break
+            if changes := mend(self.texts_of(unit), unit.output, verdict):
+                self.store(changes)
+            elif absent := self._absent(unit, verdict):
+                self._missing.setdefault(unit.output, {}).update(absent)
+            else:
+                break
+        return self.check(unit, compiler)
+
+    def _absent(self, unit: File, verdict: Verdict) -> dict[str, Diagnostic]:
+        """The header at which the compiler stopped, with the others of its library, if its absence is no fault."""
+        for error in verdict.diagnostics:
+            if not (match := re.match(r"'([\w./+-]+)' file not found", error.message)) or ".." in match[1]:
+                continue
+            header, base = match[1], posixpath.basename(match[1])
+            family = re.escape(header.partition("/")[0]) + "(?:/[\\w/.]+)?"
+            made = rf"(?i:write|append|configure_file|output|>)[^\n]*\b{re.escape(base)}|(?m:^\S*{re.escape(base)}\s*:)"
+            if re.fullmatch(_PYTORCH, header):
+                family = _PYTORCH
+                reason = "This is a PyTorch extension. Build it with PyTorch for ROCm, which ports its use of at::cuda."
+            elif missing_library(error.message):
+                reason = f"{header} is not installed. Install its package, and run again."
+            elif re.search(made, self.context.scripts):
+                reason = f"{header} is made by the build. Use --build to check this file."
+            else:
+                continue
+            included = (name for text in self.texts_of(unit).values() for _, name in Code(text).includes())
+            others = [name for name in included if re.fullmatch(family, name) and ".." not in name]
+            return dict.fromkeys([header, *others], replace(error, severity="note", message=reason))
+        return {}
+
+
+def _includes_itself(file: File) -> bool:
+    return file.output.endswith(SOURCE_SUFFIXES) and any(
+        file in part.includes.values() for part in file.closure()
+    )
+
+
+def _without_libraries(
+    verdict: Verdict, texts: Mapping[str, str], missing: Mapping[str, Diagnostic]
+) -> Verdict:
+    """What is certain in a verdict that was reached with empty headers: errors in device code that uses none."""
+
+    def certain(error: Diagnostic) -> bool:
+        if "file not found" in error.message:
+            return True
+        if error.file not in texts or not re.search(_OWN_ERROR, error.message):
+            return False
+        code = Code(texts[error.file])
+        around = (f for f in code.functions if code.line(f.head[0]) <= error.line <= code.line(f.body[1] - 1))
+        return any(f.device and not code.has(_LIBRARY_WORD, (f.head[0], f.body[1])) for f in around)
+
+    errors = [diagnostic for diagnostic in verdict.diagnostics if certain(diagnostic)]
+    return Verdict(False if errors else None, [*errors, *dict.fromkeys(missing.values())], "")

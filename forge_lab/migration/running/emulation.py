@@ -1,0 +1,150 @@
+"""Compile HIP for the CPU, with g++ and the headers in `wavefront`, so that it runs as on 64-lane wavefronts.
+
+The source is rewritten in three ways: launches become calls, dynamic shared memory becomes a pointer, and device
+loops count their iterations, from which the scheduler learns which lanes are at the same place.
+"""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from forge_lab.migration import process
+from forge_lab.migration.code import Code
+from forge_lab.migration.cuda import halves, prelude
+from forge_lab.migration.tree import File
+
+UNSUPPORTED = "The emulation has no"  # how wavefront/hip/hip_runtime.h starts such a message
+_SOURCES = Path(__file__).with_name("wavefront")
+_SECONDS = 600
+# Without optimization, code lies in memory in the order of the source, which is the scheduler's order.
+_FLAGS = ["-O0", "-w", "-fno-omit-frame-pointer", "-U_FORTIFY_SOURCE", "-ffp-contract=off"]
+# Only ThreadSanitizer's hooks are used, not its library: they let the lanes meet at each volatile access.
+_VOLATILE_HOOKS = [
+    "-fsanitize=thread",
+    "--param=tsan-distinguish-volatile=1",
+    "--param=tsan-instrument-func-entry-exit=0",
+]
+_ALIASES = ("hip_runtime_api", "hip_vector_types", "library_types", "device_functions", "hip_common")
+
+
+def scheduler(scratch: Path) -> Path:
+    """The object file of wavefront/scheduler.cpp, compiled into `scratch` at the first call."""
+    path = scratch / "scheduler.o"
+    if not path.exists():
+        flags = [*_FLAGS, "-O1", "-fno-inline-functions", "-fno-optimize-sibling-calls", "-std=c++17"]
+        process.run(["g++", *flags, "-c", _SOURCES / "scheduler.cpp", "-o", path], scratch, _SECONDS)
+    return path
+
+
+def compile_unit(unit: File, texts: Mapping[str, str], port: Path, target: Path) -> str:
+    """Compile `unit` into the object file `target`, and return g++'s output.
+
+    Args:
+        unit: The source.
+        texts: Its text and those of its headers, by their names in the port.
+        port: A folder that holds the port, for the includes that are not among `texts`.
+        target: It exists afterwards only if the source compiled.
+    """
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        tree, headers = Path(scratch, "port"), Path(scratch, "include")
+        shutil.copytree(port, tree, symlinks=True)
+        for name, text in texts.items():
+            (tree / name).write_bytes(translate(text).encode(errors="surrogateescape"))
+        (headers / "hip").mkdir(parents=True)
+        for name in _ALIASES:
+            (headers / f"hip/{name}.h").write_text("#include <hip/hip_runtime.h>\n")
+        groups = prelude.add_prelude("#pragma once\n#include <hip/hip_runtime.h>\n", ["forge_grid_groups"])
+        (headers / "hip/hip_cooperative_groups.h").write_text(groups)
+        flags = [
+            *_FLAGS,
+            f"-I{headers}",
+            f"-I{_SOURCES}",
+            *(f"-I{tree / path}" for path in unit.include_folders()),
+        ]
+        flags += [f"-D{define}" for define in unit.flags.defines]
+        if unit.output.endswith(".c"):
+            flags += ["-x", "c"]
+        else:
+            flags += ["-x", "c++", f"-std=gnu++{max(unit.flags.standard or '17', '17')}", "-fpermissive"]
+        if unit.output.endswith(".hip") or any("__global__" in text for text in texts.values()):
+            flags += ["-D__HIPCC__", "-D__HIP_DEVICE_COMPILE__=1", "-include", "hip/hip_runtime.h"]
+            flags += _VOLATILE_HOOKS * any(Code(text).has(r"\bvolatile\b") for text in texts.values())
+        return process.run(["g++", *flags, "-c", f"./{unit.output}", "-o", target], tree, _SECONDS)[1]
+
+
+def translate(text: str) -> str:
+    """`text`, which is HIP, as the C++ that the emulation's headers expect."""
+    if overloads := set(filter(None, map(halves.overload, Code(text).words()))):
+        text = prelude.add_prelude(text, overloads)
+    code = Code(text)
+    code.mask = code.all_arms
+    for word in code.find(r"\bstatic\s+(?=(?:volatile\s+)?__shared__)|(?<=__shared__)\s+static\b"):
+        code.replace(word.span(), "")
+    for shared in code.find(
+        r"\b(?:extern\s+((?:\w+\s+)?)__shared__|__shared__\s+extern)\b([^;]*?)(\w+)\s*\[\s*\]([^;]*);"
+    ):
+        kind = re.sub(
+            r"\b(?:__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)", "", f"{shared[1] or ''}{shared[2]}"
+        )
+        kind, name, sizes = " ".join(kind.split()), shared[3], shared[4]
+        code.replace(
+            shared.span(), f"static {kind} (*{name}){sizes} = ({kind} (*){sizes})emulation::dynamic_shared;"
+        )
+    for launch in code.find(r"(?<!operator)<<<([^;]*?)>>>[\s\\]*\("):
+        _launch(code, launch)
+    _count_iterations(code)
+    code.commit()
+    return code.text
+
+
+def _launch(code: Code, launch: re.Match[str]) -> None:
+    """The arguments are evaluated once, as on a GPU. Literals stay in the call, where 0 can still be a pointer."""
+    start = len(code.mask[: launch.start()].rstrip(" \t\r\n\\"))
+    while start and code.mask[start - 1] in ">)]":  # back over template arguments, an index or parentheses
+        depth = 0
+        while start and (depth := depth + (code.mask[start - 1] in ">)]") - (code.mask[start - 1] in "<([")):
+            start -= 1
+        start = max(start - 1, 0)
+        if code.mask[start] == "(":
+            break
+        start = len(code.mask[:start].rstrip())
+    if code.mask[start] != "(":
+        name = re.search(r"(?:\w|::|\s*##\s*|\.|->)*$", code.mask[max(start - 300, 0) : start])
+        start -= len(name[0]) if name else 0
+    end = code.closing(launch.end() - 1)
+    captures, passed = ["&"], []
+    for index, span in enumerate(code.split((launch.end(), end))):
+        inline = re.fullmatch(r"\d\w*|[A-Z_][A-Z_\d]*|nullptr|\{.*|.*\.\.\.", code[span])
+        captures += [] if inline else [f"argument_{index} = ({code[span]})"]
+        passed.append(code[span] if inline else f"argument_{index}")
+    call = f"[{', '.join(captures)}]() mutable {{ {code[start, launch.start()]}({', '.join(passed)}); }}"
+    code.replace((start, end + 1), f"emulation::launch({call}, {code[launch.span(1)]})")
+
+
+def _count_iterations(code: Code) -> None:
+    """Wrap each loop of a device function or a macro in `if`s that declare its counter and advance it."""
+    spans = [
+        function.body
+        for function in code.functions
+        if (function.device or code.has("__device__", function.body))
+        and not code.has("constexpr", function.head)
+    ]
+    if not spans:
+        return
+    macros = [directive.span(2) for directive in code.directives() if directive[1] == "define"]
+    loops = {
+        loop.start(): loop
+        for span in spans + macros
+        for loop in code.find(r"\b(?:do\b|(?:for|while)\s*\()", span)
+    }
+    for loop in [loop for loop in loops.values() if loop[0] == "do"]:
+        if tail := re.compile(r"[\s\\]*(?=while\b)").match(code.mask, code.controlled(loop.end())):
+            loops.pop(tail.end(), None)
+            if re.compile(r"while\s*\(\s*(?:0|false)\s*\)").match(code.mask, tail.end()):
+                del loops[loop.start()]
+    for start, loop in loops.items():
+        code.insert(start, "if (emulation::Loop emulated_loop; false) {} else ")
+        body = loop.end() if loop[0] == "do" else code.closing(loop.end() - 1) + 1
+        code.insert(body, " if (emulated_loop.next()) {} else ")

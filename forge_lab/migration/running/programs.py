@@ -1,0 +1,173 @@
+"""Build and run a port's programs: on this machine's AMD GPU, or else on the emulation of its wavefronts."""
+
+import re
+import shlex
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+from forge_lab.migration import process
+from forge_lab.migration.code import Code
+from forge_lab.migration.compiler import Compiler, present_gpu
+from forge_lab.migration.draft import SOURCE_SUFFIXES, Draft
+from forge_lab.migration.report import Run
+from forge_lab.migration.running import emulation
+from forge_lab.migration.tree import File
+from forge_lab.settings import MigrateSettings
+
+EMULATION = "a CPU emulation of 64-lane wavefronts"
+_BUILD_SECONDS = 600
+# Many programs print their verdict and exit with 0 whatever it is.
+_FAILURE = (
+    r"fail(?:s|ed|ures?)?|mismatch(?:es|ed)?|incorrect|wrong|(?:not|n't) (?:match|equal|correct|pass)\w*"
+)
+_SAYS_FAILURE = re.compile(
+    rf"(?im)^.*(?:(?<!\b0 )(?<!\bno )\b(?:{_FAILURE})\b(?![\w ]*[:=]\s*0(?![.\d]*[1-9]))"
+    r"|\berrors?\s*[:=]\s*[1-9]\d*\s*$|\b[1-9]\d* errors?\b).*"
+)
+_LIBRARIES = ("hipblas", "hiprand", "hipfft", "hipsparse", "hipsolver", "hiprtc")
+
+
+class _CannotBuildError(Exception):
+    """Holds the output of the compiler or the linker."""
+
+
+class Runner:
+    """Runs each source of a draft that has a `main`, linked with as many of the other sources as it needs."""
+
+    def __init__(
+        self, draft: Draft, compiler: Compiler | None, settings: MigrateSettings, scratch: Path
+    ) -> None:
+        self._draft, self._compiler, self._settings, self._scratch = draft, compiler, settings, scratch
+        on_gpu = compiler is not None and present_gpu() == compiler.arch.partition(":")[0]
+        self._gpu_compiler = compiler if on_gpu else None
+        self.where = f"this machine's {draft.context.arch} GPU" if on_gpu else EMULATION
+        sources = [unit for unit in draft.units() if unit.output.endswith(SOURCE_SUFFIXES)]
+        mains = [unit for unit in sources if any(map(_has_main, draft.texts_of(unit).values()))]
+        self._others = [unit for unit in sources if unit not in mains]
+        # A main without GPU code may call some in another source.
+        elsewhere = any(map(draft.concerns_gpu, self._others))
+        self._programs = [unit for unit in mains if elsewhere or draft.concerns_gpu(unit)]
+        self._runs: dict[tuple[object, ...], Run] = {}
+        self._objects: dict[tuple[object, ...], Path] = {}
+
+    def run_all(self) -> list[Run]:
+        """The result of every program."""
+        nothing = Run(".", self.where, "not run", "no source with GPU code has a main function.")
+        return [self._run(program) for program in self._programs] or [nothing]
+
+    def runs_with(self, name: str) -> list[Run]:
+        """The results of the programs that the file `name` may be a part of."""
+        shared = any(name in self._draft.texts_of(unit) for unit in self._others)
+        return [self._run(p) for p in self._programs if shared or name in self._draft.texts_of(p)]
+
+    def _run(self, program: File) -> Run:
+        key = tuple(item for unit in (program, *self._others) for item in self._draft.texts_of(unit).items())
+        if key not in self._runs:
+            with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+                self._runs[key] = self._build_and_run(program, Path(folder))
+        return self._runs[key]
+
+    def _build_and_run(self, program: File, work: Path) -> Run:
+        name, seconds = program.output, self._settings.run_seconds
+        compiler = self._compiler if self._draft.concerns_gpu(program) else None
+        if compiler and self._draft.check(program, compiler).compiled is False:
+            return Run(name, self.where, "not run", "it was not run, since it does not compile.")
+        if not self._gpu_compiler and not shutil.which("g++"):
+            return Run(
+                name, self.where, "not run", "it was not run: the emulation needs g++ 12 or later on PATH."
+            )
+        try:
+            self._link(program, work / "program")
+        except _CannotBuildError as error:
+            lines = re.findall(r"(?m)(?:error: |undefined reference).*", str(error)) or [str(error)]
+            limit = "" if self._gpu_compiler else " The emulation has the runtime's core, and no libraries."
+            shown = process.excerpt("\n".join(dict.fromkeys(lines)), 6)
+            return Run(name, self.where, "not run", f"it could not be built.{limit}", shown)
+        # It runs in a copy, so that it finds its data and leaves nothing in the port.
+        self._draft.write(work / "port")
+        command = [str(work / "program"), *shlex.split(self._settings.run_args)]
+        status, output = process.run(command, (work / "port" / name).parent, seconds)
+        shown = process.excerpt(output)
+        if status is None:
+            return Run(
+                name, self.where, "timed out", f"it did not end in {seconds:g} s (run_seconds).", shown
+            )
+        if emulation.UNSUPPORTED in output:
+            return Run(name, self.where, "not run", "it needs what the emulation lacks.", shown)
+        if status:
+            ending = (
+                f"was stopped by a signal: {signal.strsignal(-status)}"
+                if status < 0
+                else f"ended with status {status}"
+            )
+            return Run(name, self.where, "failed", f"it {ending}.", shown)
+        if said := _SAYS_FAILURE.search(output):
+            return Run(
+                name,
+                self.where,
+                "failed",
+                f"it ended with status 0, but printed {said[0].strip()[:100]!r}.",
+                shown,
+            )
+        return Run(name, self.where, "runs", "it ended with status 0, and printed no failure.", shown)
+
+    def _link(self, program: File, executable: Path) -> None:
+        """Link `program` alone or, if that leaves symbols undefined, with an archive of the other sources."""
+        work = executable.parent
+        if self._gpu_compiler:
+            words = " ".join(self._draft.texts.values())
+            command = [self._gpu_compiler.program, f"--offload-arch={self._gpu_compiler.arch}"]
+            command += ["-fgpu-rdc"] * self._separate()
+            libraries = [f"-l{name}" for name in _LIBRARIES if re.search(rf"#\s*include.*\b{name}", words)]
+        else:
+            command, libraries = ["g++", "-pthread", str(emulation.scheduler(self._scratch))], []
+        command += ["-o", executable.name, "main.o"]
+        shutil.copyfile(self._object(program), work / "main.o")
+        status, output = process.run([*command, *libraries], work, _BUILD_SECONDS)
+        if status and self._others:
+            objects = []
+            # The nearest come first, since the linker takes the first definition that it finds.
+            for unit in sorted(
+                self._others, key=lambda unit: Path(unit.output).parent != Path(program.output).parent
+            ):
+                try:
+                    objects.append(self._object(unit))
+                except _CannotBuildError as error:
+                    output = f"{error}\n{output}"
+            process.run(["ar", "rcs", "libothers.a", *objects], work, _BUILD_SECONDS)
+            status, again = process.run([*command, "-L.", "-lothers", *libraries], work, _BUILD_SECONDS)
+            output = f"{output}\n{again}" if len(objects) < len(self._others) else again
+        if status != 0:
+            raise _CannotBuildError(output)
+
+    def _separate(self) -> bool:
+        """Whether some source calls device code of another."""
+        assert self._gpu_compiler
+        units = filter(self._draft.concerns_gpu, [*self._programs, *self._others])
+        verdicts = [self._draft.check(unit, self._gpu_compiler) for unit in units]
+        return any(
+            "-fgpu-rdc" in diagnostic.message for verdict in verdicts for diagnostic in verdict.diagnostics
+        )
+
+    def _object(self, unit: File) -> Path:
+        texts = self._draft.texts_of(unit)
+        key = tuple(texts.items())
+        if key not in self._objects:
+            path = self._scratch / f"object_{len(self._objects)}.o"
+            if self._gpu_compiler:
+                folder, folders = self._draft.folder, unit.include_folders()
+                output = self._gpu_compiler.check_file(
+                    folder, unit.output, folders, unit.flags, separate=self._separate(), keep=path
+                ).output
+            else:
+                output = emulation.compile_unit(unit, texts, self._draft.folder, path)
+            if not path.exists():
+                raise _CannotBuildError(output)
+            self._objects[key] = path
+        return self._objects[key]
+
+
+def _has_main(text: str) -> bool:
+    return any(function.name == "main" for function in Code(text).functions) if "main" in text else False
