@@ -40,7 +40,8 @@ class LiveView(anywidget.AnyWidget):
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
 
-    frame = traitlets.Unicode().tag(sync=True)  # JSON: the table, buttons, panels and each run's recent rows
+    # JSON. The default is a whole frame, because a busy browser may render before the first update has arrived.
+    frame = traitlets.Unicode('{"table": "", "buttons": [], "panels": [], "runs": []}').tag(sync=True)
     older = traitlets.List().tag(sync=True, to_json=lambda rows, _: json.dumps(rows))  # [run][series][row]
     beat = traitlets.Int().tag(sync=True)
     choices = traitlets.Dict().tag(sync=True)  # the table of `compare_runs`, and each row's folder
