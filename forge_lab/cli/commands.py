@@ -71,7 +71,9 @@ def generate(arguments: Namespace) -> None:
     chat = settings.chat or arguments.input is not None
     diffusion = isinstance(model, Transformer) and model.config.bidirectional
     if suffix is None:
-        result = complete(model, tokenizer, prompt, settings, input=arguments.input)
+        result = complete(model, tokenizer, prompt, settings, input=arguments.input, stop=arguments.stop)
+    elif arguments.stop:
+        raise ForgeError("A hole ends where the model closes it. Leave out stop or suffix.")
     elif not isinstance(model, Transformer):
         raise ForgeError(
             "suffix does not work with an adapter, or a model that runs through transformers. Leave it out."

@@ -1,12 +1,15 @@
 import json
+import re
 
 import pytest
 import torch
+from tiny_families import roughened
 from transformers import AutoModelForCausalLM, AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarper
 
 from forge_lab import ForgeError
-from forge_lab.decoding import generate
+from forge_lab.decoding import generate, generate_batch
 from forge_lab.decoding.sampling import draw
+from forge_lab.models import Transformer
 from forge_lab.settings import GenerateSettings
 
 from support import small_model
@@ -39,6 +42,49 @@ def test_tokens_are_drawn_as_transformers_would_draw_them(temperature, top_p):
     shares = drawn.flatten().bincount(minlength=6) / 40_000
     torch.testing.assert_close(shares, expected, atol=0.01, rtol=0)
     assert torch.equal(shares == 0, expected == 0)
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+def test_a_seed_draws_what_torchs_multinomial_draws(top_p):
+    """That was the first release's sampler, so a seed goes on giving the same text."""
+    logits = torch.randn(50, 30, generator=torch.Generator().manual_seed(1))
+    shares, order = (logits.double() / 0.7).softmax(-1).sort(descending=True)
+    shares[shares.cumsum(-1) - shares >= top_p] = 0
+    expected = order.gather(-1, torch.multinomial(shares, 1, generator=torch.Generator().manual_seed(3)))
+    assert torch.equal(draw(logits, 0.7, top_p, torch.Generator().manual_seed(3)), expected)
+
+
+class Negated(Transformer):
+    def forward(self, input_ids):
+        return -super().forward(input_ids)
+
+
+class NegatedWithCache(Transformer):
+    def forward(self, input_ids, **options):
+        return -super().forward(input_ids, **options)
+
+
+@pytest.mark.parametrize("kind", [Negated, NegatedWithCache])
+@pytest.mark.parametrize("changes", [{}, {"mask_token_id": 2}, {"mask_token_id": 2, "block_size": 4}])
+def test_a_subclass_decodes_through_its_own_forward(kind, changes):
+    twin = roughened(small_model(tie_word_embeddings=False, **changes))
+    model = kind(twin.config)
+    model.load_state_dict(twin.state_dict())
+    twin.lm_head.weight.data.neg_()
+    found, expected = (
+        generate_batch(each, [[5, 6, 7], [8]], GenerateSettings(gen_length=9)) for each in (model, twin)
+    )
+    assert [result.tokens for result in found] == [result.tokens for result in expected]
+
+
+def test_stop_strings_from_the_command_line(cli, shards, tmp_path):
+    roughened(small_model(vocab_size=shards.vocab_size)).save_pretrained(tmp_path)
+    shards.tokenizer.save_pretrained(tmp_path)
+    command = ["generate", tmp_path, "--prompt", "def ", "--temperature", 1, "--device", "cpu", "--json"]
+    text = json.loads(cli(*command))["text"]
+    stop = re.findall("[a-z]{2}", text)[2]
+    cut = json.loads(cli(*command, "--stop", stop, "--stop", "never there"))
+    assert (cut["text"], cut["finish_reason"]) == (text[: text.index(stop)], "stop")
 
 
 def test_the_seed_decides_the_sample():
