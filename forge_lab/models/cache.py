@@ -35,8 +35,8 @@ class LayerCache(NamedTuple):
 class KVCache:
     """Keys and values of a `Transformer`, allocated once as [layers, batch, kv_heads, max_length, head_dim].
 
-    A causal model appends to the `length` tokens seen so far. A bidirectional one overwrites the positions
-    that it recomputes, and attends to all `max_length`. With `in_place` set, a causal model does so too and
+    A causal model appends to the `length` tokens seen so far. A diffusion model overwrites the positions
+    that it recomputes, and is given all `max_length`. With `in_place` set, a causal model does so too and
     masks later positions: every pass then has the same shapes, and each row can be at its own position.
     """
 

@@ -59,7 +59,7 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return fields | {
         "mask_token_id": family.mask_token_id if mask_id is None else mask_id,
         "block_size": block_size,
-        "shifted_logits": family.shifted_logits,
+        "shifted_logits": saved.get("shifted_logits", family.shifted_logits),
     }
 
 

@@ -17,7 +17,7 @@ FAMILIES = {  # the weights, what config.json adds, the block size and the shift
     "Dream": ("qwen2", {"mask_token_id": MASK}, None, True),
     "sdar": ("qwen3", {"mask_token_id": MASK, "block_size": 4}, 4, False),
     "Fast_dLLM_Qwen": ("qwen2", {"mask_token_id": MASK, "bd_size": 8}, 8, True),
-    "a2d-llama": ("llama3", {"mask_token_id": MASK, "block_size": None}, None, False),
+    "a2d-llama": ("llama3", {"mask_token_id": MASK, "block_size": None, "shifted_logits": True}, None, True),
     "a2d-qwen2": ("qwen2", {"mask_token_id": MASK, "attention_bias": True}, 32, False),
     "a2d-qwen3": ("qwen3", {"mask_token_id": MASK}, 32, False),
 }
