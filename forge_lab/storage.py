@@ -101,11 +101,13 @@ def relocate(stored: str, old: str | Path, new: Path) -> str:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write `content` to `path` atomically."""
     with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
 def read_json(path: Path, remedy: str = "Restore it from a copy.") -> dict[str, Any]:
+    """Read a JSON object. `remedy` ends the error message if the file is missing or damaged."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -134,7 +136,7 @@ def read_versioned(path: Path, name: str, version: int, keys: Iterable[str]) -> 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Make `folder` and keep other processes from writing to it.
+    """Create `folder` and lock it against other processes. Raise if one already holds the lock.
 
     A POSIX record lock dies with its process and, unlike `flock`, is not inherited by forked workers.
     """
@@ -155,7 +157,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def looks_like_hub_name(source: str) -> bool:
-    """Whether `source` has the form `owner/name`, and no folder `owner` or file suffix marks it as a path."""
+    """Return whether `source` has the form `owner/name`, with no folder `owner` or file suffix to make it a path."""
     path = Path(source)
     named = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) is not None
     return named and not path.parent.exists() and path.suffix not in (".txt", ".json", ".jsonl", ".gz")

@@ -1,4 +1,4 @@
-"""Conversations to token ids: rows for training, with loss on the answers only, and prompts for generation."""
+"""Tokenising conversations: rows for training, with loss on the answers only, and prompts for generation."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -33,9 +33,9 @@ _BEGIN = "{{ bos_token }}"
 
 
 class Layout:
-    """How a tokenizer's conversations are laid out, alike in `convert`, tuning and generation.
+    """Tokenises conversations in the same way for `convert`, tuning and generation.
 
-    That is by its chat template if it has one, and otherwise under headings.
+    `format` applies the tokenizer's chat template if it has one, and otherwise puts the turns under headings.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -52,29 +52,29 @@ class Layout:
         return last if last in self.tokenizer.backend.get_added_tokens_decoder() else self.tokenizer.eos_id
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
-        """The ids from which a model generates the next answer: those that precede that answer in training."""
+        """Return the prompt for the conversation's next answer: the ids that precede it in training."""
         for turn in conversation:
             check_text(turn.content)
         return self.format.prompt_ids(conversation)
 
     def prompt(self, instruction: str, input: str = "") -> tuple[list[int], int]:
-        """`prompt_ids` for a single instruction, and `end_id`."""
+        """Return `prompt_ids` for a single instruction and its input, and `end_id`."""
         return self.prompt_ids(exchange(instruction, input, "")[:-1]), self.end_id
 
     def decode(self, answer: Sequence[int]) -> str:
-        """The text of a generated answer."""
+        """Decode the ids of a generated answer."""
         return self.tokenizer.decode(answer) if self.templated else self.tokenizer.decode_piece(answer)
 
 
 class HeadingFormat:
-    """Turns under headings such as `### Instruction:`. `notes` counts what headings have no place for."""
+    """Puts turns under headings such as `### Instruction:`. `notes` counts the fields that this leaves out."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.notes: Counter[str] = Counter()
 
     def encode_batch(self, conversations: Sequence[Conversation]) -> list[Row]:
-        """One row for each conversation. An answer is tokenised apart from its prompt, as in generation."""
+        """Return a row for each conversation. Answers are tokenised apart from their prompts, as in generation."""
         parts = [self._parts(conversation) for conversation in conversations]
         encoded = iter(self._tokenizer.encode_pieces([text for part in parts for text, _ in part[1:]]))
         first_prompts = self._tokenizer.encode_batch([part[0][0] for part in parts])
@@ -90,11 +90,12 @@ class HeadingFormat:
         return rows
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
+        """Return the ids that precede the conversation's next answer in training."""
         [row] = self.encode_batch([[*conversation, Turn("assistant", "")]])
         return row.input_ids[:-1].tolist()  # without the empty answer's end token
 
     def _parts(self, conversation: Conversation) -> list[tuple[str, bool | None]]:
-        """Prompts and answers in turn. A prompt comes with None, an answer with whether it is trained."""
+        """Split a conversation into (prompt, None) and (answer, whether it is trained), alternating."""
         parts: list[tuple[str, bool | None]] = []
         prompt = ""
         for turn in conversation:
@@ -118,13 +119,13 @@ class HeadingFormat:
 
 
 def exchange(instruction: str, input: str, output: str) -> Conversation:
-    """The conversation of a record with these three fields."""
+    """Build the conversation of one Alpaca record."""
     material = [Turn("input", input)] if input.strip() else []
     return [Turn("user", instruction), *material, Turn("assistant", output, trained=True)]
 
 
 def answer_end_id(tokenizer: Tokenizer) -> int:
-    """`Layout.end_id`, or the tokenizer's end token if its template cannot lay out a plain exchange."""
+    """Return `Layout.end_id`, or the tokenizer's end token if its template refuses a plain question and answer."""
     try:
         return Layout(tokenizer).end_id
     except ForgeError:
@@ -132,7 +133,7 @@ def answer_end_id(tokenizer: Tokenizer) -> int:
 
 
 def heading_template(tokenizer: Tokenizer) -> str:
-    """The heading layout as a chat template, for a checkpoint to carry to transformers and llama.cpp.
+    """Return the heading layout as a chat template, so that transformers and llama.cpp can use a checkpoint.
 
     Where it gives the ids of `HeadingFormat`, `Layout` recognises it and keeps to those. (Only an answer that
     begins with white space can then differ: transformers may merge that with the heading's line end.)

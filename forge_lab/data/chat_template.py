@@ -1,4 +1,4 @@
-"""Conversations through a tokenizer's chat template: transformers' ids, and which of them are the answers.
+"""Applying a chat template: transformers' ids, and labels for the tokens of the answers.
 
 Few templates mark their answers, so each conversation is rendered twice: as it is, and with a placeholder for
 each trained answer. The text between the placeholders (the frames) is then found in the real rendering, and
@@ -39,7 +39,7 @@ _ANSWER_TAGS = re.compile(r"</?(\w+:)?(think|tool_call)>|\[/?THINK\]")
 _EMPTY_THINK = re.compile(r"<think>\s*</think>\s*\Z")
 
 
-class _Text(NamedTuple):
+class _Rendered(NamedTuple):
     """A rendered conversation. The spans are ranges of its characters."""
 
     text: str
@@ -48,7 +48,7 @@ class _Text(NamedTuple):
 
 
 class TemplateFormat:
-    """The ids of `apply_chat_template`, except that a turn which spells a special token stays text.
+    """Gives the ids of `apply_chat_template`, except that a special token spelled inside a turn stays text.
 
     `notes` counts what the template left out.
     """
@@ -61,9 +61,9 @@ class TemplateFormat:
         config = tokenizer.config
         named = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str)}
         self._renderer = PreTrainedTokenizerFast(
-            tokenizer_object=_copy(tokenizer.backend), chat_template=config["chat_template"], **named
+            tokenizer_object=_copy_backend(tokenizer.backend), chat_template=config["chat_template"], **named
         )
-        self._backend = _copy(self._renderer.backend_tokenizer)
+        self._backend = _copy_backend(self._renderer.backend_tokenizer)
         self._added = self._backend.get_added_tokens_decoder()
         self._special_ids = {
             t.content: n for n, t in self._added.items() if t.special or t.content in named.values()
@@ -73,18 +73,19 @@ class TemplateFormat:
         self._leading_token = re.compile(rf"\s*(?:{visible.pattern})")
 
     def encode_batch(self, conversations: Sequence[Conversation]) -> list[Row]:
-        """One row for each conversation."""
+        """Return a row for each conversation, with labels on the answers only."""
         return self._encode([self._lay_out(conversation) for conversation in conversations])
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
-        """The ids that precede the conversation's next answer in training."""
+        """Return the ids that precede the conversation's next answer in training."""
         turns = [*conversation, Turn("assistant", "Hello")]
         text, trained, spelled = self._lay_out(
             [turn._replace(trained=turn.role == "assistant") for turn in turns]
         )
-        return self._encode([_Text(text[: trained[-1][0]], [], spelled)])[0].input_ids.tolist()
+        return self._encode([_Rendered(text[: trained[-1][0]], [], spelled)])[0].input_ids.tolist()
 
-    def _lay_out(self, conversation: Conversation) -> _Text:
+    def _lay_out(self, conversation: Conversation) -> _Rendered:
+        """Render a conversation, and find the characters of its trained answers."""
         messages, trained, options = self._messages(conversation)
         try:
             whole = self._render(messages, options)
@@ -96,13 +97,13 @@ class TemplateFormat:
             if self._render(messages, {k: v for k, v in options.items() if k != name}) == whole:
                 self.notes[f"{name} fields that the chat template leaves out"] += 1
         for role in {message["role"] for message in messages} & {"system", "tool"}:
-            if self._leaves_out(role, messages, options, whole):
+            if self._ignores_role(role, messages, options, whole):
                 self.notes[f"conversations whose {role} turns the chat template leaves out"] += 1
-        answers = self._between_frames(messages, trained, options, whole, self._opening)
+        answers = self._find_answers_by_frames(messages, trained, options, whole, self._opening)
         if not answers and (empty_think := _EMPTY_THINK.search(self._plain_frames[1])):
             # The generation prompt closes the think block, and yet this conversation has reasoning in it.
-            answers = self._between_frames(messages, trained, options, whole, empty_think[0])
-        answers = answers or self._by_prefixes(messages, trained, options, whole)
+            answers = self._find_answers_by_frames(messages, trained, options, whole, empty_think[0])
+        answers = answers or self._find_answers_by_prefixes(messages, trained, options, whole)
         if len(answers) != len(trained):
             raise ForgeError(
                 f"The chat template's answers cannot be told from its prompts in the conversation that begins "
@@ -118,10 +119,10 @@ class TemplateFormat:
                 self.notes["answers given the end token, which the chat template lacks"] += 1
             parts += [(whole[done:start], False), (answer, self._check_answer(messages[number], answer))]
             done = stop if end is None else end
-        return self._unescaped([*parts, (whole[done:], False)])
+        return self._join_and_unescape([*parts, (whole[done:], False)])
 
     def _messages(self, conversation: Conversation) -> tuple[list[Message], list[int], dict[str, Any]]:
-        """The template's messages, the indices of the trained ones, and its other arguments."""
+        """Return the template's messages, the indices of the trained ones, and its other arguments."""
         messages: list[Message] = []
         trained, options = [], {}
         for turn in conversation:
@@ -142,22 +143,24 @@ class TemplateFormat:
                 messages.append({"role": turn.role, "content": content, **fields})
         return messages, trained, options
 
-    def _leaves_out(self, role: str, messages: list[Message], options: dict[str, Any], rendered: str) -> bool:
-        """Whether `rendered` would be the same if the turns of this role said something else."""
+    def _ignores_role(
+        self, role: str, messages: list[Message], options: dict[str, Any], rendered: str
+    ) -> bool:
+        """Return whether `rendered` would be the same if the turns of this role said something else."""
         changed = [m | {"content": _PLACEHOLDER["content"]} if m["role"] == role else m for m in messages]
         return changed != messages and self._render(changed, options) == rendered
 
-    def _between_frames(
+    def _find_answers_by_frames(
         self, messages: list[Message], trained: list[int], options: dict[str, Any], whole: str, opening: str
     ) -> list[Span]:
-        """Where the answers lie in `whole`, without their end tokens. Empty if the frames are not found in it."""
+        """Find the answers in `whole`, without their end tokens. Return [] if the frames are not found in it."""
         chosen = set(trained)
         blanked = [_PLACEHOLDER if number in chosen else message for number, message in enumerate(messages)]
         try:
             marked = self._render(blanked, options)
         except ForgeError:  # some templates refuse a tool's result without its call
             return []
-        if self._leaves_out("tool", blanked, options, marked) > self._leaves_out(
+        if self._ignores_role("tool", blanked, options, marked) > self._ignores_role(
             "tool", messages, options, whole
         ):
             return []  # and some skip it, so that it would pass for a part of the answer
@@ -179,10 +182,10 @@ class TemplateFormat:
             start = stop + len(frame or "")
         return spans
 
-    def _by_prefixes(
+    def _find_answers_by_prefixes(
         self, messages: list[Message], trained: list[int], options: dict[str, Any], whole: str
     ) -> list[Span]:
-        """The same for templates whose frames depend on the answers, as some do around tool calls.
+        """Find the answers where the frames depend on them, as they do around tool calls in some templates.
 
         An answer starts where the prompt for it ends, and stops at the last special token of the conversation
         up to it. This takes two renderings for each answer, and needs both to be prefixes of `whole`.
@@ -206,7 +209,7 @@ class TemplateFormat:
 
     @cached_property
     def _plain_frames(self) -> tuple[str, str, str]:
-        """For one question: the generation prompt, and the text before and after a plain answer."""
+        """For one question: the generation prompt, the text before a plain answer, and the text after it."""
         question = [{"role": "user", "content": "Hello"}]
         with suppress(ForgeError):
             before, _, after = self._render([*question, _PLACEHOLDER], {}).partition(_PLACEHOLDER["content"])
@@ -225,7 +228,7 @@ class TemplateFormat:
         return before[len(before[:shared].rstrip(" ")) :]  # a space belongs to the answer's first token
 
     def _end_of_answer(self, whole: str, stop: int) -> int | None:
-        """Where the end token of the answer that stops at `stop` ends. None if the template has none."""
+        """Return the position after the end token that follows the answer at `stop`, or None if there is none."""
         after = self._plain_frames[2]
         if (special := self._special.search(after)) and whole.startswith(after[: special.end()], stop):
             return stop + special.end()
@@ -251,7 +254,8 @@ class TemplateFormat:
                 ] += 1
         return True
 
-    def _unescaped(self, parts: list[tuple[str, bool]]) -> _Text:
+    def _join_and_unescape(self, parts: list[tuple[str, bool]]) -> _Rendered:
+        """Join (text, whether it is trained) parts, putting back the special tokens that turns spelled."""
         pieces, trained, spelled, length = [], [], [], 0
         for part, is_trained in parts:
             start = length
@@ -262,9 +266,10 @@ class TemplateFormat:
                 pieces.append(piece)
                 length += len(piece)
             trained += [(start, length)] * is_trained
-        return _Text("".join(pieces), trained, spelled)
+        return _Rendered("".join(pieces), trained, spelled)
 
-    def _encode(self, texts: list[_Text]) -> list[Row]:
+    def _encode(self, texts: list[_Rendered]) -> list[Row]:
+        """Tokenise rendered conversations, and label the tokens that overlap a trained span."""
         encodings = self._backend.encode_batch([text.text for text in texts], add_special_tokens=False)
         rows = []
         for text, encoding in zip(texts, encodings, strict=True):
@@ -283,9 +288,9 @@ class TemplateFormat:
         return rows
 
     def _spelled_as_text(
-        self, text: _Text, ids: list[int], offsets: list[Span]
+        self, text: _Rendered, ids: list[int], offsets: list[Span]
     ) -> tuple[list[int], list[Span]]:
-        """Encode again the stretches between the template's own special tokens in which a turn spells one."""
+        """Re-encode as plain text the stretches in which a turn spells a special token."""
         spelled = {n for span in text.spelled for n in range(len(ids))[_tokens_in(span, offsets)]}
         special = set(self._special_ids.values())
         own = [n for n, token in enumerate(ids) if token in special and n not in spelled]
@@ -304,13 +309,13 @@ class TemplateFormat:
     @cached_property
     def _text_backends(self) -> tuple[tokenizers.Tokenizer, tokenizers.Tokenizer]:
         """Backends that read special tokens as text: for a row's start, and for what follows a special token."""
-        first = later = _copy(self._tokenizer.backend)
+        first = later = _copy_backend(self._tokenizer.backend)
         alone = self._tokenizer.encode("a")
         after_special = self._backend.encode(
             self._tokenizer.config["eos_token"] + "a", add_special_tokens=False
         )
         if after_special.ids[-len(alone) :] != alone:  # only a row's start gets a space in front
-            later = _copy(self._tokenizer.piece_backend)
+            later = _copy_backend(self._tokenizer.piece_backend)
         first.encode_special_tokens = later.encode_special_tokens = True
         return first, later
 
@@ -325,8 +330,8 @@ class TemplateFormat:
             ) from None
 
 
-def _copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A copy that matches special tokens, without the post-processor, which would trim the offsets."""
+def _copy_backend(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """Copy a backend so that it matches special tokens and has no post-processor, which would trim the offsets."""
     copy = tokenizers.Tokenizer.from_str(backend.to_str())
     copy.post_processor = None
     return copy
@@ -337,7 +342,7 @@ def _any_of(texts: list[str]) -> re.Pattern[str]:
 
 
 def _tokens_in(span: Span, offsets: list[Span]) -> slice:
-    """The tokens that overlap a range of characters."""
+    """Return the slice of tokens that overlap a range of characters."""
     first = bisect.bisect_right(offsets, span[0], key=lambda offset: offset[1])
     return slice(first, bisect.bisect_left(offsets, span[1], key=lambda offset: offset[0]))
 
@@ -351,6 +356,7 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _with_parsed_arguments(message: Message) -> Message:
+    """Return a copy of `message` whose tool calls have their arguments as a dict, not as JSON text."""
     message = _map_strings(message, str)  # a deep copy
     for call in (call.get("function", call) for call in message.get("tool_calls", ())):
         with suppress(KeyError, TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""A corpus's documents to rows of ids, on all cores."""
+"""Tokenising a corpus's documents on all cores."""
 
 import multiprocessing
 import os
@@ -44,21 +44,21 @@ class Encoder:
         self._words = WordCache(tokenizer)
 
     def rows(self, documents: Iterable[Document]) -> Iterator[Row]:
-        """A row for each document, in order."""
+        """Yield a row for each document, in order."""
         for rows, notes in self._encoded_batches(documents):
             self.notes += notes
             yield from rows
 
     def _encoded_batches(self, documents: Iterable[Document]) -> Iterator[_Encoded]:
-        """Processes do the work, not threads: the word cache and chat templates run in Python."""
+        """Encode batches in worker processes. Threads would not help: the word cache and templates run in Python."""
         pending = batches(documents, BATCH)
-        if first := next(pending, None):  # here, so that the workers inherit whatever it had to load
+        if first := next(pending, None):  # in this process, so that forked workers inherit what it loads
             yield self.encode(first)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers, running = min(cores, MOST_WORKERS), deque[Future[_Encoded]]()
         # Forked, so that a notebook or a script needs no __main__ guard. The workers never touch a GPU.
         pool = ProcessPoolExecutor(
-            workers, multiprocessing.get_context("fork"), _begin_worker, (self, os.getpid())
+            workers, multiprocessing.get_context("fork"), _init_worker, (self, os.getpid())
         )
         try:
             for batch in pending:
@@ -75,7 +75,7 @@ class Encoder:
             pool.shutdown(cancel_futures=True)
 
     def encode(self, batch: list[Any]) -> _Encoded:
-        """The rows of some texts or conversations, and the notes on them."""
+        """Tokenise a batch of texts or conversations. Return their rows, and counts of what was left out."""
         if not isinstance(batch[0], str):
             chat = self._layout.format
             chat.notes = Counter()
@@ -97,10 +97,11 @@ class Encoder:
 _worker_encoder: Encoder
 
 
-def _begin_worker(encoder: Encoder, parent: int) -> None:
+def _init_worker(encoder: Encoder, parent: int) -> None:
+    """Set up a forked worker, which ignores Ctrl-C and exits when its parent does."""
     global _worker_encoder
     _worker_encoder = encoder
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads did not come along
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a fork has none of the parent's threads
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def end_with_parent() -> None:
@@ -116,6 +117,7 @@ def _encode_in_worker(batch: list[Document]) -> _Encoded:
 
 
 def batches(documents: Iterable[Document], characters: int) -> Iterator[list[Document]]:
+    """Group documents into lists of about `characters` characters."""
     batch, size = [], 0
     for document in documents:
         batch.append(document)

@@ -1,4 +1,4 @@
-"""The tokens at which a model stops writing, as its folder tells transformers and our `generate`."""
+"""Reading and writing the end tokens in a model's folder, at which transformers and `generate` stop."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ GENERATION_FILE = "generation_config.json"
 
 
 def declared_end_ids(path: Path) -> list[int]:
-    """The `eos_token_id` of a config.json or a generation_config.json, as a list. Empty if either is absent."""
+    """Return the `eos_token_id` in the JSON file at `path` as a list, which is empty if there is none."""
     declared = read_json(path).get("eos_token_id") if path.is_file() else None
     ids = [] if declared is None else declared if isinstance(declared, list) else [declared]
     if not all(isinstance(token, int) for token in ids):
@@ -23,7 +23,7 @@ def declared_end_ids(path: Path) -> list[int]:
 
 
 def with_taught_end_ids(declared: list[int], tokenizer: Tokenizer) -> int | list[int]:
-    """An `eos_token_id` that holds the `declared` ids, and those that training with `tokenizer` teaches.
+    """Return an `eos_token_id` with the `declared` ids and those that training with `tokenizer` teaches.
 
     A document ends with the tokenizer's end token, and an answer with the chat template's, which a base
     model's files often leave out.

@@ -1,4 +1,4 @@
-"""Labelled rows as examples: shard after shard, shuffled within each, with one shard open at a time."""
+"""Training examples from labelled shards: one shard after another, shuffled within each."""
 
 import bisect
 import hashlib
@@ -21,10 +21,18 @@ VAL_SHARE, VAL_SEED = 0.05, 42
 
 
 class InstructionExamples:
-    """The training rows of some shards. `val` holds a part of the first shard, which is never among them.
+    """The training rows of labelled shards, with one shard open at a time.
 
-    No step spans two shards: a shard's last step is filled up with empty examples, which a batch leaves out.
-    Rows are cut to `context`, and those left without a target are passed over. Both are counted.
+    `val` holds 5% of the first shard, which is never trained on. No step spans two shards: a shard's last step is
+    filled with empty examples. `cut` counts the rows that were truncated, and `left_out` those that then had no
+    target.
+
+    Args:
+        paths: The shards, in order.
+        context: Tokens in an example at most.
+        vocab_size: An id beyond it is refused.
+        step_size: Examples in one optimizer step.
+        seed: Decides the order within each shard.
     """
 
     def __init__(
@@ -55,7 +63,7 @@ class InstructionExamples:
         return self._ends[-1]
 
     def ends_shard(self, step: int) -> bool:
-        """Whether this step, counted from 1, is the last of a shard."""
+        """Return whether this step, counted from 1, is the last of a shard."""
         return (step - 1) % self.steps_per_epoch + 1 in self._ends
 
     def __len__(self) -> int:
@@ -73,12 +81,12 @@ class InstructionExamples:
 
     def _file(self, shard: int) -> TokenFile:
         if shard not in self._open:
-            self._open.clear()  # first, or two would be in memory
+            self._open.clear()  # before opening the next, or two shards would be in memory
             self._open[shard] = open_token_file(self._paths[shard])
         return self._open[shard]
 
     def _scan(self, shard: int, vocab_size: int, digest: Any) -> np.ndarray:
-        """The numbers of a shard's training rows. The first shard that has any gives up the validation rows."""
+        """Return the indices of a shard's training rows. The first shard that has any also supplies `val`."""
         file, usable = self._file(shard), []
         if file.labels is None:
             raise ForgeError(f"{file.path} has no labels, so its prompts would be trained on. Move it away.")
@@ -92,17 +100,17 @@ class InstructionExamples:
         self.left_out += len(file) - len(usable)
         held_out = []
         if usable and not self.val:
-            held_out = validation_places(max(int(VAL_SHARE * len(usable)), 1), len(usable))
+            held_out = validation_indices(max(int(VAL_SHARE * len(usable)), 1), len(usable))
             self.val = [next_token_example(file[usable[place]], self._context) for place in held_out]
         return np.delete(np.array(usable, np.int64), held_out)
 
 
 def next_token_example(row: Row, context: int) -> Example:
-    """Copies, so that an example does not keep its shard alive."""
+    """Shift a row into inputs and targets, each [at most context]. They are copies, so the shard can be freed."""
     end = context + 1
     return Example(row.input_ids[:end][:-1].astype(np.int64), row.labels_or_ids()[1:end].astype(np.int64))
 
 
-def validation_places(count: int, total: int) -> list[int]:
-    """Which `count` of `total` rows are held out. They are the same whatever a run's seed."""
+def validation_indices(count: int, total: int) -> list[int]:
+    """Choose which `count` of `total` rows are held out. The choice does not depend on a run's seed."""
     return [shuffled(index, total, VAL_SEED) for index in range(count)]

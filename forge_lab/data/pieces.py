@@ -18,7 +18,10 @@ _LAST_WORD_START = re.compile(rb"(?s:.*)(?:(?<=[!-~])(?= )|(?<=[0-9A-Za-z])(?=[\
 
 
 class Cutter:
-    """`fast` says whether only the tokens near a cut are encoded again, or else each whole part."""
+    """Cuts tokenised text for fill-in-the-middle.
+
+    If `fast`, only the tokens near a cut are encoded again. Otherwise each whole part is.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -29,9 +32,11 @@ class Cutter:
         self.continues = np.array([token[:1] >= b"\x80" and token[:1] < b"\xc0" for token in self._bytes])
 
     def cut(self, ids: np.ndarray, places: Sequence[float]) -> list[list[int]] | None:
-        """Cut the text of `ids` at `places`: numbers in [0, 1), each of which picks one of its length + 1 gaps.
+        """Cut the text of `ids`, and return each part's ids, or None if `ids` are not whole characters.
 
-        Returns each part's ids, or None if `ids` are not whole characters.
+        Args:
+            ids: [length].
+            places: Numbers in [0, 1). Each picks one of the positions between characters, or at either end.
         """
         tokens = ids.tolist()
         if not self.fast:
@@ -50,9 +55,12 @@ class Cutter:
         if len(text) < len(data):
             edges = [len(text[:edge].encode()) for edge in edges]
         ends = self._sizes[ids].cumsum()
-        return [self._part(tokens, ends, data, a, b) for a, b in pairwise(edges)]
+        return [self._encode_part(tokens, ends, data, a, b) for a, b in pairwise(edges)]
 
-    def _part(self, tokens: list[int], ends: np.ndarray, data: bytes, start: int, stop: int) -> list[int]:
+    def _encode_part(
+        self, tokens: list[int], ends: np.ndarray, data: bytes, start: int, stop: int
+    ) -> list[int]:
+        """Encode the bytes from `start` to `stop`, reusing the tokens between their first and last word boundary."""
         encode = self._tokenizer.encode_piece
         first, last = _WORD_START.search(data, start + 1, stop), _LAST_WORD_START.match(data, start, stop)
         if first and last:
@@ -76,7 +84,7 @@ def _edges(text: str, places: Sequence[float]) -> list[int]:
 
 
 def _bytes_of_tokens(tokenizer: Tokenizer) -> list[bytes]:
-    """Exact for a byte-level BPE. For other tokenizers only the bytes that stand alone, such as <0xE6>, matter."""
+    """Return the bytes of each id. They are exact for a byte-level BPE, and for byte tokens such as <0xE6>."""
     definition = json.loads(tokenizer.backend.to_str())
     byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
     added = {token["id"] for token in definition["added_tokens"]}

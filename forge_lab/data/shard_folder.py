@@ -1,4 +1,4 @@
-"""The folder that a conversion writes. Its manifest comes last, so a half-written set never looks whole."""
+"""The output folder of a conversion. Its manifest is written last, so unfinished shards never look complete."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _OUR_FILES = re.compile(
 
 
 class ShardFolder:
-    """A conversion under way. `entries` lists the shards that are complete, also those of an earlier attempt."""
+    """A conversion in progress. `entries` lists the complete shards, including those of an earlier attempt."""
 
     def __init__(self, path: Path, origin: dict[str, Any]) -> None:
         self.path, self.origin = path, origin
@@ -31,9 +31,9 @@ class ShardFolder:
     @classmethod
     @contextmanager
     def claim(cls, path: Path, origin: dict[str, Any]) -> Iterator[ShardFolder]:
-        """Take a folder that is new, empty, or left unfinished by the same conversion.
+        """Lock a folder that is new, empty, or left unfinished by the conversion that `origin` describes.
 
-        After a failure its complete shards stay for the next try. With none, it is left as it was found.
+        After a failure the complete shards stay for the next attempt. If there are none, the folder is restored.
         """
         existed = path.exists()
         names = {entry.name for entry in path.glob("*")} - {LOCK, UNFINISHED + PARTIAL, "lost+found"}
@@ -41,12 +41,12 @@ class ShardFolder:
             raise ForgeError(f"{path} already holds {min(names)}. Choose a new or an empty folder.")
         folder = cls(path, origin)
         with claimed(path):
-            folder._continue()
+            folder._resume()
             try:
                 yield folder
             except BaseException:
                 if not folder.entries:
-                    folder._sweep()
+                    folder._remove_leftovers()
                     folder._release()
                     if not existed and not any(path.iterdir()):
                         path.rmdir()
@@ -62,6 +62,7 @@ class ShardFolder:
     def finish(
         self, vocab_size: int, labelled: bool, tokenizer: Tokenizer | None, report: dict[str, Any]
     ) -> None:
+        """Write the manifest, which marks the conversion as complete. `report` is added to its `origin`."""
         manifest = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -75,7 +76,8 @@ class ShardFolder:
         }
         write_json(self.path / MANIFEST, manifest)
 
-    def _continue(self) -> None:
+    def _resume(self) -> None:
+        """Keep the complete shards of an earlier attempt at the same conversion, and delete its other files."""
         if (self.path / MANIFEST).exists():
             raise ForgeError(f"{self.path} already holds shards. Choose a new or an empty folder.")
         if (self.path / UNFINISHED).exists():
@@ -86,10 +88,10 @@ class ShardFolder:
             if before.get("rows_version") == _ROWS_VERSION and not _changes(before["origin"], self.origin):
                 self.entries = before["shards"]
         self.commit([])
-        self._sweep()
+        self._remove_leftovers()
 
-    def _sweep(self) -> None:
-        """Remove the files of ours that no complete shard needs."""
+    def _remove_leftovers(self) -> None:
+        """Delete the files of ours that no complete shard needs."""
         needed = {name for entry in self.entries for name in entry["files"]}
         needed |= {"tokenizer.json", "tokenizer_config.json"} if needed else set()
         for path in self.path.iterdir():
@@ -102,6 +104,7 @@ class ShardFolder:
 
 
 def check_same_conversion(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Raise, listing the differences, unless the origins `before` and `now` have the same files and settings."""
     if changes := _changes(before, now):
         raise ForgeError(
             f"{folder} holds the shards of another conversion:{changes}\n"

@@ -1,4 +1,4 @@
-"""Rows to shard files, in the same little memory however large a shard is."""
+"""Writing rows to shard files, with little memory however large a shard is."""
 
 import hashlib
 from array import array
@@ -17,9 +17,17 @@ _SPOOLED = np.dtype("<i4")
 
 
 class ShardWriter:
-    """Collects a shard's rows in `spool`, a scratch file, because every format's header needs all the lengths.
+    """Splits rows into training and validation, and writes them as shards.
 
-    A hash of its ids decides a row's split, so that copies of it never stand on both sides.
+    A hash of its ids decides a row's split, so duplicates are never in both.
+
+    Args:
+        folder: Where the shards go.
+        spool: A scratch file for the current shard's rows. Every format's header needs all the lengths first.
+        settings: The format, shard size and seed.
+        vocab_size: Decides the dtype of the ids.
+        labelled: Whether labels are stored too.
+        val_fraction: The share of rows for validation.
     """
 
     def __init__(
@@ -60,7 +68,7 @@ class ShardWriter:
         self._tokens, self._widest = self._tokens + length, max(self._widest, length)
 
     def close(self) -> None:
-        """Write the last shard. If chance has left a split empty, the nearest row moves over, with its copies."""
+        """Write the last shard. If a split would be empty, move one row and its duplicates into it."""
         held_out, draws = self._held_out(), np.array(self._draws)
         written = {entry["split"] for entry in self._folder.entries}
         if self._val_fraction and len(draws):
@@ -87,6 +95,7 @@ class ShardWriter:
         self._lengths, self._draws, self._tokens, self._widest = array("q"), array("d"), 0, 0
 
     def _write(self, split: str, chosen: np.ndarray) -> dict[str, Any]:
+        """Write the spooled rows with the indices `chosen` as one shard, and return its manifest entry."""
         number = sum(entry["split"] == split for entry in self._folder.entries)
         stem = self._settings.shard_name if split == "train" else "val"
         folder, lengths = self._folder.path, np.array(self._lengths)[chosen]

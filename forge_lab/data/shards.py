@@ -1,4 +1,4 @@
-"""A set of token shards: ours, with a manifest, or anybody else's."""
+"""Opening a set of token shards: ours, which have a manifest, or those of other tools."""
 
 import hashlib
 import json
@@ -23,15 +23,19 @@ logger = logging.getLogger(__name__)
 FORMAT = "forge_lab.shards"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-UNFINISHED = "unfinished.json"  # stands in the folder from a conversion's start to its end
+UNFINISHED = "unfinished.json"  # exists while a conversion is unfinished
 SPLITS = ("train", "val")
 LARGEST_VOCABULARY = 2**31  # ids are stored as i32 at most
 
 
 class Shards:
-    """A folder of shards, or one shard. Opening checks the structure; `verify` reads every byte.
+    """A set of token shards. Opening checks their structure, and `verify` reads every byte.
 
-    `tokenizer` is for shards that came without one. With ours, it must be the one that they were made with.
+    Where a method takes `split`, that is "train", "val", or None for both, training first.
+
+    Args:
+        path: A folder of shards, or one shard.
+        tokenizer: For shards that came without one. If they have their own, it must be the same.
     """
 
     def __init__(self, path: str | Path, tokenizer: Tokenizer | None = None) -> None:
@@ -41,7 +45,7 @@ class Shards:
         self.paths: dict[str, list[Path]] = {split: [] for split in SPLITS}
         self.formats: set[str] = set()
         self.labelled = False
-        self.notes: dict[str, int] = {}  # what was left out or cut on the way here
+        self.notes: dict[str, int] = {}  # what the conversion or the reader left out or cut
         self._mapped: dict[Path, TokenFile] = {}
         self._lengths: dict[Path, np.ndarray] = {}
         self._checksums: dict[Path, str] = {}
@@ -54,17 +58,17 @@ class Shards:
         return f"Shards({str(self.path)!r})"
 
     def files(self, split: str | None = None) -> Iterator[TokenFile]:
-        """The shards of a split, or of both with training first. One that cannot be mapped is loaded anew."""
+        """Yield the shards of a split. One that cannot be memory-mapped is loaded again each time."""
         for path in self._paths_of(split):
             yield self._mapped[path] if path in self._mapped else open_token_file(path)
 
     def rows(self, split: str | None = None) -> Iterator[Row]:
-        """Each document's ids and labels, without padding."""
+        """Yield each document's ids and labels, without padding."""
         for file in self.files(split):
             yield from file
 
     def lengths(self, split: str | None = None) -> np.ndarray:
-        """Tokens in each document, its end token included."""
+        """Return the number of tokens in each document, its end token included, as [documents]."""
         return np.concatenate([np.empty(0, int), *(self._lengths[path] for path in self._paths_of(split))])
 
     def count_documents(self, split: str | None = None) -> int:
@@ -75,7 +79,7 @@ class Shards:
 
     @cached_property
     def vocab_size(self) -> int:
-        """The tokenizer's or the manifest's. With neither, every id is read to find the largest."""
+        """The tokenizer's or the manifest's vocabulary size. With neither, all ids are read to find the largest."""
         if self.tokenizer:
             return self.tokenizer.vocab_size
         if self.manifest:
@@ -84,7 +88,7 @@ class Shards:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for the same shards, wherever they lie. Foreign ones are judged by samples of their ids."""
+        """A hash of the content, independent of the path. Other tools' shards are hashed by samples of their ids."""
         if self.manifest:
             content = [[entry["split"], list(entry["files"].values())] for entry in self.manifest["shards"]]
         else:
@@ -100,7 +104,7 @@ class Shards:
         if up_to is not None and self.count_tokens() > up_to:
             return
         size = self.vocab_size
-        if self.tokenizer or self.manifest:  # or else finding the size has checked every id
+        if self.tokenizer or self.manifest:  # otherwise vocab_size has just checked every id
             for file in self.files():
                 file.check(size)
         for path, expected in self._checksums.items():
@@ -123,7 +127,7 @@ class Shards:
             )
 
     def _warn_without_begin_token(self) -> None:
-        """Shards of other tools, and of release 0.1, may lack the begin token that prompts are given."""
+        """Warn if documents lack the begin token that prompts get, as those of other tools and release 0.1 may."""
         if self.labelled or not self.tokenizer or self.tokenizer.begin_ids in ([], [self.tokenizer.eos_id]):
             return
         file = next((file for file in self.files() if file.tokens), None)
@@ -173,7 +177,7 @@ class Shards:
         keys = ("vocab_size", "tokenizer", "shards", "origin")
         self.manifest = read_versioned(self.path / MANIFEST, FORMAT, FORMAT_VERSION, keys)
         try:
-            self._take_tokenizer(self.manifest["tokenizer"])
+            self._load_tokenizer(self.manifest["tokenizer"])
             for entry in self.manifest["shards"]:
                 checksums = {
                     self.path / Path(name).name: value for name, value in dict(entry["files"]).items()
@@ -197,7 +201,8 @@ class Shards:
                 f"{self.path / MANIFEST} is damaged ({error!r}). Restore it, or convert the source again."
             ) from None
 
-    def _take_tokenizer(self, expected: dict[str, Any] | None) -> None:
+    def _load_tokenizer(self, expected: dict[str, Any] | None) -> None:
+        """Load the shards' tokenizer, and check it against the manifest's entry `expected`."""
         if expected is None:
             return
         if self.tokenizer and self.tokenizer.sha256 != expected["sha256"]:
@@ -216,12 +221,12 @@ class Shards:
 
 
 def holds_shards(path: Path) -> bool:
-    """Whether a path names token shards, whole or not, rather than text."""
+    """Return whether a path holds token shards, finished or not, rather than text."""
     return has_our_file(path, MANIFEST) or has_our_file(path, UNFINISHED) or bool(find_token_files(path))
 
 
 def has_our_file(folder: Path, name: str) -> bool:
-    """Other programs write a manifest.json too. Ours names its format in its first lines."""
+    """Return whether `folder / name` exists and names our format. Other programs write a manifest.json too."""
     if not (folder / name).is_file():
         return False
     with (folder / name).open("rb") as file:

@@ -1,4 +1,4 @@
-"""The tokenizer that travels with shards and checkpoints, and is known by its hash."""
+"""The tokenizer that is saved with shards and checkpoints, and identified by its hash."""
 
 from __future__ import annotations
 
@@ -40,16 +40,18 @@ _TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the one that uses tokenizer.j
 
 
 class Tokenizer:
-    """Text to ids and back. It adds no token of its own, and text that spells a special token stays text.
+    """Converts text to ids and back. It adds no token itself, and text that spells a special token stays text.
 
-    `definition` is the content of a tokenizer.json. `config` names the special tokens by role
-    (`eos_token` at least), as a tokenizer_config.json does.
+    Args:
+        definition: The content of a tokenizer.json.
+        config: The special tokens by role (`eos_token` at least) and any chat template, as in
+            tokenizer_config.json.
     """
 
     def __init__(self, definition: str, config: Mapping[str, Any]) -> None:
         self._definition = definition
         self.config = dict(config)
-        self.backend = _backend(json.loads(definition), self.config["eos_token"])
+        self.backend = _build_backend(json.loads(definition), self.config["eos_token"])
         eos_id = self.backend.token_to_id(self.config["eos_token"])
         if eos_id is None:
             raise ValueError(f"its end token {self.config['eos_token']} is not in its vocabulary")
@@ -57,11 +59,11 @@ class Tokenizer:
         self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
 
     def __reduce__(self) -> tuple[type[Tokenizer], tuple[str, dict[str, Any]]]:
-        return Tokenizer, (self._definition, self.config)  # the backend's pickle forgets how we set it up
+        return Tokenizer, (self._definition, self.config)  # pickling the backend would lose its options
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Tokenizer:
-        """Train a byte-level BPE of at most `vocab_size` ids; a small corpus yields fewer."""
+        """Train a byte-level BPE on `texts`. It has `vocab_size` ids, or fewer if the corpus is small."""
         if vocab_size < 256 + len(RESERVED):
             raise ForgeError(f"A byte-level BPE needs a vocab_size of {256 + len(RESERVED)} or more.")
         backend = tokenizers.Tokenizer(models.BPE())
@@ -79,7 +81,13 @@ class Tokenizer:
 
     @classmethod
     def from_pretrained(cls, name_or_path: str | Path, *, trust_remote_code: bool = False) -> Tokenizer:
-        """Load from a folder (shards, a checkpoint, any Hugging Face tokenizer), a tokenizer.json or the Hub."""
+        """Load a tokenizer.
+
+        Args:
+            name_or_path: A folder (shards, a checkpoint, any Hugging Face tokenizer), a tokenizer.json or a Hub
+                name.
+            trust_remote_code: Run the Python code that comes with the tokenizer.
+        """
         path = Path(name_or_path).expanduser()
         if path.name == DEFINITION and (path.parent / CONFIG).is_file():
             path = path.parent
@@ -89,7 +97,7 @@ class Tokenizer:
             if path.is_file():
                 return cls._with_end_token(tokenizers.Tokenizer.from_file(str(path)), {})
             config = read_json(path / CONFIG) if (path / CONFIG).is_file() else {}
-            if _is_complete(path, config):
+            if _loads_without_transformers(path, config):
                 return cls((path / DEFINITION).read_text("utf-8"), _completed_config(path, config))
             return cls._through_transformers(
                 str(path) if path.exists() else str(name_or_path), trust_remote_code
@@ -116,6 +124,7 @@ class Tokenizer:
 
     @classmethod
     def _with_end_token(cls, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> Tokenizer:
+        """Build a tokenizer. If `config` names no end token, take a usual one from the vocabulary, or add one."""
         if "eos_token" not in config:
             usual = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
             config["eos_token"] = next((t for t in usual if backend.token_to_id(t) is not None), END_OF_TEXT)
@@ -123,7 +132,7 @@ class Tokenizer:
         return cls(backend.to_str(), config)
 
     def with_special_tokens(self, tokens: Sequence[str]) -> Tokenizer:
-        """A tokenizer that also has `tokens`. Those that are new get the next ids, and no other id changes."""
+        """Return a tokenizer that also has `tokens`. New ones get the next ids, and no other id changes."""
         backend = tokenizers.Tokenizer.from_str(self._definition)
         if not (new := [token for token in tokens if backend.token_to_id(token) is None]):
             return self
@@ -159,7 +168,7 @@ class Tokenizer:
                 )
 
     def save_pretrained(self, folder: Path) -> None:
-        """Write the two files that `transformers.AutoTokenizer` loads."""
+        """Write to `folder` the two files that `transformers.AutoTokenizer` loads."""
         with atomic_write(folder / DEFINITION) as file:
             file.write(self._definition.encode())
         write_json(folder / CONFIG, {**self.config, "tokenizer_class": _TRANSFORMERS_CLASS})
@@ -184,7 +193,7 @@ class Tokenizer:
         return [token for token in self.backend.encode("").ids[:1] if token == bos_id]
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text` alone, without a begin or an end token."""
+        """Return the ids of `text`, without a begin or an end token."""
         return self.backend.encode(check_text(text), add_special_tokens=False).ids
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -192,10 +201,11 @@ class Tokenizer:
         return self.begin_ids + self.encode(text)
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        """Encode on all cores."""
+        """Apply `encode` to each text, on all cores."""
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids`, with special tokens spelled out."""
         return self.backend.decode(list(ids), skip_special_tokens=False)
 
     def encode_piece(self, text: str) -> list[int]:
@@ -203,6 +213,7 @@ class Tokenizer:
         return self.piece_backend.encode(check_text(text), add_special_tokens=False).ids
 
     def encode_pieces(self, texts: list[str]) -> list[list[int]]:
+        """Apply `encode_piece` to each text, on all cores."""
         return [
             encoding.ids for encoding in self.piece_backend.encode_batch_fast(texts, add_special_tokens=False)
         ]
@@ -218,10 +229,10 @@ class Tokenizer:
         steps = {
             key: _without_leading_space(definition[key]) for key in ("normalizer", "pre_tokenizer", "decoder")
         }
-        return _backend(definition | steps, self.config["eos_token"])
+        return _build_backend(definition | steps, self.config["eos_token"])
 
     def count_bytes(self, ids: Sequence[int]) -> int:
-        """UTF-8 bytes of the text that `ids` stand for. Special tokens stand for none."""
+        """Count the UTF-8 bytes of the text that `ids` encode. Special tokens count as none."""
         added = self.backend.get_added_tokens_decoder()
         if not isinstance(self.backend.decoder, decoders.ByteLevel):
             return len(self.backend.decode(list(ids), skip_special_tokens=True).encode())
@@ -231,7 +242,7 @@ class Tokenizer:
 
 
 def tokenizer_in(folder: Path) -> Tokenizer | None:
-    """The tokenizer in a folder of a model or of shards, or None if it has none."""
+    """Load the tokenizer in a folder of a model or of shards. Return None if it has none."""
     has_one = any((folder / name).is_file() for name in _VOCABULARY_FILES)
     return Tokenizer.from_pretrained(folder) if has_one else None
 
@@ -249,17 +260,17 @@ def check_text(text: str) -> str:
 
 
 def vocabularies_differ(one: Tokenizer | None, other: Tokenizer | None) -> bool:
-    """Whether both tokenizers exist, and give some token different ids."""
+    """Return whether both tokenizers exist, and give some token different ids."""
     return one is not None and other is not None and one.backend.get_vocab() != other.backend.get_vocab()
 
 
 def bytes_of(token: str) -> bytes:
-    """What a token of a byte-level vocabulary stands for."""
+    """Return the bytes that a token of a byte-level vocabulary encodes."""
     return token.translate(_BYTE_OF_LETTER).encode("latin-1", errors="replace")
 
 
-def _is_complete(folder: Path, config: dict[str, Any]) -> bool:
-    """Whether transformers would use the folder's tokenizer.json unchanged, so that we need not import it."""
+def _loads_without_transformers(folder: Path, config: dict[str, Any]) -> bool:
+    """Return whether transformers would use the folder's tokenizer.json unchanged, so that we need not import it."""
     if config.get("tokenizer_class") != _TRANSFORMERS_CLASS or not isinstance(config.get("eos_token"), str):
         return False
     if (folder / "manifest.json").exists() or (folder / "training_state.json").exists():
@@ -281,7 +292,7 @@ def _named_tokens(config: dict[str, Any]) -> set[str]:
 
 
 def _completed_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """The config with what transformers keeps in other files, and with each special token as a string."""
+    """Add to `config` what transformers keeps in other files, and turn each special token into a string."""
     if (older := folder / _OLDER_CONFIG).is_file():
         config = {role: token for role, token in read_json(older).items() if role.endswith("_token")} | config
     if (template := folder / "chat_template.jinja").is_file():
@@ -290,7 +301,8 @@ def _completed_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     return config | spelled
 
 
-def _backend(definition: dict[str, Any], eos_token: str) -> tokenizers.Tokenizer:
+def _build_backend(definition: dict[str, Any], eos_token: str) -> tokenizers.Tokenizer:
+    """Build the `tokenizers` object, set to encode a spelled special token as text."""
     for token in definition.get("added_tokens", []):
         # Qwen does not mark its sentinels as special, so any text that spells one would become it.
         token["special"] |= token["content"] == eos_token or bool(
@@ -304,7 +316,7 @@ def _backend(definition: dict[str, Any], eos_token: str) -> tokenizers.Tokenizer
 
 
 def _without_leading_space(step: Any) -> Any:
-    """A normalizer, pre-tokenizer or decoder that neither adds a space before a text nor takes one away."""
+    """Rewrite a normalizer, pre-tokenizer or decoder so that it neither adds nor strips a leading space."""
     if isinstance(step, list):
         return [kept for inner in step if (kept := _without_leading_space(inner)) is not None]
     if not isinstance(step, dict):

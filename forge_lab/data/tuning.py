@@ -1,4 +1,4 @@
-"""Instructions as examples for tuning: whole, one to a row, and each beside others of its length."""
+"""Training examples for instruction tuning: one whole conversation in each, grouped by length."""
 
 import hashlib
 import logging
@@ -11,7 +11,7 @@ from itertools import islice
 from forge_lab.data.chat import Layout
 from forge_lab.data.chat_template import TRAIN_OPENINGS
 from forge_lab.data.examples import EMPTY, IGNORE, Example, TrainingData, shuffled
-from forge_lab.data.instructions import next_token_example, validation_places
+from forge_lab.data.instructions import next_token_example, validation_indices
 from forge_lab.data.text.documents import Conversation
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
@@ -24,7 +24,7 @@ _FIXED_DAY = date(2025, 1, 1)
 
 
 def settle_layout(tokenizer: Tokenizer, chat_template: bool) -> None:
-    """Put the layout of training in the tokenizer that checkpoints get: no template, or one with a fixed date.
+    """Set the tokenizer's chat template for training: remove it unless `chat_template`, and fix its date.
 
     With today's date in the examples, a run could not resume tomorrow.
     """
@@ -52,10 +52,11 @@ def check_embedding(data: TrainingData, size: int, model: object) -> None:
 
 
 class BucketedExamples:
-    """Shuffled for each epoch, and then sorted within each step, longest first.
+    """Shuffles examples for each epoch, and sorts each step's `step_size` examples by length, longest first.
 
-    A step's gradient does not depend on its order, and neighbours share a micro-batch, so little is padding.
-    An epoch's last step is filled up with empty examples. `too_long` counts those that were left out.
+    The order within a step does not change its gradient, and micro-batches of similar lengths need little
+    padding. An epoch's last step is filled with empty examples. `too_long` counts the examples that were left
+    out.
     """
 
     def __init__(self, examples: Sequence[Example], step_size: int, seed: int, too_long: int = 0) -> None:
@@ -87,7 +88,7 @@ def tuning_data(
     *,
     resumed: str | None = None,
 ) -> TrainingData:
-    """One example for each conversation. One longer than `settings.context` is left out: cut, it would have no end.
+    """Tokenise conversations into examples. Those longer than `settings.context` are left out, never cut.
 
     Args:
         conversations: What is trained on.
@@ -138,11 +139,13 @@ def _tuning_data(
         )
     if not val:
         count = min(int(settings.val_fraction * len(examples)), MOST_VAL_EXAMPLES)
-        val = [examples.pop(place) for place in sorted(validation_places(count, len(examples)), reverse=True)]
+        val = [
+            examples.pop(place) for place in sorted(validation_indices(count, len(examples)), reverse=True)
+        ]
     if not val:
         logger.warning("No example is held out, so the validation loss is that of training examples.")
         val = examples
-    val = [val[place] for place in validation_places(min(len(val), MOST_VAL_EXAMPLES), len(val))]
+    val = [val[place] for place in validation_indices(min(len(val), MOST_VAL_EXAMPLES), len(val))]
     digest = hashlib.sha256()
     for ids, targets, _weights in (*examples, EMPTY, *val):
         digest.update(b"%d %b %b" % (len(ids), ids.tobytes(), targets.tobytes()))
@@ -153,7 +156,7 @@ def _tuning_data(
 def _encode(
     conversations: Iterable[Conversation], layout: Layout, context: int
 ) -> tuple[list[Example], list[int]]:
-    """The examples that fit, and the lengths of the others."""
+    """Return the examples that fit the context, and the lengths of the others."""
     examples, too_long, remaining = [], [], iter(conversations)
     while chunk := list(islice(remaining, 1024)):
         for row in layout.format.encode_batch(chunk):

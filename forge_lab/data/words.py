@@ -1,4 +1,4 @@
-"""BPE never merges across words. So where we know a tokenizer's words, each need be encoded only once."""
+"""Faster tokenising with a cache of words. BPE never merges across words, so each is encoded only once."""
 
 import json
 import re
@@ -13,18 +13,18 @@ _QWEN = (
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _KNOWN_SPLITS = (_QWEN, _QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))  # the second is Llama 3's
-# Up to the next place where an ASCII letter or digit is followed by any other ASCII character. A word ends there
-# for every tokenizer that we know. The first alternative is only a quicker way to the usual case.
+# Matches up to the next place where an ASCII letter or digit is followed by any other ASCII character. A word ends
+# there for every tokenizer that we know. The first alternative is only a quicker way to the usual case.
 _STRETCH = re.compile(
     r"[^0-9A-Za-z]*[0-9A-Za-z]+(?![0-9A-Za-z\x80-\U0010ffff])"
     r"|.+?(?:(?<=[0-9A-Za-z])(?![0-9A-Za-z\x80-\U0010ffff])|\Z)",
     re.DOTALL,
 )
-MOST_REMEMBERED = 4_000_000  # characters, which take about 50 MB
+MOST_CACHED = 4_000_000  # characters, which take about 50 MB
 
 
 class WordCache:
-    """Gives the tokenizer's ids, and asks it only about the stretches of text that are new."""
+    """Gives the tokenizer's ids, and calls it only for the words that it has not seen."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -34,9 +34,10 @@ class WordCache:
         self._size = 0
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        """Return the ids of each text, as int32 [length]."""
         if not self.usable:
             return [np.array(ids, np.intc) for ids in self._tokenizer.encode_batch(texts)]
-        if self._size > MOST_REMEMBERED:
+        if self._size > MOST_CACHED:
             self._known, self._size = {}, 0
         known, split = self._known, [_STRETCH.findall(text) for text in texts]
         new = list(set[str]().union(*split).difference(known))
@@ -48,7 +49,7 @@ class WordCache:
 
 
 def has_known_words(tokenizer: Tokenizer) -> bool:
-    """Whether this is a byte-level BPE that splits text into words as GPT-2, StarCoder, Qwen or Llama 3 does."""
+    """Return whether this is a byte-level BPE that splits words as GPT-2, StarCoder, Qwen or Llama 3 does."""
     definition = json.loads(tokenizer.backend.to_str())
     model, splitter = definition["model"], definition["pre_tokenizer"] or {}
     *earlier, last = splitter.get("pretokenizers") or [splitter]

@@ -40,6 +40,7 @@ class Adapter:
 
     @classmethod
     def open(cls, folder: Path) -> Adapter:
+        """Read the adapter's config in `folder`. Raise unless it is a LoRA with a named base."""
         config = read_json(folder / ADAPTER_CONFIG)
         name = config.get("base_model_name_or_path")
         if config.get("peft_type") != "LORA" or not isinstance(name, str):
@@ -70,7 +71,7 @@ class Adapter:
         )
 
     def checked(self, base: ModelFiles) -> ModelFiles:
-        """Return `base` if it is the model that the adapter was tuned on."""
+        """Return `base`, or raise if it is not the model that the adapter was tuned on."""
         if self.fingerprint not in (None, base.fingerprint):
             raise ForgeError(
                 f"{base.name} has other weights or another config than the adapter was tuned on. "
@@ -79,6 +80,7 @@ class Adapter:
         return base
 
     def read_weights(self) -> dict[str, Tensor]:
+        """Load the adapter's tensors on the CPU."""
         [path] = ModelFiles.open(self.folder).fetch_weights()
         try:
             if path.suffix == ".bin":
@@ -98,7 +100,7 @@ class Adapter:
         use_4bit: bool,
         trust_remote_code: bool,
     ) -> Any:
-        """Return PEFT's model of `base` with this adapter, for inference."""
+        """Return PEFT's model of `base` with this adapter, for inference. The arguments are those of `load_network`."""
         stored = self.read_weights()
         if not all(tensor.isfinite().all() for tensor in stored.values()):
             raise ForgeError(f"The adapter in {self.folder} is not finite. Use an earlier checkpoint.")

@@ -16,11 +16,11 @@ from forge_lab.errors import ForgeError, first_line
 from forge_lab.models import families, llada
 from forge_lab.models.files import ModelFiles
 
-ROTARY_CONTEXT = 1024  # rotary positions go on beyond a small model's context, and tuning adapts it to them
+ROTARY_CONTEXT = 1024  # a model with rotary positions may be tuned up to this, even beyond its own context
 
 
 class CausalModel(nn.Module):
-    """A transformers model, or PEFT's wrapper of one, as the training loop and decoding see it."""
+    """Wraps a transformers or PEFT model in the interface that the training loop and decoding use."""
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class CausalModel(nn.Module):
         return self.network.get_base_model() if hasattr(self.network, "peft_config") else self.network
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        """Ids [batch, length] to logits [batch, length, vocab]. Right padding needs no mask in a causal model."""
+        """Map ids [batch, length] to logits [batch, length, vocab]. Right padding needs no mask in a causal model."""
         return self.network(input_ids=input_ids, use_cache=False).logits
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -75,6 +75,7 @@ class CausalModel(nn.Module):
         self.network.load_state_dict(saved.state_dict())
 
     def set_grad_checkpoint(self, enabled: bool) -> None:
+        """Turn the recomputation of activations in the backward pass on or off."""
         if enabled == self._checkpointing:
             return
         network = self.unwrapped
@@ -104,13 +105,13 @@ class CausalModel(nn.Module):
         return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
 
     def flops_per_token(self, context: int) -> int:
-        """4 for each weight, 2 more for each that needs its own gradient, plus attention."""
+        """Estimate a training pass's FLOPs: 4 for each weight, 2 more for each trained one, plus attention."""
         layers, width = self._shape()
         trained = min(self.count_trained(), self._multiplied)
         return 4 * self._multiplied + 2 * trained + 12 * layers * width * context
 
     def activations_per_token(self) -> int:
-        """A lower bound on the numbers that an eager training pass holds for each token."""
+        """Return a lower bound on the activations that an eager training pass holds for each token."""
         layers, width = self._shape()
         return layers * width * (1 if self._checkpointing else 9)
 
@@ -155,9 +156,12 @@ def load_network(
     use_4bit: bool = False,
     trust_remote_code: bool = False,
 ) -> Any:
-    """Load the transformers model, frozen, reading each weight straight to `device`.
+    """Load a frozen transformers model.
 
     Args:
+        files: The model.
+        device: Each weight is read straight to it.
+        dtype: Of the weights.
         use_4bit: Hold the linear layers in NF4, and compute in `dtype`.
         trust_remote_code: Run the Python code that comes with the model.
     """
@@ -205,6 +209,7 @@ def _check_fits(files: ModelFiles, config: Any, dtype: torch.dtype) -> None:
 
 @contextmanager
 def _explain_errors(files: ModelFiles, trusted: bool) -> Iterator[None]:
+    """Turn the errors of loading with transformers into a `ForgeError` with a remedy."""
     try:
         with quietly():
             yield
@@ -253,7 +258,7 @@ def quietly() -> Iterator[None]:
 
 
 def _import_bitsandbytes() -> None:
-    """Import it before PEFT does, without `kernels`: on some CPUs it would fetch a kernel from the Hub and run it."""
+    """Import bitsandbytes with the `kernels` package hidden, or on some CPUs it would run a kernel from the Hub."""
     if "bitsandbytes" in sys.modules:
         return
     modules: dict[str, Any] = sys.modules

@@ -101,14 +101,16 @@ class ModelFiles:
             try:
                 with path.open("rb") as file:
                     refuse_pointer(path, file.read(64))
-                digests |= _sampled(path) if path.suffix == ".safetensors" else {path.name: file_sha256(path)}
+                digests |= (
+                    _sampled_hashes(path) if path.suffix == ".safetensors" else {path.name: file_sha256(path)}
+                )
             except (SafetensorError, OSError) as error:
                 raise ForgeError(f"Cannot read {path} ({error}). Restore it, or fetch it again.") from None
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
 
 def is_hub_name(source: str) -> bool:
-    """Whether `source` could name a model on the Hub: `owner/name`, or a bare name such as `gpt2`."""
+    """Return whether `source` could name a model on the Hub: `owner/name`, or a bare name such as `gpt2`."""
     return looks_like_hub_name(source) or re.fullmatch(r"\w[\w.-]*", source) is not None
 
 
@@ -138,7 +140,8 @@ def _cached_config(name: str, revision: str | None) -> Path | None:
     return None
 
 
-def _sampled(path: Path) -> dict[str, str]:
+def _sampled_hashes(path: Path) -> dict[str, str]:
+    """Hash the first, middle and last row of each tensor in a safetensors file."""
     digests = {}
     with safe_open(path, "pt") as file:
         for name in file.keys():  # noqa: SIM118 (it is not a dict)

@@ -21,7 +21,12 @@ logger = logging.getLogger(__name__)
 class LoraModel(CausalModel):
     """A frozen base with a new adapter in fp32. Its checkpoints hold the adapter alone.
 
-    The base is loaded to `device` in `dtype`, unless `network` gives a transformers model that is loaded already.
+    Args:
+        base: The base model's files.
+        settings: The adapter's rank, targets and seed, and `use_4bit`.
+        device: Where the base is loaded.
+        dtype: Of the base's weights.
+        network: A transformers model that is loaded already, to use in place of loading `base`.
     """
 
     def __init__(
@@ -90,7 +95,7 @@ class LoraModel(CausalModel):
 
     @torch.no_grad()
     def load_weights(self, folder: Path) -> None:
-        """Take the adapter of a checkpoint that has this model's base and shapes."""
+        """Copy in the adapter of a checkpoint. Raise unless it has this model's base and shapes."""
         adapter = Adapter.open(folder)
         adapter.checked(self.base)
         weights, stored = self.adapter_weights(), adapter.read_weights()

@@ -1,4 +1,4 @@
-"""Text, instruction data or anybody's token shards to shards, .npy pairs or .ndlist."""
+"""Converting text, instruction data or token shards to our shards, .npy pairs or .ndlist."""
 
 import logging
 import tempfile
@@ -36,7 +36,7 @@ TEXT_VAL_FRACTION = 0.02
 
 @dataclass
 class _Rows:
-    """What is to be written, from the first row that an earlier try did not write."""
+    """The (row, split) pairs that remain to be written, and what the manifest records about them."""
 
     rows: Iterable[tuple[Row, str | None]]
     tokenizer: Tokenizer | None
@@ -49,7 +49,15 @@ class _Rows:
 def convert(
     sources: Sequence[str | Path], out: str | Path, settings: ConvertSettings | None = None
 ) -> Shards:
-    """Convert the sources into the folder `out`, or continue doing so. If it holds the result, open that."""
+    """Tokenise the sources into shards, and return them.
+
+    An interrupted conversion continues, and a finished one is opened. Another conversion's folder is refused.
+
+    Args:
+        sources: Files, folders, data sets or token shards, all of one kind. See `Corpus`.
+        out: A new or empty folder.
+        settings: The tokenizer, format and split.
+    """
     settings, out = settings or ConvertSettings(), Path(out).expanduser()
     sources = [sources] if isinstance(sources, (str, Path)) else sources
     tokenised = [bool(str(source)) and holds_shards(Path(source).expanduser()) for source in sources]
@@ -135,7 +143,7 @@ def _load_tokenizer(name: str | Path, settings: ConvertSettings) -> Tokenizer:
 
 
 def _has_tokenizer(shards: Shards, settings: ConvertSettings) -> bool:
-    """Whether `settings.tokenizer` gives the same rows as the tokenizer that made these shards."""
+    """Return whether `settings.tokenizer` gives the same rows as the tokenizer that made these shards."""
     if not (settings.tokenizer and shards.tokenizer):
         return False
     both = (_load_tokenizer(name, settings) for name in (settings.tokenizer, shards.path))
@@ -162,6 +170,8 @@ def _write(source: _Rows, folder: ShardFolder, settings: ConvertSettings, done: 
 
 
 class _FromCorpus:
+    """A conversion whose sources are text or records."""
+
     def __init__(self, sources: Sequence[str | Path], settings: ConvertSettings) -> None:
         self._corpus, self._settings = Corpus(sources, settings), settings
         self.paths, self.fingerprint = self._corpus.paths, self._corpus.fingerprint()
@@ -185,14 +195,15 @@ class _FromCorpus:
                 chain.from_iterable(map(texts_in, sample)), settings.vocab_size or 32_000
             )
         encoder = Encoder(tokenizer, settings)
-        rows = ((row, None) for row in encoder.rows(islice(self._counted(tokenizer), done, None)))
+        rows = ((row, None) for row in encoder.rows(islice(self._count_bytes(tokenizer), done, None)))
         fraction = TEXT_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
         return _Rows(rows, tokenizer, tokenizer.vocab_size, isinstance(first, list), fraction, encoder.notes)
 
     def report(self) -> dict[str, Any]:
         return {"formats": self._corpus.formats, "text_bytes": self._text_bytes, "notes": self._corpus.notes}
 
-    def _counted(self, tokenizer: Tokenizer) -> Iterator[Document]:
+    def _count_bytes(self, tokenizer: Tokenizer) -> Iterator[Document]:
+        """Yield the documents, counting their bytes and those that the tokenizer drops."""
         missing = tokenizer.missing_bytes
         for document in self._corpus:
             for data in map(str.encode, texts_in(document)):
@@ -202,7 +213,7 @@ class _FromCorpus:
             yield document
 
     def _prepare_rows(self, done: int) -> _Rows:
-        """Records that are already tokenised. One pass finds their largest id, and a second writes them."""
+        """Prepare records that are already tokenised. This pass finds their largest id, and a second writes them."""
         settings, place = self._settings, ", ".join(self._corpus.sources)
         tokenizer = Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
         limit = tokenizer.vocab_size if tokenizer else settings.vocab_size
@@ -211,9 +222,7 @@ class _FromCorpus:
             largest = max(largest, check_row(row, limit or 2**63, place))
             labelled |= row.labels is not None
         notes: Counter[str] = Counter()
-        rows = islice(
-            _noting_padding(((row, None) for row in self._token_rows()), settings, notes), done, None
-        )
+        rows = islice(_trim_padding(((row, None) for row in self._token_rows()), settings, notes), done, None)
         return _Rows(rows, tokenizer, limit or largest + 1, labelled, settings.val_fraction or 0, notes)
 
     def _token_rows(self) -> Iterator[Row]:
@@ -221,6 +230,8 @@ class _FromCorpus:
 
 
 class _FromShards:
+    """A conversion whose sources are token shards."""
+
     def __init__(self, sources: Sequence[str | Path], settings: ConvertSettings) -> None:
         self._settings = settings
         given = Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
@@ -252,11 +263,11 @@ class _FromShards:
             raise ForgeError(f"There are no tokens in {self._sets[0].path}. Check the path.")
         vocab_size = max(shards.vocab_size for shards in self._sets)
         if settings.vocab_size and not self._tokenizer:
-            if vocab_size > settings.vocab_size:  # or else the ids are known to fit
+            if vocab_size > settings.vocab_size:  # otherwise the ids are known to fit
                 for file in chain.from_iterable(shards.files() for shards in self._sets):
                     file.check(settings.vocab_size)
             vocab_size = settings.vocab_size
-        rows = islice(_noting_padding(self._rows(), settings, notes), done, settings.max_documents)
+        rows = islice(_trim_padding(self._rows(), settings, notes), done, settings.max_documents)
         labelled = any(shards.labelled for shards in self._sets)
         fraction = 0 if self._paths["val"] else settings.val_fraction or 0
         return _Rows(rows, self._tokenizer, vocab_size, labelled, fraction, notes)
@@ -267,7 +278,7 @@ class _FromShards:
         return {"formats": formats, "text_bytes": None, "notes": notes}
 
     def _rows(self) -> Iterator[tuple[Row, str | None]]:
-        """Shards that are already split stay so, unless val_fraction is 0."""
+        """Yield (row, split). An existing split is kept, unless val_fraction is 0."""
         keep = bool(self._paths["val"]) and self._settings.val_fraction != 0
         for split, paths in self._paths.items():
             for file in map(open_token_file, paths):
@@ -278,16 +289,16 @@ class _FromShards:
 
 
 def _documents_in(pieces: Iterable[Row], eos_id: int) -> Iterator[Row]:
-    """A flat stream, cut after each end token."""
+    """Cut a flat stream of ids into documents, after each end token."""
     for piece in pieces:
         ends = sorted({0, *(np.flatnonzero(piece.input_ids == eos_id) + 1).tolist(), len(piece.input_ids)})
         yield from (Row(piece.input_ids[start:stop]) for start, stop in pairwise(ends))
 
 
-def _noting_padding(
+def _trim_padding(
     rows: Iterable[tuple[Row, str | None]], settings: ConvertSettings, notes: Counter[str]
 ) -> Iterator[tuple[Row, str | None]]:
-    """A matrix cannot tell a row's own trailing (0, -100) from padding."""
+    """For a matrix format, remove and count a row's trailing (id 0, label -100), which would read as padding."""
     for row, split in rows:
         if settings.to != "shards" and (trailing := _trailing_padding(row)):
             notes["untrained ids 0 at the end of a row, which became padding"] += trailing

@@ -1,4 +1,4 @@
-"""Using and judging a model that was trained with fill-in-the-middle."""
+"""Generating with a model that was trained on fill-in-the-middle, and measuring how well it uses the suffix."""
 
 import random
 from dataclasses import dataclass, replace
@@ -49,7 +49,16 @@ def infill(
     settings: GenerateSettings,
     fim: FimSettings | None = None,
 ) -> decoding.Generation:
-    """Write what belongs between `prefix` and `suffix`, asking in the order that `fim` trains most."""
+    """Generate the text between `prefix` and `suffix`.
+
+    Args:
+        model: A model trained with FIM.
+        tokenizer: The model's.
+        prefix: The text before the hole.
+        suffix: The text after it.
+        settings: The length and sampling.
+        fim: How the model was trained. The prompt has the order (PSM or SPM) that it saw most.
+    """
     fim = fim or FimSettings()
     sentinels = Sentinels.find(tokenizer, fim.fim_extra_tokens)
     before, after = tokenizer.encode_piece(prefix), tokenizer.encode_piece(suffix)
@@ -68,7 +77,15 @@ def middle_loss(
     fim: FimSettings | None = None,
     count: int = 100,
 ) -> MiddleLoss:
-    """Cut a hole in each of the first `count` examples, and measure how much the suffix helps to fill it."""
+    """Cut a hole in each example, and measure how much the suffix lowers the loss on the middle.
+
+    Args:
+        model: A model trained with FIM.
+        tokenizer: The model's.
+        examples: Windows of plain text, without FIM.
+        fim: How the model was trained.
+        count: How many examples to use.
+    """
     fim = fim or FimSettings()
     transform = FimTransform(tokenizer, fim.replace(fim_rate=1, fim_split_sample=None, fim_no_prefix=None))
     holes = []

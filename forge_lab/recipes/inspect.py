@@ -1,4 +1,4 @@
-"""What a file or folder holds, be it shards or text."""
+"""Reporting what a file or folder of shards or text holds."""
 
 from itertools import islice
 from pathlib import Path
@@ -15,9 +15,14 @@ _EXCERPT = 100  # characters of a document that a report shows
 
 
 def inspect(path: str | Path, rows: int = 3, settings: ReadSettings | None = None) -> dict[str, Any]:
-    """Read and check everything, and describe it with its first `rows` documents, training documents first.
+    """Read and check everything at `path`, and return a report that can be saved as JSON.
 
-    Text has no tokens yet: its `tokens` is None and its `rows` are empty.
+    For text, which has no tokens yet, the report's `tokens` is None and its `rows` are empty.
+
+    Args:
+        path: Shards, or a file or folder of text or records.
+        rows: How many documents to include, training documents first.
+        settings: How records are read.
     """
     path = Path(path).expanduser()
     if not holds_shards(path) and path.exists():
@@ -27,11 +32,11 @@ def inspect(path: str | Path, rows: int = 3, settings: ReadSettings | None = Non
     first = list(islice(shards.rows(), rows))
     spell = shards.tokenizer.decode if shards.tokenizer else str
     excerpts = [spell(row.input_ids[:_EXCERPT].tolist())[:_EXCERPT] for row in first]
-    return {**summary(shards), "rows": list(map(_listed, first)), "excerpts": excerpts}
+    return {**summary(shards), "rows": list(map(_row_as_lists, first)), "excerpts": excerpts}
 
 
 def summary(shards: Shards) -> dict[str, Any]:
-    """The counts of a set of shards."""
+    """Return the format, the counts and the notes of a set of shards."""
     ours = shards.manifest is not None and shards.formats == {"megatron"}
     return {
         "format": FORMAT if ours else ", ".join(sorted(shards.formats)),
@@ -50,7 +55,7 @@ def summary(shards: Shards) -> dict[str, Any]:
 
 
 def describe(report: dict[str, Any]) -> str:
-    """The result of `inspect` or `summary`, for people."""
+    """Format the result of `inspect` or `summary` as text."""
     lines = [("format", report["format"] + (", labelled" if report["labelled"] else ""))]
     for name, counts in {"all": report, **report.get("splits", {})}.items():
         tokens = "not tokenised yet" if counts["tokens"] is None else f"{counts['tokens']:,} tokens"
@@ -77,7 +82,7 @@ def _inspect_corpus(corpus: Corpus, count: int) -> dict[str, Any]:
         if report["documents"] > count:
             continue
         if isinstance(document, Row):
-            report["rows"].append(_listed(document))
+            report["rows"].append(_row_as_lists(document))
         excerpt = " | ".join(texts_in(document)) or str(report["rows"][-1]["input_ids"][:_EXCERPT])
         report["excerpts"].append(excerpt[:_EXCERPT])
     if not report["documents"]:
@@ -85,5 +90,5 @@ def _inspect_corpus(corpus: Corpus, count: int) -> dict[str, Any]:
     return {"format": ", ".join(sorted(corpus.formats)), **report, "notes": dict(corpus.notes)}
 
 
-def _listed(row: Row) -> dict[str, list[int]]:
+def _row_as_lists(row: Row) -> dict[str, list[int]]:
     return {"input_ids": row.input_ids.tolist(), "labels": row.labels_or_ids().tolist()}

@@ -1,4 +1,4 @@
-"""From a path or a name to a loaded model. Every command asks here which model it means, so they all agree."""
+"""Resolving a path or a name to a model, and loading it. Every command uses this, so all agree on what a path means."""
 
 from pathlib import Path
 

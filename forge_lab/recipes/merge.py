@@ -18,10 +18,15 @@ PROBE_TOKENS = 16
 
 @torch.no_grad()
 def merge(folder: Path, out: Path, trust_remote_code: bool) -> tuple[str, list[str]]:
-    """Write the adapter in `folder` to `out`, merged into its base. A model without an adapter is written as it is.
+    """Write the model in `folder` to `out`, merging an adapter into its base, and check the result.
 
-    Returns a description of what was written, and the tensors that differ when it is read back.
-    Raises `ForgeError` if its logits are not those of the model before the merge.
+    Returns a description of what was written, and the names of the tensors that differ when it is read back.
+    Raises `ForgeError` if its logits differ from those before the merge.
+
+    Args:
+        folder: An adapter, or any model that transformers loads.
+        out: An empty folder.
+        trust_remote_code: Run the Python code that comes with the model.
     """
     files, cpu = ModelFiles.open(folder), torch.device("cpu")
     adapter = Adapter.open(folder) if files.is_adapter else None

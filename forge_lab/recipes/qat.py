@@ -1,4 +1,4 @@
-"""Ternary training: settings to data, model and objective. Stage 1 is on text, stage 2 on instructions."""
+"""Ternary training: builds the data, model and objective from settings. Stage 1 is on text, stage 2 on instructions."""
 
 import copy
 import logging
@@ -41,14 +41,14 @@ _OTHER_ORDER = 2**63  # added to the seed, or stage 1 would replay the windows t
 
 
 def qat(settings: QatSettings) -> FitResult:
-    """Run the whole job, which notebook 05 does step by step."""
+    """Train a ternary model as `settings` say, or resume doing so. Notebook 05 takes the same steps one at a time."""
     settings = resolve(settings)
     data = load_data(settings)
     return train(build_objective(settings, data), data, settings)
 
 
 def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) -> QatSettings:
-    """Fill what the user did not set: from the run being resumed, then `defaults`, then the stage's own."""
+    """Return `settings` with every default filled in: from the resumed run, then `defaults`, then the stage's own."""
     defaults, folder = dict(defaults or {}), run_of(settings).path
     preset_batch = "grad_accum" in defaults and not settings.given().keys() & _BATCH_SETTINGS
     if settings.stage == 2 and _holds_stage_1(folder):
@@ -59,20 +59,24 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
             )
         settings = settings.with_defaults({"init": folder})
     if settings.init:
-        settings = settings.replace(init=absolute_source(settings.init, _recorded(settings).get("init")))
+        settings = settings.replace(
+            init=absolute_source(settings.init, _recorded_settings(settings).get("init"))
+        )
     if (filled := fill_settings(settings, {})).stage == 2:
-        if (source := _source(filled)) and not _read_config(source).ternary:
+        if (source := _weights_folder(filled)) and not _read_config(source).ternary:
             # A tuned dense model still has to become ternary, which takes stage 1's rates and λ's warm-up.
             defaults = {k: v for k, v in settings.STAGE_2.items() if k not in _STAGE_1_RATES} | defaults
         else:
-            if settings.lambda_steps and settings.lambda_steps != _recorded(settings).get("lambda_steps"):
+            if settings.lambda_steps and settings.lambda_steps != _recorded_settings(settings).get(
+                "lambda_steps"
+            ):
                 raise ForgeError("In stage 2, λ is 1 throughout. Leave lambda_steps out.")
             defaults = {**settings.STAGE_2, **defaults}
             defaults["min_lr"] = settings.given().get("max_lr", defaults["max_lr"])  # a constant rate
         if "epochs" in settings.given():
             settings = settings.with_defaults({"max_steps": None})  # rather than the resumed run's
     settings = fill_settings(settings, defaults)
-    _check(settings)
+    _check_settings(settings)
 
     if settings.stage == 1:  # stage 2's length may depend on its data, so `train` does this
         settings = _with_lambda_steps(settings)
@@ -80,23 +84,23 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
         settings = resolve_shape(settings, settings.device)
     if settings.distill:
         settings = settings.replace(teacher=_pinned_teacher(settings))
-    source = _source(settings)
+    source = _weights_folder(settings)
     longest = (_read_config(source) if source else model_config(settings)).max_position_embeddings
     if source and (settings.context or 0) > longest:
         raise ForgeError(f"{source} has a context of {longest:,} tokens. Set context to that, or less.")
     settings = settings.replace(context=settings.context or min(longest, LONGEST_CONTEXT))
-    if recorded := _recorded(settings):
+    if recorded := _recorded_settings(settings):
         return settings.with_defaults({"embedding_lr": recorded.get("embedding_lr")})
     if source:
         settings = settings.with_defaults({"embedding_lr": embedding_lr_for(source, settings.max_lr)})
-    return _sized_for_the_card(settings, source) if preset_batch and settings.stage == 1 else settings
+    return _with_gpu_batch_size(settings, source) if preset_batch and settings.stage == 1 else settings
 
 
 def load_data(settings: QatSettings) -> TrainingData:
     """Return stage 1's windows of text, or stage 2's rows. Shards without a tokenizer get the model's."""
     if settings.data_dir is None:
         raise ForgeError("There is no data_dir. Give a folder of shards from `forge-lab convert`.")
-    shards, source, context = Shards(settings.data_dir), _source(settings), int(settings.context or 0)
+    shards, source, context = Shards(settings.data_dir), _weights_folder(settings), int(settings.context or 0)
     tokenizer = tokenizer_for(source, shards.tokenizer) if source else shards.tokenizer
     size = _read_config(source).vocab_size if source else shards.vocab_size
     if settings.stage == 1:
@@ -123,7 +127,7 @@ def load_data(settings: QatSettings) -> TrainingData:
 
 def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
     """Build the ternary model and its loss. One that cannot fit in memory is refused before it is allocated."""
-    source, device = _source(settings), hardware.pick_device(settings.device)
+    source, device = _weights_folder(settings), hardware.pick_device(settings.device)
     config = _student_config(settings, data, source)
     teacher = starting_point(settings.teacher) if settings.teacher else None
     if teacher:
@@ -135,7 +139,7 @@ def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
                 "Give a teacher with the student's tokenizer."
             )
 
-    outline = _outline(config, teacher, settings)
+    outline = _meta_objective(config, teacher, settings)
     context = int(settings.context or 0)
     needed = memory.check_fits(outline, settings, context, device)
     logger.info("Training needs %s.", needed)
@@ -160,14 +164,22 @@ def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
 
 def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:
     """Return the model that `build_objective` starts from, left dense, as a baseline for the ternary run."""
-    if source := _source(settings):
+    if source := _weights_folder(settings):
         return Transformer.from_pretrained(source)
     config = replace(_student_config(settings, data, None), ternary=None, sub_norms=False)
     return Transformer(config, seed=settings.seed)
 
 
 def train(objective: CrossEntropy, data: TrainingData, settings: QatSettings) -> FitResult:
-    """Call `fit` with λ's warm-up. Stage 1 saves at each validation, to keep the best; stage 2 after each shard."""
+    """Call `fit` while λ, the share of the ternary weights in the forward pass, rises to 1.
+
+    Stage 1 saves at each validation, to keep the best checkpoint. Stage 2 saves after each shard.
+
+    Args:
+        objective: The result of `build_objective`.
+        data: The result of `load_data`.
+        settings: The result of `resolve`.
+    """
     if isinstance(data.train, InstructionExamples):
         settings = settings.with_defaults({"val_examples": len(data.val)})
         if settings.max_steps is None and settings.extra_steps is None:
@@ -196,13 +208,13 @@ def starting_point(source: str | Path) -> Path:
     return model_folder(source, best=True)
 
 
-def _recorded(settings: QatSettings) -> dict[str, Any]:
+def _recorded_settings(settings: QatSettings) -> dict[str, Any]:
     """Return the settings that the run in `run_dir` has stored, if it has a checkpoint."""
     run = run_of(settings)
     return (run.record() or {}).get("settings", {}) if run.checkpoints() else {}
 
 
-def _outline(config: ModelConfig, teacher: Path | None, settings: QatSettings) -> CrossEntropy:
+def _meta_objective(config: ModelConfig, teacher: Path | None, settings: QatSettings) -> CrossEntropy:
     """Build the objective on the meta device, to estimate its memory."""
     with torch.device("meta"):
         if teacher:
@@ -210,17 +222,20 @@ def _outline(config: ModelConfig, teacher: Path | None, settings: QatSettings) -
         return CrossEntropy(Transformer(config))
 
 
-def _sized_for_the_card(settings: QatSettings, source: Path | None) -> QatSettings:
+def _with_gpu_batch_size(settings: QatSettings, source: Path | None) -> QatSettings:
     """Split a preset's step into the largest micro-batches that suit the GPU."""
     if (device := hardware.pick_device(settings.device)).type != "cuda":
         return settings
     config = replace(_read_config(source) if source else model_config(settings), ternary="latent")
-    outline = _outline(config, starting_point(settings.teacher) if settings.teacher else None, settings)
+    outline = _meta_objective(
+        config, starting_point(settings.teacher) if settings.teacher else None, settings
+    )
     size = memory.largest_batch_size(outline, settings, int(settings.context or 0), device)
     return settings.replace(batch_size=size, grad_accum=settings.examples_per_step // size)
 
 
 def _with_lambda_steps(settings: QatSettings) -> QatSettings:
+    """Default `lambda_steps` to a fifth of the run, and at most `LONGEST_WARM_UP`."""
     if settings.lambda_steps is not None:
         return settings
     length = settings.schedule_steps or settings.max_steps or settings.extra_steps or math.inf
@@ -228,8 +243,8 @@ def _with_lambda_steps(settings: QatSettings) -> QatSettings:
 
 
 def _pinned_teacher(settings: QatSettings) -> str:
-    """Name a checkpoint rather than a run, so that the teacher stays the same if its run goes on."""
-    before = _recorded(settings).get("teacher")
+    """Return the teacher as a checkpoint rather than a run, so that it stays the same if its run continues."""
+    before = _recorded_settings(settings).get("teacher")
     teacher = absolute_source(str(settings.teacher or settings.init), before)
     if not Path(teacher).is_absolute():  # a name on the Hub
         return teacher
@@ -240,8 +255,8 @@ def _pinned_teacher(settings: QatSettings) -> str:
 
 
 def _check_same_teacher(settings: QatSettings, teacher: Path) -> None:
-    """Refuse to go on with other teacher weights than the run began with, wherever they are now."""
-    run, before = run_of(settings), _recorded(settings).get("teacher")
+    """Raise if a resumed run began with other teacher weights than those in `teacher`."""
+    run, before = run_of(settings), _recorded_settings(settings).get("teacher")
     if not before:
         return
     if (run.path / TEACHER_FILE).is_file():
@@ -260,7 +275,7 @@ def _holds_stage_1(folder: Path) -> bool:
     return record["settings"].get("stage") == 1 if record else (folder / STAGE_2_DIR).is_dir()
 
 
-def _source(settings: QatSettings) -> Path | None:
+def _weights_folder(settings: QatSettings) -> Path | None:
     """Return the folder to read the weights from: the resumed run's checkpoint, else `init`, else None."""
     if checkpoint := resumed_checkpoint(settings):
         return checkpoint
@@ -274,7 +289,7 @@ def _source(settings: QatSettings) -> Path | None:
 
 
 def _can_begin_stage_2(folder: Path) -> bool:
-    """Whether a model is ternary, or was tuned to chat, as its chat template shows."""
+    """Return whether a model is ternary, or was tuned to chat, as its chat template shows."""
     return bool(_read_config(folder).ternary or _chat_template(folder))
 
 
@@ -284,7 +299,7 @@ def _chat_template(folder: Path) -> Any:
 
 
 def _with_template_of(model: Path, tokenizer: Tokenizer) -> Tokenizer:
-    """Keep a tuned model's chat template, which the tokenizer of shards of plain text may lack."""
+    """Return `tokenizer` with the model's chat template, which the tokenizer of plain text shards may lack."""
     if template := _chat_template(model):
         tokenizer = copy.copy(tokenizer)
         tokenizer.config["chat_template"] = template
@@ -299,6 +314,7 @@ def _read_config(folder: Path) -> ModelConfig:
 
 
 def _student_config(settings: QatSettings, data: TrainingData, source: Path | None) -> ModelConfig:
+    """Return the ternary model's config: that of `source`, or the shape in `settings` for random weights."""
     if source:
         config = _read_config(source)
         named = model_config(settings) if settings.init and settings.config else config
@@ -320,7 +336,7 @@ def _student_config(settings: QatSettings, data: TrainingData, source: Path | No
     return replace(config, ternary="latent", sub_norms=config.sub_norms or settings.sub_norms)
 
 
-def _check(settings: QatSettings) -> None:
+def _check_settings(settings: QatSettings) -> None:
     if settings.init and settings.random_init:
         raise ForgeError("init and random_init both say where the weights come from. Leave one out.")
     if settings.init and (names := [name for name in settings.shape_given() if name != "config"]):

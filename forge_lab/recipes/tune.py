@@ -1,4 +1,4 @@
-"""Instruction tuning, of a LoRA adapter or of every weight: settings to data, model and objective."""
+"""Instruction tuning of a LoRA adapter or of every weight: builds the data, model and objective from settings."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ from forge_lab.recipes.loading import (
     tokenizer_of,
 )
 from forge_lab.recipes.modern import embedding_lr_for
-from forge_lab.recipes.tune_base import MODELS, base_for, default_model, kept_in, warn_if_untrained
+from forge_lab.recipes.tune_base import MODELS, base_for, default_model, keep_base_in, warn_if_untrained
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import NotebookSettings, TuneSettings
 from forge_lab.training import CrossEntropy, FitResult, fit, memory
@@ -70,7 +70,7 @@ PRESET_STEPS = {"smoke": 8, "cpu": 100}  # a CPU has no time for an epoch
 
 
 def tune(settings: TuneSettings) -> FitResult:
-    """Run the whole job, which notebook 06 does step by step."""
+    """Tune a model as `settings` say, or resume doing so. Notebook 06 takes the same steps one at a time."""
     settings = resolve(settings)
     data = load_data(settings)
     settings = schedule(settings, data)
@@ -78,7 +78,12 @@ def tune(settings: TuneSettings) -> FitResult:
 
 
 def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneSettings:
-    """Fill what the user did not set: from the run being resumed, then from a notebook's preset."""
+    """Return `settings` with every default filled in.
+
+    Args:
+        settings: What the user set. The rest comes from the run being resumed, then from the preset.
+        workspace: A notebook's work folder, which supplies the preset and the default `run_dir`.
+    """
     defaults: dict[str, Any] = {}
     if workspace:
         if settings.run_dir is None:
@@ -94,13 +99,13 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
     if "epochs" in settings.given():
         settings = settings.with_defaults({"max_steps": None})  # rather than the resumed run's
     settings = fill_settings(settings, defaults)
-    _check(settings)
+    _check_settings(settings)
     if settings.model is None:
         device = hardware.pick_device(settings.device)
         workspace = workspace or Workspace(NotebookSettings().work_dir, hardware.pick_preset(device))
         settings = settings.replace(model=default_model(workspace, settings))
         if settings.model == MODELS["gpu"] and not settings.full:
-            settings = settings.with_defaults(_fitted_to_card(settings, device))
+            settings = settings.with_defaults(_defaults_for_gpu(settings, device))
     record = run_of(settings).record()
     recorded = record["settings"].get("model") if record else None
     settings = settings.replace(model=absolute_source(str(settings.model), recorded))
@@ -137,7 +142,7 @@ def load_data(settings: TuneSettings) -> TrainingData:
         tokenizer.config["chat_template"] = heading_template(tokenizer)
     resumed = (run_of(settings).record() or {}).get("data", {}).get("fingerprint")
     if settings.dataset:
-        return tuning_data(_conversations(settings.dataset), tokenizer, settings, resumed=resumed)
+        return tuning_data(_read_conversations(settings.dataset), tokenizer, settings, resumed=resumed)
 
     def tokenised(chosen: list[pairs.Pair]) -> TrainingData:
         parts = pairs.split(chosen)
@@ -155,7 +160,7 @@ def load_data(settings: TuneSettings) -> TrainingData:
 
 
 def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
-    """Turn `epochs` into a stop step, and give the warm-up its tenth of the schedule."""
+    """Return `settings` with `max_steps` from `epochs` and `data`, and a warm-up of a tenth of the schedule."""
     shortest = SHORTEST_DECAY  # so that a short trial is the beginning of a longer run, as in pretraining
     if settings.max_steps is None and settings.extra_steps is None:
         steps, shortest = settings.epochs * len(data.train) // settings.examples_per_step, 2
@@ -170,7 +175,12 @@ def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
 
 
 def build_model(settings: TuneSettings, data: TrainingData) -> CausalModel | Transformer:
-    """Return the base with a new adapter, or with `full` the base itself. `fit` loads a resumed run's weights."""
+    """Load the base with a new adapter, or with `full` the base itself. `fit` loads a resumed run's weights.
+
+    Args:
+        settings: The result of `resolve`.
+        data: The result of `load_data`. Its ids are checked against the embedding.
+    """
     plan = make_plan(schedule(settings, data), data)  # refuses a run_dir before gigabytes are read
     base = base_for(settings)
     model: CausalModel | Transformer
@@ -233,7 +243,7 @@ class _PositionSelector:
         return arguments[0].flatten(0, 1).index_select(0, self.positions)[None], *arguments[1:]
 
 
-def _check(settings: TuneSettings) -> None:
+def _check_settings(settings: TuneSettings) -> None:
     if settings.use_4bit and settings.parallel == "fsdp":
         raise ForgeError("fsdp cannot divide 4-bit weights. Set parallel to ddp, or leave use_4bit off.")
     for name in ADAPTER_SETTINGS:
@@ -254,6 +264,7 @@ def _own_config(settings: TuneSettings, base: ModelFiles) -> ModelConfig | None:
 def _own_model(
     base: ModelFiles, config: ModelConfig, settings: TuneSettings, data: TrainingData
 ) -> Transformer:
+    """Load the base as our `Transformer`, for full tuning."""
     with torch.device("meta"):
         outline = CrossEntropy(Transformer(config))
     memory.check_fits(outline, settings, 2, hardware.pick_device(settings.device))  # before any download
@@ -267,6 +278,7 @@ def _own_model(
 
 
 def _transformers_model(base: ModelFiles, settings: TuneSettings) -> CausalModel:
+    """Load the base through transformers, in fp32, for full tuning."""
     if getattr(read_config(base, settings.trust_remote_code), "quantization_config", None):
         raise ForgeError(
             f"{settings.model} is stored quantised. Give the unquantised model, or leave full off."
@@ -284,10 +296,10 @@ def _lora_model(base: ModelFiles, settings: TuneSettings) -> LoraModel:
         device = torch.device("cpu")  # `fit` moves it a layer at a time
         if torch.__version__ < "2.9":  # its FSDP2 may want frozen and trained weights in one precision
             dtype = torch.float32
-    return LoraModel(kept_in(run_of(settings), base), settings, device, dtype)
+    return LoraModel(keep_base_in(run_of(settings), base), settings, device, dtype)
 
 
-def _fitted_to_card(settings: TuneSettings, device: torch.device) -> dict[str, Any]:
+def _defaults_for_gpu(settings: TuneSettings, device: torch.device) -> dict[str, Any]:
     """Return defaults that suit the gpu preset's model to the GPU's memory. A step keeps its 16 examples."""
     if device.type != "cuda":
         return {}
@@ -303,7 +315,7 @@ def _fitted_to_card(settings: TuneSettings, device: torch.device) -> dict[str, A
     return fitted
 
 
-def _conversations(dataset: str) -> Iterator[Conversation]:
+def _read_conversations(dataset: str) -> Iterator[Conversation]:
     corpus = Corpus([dataset])
     for document in corpus:
         if not isinstance(document, list):

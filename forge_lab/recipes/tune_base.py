@@ -1,4 +1,4 @@
-"""The model that tuning starts from: choosing it, finding it again, keeping it, and checking its end token."""
+"""The base model of a tuning run: choosing the default, finding it on resume, and keeping a copy of it."""
 
 import logging
 import os
@@ -62,7 +62,7 @@ def pretrained_run(workspace: Workspace, settings: TuneSettings) -> Path:
 
 
 def _is_next_token_model(run: Run) -> bool:
-    """Whether the run pretrained an autoregressive model on text, and so has a tokenizer."""
+    """Return whether the run pretrained an autoregressive model on text, and so has a tokenizer."""
     record = run.record()
     if not (record and record["job"] == "pretrain" and run.checkpoints()):
         return False
@@ -70,9 +70,10 @@ def _is_next_token_model(run: Run) -> bool:
 
 
 def base_for(settings: TuneSettings) -> ModelFiles:
-    """Return the model that `settings.model` names, or for a run that has begun, the one that it goes on with.
+    """Return the model that `settings.model` names, or the one that a resumed run continues from.
 
-    That is its adapter's base, unless the user gives a new location, or with `full` its own checkpoint.
+    A LoRA run continues from its adapter's base, unless the user gives a new location. A full run continues from
+    its own checkpoint.
     """
     run = run_of(settings)
     record = run.record()
@@ -116,8 +117,8 @@ def warn_if_untrained(head: Tensor, tokenizer: Tokenizer, settings: TuneSettings
     )
 
 
-def kept_in(run: Run, base: ModelFiles) -> ModelFiles:
-    """Hard-link or copy a base that is a checkpoint into `run`: its own run deletes it when that goes on."""
+def keep_base_in(run: Run, base: ModelFiles) -> ModelFiles:
+    """Hard-link or copy `base` into `run` if it is a checkpoint, which its own run may delete later."""
     if not (base.folder / STATE_FILE).is_file():
         return base
     folder = run.path / f"base_{base.fingerprint[:8]}"

@@ -1,4 +1,4 @@
-"""Where the notebooks find each other's results."""
+"""The work folder, in which the notebooks find each other's shards and runs."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Workspace:
 
         The folder is named like the run where that is safe and free. Otherwise a hash of the name is added.
         """
-        readable = _readable(name)
+        readable = _safe_name(name)
         runs = self.path / "runs" / self.preset
         digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
         plain, hashed = runs / readable, runs / f"{readable[:50]}@{digest}"  # no readable name has an @
@@ -52,7 +52,7 @@ class Workspace:
         if not plain.exists():
             return plain if readable == name else hashed
         # The first release added no hash, so the folder a_b may belong to the run "a b".
-        return plain if _owner(plain) in (name, None) else hashed
+        return plain if _run_name_of(plain) in (name, None) else hashed
 
     def group_dir(self, name: str) -> Path:
         """Like `run_dir`, for a folder that holds several runs. It is created, and records whose it is."""
@@ -63,12 +63,12 @@ class Workspace:
         return folder
 
 
-def _readable(name: str) -> str:
+def _safe_name(name: str) -> str:
     """Replace each character that is unsafe in a file name. The length stays the same."""
     return re.sub(r"[^\w=+.-]|^\.", "_", name)
 
 
-def _owner(folder: Path) -> str | None:
+def _run_name_of(folder: Path) -> str | None:
     """Return the name that a folder was made for. None for a group of runs from before `NAME_FILE`."""
     if (folder / NAME_FILE).is_file():
         return read_json(folder / NAME_FILE).get("name")
@@ -82,4 +82,4 @@ def _owner(folder: Path) -> str | None:
     )
     label = (started or {}).get("settings", {}).get("run_name") or ""
     # A notebook may add a suffix to run_name, such as _lora.
-    return label + spelt[len(label) :] if spelt.startswith(_readable(label)) else spelt
+    return label + spelt[len(label) :] if spelt.startswith(_safe_name(label)) else spelt

@@ -214,6 +214,8 @@ def lay_out(folder, names):
             save_pt(path, [([number], [number])])
         elif name.endswith(".npy"):
             np.save(path, np.array([number]))
+        elif name.endswith(".c"):
+            saved(path, b"int main() {}")
         else:
             saved(path, bytes([number, 0]) if name.endswith(".bin") else b'{"text": "a"}')
     return folder

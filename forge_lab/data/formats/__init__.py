@@ -1,1 +1,1 @@
-"""Files of token ids: a module for each format, and `recognise`, which tells them apart."""
+"""Readers and writers for files of token ids: one module for each format, and `recognise` to detect which."""

@@ -1,4 +1,4 @@
-"""A bare stream of ids: nanoGPT's .bin, and llm.c's, which has a header."""
+"""Reading a flat stream of ids: nanoGPT's .bin, and llm.c's, which has a header."""
 
 import struct
 from pathlib import Path
@@ -12,10 +12,11 @@ FORMATS = ("nanogpt", "llm.c")
 # The magic number, with the version and the type that go with it: GPT-2's files, then Llama 3's.
 LLMC = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
 _LLMC_HEADER = 1024
-_LONGEST_ROW = 1 << 24  # the stream knows no documents, but a row must fit in memory
+_LONGEST_ROW = 1 << 24  # a stream has no document boundaries, but a row must fit in memory
 
 
 def read_nanogpt(path: Path) -> TokenFile:
+    """Memory-map a file of 16-bit ids that has no header."""
     count, odd = divmod(path.stat().st_size, 2)
     if odd or not count:
         raise damaged(path, f"its {2 * count + odd:,} bytes are not a run of 16-bit ids")
@@ -29,6 +30,7 @@ def read_nanogpt(path: Path) -> TokenFile:
 
 
 def read_llmc(path: Path) -> TokenFile:
+    """Check an llm.c file's header, and memory-map its ids."""
     with path.open("rb") as file:
         magic, version, count = struct.unpack("<4sii", file.read(12).ljust(12, b"\0"))
     known_version, dtype = LLMC[magic]

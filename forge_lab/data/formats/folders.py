@@ -1,11 +1,11 @@
-"""Which files of a folder are shards, and whether the folder is one of shards at all."""
+"""Finding the token shards in a folder."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from forge_lab.data.formats import matrices
-from forge_lab.data.formats.recognise import FORMATS, IN_MEMORY, format_of, leader_of
+from forge_lab.data.formats.recognise import FORMATS, IN_MEMORY, format_of, main_file_of
 
 _ENDINGS = re.compile(r"(\.(pt|ids|lbl|labels|npy|npz|ndlist|safetensors|bin|idx))+$", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
@@ -24,9 +24,9 @@ _CLUTTER = re.compile(
 
 
 def find_token_files(path: Path) -> list[Path]:
-    """The shards that a path names: a file, a Megatron prefix, or a folder.
+    """Return the shards that a file, a Megatron prefix or a folder holds.
 
-    Beside text or code, a .bin or .pt may be anything. Then at least one file must prove to be a shard.
+    A .bin or .pt beside text or code may be anything, so at least one file there must be a certain shard.
     """
     if (index := Path(f"{path}.idx")).is_file() and not path.exists():
         return [index]
@@ -34,21 +34,24 @@ def find_token_files(path: Path) -> list[Path]:
         claimed = path.is_file() and (
             format_of(path) or path.suffix in (".pt", ".npy", ".npz", ".ndlist", ".idx")
         )
-        return [leader_of(path)] if claimed else []
+        return [main_file_of(path)] if claimed else []
     shards, others = sort_entries(path)
     if others:
-        shards = [shard for shard in shards if format_of(shard) not in IN_MEMORY or _is_certain(shard)]
-    return one_of_each(shards) if not others or any(map(_is_certain, shards)) else []
+        shards = [shard for shard in shards if format_of(shard) not in IN_MEMORY or _is_surely_a_shard(shard)]
+    return one_of_each(shards) if not others or any(map(_is_surely_a_shard, shards)) else []
 
 
 def sort_entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """What may be shards, also in subfolders named after a split, and what else there is besides papers."""
+    """Split a folder's entries into possible shards and the rest, ignoring READMEs and clutter.
+
+    Subfolders that are named after a split are searched too.
+    """
     entries = [
         entry
         for entry in folder.iterdir()
-        if not (entry.name[0] == "." or is_paper(entry) or is_clutter(entry))
+        if not (entry.name[0] == "." or is_documentation(entry) or is_clutter(entry))
     ]
-    shards = [leader_of(entry) for entry in entries if entry.is_file() and _ENDINGS.search(entry.name)]
+    shards = [main_file_of(entry) for entry in entries if entry.is_file() and _ENDINGS.search(entry.name)]
     others = [entry for entry in entries if not (entry.is_file() and _ENDINGS.search(entry.name))]
     for inner in (
         [] if shards else [entry for entry in others if entry.is_dir() and entry.name in _SUBFOLDERS]
@@ -61,7 +64,7 @@ def sort_entries(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def one_of_each(paths: Iterable[Path]) -> list[Path]:
-    """Each shard once, in its best format, ordered by the numbers in its name."""
+    """Return each shard once, in its preferred format, ordered by the numbers in its name."""
     ranks = {name: rank for rank, name in enumerate(FORMATS)}
     best: dict[Path, Path] = {}
     for path in sorted(set(paths), key=lambda path: (ranks.get(format_of(path) or "", len(ranks)), path)):
@@ -72,24 +75,24 @@ def one_of_each(paths: Iterable[Path]) -> list[Path]:
 
 
 def held_out(paths: list[Path]) -> set[Path]:
-    """Those whose name or folder says validation, unless that would leave nothing to train on."""
+    """Return the paths whose name or folder marks them as validation or test, unless all are marked."""
     named = {path for path in paths if _HELD_OUT.search(path.name) or _HELD_OUT.fullmatch(path.parent.name)}
     if len(named) == len(paths):
         named = {path for path in paths if _HELD_OUT.search(path.name)}
     return named if len(named) < len(paths) else set()
 
 
-def is_paper(path: Path) -> bool:
-    """Whether a file describes a data set without being part of it: a README, a licence, its metadata."""
+def is_documentation(path: Path) -> bool:
+    """Return whether a file describes a data set without being part of it, like a README or a licence."""
     return bool(_PAPERS.fullmatch(path.name))
 
 
 def is_clutter(path: Path) -> bool:
-    """Whether a tool or an operating system left this behind: a checksum, a cache, a marker such as _SUCCESS."""
+    """Return whether a tool left this file behind: a checksum, a cache, or a marker such as _SUCCESS."""
     return bool(_CLUTTER.fullmatch(path.name))
 
 
-def _is_certain(path: Path) -> bool:
+def _is_surely_a_shard(path: Path) -> bool:
     if format_of(path) in IN_MEMORY:  # these name their arrays near one end of the file
         with path.open("rb") as file:
             head = file.read(1 << 16)

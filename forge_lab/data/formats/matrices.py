@@ -1,4 +1,4 @@
-"""Padded matrices of ids and labels: a pair of .npy files, or both in one npz or safetensors file."""
+"""Padded [documents, length] matrices of ids and labels: a pair of .npy files, an npz or a safetensors file."""
 
 import io
 import math
@@ -25,7 +25,7 @@ _BEST_DEFLATE = 1_100  # deflate cannot shrink anything more than 1,032 times
 
 
 def read_npy(path: Path) -> TokenFile:
-    """A pair, or a lone .npy of ids."""
+    """Memory-map a .npy of ids, and the .npy of labels beside it if there is one."""
     labels = None
     if path.name.endswith(IDS):
         partner = path.with_name(path.name.removesuffix(IDS) + LABELS)
@@ -41,6 +41,7 @@ def read_npy(path: Path) -> TokenFile:
 
 
 def read_npz(path: Path) -> TokenFile:
+    """Load the ids and labels of an npz file into memory."""
     arrays = {}
     with open_zip(path) as archive:
         for name in archive.namelist():
@@ -57,6 +58,7 @@ def read_npz(path: Path) -> TokenFile:
 
 
 def read_safetensors(path: Path) -> TokenFile:
+    """Load the ids and labels of a safetensors file into memory."""
     try:
         with safe_open(path, "np") as file:
             names = file.keys()
@@ -71,7 +73,7 @@ def read_safetensors(path: Path) -> TokenFile:
 
 
 def from_named(path: Path, format: str, arrays: Mapping[str, np.ndarray]) -> TokenFile:
-    """Arrays are known by name. Unnamed ones, which have numbers for names, come as ids and then labels."""
+    """Build a `TokenFile` from arrays named input_ids, labels and attention_mask, or numbered 0 and 1."""
     arrays = {name.lower(): array for name, array in arrays.items()}
     if "input_ids" in arrays:
         file = TokenFile.from_matrices(path, format, arrays["input_ids"], arrays.get("labels"))
@@ -90,13 +92,14 @@ def from_named(path: Path, format: str, arrays: Mapping[str, np.ndarray]) -> Tok
 
 
 def write_npy(path: Path, shape: tuple[int, int], rows: Iterable[np.ndarray]) -> None:
+    """Write an int64 matrix of `shape`, one row at a time."""
     with atomic_write(path) as file:
         npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": shape})
         file.writelines(row.tobytes() for row in rows)
 
 
 def padded(rows: Iterable[Row], width: int, name: str) -> Iterator[np.ndarray]:
-    """The `input_ids` or `labels` of each row as int64, right-padded to `width`."""
+    """Yield the `input_ids` or `labels` of each row as int64 [width], padded on the right."""
     for row in rows:
         values, fill = (row.input_ids, PAD_ID) if name == "input_ids" else (row.labels_or_ids(), IGNORE)
         line = np.full(width, fill, "<i8")
@@ -105,7 +108,7 @@ def padded(rows: Iterable[Row], width: int, name: str) -> Iterator[np.ndarray]:
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:
-    """Refuses an archive whose directory claims more than the file can hold."""
+    """Open a zip archive. Raise if its directory claims more data than the file can hold."""
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
@@ -128,7 +131,7 @@ def _map_npy(path: Path) -> np.ndarray:
 
 
 def _npy_header(file: IO[bytes], size: int, path: Path) -> tuple[tuple[int, ...], int, np.dtype, int]:
-    """The shape, 1 for C's order or -1 for Fortran's, the type, and where the data start."""
+    """Return the shape, the order (1 for C, -1 for Fortran), the dtype and the data's offset."""
     head = io.BytesIO(file.read(_LONGEST_HEADER))
     try:
         with warnings.catch_warnings():

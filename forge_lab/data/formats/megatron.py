@@ -22,11 +22,12 @@ _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 a
 
 
 def token_type(vocab_size: int) -> np.dtype:
-    """The type in which Megatron stores the ids of such a vocabulary."""
+    """Return the dtype in which Megatron stores the ids of a vocabulary of this size."""
     return np.dtype(_TYPES[8 if vocab_size < 65_500 else 4])
 
 
 def read_megatron(index: Path) -> TokenFile:
+    """Memory-map the shard of an .idx file, with its labels if it has any."""
     ids, boundaries = _read_pair(index)
     labels = None
     if (label_index := index.with_suffix(LABELS)).exists() or label_index.with_suffix(".bin").exists():
@@ -39,7 +40,7 @@ def read_megatron(index: Path) -> TokenFile:
 def write_megatron(
     index: Path, lengths: np.ndarray, documents: Iterable[np.ndarray], dtype: np.dtype
 ) -> None:
-    """Write `index` and the .bin beside it, one sequence a document."""
+    """Write `index` and the .bin beside it. Each of `documents` is one sequence, with its length in `lengths`."""
     with atomic_write(index.with_suffix(".bin")) as file:
         for document in documents:
             file.write(document.astype(dtype, copy=False).tobytes())
@@ -64,6 +65,7 @@ def _read_pair(index: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _read_index(index: Path) -> tuple[np.dtype, np.ndarray]:
+    """Return the ids' dtype, and the documents' boundaries [documents + 1]."""
     with index.open("rb") as file:
         header = file.read(_HEADER.size)
         if len(header) < _HEADER.size or not header.startswith(MAGIC):

@@ -23,6 +23,7 @@ _TYPES |= {"BOOLEAN": "u1", "FLOAT32": "f4"}  # an attention mask may be either
 
 
 def read_ndlist(path: Path) -> TokenFile:
+    """Memory-map the ids and labels of an .ndlist file."""
     with path.open("rb") as file:
         reader = _Reader(path, file)
         arrays = dict(reader.array(number) for number in range(reader.number(">i")))
@@ -32,7 +33,7 @@ def read_ndlist(path: Path) -> TokenFile:
 
 
 def write_ndlist(path: Path, shape: tuple[int, int], arrays: Mapping[str, Iterable[np.ndarray]]) -> None:
-    """Write version 3. Each array comes as rows of little-endian int64."""
+    """Write version 3 of the format. Each of `arrays` has `shape`, and yields rows of little-endian int64."""
     with atomic_write(path) as file:
         file.write(struct.pack(">i", len(arrays)))
         for name, rows in arrays.items():
@@ -46,7 +47,7 @@ def _string(text: str) -> bytes:
 
 
 class _Reader:
-    """Never reads or maps more than the file has, whatever a header says."""
+    """Parses an .ndlist, checking every length in its headers against the file's size."""
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self._path, self._file, self.size = path, file, path.stat().st_size

@@ -1,4 +1,4 @@
-"""Telling token files apart by their content."""
+"""Detecting a token file's format from its content."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from forge_lab.data.formats.token_file import TokenFile, damaged
 from forge_lab.errors import ForgeError
 from forge_lab.storage import refuse_pointer
 
-# Best first: where one shard lies there in several formats, the first of them counts.
+# In order of preference, for a shard that a folder holds in several formats.
 _READERS: dict[str, Callable[[Path], TokenFile]] = {
     "megatron": megatron.read_megatron,
     "npy": matrices.read_npy,
@@ -25,8 +25,8 @@ FORMATS = tuple(_READERS)
 
 
 def open_token_file(path: Path) -> TokenFile:
-    """Either file of a pair opens the pair."""
-    path = leader_of(path)
+    """Open a shard in any format. For a shard of several files, `path` may be any of them."""
+    path = main_file_of(path)
     if (format := format_of(path)) is not None:
         return _READERS[format](path)
     if not path.is_file():
@@ -40,8 +40,8 @@ def open_token_file(path: Path) -> TokenFile:
 
 
 def format_of(path: Path) -> str | None:
-    """The format of a token file, or None for anything else."""
-    path = leader_of(path)
+    """Return the format of a token file, or None for any other file."""
+    path = main_file_of(path)
     head = _head(path)
     if head.startswith(megatron.MAGIC) or (path.suffix == ".idx" and path.with_suffix(".bin").is_file()):
         return "megatron"
@@ -61,8 +61,8 @@ def format_of(path: Path) -> str | None:
     return "nanogpt" if path.suffix.lower() == ".bin" and not plain else None
 
 
-def leader_of(path: Path) -> Path:
-    """The file by which a shard of several files goes."""
+def main_file_of(path: Path) -> Path:
+    """Return the file that identifies a shard of several files: the .idx, or the .npy of ids."""
     name = re.sub(r"\.labels\.(bin|idx)$", ".idx", path.name)
     name = re.sub(r"\.labels\.npy$", ".npy", name)
     if name.endswith(matrices.LABELS):

@@ -1,4 +1,4 @@
-"""One shard of token ids, whichever format it came in."""
+"""One shard of token ids, with the same interface for every format."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CHUNK = 1 << 22  # numbers looked at in one go, so that a scan needs little mem
 
 
 class Row(NamedTuple):
-    """A document. `labels` stand beside their ids, unshifted, and are `IGNORE` where there is no loss."""
+    """One document's `input_ids` [length] and `labels` [length]: unshifted, and `IGNORE` where there is no loss."""
 
     input_ids: np.ndarray
     labels: np.ndarray | None = None  # none: every id is its own label
@@ -28,9 +28,12 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TokenFile:
-    """`ids` and `labels` are either flat, or matrices with a right-padded row for each document.
+    """A shard. Indexing and iterating give its documents as `Row`s.
 
-    Either way `boundaries` counts real tokens: where each document starts, and then the total.
+    Attributes:
+        ids: [tokens], or [documents, width] padded on the right.
+        labels: Of the same shape, or None if every id is its own label.
+        boundaries: [documents + 1]. Where each document starts, and then the total, not counting padding.
     """
 
     path: Path
@@ -41,7 +44,7 @@ class TokenFile:
 
     @classmethod
     def from_matrices(cls, path: Path, format: str, ids: np.ndarray, labels: np.ndarray | None) -> TokenFile:
-        """Only a trailing run of (id 0, label -100) is padding: elsewhere, id 0 is a real token."""
+        """Build a shard from [documents, width] matrices. Only a trailing run of (id 0, label -100) is padding."""
         for name, array in (("input_ids", ids), ("labels", labels)):
             if array is not None and (array.dtype.kind not in "iu" or array.ndim not in (1, 2)):
                 raise damaged(path, f"{name} is {array.dtype} {list(array.shape)}, not a matrix of integers")
@@ -75,7 +78,7 @@ class TokenFile:
         return int(self.boundaries[-1])
 
     def read(self, start: int, stop: int) -> Row:
-        """A stretch of the documents laid end to end."""
+        """Return the tokens from `start` to `stop` of all the documents concatenated."""
         place: slice | tuple[np.ndarray, np.ndarray] = slice(start, stop)
         if self.ids.ndim == 2:
             positions = np.arange(start, min(stop, self.tokens))
@@ -84,7 +87,7 @@ class TokenFile:
         return Row(self.ids[place], None if self.labels is None else self.labels[place])
 
     def check(self, vocab_size: int) -> int:
-        """Raise on an id or a label outside the vocabulary. Returns the largest of them."""
+        """Return the largest id or label. Raise if one is outside the vocabulary."""
         step = _CHUNK if self.ids.ndim == 1 else max(_CHUNK // max(self.ids.shape[1], 1), 1)
         chunks = (slice(start, start + step) for start in range(0, len(self.ids), step))
         rows = (Row(self.ids[chunk], None if self.labels is None else self.labels[chunk]) for chunk in chunks)
@@ -92,7 +95,7 @@ class TokenFile:
 
 
 def check_row(row: Row, vocab_size: int, place: Path | str) -> int:
-    """Refuse an id that the embedding has no row for: on a GPU it would end the process. Returns the largest."""
+    """Return the largest id or label. Raise if one is outside the vocabulary: on a GPU it would end the process."""
     largest = 0
     labels = None if row.labels is None else row.labels[row.labels != IGNORE]
     for name, values in (("id", row.input_ids), ("label", labels)):
@@ -109,13 +112,15 @@ def check_row(row: Row, vocab_size: int, place: Path | str) -> int:
 
 
 def boundaries_of(lengths: np.ndarray | list[int]) -> np.ndarray:
+    """Turn lengths [documents] into start offsets followed by the total, [documents + 1]."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def mapped(path: Path, dtype: np.dtype | str, offset: int, count: int) -> np.ndarray:
-    """`count` numbers of a file, which the caller has checked to be there."""
+    """Memory-map `count` numbers at `offset`. The caller has checked that the file is long enough."""
     return np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype)
 
 
 def damaged(path: Path, cause: str) -> ForgeError:
+    """Build the error for a damaged shard."""
     return ForgeError(f"{path} is damaged: {cause}. Copy it again, or make it again from its source.")

@@ -1,4 +1,4 @@
-"""A .pt shard: a dict whose `input_ids` and `labels` are lists of 1-D tensors. It is loaded whole."""
+"""Reading a .pt shard: a dict whose `input_ids` and `labels` are lists of 1-D tensors."""
 
 import warnings
 from pathlib import Path
@@ -12,6 +12,7 @@ from forge_lab.errors import ForgeError, first_line
 
 
 def read_torch_lists(path: Path) -> TokenFile:
+    """Load a .pt shard into memory, without running any code from it."""
     content = _load(path)
     if not isinstance(content, dict):
         content = {}
@@ -58,7 +59,7 @@ def _load(path: Path) -> Any:
 
 
 def _column(value: Any, name: str, path: Path) -> Any:
-    """A list of 1-D arrays, or one matrix."""
+    """Convert one entry of the dict to a list of 1-D arrays, or to one matrix."""
     several = isinstance(value, (list, tuple))
     try:
         arrays = [np.asarray(row) for row in (value if several else [value])]

@@ -1,1 +1,1 @@
-"""Text and records as people save them. `Corpus` is the one reader that every notebook uses."""
+"""Readers for text and record files. `Corpus` is the entry point that every command and notebook uses."""

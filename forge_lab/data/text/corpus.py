@@ -1,4 +1,4 @@
-"""Where documents come from: files and folders, a `datasets` data set, or Python's standard library."""
+"""Reading documents from files and folders, a `datasets` data set, or Python's standard library."""
 
 import hashlib
 import io
@@ -23,11 +23,15 @@ _KINDS = {str: "plain text", list: "instruction data", Row: "token ids"}
 
 
 class Corpus:
-    """The documents of some sources, in a fixed order. Each pass reads them anew.
+    """Iterates over the documents of some sources in a fixed order, reading them again on each pass.
 
-    A source is a file, a folder, `stdlib`, `stdlib_functions`, or a data set's name (`owner/name`, or `hf:` and
-    anything that `datasets.load_dataset` takes). All documents are of one kind: text, conversations or rows of
-    ids. After a pass, `formats` counts the files read, and `notes` what was left out or cut.
+    All documents must be of one kind: text, conversations or rows of ids. After a pass, `formats` counts the
+    files read, and `notes` counts what was left out or cut.
+
+    Args:
+        sources: Files, folders, `stdlib`, `stdlib_functions`, or data sets (`owner/name`, or `hf:` followed by
+            anything that `datasets.load_dataset` takes).
+        settings: How records are read.
     """
 
     def __init__(self, sources: Sequence[str | Path], settings: ReadSettings | None = None) -> None:
@@ -36,7 +40,7 @@ class Corpus:
         self.notes: Counter[str] = Counter()
         self._unlisted: Counter[str] = Counter()
         self._unreadable: dict[Path, NotTextError] = {}
-        self._parts = [part for source in self.sources for part in self._list(source)]
+        self._parts = [part for source in self.sources for part in self._expand_source(source)]
 
     def __iter__(self) -> Iterator[Document]:
         self.formats, self.notes = Counter(), self._unlisted.copy()
@@ -49,7 +53,7 @@ class Corpus:
         return [part.path for part in self._parts if isinstance(part, File)]
 
     def fingerprint(self) -> str:
-        """Changes when a file is added, removed or edited. A data set counts by its name alone."""
+        """Hash the files' names, sizes and modification times, and the data sets' names."""
         parts = (
             part if isinstance(part, str) else (*file_state(part.path), part.functions)
             for part in self._parts
@@ -60,7 +64,7 @@ class Corpus:
         first: tuple[type, Path | str] | None = None
         for part in self._parts:
             name = part if isinstance(part, str) else part.path
-            for document in self._stream(part) if isinstance(part, str) else self._read(part):
+            for document in self._stream_dataset(part) if isinstance(part, str) else self._read_file(part):
                 length = sum(map(len, texts_in(document)))
                 if length > LONGEST_RECORD:  # Parquet and Arrow have no lines whose length is checked
                     raise ForgeError(
@@ -76,7 +80,7 @@ class Corpus:
                         "Convert one kind at a time: name the files, or a field with text_key."
                     )
                 if isinstance(document, str) and length > files.LONGEST_WHOLE:
-                    yield from files.pieces(io.StringIO(document, newline=""), self.notes, "records")
+                    yield from files.split_long_text(io.StringIO(document, newline=""), self.notes, "records")
                 else:
                     yield document
         self._check_text_was_read()
@@ -88,8 +92,8 @@ class Corpus:
             if total_size(lost) > total_size(read):
                 raise self._unreadable[lost[0]]
 
-    def _list(self, source: str) -> Sequence[File | str]:
-        """The files of a source, or the name of its data set."""
+    def _expand_source(self, source: str) -> Sequence[File | str]:
+        """Return the files of a source, or the name of its data set."""
         path = Path(source).expanduser()
         if source in (STDLIB, STDLIB_FUNCTIONS):
             return [File(file, functions=source == STDLIB_FUNCTIONS) for file in stdlib.stdlib_files()]
@@ -104,7 +108,7 @@ class Corpus:
             f"{DATASET_PREFIX}NAME, and for the embedded corpus {STDLIB}."
         )
 
-    def _read(self, file: File) -> Iterator[Document]:
+    def _read_file(self, file: File) -> Iterator[Document]:
         started = False
         try:
             format = files.format_of(file.path, self._settings, among_code=file.among_code)
@@ -123,7 +127,7 @@ class Corpus:
         except SyntaxError:
             self.notes["files that this Python cannot parse left out"] += 1
 
-    def _stream(self, source: str) -> Iterator[Document]:
+    def _stream_dataset(self, source: str) -> Iterator[Document]:
         name, settings = source.removeprefix(DATASET_PREFIX), self._settings
         self.formats["datasets"] += 1
         try:
@@ -133,7 +137,7 @@ class Corpus:
                 name, settings.dataset_config, split=settings.dataset_split, streaming=True
             )
             for number, row in enumerate(rows, 1):
-                yield document_of(files.without_filler(row), f"{name}, row {number}", settings.text_key)
+                yield document_of(files.drop_null_keys(row), f"{name}, row {number}", settings.text_key)
         except ForgeError:
             raise
         except Exception as error:  # datasets passes on whatever its readers and the network raise
@@ -145,6 +149,7 @@ class Corpus:
 
 
 def file_state(path: Path) -> tuple[str, int, int]:
+    """Return a file's name, size and modification time."""
     status = path.stat()
     return path.name, status.st_size, status.st_mtime_ns
 
@@ -154,6 +159,7 @@ def fingerprint_of(states: Iterable[object]) -> str:
 
 
 def _reason_to_skip(document: Document, length: int) -> str | None:
+    """Return why a document of `length` characters cannot be trained on, or None if it can."""
     if isinstance(document, list):
         if length > files.LONGEST_WHOLE:  # no context holds it, and tokenising it would take gigabytes
             return f"conversations of more than {files.LONGEST_WHOLE:,} characters left out"

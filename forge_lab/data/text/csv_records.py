@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them: any usual delimiter, and perhaps a title above the header."""
+"""Reading CSV and TSV files, with any usual delimiter and perhaps a title above the header."""
 
 import csv
 import itertools
@@ -25,7 +25,7 @@ class Header(NamedTuple):
 
 
 def find_header(lines: Sequence[str], text_key: str | None) -> Header | None:
-    """The first line that, split at some delimiter, names fields that we can use."""
+    """Find the first of `lines` that, split at some delimiter, names known fields or `text_key`."""
     found: list[Header] = []
     widths: set[tuple[str, int]] = set()  # of the lines so far that could be a header of other names
     for number, line in enumerate(lines[:HEADER_WITHIN], 1):
@@ -50,7 +50,7 @@ def find_header(lines: Sequence[str], text_key: str | None) -> Header | None:
 def read_csv(
     text: IO[str], path: Path, text_key: str | None, skipped: Counter[str]
 ) -> Iterator[tuple[int, Any]]:
-    """Each row as a dict, after the number of the line on which it starts."""
+    """Yield each row as (the line on which it starts, a dict). Count in `skipped` what is left out."""
     lines = lines_of(text, path)
     head = list(itertools.islice(lines, HEADER_WITHIN))
     if (header := find_header(head, text_key)) is None:

@@ -1,4 +1,4 @@
-"""Bytes to lines of text."""
+"""Opening a text file: decompression, encoding, and the limit on a line's length."""
 
 import io
 import json
@@ -11,16 +11,21 @@ from typing import IO
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.storage import refuse_pointer
 
-LONGEST_RECORD = 1 << 26  # characters in a line, a JSON value or a CSV field
+LONGEST_RECORD = 1 << 26  # the most characters in a line, a JSON value or a CSV field
 
 
 class NotTextError(ForgeError):
-    """The file is binary, or in an encoding that it does not announce."""
+    """The file is binary, or its encoding is not the expected one."""
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
-    """Open text, compressed or not. A byte order mark beats `encoding`, which beats UTF-8. Lines end in \\n."""
+    """Open a text file, compressed or not, with line ends read as \\n.
+
+    Args:
+        path: The file.
+        encoding: Used if the file has no byte order mark. None means UTF-8.
+    """
     try:
         with _open(path, encoding, "strict") as text:
             yield text
@@ -36,7 +41,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
 
 
 def lines_of(text: IO[str], path: Path) -> Iterator[str]:
-    """The lines, refusing one that is past the limit before more of it is read."""
+    """Yield the lines of `text`. Raise on one that is over the limit, without reading the rest of it."""
     for number, line in enumerate(iter(lambda: text.readline(LONGEST_RECORD + 1), ""), 1):
         if len(line) > LONGEST_RECORD:
             raise ForgeError(f"{path}, line {number} is longer than {LONGEST_RECORD:,} characters. Split it.")
@@ -72,7 +77,7 @@ def _decompressed(raw: IO[bytes], path: Path) -> IO[bytes]:
 
 
 def _encoding_of(path: Path, head: bytes, given: str | None) -> str:
-    """The encoding of a file that starts with `head`. Raises `NotTextError` if that is not text."""
+    """Return the encoding of a file that starts with `head`. Raise `NotTextError` if it is not text."""
     try:
         refuse_pointer(path, head)
     except ForgeError as error:

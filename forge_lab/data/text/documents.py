@@ -1,4 +1,4 @@
-"""What a record holds: a text, a conversation, or a row that is already tokenised."""
+"""Turning a record into a document: a text, a conversation, or a row that is already tokenised."""
 
 import json
 import math
@@ -57,12 +57,12 @@ Document = str | Conversation | Row
 
 @lru_cache(maxsize=1024)
 def field_name(key: object) -> str:
-    """A key as we compare it: letter case and surrounding space do not count."""
+    """Normalise a key for comparison: lower case, stripped, with underscores for spaces."""
     return str(key).strip().lower().replace(" ", "_")
 
 
 def has_known_fields(keys: Iterable[str], text_key: str | None) -> bool:
-    """Whether a record with these keys can be read."""
+    """Return whether a record with these keys has a layout that can be read, or the field `text_key`."""
     names = {field_name(key) for key in keys}
     if text_key:
         return field_name(text_key) in names
@@ -71,7 +71,7 @@ def has_known_fields(keys: Iterable[str], text_key: str | None) -> bool:
 
 
 def is_turn(value: Any) -> bool:
-    """Whether a JSON value is one message of a conversation, rather than a record."""
+    """Return whether a JSON value is one message of a conversation, rather than a record."""
     if not isinstance(value, Mapping):
         return False
     fields = {field_name(key): inner for key, inner in value.items()}
@@ -80,11 +80,12 @@ def is_turn(value: Any) -> bool:
 
 
 def is_record(value: Any, text_key: str | None) -> bool:
-    """Whether a JSON value is a record that can be read: an object with known fields, or a list of turns."""
+    """Return whether a JSON value is a readable record: an object with known fields, or a list of turns."""
     return has_known_fields(value, text_key) if isinstance(value, Mapping) else _holds_turns(value)
 
 
 def wanted_fields(text_key: str | None) -> str:
+    """Describe the fields that a record needs, for an error message."""
     return text_key or (
         "text, content, code, messages, conversations, instruction, prompt and completion, question and answer, "
         "or input_ids"
@@ -92,11 +93,17 @@ def wanted_fields(text_key: str | None) -> str:
 
 
 def document_of(record: Any, place: str, text_key: str | None) -> Document:
-    """Read one record. `place` locates it in error messages, and `text_key` names a field to take as text."""
+    """Convert one record to a document.
+
+    Args:
+        record: A parsed JSON value, or a table's row as a dict.
+        place: The record's file and line, for error messages.
+        text_key: A field to read as plain text, whatever else the record has.
+    """
     if isinstance(record, list) and record and isinstance(record[0], Mapping):
-        return _turns(record, "the record", place)
+        return _parse_turns(record, "the record", place)
     if not isinstance(record, Mapping):
-        return _text(record, place)
+        return _as_text(record, place)
     fields = _fields(record, place)
     if not has_known_fields(fields, text_key):
         raise ForgeError(
@@ -104,11 +111,11 @@ def document_of(record: Any, place: str, text_key: str | None) -> Document:
             "Name the one that holds the text with text_key."
         )
     if text_key:
-        return _text(fields[field_name(text_key)], place)
+        return _as_text(fields[field_name(text_key)], place)
     if "input_ids" in fields:
-        return _row(fields, place)
+        return _token_row(fields, place)
     if turns := next((key for key in _TURN_KEYS if fields.get(key)), None):
-        return _preamble(fields, place) + _turns(fields[turns], turns, place)
+        return _preamble(fields, place) + _parse_turns(fields[turns], turns, place)
     if "instruction" in fields:
         if not (answers := [key for key in _ANSWER_KEYS if key in fields]):
             raise ForgeError(
@@ -122,15 +129,15 @@ def document_of(record: Any, place: str, text_key: str | None) -> Document:
             "or set text_key to content to read the turns as plain text."
         )
     if text := next((key for key in TEXT_KEYS if key in fields), None):
-        return _text(next((fields[key] for key in TEXT_KEYS if fields.get(key)), fields[text]), place)
+        return _as_text(next((fields[key] for key in TEXT_KEYS if fields.get(key)), fields[text]), place)
     if fields.get("conversation"):
-        return _preamble(fields, place) + _turns(fields["conversation"], "conversation", place)
+        return _preamble(fields, place) + _parse_turns(fields["conversation"], "conversation", place)
     pairs = [pair for pair in _PAIRS if fields.keys() >= set(pair)]
     return _exchange(fields, *next((p for p in pairs if fields[p[1]]), pairs[0]), place) if pairs else ""
 
 
 def texts_in(document: Document) -> list[str]:
-    """A document's text, or that of each turn followed by its reasoning and tool calls."""
+    """Return a document's text, or each turn's text followed by its reasoning and tool calls."""
     if isinstance(document, Row):
         return []
     if isinstance(document, str):
@@ -139,7 +146,7 @@ def texts_in(document: Document) -> list[str]:
 
 
 def _fields(record: Mapping[str, Any], place: str) -> dict[str, Any]:
-    """The record by `field_name`. NaN, which pandas writes for a missing value, becomes None."""
+    """Return the record with normalised keys. NaN, which pandas writes for a missing value, becomes None."""
     fields = {field_name(key): None if _is_missing(value) else value for key, value in record.items()}
     if len(fields) < len(record):
         names = sorted(map(field_name, record))
@@ -153,10 +160,10 @@ def _is_missing(value: Any) -> bool:
 
 
 def _preamble(fields: dict[str, Any], place: str) -> Conversation:
-    """The turns for what a record holds beside its messages: template arguments, and a system prompt."""
+    """Build the turns that precede a record's messages: the template's arguments, and a system prompt."""
     options = {}
     if tools := fields.get("tools") or fields.get("functions"):
-        listed = [_parsed(tool) for tool in _list(tools, "tools", place)]
+        listed = [_parse_json_cell(tool) for tool in _as_list(tools, "tools", place)]
         if not all(isinstance(tool, Mapping) for tool in listed):
             raise ForgeError(
                 f"{place} should have JSON schemas in tools. Fix that record, or remove the field."
@@ -166,7 +173,7 @@ def _preamble(fields: dict[str, Any], place: str) -> Conversation:
         isinstance(d, Mapping) for d in documents
     ):
         options["documents"] = documents or None
-    if isinstance(switches := _parsed(fields.get("chat_template_kwargs")), Mapping):
+    if isinstance(switches := _parse_json_cell(fields.get("chat_template_kwargs")), Mapping):
         options |= {name: switches.get(name) for name in _TEMPLATE_SWITCHES}
     turns = [Turn("options", "", fields=given)] if (given := _template_fields(options, place)) else []
     system = _message_text(fields.get("system") or fields.get("system_prompt"), place)
@@ -174,24 +181,24 @@ def _preamble(fields: dict[str, Any], place: str) -> Conversation:
 
 
 def _exchange(fields: dict[str, Any], question: str, answer: str, place: str) -> Conversation:
-    """A record of one question and its answer, either of which may be a list of turns."""
+    """Build the conversation of a record with a question and an answer. Either may be a list of turns."""
     turns = _preamble(fields, place)
-    for pair in _list(fields["history"], "history", place) if fields.get("history") else []:
+    for pair in _as_list(fields["history"], "history", place) if fields.get("history") else []:
         if not isinstance(pair, list) or len(pair) != 2:
             raise ForgeError(f"{place} should have [question, answer] pairs in history. Fix that record.")
-        asked, answered = (_text(text, place) for text in pair)
+        asked, answered = (_as_text(text, place) for text in pair)
         turns += [Turn("user", asked), Turn("assistant", answered, bool(answered.strip()))]
     if _holds_turns(fields[question]):  # answers inside a prompt are context, and carry no loss
-        turns += [turn._replace(trained=False) for turn in _turns(fields[question], question, place)]
+        turns += [turn._replace(trained=False) for turn in _parse_turns(fields[question], question, place)]
     else:
         turns.append(Turn("user", _message_text(fields[question], place)))
     materials = (_message_text(fields.get(key), place) for key in ("input", "context") if key != question)
     if material := next((text for text in materials if text.strip()), None):
         turns.append(Turn("input", material))
     if _holds_turns(fields[answer]):
-        return turns + _turns(fields[answer], answer, place)
+        return turns + _parse_turns(fields[answer], answer, place)
     text, reasoning = _message_text(fields[answer], place), fields.get("reasoning_content")
-    extra = {"reasoning_content": _text(reasoning, place)} if reasoning else None
+    extra = {"reasoning_content": _as_text(reasoning, place)} if reasoning else None
     return [*turns, Turn("assistant", text, True, extra)] if text.strip() else turns
 
 
@@ -199,11 +206,12 @@ def _holds_turns(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_turn(value[0])
 
 
-def _turns(value: Any, name: str, place: str) -> Conversation:
-    return [_turn(turn, place) for turn in _list(value, name, place)]
+def _parse_turns(value: Any, name: str, place: str) -> Conversation:
+    return [_parse_turn(turn, place) for turn in _as_list(value, name, place)]
 
 
-def _turn(turn: Any, place: str) -> Turn:
+def _parse_turn(turn: Any, place: str) -> Turn:
+    """Convert one message, in OpenAI's or ShareGPT's format, to a `Turn`."""
     fields = _fields(turn, place) if isinstance(turn, Mapping) else {}
     speaker = fields.get("role") or fields.get("from")
     if speaker is None or fields.keys().isdisjoint(("content", "value", "tool_calls", "function_call")):
@@ -231,8 +239,8 @@ def _turn(turn: Any, place: str) -> Turn:
 
 
 def _tool_calls(value: Any, place: str) -> list[Any]:
-    """Calls as chat templates expect them. OpenAI's older `function_call` is a single one, without a wrapper."""
-    if not isinstance(calls := _parsed(value), list):
+    """Return tool calls as chat templates expect them. OpenAI's older `function_call` is one bare call."""
+    if not isinstance(calls := _parse_json_cell(value), list):
         calls = [calls]
     wrapped = [
         c if isinstance(c, Mapping) and "function" in c else {"type": "function", "function": c}
@@ -246,17 +254,18 @@ def _tool_calls(value: Any, place: str) -> list[Any]:
 
 
 def _template_fields(fields: dict[str, Any], place: str) -> dict[str, Any] | None:
-    """The fields that have a value, checked to hold only text that can be tokenised."""
+    """Drop the fields that are None, and check that the others can be tokenised."""
     if given := {key: value for key, value in fields.items() if value is not None}:
-        _text(json.dumps(given, ensure_ascii=False, default=str), place)
+        _as_text(json.dumps(given, ensure_ascii=False, default=str), place)
     return given or None
 
 
-def _row(fields: dict[str, Any], place: str) -> Row:
+def _token_row(fields: dict[str, Any], place: str) -> Row:
+    """Convert a tokenised record to a `Row`, without the positions that its attention mask hides."""
     columns = {}
     for name in ("input_ids", "labels", "attention_mask"):
         if name == "input_ids" or fields.get(name) is not None:
-            values = _list(fields[name], name, place)
+            values = _as_list(fields[name], name, place)
             if not all(type(value) is int and abs(value) < 2**63 for value in values):
                 raise ForgeError(f"{place} has something other than integers in {name}. Fix that record.")
             columns[name] = np.array(values, np.int64)
@@ -270,16 +279,16 @@ def _row(fields: dict[str, Any], place: str) -> Row:
     return row
 
 
-def _parsed(value: Any) -> Any:
-    """A table holds a list or an object as JSON in a cell. Returns None for a cell that is not JSON."""
+def _parse_json_cell(value: Any) -> Any:
+    """Parse a string as JSON, which is how tables store lists and objects. Return None if it is not JSON."""
     try:
         return json.loads(value, strict=False) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return None
 
 
-def _list(value: Any, name: str, place: str) -> list[Any]:
-    if not isinstance(value := _parsed(value), list):
+def _as_list(value: Any, name: str, place: str) -> list[Any]:
+    if not isinstance(value := _parse_json_cell(value), list):
         raise ForgeError(
             f"{place} should have a list in {name} (in a table, written as JSON). Fix that record."
         )
@@ -291,21 +300,22 @@ def _type_of(part: Any) -> Any:
 
 
 def _message_text(value: Any, place: str) -> str:
-    """Text, a list of text parts, or a number: a spreadsheet turns the answer "42" into one."""
+    """Return the text of a string, a list of text parts, or a number (spreadsheets store "42" as one)."""
     if isinstance(value, (int, float)) and not _is_missing(value):
         return str(value)
     if not isinstance(value, list):
-        return _text(value, place)
+        return _as_text(value, place)
     for part in value:
         if _type_of(part) not in ("text", "input_text", "output_text") or "text" not in part:
             raise ForgeError(
                 f"{place} has a list with a part of type {_type_of(part)} where text should be. Only parts such as "
                 '{"type": "text", "text": "..."} can be trained on. Fix or remove that record.'
             )
-    return "".join(_text(part["text"], place) for part in value)
+    return "".join(_as_text(part["text"], place) for part in value)
 
 
-def _text(value: Any, place: str) -> str:
+def _as_text(value: Any, place: str) -> str:
+    """Check that `value` is valid text, and return it. A missing value gives the empty string."""
     if not isinstance(value, str):
         if _is_missing(value):
             return ""

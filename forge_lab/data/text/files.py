@@ -1,4 +1,4 @@
-"""One file's documents, whichever format its content turns out to have."""
+"""Detecting one file's format from its content, and reading its documents."""
 
 import io
 import itertools
@@ -35,17 +35,17 @@ _COLUMNAR = ("parquet", "arrow")
 
 
 def ending_of(path: Path) -> str:
-    """The file's ending in lower case, after that of its compression is taken off."""
+    """Return the file's suffix in lower case, ignoring a compression suffix such as .gz."""
     return Path(re.sub(r"\.(gz|gzip|zstd?|xz|bz2)$", "", path.name.lower())).suffix
 
 
 def is_prose(path: Path) -> bool:
-    """Whether the name leaves open what kind of text the file holds, as book.txt, wiki_00 and data.001 do."""
+    """Return whether the name is a plain text file's, or says nothing about the format, like wiki_00."""
     return bool(re.fullmatch(r"(\.(txt|text|md|rst|raw|\d+))?", ending_of(path)))
 
 
 def columnar_format(path: Path) -> str | None:
-    """parquet, arrow, or None for any other file."""
+    """Return "parquet" or "arrow", or None for any other file."""
     with path.open("rb") as file:
         head = file.read(8)
     if head.startswith(b"PAR1") and ending_of(path) not in (".txt", ".md"):
@@ -57,10 +57,15 @@ def columnar_format(path: Path) -> str | None:
 
 
 def format_of(path: Path, settings: ReadSettings, *, among_code: bool) -> str:
-    """parquet, arrow, jsonl, json, csv or text.
+    """Return the file's format: parquet, arrow, jsonl, json, csv or text.
 
-    Content with fields that we know decides. Failing that the ending does, so that the reader can say what is
-    wrong. Among code, a .json or .csv is one more source file, and so is a .jsonl of something else.
+    Content with known fields decides. Otherwise the suffix does, so that its reader can report what is wrong.
+
+    Args:
+        path: The file.
+        settings: How to read it.
+        among_code: It is in a folder of source code. A .json or .csv is then plain text, and so is a .jsonl
+            without known fields.
     """
     by_ending = RECORD_ENDINGS.get(ending_of(path), "text")
     if format := columnar_format(path):
@@ -73,31 +78,36 @@ def format_of(path: Path, settings: ReadSettings, *, among_code: bool) -> str:
 
 
 def has_records(path: Path, settings: ReadSettings) -> bool:
-    """Whether a file holds records with fields that we know."""
+    """Return whether a file holds records with known fields."""
     tables = ending_of(path) in RECORD_ENDINGS  # source code can look like a table
     return bool(columnar_format(path) or _format_of_content(path, settings, tables=tables))
 
 
 def is_one_object(path: Path, settings: ReadSettings) -> bool:
-    """Whether this is a small JSON file with a single object, as metadata is, rather than a list of records."""
+    """Return whether this is a small JSON file with a single object, as metadata usually is."""
     if RECORD_ENDINGS.get(ending_of(path)) not in ("json", "jsonl") or path.stat().st_size > 1 << 20:
         return False
     with suppress(ForgeError), open_text(path, settings.encoding) as text:
         if text.read(4096).lstrip().startswith("{"):
             text.seek(0)
             return (
-                len(list(itertools.islice(_unwrapped(read_json_values(text, path), settings.text_key), 2)))
+                len(
+                    list(
+                        itertools.islice(_unwrap_records(read_json_values(text, path), settings.text_key), 2)
+                    )
+                )
                 == 1
             )
     return False
 
 
 def _format_of_content(path: Path, settings: ReadSettings, *, tables: bool) -> str | None:
+    """Return the format if the file starts with a readable record. CSV is tried only with `tables`."""
     with open_text(path, settings.encoding) as text:
         head = text.read(1 << 16)
     if head.lstrip().startswith(("{", "[")):
         with suppress(ForgeError), open_text(path, settings.encoding) as text:
-            _, first = next(_unwrapped(read_json_values(text, path), settings.text_key), (0, None))
+            _, first = next(_unwrap_records(read_json_values(text, path), settings.text_key), (0, None))
             if is_record(first, settings.text_key):
                 return _json_format(head)
     elif (
@@ -112,20 +122,20 @@ def _format_of_content(path: Path, settings: ReadSettings, *, tables: bool) -> s
 def read_documents(
     path: Path, format: str, settings: ReadSettings, notes: Counter[str]
 ) -> Iterator[Document]:
-    """What is left out or cut is counted in `notes`."""
+    """Yield the documents of a file in `format`, and count in `notes` what is left out or cut."""
     key = settings.text_key
     if format in _COLUMNAR:
         rows = enumerate(_columnar_rows(path, format), 1)
-        yield from (document_of(without_filler(row), f"{path}, row {number}", key) for number, row in rows)
+        yield from (document_of(drop_null_keys(row), f"{path}, row {number}", key) for number, row in rows)
         return
     with open_text(path, settings.encoding) as text:
         if format == "text":
-            yield from pieces(text, notes, "files")
+            yield from split_long_text(text, notes, "files")
             return
         if format == "csv":
             records = read_csv(text, path, key, notes)
         else:
-            records = _unwrapped(
+            records = _unwrap_records(
                 (read_json_lines if format == "jsonl" else read_json_values)(text, path), key
             )
         yield from (document_of(record, f"{path}, line {line}", key) for line, record in records)
@@ -139,7 +149,7 @@ def _json_format(head: str) -> str:
 
 
 def _is_table(head: str, path: Path, text_key: str | None) -> bool:
-    """Without a table's ending, prose must not pass: it takes a header of plain names, and rows that fit it."""
+    """Return whether `head` starts a table. Without a table's suffix, the header and first rows must be regular."""
     if (header := find_header(head.split("\n"), text_key)) is None:
         return False
     if ending_of(path) in RECORD_ENDINGS:
@@ -151,8 +161,8 @@ def _is_table(head: str, path: Path, text_key: str | None) -> bool:
     return False
 
 
-def _unwrapped(records: Iterator[tuple[int, Any]], text_key: str | None) -> Iterator[tuple[int, Any]]:
-    """An object such as {"version": 1, "data": [...]} stands for the records in its only list of them."""
+def _unwrap_records(records: Iterator[tuple[int, Any]], text_key: str | None) -> Iterator[tuple[int, Any]]:
+    """Replace a wrapper such as {"version": 1, "data": [...]} by the records in its only list of them."""
     for line, record in records:
         if text_key and isinstance(record, list) and record and is_turn(record[0]):
             yield from ((line, turn) for turn in record)
@@ -166,8 +176,8 @@ def _unwrapped(records: Iterator[tuple[int, Any]], text_key: str | None) -> Iter
         yield line, record
 
 
-def pieces(text: IO[str], notes: Counter[str], kind: str) -> Iterator[str]:
-    """The text whole, or if it is huge, cut at line ends. `kind` says in the note what it was."""
+def split_long_text(text: IO[str], notes: Counter[str], kind: str) -> Iterator[str]:
+    """Yield the text whole, or cut at line ends if it is very long. `kind` names it in `notes`."""
     rest = text.read(LONGEST_WHOLE + 1)
     if len(rest) > LONGEST_WHOLE:
         notes[f"{kind} too long for one document, and cut into several"] += 1
@@ -178,20 +188,21 @@ def pieces(text: IO[str], notes: Counter[str], kind: str) -> Iterator[str]:
     yield rest
 
 
-def without_filler(value: Any, in_tools: bool = False) -> Any:
-    """A row of Arrow data without the nulls that give every tool and call the keys of all the others."""
+def drop_null_keys(value: Any, in_tools: bool = False) -> Any:
+    """Remove the nulls with which Arrow gives every tool and tool call the keys of all the others."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [without_filler(inner, in_tools) for inner in value]
+        return [drop_null_keys(inner, in_tools) for inner in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: without_filler(inner, in_tools or key in ("tools", "tool_calls"))
+        key: drop_null_keys(inner, in_tools or key in ("tools", "tool_calls"))
         for key, inner in value.items()
         if inner is not None or not in_tools
     }
 
 
 def _columnar_rows(path: Path, format: str) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a Parquet or Arrow file, reading a batch at a time."""
     import pyarrow
     import pyarrow.parquet
 

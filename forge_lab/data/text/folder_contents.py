@@ -1,4 +1,4 @@
-"""Which files of a folder are its content, and which only come with it."""
+"""Choosing which files of a folder are its data, and which are its README, metadata or scripts."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from forge_lab.data.formats.folders import held_out, is_clutter, is_paper
+from forge_lab.data.formats.folders import held_out, is_clutter, is_documentation
 from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
 from forge_lab.data.text import files
 from forge_lab.data.text.decoding import NotTextError, open_text
@@ -28,7 +28,13 @@ _METADATA = re.compile(
 
 
 class File(NamedTuple):
-    """A file to read. Among code, a .json or a .csv is one more source file, and a binary file is left out."""
+    """A file to read.
+
+    Attributes:
+        path: The file.
+        among_code: Read a .json or .csv as plain text, and skip a binary file rather than refuse it.
+        functions: Read its Python functions as documents, each with its docstring as the question.
+    """
 
     path: Path
     among_code: bool = True
@@ -36,12 +42,12 @@ class File(NamedTuple):
 
 
 def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[File]:
-    """The files to read under a folder, in order. `notes` counts the others.
+    """Return the files to read under `folder`, in order, and count the others in `notes`.
 
     Raises if its data cannot be read, so that a README or metadata is never converted in the data's place.
     """
     found = list(_walk(folder, notes))
-    content = [path for path in found if not is_paper(path)]
+    content = [path for path in found if not is_documentation(path)]
     endings = _record_endings(content, settings)
     tables = [path for path in content if files.ending_of(path) in endings]
     others = [path for path in content if files.ending_of(path) not in endings]
@@ -64,6 +70,7 @@ def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[
             f"{packed[0]} cannot be read, and such files are most of {folder}. Unpack them, or save their content as "
             "text, JSON Lines, CSV or Parquet. To convert the other files alone, name them."
         )
+    # A JSON file with a single object may be metadata or a record, so it does not count towards the records.
     objects = {path for path in tables if files.is_one_object(path, settings)}
     mostly_records = total_size(set(tables) - objects) > total_size([*prose, *scripts, *objects])
     has_prose = any(_is_text(path, settings) for path in prose)
@@ -76,7 +83,7 @@ def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[
     records = set(tables) - {path for path in suspects if not files.has_records(path, settings)}
     records -= {path for path in objects if _METADATA.fullmatch(path.name)}
     if not records and not has_prose:
-        if binary:  # reading it says what is wrong with it
+        if binary:  # the error from reading the largest one names the cause
             return [File(max(binary, key=lambda path: path.stat().st_size), among_code=False)]
         if found and all(path in objects and _METADATA.fullmatch(path.name) for path in tables):
             raise ForgeError(
@@ -116,6 +123,7 @@ def _has_records(path: Path, settings: ReadSettings) -> bool:
 
 
 def _walk(folder: Path, notes: Counter[str], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files under `folder`, without hidden ones, clutter and folders of shards."""
     above = (*above, folder.resolve())
     listed = _saved_dataset_files(folder)
     for path in sorted(folder.iterdir()):

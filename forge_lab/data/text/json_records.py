@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, a record at a time."""
+"""Reading JSON Lines and JSON arrays, one record at a time."""
 
 import json
 import re
@@ -16,21 +16,21 @@ _BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined leave byte order m
 
 
 def read_json_lines(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    """Each record, after its line's number."""
+    """Yield (line number, record) for each line that is not blank."""
     for number, line in enumerate(lines_of(text, path), 1):
         if line := line.lstrip("\ufeff").strip():
             try:
-                yield number, _shallow(_DECODER.decode(line), line, 0, len(line))
+                yield number, _check_depth(_DECODER.decode(line), line, 0, len(line))
             except (ValueError, RecursionError) as error:
-                raise _invalid(path, number, error, "Put one whole object on each line.") from None
+                raise _json_error(path, number, error, "Put one whole object on each line.") from None
 
 
 def read_json_values(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    """The items of an array, or objects one after another, however they are spread over lines.
+    """Yield (line number, value) for each item of an array, or each object in a sequence of them.
 
     An array of a conversation's turns is one record.
     """
-    stream = _Stream(text, path)
+    stream = _JsonStream(text, path)
     while first := stream.peek():
         if first != "[":
             yield stream.value()
@@ -45,7 +45,7 @@ def read_json_values(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
             yield line, item
 
 
-def _items(stream: "_Stream", path: Path) -> Iterator[tuple[int, Any]]:
+def _items(stream: "_JsonStream", path: Path) -> Iterator[tuple[int, Any]]:
     stream.skip()
     while stream.peek() != "]":
         yield stream.value()
@@ -57,7 +57,9 @@ def _items(stream: "_Stream", path: Path) -> Iterator[tuple[int, Any]]:
     stream.skip()
 
 
-class _Stream:
+class _JsonStream:
+    """Parses one JSON value at a time from a text file, holding little more than that value in memory."""
+
     def __init__(self, text: IO[str], path: Path) -> None:
         self._text, self._path = text, path
         self._buffer, self._at, self.line = "", 0, 1
@@ -71,32 +73,33 @@ class _Stream:
             )
 
     def peek(self) -> str:
-        """The next character that is not blank, or nothing at the end."""
+        """Move to the next character that is not blank and return it, or "" at the end."""
         while True:
             blank = _BLANK.match(self._buffer, self._at)
             self._move(blank.end() if blank else self._at)
-            if self._at < len(self._buffer) or not self._more():
+            if self._at < len(self._buffer) or not self._read_more():
                 return self._buffer[self._at : self._at + 1]
 
     def skip(self) -> None:
         self._at += 1
 
     def value(self) -> tuple[int, Any]:
+        """Parse the next value, and return it after the number of the line on which it starts."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
                 self.check_length(end - self._at, self.line)
-                _shallow(value, self._buffer, self._at, end)
+                _check_depth(value, self._buffer, self._at, end)
             except json.JSONDecodeError as error:
                 # An error near the buffer's end, or a string left open, may only mean that more must be read.
                 if error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated"):
                     self.check_length(len(self._buffer) - self._at, self.line)
-                    if self._more():
+                    if self._read_more():
                         continue
                 line = self.line + self._buffer.count("\n", self._at, error.pos)
-                raise _invalid(self._path, line, error, "Fix or copy it again.") from None
+                raise _json_error(self._path, line, error, "Fix or copy it again.") from None
             except (ValueError, RecursionError) as error:
-                raise _invalid(self._path, self.line, error, "Fix it.") from None
+                raise _json_error(self._path, self.line, error, "Fix it.") from None
             line = self.line
             self._move(end)
             return line, value
@@ -106,15 +109,15 @@ class _Stream:
         self.position += to - self._at
         self._at = to
 
-    def _more(self) -> bool:
+    def _read_more(self) -> bool:
         held = len(self._buffer) - self._at  # doubled each time, but not far past the limit
         if block := self._text.read(max(1 << 16, min(held, LONGEST_RECORD - held))):
             self._buffer, self._at = self._buffer[self._at :] + block, 0
         return bool(block)
 
 
-def _shallow(value: Any, source: str, start: int, end: int) -> Any:
-    """`value`, unless it is nested too deeply. Python's own limit differs from one version to the next."""
+def _check_depth(value: Any, source: str, start: int, end: int) -> Any:
+    """Return `value`, or raise if it is nested too deeply. Python's own limit depends on its version."""
     if source.count("[", start, end) + source.count("{", start, end) > DEEPEST:
         level = [value]
         for _ in range(DEEPEST):
@@ -132,7 +135,7 @@ def _shallow(value: Any, source: str, start: int, end: int) -> Any:
     return value
 
 
-def _invalid(path: Path, line: int, error: Exception, remedy: str) -> ForgeError:
+def _json_error(path: Path, line: int, error: Exception, remedy: str) -> ForgeError:
     if isinstance(error, RecursionError):
         return ForgeError(f"{path}, line {line} is nested more than {DEEPEST} levels deep. Flatten it.")
     return ForgeError(f"{path}, line {line} is not valid JSON ({getattr(error, 'msg', error)}). {remedy}")

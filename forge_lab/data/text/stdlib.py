@@ -15,6 +15,7 @@ _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "en
 
 
 def stdlib_files() -> list[Path]:
+    """List the .py files of the running Python's standard library, in a fixed order."""
     files: list[Path] = []
     for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
         folders[:] = sorted(set(folders) - _LEFT_OUT)
@@ -23,7 +24,7 @@ def stdlib_files() -> list[Path]:
 
 
 def function_pairs(source: str) -> Iterator[Conversation]:
-    """For each function with a docstring and a body: the docstring as a task, and the rest as its answer."""
+    """Yield a conversation for each function in `source`: its docstring is the task, and its code the answer."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about escapes in old modules
         tree = ast.parse(source)
