@@ -32,9 +32,6 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         aside.unlink(missing_ok=True)
 
 
-replacing = atomic_write
-
-
 @contextmanager
 def atomic_folder(path: Path, *, last: str | None = None) -> Iterator[Path]:
     """Yield an empty folder whose content appears at `path` once it is complete and on the disk.

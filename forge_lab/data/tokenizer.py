@@ -112,9 +112,16 @@ class Tokenizer:
 
     @classmethod
     def _through_transformers(cls, name: str, trust_remote_code: bool) -> Tokenizer:
-        from transformers import AutoTokenizer  # takes seconds, and our own tokenizers do not need it
+        import transformers  # takes seconds, and our own tokenizers do not need it
+        from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        stored, model = get_tokenizer_config(name), Path(name) / "config.json"
+        kind = str(stored.get("tokenizer_class"))
+        has_code = "auto_map" in stored or (model.is_file() and "auto_map" in read_json(model))
+        # Dream, SDAR and their kin bring code, but their tokenizer is Qwen2's, which needs none.
+        is_qwen = has_code and not trust_remote_code and kind.startswith(("DreamTokenizer", "Qwen2Tokenizer"))
+        loader: Any = transformers.Qwen2Tokenizer if is_qwen else transformers.AutoTokenizer
+        loaded = loader.from_pretrained(name, trust_remote_code=trust_remote_code)
         config = {role: token for role, token in loaded.special_tokens_map.items() if isinstance(token, str)}
         if "eos_token" not in config and loaded.sep_token:
             config["eos_token"] = str(loaded.sep_token)

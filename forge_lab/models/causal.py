@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.models import families, llada
+from forge_lab.models.diffusion_families import DIFFUSION_FAMILIES
 from forge_lab.models.files import ModelFiles
 
 ROTARY_CONTEXT = 1024  # a model with rotary positions may be tuned up to this, even beyond its own context
@@ -123,7 +124,7 @@ class CausalModel(nn.Module):
 def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:
     """Return transformers' config. Refuses what is not a next-token model, before any weight is fetched."""
     stored = files.stored_config()
-    if stored.get("model_type") == llada.MODEL_TYPE:
+    if stored.get("model_type") in (llada.MODEL_TYPE, *DIFFUSION_FAMILIES):
         raise ForgeError(f"{files.name} is a diffusion model. Give one that predicts the next token.")
     if "bitnet" in str(stored.get("quantization_config")):
         raise ForgeError(f"{files.name} is ternary. Give a dense model, or go on with `forge-lab qat`.")
