@@ -42,10 +42,11 @@ class LiveView(anywidget.AnyWidget):
 
     # JSON. The default is a whole frame, because a busy browser may render before the first update has arrived.
     frame = traitlets.Unicode('{"table": "", "buttons": [], "panels": [], "runs": []}').tag(sync=True)
-    older = traitlets.List().tag(sync=True, to_json=lambda rows, _: json.dumps(rows))  # [run][series][row]
+    # [run][series][row]
+    older: Any = traitlets.List().tag(sync=True, to_json=lambda rows, _: json.dumps(rows))
     beat = traitlets.Int().tag(sync=True)
     choices = traitlets.Dict().tag(sync=True)  # the table of `compare_runs`, and each row's folder
-    ticked = traitlets.List().tag(sync=True)
+    ticked: Any = traitlets.List().tag(sync=True)
     final = traitlets.Dict().tag(sync=True)  # the outputs that replace this widget
 
 
