@@ -33,7 +33,7 @@ class Score:
 
     def __str__(self) -> str:
         """`≤` marks an upper bound, and `*` a score whose choices were ranked by their bounds."""
-        text = _number(self.value) + ("" if self.stderr is None else f" ± {_number(self.stderr)}")
+        text = _number(self.value) + ("" if self.stderr is None else f" ± {_number(self.stderr, self.value)}")
         if not self.bound:
             return text
         return f"≤ {text}" if self.metric in _LOSSES else f"{text} *"
@@ -94,5 +94,7 @@ def scores_in_brief(scores: Sequence[Score], most: int = 4) -> str:
     return "; ".join(shown + ([f"{len(first) - most} more"] if len(first) > most else []))
 
 
-def _number(value: float) -> str:
-    return f"{value:.3f}" if abs(value) < 100 else f"{value:,.0f}" if abs(value) < 1e7 else f"{value:.2e}"
+def _number(value: float, like: float = 0) -> str:
+    """A standard error is written with the decimals of the score that it is `like`."""
+    size = abs(like or value)
+    return format(value, ".3f" if size < 100 else ",.0f" if size < 1e7 else ".2e")

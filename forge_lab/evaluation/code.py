@@ -17,7 +17,7 @@ from forge_lab.data.text.decoding import open_text
 from forge_lab.data.text.json_records import read_json_values
 from forge_lab.data.tokenizer import check_text
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.evaluation.scorer import Scorer, progress_bar
+from forge_lab.evaluation.scorer import CUT, Scorer, progress_bar
 from forge_lab.scores import Score, ratio_with_error
 from forge_lab.settings import EvalSettings, FimSettings
 
@@ -172,7 +172,7 @@ def _masked_lines(scorer: Scorer, problems: Sequence[Problem]) -> list[str]:
     """A diffusion model fills a fixed number of masks, so it is given as many as the true line has tokens."""
     tokenizer, prompts = scorer.text_tokenizer(), []
     config: Any = scorer.model.config
-    scorer.notes["lines were filled in with their true length given"] += len(problems)
+    scorer.notes["Lines filled in with their true length given"] += len(problems)
     for problem in problems:
         masks = [config.mask_token_id] * len(tokenizer.encode_piece(problem.canonical_solution))
         before, after = _around_hole(scorer, problem, scorer.context - len(masks) - len(tokenizer.begin_ids))
@@ -185,7 +185,7 @@ def _around_hole(scorer: Scorer, problem: Problem, room: int) -> tuple[list[int]
     """The ids before and after the hole. If they exceed `room`, those nearest to the hole are kept."""
     before, after = map(scorer.text_tokenizer().encode_piece, (problem.prompt, problem.suffix or ""))
     room = max(room, 1)
-    scorer.notes["prompts were cut to fit the context"] += len(before) + len(after) > room
+    scorer.notes[CUT] += len(before) + len(after) > room
     after = after[: max(room - len(before), room // 3)]
     return before[max(len(before) + len(after) - room, 0) :], after
 

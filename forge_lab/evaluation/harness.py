@@ -107,7 +107,7 @@ class HarnessModel(TemplateLM):
                 "top_p": options.pop("top_p", None) or 1,
             }
             for name in options:
-                self.scorer.notes[f"prompts were decoded without the task's {name}"] += len(numbers)
+                self.scorer.notes[f"Prompts decoded without the task's {name}"] += len(numbers)
             prompts = [self.tok_encode(requests[number].args[0]) for number in numbers]
             for number, result in zip(
                 numbers, self.scorer.complete(prompts, stop, end_ids, **draw), strict=True

@@ -27,6 +27,7 @@ from forge_lab.settings import EvalSettings, GenerateSettings
 USUAL_CONTEXT = 2048  # for a model that declares none, and for shards
 MOST_TOKENS = 8192  # in one pass, unless a single row is longer
 LOGITS_AT_ONCE = 2**26
+CUT = "Prompts cut to fit the context"
 
 
 class Likelihood(NamedTuple):
@@ -147,7 +148,7 @@ class Scorer:
         room = self.prompt_room(settings.gen_length)
         if draw.get("gen_length") == 0:
             settings, room = settings.replace(gen_length=0), self.context
-        self.notes["prompts were cut to fit the context"] += sum(len(ids) > room for ids in prompts)
+        self.notes[CUT] += sum(len(ids) > room for ids in prompts)
         prompts = [ids[-room:] or [tokenizer.eos_id] for ids in prompts]
         if self.bound or self.settings.context:  # otherwise decoding stops each row at the context's end
             left = self.context - max(map(len, prompts))
@@ -179,7 +180,7 @@ class Scorer:
                 f"An answer of {(labels[1:] != IGNORE).sum():,} tokens does not fit in the context of "
                 f"{self.context:,}. Choose another task, or a model with a longer context."
             )
-        self.notes["prompts were cut to fit the context"] += 1
+        self.notes[CUT] += 1
         return Row(ids[excess:], labels[excess:])
 
     def _queries(self, index: int, row: Row) -> Iterator[_Query]:

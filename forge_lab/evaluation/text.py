@@ -25,7 +25,7 @@ def score_shards(scorer: Scorer, shards: Shards) -> list[Score]:
     split = None if name == "all" else name
     count = min(shards.count_documents(split), settings.limit or math.inf)
     if name == "all" and not settings.split:
-        scorer.notes[f"documents were scored from {shards.path.name}, which holds none out"] += int(count)
+        scorer.notes[f"{shards.path.name} holds no documents out. Scored from all of them"] += int(count)
     foreign = tokenizer and theirs and not _same_ids(theirs, tokenizer)
     width = scorer.longest_row - (0 if settings.context else max(scorer.context - USUAL_CONTEXT, 0))
     spelling = tokenizer or theirs

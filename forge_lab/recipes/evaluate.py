@@ -68,7 +68,7 @@ def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
         scores, evaluation.results = tasks.score(scorer)
         keep(scores)
 
-    evaluation.notes = [f"{count:,} {note}." for note, count in (+scorer.notes).items()]
+    evaluation.notes = [f"{note}: {count:,}." for note, count in (+scorer.notes).items()]
     if any(score.bound for score in evaluation.scores):
         evaluation.notes.append(
             "A diffusion model gives a bound on the likelihood: ≤ marks an upper bound, and * a score from bounds."

@@ -106,7 +106,7 @@ def test_a_long_problem_keeps_its_sentinels_and_the_text_at_the_hole(shards, wri
 def test_a_diffusion_model_fills_the_hole_and_says_that_it_knew_the_length(shards):
     scorer = Scorer(small_model(mask_token_id=2), shards.tokenizer)
     [score] = score_code(scorer, "a", [HOLE], FimSettings())
-    assert score.value == 0 and scorer.notes["lines were filled in with their true length given"] == 1
+    assert score.value == 0 and scorer.notes["Lines filled in with their true length given"] == 1
 
 
 def test_the_command_scores_files_of_both_kinds(pretrained, cli, tmp_path):

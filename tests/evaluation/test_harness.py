@@ -105,7 +105,7 @@ def test_json_has_the_harnesss_results_and_scores_with_error_and_chance(pretrain
     assert (accuracy["value"], accuracy["stderr"]) == (result["acc,none"], result["acc_stderr,none"])
     assert (accuracy["chance"], accuracy["count"]) == (pytest.approx((1 / 3 + 1 / 2 + 1 / 2) / 3), 3)
     assert 0 < scores["read", "bits_per_byte"]["stderr"] < scores["read", "bits_per_byte"]["value"]
-    assert printed["notes"] == ["2 prompts were cut to fit the context."]
+    assert printed["notes"] == ["Prompts cut to fit the context: 2."]
 
 
 def test_a_diffusion_model_runs_every_kind_of_task_and_is_marked(shards, folder):
