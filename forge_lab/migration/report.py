@@ -112,8 +112,9 @@ class Report:
 
     @property
     def checked(self) -> bool:
-        """Whether a compiler gave a verdict on anything."""
-        return any(file.compiled is not None for file in self.files)
+        """Whether a compiler or a run gave a verdict on anything."""
+        ran = any(run.outcome != "not run" for run in self.runs)
+        return ran or any(file.compiled is not None for file in self.files)
 
     def succeeded(self, strict: bool = False) -> bool:
         """Whether nothing failed. If `strict`, also whether everything was checked and nothing needs review."""

@@ -48,6 +48,11 @@ HIPCC = "hipcc --offload-arch=gfx942 -std=c++17"
             "set(CUDA_NVCC_FLAGS -O3;-gencode;arch=compute_70,code=sm_70) # -G",
             "set(HIP_HIPCC_FLAGS -O3;--offload-arch=gfx942) # -G",
         ),
+        (
+            "setup.py",
+            "cpp_extension, ['-G', 'Ninja'], ['-G', '-g']",
+            "cpp_extension, ['-G', 'Ninja'], ['-g']",
+        ),
         ("a.cmake", "set(CMAKE_CUDA_COMPILER nvcc)", "# Not needed for HIP: set(CMAKE_CUDA_COMPILER nvcc)"),
         ("a.cmake", "target_link_libraries(a\n  CUDA::cudart)", "target_link_libraries(a\n  hip::host)"),
         (

@@ -79,7 +79,7 @@ def _of_another_program(before: str, option: re.Match[str]) -> bool:
 def _port(text: str, context: Context, reasons: list[str]) -> str:
     text = context.with_new_names(port_flags(text, context))
     # hipcc is taken from PATH, since only some installations have it under /opt/rocm.
-    folder = r"""(?:"?\$[({]?\w+[)}]?"?|[\w.-])*(?:/(?:\$[({]?\w+[)}]?|[\w.-])+)*/"""
+    folder = r"""(?:"?\$[({]?\w+\b[)}]?"?|[\w.-])*(?:/(?:\$[({]?\w+\b[)}]?|[\w.-])+)*/"""
     text = re.sub(
         rf"""({COMMAND_START}|^\s*(?:export\s+)?\w+\s*[:?]?=\s*)("?){folder}nvcc\2(?=\s|$)""", r"\1nvcc", text
     )

@@ -100,7 +100,7 @@ def _active_lines(
 ) -> Iterator[tuple[int, str]]:
     """The logical lines that make's conditionals leave, with those of included files in place of each include."""
     arms: list[tuple[bool, bool]] = []  # for each open conditional: this arm is active; some arm has been
-    for number, whole in _logical_lines(text.removeprefix("\ufeff").replace("\r\n", "\n")):
+    for number, whole in _logical_lines(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))):
         line = split_comment(whole.replace("\\\n", " "))[0].rstrip()
         if test := re.match(r"\s*(?:(else)\b\s*)?(?:if(n?)(eq|def)\b(.*))?$", line):
             if not line:

@@ -165,6 +165,14 @@ class _Port:
         for item, following in zip(node.elts, [*node.elts[1:], None], strict=True):
             if item not in texts or item in self.ported or item.lineno != item.end_lineno:
                 continue
+            if (
+                ast.literal_eval(item) == "-G"
+                and following
+                and following in texts
+                and not ast.literal_eval(following).startswith("-")
+            ):
+                self.ported.add(item)  # CMake's generator
+                continue
             group = [item]
             if re.fullmatch(WITH_VALUE, ast.literal_eval(item)):
                 if following is None or following.lineno != following.end_lineno:
