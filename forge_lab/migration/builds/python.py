@@ -173,7 +173,7 @@ class _Port:
             ):
                 self.ported.add(item)  # CMake's generator
                 continue
-            group = [item]
+            group: list[ast.expr] = [item]
             if re.fullmatch(WITH_VALUE, ast.literal_eval(item)):
                 if following is None or following.lineno != following.end_lineno:
                     continue

@@ -74,25 +74,20 @@ _MOVES = {
 _OVERLOAD = "forge_overload_"
 
 
-def replacement(name: str) -> str | None:
-    """The helper that is called in place of CUDA's function `name`, if there is one."""
-    return f"forge_{name.removeprefix('__')}" if _REPLACED.fullmatch(name) else None
-
-
 def overload(name: str) -> str | None:
     """The helper that gives CUDA's function `name` its bfloat16 overload in an older HIP, if it needs one."""
     return _OVERLOAD + name if _function(name, name) else None
 
 
 def definition(helper: str) -> str | None:
-    """The C++ of a helper that `replacement` or `overload` named."""
+    """The C++ of a helper that `overload` named, or of `forge_x` where CUDA's `__x` is replaced."""
     if helper.startswith(_OVERLOAD):
         name = helper.removeprefix(_OVERLOAD)
         body = _function(name, name)
         return body and f"#ifdef FORGE_OWN_BFLOAT16  // adds to forge_bfloat16\n{body}\n#endif"
     bare = helper.removeprefix("forge_")
-    name = next((name for name in (bare, f"__{bare}") if _REPLACED.fullmatch(name)), None)
-    return name and _function(name, helper)
+    original = next((name for name in (bare, f"__{bare}") if _REPLACED.fullmatch(name)), None)
+    return original and _function(original, helper)
 
 
 def _function(name: str, called: str) -> str | None:
