@@ -13,7 +13,7 @@ from forge_lab.hardware.processes import Group
 from forge_lab.runs import Run, checkpoint_step
 from forge_lab.settings import TrainSettings
 from forge_lab.storage import claimed
-from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after
+from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after, warn_once
 from forge_lab.training.schedule import default_schedule_steps
 from forge_lab.training.validation import validation_size
 
@@ -68,9 +68,13 @@ def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
 def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
     """Check that these settings and data may use the run directory, and return the plan. Writes nothing."""
     run, settings = run_of(settings), fill_settings(settings, {})
+    _check_recipe_applied(settings)
     before = _record_if_used(run)
     if before and "val_steps" in before["settings"]:  # the run keeps its validation set, whatever the default
         kept = {"val_examples": before["settings"].get("val_examples", TrainSettings().val_examples)}
+        if settings.given().get("val_examples", kept["val_examples"]) != kept["val_examples"]:
+            count = before["data"]["val_examples"]
+            warn_once(f"{run.path} keeps its {count:,} validation examples, so val_examples is not used.")
         settings = settings.with_defaults({"val_steps": before["settings"]["val_steps"]}).replace(**kept)
     checkpoint = latest_valid_checkpoint(run)
     step = checkpoint_step(checkpoint) if checkpoint else 0
@@ -202,6 +206,16 @@ def _check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind:
                 f"{run.path} was trained with {what}. Give it the data that it began with, "
                 f"or choose a new {run.chosen_by}."
             )
+
+
+def _check_recipe_applied(settings: TrainSettings) -> None:
+    """Refuse settings that name the modern recipe but lack its values: the run would silently be a classic one."""
+    set_by_recipe = {"optimizer", "max_lr", "decay_share", "muon_momentum"}
+    if getattr(settings, "recipe", None) == "modern" and set_by_recipe - settings.given().keys():
+        raise ForgeError(
+            "recipe is modern, but its optimizer and rates have not been filled in. "
+            "Pass `forge_lab.recipes.pretrain.resolve(settings)` to fit."
+        )
 
 
 def _check_schedule(settings: TrainSettings) -> None:

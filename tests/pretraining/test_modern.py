@@ -5,11 +5,12 @@ import pytest
 import torch
 import transformers
 
+from forge_lab import ForgeError
 from forge_lab.models import Transformer
 from forge_lab.recipes import modern, pretrain
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
-from forge_lab.training import memory
+from forge_lab.training import fit, memory
 from forge_lab.training.schedule import learning_rate
 
 from support import losses, small_model
@@ -38,6 +39,14 @@ def test_a_run_resumes_exactly_with_the_rates_that_it_began_with(pretrained, sha
     pretrained("parts", *flags, "--schedule_steps", 100, "--max_steps", 3)
     parts = pretrained("parts", "--resume", "--max_steps", 6)
     assert losses(parts.path) == losses(whole.path)
+
+
+def test_fit_refuses_the_recipes_name_without_its_rates(tmp_path):
+    settings = MODERN.replace(run_dir=tmp_path / "run", max_lr=1e-3)
+    data = pretrain.load_data(settings)
+    with pytest.raises(ForgeError, match=r"pretrain\.resolve"):
+        fit(pretrain.build_model(settings, data), data, settings)
+    assert not settings.run_dir.exists()
 
 
 def test_the_initial_weights_are_the_same_when_they_are_filled_in_later():

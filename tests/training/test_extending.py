@@ -353,6 +353,7 @@ def test_a_validation_without_a_target_is_refused_or_null(train, data):
 
 
 def test_the_examples_of_the_guide_run(shards, tmp_path, monkeypatch, caplog):
+    caplog.set_level("WARNING", "forge_lab")  # an earlier test's command may have lowered it
     monkeypatch.chdir(tmp_path)
     Path("work").mkdir()
     Path("work/my_shards").symlink_to(shards.path)
