@@ -1,4 +1,4 @@
-"""What a trainer is fed. An example is a pure function of the seed and its index, so resuming is exact."""
+"""The types of training data. An example depends only on the seed and its index, so resuming is exact."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -13,9 +13,13 @@ IGNORE = -100
 
 
 class Example(NamedTuple):
-    """`targets[i]` is what the model should predict at position i, or `IGNORE`. Both are int64.
+    """One row of training data.
 
-    `weights` (float32) scale each target's loss. A target of weight 0 still counts in the mean.
+    Attributes:
+        input_ids: [tokens], int64.
+        targets: [tokens], int64: the id to predict at each position, or `IGNORE`.
+        weights: [tokens], float32, or None: a factor on each target's loss. A target of weight 0 still counts
+            in the mean.
     """
 
     input_ids: np.ndarray
@@ -27,7 +31,7 @@ EMPTY = Example(np.empty(0, np.int64), np.empty(0, np.int64))  # pads a step tha
 
 
 class Examples(Protocol):
-    """One epoch holds `len` examples. Higher indices run on into later epochs."""
+    """A data set. One epoch holds `len` examples, and higher indices continue into later epochs."""
 
     def __len__(self) -> int: ...
 
@@ -36,14 +40,22 @@ class Examples(Protocol):
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Everything that a trainer needs to know about its data."""
+    """The data that `fit` takes.
+
+    Attributes:
+        train: The training examples, in the order in which they are trained on.
+        val: The validation examples. A run uses the first `val_examples` of them.
+        vocab_size: The number of token ids that the model needs.
+        tokenizer: Saved with each checkpoint, if there is one.
+        fingerprint: Changes when the tokens do, so that a run can refuse to resume on other data.
+        val_sources: If `val` mixes several sources, each one's validation examples by name.
+    """
 
     train: Examples
     val: Examples
     vocab_size: int
     tokenizer: Tokenizer | None
-    fingerprint: str  # differs when the tokens do; a run refuses to continue on other data
-    # Where `val` mixes several sources: the validation examples of each, by name.
+    fingerprint: str
     val_sources: Mapping[str, Examples] = field(default_factory=dict)
 
 
@@ -63,10 +75,10 @@ class SyntheticExamples:
 
 
 def shuffled(index: int, size: int, seed: int) -> int:
-    """The item that comes `index`-th when `size` items are shuffled anew for every epoch.
+    """Return the item at position `index` when `range(size)` is shuffled anew, from `seed`, for every epoch.
 
-    A Feistel network permutes the next power of four, and is applied again until it lands below `size`.
-    It needs no table however large the corpus is, and does not change with NumPy's version.
+    A Feistel network permutes the numbers below the next power of four, and is applied again until the result
+    is below `size`. This needs no table however large the corpus is, and does not depend on NumPy's version.
     """
     epoch, item = divmod(index, size)
     bits = ((size - 1).bit_length() + 1) // 2

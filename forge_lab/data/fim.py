@@ -1,4 +1,4 @@
-"""Fill-in-the-middle: moving a stretch of each document to its end, so that a causal model learns to infill."""
+"""Fill-in-the-middle: moving a span of a document to its end, so that a causal model learns to infill."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -16,17 +16,22 @@ _ADDED = 4  # three sentinels and an end token
 
 
 class Segment(NamedTuple):
-    """A run of an example's ids. `role` is plain, sentinel, prefix, middle, suffix, end or pad."""
+    """Consecutive ids of an example that share a `role`: plain, sentinel, prefix, middle, suffix, end or pad."""
 
     role: str
     ids: list[int]
 
 
 class FimTransform:
-    """Rearranges the documents in a stretch of tokens. A piece is a document, or a file of a repository.
+    """Rearranges the documents in a sequence of tokens for infilling.
 
-    A piece that would not fit is shortened *before* it is rearranged, so it always has its three sentinels and an
-    end token. If its own end lies outside the example, the end-of-document token closes it.
+    The unit that is cut, a "piece", is a document or, with `fim_split_sample`, one file of a repository. A piece
+    that would not fit is shortened *before* it is rearranged, so it always has its three sentinels and an end
+    token. If its own end lies outside the example, the end-of-document token closes it.
+
+    Args:
+        tokenizer: The one that made the ids. It must have the sentinels.
+        settings: Which pieces are rearranged, and in which order.
     """
 
     def __init__(self, tokenizer: Tokenizer, settings: FimSettings) -> None:
@@ -49,9 +54,13 @@ class FimTransform:
     def apply(
         self, ids: np.ndarray, seed: int | str, *, start: int = 0, length: int | None = None
     ) -> list[Segment]:
-        """Transform `ids` from `start` on, into exactly `length` tokens, or as many as needed if that is None.
+        """Rearrange the chosen pieces of `ids`, and return the result as segments.
 
-        The tokens before `start` are read only to find where the first document began.
+        Args:
+            ids: [tokens].
+            seed: Decides which pieces are chosen, and where they are cut.
+            start: Where the example begins. Earlier tokens are read only to find the start of its first document.
+            length: The result is cut or padded to this many tokens. None keeps them all.
         """
         rng, segments = random.Random(seed), list[Segment]()
         room = 2**62 if length is None else length
@@ -85,6 +94,7 @@ class FimTransform:
             begin = end + 1
 
     def _is_exempt(self, ids: np.ndarray) -> bool:
+        """Return whether the piece starts with `fim_no_prefix`, with or without its special tokens."""
         if not (prefix := self.settings.fim_no_prefix):
             return False
         # A token has at least one byte, and a begin token may come first.
@@ -95,7 +105,11 @@ class FimTransform:
     def _rearrange(
         self, ids: np.ndarray, begin: int, stop: int, room: int, draws: Sequence[float]
     ) -> tuple[list[Segment], bool] | None:
-        """Return the piece's segments and whether they hold all of it, or None if it has no text to cut."""
+        """Cut `ids[begin:stop]` into prefix, middle and suffix, and lay them out in at most `room` tokens.
+
+        `draws` are three uniform numbers: two place the cuts, and the third chooses PSM or SPM. Returns the
+        segments and whether they hold the whole piece, or None if the piece has no text to cut.
+        """
         continues = self.cutter.continues
         last = min(stop, begin + room - _ADDED)
         # Special tokens (a begin token, a file name's marker) and the rest of a character that began before the

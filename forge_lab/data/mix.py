@@ -11,10 +11,14 @@ from forge_lab.data.examples import Example, Examples, TrainingData
 
 
 class MixedExamples:
-    """The examples of several sources, interleaved so that any stretch has each one's share of them.
+    """The examples of several sources, interleaved so that any range of indices has each source's share.
 
     Nothing is drawn at random: a source is read in its own order and starts its next epoch when it runs out.
     An example therefore depends on its index alone, and a resumed run sees what it would have seen.
+
+    Args:
+        sources: The data sets.
+        weights: One for each source. They are exact fractions, so that rounding cannot change the order.
     """
 
     def __init__(self, sources: Sequence[Examples], weights: Sequence[Fraction]) -> None:
@@ -27,6 +31,7 @@ class MixedExamples:
 
     def __getitem__(self, index: int) -> Example:
         for source, share in zip(self._sources[:-1], self._shares, strict=False):
+            # How many examples this source has given before this index, and including it.
             before, after = (math.floor(count * share + Fraction(1, 2)) for count in (index, index + 1))
             if after > before:
                 return source[before]
@@ -57,7 +62,7 @@ def mixed_data(parts: Mapping[Path, TrainingData], weights: Mapping[Path, float]
 
 
 def _names(folders: list[Path]) -> list[str]:
-    """The folders' own names or, if two share one, their paths from the folder that holds them all."""
+    """Return a label for each folder: its name or, if two share a name, its path from their common parent."""
     if len({folder.name for folder in folders}) == len(folders):
         return [folder.name for folder in folders]
     return [folder.relative_to(os.path.commonpath(folders)).as_posix() for folder in folders]

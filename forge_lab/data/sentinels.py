@@ -20,6 +20,8 @@ _SPELLINGS = (
 
 
 class Sentinels(NamedTuple):
+    """The ids of the three FIM sentinels, of padding, and of the end-of-document token."""
+
     prefix: int
     middle: int
     suffix: int
@@ -28,7 +30,12 @@ class Sentinels(NamedTuple):
 
     @classmethod
     def find(cls, tokenizer: Tokenizer, extra_tokens: Mapping[Any, str] | None = None) -> Sentinels:
-        """Look up the ids. `extra_tokens` maps roles to other spellings. Raises if a token is missing or repeated."""
+        """Look up the ids. Raises a ForgeError if a token is missing, or is given two roles.
+
+        Args:
+            tokenizer: Searched for the spellings of Qwen, StarCoder, SantaCoder and CodeLlama.
+            extra_tokens: Other spellings, by role: prefix, middle, suffix, pad or eod.
+        """
         id_of = tokenizer.backend.token_to_id
         nearest = max(
             _SPELLINGS, key=lambda spelling: sum(id_of(token) is not None for token in spelling[:3])
@@ -53,7 +60,10 @@ class Sentinels(NamedTuple):
     def arrange(
         self, prefix: Sequence[int], middle: Sequence[int], suffix: Sequence[int], spm: bool
     ) -> list[int]:
-        """Lay the parts out in PSM or SPM order. With an empty `middle`, this is the prompt for infilling."""
+        """Return the parts with their sentinels, in SPM order if `spm` and else in PSM order.
+
+        With an empty `middle`, the result is the prompt for infilling.
+        """
         if spm:
             return [self.prefix, self.suffix, *suffix, self.middle, *prefix, *middle]
         return [self.prefix, *prefix, self.suffix, *suffix, self.middle, *middle]

@@ -23,7 +23,13 @@ _SAMPLE = 16_384
 
 
 class TokenStream:
-    """The documents of some shards end to end, or the `span` of their tokens."""
+    """The documents of some shards, concatenated into one sequence of tokens.
+
+    Args:
+        files: The shards, in order.
+        vocab_size: Reading an id at or above this raises a ForgeError.
+        span: The part of the sequence to use. Positions count from its start.
+    """
 
     def __init__(self, files: Iterable[TokenFile], vocab_size: int, span: slice = slice(None)) -> None:
         self._files, self._vocab_size = list(files), vocab_size
@@ -55,7 +61,7 @@ class TokenStream:
 
 
 class TokenWindows:
-    """The windows of a stream, shuffled. In an epoch, each is seen once."""
+    """Next-token examples: the stream cut into windows of `context` tokens, shuffled anew in every epoch."""
 
     def __init__(self, stream: TokenStream, context: int, seed: int) -> None:
         self._stream, self._context, self._seed = stream, context, seed
@@ -98,7 +104,7 @@ class FimWindows:
         return Example(ids[:-1], targets)
 
     def segments(self, index: int) -> list[Segment]:
-        """An example's `context` + 1 tokens, by role."""
+        """Return the `context` + 1 tokens of example `index`, split into segments by their role."""
         start, length = shuffled(index, len(self), self._seed) * self._stride, self._context + 1
         first = max(start - self._around, 0)
         ids = self._stream.read(first, start + length + self._around).input_ids
@@ -114,7 +120,12 @@ def next_token_data(
 ) -> TrainingData:
     """Return training and validation windows. The validation windows depend on neither the seed nor `fim`.
 
-    `tokenizer` replaces the shards' own. It must give their tokens the same ids, and may have more.
+    Args:
+        shards: The tokenised documents.
+        context: The number of tokens in an example.
+        seed: Decides the order of the training windows, and the FIM cuts.
+        fim: With a `fim_rate` above 0, training windows are rearranged for infilling.
+        tokenizer: Replaces the shards' own. It must give their tokens the same ids, and may have more.
     """
     train, val = token_streams(shards)
     if len(train) <= context:
@@ -144,7 +155,16 @@ def fim_windows(
     stream: TokenStream | None = None,
     tokenizer: Tokenizer | None = None,
 ) -> FimWindows:
-    """Return the training windows, rearranged for infilling. `stream` and `tokenizer` default to the shards'."""
+    """Return the training windows, rearranged for infilling.
+
+    Args:
+        shards: Plain text, without labels.
+        context: The number of tokens in an example.
+        seed: Decides the order of the windows, and the cuts.
+        settings: Which documents are rearranged, and how.
+        stream: The tokens to cut windows from. By default, the shards' training tokens.
+        tokenizer: One that has the sentinels. By default, the shards' own.
+    """
     tokenizer = tokenizer or shards.tokenizer
     if tokenizer is None:
         raise ForgeError(
@@ -157,7 +177,7 @@ def fim_windows(
 
 
 def token_streams(shards: Shards) -> tuple[TokenStream, TokenStream]:
-    """The training and the validation tokens. Without validation documents, the last tokens are held out."""
+    """Return the training and validation streams. Without validation documents, the last 5% is held out."""
     files, size = list(shards.files("train")), shards.vocab_size
     if shards.count_tokens("val") > 1:
         return TokenStream(files, size), TokenStream(shards.files("val"), size)

@@ -1,4 +1,4 @@
-"""The `modern` recipe: the initial weights, rates and schedule that reach a given loss in the fewest steps.
+"""The `modern` recipe: initial weights, rates and a schedule that reach a loss in fewer steps than AdamW.
 
 Muon trains the layers. The head is untied, and it and each block's output projections start at zero. The
 embedding starts large and learns fast. The ideas are modded-nanogpt's and nanochat's; the model stays a Llama.
@@ -22,9 +22,12 @@ _ZERO = ("o_proj.weight", "down_proj.weight")
 
 
 def default_settings(settings: PretrainSettings, config: ModelConfig) -> dict[str, Any]:
-    """Return the recipe's values for a run of these settings' length, and a model of this config's width.
+    """Return the recipe's optimizer, rates and schedule, as values of settings.
 
-    Where the user gave `max_lr`, the other rates follow it.
+    Args:
+        settings: The run's length sets the warm-up and the momentum. If `max_lr` was given, the other rates
+            are scaled with it.
+        config: The model's width sets the learning rate.
     """
     given = settings.given()
     steps = settings.schedule_steps or settings.max_steps or OPEN_ENDED_STEPS
@@ -42,9 +45,7 @@ def default_settings(settings: PretrainSettings, config: ModelConfig) -> dict[st
         # Averaging gradients over more than a small part of a short run holds it back.
         "muon_momentum": _rounded(min(max(1 - 30 / steps, 0.85), 0.95)),
     }
-    if settings.init:
-        return values
-    if settings.tie_embeddings:  # an embedding that is also the head must keep the head's scale
+    if settings.init or settings.tie_embeddings:  # a pretrained or tied embedding keeps its scale
         return values
     return values | {"tie_embeddings": False, "embedding_lr": _rounded(EMBEDDING_LR * max_lr / usual_lr)}
 
@@ -83,6 +84,7 @@ def embedding_lr_for(folder: Path, max_lr: float) -> float | None:
 
 @torch.no_grad()
 def _rescale(model: Transformer) -> None:
+    """Zero the output projections. If the head is untied, zero it too and enlarge the embedding."""
     for name, weight in model.named_parameters():
         if name.endswith(_ZERO):
             weight.zero_()
@@ -92,5 +94,5 @@ def _rescale(model: Transformer) -> None:
 
 
 def _rounded(value: float) -> float:
-    """To three significant digits, so that run.json is easy to read and to retype."""
+    """Round to three significant digits, so that run.json is easy to read and to retype."""
     return float(f"{value:.3g}")

@@ -1,4 +1,4 @@
-"""The notebooks' default data, at each preset's size. Whichever notebook needs it first makes it."""
+"""The notebooks' default data for each preset. The first notebook that needs it converts it."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from forge_lab.recipes.convert import convert
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import ConvertSettings
 
-_Preset = tuple[str, dict[str, Any]]
+_Preset = tuple[str, dict[str, Any]]  # a source, and the settings to convert it with
 TEXT: dict[str, _Preset] = {
     "smoke": (STDLIB, {"vocab_size": 1024, "max_documents": 40, "val_fraction": 0.1}),
     "cpu": (STDLIB, {"vocab_size": 4096, "val_fraction": 0.05}),
@@ -28,7 +28,16 @@ def preset_shards(
     source: str | None = None,
     settings: ConvertSettings | None = None,
 ) -> Shards:
-    """Text shards. Those in `data_dir` are opened unless a source or a setting asks for others."""
+    """Return a notebook's text shards, converting the text first if they do not exist.
+
+    Existing shards are opened as they are, unless `source` or a setting other than the seed is given.
+
+    Args:
+        workspace: Its preset chooses the default text and its size.
+        data_dir: The shards' folder. By default it is in the workspace.
+        source: Anything that `convert` reads, in place of the preset's text.
+        settings: Conversion settings, which override the preset's.
+    """
     out, settings = data_dir or workspace.shards_dir, settings or ConvertSettings()
     if data_dir is None and source and not _is_text(source, settings):
         # Later notebooks expect text in the usual place.
@@ -41,7 +50,13 @@ def preset_shards(
 def preset_instructions(
     workspace: Workspace, text: Shards | None = None, source: str | None = None
 ) -> Shards:
-    """Labelled shards with the tokenizer of `text`, in the workspace and named after that tokenizer."""
+    """Return a notebook's instruction shards, converting them first if they do not exist.
+
+    Args:
+        workspace: Holds the result, in a folder named after the tokenizer. Its preset chooses the default data.
+        text: The shards whose tokenizer is used. By default, those of `preset_shards`.
+        source: Instruction data in place of the preset's. Shards are returned as they are.
+    """
     text = text or preset_shards(workspace)
     if source and holds_shards(Path(source).expanduser()):
         return Shards(source)  # already tokenised, by a tokenizer of their own
@@ -58,6 +73,7 @@ def preset_instructions(
 
 
 def _is_text(source: str, settings: ConvertSettings) -> bool:
+    """Return whether the source is plain text, rather than instructions or ids without a tokenizer."""
     if holds_shards(Path(source).expanduser()):
         shards = Shards(source)
         return not shards.labelled and bool(shards.tokenizer or settings.tokenizer)
@@ -65,10 +81,12 @@ def _is_text(source: str, settings: ConvertSettings) -> bool:
 
 
 def _is_complete(folder: Path) -> bool:
+    """Return whether the folder holds shards whose conversion has finished."""
     return has_our_file(folder, MANIFEST) or (holds_shards(folder) and not (folder / UNFINISHED).exists())
 
 
 def _convert(preset: _Preset, source: str | None, out: Path, settings: ConvertSettings) -> Shards:
+    """Convert `source`, or else the preset's own source, with the preset's values as default settings."""
     default_source, defaults = preset
     if source and holds_shards(Path(source).expanduser()):
         defaults = {}  # their vocabulary and split are their own
