@@ -17,7 +17,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.recipes import qat, qat_comparison, tune
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.evaluate import evaluate
-from forge_lab.recipes.loading import find_model
+from forge_lab.recipes.loading import find_model, model_folder
 from forge_lab.recipes.preset_data import INSTRUCTIONS
 from forge_lab.recipes.tune_base import pretrained_run
 from forge_lab.recipes.workspace import Workspace
@@ -135,7 +135,7 @@ def compare(
     reference = {Path(given.reference).name: given.reference} if given.reference else {}
     for name, source in {**models, **reference}.items():
         try:
-            find_model(source)
+            model_folder(source)  # fetches its weights
         except ForgeError as error:
             notes.append(f"{name} is left out. {error}")
             continue
