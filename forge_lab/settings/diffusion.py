@@ -1,5 +1,7 @@
 """Settings of notebook 07."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from forge_lab.settings.generate import GenerateSettings
@@ -7,19 +9,21 @@ from forge_lab.settings.training import TrainSettings
 
 
 class SortingSettings(TrainSettings):
-    """Training a diffusion model and an autoregressive one to sort digits."""
+    """Training notebook 07's small models on one of its two tasks."""
 
-    digits: int = Field(16, ge=8, le=1000, description="digits in one problem")
+    task: Literal["words", "sorting"] = Field(
+        "sorting",
+        description="words has many right answers, sorting one; the notebook takes words unless digits are given",
+    )
+    digits: int = Field(16, ge=8, le=1000, description="digits in one sorting problem")
 
 
 class DenoiseSettings(GenerateSettings):
     """What notebook 07 decodes, and how."""
 
     problems: int = Field(100, ge=1, description="unseen problems on which each strategy is scored")
-    pretrained: str | None = Field(
-        None, description="a LLaDA's name or folder, or a diffusion run; none skips it"
-    )
+    pretrained: str | None = Field(None, description="a diffusion model's name, folder or run; none skips it")
     prompt: str = Field(
         "Why is the sky blue?",
-        description="digits for the model trained here, or text for the pretrained one",
+        description="a problem for the models trained here, or text for the pretrained one",
     )

@@ -69,11 +69,11 @@ def player(result: Denoising, prompt: Sequence[int], tokenizer: Tokenizer | None
 
 
 def prompt_box(
-    solve: Callable[[str], tuple[Denoising, list[int], str]], tokenizer: Tokenizer
+    solve: Callable[[str], tuple[Denoising, list[int], str]], tokenizer: Tokenizer, example: str = ""
 ) -> ipywidgets.VBox:
     """A box for a prompt. `solve(prompt)` returns the decoding, the prompt's ids, and a line of comment."""
-    text = ipywidgets.Text(placeholder="31415926=", continuous_update=False)  # its value changes on Enter
-    button, view = ipywidgets.Button(description="Sort", button_style="primary"), ipywidgets.HTML()
+    text = ipywidgets.Text(placeholder=example, continuous_update=False)  # its value changes on Enter
+    button, view = ipywidgets.Button(description="Solve", button_style="primary"), ipywidgets.HTML()
 
     def show(_event: object) -> None:
         try:

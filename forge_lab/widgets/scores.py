@@ -11,14 +11,15 @@ from forge_lab.widgets.display import Table, literal_legend
 
 
 def score_table(scores: Sequence[Score]) -> Table:
-    """Speed is relative to the first."""
+    """A row for each score. Speed is relative to the first."""
     return Table(
-        ["strategy", "right", "passes", "ms a problem", "speed"],
+        ["strategy", "right", "passes", "tokens a pass", "ms a problem", "speed"],
         [
             [
                 s.name,
                 f"{s.accuracy:.1%}",
                 f"{s.passes:.1f}",
+                f"{s.tokens_a_pass:.2f}",
                 f"{s.seconds * 1e3:.1f}",
                 f"{scores[0].seconds / s.seconds:.1f}×",
             ]
@@ -28,22 +29,28 @@ def score_table(scores: Sequence[Score]) -> Table:
 
 
 def score_chart(scores: Sequence[Score]) -> Figure:
-    """Accuracy against passes and against time. Markers are hollow, because many coincide."""
+    """Accuracy against tokens a pass and against speed, with a line for each family.
+
+    Scores without a family are left out, unless none has one. Markers are hollow, because many coincide.
+    """
+    lines: dict[str, list[Score]] = {}
+    for score in [score for score in scores if score.family] or scores:
+        lines.setdefault(score.family or score.name, []).append(score)
     figure = Figure(figsize=(11, 4), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for number, (score, marker) in enumerate(zip(scores, cycle("osDd^v<>pPXh*"))):
-        style = {"markersize": 10, "markeredgewidth": 1.6, "fillstyle": "none", "color": f"C{number}"}
-        for axes, cost in zip(panels, (score.passes, score.seconds * 1e3), strict=True):
-            axes.plot(cost, score.accuracy * 100, marker, **style)
-    for axes, label in zip(panels, ("passes a problem", "milliseconds a problem"), strict=True):
+    by_tokens, by_speed = figure.subplots(1, 2, sharey=True)
+    for line, marker in zip(lines.values(), cycle("osDd^v<>pPXh*")):
+        line.sort(key=lambda score: score.tokens_a_pass)
+        right = [100 * score.accuracy for score in line]
+        style = {"marker": marker, "markersize": 9, "markeredgewidth": 1.6, "fillstyle": "none"}
+        by_tokens.plot([score.tokens_a_pass for score in line], right, **style)
+        by_speed.plot([scores[0].seconds / score.seconds for score in line], right, **style)
+    for axes, label in ((by_tokens, "tokens a pass"), (by_speed, "speed, relative to the table's first row")):
         axes.set(xscale="log", xlabel=label)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    lowest, highest = (100 * pick(score.accuracy for score in scores) for pick in (min, max))
-    panels[0].set(ylabel="right answers (%)", ylim=(max(lowest - 5, -2), min(highest + 5, 102)))
-    names = [score.name for score in scores]
-    literal_legend(figure, list(panels[0].lines), names, loc="outside right center", labelspacing=0.8)
+    by_tokens.set(ylabel="right answers (%)", ylim=(-4, 104))
+    literal_legend(figure, list(by_tokens.lines), list(lines), loc="outside right center", labelspacing=0.8)
     return figure

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from forge_lab import ForgeError
+from forge_lab.data.puzzles import Sorting
 from forge_lab.data.sorting import sorting_data
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding import Denoising, Generation
 from forge_lab.decoding.comparison import Score, compare
-from forge_lab.recipes import sorting
+from forge_lab.recipes import puzzles
 from forge_lab.settings import GenerateSettings
 from forge_lab.widgets.denoising import decision_map, player
 from forge_lab.widgets.display import png
@@ -54,14 +55,21 @@ def test_solvers_take_turns_and_only_whole_answers_count():
     scores = compare({"a": solver("a", str.upper), "b": solver("b", str.title)}, [("x", "X"), ("xyz", "XYZ")])
     assert calls == ["a", "b"] * 3
     assert [(score.name, score.accuracy, score.passes) for score in scores] == [("a", 1, 2), ("b", 0.5, 2)]
+    [judged] = compare({"b": solver("b", str.title)}, [("xyz", "XYZ")], lambda p, text: text.lower() == p)
+    assert judged.accuracy == 1
 
 
 def test_the_chart_and_the_table_show_the_scores():
-    scores = [Score("slow", 0.98, 24, 0.03, 0.03), Score("fast", 0.5, 2, 0.005, 0.005)]
-    by_passes, by_time = score_chart(scores).axes
-    assert by_passes.lines[1].get_xydata().tolist() == [[2, 50]]
-    assert by_time.lines[0].get_xydata()[0] == pytest.approx([30, 98])
-    assert score_table(scores).rows[1] == ["fast", "50.0%", "2.0", "5.0", "6.0×"]
+    scores = [
+        Score("slow", 0.98, 24, 0.03, 0.03, 24, "blind"),
+        Score("fast", 0.5, 2, 0.005, 0.005, 24, "blind"),
+        Score("sure", 0.97, 8, 0.01, 0.01, 24, "threshold"),
+        Score("in the table only", 0.1, 24, 0.03, 0.03, 24),
+    ]
+    by_tokens, by_speed = score_chart(scores).axes
+    assert [line.get_xydata().tolist() for line in by_tokens.lines] == [[[1, 98], [12, 50]], [[3, 97]]]
+    assert by_speed.lines[0].get_xdata() == pytest.approx([1, 6])
+    assert score_table(scores).rows[1] == ["fast", "50.0%", "2.0", "12.00", "5.0", "6.0×"]
 
 
 def test_a_readers_digits_are_padded_to_the_trained_length_and_the_padding_is_taken_out(monkeypatch):
@@ -72,8 +80,8 @@ def test_a_readers_digits_are_padded_to_the_trained_length_and_the_padding_is_ta
         assert len(digits) == 8
         return [SimpleNamespace(tokens=tokenizer.encode("".join(sorted(digits))))]
 
-    monkeypatch.setattr(sorting, "denoise", perfect)
-    solve = partial(sorting.solve, None, tokenizer, settings=GenerateSettings(gen_length=8))
+    monkeypatch.setattr(puzzles, "denoise", perfect)
+    solve = partial(puzzles.solve, Sorting(8), None, tokenizer, settings=GenerateSettings(gen_length=8))
     assert solve("31415926=").verdict == "31415926 sorts to 11234569, says the model. That is right."
     assert solve(" 9 0 7 ").verdict.startswith(
         "907 sorts to 079, says the model. That is right. It knows only"

@@ -29,6 +29,7 @@ def work(tmp_path_factory):
 
 def test_the_trained_model_sorts_unseen_digits_in_few_passes(work):
     flags = ["--work_dir", work.path, "--preset", "smoke", "--problems", "50", "--device", "cpu", "--json"]
+    flags += ["--task", "sorting"]
     report = json.loads(
         subprocess.run([sys.executable, BENCHMARK, *flags], check=True, stdout=subprocess.PIPE).stdout
     )
@@ -38,6 +39,10 @@ def test_the_trained_model_sorts_unseen_digits_in_few_passes(work):
     )
     assert scores["one token a step"]["passes"] == scores["autoregressive"]["passes"] == 8
     assert scores["threshold 0.9"]["passes"] <= 2
+    cached, recomputed = (scores[f"block model, threshold 0.9{end}"] for end in ("", ", no cache"))
+    assert (cached["accuracy"], cached["passes"]) == (recomputed["accuracy"], recomputed["passes"])
+    twin = report["variety"][-1]  # a sorting problem has one right answer
+    assert (twin["name"], twin["different"]) == ("autoregressive", 1) and twin["right"] >= 40
 
 
 def test_the_notebook_decodes_with_a_pretrained_model(work, cli):
@@ -50,11 +55,12 @@ def test_the_notebook_decodes_with_a_pretrained_model(work, cli):
         "gen_length": 8,
     }
     printed = cli("run", "07", *(word for pair in given.items() for word in ("-p", *pair)))
+    assert "90210731 sorts to 00112379, says the model. That is right." in printed
     assert "passes:\n00112379" in printed
     shown = [
         output.get("data", {}) for output in outputs(work.path / "executed" / "07_diffusion_decoding.ipynb")
     ]
-    assert sum("forge-player" in "".join(data.get("text/html", "")) for data in shown) == 4
+    assert sum("forge-player" in "".join(data.get("text/html", "")) for data in shown) == 6
     assert Run(folder).rows()[-1]["step"] == 1200
 
 
