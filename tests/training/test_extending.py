@@ -24,6 +24,12 @@ from forge_lab.training.batches import make_batch
 from support import contents, losses, small_model
 
 
+@pytest.fixture(autouse=True)
+def only_warnings(caplog):
+    """Some tests assert that nothing was logged, and an earlier test's command leaves the level at INFO."""
+    caplog.set_level("WARNING", "forge_lab")
+
+
 class Recurrent(nn.Module):
     """Has a tied weight, dropout, and a buffer that training changes."""
 
@@ -353,7 +359,6 @@ def test_a_validation_without_a_target_is_refused_or_null(train, data):
 
 
 def test_the_examples_of_the_guide_run(shards, tmp_path, monkeypatch, caplog):
-    caplog.set_level("WARNING", "forge_lab")  # an earlier test's command may have lowered it
     monkeypatch.chdir(tmp_path)
     Path("work").mkdir()
     Path("work/my_shards").symlink_to(shards.path)
