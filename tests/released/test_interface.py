@@ -24,7 +24,7 @@ def find(name):
 
 
 def describe(thing):
-    """A settings class's fields, or a callable's parameters. Those with a default end in `=`, and keywords follow `*`."""
+    """A settings class's fields, or a callable's parameters. `=` marks a default, and keywords follow `*`."""
     if hasattr(thing, "model_fields"):
         return ["*", *(f"{name}=" for name in thing.model_fields)]
     try:
