@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from forge_lab.benchmarks import inference, jobs, race, training
+from forge_lab.benchmarks import block_diffusion, inference, jobs, race, training
 from forge_lab.benchmarks.bench import Bench
 from forge_lab.benchmarks.kernels import kernel
 from forge_lab.benchmarks.lora import lora
@@ -37,6 +37,8 @@ CASES: dict[str, Callable[[Bench], Result]] = {
     "decode_batch": inference.decode_batch,
     "lora": lora,
     "diffusion": inference.diffusion,
+    "block_pass": block_diffusion.block_pass,
+    "block_training": block_diffusion.block_training,
     "cpu_trainer": jobs.cpu_trainer,
     "dashboard": jobs.dashboard,
 }

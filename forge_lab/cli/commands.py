@@ -70,8 +70,17 @@ def generate(arguments: Namespace) -> None:
     )
     chat = settings.chat or arguments.input is not None
     diffusion = isinstance(model, Transformer) and model.config.bidirectional
+    before = prompt if isinstance(prompt, str) and not chat else ""
+    unprinted = [before.split(MASK)[0] if diffusion else before]  # held back, in case the prompt is refused
+
+    def show(piece: str) -> None:
+        print(unprinted.pop() if unprinted else "", piece, sep="", end="", flush=True)
+
     if suffix is None:
-        result = complete(model, tokenizer, prompt, settings, input=arguments.input, stop=arguments.stop)
+        options = {"input": arguments.input, "stop": arguments.stop}
+        result = complete(
+            model, tokenizer, prompt, settings, **options, on_text=None if arguments.json else show
+        )
     elif arguments.stop:
         raise ForgeError("A hole ends where the model closes it. Leave out stop or suffix.")
     elif not isinstance(model, Transformer):
@@ -90,5 +99,4 @@ def generate(arguments: Namespace) -> None:
     elif result.text is None:
         print(*result.tokens, sep=",")
     else:
-        before = prompt if isinstance(prompt, str) and not chat else ""
-        print((before.split(MASK)[0] if diffusion else before) + result.text + (suffix or ""))
+        show("\n" if suffix is None else f"{result.text}{suffix}\n")

@@ -42,11 +42,17 @@ class PaddedRows:
     def __getitem__(self, index: int) -> Example:
         start, stop = self._documents[shuffled(index, len(self), self._seed)].tolist()
         row = self._stream.read(start, min(stop, start + self._width))
-        room = self._width - len(row.input_ids)
-        if self._block_size:
-            room = min(room, -len(row.input_ids) % self._block_size)
+        # A token without a label is never masked, so one that follows an answer would show where the answer ends.
+        end = 1 + np.flatnonzero(row.labels_or_ids() != IGNORE)[-1]
+        ids, labels = row.input_ids[:end], row.labels_or_ids()[:end]
+        room = self._width - end
+        if size := self._block_size:
+            room = min(room, -end % size)
+            labelled = np.pad(labels != IGNORE, (0, -end % size)).reshape(-1, size)
+            follows_an_answer = labelled.cumsum(axis=1).flatten()[:end] > 0  # in the same block
+            labels = np.where(follows_an_answer & (labels == IGNORE), ids.astype(np.int64), labels)
         padding = np.full(room, self._end_id)
-        return Example(np.r_[row.input_ids, padding], np.r_[row.labels_or_ids()[1:], padding, IGNORE])
+        return Example(np.r_[ids, padding], np.r_[labels[1:], padding, IGNORE])
 
 
 def padded_row_data(

@@ -260,10 +260,7 @@ class _Row:
                 order, count = self._choose(block, confidences)
                 block.steps_left -= 1
             else:
-                order = confidences.argsort(descending=True, stable=True)
-                count = max(
-                    confident_count(confidences, self.settings), int(filled[number - 1] >= NEARLY_FULL)
-                )
+                order, count = self._choose_ahead(block, confidences, filled[number - 1] >= NEARLY_FULL)
             chosen, places = order[:count], block.masks[order[:count]]
             canvas[:, places] = tokens[chosen]
             self.confidences[places] = confidences[chosen]
@@ -284,6 +281,15 @@ class _Row:
         return ranks.argsort(descending=True, stable=True), commit_count(
             confidences, block.steps_left, self.settings
         )
+
+    def _choose_ahead(self, block: _OpenBlock, confidences: Tensor, at_least_one: bool) -> tuple[Tensor, int]:
+        """`_choose` for a later open block, which commits only what it is sure of."""
+        if self.config.block_size and self.config.shifted_logits:
+            # Its first token waits: training never scores the prediction of it from an unfinished block.
+            confidences = confidences.masked_fill(block.masks % self.config.block_size == 0, 0)
+            at_least_one = at_least_one and len(confidences) > 1
+        count = max(confident_count(confidences, self.settings), int(at_least_one))
+        return confidences.argsort(descending=True, stable=True), count
 
     def _propose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """A token for each open mask, and its probability. That is summed in fp64: in fp32, many would tie at 1."""

@@ -46,13 +46,12 @@ class Passes:
         self.graphed = replays(model, settings)
         self.layers = layers = joined_layers(model) if self.graphed else []
         self._whole: Callable[..., Tensor] = partial(run, ())
-        self._window = self._whole
+        self._window: Callable[..., Tensor] = self._whole
         self.head: Callable[[Tensor], Tensor] = model.lm_head
         if has_own_forward(model):
             self._whole, self.head = lambda ids, _: model(ids), nn.Identity()
-        self._by_width: dict[
-            int, Pass
-        ] = {}  # a block model's graphs: for one block, and for its widest window
+        # A block model has two graphs: for one block, and for its widest window.
+        self._by_width: dict[int, Pass] = {}
         self._most_repeated: list[Pass] = []  # with the prefix cache no shape lasts for more than a block
         if self.graphed:
             variant = (visible is None, cached)

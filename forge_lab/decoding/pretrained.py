@@ -47,7 +47,7 @@ def write(
         return torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=network.device)
 
     known, cache = prefix.take(model, rows[0].prompt) if prefix else (0, None)
-    if known and (surplus := cache.get_seq_length() - known):
+    if cache is not None and (surplus := cache.get_seq_length() - known):
         cache.crop(-surplus)
     # A model's stored config may ask for sampling or a repetition penalty, which would spoil copied code.
     owner = model.unwrapped

@@ -4,6 +4,8 @@ The pass has the noised row and then the clean row, both at positions 0 to L - 1
 noised block and the clean blocks before it, which is what it will see while decoding.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,28 +24,39 @@ def training_mask(positions: Tensor, block_size: int) -> Tensor:
     return torch.cat([noised, clean], dim=2)
 
 
-def training_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, block_size: int) -> Tensor:
-    """SDPA under a `training_mask`. All of `q`, `k`, `v` and the result are [batch, heads, 2L, head_dim].
+class Parts(NamedTuple):
+    """A `training_mask` cut by queries. Each part has only its own noised keys, and the clean keys up to its end.
 
-    Given a mask, SDPA computes all 4L² scores, though only L² count. Each part of a long row is therefore given
-    only its own noised keys and the clean keys up to its end, which leaves 1.75L².
+    Given a mask, SDPA computes all 4L² scores, though only L² count. Four parts leave 1.75L². They are indices
+    rather than slices, since torch.compile takes minutes over slices that are computed from a varying length.
     """
-    length = q.shape[2] // 2
+
+    queries: list[Tensor]
+    keys: list[Tensor]
+    masks: list[Tensor]
+    order: Tensor  # puts the parts' joined queries back in the row's order
+
+
+def cut_mask(mask: Tensor, block_size: int) -> Parts | None:
+    """The parts of a `training_mask`, or None for a row that is too short to gain from them."""
+    length = mask.shape[2] // 2
     if length < max(SHORTEST_CUT, PARTS * block_size):
-        return F.scaled_dot_product_attention(q, k, v, mask)
+        return None
+    noised, clean = torch.arange(2 * length, device=mask.device).view(2, length)
     starts = [part * length // (PARTS * block_size) * block_size for part in range(PARTS)]
-    noised, clean = [], []
-    for start, end in zip(starts, [*starts[1:], length], strict=True):
-        own = slice(start, end)
-        queries, keys = (own, slice(length + start, length + end)), (own, slice(length, length + end))
-        seen = _take(_take(mask, 2, queries), 3, keys)
-        mixed = F.scaled_dot_product_attention(
-            _take(q, 2, queries), _take(k, 2, keys), _take(v, 2, keys), seen
+    spans = list(zip(starts, [*starts[1:], length], strict=True))
+    queries = [torch.cat([noised[start:end], clean[start:end]]) for start, end in spans]
+    keys = [torch.cat([noised[start:end], clean[:end]]) for start, end in spans]
+    masks = [mask[:, :, rows[:, None], columns] for rows, columns in zip(queries, keys, strict=True)]
+    return Parts(queries, keys, masks, torch.cat(queries).argsort())
+
+
+def attend_in_parts(q: Tensor, k: Tensor, v: Tensor, parts: Parts) -> Tensor:
+    """SDPA under the mask that `parts` came from. `q`, `k`, `v` and the result are [batch, heads, 2L, head_dim]."""
+    mixed = [
+        F.scaled_dot_product_attention(
+            q.index_select(2, queries), k.index_select(2, keys), v.index_select(2, keys), mask
         )
-        noised.append(mixed[:, :, : end - start])
-        clean.append(mixed[:, :, end - start :])
-    return torch.cat(noised + clean, dim=2)
-
-
-def _take(x: Tensor, dim: int, spans: tuple[slice, slice]) -> Tensor:
-    return torch.cat([x.narrow(dim, span.start, span.stop - span.start) for span in spans], dim)
+        for queries, keys, mask in zip(parts.queries, parts.keys, parts.masks, strict=True)
+    ]
+    return torch.cat(mixed, dim=2).index_select(2, parts.order)

@@ -139,8 +139,8 @@ class ModelConfig:
         if not self.bidirectional:
             return families.model_type(asdict(self))
         # Saved as a causal family, it would load in other software and silently attend one way.
-        extras = self.qk_norm or self.sub_norms or self.rope_scaling or self.ternary
-        extras = extras or self.block_size or self.shifted_logits
+        layers = (self.qk_norm, self.sub_norms, self.rope_scaling, self.ternary)
+        extras = any((*layers, self.block_size, self.shifted_logits))
         fits = self.hidden_act == "silu" and self.head_dim * self.num_attention_heads == self.hidden_size
         return llada.MODEL_TYPE if fits and not extras else families.OWN_TYPE
 

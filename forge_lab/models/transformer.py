@@ -21,7 +21,7 @@ from forge_lab.kernels.precision import autocast_type
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
 from forge_lab.models import custom_modules, families, llada, weights
-from forge_lab.models.block_attention import training_attention, training_mask
+from forge_lab.models.block_attention import Parts, attend_in_parts, cut_mask, training_mask
 from forge_lab.models.cache import KVCache as KVCache
 from forge_lab.models.cache import LayerCache
 from forge_lab.models.config import CONFIG_FILE, ModelConfig
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     positions: Tensor  # [batch or 1, tokens]
     rotation: Rotation
     mask: Tensor | None  # [batch or 1, 1, tokens or 1, keys], true where a token sees a key
-    training_blocks: int = 0  # the block size if `mask` is a `training_mask`, whose pattern allows a shortcut
+    parts: Parts | None = None  # a quicker form of `mask`, when a block-diffusion model trains on long rows
 
 
 def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> Tensor:
@@ -118,7 +118,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
         """Maps [batch, tokens, width] to the same shape."""
-        positions, rotation, mask, training_blocks = layout
+        positions, rotation, mask, parts = layout
         q, k, v = (
             projected.unflatten(-1, (-1, self.head_dim))
             for projected in project(x, self.q_proj, self.k_proj, self.v_proj)
@@ -136,13 +136,14 @@ class Attention(nn.Module):
         causal = x.shape[1] > 1 and mask is None and not self.bidirectional
         if cache is not None and not causal:
             mixed = cached_attention(q, k, v, mask)
-        elif mask is not None and training_blocks:
-            # Given both a mask and grouped heads, a GPU's SDPA may fall back to storing every score.
-            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
-            mixed = training_attention(q, k, readable(v), mask, training_blocks)
         else:
-            v = readable(v)
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=self.grouped)
+            grouped, v = self.grouped and mask is None, readable(v)
+            if self.grouped and not grouped:  # given a mask too, a GPU's SDPA may store every score
+                k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
+            if mask is not None and parts is not None:
+                mixed = attend_in_parts(q, k, v, parts)
+            else:
+                mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
         return self.o_proj(_sub_norm(mixed.transpose(1, 2).flatten(2), self.attn_sub_norm))
 
 
@@ -226,7 +227,8 @@ class Backbone(nn.Module):
             mask = self._causal_mask(positions, cache)
         if visible is not None:
             mask = visible[:, None, None] if mask is None else mask & visible[:, None, None]
-        layout = Layout(positions, _rotation(positions, self.config), mask, training_blocks)
+        parts = cut_mask(mask, training_blocks) if mask is not None and training_blocks else None
+        layout = Layout(positions, _rotation(positions, self.config), mask, parts)
         x = self.embed_tokens(input_ids)
         if autocast_type(x) == torch.bfloat16:  # a bf16 residual stream. In fp16 it could overflow
             x = x.bfloat16()

@@ -33,12 +33,13 @@ def complete(
     *,
     input: str | None = None,
     stop: Sequence[str] = (),
+    on_text: Callable[[str], Any] | None = None,
 ) -> decoding.Generation:
     """Continue a text or a list of ids. The result's `text` is the new part, without an end token.
 
     A diffusion model also fills the prompt's masks, and `text` then begins at the first of them.
     With `input`, the prompt is an instruction, and the two are laid out as in tuning.
-    The text ends before the first of the `stop` strings.
+    The text ends before the first of the `stop` strings. `on_text` is given it piece by piece, as it is written.
     """
     chosen = GenerateSettings(
         **{k: v for k, v in settings.given().items() if k in GenerateSettings.model_fields}
@@ -53,6 +54,8 @@ def complete(
     if tokenizer and isinstance(prompt, str):
         with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
             end_ids = [*end_ids, *Sentinels.find(tokenizer)[:3]]
+    if on_text and tokenizer:
+        return decoding.stream(model, ids, chosen, on_text, tokenizer=tokenizer, end_ids=end_ids, stop=stop)
     return decoding.generate_batch(model, [ids], chosen, end_ids=end_ids, tokenizer=tokenizer, stop=stop)[0]
 
 

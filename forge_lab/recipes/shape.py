@@ -28,7 +28,8 @@ def resolve_shape(settings: T, device: str) -> T:
     if settings.depth or settings.config in NAMED_SIZES:
         return settings
     if settings.config:
-        return settings.replace(config=Path(settings.config).expanduser().resolve())
+        path = Path(settings.config).expanduser()  # the file itself may be a link, as in the Hub's cache
+        return settings.replace(config=path.parent.resolve() / path.name)
     return settings.replace(config="100M" if hardware.pick_device(device).type == "cuda" else "tiny")
 
 

@@ -106,6 +106,12 @@ def test_open_blocks_commit_confident_tokens_ahead():
     assert history(one([5], gen_length=27, threshold=0.3, open_blocks=3, open_at=1)) == history(single)
 
 
+def test_a_shifted_blocks_first_token_waits_for_the_block_before():
+    passes_of = [0, *one([5], MODELS[1], gen_length=31, threshold=0.2, open_blocks=3, open_at=0).decided_at]
+    assert all(passes_of[start] > max(passes_of[:start]) for start in range(4, 32, 4))
+    assert any(min(passes_of[start : start + 4]) < passes_of[start] for start in range(4, 32, 4))
+
+
 def test_the_length_changes_no_token_and_need_not_fit():
     longest = one([5, 6], gen_length=10**9)
     assert (len(longest.tokens), longest.finish_reason) == (30, "context")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from tiny_families import block_logits, roughened, save_family
 from forge_lab import ForgeError
 from forge_lab.data.diffusion import MaskedExamples
 from forge_lab.data.examples import IGNORE, Example
+from forge_lab.data.formats.token_file import Row
+from forge_lab.data.padded_rows import PaddedRows
 from forge_lab.models import ModelConfig, Transformer, block_attention
 from forge_lab.models.diffusion import to_diffusion
 from forge_lab.recipes import pretrain
@@ -113,7 +116,10 @@ def test_a_long_rows_parts_give_the_values_and_gradients_of_one_attention(monkey
     monkeypatch.setattr(block_attention, "SHORTEST_CUT", 0)
     qkv = torch.randn(3, 2, 2, 2 * length, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
     mask = block_attention.training_mask(torch.arange(length)[None], size)
-    results = block_attention.training_attention(*qkv, mask, size), F.scaled_dot_product_attention(*qkv, mask)
+    results = (
+        block_attention.attend_in_parts(*qkv, block_attention.cut_mask(mask, size)),
+        F.scaled_dot_product_attention(*qkv, mask),
+    )
     torch.testing.assert_close(*[(out, *torch.autograd.grad(out.square().sum(), qkv)) for out in results])
 
 
@@ -149,6 +155,24 @@ def test_a_converted_model_learns_instructions_and_ends_its_answers(cli, instruc
     for question, answer in ANSWERS.items():
         result = json.loads(cli("generate", tmp_path / "run", "--chat", "--prompt", question, "--json"))
         assert (result["text"], result["finish_reason"]) == (answer, "end")
+
+
+def test_nothing_after_an_answer_shows_where_it_ends():
+    """A chat template closes a turn with a line end that has no label, and the next turn may share the block."""
+    ids = np.arange(10, 21)
+    row = Row(ids, np.where(np.isin(ids, [12, 18, 19]), ids, IGNORE))
+    rows = PaddedRows(Mock(read=lambda *_: row), np.array([[0, 11]]), 32, 0, 0, block_size=4)
+    assert masked(rows[0], 1, block_size=4)[0].targets.tolist() == [
+        IGNORE,
+        IGNORE,
+        12,
+        13,
+        *[IGNORE] * 4,
+        18,
+        19,
+        0,
+        0,
+    ]
 
 
 def test_an_answer_is_padded_to_its_last_block(instructions):

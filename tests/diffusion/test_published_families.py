@@ -7,6 +7,7 @@ import torch
 from tiny_families import block_logits, save_family, train_tokenizer
 
 from forge_lab import ForgeError
+from forge_lab.data.tokenizer import tokenizer_in
 from forge_lab.models import ModelConfig, Transformer
 
 from support import edit_json
@@ -92,6 +93,19 @@ def test_a_config_that_cannot_be_followed_is_refused(tmp_path, kind, changes, me
     publish(kind, tmp_path, **changes)
     with pytest.raises(ForgeError, match=message):
         ModelConfig.from_pretrained(tmp_path)
+
+
+def test_dreams_tokenizer_loads_without_its_code(cli, tmp_path):
+    publish("Dream", tmp_path)
+    theirs, text = train_tokenizer("qwen", "some words and more words"), "more words, 12"
+    theirs.backend_tokenizer.model.save(str(tmp_path))  # vocab.json and merges.txt, as Dream has them
+    code = {
+        "tokenizer_class": "DreamTokenizer",
+        "auto_map": {"AutoTokenizer": ["absent.DreamTokenizer", None]},
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(code | {"eos_token": "</s>"}))
+    assert tokenizer_in(tmp_path).encode(text) == theirs.encode(text)
+    assert json.loads(cli("generate", tmp_path, "--prompt", text, "--gen_length", 8, "--json"))["text"]
 
 
 def test_a_diffusion_model_that_calls_itself_a_llama_is_not_run_as_one(cli, tmp_path):

@@ -82,6 +82,7 @@ def test_stop_strings_from_the_command_line(cli, shards, tmp_path):
     shards.tokenizer.save_pretrained(tmp_path)
     command = ["generate", tmp_path, "--prompt", "def ", "--temperature", 1, "--device", "cpu", "--json"]
     text = json.loads(cli(*command))["text"]
+    assert cli(*command[:-1]) == f"def {text}\n"
     stop = re.findall("[a-z]{2}", text)[2]
     cut = json.loads(cli(*command, "--stop", stop, "--stop", "never there"))
     assert (cut["text"], cut["finish_reason"]) == (text[: text.index(stop)], "stop")
