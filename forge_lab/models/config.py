@@ -16,6 +16,7 @@ from forge_lab.models.families import OtherArchitectureError as OtherArchitectur
 from forge_lab.storage import read_json, write_json
 
 ACTIVATIONS = ("silu", "relu2", "relu", "gelu", "gelu_pytorch_tanh")
+_ADDED_OPTIONS = "added_options"  # a key of config.json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +137,8 @@ class ModelConfig:
     @property
     def model_type(self) -> str:
         """What config.json calls this model: a Hugging Face family, `llada`, or `forge_lab` if none fits."""
+        if self.added_options():
+            return families.OWN_TYPE
         if not self.bidirectional:
             return families.model_type(asdict(self))
         # Saved as a causal family, it would load in other software and silently attend one way.
@@ -143,6 +146,14 @@ class ModelConfig:
         extras = any((*layers, self.block_size, self.shifted_logits))
         fits = self.hidden_act == "silu" and self.head_dim * self.num_attention_heads == self.hidden_size
         return llada.MODEL_TYPE if fits and not extras else families.OWN_TYPE
+
+    def added_options(self) -> dict[str, Any]:
+        """Return the fields that no family has, where they differ from their defaults.
+
+        These are the options that a researcher adds to this class. config.json stores them under one key.
+        """
+        added = (each for each in fields(self) if each.name not in families.KNOWN_FIELDS)
+        return {each.name: value for each in added if (value := getattr(self, each.name)) != each.default}
 
     def architecture(self) -> dict[str, Any]:
         """The fields that two models must share for one to take the other's weights."""
@@ -167,7 +178,12 @@ class ModelConfig:
             values = families.read_config(saved, path)
         if values.get("hidden_act", "silu") not in ACTIVATIONS:
             raise families.lacking(path, "hidden_act", values["hidden_act"], ", ".join(ACTIVATIONS))
-        config = cls(**values)
+        options = saved.get(_ADDED_OPTIONS, {})
+        if not isinstance(options, dict) or options.keys() - {each.name for each in fields(cls)}:
+            raise ForgeError(
+                f"{path} sets {options}, which ModelConfig lacks. Load it with the code that trained it."
+            )
+        config = cls(**values | options)
         if config.head_dim * config.num_attention_heads == config.hidden_size:
             config = replace(config, head_size=None)
         if (ends := declared_end_ids(folder / GENERATION_FILE)) and ends != config.end_ids:
@@ -181,6 +197,8 @@ class ModelConfig:
         content = (
             llada.write_config(values) if kind == llada.MODEL_TYPE else families.write_config(values, kind)
         )
+        if options := self.added_options():
+            content[_ADDED_OPTIONS] = options
         write_json(
             folder / CONFIG_FILE, content if custom is None else content | {custom_modules.KEY: custom}
         )

@@ -74,6 +74,13 @@ _OWN_ONLY = (
     "block_size",
     "shifted_logits",
 )
+KNOWN_FIELDS = (
+    *_SAME_NAME,
+    *_OWN_ONLY,
+    "head_size",
+    "rope_scaling",
+    "ternary",
+)  # those that this file stores
 # What our transformer always does. A config that asks for anything else is refused.
 _FIXED = {"attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1, "is_causal": True}
 _ACTIVATION_ALIASES = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}

@@ -172,6 +172,8 @@ def _unsupported(config: ModelConfig) -> str | None:
     features = [name for name in ("qkv_bias", "qk_norm", "sub_norms") if getattr(config, name)]
     if config.bidirectional:
         return "GGUF export takes autoregressive models, and this is a diffusion model."
+    if options := config.added_options():
+        return f"llama.cpp would run this model without {', '.join(options)}."
     if config.hidden_act != "silu":
         return (
             f"This model's hidden_act is {config.hidden_act}, and llama.cpp would silently run it with SiLU."

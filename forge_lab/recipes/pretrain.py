@@ -23,7 +23,7 @@ from forge_lab.models.ternary import unpack
 from forge_lab.recipes import modern
 from forge_lab.recipes.loading import absolute_source, model_folder
 from forge_lab.recipes.preset_data import preset_shards
-from forge_lab.recipes.shape import model_config, resolve_shape
+from forge_lab.recipes.shape import check_config_file, model_config, resolve_shape
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
 from forge_lab.training import CrossEntropy, FitResult, fit, memory
@@ -140,8 +140,9 @@ def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
     settings = resolve(settings)
     mask_id = data.train.mask_id if isinstance(data.train, MaskedExamples) else None
     if checkpoint := resumed_checkpoint(settings):
+        check_config_file(settings, trained := ModelConfig.from_pretrained(checkpoint))
         with build_device(settings):
-            return Transformer(ModelConfig.from_pretrained(checkpoint), seed=settings.seed)
+            return Transformer(trained, seed=settings.seed)
     if settings.init:
         return _continued_model(settings, data, mask_id)
     config = _config(settings)

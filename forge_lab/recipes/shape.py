@@ -5,20 +5,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from forge_lab import hardware
+from forge_lab.errors import ForgeError, differences
 from forge_lab.models import ModelConfig, depth_config, named_config
 from forge_lab.settings.training import NAMED_SIZES, ShapeSettings
 
 T = TypeVar("T", bound=ShapeSettings)
-# Each setting that changes one field of the ModelConfig, with that field.
+# The ModelConfig field that a shape setting changes, where it has another name than the setting.
 _FIELDS = {
-    "hidden_size": "hidden_size",
     "num_layers": "num_hidden_layers",
     "num_heads": "num_attention_heads",
     "num_kv_heads": "num_key_value_heads",
     "head_dim": "head_size",
     "mlp_size": "intermediate_size",
     "activation": "hidden_act",
-    "qk_norm": "qk_norm",
     "tie_embeddings": "tie_word_embeddings",
 }
 
@@ -54,9 +53,27 @@ def model_config(settings: ShapeSettings, **changes: Any) -> ModelConfig:
             shifted_logits=False,
             ternary=None,
         )
-    chosen = {
-        field: value for name, field in _FIELDS.items() if (value := getattr(settings, name)) is not None
-    }
+    names = (name for name in settings.shape_given() if name not in ("config", "depth"))
+    chosen = {_FIELDS.get(name, name): getattr(settings, name) for name in names}
     if settings.num_heads and base.num_key_value_heads == base.num_attention_heads:
         chosen.setdefault("num_key_value_heads", settings.num_heads)
     return replace(base, **chosen | changes)
+
+
+def check_config_file(settings: ShapeSettings, trained: ModelConfig) -> None:
+    """Refuse to resume if the config.json that the run began with now gives another shape than `trained`.
+
+    The file may be deleted. Fields that the data or other settings decide are not compared.
+    """
+    if settings.config in (None, *NAMED_SIZES) or not Path(str(settings.config)).is_file():
+        return
+    ignored = {"vocab_size", "max_position_embeddings", "mask_token_id", "block_size", "shifted_logits"}
+    if getattr(settings, "rope_theta", None):
+        ignored.add("rope_theta")
+    now = {
+        name: value for name, value in model_config(settings).architecture().items() if name not in ignored
+    }
+    if changes := differences(trained.architecture(), now):
+        raise ForgeError(
+            f"{settings.config} has changed since this run began:{changes}\nUndo that, or start a new run."
+        )
