@@ -77,7 +77,7 @@ def test_a_subclass_decodes_through_its_own_forward(kind, changes):
     assert [result.tokens for result in found] == [result.tokens for result in expected]
 
 
-def test_stop_strings_from_the_command_line(cli, shards, tmp_path):
+def test_streaming_and_stop_strings_from_the_command_line(cli, shards, tmp_path):
     roughened(small_model(vocab_size=shards.vocab_size)).save_pretrained(tmp_path)
     shards.tokenizer.save_pretrained(tmp_path)
     command = ["generate", tmp_path, "--prompt", "def ", "--temperature", 1, "--device", "cpu", "--json"]
