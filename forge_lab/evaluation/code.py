@@ -173,6 +173,8 @@ def _masked_lines(scorer: Scorer, problems: Sequence[Problem]) -> list[str]:
     tokenizer, prompts = scorer.text_tokenizer(), []
     config: Any = scorer.model.config
     scorer.notes["Lines filled in with their true length given"] += len(problems)
+    if scorer.block_size:
+        scorer.notes["Lines filled in by a block model, which sees no suffix past its block"] += len(problems)
     for problem in problems:
         masks = [config.mask_token_id] * len(tokenizer.encode_piece(problem.canonical_solution))
         before, after = _around_hole(scorer, problem, scorer.context - len(masks) - len(tokenizer.begin_ids))

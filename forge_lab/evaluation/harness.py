@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -137,6 +138,8 @@ class Tasks:
         folder = settings.include_path
         if folder and not folder.is_dir():
             raise ForgeError(f"{folder} is not a folder. Give include_path the folder of your task files.")
+        if settings.run_code:  # the harness's code tasks ask for this consent as they are imported
+            os.environ.setdefault("HF_ALLOW_CODE_EVAL", "1")
         self._manager = TaskManager(include_path=folder, include_defaults=False)
         if not set(names) <= set(self._manager.all_subtasks):  # listing the built-in tasks takes seconds
             self._manager = TaskManager(include_path=folder)
@@ -151,10 +154,9 @@ class Tasks:
         if not self._tasks:
             raise ForgeError("tasks names no task. Give names with commas, such as hellaswag,piqa.")
         for name, task in self._tasks.items():
-            if getattr(task, "UNSAFE_CODE", False) and not settings.run_code:
-                raise ForgeError(
-                    f"{name} runs generated code, and not in a sandbox. Set run_code to allow it."
-                )
+            # The SCORE math tasks lack the mark, although sympy evaluates the model's answers as Python.
+            if (getattr(task, "UNSAFE_CODE", False) or "robustness_math" in name) and not settings.run_code:
+                raise _needs_consent(name)
             if getattr(task, "MULTIMODAL", False):
                 raise ForgeError(f"{name} needs images or sound. Choose a task of text alone.")
 
@@ -190,6 +192,8 @@ class Tasks:
             with redirect_stdout(sys.stderr):
                 return self._manager.load([name])
         except Exception as error:  # from the network, `datasets`, or the task's own code
+            if "HF_ALLOW_CODE_EVAL" in str(error):
+                raise _needs_consent(name) from None
             hint = " For HumanEval, set code to humaneval or infilling." if "humaneval" in name else ""
             raise ForgeError(
                 f"Cannot load the task {name} or reach its data ({first_line(error)}). Check the network, or its "
@@ -231,6 +235,10 @@ class Tasks:
             return None
         odds = [1 / len(task.doc_to_choice(s["doc"])) for name, task in tasks.items() for s in samples[name]]
         return sum(odds) / len(odds)
+
+
+def _needs_consent(task: str) -> ForgeError:
+    return ForgeError(f"{task} runs generated code, and not in a sandbox. Set run_code to allow it.")
 
 
 def _rolling_error(metric: str, value: float, samples: list[Any]) -> float | None:

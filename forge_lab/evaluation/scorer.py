@@ -5,6 +5,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -79,15 +80,26 @@ class Scorer:
         self.notes: Counter[str] = Counter()
         if isinstance(model, CausalModel):
             self.vocab_size, longest, self.end_ids = model.vocab_size, model.context, model.end_ids
+            # Rotary positions may go on past the declared context, but only `settings.context` asks for that.
+            usual = (
+                getattr(model.network.config.get_text_config(), "max_position_embeddings", None) or longest
+            )
         else:
             config = model.config
             self.vocab_size, longest = config.vocab_size, config.max_position_embeddings
-            self.end_ids = list(config.end_ids)
-        self.context = min(self.settings.context or longest, longest)
+            self.end_ids, usual = list(config.end_ids), longest
+        self.context = min(self.settings.context or max(usual, 0) or longest, longest)
         if self.context == sys.maxsize:
             self.context = USUAL_CONTEXT
         self.bound = isinstance(model, Transformer) and model.config.bidirectional
-        self._block_size = model.config.block_size if isinstance(model, Transformer) else None
+        self.block_size: int | None = None
+        if isinstance(model, Transformer) and self.bound:
+            given = self.settings.block_size
+            self.block_size = model.config.block_size if given is None else given or None
+        elif self.settings.block_size:
+            raise ForgeError(
+                "block_size is for diffusion models, and this one is autoregressive. Leave it out."
+            )
 
     def text_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -106,6 +118,9 @@ class Scorer:
         one-token choices of a question do.
         """
         rows = [self._fitted(row) for row in rows]
+        self.notes["Likelihoods computed without cfg_scale, which only guides generation"] += (
+            len(rows) if self.settings.cfg_scale else 0
+        )
         order = sorted(range(len(rows)), key=lambda i: (-len(rows[i][0]), rows[i][0].tobytes()))
         queries = (query for index in order for query in self._queries(index, rows[index]))
         inputs = (list(same) for _, same in groupby(queries, lambda q: q.ids.tobytes() + q.clean.tobytes()))
@@ -151,8 +166,7 @@ class Scorer:
         self.notes[CUT] += sum(len(ids) > room for ids in prompts)
         prompts = [ids[-room:] or [tokenizer.eos_id] for ids in prompts]
         if self.bound or self.settings.context:  # otherwise decoding stops each row at the context's end
-            left = self.context - max(map(len, prompts))
-            settings = settings.replace(gen_length=min(settings.gen_length, left))
+            settings = settings.replace(gen_length=min(settings.gen_length, self.context - room))
         with progress_bar("Generating", len(prompts)) as bar:
             return decoding.generate_batch(
                 self.model,
@@ -192,7 +206,10 @@ class Scorer:
             yield _Query(index, ids[:-1], ids[:0], scored - 1, labels[scored], np.ones(len(scored)), True)
             return
         config: Any = self.model.config
-        clean = ids if self._block_size else ids[:0]
+        if self.block_size:  # a short last block would tell the model where the text ends
+            missing = min(-len(ids) % self.block_size, self.context - len(ids))
+            ids = np.pad(ids, (0, missing), constant_values=config.mask_token_id)
+        clean = ids if self.block_size else ids[:0]
         for number, (masked, weights) in enumerate(self._maskings(ids, scored)):
             noisy = ids.copy()
             noisy[masked] = config.mask_token_id
@@ -206,7 +223,7 @@ class Scorer:
         to L. The first masking hides everything and weighs nothing: it only decides `greedy`.
         """
         yield scored, np.zeros(len(scored))
-        blocks = np.split(scored, 1 + np.flatnonzero(np.diff(scored // (self._block_size or len(ids)))))
+        blocks = np.split(scored, 1 + np.flatnonzero(np.diff(scored // (self.block_size or len(ids)))))
         draws = self.settings.draws if len(blocks) < len(scored) else 1  # a single token needs no sampling
         # Seeded by the row, so that its score depends neither on the batch nor on the other rows.
         generator = np.random.default_rng([self.settings.seed, zlib.crc32(ids.tobytes())])
@@ -239,9 +256,10 @@ class Scorer:
                 options = {}
                 if self.bound:  # a causal model never sees the padding on its right
                     options["visible"] = padded([np.ones(len(same[0].ids), bool) for same in batch])
-                if self._block_size:
+                if self.block_size:
                     options["clean_ids"] = padded([same[0].clean for same in batch])
-                hidden = self.model.model(ids, **options).flatten(0, 1)[positions]
+                with _attending_in_blocks(self.model, self.block_size):
+                    hidden = self.model.model(ids, **options).flatten(0, 1)[positions]
                 chunks = map(self.model.lm_head, hidden.split(size))
             scores, hits = [], []
             for logits, wanted in zip(chunks, targets.split(size), strict=True):
@@ -254,6 +272,16 @@ class Scorer:
         ends = np.cumsum([len(query.targets) for query in queries])[:-1]
         per_query = (np.split(torch.cat(parts).cpu().numpy(), ends) for parts in (scores, hits))
         return list(zip(queries, *per_query, strict=True))
+
+
+@contextmanager
+def _attending_in_blocks(model: Transformer, block_size: int | None) -> Iterator[None]:
+    config = model.config
+    model.update_config(block_size=block_size)
+    try:
+        yield
+    finally:
+        model.config = model.model.config = config
 
 
 def _logits_at(model: CausalModel, ids: Tensor, positions: Tensor) -> Tensor:

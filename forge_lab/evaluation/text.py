@@ -37,17 +37,26 @@ def score_shards(scorer: Scorer, shards: Shards) -> list[Score]:
             yield _retokenised(row, theirs, tokenizer) if foreign and theirs and tokenizer else row
             bar.update()
 
-    losses, tokens, sizes = list[float](), list[int](), list[int]()
+    # Special tokens have no bytes, so bits per byte leaves out their loss. A bound cannot be split like that.
+    added = spelling.backend.get_added_tokens_decoder() if spelling and not scorer.bound else {}
+    special = [number for number, token in added.items() if token.special]
+    losses, text_losses, tokens, sizes = list[float](), list[float](), list[int](), list[int]()
     with progress_bar(f"Scoring {shards.path.name}", int(count)) as bar:
         if shards.labelled:
-            windows: Iterator[Row] = (part for row in documents() for part in _windows([row], width))
+            windows: Iterator[Row] = (
+                part for row in documents() for part in _windows([_to_last_label(row)], width)
+            )
         else:  # the end token comes before every document in training
             start = Row(np.array([spelling.eos_id] if spelling else [], np.int64))
             windows = _windows(documents(), width, start)
         while rows := list(islice(windows, max(settings.batch_size, 4 * MOST_TOKENS // width))):
-            for row, likelihood in zip(rows, scorer.likelihoods(rows), strict=True):
+            # Rows with the same ids share a pass, so the special tokens' own loss costs little more.
+            marks = [_only_labels(row, special) for row in rows]
+            found = scorer.likelihoods(rows + marks)
+            for row, whole, of_marks in zip(rows, found, found[len(rows) :], strict=False):
                 targets = [token for token in row.labels_or_ids()[1:].tolist() if token != IGNORE]
-                losses.append(-likelihood.log_prob)
+                losses.append(-whole.log_prob)
+                text_losses.append(of_marks.log_prob - whole.log_prob)
                 tokens.append(len(targets))
                 sizes.append(spelling.count_bytes(targets) if spelling else 0)
     if not losses:
@@ -64,7 +73,7 @@ def score_shards(scorer: Scorer, shards: Shards) -> list[Score]:
         score("perplexity", perplexity, error and perplexity * error, scorer.vocab_size),
     ]
     if sum(sizes):
-        bits, error = ratio_with_error([nats / math.log(2) for nats in losses], sizes)
+        bits, error = ratio_with_error([nats / math.log(2) for nats in text_losses], sizes)
         scores.insert(0, score("bits_per_byte", bits, error, guess / math.log(2) * sum(tokens) / sum(sizes)))
     return scores
 
@@ -82,6 +91,17 @@ def _windows(rows: Iterable[Row], width: int, start: Row | None = None) -> Itera
         yield Row(ids, labels)
 
 
+def _only_labels(row: Row, kept: list[int]) -> Row:
+    labels = row.labels_or_ids()
+    return Row(row.input_ids, np.where(np.isin(labels, kept), labels, IGNORE))
+
+
+def _to_last_label(row: Row) -> Row:
+    """What a template puts after the last answer would show a diffusion model where that answer ends."""
+    end = 1 + np.flatnonzero(row.labels_or_ids() != IGNORE).max(initial=0)
+    return Row(row.input_ids[:end], row.labels_or_ids()[:end])
+
+
 def _same_ids(old: Tokenizer, new: Tokenizer) -> bool:
     """Whether each token of `old` has the same id in `new`, which may have more."""
     return old.backend.get_vocab().items() <= new.backend.get_vocab().items()
@@ -93,7 +113,7 @@ def _retokenised(row: Row, old: Tokenizer, new: Tokenizer) -> Row:
     End tokens become those of `new`. Other special tokens stand for no text, and are dropped.
     """
     scored = row.labels_or_ids() != IGNORE
-    ids, kept = list(new.begin_ids), [bool(scored.all())] * len(new.begin_ids)
+    ids, kept = list(new.begin_ids), [False] * len(new.begin_ids)
     pairs = zip(row.input_ids.tolist(), scored.tolist(), strict=True)
     for is_end, group in groupby(pairs, lambda pair: pair[0] == old.eos_id):
         tokens, flags = map(list, zip(*group, strict=True))

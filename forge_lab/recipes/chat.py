@@ -11,7 +11,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
 from forge_lab.models.causal import CausalModel
 from forge_lab.recipes.generate import stop_ids
-from forge_lab.settings import ChatSettings
+from forge_lab.settings import ReplySettings
 
 
 class Chat:
@@ -26,11 +26,11 @@ class Chat:
         self,
         model: Transformer | CausalModel,
         tokenizer: Tokenizer | None,
-        settings: ChatSettings | None = None,
+        settings: ReplySettings | None = None,
     ) -> None:
         if tokenizer is None:
             raise ForgeError("This model has no tokenizer, so it cannot chat. Save one in its folder.")
-        self.model, self.layout, self.settings = model, Layout(tokenizer), settings or ChatSettings()
+        self.model, self.layout, self.settings = model, Layout(tokenizer), settings or ReplySettings()
         self.cache = decoding.PrefixCache()
         self.turns: list[Turn] = []
         self.notice = ""

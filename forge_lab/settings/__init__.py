@@ -5,7 +5,7 @@ from forge_lab.settings.benchmark import BenchmarkSettings
 from forge_lab.settings.convert import ConvertSettings, ReadSettings, SourceSettings
 from forge_lab.settings.diffusion import DenoiseSettings, SortingSettings
 from forge_lab.settings.doctor import DoctorSettings
-from forge_lab.settings.evaluate import ChatSettings, ComparisonSettings, EvalSettings
+from forge_lab.settings.evaluate import ChatSettings, ComparisonSettings, EvalSettings, ReplySettings
 from forge_lab.settings.fim import FimDataSettings, FimSettings
 from forge_lab.settings.generate import GenerateSettings, SampleSettings
 from forge_lab.settings.launch import LaunchSettings
@@ -34,6 +34,7 @@ __all__ = [
     "PretrainSettings",
     "QatSettings",
     "ReadSettings",
+    "ReplySettings",
     "SampleSettings",
     "Settings",
     "SortingSettings",

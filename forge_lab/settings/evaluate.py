@@ -65,8 +65,14 @@ class ComparisonSettings(TaskSettings):
     )
 
 
-class ChatSettings(DrawSettings):
-    """Settings of `forge-lab chat`."""
+class ReplySettings(DrawSettings):
+    """How any kind of model answers in a chat."""
 
     system: str | None = Field(None, description="the system prompt; none takes the chat template's own")
     gen_length: int = Field(512, ge=1, description="the most tokens in an answer")
+
+
+class ChatSettings(ReplySettings, GenerateSettings):
+    """Settings of `forge-lab chat`, with those of a diffusion model's sampler."""
+
+    chat: bool = Field(True, description="has no effect here: a chat always uses the chat template")

@@ -11,6 +11,7 @@ from tiny_families import roughened
 from transformers import AutoModelForCausalLM
 
 from forge_lab.data.examples import IGNORE
+from forge_lab.data.formats.token_file import Row
 from forge_lab.data.shards import Shards
 from forge_lab.errors import ForgeError
 from forge_lab.evaluation import Scorer, continuation_row
@@ -40,6 +41,7 @@ def test_a_batch_gives_each_rows_own_log_probability(kind, tmp_path):
     for (context, ending), (log_prob, _) in zip(pairs, found, strict=True):
         table = model(torch.tensor([context + ending]))[0].log_softmax(-1)[len(context) - 1 :]
         assert log_prob == pytest.approx(sum(table[n, t].item() for n, t in enumerate(ending)), abs=1e-3)
+    assert Scorer(model, None).context == 32
     assert found[-1].greedy and not found[2].greedy
 
 
@@ -78,6 +80,21 @@ def test_the_diffusion_bound_is_the_mean_over_every_order_of_unmasking(changes):
     assert padded.log_prob == pytest.approx(alone.log_prob, abs=1e-4)
 
 
+def test_block_size_overrides_the_models_own_and_the_last_block_is_whole():
+    def log_prob(own, given, ids):
+        model = roughened(small_model(mask_token_id=2, block_size=own))
+        labels = np.where(np.arange(len(ids)) == 4, ids, IGNORE)
+        [found] = Scorer(model, None, EvalSettings(block_size=given)).likelihoods(
+            [Row(np.array(ids), labels)]
+        )
+        assert model.config.block_size == own
+        return found.log_prob
+
+    ids = [5, 6, 7, 8, 9]
+    assert log_prob(4, 0, ids) == log_prob(None, None, ids) != log_prob(4, None, ids)
+    assert log_prob(None, 4, ids) == log_prob(4, None, ids) == log_prob(4, None, [*ids, 2, 2, 2])
+
+
 def test_shards_give_the_loss_of_transformers_and_the_run_keeps_it(pretrained, shards, cli, tmp_path):
     run = shutil.copytree(pretrained.path, tmp_path / "small", ignore=shutil.ignore_patterns(SCORES_FILE))
     printed = json.loads(cli("eval", run, "--data_dir", shards.path, "--limit", 1, "--json"))
@@ -92,7 +109,8 @@ def test_shards_give_the_loss_of_transformers_and_the_run_keeps_it(pretrained, s
     assert loss.value == pytest.approx(nats / len(document), rel=1e-5) and 0 < loss.stderr < 0.2
     assert (perplexity.value, perplexity.chance) == (pytest.approx(math.exp(loss.value)), 400)
     size = len(shards.tokenizer.decode(document[:-1]).encode())
-    assert bits.value == pytest.approx(nats / math.log(2) / size, rel=1e-5)
+    of_end = -network(windows[-1]).logits[0, -2].log_softmax(-1)[shards.tokenizer.eos_id].item()
+    assert bits.value == pytest.approx((nats - of_end) / math.log(2) / size, rel=1e-5)
     assert latest_scores(run) == (12, [bits, loss, perplexity])
     assert f"bits_per_byte {bits}" in cli("runs", tmp_path)
 
