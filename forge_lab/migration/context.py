@@ -6,19 +6,22 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from forge_lab.migration.code import Code
+from forge_lab.migration.code import Code, Span
 
 BARRIER = (
     r"\b(?:__syncthreads\w*\s*\(|(?:block|cta|this_thread_block\(\))\.sync\b|sync\(\s*(?:block|cta)\s*\))"
 )
+_PTX_BARRIER = r"\bbar(?:rier)?(?:\.cta)?\.(?:sync|red|arrive)"
 _CUDA_LIKE = r"\b(?:cu[a-zA-Z]|CU[A-Z_]|__[a-z]|u?l{0,2}m(?:in|ax)\b|h2?[a-z]{3,5}\d*\b|make_b)\w*"
 _VARIABLE = rf"({_CUDA_LIKE})\s*(?:=(?!=)|\[)|\b(?:void|char|int|float|double)\s*[*&]+\s*({_CUDA_LIKE})"
-_ROCM_TEST = r"(?i)rocm|(?<![a-z])hip|amd(?!64)|__gfx"
+_ROCM_TEST = r"(?i)rocm|(?<![a-z])hip|amd(?!64)|__gfx|__CUDACC__|__NVCC__"
 _WIDE_WARP = (
     r"(?i)(?:warp|wave|lane|simd|subgroup|\bwf|\bws)\w*(?:\s*\(\s*\)\s*\{\s*return)?[\s=({]+(?:64|63|0x3f)u?\b"
-    r"|#\s*define\s+\w+[\s(]+(?:64|warpSize)u?[\s)]*$|=\s*(?:64|warpSize)u?\s*;|return\s+64u?\s*;"
-    r"|__AMDGCN_WAVEFRONT_SIZE|0xf{16}"
+    r"|#\s*define\s+\w+[\s(]+(?:64|warpSize)u?[\s)]*$|[={]\s*(?:64|warpSize)u?\s*[;,}]|return\s+64u?\s*;"
+    r"|__AMDGCN_WAVEFRONT_SIZE|0xf{16}|#\s*define\s+\w*(?:log|shift|bits)\w*[\s(]+6\b"
 )
+# In an arm that the rules leave alone, these span the whole wavefront.
+_WHOLE_WAVEFRONT = r"\bwarpSize\b|\b__(?:ballot|any|all|lane_id)\s*\(|\b__shfl(?:_up|_down|_xor)?\s*\("
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Context:
     arch: str = "gfx90a"
     words: frozenset[str] = frozenset()  # every identifier of the C++
     defined: frozenset[str] = frozenset()  # names that look like CUDA's, and that the program declares itself
-    with_barrier: frozenset[str] = frozenset()  # device functions that hold a barrier
+    with_barrier: frozenset[str] = frozenset()  # device functions and macros that hold or call a barrier
     rocm_arm_has_64: bool = False  # an #if for ROCm sets a warp's size to 64
     scripts: str = ""  # the text of the build files and scripts
     # The .cu files whose NAME.hip was taken, and what they are called now.
@@ -44,15 +47,21 @@ class Context:
         words: set[str] = set()
         defined: set[str] = set()
         with_barrier: set[str] = set()
+        callers: list[tuple[str, set[str]]] = []
         wide = False
         for code in map(Code, sources):
             words |= code.words()
             defined |= {name[0] for name in code.find(_CUDA_LIKE) if code.declares(name.start())}
             defined |= {name[1] or name[2] for name in code.find(_VARIABLE)}
-            if code.has(BARRIER):
-                called = [f for f in code.functions if not f.kernel and f.name.isidentifier()]
-                with_barrier |= {f.name for f in called if code.has(BARRIER, f.body)}
+            bodies = [(f.name, f.body) for f in code.functions if f.device and not f.kernel]
+            for name, body in [*bodies, *macros(code)]:
+                if name.isidentifier():
+                    callers.append((name, set(re.findall(r"\w+", code.mask[slice(*body)]))))
+                    if code.has(BARRIER, body) or re.search(_PTX_BARRIER, code[body]):
+                        with_barrier.add(name)
             wide = wide or _has_wide_arm(code)
+        while more := {name for name, used in callers if used & with_barrier} - with_barrier:
+            with_barrier |= more
         return cls(
             arch, frozenset(words), frozenset(defined), frozenset(with_barrier), wide, "\n".join(scripts)
         )
@@ -68,6 +77,11 @@ class Context:
         return re.sub(mention, lambda name: self.renamed.get(name[0], f"{name[0][:-3]}.hip"), text)
 
 
+def macros(code: Code) -> list[tuple[str, Span]]:
+    """The name of each macro that `code` defines, and where its parameters and its text stand."""
+    return [(m[1], m.span(2)) for m in code.find(r"#\s*define\s+(\w+)((?:\\\r?\n|[^\n])*)")]
+
+
 def _has_wide_arm(code: Code) -> bool:
     for arms in code.conditionals():
         conditions = " ".join(code.all_arms[slice(*arm.condition)] for arm in arms)
@@ -76,4 +90,12 @@ def _has_wide_arm(code: Code) -> bool:
         for_rocm = not include_guard and re.search(_ROCM_TEST, conditions)
         if for_rocm and any(re.search(_WIDE_WARP, body, re.M) for body in bodies):
             return True
+        for arm in arms if for_rocm else ():
+            for use in re.finditer(_WHOLE_WAVEFRONT, code.all_arms[slice(*arm.body)]):
+                start = arm.body[0] + use.start()
+                has_width = "shfl" in use[0] and re.match(
+                    r"[^;\n]*,[^;\n]*,", code.all_arms[start : start + 200]
+                )
+                if code.mask[start] == " " and not has_width:
+                    return True
     return False

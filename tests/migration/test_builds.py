@@ -53,6 +53,16 @@ HIPCC = "hipcc --offload-arch=gfx942 -std=c++17"
             "cpp_extension, ['-G', 'Ninja'], ['-G', '-g']",
             "cpp_extension, ['-G', 'Ninja'], ['-g']",
         ),
+        (
+            "a.cmake",
+            "set_target_properties(a LINKER_LANGUAGE CUDA)",
+            "set_target_properties(a LINKER_LANGUAGE HIP)",
+        ),
+        (
+            "Makefile",
+            "NVCCFLAGS = -DA=1,B -Ix,y -Xcompiler -Wl,-rpath,x",
+            "NVCCFLAGS = -DA=1 -DB -Ix -Iy -Wl,-rpath,x",
+        ),
         ("a.cmake", "set(CMAKE_CUDA_COMPILER nvcc)", "# Not needed for HIP: set(CMAKE_CUDA_COMPILER nvcc)"),
         ("a.cmake", "target_link_libraries(a\n  CUDA::cudart)", "target_link_libraries(a\n  hip::host)"),
         (

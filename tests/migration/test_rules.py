@@ -216,6 +216,33 @@ def test_an_arm_for_rocm_with_64_lanes_needs_review(size, flagged):
     assert [finding.line for finding in review(text, "a.cu")] == [4] * flagged
 
 
+@pytest.mark.parametrize(
+    ("before", "statements", "reason"),
+    [
+        ('#define BAR() asm("bar.sync 0;")', "if (threadIdx.x < 32) BAR(); else BAR();", "in turn"),
+        (
+            "__device__ int warp() { return threadIdx.x / 32; }",
+            "if (warp()) __syncthreads(); __syncthreads();",
+            "in turn",
+        ),
+        ("", "auto g = cg::this_thread_block(); if (g.thread_rank()) g.sync(); else g.sync();", "in turn"),
+        ("constexpr int N{16};", "v = __ballot_sync((1u << N) - 1, v);", "leaves out lanes"),
+        ("__device__ int f(unsigned m) { return __any_sync(m, 1); }", "f(~0u >> 16);", "leaves out lanes"),
+        ("#ifdef USE_ROCM\n#define SHFL(v) __shfl_xor(v, 1)\n#endif", "v = SHFL(v) % warpSize;", "64 lanes"),
+    ],
+)
+def test_a_hazard_is_seen_through_macros_and_helpers(before, statements, reason):
+    [finding] = review(f"{before}\n__global__ void k() {{ {statements} }}", "a.cu")
+    assert reason in finding.reason
+
+
+def test_a_programs_arm_for_rocm_is_switched_on():
+    text = (
+        "__global__ void k(int* a) {\n#if defined(USE_HIP)\n*a = 1;\n#elif __CUDA_ARCH__\n*a = 2;\n#endif\n}"
+    )
+    assert "#define USE_HIP 1" in rewrite(text, "a.cu")
+
+
 @pytest.mark.parametrize(("rest", "capability"), [("#endif", 800), ("#else\nslow();\n#endif", 700)])
 def test_a_guard_never_empties_a_kernel(rest, capability):
     assert f"(__HIP_DEVICE_COMPILE__ * {capability}) >= 800" in body(

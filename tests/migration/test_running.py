@@ -93,6 +93,13 @@ def test_each_way_to_fail_is_reported(no_hipcc, tree, tmp_path):
     assert report.runs[2].output == "so far" and not report.succeeded()
 
 
+@pytest.mark.parametrize(
+    "line", ["Test 0 FAILED", "Mismatch at i = 0", "CUDA error: invalid argument", "max error: nan"]
+)
+def test_a_printed_failure_is_told_from_a_count_of_none(line):
+    assert programs._failure_in(f"a: 0 failed, mismatches: 0\nMax error: 0.001\nno errors\n{line}") == line
+
+
 def test_with_a_gpu_the_real_program_is_run(hipcc, monkeypatch):
     """It makes no call that needs a device, so that it also ends well on a machine without one."""
     monkeypatch.setattr(programs, "present_gpu", lambda: "gfx90a")

@@ -36,7 +36,7 @@ _NAMES = {
     r"\b(CMAKE_)?CUDA_(?=ARCHITECTURES|STANDARD|EXTENSIONS|VISIBILITY_PRESET)": r"\1HIP_",
     r"\bCMAKE_CUDA_(?=FLAGS|COMPILER|OUTPUT_EXTENSION)": "CMAKE_HIP_",
     r"\bcuda_std_": "hip_std_",
-    r"(_LANGUAGE:[\w,]*?|\bLANGUAGE\s+)\bCUDA\b": r"\1HIP",
+    r"(_LANGUAGE:[\w,]*?|\b(?:LINKER_)?LANGUAGE\s+\"?)\bCUDA\b": r"\1HIP",
     r"_LANG_AND_ID:CUDA,NVIDIA\b": "_LANGUAGE:HIP",
     r"/usr/local/cuda(?:-[\d.]+)?(/lib(?=64))?(?:64)?(?![\w-])": r"/opt/rocm\1",
 }

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from forge_lab.migration.builds import cmake, make
+from forge_lab.migration.builds.nvcc import split_lists
 
 _COMPILER = r"(?:nvcc|hipcc|[gc]\+\+|g?cc|clang(?:\+\+)?|mpic\w+)(?:-\d+)?\"?\s"
 _ON = ("ON", "TRUE", "YES", "1")
@@ -89,7 +90,7 @@ class BuildFlags:
                 return self._scripts.get(posixpath.normpath(posixpath.join(folder, path)), ("", ""))[1]
 
             for command in make.commands(text, make.is_makefile(name), included):
-                words = _words(command.text)
+                words = _words(split_lists(command.text) if "nvcc" in command.text else command.text)
                 sources = [
                     posixpath.basename(w).replace("%", "*") for w in words if re.search(r"\.(?:c\w*|hip)$", w)
                 ]

@@ -33,6 +33,7 @@ def commands(text: str, makefile: bool, read: Callable[[str], str] = lambda name
     variables = {"CURDIR": ".", "PWD": ".", "CC": "cc", "CXX": "g++"}
     found: list[tuple[int, str, dict[str, str]]] = []
     automatic: dict[str, str] = {}
+    specific: dict[str, dict[str, str]] = {}
     for number, line in _active_lines(text, variables, read):
         if makefile and line.startswith("\t") and automatic:
             found.append((number, line, automatic))
@@ -46,10 +47,20 @@ def commands(text: str, makefile: bool, read: Callable[[str], str] = lambda name
             found.append((number, _expand(_braced(line), variables), {}))
         elif ":" in (rule := _expand(line, variables)):
             targets, *_, needed = rule.split(":")
+            if own := _ASSIGNMENT.fullmatch(needed):  # a variable of these targets alone
+                for target in targets.split():
+                    held = specific.setdefault(target, {})
+                    held[own[1]] = f"{held.get(own[1], variables.get(own[1], '')) * (own[2] == '+')} {own[3]}"
+                continue
             if suffixes := re.fullmatch(r"(\.\w+)(\.\w+)\s*", targets):
                 targets, needed = f"%{suffixes[2]}", f"%{suffixes[1]}"
             automatic = {"@": targets, "^": needed, "+": needed, "<": "".join(needed.split()[:1]), "*": "%"}
-    return [Command(number, _expand(line, variables | automatic)) for number, line, automatic in found]
+    return [
+        Command(
+            number, _expand(line, variables | specific.get(automatic.get("@", "").strip(), {}) | automatic)
+        )
+        for number, line, automatic in found
+    ]
 
 
 def add_hipcc_flags(text: str, makefile: bool, context: Context) -> str:
@@ -144,6 +155,15 @@ def _expand(text: str, variables: dict[str, str], depth: int = 0) -> str:
         held = _expand(variables.get(name, ""), others, depth + 1) if depth < 8 else ""
         return _call("patsubst", f"{change.replace('=', ',', 1)},{held}") if "=" in change else held
 
+    # The body of a foreach is written out for each word before its references are expanded.
+    text = re.sub(
+        r"\$\(foreach +(\w+) *,((?:[^(),]|\([^()]*\))*),((?:[^()]|\([^()]*\))*)\)",
+        lambda loop: " ".join(
+            loop[3].replace(f"$({loop[1]})", word).replace(f"${loop[1]}", word)
+            for word in _expand(loop[2], variables, depth + 1).split()
+        ),
+        text,
+    )
     count = 1
     while count and len(text) < _LONGEST:  # innermost first
         text, count = re.subn(r"\$(?:\(([^()$]*)\)|\{([^{}$]*)\}|([@<^+*]))", value, text)
@@ -153,9 +173,13 @@ def _expand(text: str, variables: dict[str, str], depth: int = 0) -> str:
 def _call(function: str, arguments: str) -> str:
     *given, words = arguments.split(",", {"patsubst": 2, "subst": 2, "addprefix": 1}.get(function, 0))
     if function == "shell":
+        if program := re.match(r"\s*(?:which|command +-v) +(nvcc|hipcc)\b", words):
+            return program[1]
         return {"pwd": ".", "uname": "Linux", "uname -s": "Linux"}.get(words.strip(), UNKNOWN)
     if function == "addprefix" and given:
         return " ".join(given[0].strip() + word for word in words.split())
+    if len(given) == 2 and given[0].strip() == "%":
+        return " ".join(given[1].strip().replace("%", word, 1) for word in words.split())
     if len(given) == 2:
         old, new = (part.strip().rpartition("%")[2] for part in given)
         return words.replace(old, new) if old else words

@@ -37,11 +37,13 @@ _REPLACED = {
     r"--?rdc[= ]true|--relocatable-device-code[= ]true": "-fgpu-rdc",
     r"-dc|--device-c": "-fgpu-rdc -c",
     r"--?lineinfo|--generate-line-info": "-gline-tables-only",
-    r"--?fmad[= ]false": "-ffp-contract=off",
+    r"(?:(?:-Xptxas|--ptxas-options)[= ])?--?fmad[= ]false": "-ffp-contract=off",
     r"--?default-stream[= ]per-thread": "-fgpu-default-stream=per-thread",
     r"-x[= ]cu": "-x hip",
     r"--?(?:ptx|cubin|fatbin)": "--genco",
     r"--?std (c\+\+\w+)": r"-std=\1",
+    r"--define-macro[= ](\S+)": r"-D\1",
+    r"--include-path[= ](\S+)": r"-I\1",
     r"--linker-options": "-Xlinker",
     r"-Xlinker[= ]([^\s,\"']+,[^\s\"']+)": r"-Wl,\1",
 }
@@ -68,12 +70,19 @@ def port_flags(text: str, context: Context) -> str:
     for old, new in _REPLACED.items():
         text = re.sub(rf"(?<![\w-])(?:{old})(?![\w-])", new, text)
     about_nvcc = re.search(r"(?i)nvcc|nvflags|cuda_?flags", context.continued + text)
+    text = split_lists(text) if about_nvcc else text
     dropped = f"{_DROPPED}|{_DROPPED_FROM_NVCC}" if about_nvcc else _DROPPED
     text = re.sub(rf" ?(?<![\w-])(?:{dropped})(?![\w-])", "", text)
     text = re.sub(rf"(?<![\w-])(?:-Xcompiler|--compiler-options)[= ;]+({_VALUE})", _for_the_host, text)
     if needs_cxx17(context):
         text = re.sub(r"(?<=-std=)(c|gnu)\+\+(?:98|03|0x|11|14)\b", r"\1++17", text)
     return re.sub(rf"(?<![\w-])-l({'|'.join(LIBRARIES)})\b", lambda name: f"-l{LIBRARIES[name[1]]}", text)
+
+
+def split_lists(text: str) -> str:
+    """nvcc reads `-DA=1,B` and `-Ix,y` as two options each, and Clang as one."""
+    listed = r"(?<!\S)(-[DI]) ?([\w=./+-]+(?:,[A-Za-z_./][\w=./+-]*)+)(?!\S)"
+    return re.sub(listed, lambda option: " ".join(option[1] + part for part in option[2].split(",")), text)
 
 
 def needs_cxx17(context: Context) -> bool:
@@ -91,6 +100,6 @@ def links_device_code(context: Context) -> bool:
 
 def _for_the_host(option: re.Match[str]) -> str:
     """Clang gives every option to the device too, so one that changes arithmetic has to be held to the host."""
-    flags = re.sub(r",(?=-)", " ", option[1].strip("\\\"'"))
+    flags = re.sub(r"(-Wl,\S*)|,(?=-)", lambda comma: comma[1] or " ", option[1].strip("\\\"'"))
     unsafe = r"-Ofast|-f(?:fast-math|unsafe-math-optimizations|finite-math-only|associative-math)"
     return re.sub(rf"(?<!\S)({unsafe})\b", r"-Xarch_host \1", flags)

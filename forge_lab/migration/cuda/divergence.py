@@ -1,11 +1,13 @@
 """Code whose meaning depends on which lanes execute it. It compiles, and may be wrong on a 64-lane wavefront."""
 
+import ast
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from forge_lab.migration.code import Code, Function, Span
-from forge_lab.migration.context import BARRIER, Context
+from forge_lab.migration.context import BARRIER, Context, macros
 from forge_lab.migration.cuda.warps import SYNC_INTRINSICS
 
 _THREAD = (
@@ -13,6 +15,15 @@ _THREAD = (
 )
 _THREAD_PARAMETER = r"(?i)\b(?:tid|t?lane|warp|thread)_?(?:id|idx|index|rank)?\b"
 _FULL_MASK = 0xFFFFFFFF
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+}
 
 
 class _Arm(NamedTuple):
@@ -24,13 +35,17 @@ class _Arm(NamedTuple):
 
 def check(code: Code, context: Context) -> None:
     """Flag the hazards in `code`, before its warp intrinsics are rewritten."""
-    barrier = "|".join([BARRIER, *(rf"\b{name}\s*(?:<[^;()]*>\s*)?\(" for name in context.with_barrier)])
+    blocks = code.find(r"\bthread_block\b[\s&]+(\w+)|(\w+)\s*=\s*[\w:]*this_thread_block\b")
+    groups = [rf"\b{name}\s*\.\s*sync\b|\bsync\(\s*{name}\s*\)" for name in {b[1] or b[2] for b in blocks}]
+    callers = [rf"\b{name}\s*(?:<[^;()]*>\s*)?[(;]" for name in context.with_barrier]
+    barrier = "|".join([BARRIER, *groups, *callers])
     for function in code.functions:
         barriers = [use.start() for use in code.find(barrier, function.body)]
         if function.device and len(barriers) > 1:
             _check_barriers(code, function, barriers)
     _check_masks(code)
-    if context.rocm_arm_has_64 and (use := next(code.find(r"\b__(?:shfl|ballot)\w*|\bwarpSize\b"), None)):
+    lanes = rf"\b__(?:shfl|ballot)\w*|{SYNC_INTRINSICS}|\bwarpSize\b|\btiled_partition\b"
+    if context.rocm_arm_has_64 and (use := next(code.find(lanes), None)):
         code.flag(
             use.start(),
             "The program has an arm for ROCm that counts 64 lanes to a warp, but the port keeps shuffles, votes "
@@ -57,16 +72,26 @@ def _check_barriers(code: Code, function: Function, barriers: list[int]) -> None
 
 
 def _check_masks(code: Code) -> None:
-    for call in code.calls(rf"{SYNC_INTRINSICS}|__syncwarp"):
-        mask = _constant(code, code[call.arguments[0]]) if call.arguments else None
+    masked = [(call, 0) for call in code.calls(rf"{SYNC_INTRINSICS}|__syncwarp") if call.arguments]
+    for call, _ in masked[:]:  # a helper that takes its mask as a parameter is checked where it is called
+        if (helper := code.function_at(call.start)) and helper.name.isidentifier():
+            head = next(code.find(rf"\b{helper.name}\s*\(", helper.head), None)
+            parameters = code.split((head.end(), code.closing(head.end() - 1))) if head else []
+            for index, parameter in enumerate(parameters):
+                if re.findall(r"\w+", code[parameter].partition("=")[0])[-1:] == [code[call.arguments[0]]]:
+                    masked += [(use, index) for use in code.calls(helper.name) if index < len(use.arguments)]
+    for call, index in masked:
+        mask = _constant(code, code[call.arguments[index]], call.start)
         if mask is None or mask & _FULL_MASK == _FULL_MASK:
             continue
+        mask &= _FULL_MASK
         function = code.function_at(call.start)
         arms = _arms(code, function) if function else ()
         conditions = [arm.condition for arm in arms if arm.span[0] <= call.start < arm.span[1]]
-        limits = [re.fullmatch(r"[^<>|!?]+<\s*(\w+)", condition) for condition in conditions]
+        limits = [re.fullmatch(r"[^<>|!?/]+<\s*(\w+)", condition) for condition in conditions]
         if not any(
-            limit and _constant(code, limit[1]) == (mask ^ (mask + 1)).bit_length() - 1 for limit in limits
+            limit and _constant(code, limit[1], call.start) == (mask ^ (mask + 1)).bit_length() - 1
+            for limit in limits
         ):
             code.flag(
                 call.start,
@@ -75,19 +100,37 @@ def _check_masks(code: Code) -> None:
             )
 
 
-def _constant(code: Code, expression: str, depth: int = 0) -> int | None:
-    """The value of a literal, of `(1 << n) - 1`, or of a name that the file defines as one of those."""
-    plain = re.sub(r"\(unsigned(?: int)?\)|[\s()']|(?<=[\da-fA-F])[uUlL]+\b", "", expression)
-    if re.fullmatch(r"0[xX][\da-fA-F]+|0[bB][01]+|[1-9]\d*|0", plain):
-        return int(plain, 0)
-    if bits := re.fullmatch(r"1<<(\d\d?)-1", plain):
-        return 2 ** int(bits[1]) - 1
-    name = expression.strip("() ")
-    if depth < 3 and name.isidentifier():
-        values = list(code.find(rf"#\s*define\s+{name}[ \t]+(.+)|\b{name}\s*[-+|&^<>]*=(?!=)([^;,]+)"))
-        if len(values) == 1:
-            return _constant(code, (values[0][1] or values[0][2]).strip(), depth + 1)
-    return None
+def _constant(code: Code, expression: str, position: int, depth: int = 0) -> int | None:
+    """The value of an integer expression of literals, and of names that have one value at `position`."""
+
+    def value(node: ast.expr) -> int | None:
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            return node.value
+        if isinstance(node, ast.UnaryOp) and (operand := value(node.operand)) is not None:
+            return {ast.Invert: ~operand, ast.USub: -operand}.get(type(node.op), operand) & _FULL_MASK
+        if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+            left, right = value(node.left), value(node.right)
+            if left is None or right is None or (isinstance(node.op, ast.LShift) and right > 64):
+                return None
+            return _OPERATORS[type(node.op)](left, right) % 2**64
+        if isinstance(node, ast.Name) and depth < 3:
+            pattern = rf"#\s*define\s+{node.id}[ \t]+(.+)|\b{node.id}\s*(?:[-+|&^<>]*=(?!=)|\{{)([^;,}}]+)"
+            here = code.function_at(position)
+            values = [use for use in code.find(pattern) if code.function_at(use.start()) in (None, here)]
+            if len(values) == 1:
+                return _constant(code, values[0][1] or values[0][2], position, depth + 1)
+        return None
+
+    casts = r"\((?:unsigned(?: int)?|uint32_t)\)|\bstatic_cast<[\w :]+>|\b(?:unsigned|uint32_t)(?=\()|'"
+    plain = re.sub(r"\b(\d\w*?)[uUlL]+\b", r"\1", re.sub(casts, "", expression))
+    try:
+        return (
+            value(ast.parse(plain.strip(), mode="eval").body)
+            if re.fullmatch(r"[^\"\0]{1,200}", plain)
+            else None
+        )
+    except SyntaxError:
+        return None
 
 
 def _arms(code: Code, function: Function) -> Iterator[_Arm]:
@@ -110,9 +153,26 @@ def _arms(code: Code, function: Function) -> Iterator[_Arm]:
 def _varying(code: Code, function: Function) -> str:
     """A pattern for the values that differ between the threads of a block, as far as assignments show."""
     parameters = [] if function.kernel else [use[0] for use in code.find(_THREAD_PARAMETER, function.head)]
-    macros = [macro[1] for macro in code.find(rf"#\s*define\s+(\w+).*(?:{_THREAD})")]
-    names = {*parameters, *macros}
-    assignments = [(m[1], m[2]) for m in code.find(r"(?<![\w.>])(\w+)\s*=(?!=)([^;,{]*)", function.body)]
+    own = [
+        (f.name, f.body)
+        for f in code.functions
+        if not f.kernel and not code.has(r"\bvoid\s+\w+\s*\(", f.head)
+    ]
+    names = {
+        *parameters,
+        *(name for name, body in [*own, *macros(code)] if name.isidentifier() and code.has(_THREAD, body)),
+    }
+    if (
+        not function.kernel and function.name.isidentifier()
+    ):  # the parameters that a caller fills from threadIdx
+        head = next(code.find(rf"\b{function.name}\s*\(", function.head), None)
+        declared = code.split((head.end(), code.closing(head.end() - 1))) if head else []
+        for call in code.calls(function.name):
+            for parameter, argument in zip(declared, call.arguments, strict=False):
+                if code.has(_THREAD, argument):
+                    names.update(re.findall(r"\w+", code[parameter].partition("=")[0])[-1:])
+    assigned = r"(?<![\w.>])(\w+)\s*=(?!=)([^;,{]*)|\b(?:int|unsigned|bool|auto|\w+_t)\s+(\w+)\s*[{(]([^;]*)"
+    assignments = [(m[1] or m[3], m[2] or m[4] or "") for m in code.find(assigned, function.body)]
     while True:
         pattern = "|".join([_THREAD, *(rf"(?<![\w.]){name}\b" for name in names)])
         found = {name for name, value in assignments if re.search(pattern, value)}

@@ -26,6 +26,7 @@ _ONCE = {
     r"\bhipCtx(?:[GS]et(?:CacheConfig|SharedMemConfig)|GetFlags|GetApiVersion)\b": "On AMD GPUs this call only "
     "returns hipErrorNotSupported.",
     r"\bhip(?:Runtime|Driver)GetVersion\b": "This gives HIP's version, which counts differently from CUDA's.",
+    r"\b__CUDA(?:_ARCH_LIST|CC_VER|_ARCH_FEAT_\w+)?__": "HIP does not define this macro, so a test of it is false.",
     r"\b__cluster_dims__|\bthis_cluster\b": "AMD GPUs have no clusters of blocks.",
     r"\bhipAccessPolicyWindow\b|\baccessPolicyWindow\b": "AMD GPUs have no persisting L2 window.",
     r"\bnvml[A-Z]\w+": "NVML is not ported. AMD SMI does its work, through another interface.",

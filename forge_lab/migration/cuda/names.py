@@ -134,7 +134,10 @@ def rename(code: Code, context: Context) -> None:
     for call in code.calls("__hadd"):  # of ints, which HIP 5 gets wrong
         first = re.escape(code[call.arguments[0]]) if call.arguments else ""
         of_ints = re.match(r"(?:\\\()?int\b", first) or code.has(rf"\bint\s+{first}\s*[=,;)]")
-        if of_ints or not any(re.search("(?i)half|bfloat", word) for word in context.words):
+        in_helper = (function := code.function_at(call.start)) and function.name == "forge_int_hadd"
+        if not in_helper and (
+            of_ints or not any(re.search("(?i)half|bfloat", word) for word in context.words)
+        ):
             code.replace((call.start, call.start + len(call.name)), "forge_int_hadd")
     for use in code.find(r"\bcub(?=\s*::)|(?<=namespace )cub\b"):
         code.replace(use.span(), "hipcub")

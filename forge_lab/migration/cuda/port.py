@@ -42,6 +42,12 @@ def port_cuda(text: str, name: str, context: Context) -> tuple[str, str, list[Fi
         ported = prelude.define_macro(ported, "__HIP_PLATFORM_AMD__", "hipcc defines it, and g++ does not")
     if "hipblas/" in added:
         ported = prelude.define_macro(ported, "HIPBLAS_V2", "before ROCm 7, this selects cuBLAS's types")
+    # The rules leave such an #if alone as already ported, so its arm for ROCm must be the one that is compiled.
+    if not name.endswith(".hip") and (name.endswith(DEVICE_SUFFIXES) or "__global__" in context.words):
+        for switch in sorted(
+            set(re.findall(r"(?m)^\s*#\s*(?:el)?if.*?\b(USE_ROCM|USE_HIP)\b", Code(text).all_arms))
+        ):
+            ported = prelude.define_macro(ported, switch, "selects the program's own arm for ROCm")
     return ported, code.text, code.findings
 
 

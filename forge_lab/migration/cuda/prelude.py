@@ -13,7 +13,9 @@ _NEXT_COMMENT = re.compile(rf"\s*(?:{COMMENT})", re.S)
 _GAP = re.compile(r"[ \t\r]*\n(?=[ \t\r]*[#\n])")
 _HELPER = re.compile(r"\b(?:(?:forge_|FORGE_CUDA_|CUDART_|HIP_)\w+|FORGE_PREFERRED)")
 _FP8 = re.compile(r"forge_(?:\w*fp8\w*|saturation_t|E4M3|E5M2|NOSAT|SATFINITE)")
-_MACROS = r"(?:#ifndef (?P<macro>__HIP_PLATFORM_AMD__|HIPBLAS_V2)\b.*\n#define (?P=macro) 1\n#endif\n)*"
+_MACROS = (
+    r"(?:#ifndef (?P<macro>__HIP_PLATFORM_AMD__|HIPBLAS_V2|USE_\w+)\b.*\n#define (?P=macro) 1\n#endif\n)*"
+)
 _OPENING, _CLOSING = (
     "// What CUDA has and HIP lacks, added by forge-lab migrate.\n",
     "// End of the additions.\n",

@@ -67,11 +67,11 @@ def needs_min_max(code: Code) -> bool:
         if code.has(rf"#\s*define\s+{call.name}\b") or len(call.arguments) != 2:
             continue
         inside = code.mask[call.start : call.end]
-        if re.search(r"\.|->|\d[uUlL]", inside):
+        if re.search(r"\.|->|\d[uUlLeE]|0[xX]|\d{10}", inside):
             return True
         for word in set(re.findall(r"\b[A-Za-z_]\w*", inside)) - {"min", "max", "int"}:
             integer = code.has(rf"\bint\b[^;(){{}}]*\b{word}\b|#\s*define\s+{word}\s+\d+\s*$")
-            if not integer or code.has(rf"{others}{word}\b"):
+            if not integer or code.has(rf"{others}(?:[^;(){{}}]*,\s*)?{word}\b"):
                 return True
     return False
 

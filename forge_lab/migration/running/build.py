@@ -105,22 +105,25 @@ def _modified(out: Path) -> dict[Path, int]:
 
 def _judge(name: str, made: list[Path], out: Path, draft: Draft, arch: str) -> Build:
     """A build that finds no CUDA often makes its CPU version and succeeds, so the GPU's code is looked for."""
-    linked, has_gpu_code, calls_hip = [], False, False
+    linked, has_gpu_code = [], False
     for path in made:
         content = path.read_bytes()
-        has_gpu_code = has_gpu_code or f"amdhsa--{arch.partition(':')[0]}".encode() in content
-        calls_hip = calls_hip or b"hipMalloc" in content
+        gpu_code = f"amdhsa--{arch.partition(':')[0]}".encode() in content
+        has_gpu_code = has_gpu_code or gpu_code
         executable_or_shared = content.startswith(b"\x7fELF") and content[16:17] in (b"\2", b"\3")
-        if executable_or_shared or content.startswith(b"!<arch>"):
+        uses_hip = (
+            gpu_code or re.search(rb"hip(?:Malloc|Module|LaunchKernel)|libamdhip64", content) is not None
+        )
+        if (executable_or_shared or content.startswith(b"!<arch>")) and uses_hip:  # not a tool for the CPU
             linked.append(path.relative_to(out).as_posix())
     no_kernels = "__global__" in draft.context.words and not has_gpu_code
-    if no_kernels and not (calls_hip and linked):
+    if no_kernels and not linked:
         remedy = "If the default is a CPU version, name the GPU's with --build_target, or switch it on."
         return Build(name, "failed", f"It ended well, but made no code for {arch}. {remedy}")
     if not made:
         return Build(name, "failed", "It ended well, but made nothing. Name a target with --build_target.")
     if not linked:
-        return Build(name, "compiles", "It made objects, and links nothing.")
+        return Build(name, "compiles", "It made objects, and links nothing that uses the GPU.")
     names = ", ".join(sorted(linked)[:8]) + ", ..." * (len(linked) > 8)
     return Build(
         name, "links", f"It made {names}." + " That calls HIP, but no kernel was built." * no_kernels

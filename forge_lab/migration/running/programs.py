@@ -20,11 +20,17 @@ EMULATION = "a CPU emulation of 64-lane wavefronts"
 _BUILD_SECONDS = 600
 # Many programs print their verdict and exit with 0 whatever it is.
 _FAILURE = (
-    r"fail(?:s|ed|ures?)?|mismatch(?:es|ed)?|incorrect|wrong|(?:not|n't) (?:match|equal|correct|pass)\w*"
+    r"fail(?:s|ed|ures?)?|mismatch(?:es|ed)?|incorrect|wrong|differs?|unsuccessful"
+    r"|(?:not|n't) (?:match|equal|correct|pass|ok)\w*"
+)
+# A count of none, as in "0 failed" or "mismatches: 0", is no failure. "Test 0 failed" and "mismatch at i = 0" are.
+_NONE = (
+    rf"(?:(?:^|[,:;(]|with|found|and)\s*0|\bno)(?: tests?| checks?)? (?:{_FAILURE})"
+    rf"|\b(?:{_FAILURE})(?: count| tests| elements)?\s*[:=]\s*0(?![.\d]*[1-9])"
 )
 _SAYS_FAILURE = re.compile(
-    rf"(?im)^.*(?:(?<!\b0 )(?<!\bno )\b(?:{_FAILURE})\b(?![\w ]*[:=]\s*0(?![.\d]*[1-9]))"
-    r"|\berrors?\s*[:=]\s*[1-9]\d*\s*$|\b[1-9]\d* errors?\b).*"
+    rf"(?i)(?<![a-z])(?:{_FAILURE})(?![a-z])|\berrors?\s*[:=]\s*(?:[1-9]\d*\s*$|-?(?:nan|inf)\b)|\b[1-9]\d* errors?\b"
+    r"|^\W*(?:(?:cuda|hip|gpu|fatal)\s*)?error(?:\s*!|\s+(?:at|in)\b|\s*:\s*(?!no error|none)[a-z])"
 )
 _LIBRARIES = ("hipblas", "hiprand", "hipfft", "hipsparse", "hipsolver", "hiprtc")
 
@@ -103,12 +109,12 @@ class Runner:
                 else f"ended with status {status}"
             )
             return Run(name, self.where, "failed", f"it {ending}.", shown)
-        if said := _SAYS_FAILURE.search(output):
+        if said := _failure_in(output):
             return Run(
                 name,
                 self.where,
                 "failed",
-                f"it ended with status 0, but printed {said[0].strip()[:100]!r}.",
+                f"it ended with status 0, but printed {said.strip()[:100]!r}.",
                 shown,
             )
         return Run(name, self.where, "runs", "it ended with status 0, and printed no failure.", shown)
@@ -167,6 +173,12 @@ class Runner:
                 raise _CannotBuildError(output)
             self._objects[key] = path
         return self._objects[key]
+
+
+def _failure_in(output: str) -> str:
+    """The first line of `output` that reports a failure, or an empty string."""
+    lines = output.splitlines()
+    return next((line for line in lines if _SAYS_FAILURE.search(re.sub(_NONE, "", line, flags=re.I))), "")
 
 
 def _has_main(text: str) -> bool:
