@@ -164,22 +164,40 @@ function seriesOf(key, runs, view) {
   });
 }
 
-/**
- * Put the final table and picture in this widget's place in the notebook's document.
- *
- * The kernel does that with a display update, but JupyterLab drops those once the page has been reloaded.
- */
-function keepInNotebook(model) {
-  const { model_id: id, outputs: bundles } = model.get("final");
-  for (const { outputs } of (id && model.widget_manager?.context?.model?.cells) || []) {
-    for (let i = 0; i + bundles.length <= (outputs?.length ?? 0); i++) {
-      if (outputs.get(i).data["application/vnd.jupyter.widget-view+json"]?.model_id !== id) continue;
-      bundles.forEach((data, k) => outputs.set(i + k, { output_type: "display_data", data, metadata: {} }));
+/** The `LiveState` that a `Charts` widget draws. frontend.py says why that is a widget of its own. */
+const stateOf = (charts) => charts.widget_manager.get_model(charts.get("source_id"));
+
+/** In JupyterLab's document, replace the outputs from a state's view on with `bundles`, or else with themselves. */
+function replaceOutputs(state, bundles) {
+  for (const { outputs } of state.widget_manager.context?.model?.cells ?? []) {
+    for (let i = 0; i + (bundles?.length ?? 1) <= (outputs?.length ?? 0); i++) {
+      const shown = outputs.get(i).data;
+      if (shown["application/vnd.jupyter.widget-view+json"]?.model_id !== state.get("view_id")) continue;
+      (bundles ?? [shown]).forEach((data, k) => outputs.set(i + k, { output_type: "display_data", data, metadata: {} }));
     }
   }
 }
 
-function render({ model, el }) {
+/**
+ * Repair two things that go wrong in JupyterLab after a page reload. This runs even if the view is not on the screen.
+ *
+ * JupyterLab drops the display update that puts the final table and picture in the view's place. And if restoring the
+ * widgets takes about 2 s, it can give up on a view with "model not found" just as the model arrives.
+ */
+async function initialize({ model: charts }) {
+  const state = await stateOf(charts);
+  const repair = async () => {
+    if (state.get("final").length) return replaceOutputs(state, state.get("final"));
+    const { views } = await state.widget_manager.get_model(state.get("view_id"));
+    if (!Object.keys(views ?? {}).length) replaceOutputs(state);
+  };
+  const soon = () => setTimeout(repair, 1000); // JupyterLab's own attempt goes first
+  state.on("change:final", soon);
+  soon();
+}
+
+async function render({ model: widget, el }) {
+  const model = await stateOf(widget);
   const view = { x: "step", log: false, smoothing: 0, zoom: null }, charts = new Map();
   const [choices, table, buttons, legend, grid] = ["choices", "table", "buttons", "legend", "grid"]
     .map((name) => make("div", { className: `forge-${name}` }));
@@ -251,16 +269,16 @@ function render({ model, el }) {
   }
 
   const readOlder = () => (older = JSON.parse(model.get("older")));
-  const keep = () => setTimeout(() => keepInNotebook(model), 500); // the kernel's own update goes first
-  model.on("change:older", readOlder);
-  model.on("change:frame", () => queueMicrotask(showFrame)); // after `older`, which may come in the same message
-  model.on("change:beat", () => (heardAt = Date.now()));
-  model.on("change:choices", showChoices);
-  model.on("change:final", keep);
+  model.on({
+    "change:older": readOlder,
+    "change:frame": () => queueMicrotask(showFrame), // after `older`, which may come in the same message
+    "change:beat": () => (heardAt = Date.now()),
+    "change:choices": showChoices,
+  }, root);
   const timer = setInterval(checkLive, 500), observer = new ResizeObserver(() => requestAnimationFrame(draw));
   observer.observe(grid);
-  for (const start of [readOlder, showChoices, showFrame, keep]) start();
-  return () => { clearInterval(timer); observer.disconnect(); };
+  for (const start of [readOlder, showChoices, showFrame]) start();
+  return () => { clearInterval(timer); observer.disconnect(); model.off(null, null, root); };
 }
 
-export default { render };
+export default { initialize, render };

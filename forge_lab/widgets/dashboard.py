@@ -9,10 +9,11 @@ import threading
 import time
 from collections.abc import Sequence
 from html import escape
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import anywidget
+import ipywidgets
 import traitlets
 from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
@@ -34,20 +35,18 @@ _NO_VIEW = (
 )
 
 
-class LiveView(anywidget.AnyWidget):
-    """What the browser is sent. It is all widget state, so a reloaded page gets the whole curve again."""
+class LiveState(ipywidgets.Widget):
+    """The data that dashboard.js draws. It is all widget state, so a reloaded page gets the whole curve again."""
 
-    _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
-    _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
-
-    # JSON. The default is a whole frame, because a busy browser may render before the first update has arrived.
-    frame = traitlets.Unicode('{"table": "", "buttons": [], "panels": [], "runs": []}').tag(sync=True)
-    # [run][series][row]
+    # JSON: the table, the buttons, the panels, and each run's latest rows.
+    frame = traitlets.Unicode().tag(sync=True)
+    # The rows before those, as [run][series][row].
     older: Any = traitlets.List().tag(sync=True, to_json=lambda rows, _: json.dumps(rows))
     beat = traitlets.Int().tag(sync=True)
     choices = traitlets.Dict().tag(sync=True)  # the table of `compare_runs`, and each row's folder
     ticked: Any = traitlets.List().tag(sync=True)
-    final = traitlets.Dict().tag(sync=True)  # the outputs that replace this widget
+    view_id = traitlets.Unicode().tag(sync=True)  # the model id of the `Charts` widget that draws this
+    final: Any = traitlets.List().tag(sync=True)  # the outputs that replace the view
 
 
 class Dashboard:
@@ -67,11 +66,12 @@ class Dashboard:
             raise ForgeError("A dashboard needs at least one run directory.")
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._select(run_dirs)
-        self._view: LiveView | None = None
+        self._view: LiveState | None = None
         self._handles: list[DisplayHandle | None] = []  # None outside IPython
         self._thread: threading.Thread | None = None
         self._stay_live, self._in_block, self._lingering = stay_live, False, False
         self._stop_error = ""
+        self._static = False  # shown without anywidget, so only `close` draws anything
 
     def __enter__(self) -> Dashboard:
         self._in_block = True
@@ -81,7 +81,9 @@ class Dashboard:
     def __exit__(self, error: object, *_: object) -> None:
         self._in_block = False
         with self._lock:
-            if self._stay_live:  # also after an error: a run that was started before it goes on
+            if (
+                self._stay_live and self._view
+            ):  # also after an error: a run that was started before it goes on
                 self._refresh()
                 self._lingering = bool(self._alive())
         if not self._lingering:
@@ -89,10 +91,18 @@ class Dashboard:
 
     def show(self) -> None:
         """Display the dashboard, and keep it up to date."""
-        self._start(LiveView(), {"text/plain": "A live view of training"}, below={"text/html": _NO_VIEW})
+        if self._thread:
+            return
+        if _can_be_live():
+            self._start(LiveState(), {"text/plain": "A live view of training"}, below={"text/html": _NO_VIEW})
+        else:
+            self._static = True
 
     def close(self) -> None:
         """Stop following, and replace the live view with a table and a picture."""
+        if self._static:
+            self._static, image = False, picture(self.figure())
+            display(status_table(self._histories), image)
         if not (self._thread and self._view):
             return
         self._halt()
@@ -109,7 +119,7 @@ class Dashboard:
         for handle, output in zip(self._handles, outputs, strict=True):
             if handle:
                 handle.update(output, raw=True)
-        self._view.final = {"model_id": self._view.model_id, "outputs": outputs}
+        self._view.final = outputs
 
     def snapshot(self) -> None:
         """Display the runs as they stand now."""
@@ -120,7 +130,7 @@ class Dashboard:
         display(status_table(self._histories), image)
 
     def figure(self) -> Figure:
-        """The curves as they stand now."""
+        """Read the runs, and plot their curves as they are now."""
         with self._lock:
             self._read()
             return curves(self._histories)
@@ -131,14 +141,15 @@ class Dashboard:
             self._histories = [History(Run(_folder(source))) for source in sources]
             self._sources = dict(zip(self._histories, sources, strict=True))
 
-    def _start(self, view: LiveView, fallback: dict[str, str], below: dict[str, str] | None = None) -> None:
+    def _start(self, view: LiveState, fallback: dict[str, str], below: dict[str, str] | None = None) -> None:
         """Display `view` and start the thread. `fallback` is for viewers without widgets; `below` goes under it."""
-        if self._thread:
-            return
+        from forge_lab.widgets.frontend import Charts
+
         self._view = view
         view.on_msg(lambda _view, message, _buffers: self._stop(message["stop"]))
         self._refresh()
-        live = view._repr_mimebundle_()[0] | fallback
+        charts = Charts(view)
+        view.view_id, live = charts.model_id, charts._repr_mimebundle_()[0] | fallback
         self._handles = [display(data, raw=True, display_id=True) for data in (live, below) if data]
         self._closing.clear()
         self._thread = threading.Thread(target=self._follow, name="forge_lab dashboard", daemon=True)
@@ -146,17 +157,20 @@ class Dashboard:
         atexit.register(self._halt)  # a thread that is drawing when Python exits aborts the process
 
     def _halt(self) -> None:
+        """End the thread, and wait for it unless this is that thread."""
         self._closing.set()
         if (thread := self._thread) and thread is not threading.current_thread():
             thread.join()
 
     def _follow(self) -> None:
+        """The thread's loop. After a block with `stay_live`, it closes the view when the last run has ended."""
         while not self._closing.wait(POLL_S):
             self._refresh()
             if self._lingering and not self._alive():
                 self.close()
 
     def _read(self) -> None:
+        """Read each run's status and new rows from disk."""
         for history in list(self._histories):
             # A name's run may begin after the view does, and a new folder of that name comes first.
             source = self._sources.get(history)
@@ -166,6 +180,7 @@ class Dashboard:
             self._add_stage_2(history)
 
     def _add_stage_2(self, first: History) -> None:
+        """Follow the stage 2 inside a ternary run's folder too, unless it had finished before we saw it."""
         path = first.run.path / STAGE_2_DIR
         if not path.is_dir() or any(history.run.path == path for history in self._histories):
             return
@@ -206,6 +221,7 @@ class Dashboard:
                 self._view.beat = int(time.monotonic() / BEAT_S)
 
     def _stop(self, path: str) -> None:
+        """Answer a stop button: ask the live run in the folder `path` to save and stop."""
         try:
             for history in self._alive():
                 if str(history.run.path) == path:
@@ -227,9 +243,12 @@ def compare_runs(folder: str | Path, *ticked: str | Path) -> None:
     folder = Path(folder).expanduser().resolve()
     entries = list_runs(folder) if folder.exists() else []
     table = Table(*runs_table(entries, folder), [] if entries else [f"{folder} holds no run."])
-    view = LiveView(
-        choices={"table": table.html(), "paths": [entry["path"] for entry in entries]},
-        ticked=[str(Run(_folder(source)).path.resolve()) for source in ticked],
+    paths = [str(Run(_folder(source)).path.resolve()) for source in ticked]
+    if not _can_be_live():
+        display(table, *([picture(Dashboard(*paths).figure())] if paths else []))
+        return
+    view = LiveState(
+        choices={"table": table.html(), "paths": [entry["path"] for entry in entries]}, ticked=paths
     )
     if earlier := _comparisons.pop(folder, None):  # or each run of the cell would leave another thread
         earlier._halt()
@@ -239,17 +258,26 @@ def compare_runs(folder: str | Path, *ticked: str | Path) -> None:
     dashboard._start(view, {"text/html": table.html(), "text/plain": repr(table)})
 
 
+def _can_be_live() -> bool:
+    """Return whether anywidget is installed, which it may not be for a batch job. If it is not, print that."""
+    if not (found := find_spec("anywidget")):
+        print("This view is not live, because anywidget is not installed (`pip install anywidget`).")
+    return found is not None
+
+
 def _folder(source: str | Path) -> str | Path:
+    """Return the folder of the run that `source` names, or else `source` itself."""
     return (isinstance(source, str) and find_run(source)) or source
 
 
 def _split(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Cut a series into a part that rarely changes and a short end. The end has the last row, which is provisional."""
+    """Split a series into a long start that rarely changes and a short end, so that most updates stay small."""
     cut = max(len(rows) - 1, 0) // RECENT_ROWS * RECENT_ROWS
     return rows[:cut], rows[cut:]
 
 
 def _stop_button(history: History) -> dict[str, Any]:
+    """Describe a run's stop button for dashboard.js."""
     asked = history.run.stop_path.exists()
     label = f"{'Stopping' if asked else 'Stop'} {history.name}"
     return {"label": label, "path": str(history.run.path), "disabled": asked}

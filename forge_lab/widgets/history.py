@@ -13,7 +13,7 @@ _VALIDATION = b'"val_loss"'
 
 
 class Thinned:
-    """At most `most` evenly spaced rows of a series, and always its latest."""
+    """A series of log rows, thinned to at most `most` evenly spaced ones. The latest row is always kept too."""
 
     def __init__(self, most: int = MOST_POINTS) -> None:
         self.latest: dict[str, Any] = {}
@@ -22,6 +22,7 @@ class Thinned:
         self._spacing = 1  # one row is kept of every so many steps
 
     def add(self, row: dict[str, Any]) -> None:
+        """Add a row. When there are too many, double the spacing between those that are kept."""
         self.latest = row
         self._keep(row)
         while len(self._kept) > self._most:
@@ -30,14 +31,16 @@ class Thinned:
                 self._keep(kept)
 
     def _keep(self, row: dict[str, Any]) -> None:
+        """Keep `row` if it is the first in its interval of `_spacing` steps."""
         if not self._kept or row["step"] // self._spacing > self._kept[-1]["step"] // self._spacing:
             self._kept.append(row)
 
     def rows(self) -> list[dict[str, Any]]:
+        """Return the kept rows in order, ending with the latest."""
         return self._kept if not self._kept or self._kept[-1] is self.latest else [*self._kept, self.latest]
 
     def points(self, key: str) -> tuple[list[int], list[float]]:
-        """The steps at which a metric has a value, and those values."""
+        """Return the steps at which the metric `key` has a value, and those values."""
         rows = [row for row in self.rows() if key in row]
         return [row["step"] for row in rows], [row[key] for row in rows]
 
@@ -46,12 +49,13 @@ class History:
     """What a run has logged so far. `refresh` reads only what is new."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.name = run, run.name
+        self.run, self.name = run, run.path.name  # `refresh` reads the real name, or says why it cannot
         self.status: dict[str, Any] = {"state": "new"}
         self.output = ""  # the end of what a trainer printed, if it ended without a traceback
         self._clear()
 
     def _clear(self) -> None:
+        """Forget everything read so far, so that the next refresh starts from the top of the log."""
         self.settings: dict[str, Any] = {}
         self.train, self.val = Thinned(), Thinned(MOST_DOTS)
         self.other = Thinned()  # rows that hold neither loss, such as those of a user's own logger
@@ -68,11 +72,11 @@ class History:
 
     @property
     def step(self) -> int:
-        """The log is written at once, and the status only with each heartbeat."""
+        """The latest step in the log or the status. The status may lag, as it is written only every few seconds."""
         return max(self.status.get("step", 0), self.train.latest.get("step", 0))
 
     def tokens_per_step(self) -> int | None:
-        """For older logs, whose rows do not count tokens. Unknown where examples vary in length."""
+        """Compute the tokens in a step, for older logs that do not count them. None if examples vary in length."""
         if self._job not in ("pretrain", "qat") or self.settings.get("stage") == 2:
             return None
         return math.prod(self.settings.get(name) or 0 for name in ("batch_size", "grad_accum", "context"))
@@ -99,6 +103,7 @@ class History:
         return restarted or self._offset != offset
 
     def _add(self, row: dict[str, Any]) -> None:
+        """Add a row's finite numbers to the series that the row belongs to."""
         series = self.val if "val_loss" in row else self.train if "loss" in row else self.other
         numbers = {key: value for key, value in row.items() if type(value) in (int, float)}
         numbers = {key: value for key, value in numbers.items() if -math.inf < value < math.inf}
@@ -106,7 +111,7 @@ class History:
         series.add(numbers)
 
     def _skim(self, end: int) -> None:
-        """Parse a few rows of each stretch. Validations may be rare, so they are searched for, which is cheap."""
+        """Read a long log up to the byte `end`, parsing only a few training and validation rows of each stretch."""
         stretch = (end - self._offset) // MOST_POINTS
         with self.run.log_path.open("rb") as file:
             file.seek(self._offset)

@@ -15,6 +15,15 @@ SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},  # every cell is in the page, seen or not
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
 }
+# Widgets' scripts load as late as in a busy browser. After 2 s anywidget stops passing them the kernel's updates.
+SLOW_SCRIPTS = """
+const create = URL.createObjectURL, wait = "await new Promise(done => setTimeout(done, 2500));";
+URL.createObjectURL = (blob) => {
+  if (blob.type !== "text/javascript") return create(blob);
+  window.slowedScripts = true;
+  return create(new Blob([wait, blob], { type: blob.type }));
+};
+"""
 
 
 class Lab:
@@ -91,6 +100,7 @@ def lab(program, tmp_path_factory):
             offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
             browser = driver.chromium.launch(executable_path=chromium, args=offline)
             page = browser.new_page(viewport={"width": 1500, "height": 1100}, reduced_motion="reduce")
+            page.add_init_script(SLOW_SCRIPTS)
             page.set_default_timeout(PATIENCE_MS)
             playwright.expect.set_options(timeout=PATIENCE_MS)
             page.goto(f"http://127.0.0.1:{port}/lab?token={token}")

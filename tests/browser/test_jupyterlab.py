@@ -66,6 +66,7 @@ def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_re
         return curve > 2 * RECENT_ROWS and len(seen) > 5
 
     wait_until(keeps_up)
+    assert lab.page.evaluate("window.slowedScripts")
     expect(training.locator(".jp-InputPrompt")).to_have_text("[*]:")
     expect(training.get_by_text("No chart above?")).to_be_hidden()
 
@@ -137,6 +138,7 @@ def test_the_paste_box_waits_for_a_busy_kernel_and_gives_the_whole_file(lab):
     busy = "import os, time\nprint('busy')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)"
     panel = run_cells(lab, "paste.ipynb", "from forge_lab.widgets.diff import paste_box\npaste_box()", busy)
     expect(panel.locator(".jp-OutputArea").get_by_text("busy")).to_be_visible()
+    expect(panel.locator(".forge-waiting")).to_be_attached()
     panel.get_by_role("button", name="Migrate").click()
     expect(panel.get_by_text(re.compile("Waiting for the kernel|The box is empty"))).to_be_visible()
     (lab.root / "go").touch()

@@ -1,6 +1,8 @@
 import base64
 import io
 import json
+import subprocess
+import sys
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -70,7 +72,25 @@ def test_every_row_is_sent_while_the_cell_is_busy_and_a_frame_stays_small(tmp_pa
                 steps = [each["step"] for each in sent(live._view)]
                 assert steps == sorted(set(steps)) and (steps[0], steps[-1]) == (1, last)
                 assert len(steps) >= min(last, MOST_POINTS / 2) and len(live._view.frame) < 8000
-    assert base64.b64decode(live._view.final["outputs"][1]["image/png"]).startswith(b"\x89PNG")
+    assert base64.b64decode(live._view.final[1]["image/png"]).startswith(b"\x89PNG")
+
+
+def test_without_anywidget_the_table_and_the_picture_remain(tmp_path):
+    begin(tmp_path / "run").log(row(4))
+    script = """
+import sys
+sys.modules["anywidget"] = None
+import ipywidgets
+from forge_lab.widgets import dashboard, waiting
+dashboard.display = lambda table, image: print(table.rows[0][0], image.data[1:4].decode())
+waiting.WaitingSign(ipywidgets.Button())
+with dashboard.Dashboard("run", stay_live=True):
+    print("training")
+dashboard.compare_runs(".", "run")
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).splitlines()
+    why = "This view is not live, because anywidget is not installed (`pip install anywidget`)."
+    assert printed == [why, "training", "run PNG", why, "run PNG"]
 
 
 def test_any_further_metric_gets_a_panel_and_what_is_no_number_is_left_out(tmp_path, board):
@@ -115,6 +135,15 @@ def test_the_comparison_overlays_what_is_ticked(tmp_path):
     for ticked, expected in ((live._view.choices["paths"], ["a", "b"]), ([], [])):
         live._view.ticked = ticked
         wait_until(lambda: names() == expected)  # noqa: B023
+    live._halt()
+
+
+def test_ticking_a_damaged_run_says_what_is_wrong(tmp_path):
+    begin(tmp_path / "a").run.record_path.write_text("{")
+    compare_runs(tmp_path)
+    live = dashboard._comparisons.pop(tmp_path)
+    live._view.ticked = live._view.choices["paths"]
+    wait_until(lambda: "run.json" in json.loads(live._view.frame)["table"])
     live._halt()
 
 
