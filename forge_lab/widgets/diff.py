@@ -1,9 +1,9 @@
-"""A migration to look at: files side by side, the report, and a box for pasted code."""
+"""Notebook views of a migration: side-by-side diffs, the report, and a box for pasted code."""
 
 import base64
 import difflib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from html import escape
 from itertools import groupby, zip_longest
 from pathlib import PurePath
@@ -13,7 +13,9 @@ from IPython.display import HTML
 
 from forge_lab.errors import ForgeError
 from forge_lab.migration import FileReport, Report, migrate_text
+from forge_lab.migration.report import Patch
 from forge_lab.migration.rules import kind_of
+from forge_lab.settings import MigrateSettings
 from forge_lab.widgets.display import Table
 from forge_lab.widgets.waiting import WaitingSign
 
@@ -21,6 +23,10 @@ from forge_lab.widgets.waiting import WaitingSign
 _REMOVED, _ADDED = "rgba(214,39,40,{})", "rgba(44,160,44,{})"
 _CELL = (
     "padding:0 6px;text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere;border:0"
+)
+_CODE = (
+    "max-height:26em;overflow:auto;font:12px/1.45 monospace;margin:4px 0;padding:6px;"
+    "background:rgba(128,128,128,.15)"
 )
 _ROW = '<tr style="background:none">{}</tr>'
 _NEAR = 3  # unchanged lines on each side of a change
@@ -37,7 +43,7 @@ _COPY = (
 
 
 def diff_view(before: str, after: str, names: tuple[str, str] = ("CUDA", "ROCm")) -> HTML:
-    """Two texts side by side, with the words that differ marked and long unchanged stretches folded."""
+    """Show two texts side by side under `names`, with changed words marked and long unchanged stretches folded."""
     old, new = before.splitlines(), after.splitlines()
     head = "".join(f'<th></th><th style="{_CELL}">{escape(name)}</th>' for name in names)
     return HTML(
@@ -50,9 +56,12 @@ def diff_view(before: str, after: str, names: tuple[str, str] = ("CUDA", "ROCm")
 
 
 def report_view(report: Report, diffs: int = 8, *, unfold: bool = False) -> HTML:
-    """Each file's state and diagnostics, then the first `diffs` files that changed, each whole and as a diff.
+    """Show a migration: its problems by cause, each file's state, builds and runs, a model's patches, and the code.
 
-    With `unfold`, the whole files start open.
+    Args:
+        report: The result of `migrate` or `migrate_text`.
+        diffs: How many changed files to show, each whole and as a diff. Patches are shown for every file.
+        unfold: Whether the whole files start open.
     """
     rows = [
         [
@@ -63,19 +72,31 @@ def report_view(report: Report, diffs: int = 8, *, unfold: bool = False) -> HTML
         for file in report.files
         if file.state != "unchanged" or file.diagnostics or len(report.files) <= diffs
     ]
-    changed = [file for file in report.files if file.changed][:diffs]
-    views = (
-        _whole_file(file, unfold) + diff_view(file.before, file.after, (file.source, file.output)).data
-        for file in changed
-    )
-    html = Table(["file", "state", "diagnostics"], rows, [report.summary()]).html() + "".join(views)
-    return HTML(html.encode(errors="replace").decode())  # bytes of another encoding cannot go into a notebook
+    outcomes = [str(outcome) for outcome in (*report.builds, *report.runs)]
+    parts = [_listing("Summary by cause", map(escape, causes))] if (causes := report.causes()) else []
+    parts.append(Table(["file", "state", "diagnostics"], rows, [report.summary()], outcomes).html())
+    parts += [_patch_view(patch) for file in report.files for patch in file.patches]
+    for file in [file for file in report.files if file.changed][:diffs]:
+        parts += [
+            _whole_file(file, unfold),
+            diff_view(file.before, file.after, (file.source, file.output)).data,
+        ]
+    # A source file may hold bytes of another encoding, which cannot go into a notebook.
+    return HTML("".join(parts).encode(errors="replace").decode())
 
 
 def paste_box(
-    text: str = "", arch: str = "gfx90a", propose: Callable[[str, str], str] | None = None
+    text: str = "",
+    arch: str = "auto",
+    propose: Callable[[str, str], str] | None = None,
+    settings: MigrateSettings | None = None,
 ) -> ipywidgets.VBox:
-    """A box for code, and a button that migrates it. The file's name chooses the rules; the default is CUDA's."""
+    """Make a box for code, with a button that migrates it. The file's name chooses the rules; the default is CUDA's.
+
+    Args:
+        text: What the box holds at first.
+        arch: The AMD architecture to compile for. `propose` and `settings` also go to `migrate_text`.
+    """
     code = ipywidgets.Textarea(text, placeholder="Paste CUDA here", rows=12, layout={"width": "98%"})
     code.add_class("forge-code")
     name = ipywidgets.Text("pasted.cu", description="file name")
@@ -91,7 +112,7 @@ def paste_box(
             chosen = chosen.rstrip(".") + ".cu"
             note = f"The name tells no kind of file, so this was ported as CUDA: {chosen}."
         try:
-            report = migrate_text(code.value, chosen, arch, propose)
+            report = migrate_text(code.value, chosen, arch, propose, settings)
             view.value = escape(note) + report_view(report, unfold=True).data
         except (ForgeError, OSError) as error:
             view.value = escape(str(error))
@@ -105,8 +126,27 @@ def paste_box(
     return ipywidgets.VBox([code, ipywidgets.HBox([name, button, waiting, style]), view])
 
 
+def _listing(title: str, lines: Iterable[str]) -> str:
+    """Return a title above a scrolling block of `lines`, which are HTML."""
+    block = f'<pre style="{_CODE}">\n' + "\n".join(lines) + "</pre>"
+    return f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(title)}</b>{block}</div>'
+
+
+def _patch_view(patch: Patch) -> str:
+    """Return a model's patch as a coloured unified diff, under the problem that it answers."""
+    tints = {"+": _ADDED.format(0.2), "-": _REMOVED.format(0.2)}
+    what = "A model's patch, applied. Review it" if patch.applied else "A model's suggestion, not applied"
+    return _listing(
+        f"{patch.file}: {what}. The problem: {patch.problem}",
+        (
+            f'<span style="background:{tints.get(line[:1], "none")}">{escape(line)}</span>'
+            for line in patch.diff.splitlines()
+        ),
+    )
+
+
 def _whole_file(file: FileReport, unfold: bool) -> str:
-    """The ported file under a fold, with a button that copies it and a link that downloads it."""
+    """Return HTML for a whole ported file under a fold, with a copy button and a download link."""
     name = escape(PurePath(file.output).name)
     content = base64.b64encode(file.after.encode(errors="surrogateescape")).decode()
     return (
@@ -115,12 +155,12 @@ def _whole_file(file: FileReport, unfold: bool) -> str:
         f'<button onclick="{escape(_COPY)}">Copy</button> &nbsp; '
         f'<a download="{name}" href="data:application/octet-stream;base64,{content}" '
         f'style="color:var(--jp-content-link-color)">Download {name}</a>'
-        '<pre style="max-height:26em;overflow:auto;font:12px/1.45 monospace;margin:4px 0;padding:6px;'
-        f'background:rgba(128,128,128,.15)">\n{escape(file.after)}</pre></details>'
+        f'<pre style="{_CODE}">\n{escape(file.after)}</pre></details>'
     )
 
 
 def _rows(old: list[str], new: list[str]) -> Iterator[str]:
+    """Yield the cells of each row of the side-by-side diff. Long unchanged or added stretches become one fold."""
     for tag, start, end, to, until in difflib.SequenceMatcher(None, old, new).get_opcodes():
         pairs = _paired(old, new, range(start, end), range(to, until))
         shown = _NEAR if tag == "equal" else _LONGEST // 2
@@ -137,7 +177,7 @@ def _rows(old: list[str], new: list[str]) -> Iterator[str]:
 
 
 def _fold(rows: list[str], kind: str) -> str:
-    """One cell that opens to show `rows`. It needs no script, so it also works in an untrusted notebook."""
+    """Return a table cell that opens to show `rows`. It uses no script, so it works in an untrusted notebook."""
     return (
         '<td colspan="4" style="padding:0;border:0"><details>'
         f'<summary style="text-align:center;opacity:.65;cursor:pointer">{len(rows)} {kind} lines</summary>'
@@ -148,7 +188,7 @@ def _fold(rows: list[str], kind: str) -> str:
 def _paired(
     old: list[str], new: list[str], lefts: range, rights: range
 ) -> list[tuple[int | None, int | None]]:
-    """The rows of a change. Sides of unequal length meet at the end where they are more alike."""
+    """Pair a change's old and new line numbers. Unequal sides are aligned at whichever end is more alike."""
 
     def likeness(end: int) -> float:
         return difflib.SequenceMatcher(None, old[lefts[end]], new[rights[end]]).ratio()
@@ -159,6 +199,7 @@ def _paired(
 
 
 def _side(index: int | None, line: str, other: str, tag: str, colour: str) -> str:
+    """Return one side of a row: the line's number, and its text with the words that `other` lacks marked."""
     if index is None:
         return "<td></td><td></td>"
     text, tint = escape(line), "none" if tag == "equal" else colour.format(0.13)

@@ -9,8 +9,10 @@ from matplotlib.text import Text
 
 from forge_lab.decoding import denoise
 from forge_lab.decoding.comparison import Score
+from forge_lab.migration.report import Build, Diagnostic, FileReport, Patch, Report, Run
 from forge_lab.settings import GenerateSettings, TrainSettings
 from forge_lab.widgets.denoising import decision_map, player
+from forge_lab.widgets.diff import report_view
 from forge_lab.widgets.display import Table, png, settings_table
 from forge_lab.widgets.fim import infill_view
 from forge_lab.widgets.hardware import diagnosis_list, report_table, speed_chart
@@ -78,6 +80,23 @@ def test_in_html(views):
         page = Page(html)
         assert HOSTILE in page.text and "script" not in dict(page.tags), html
         assert "mathjax_ignore" in page.tags[0][1]["class"], html
+
+
+def test_a_migrations_causes_builds_runs_and_every_patch_are_shown():
+    patches = [Patch("k.hip", HOSTILE, f"-old\n+{HOSTILE}\n", True), Patch("k.hip", "why", "+idea\n", False)]
+    file = FileReport(
+        "k.cu", "k.hip", diagnostics=[Diagnostic("k.hip", 3, "error", HOSTILE)], patches=patches
+    )
+    build, run = (
+        Build("Makefile", "failed", "no target", HOSTILE),
+        Run("k.hip", "a GPU", "runs", "exit 0", "42"),
+    )
+    report = Report("gfx942", None, [file], [build], [run])
+    page = Page(report_view(report, diffs=0).data)
+    assert page.text.startswith(f"Summary by cause\n{report.causes()[0]}") and "script" not in dict(page.tags)
+    for text in (str(build), str(run), f"applied. Review it. The problem: {HOSTILE}\n-old\n+{HOSTILE}"):
+        assert text in page.text
+    assert "not applied. The problem: why\n+idea" in page.text
 
 
 def test_in_plots(views):
