@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from forge_lab.cli import commands
 from forge_lab.cli.parser import parse
@@ -16,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake ends in a message, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may know ASCII only
+    _size_progress_bars()
     logger, handler = logging.getLogger("forge_lab"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -42,3 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     finally:
         logger.removeHandler(handler)
+
+
+def _size_progress_bars() -> None:
+    """Give tqdm a size on a terminal that reports none, as some containers' do. It would hide every bar there.
+
+    tqdm reads these variables when it is imported, so this must come first.
+    """
+    with suppress(OSError):  # not a terminal
+        if 0 in os.get_terminal_size(2):
+            os.environ.setdefault("TQDM_NCOLS", "79")
+            os.environ.setdefault("TQDM_NROWS", "24")

@@ -3,6 +3,8 @@
 import importlib.util
 import io
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -82,6 +84,16 @@ def test_progress_is_a_bar_on_a_terminal_and_a_few_lines_in_a_log(tmp_path, monk
         assert "50/50" in printed.getvalue().split("\r")[-1] and "loss 0.020" in printed.getvalue()
     else:
         assert printed.getvalue() == "a: step 1 of 50, loss 1.000\na: step 50 of 50, loss 0.020\n"
+
+
+def test_a_terminal_that_reports_no_size_shows_the_bar(tmp_path):
+    script = (
+        "from forge_lab.cli import main; main(['runs', '.']); from tqdm import tqdm; list(tqdm(range(7)))"
+    )
+    ours, theirs = os.openpty()  # 0 columns and 0 rows
+    with os.fdopen(ours, "rb", buffering=0) as screen, os.fdopen(theirs, "wb") as terminal:
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, stderr=terminal, check=True)
+        assert b"0/7" in screen.read(4096)
 
 
 def test_tensorboard_holds_the_log_from_its_beginning_and_through_a_resume(tmp_path):
