@@ -107,6 +107,7 @@ def run_jobs(
 
 
 def _run_job(job: Job, settings: TrainSettings, how: LaunchSettings, before: Run | None) -> FitResult | None:
+    """Run one job, after the run `before` if that is alive. Return None if it has no result yet."""
     run = run_of(settings)
     try:
         if how.in_process:
@@ -146,7 +147,7 @@ def _check_starting_weights(job: Job, run: Run) -> None:
 
 
 def _trainable_modules(job: Fit) -> list[nn.Module]:
-    """A frozen teacher is left out: it may well have been trained in another run."""
+    """Return the modules with trainable parameters. A frozen teacher, trained in another run, is left out."""
     return [
         module
         for module in job.objective.modules()

@@ -76,6 +76,7 @@ def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[l
 
 
 def _summary(run: Run) -> dict[str, Any]:
+    """Return a run's entry for `list_runs`, still without `differs`."""
     entry: dict[str, Any] = {"name": run.path.name, "path": str(run.path), "job": None, "state": "unreadable"}
     entry |= {"error": None, "step": 0, "max_steps": None, "settings": {}}
     entry |= {"scores": [], "scored_step": None}
@@ -98,7 +99,7 @@ def _summary(run: Run) -> dict[str, Any]:
 
 
 def _method(record: dict[str, Any]) -> dict[str, Any]:
-    """What a user changed in code and not by a setting: an ablation must not look like its baseline."""
+    """Return the choices made in code (model, loss, optimizer), so that an ablation differs from its baseline."""
     model, optimizer = record.get("model") or {}, record.get("custom_optimizer") or {}
     found = {
         "model_class": model.get("class"),
@@ -110,7 +111,7 @@ def _method(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _log_summary(run: Run) -> dict[str, Any]:
-    """The last step, the best validation, and the median speed of the last rows. Only those lines are parsed."""
+    """Find the last step, the best validation and the recent median speed, parsing only the lines needed."""
     validations: list[tuple[float, int]] = []
     last: deque[bytes] = deque(maxlen=_SPEED_ROWS)
     with suppress(FileNotFoundError), run.log_path.open("rb") as log:
@@ -130,7 +131,7 @@ def _log_summary(run: Run) -> dict[str, Any]:
 
 
 def _scores(entry: dict[str, Any]) -> str:
-    """The scores of `forge-lab eval`, with their step if the run has trained on since."""
+    """Format the scores of `forge-lab eval`, with their step if the run has trained further since."""
     earlier = entry["scored_step"] not in (None, entry["step"])
     brief = scores_in_brief([Score(**score) for score in entry["scores"]])
     return f"{brief} (step {entry['scored_step']:,})" if earlier else brief
@@ -141,7 +142,7 @@ def _is_number(value: object) -> bool:
 
 
 def _short(value: object, root: Path) -> str:
-    """A setting's value for the table. A path near the listed folder is written relative to it."""
+    """Format a setting's value for the table. A path near the listed folder is written relative to it."""
     if isinstance(value, float):
         return f"{value:g}"
     if isinstance(value, str) and (path := Path(value)).is_absolute():

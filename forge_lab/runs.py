@@ -53,6 +53,7 @@ class Run:
 
     @property
     def name(self) -> str:
+        """The run's `run_name`, or else its folder's name."""
         record = self.record()
         return (record and record["settings"].get("run_name")) or self.path.resolve().name
 
@@ -63,11 +64,11 @@ class Run:
         return "run_name" if named and Path(named) in self.path.resolve().parents else "run_dir"
 
     def exists(self) -> bool:
-        """Whether a trainer has begun here, or has been launched to."""
+        """Return whether training has begun in this folder, or has been launched there."""
         return self.record_path.is_file() or self.launch_path.is_file()
 
     def record(self) -> dict[str, Any] | None:
-        """What the run was started with: its `settings`, and what identifies its `data`.
+        """Read run.json: the `settings` that the run started with, and what identifies its `data`. None if absent.
 
         If the folder was moved or copied, the settings name the shards and models that travelled with it, and
         `moved` maps each stored path to its new one.
@@ -88,7 +89,7 @@ class Run:
         return self.relocated(job["settings"])[0]
 
     def relocated(self, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """Return stored settings with their paths as they are from here, and each path's change."""
+        """Update the paths in stored settings for a moved run. Return them, and a map from old paths to new."""
         old, here = settings.get("run_dir"), str(self.path.resolve())
         if not old or old == here:
             return settings, {}
@@ -101,7 +102,7 @@ class Run:
         return settings, moved
 
     def status(self) -> dict[str, Any]:
-        """The trainer's latest status.
+        """Read the trainer's latest status.
 
         `state` is new, running, finished, stopped or failed, or dead if its process or heartbeat has ceased. A
         launched trainer is first waiting for another run, or starting.
@@ -122,11 +123,11 @@ class Run:
         return status
 
     def launch(self) -> dict[str, Any] | None:
-        """The job and state of the latest start, if it was in fresh processes."""
+        """Read launch.json: the job and state of the latest start. None unless that was in fresh processes."""
         return _read_state(self.launch_path)
 
     def last_output(self, lines: int = 20) -> str:
-        """The end of what the latest start printed, if it was in fresh processes."""
+        """Return the last `lines` lines that the latest start printed, if it was in fresh processes."""
         with suppress(FileNotFoundError), self.output_path.open("rb") as file:
             if launch := self.launch():
                 file.seek(max(launch.get("output_from", 0), file.seek(0, os.SEEK_END) - _BLOCK // 8))
@@ -134,11 +135,11 @@ class Run:
         return ""
 
     def rows(self, having: str = "step") -> list[dict[str, Any]]:
-        """The rows of the log that have a field: `loss` for training, `val_loss` for validation."""
+        """Return the log's rows that have the field `having`: `loss` for training, `val_loss` for validation."""
         return [row for row, _ in self.read_log() if having in row]
 
     def read_log(self, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each row from a byte offset on, with the offset after it. An incomplete line is skipped."""
+        """Yield each row of the log from the byte `offset` on, with the offset after it. Skip incomplete lines."""
         with suppress(FileNotFoundError), self.log_path.open("rb") as file:
             file.seek(offset)
             for line in file:
@@ -147,11 +148,12 @@ class Run:
                     yield row, offset
 
     def checkpoints(self) -> list[Path]:
-        """The complete checkpoints, oldest first."""
+        """Return the folders of the complete checkpoints, oldest first."""
         found = (path for path in self.checkpoints_dir.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
         return sorted(found, key=checkpoint_step)
 
     def latest_checkpoint(self) -> Path:
+        """Return the newest checkpoint's folder. Raise `ForgeError` if there is none."""
         if not (checkpoints := self.checkpoints()):
             raise ForgeError(f"{self.path} has no checkpoint yet. Train until save_every, or stop the run.")
         return checkpoints[-1]
@@ -200,6 +202,7 @@ def _is_named(run: Run, name: str) -> bool:
 
 
 def checkpoint_step(checkpoint: Path) -> int:
+    """Return the step at which a checkpoint was saved, from its folder's name."""
     return int(checkpoint.name.removeprefix("step_"))
 
 
@@ -215,7 +218,7 @@ def parse_row(line: bytes) -> dict[str, Any] | None:
 
 
 def this_process() -> dict[str, Any]:
-    """This process's id and host. The host includes the pid namespace, since containers may share a name."""
+    """Return this process's id and host. The host includes the pid namespace, as containers may share a name."""
     host = socket.gethostname()
     with suppress(OSError):
         host += f" {Path('/proc/self/ns/pid').readlink()}"
@@ -223,7 +226,7 @@ def this_process() -> dict[str, Any]:
 
 
 def is_gone(process: Mapping[str, Any] | None) -> bool:
-    """Whether a process is known to have ended. Always False for one on another machine."""
+    """Return whether a process, as `this_process` describes it, has ended. False for one on another machine."""
     if not process or process["host"] != this_process()["host"]:
         return False
     try:
@@ -233,7 +236,7 @@ def is_gone(process: Mapping[str, Any] | None) -> bool:
 
 
 def describe_error(error: BaseException) -> dict[str, str]:
-    """An exception as a status's `error`, with its `traceback` unless it is a user's mistake."""
+    """Return an exception's `error` line for a status file, and its `traceback` unless it is a `ForgeError`."""
     described = {"error": f"{type(error).__name__}: {error}"}
     if not isinstance(error, ForgeError):
         described["traceback"] = "".join(traceback.format_exception(error))
@@ -241,7 +244,7 @@ def describe_error(error: BaseException) -> dict[str, str]:
 
 
 class RunWriter:
-    """The trainer's side of a run directory. Its caller holds the directory's lock."""
+    """Writes a run's record, log and status for the trainer, which must hold the directory's lock."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -250,7 +253,7 @@ class RunWriter:
         self._mirror: Callable[[Mapping[str, Any]], None] | None = None
 
     def begin(self, record: Mapping[str, Any], step: int) -> None:
-        """Store the record, and forget the rows after `step`: they are about to be trained again."""
+        """Write run.json, and cut the log's rows after `step`, because those steps will be trained again."""
         self._settings = record["settings"]
         tracker_names(self._settings.get("report_to"))  # refuses before anything is written
         if not self._own_launch():
@@ -301,15 +304,17 @@ class RunWriter:
             self._publish()
 
     def _publish(self) -> None:
+        """Write status.json with a fresh heartbeat."""
         with suppress(OSError):  # a full disk is reported by the log or the checkpoint, where it matters
             write_json(self.run.status_path, {**self.status, "heartbeat": time.time()})
 
     def _own_launch(self) -> str | None:
+        """Return the id in launch.json if that launch started this process, and otherwise None."""
         ours, launch = os.environ.get(LAUNCH_VARIABLE), self.run.launch()
         return ours if launch and launch.get("id") == ours else None
 
     def _end_of(self, step: int) -> int:
-        """The offset after the last row up to `step`. It looks from the end, since a log may be long."""
+        """Return the byte offset after the last row up to `step`. Search from the end, as a log may be long."""
         start, reach = self.run.log_path.stat().st_size, _BLOCK
         while start:
             start, reach = max(start - reach, 0), reach * 2
@@ -319,7 +324,7 @@ class RunWriter:
 
 
 def refuse_if_launched(run: Run) -> None:
-    """Raise if a launched trainer is on its way. It takes the lock only once it has loaded its data and model."""
+    """Raise `ForgeError` if a launched trainer is waiting or starting in `run`. It does not hold the lock yet."""
     if run.launch() and (state := run.status()["state"]) in ("waiting", "starting"):
         raise ForgeError(
             f"Another trainer is {state} in {run.path}. Wait for it, stop it, or choose a new {run.chosen_by}."
@@ -349,7 +354,7 @@ def _read_state(path: Path) -> dict[str, Any] | None:
 
 
 def _has_lived_since(process: Mapping[str, Any] | None, moment: float) -> bool:
-    """Whether a process on this machine is alive, and began before `moment`. A younger one only reuses the id.
+    """Return whether a local process is alive and began before `moment`. A younger one has only reused the pid.
 
     A missed heartbeat alone proves little: the machine may have slept, or a large save may hold up the disk.
     """
@@ -362,6 +367,6 @@ def _has_lived_since(process: Mapping[str, Any] | None, moment: float) -> bool:
 
 
 def _line(row: Mapping[str, Any]) -> bytes:
-    """JSON has no NaN or infinity, so such a value becomes null."""
+    """Encode a row as a line of JSON. NaN and infinity, which JSON lacks, become null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
     return json.dumps(finite).encode() + b"\n"

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """The arguments, with the function to call in `command` and a job's validated settings in `settings`."""
+    """Parse a command line. The result has the function to call in `command`, and validated `settings`."""
     arguments, unknown = _parser().parse_known_args(argv)
     if unknown:
         flag = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
@@ -49,6 +49,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Build the parser, with a subcommand for each command function."""
     parser = argparse.ArgumentParser(
         prog="forge-lab", description="Language-model research on AMD GPUs and others."
     )
@@ -137,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_settings(parser: argparse.ArgumentParser, settings: type[Settings], title: str = "settings") -> None:
-    """Values stay text here: the settings class reads them, as it does for a notebook."""
+    """Add a flag for each field of `settings`. Values stay text, and the settings class converts them."""
     group = parser.add_argument_group(title)
     for name, field in settings.model_fields.items():
         switch = bool in (field.annotation, *get_args(field.annotation))
@@ -152,6 +153,7 @@ def _add_settings(parser: argparse.ArgumentParser, settings: type[Settings], tit
 
 
 def _spellings(name: str) -> list[str]:
+    """Return a setting's flag with underscores, and with hyphens if that differs."""
     return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
 
 

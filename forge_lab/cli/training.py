@@ -36,6 +36,7 @@ def tune(arguments: Namespace) -> int:
 
 
 def _train(job: Callable[[Any], "FitResult"], settings: Any, how: LaunchSettings) -> int:
+    """Run `job` here or in fresh processes, as `how` says, and return the exit status."""
     from forge_lab.launch.rank import as_rank
     from forge_lab.launch.trainers import launch
     from forge_lab.runs import Run
@@ -52,5 +53,6 @@ def _train(job: Callable[[Any], "FitResult"], settings: Any, how: LaunchSettings
 
 
 def _report(result: "FitResult | None") -> int:
+    """Print the result, and return the exit status: 0 if the run finished, 130 if it was stopped."""
     print(result or "Stopped before the first step.")
     return 0 if result and result.state == "finished" else 128 + signal.SIGINT

@@ -57,6 +57,7 @@ class _Execution:
         self._signal: int | None = None
 
     def run(self, parameters: dict[str, Any]) -> None:
+        """Execute the notebook with `parameters`, forwarding signals, and raise `ForgeError` if a cell fails."""
         numbers = [
             n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN
         ]
@@ -78,6 +79,7 @@ class _Execution:
         self._raise_if_signalled()
 
     def _execute(self, parameters: dict[str, Any], sockets: Path, started: Path) -> None:
+        """Call papermill. `sockets` prefixes the kernel's socket files, and trainers list their runs in `started`."""
         execution = self
 
         class ThisInterpreter(AsyncKernelManager):
@@ -105,6 +107,7 @@ class _Execution:
         )
 
     def _forward(self, number: int, _frame: object) -> None:
+        """Handle a signal: remember it, and pass it on to the kernel."""
         self._signal = number
         if pid := getattr(self._manager and self._manager.provisioner, "pid", None):
             os.kill(pid, signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
@@ -125,6 +128,7 @@ def _trust(copy: Path) -> None:
 
 
 def _describe(error: Any) -> str:
+    """Explain a cell's error, or the kernel's death, in one line."""
     if isinstance(error, DeadKernelError):
         return "The kernel died, most often for lack of memory. Try a smaller preset or batch_size."
     return str(error.evalue) if error.ename == "ForgeError" else f"{error.ename}: {error.evalue}"

@@ -18,13 +18,13 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def shipped_notebooks() -> list[Path]:
-    """Those in the wheel or, in an editable install, in the checkout."""
+    """Return the numbered notebooks in the wheel or, for an editable install, in the checkout."""
     folder = _PACKAGE / "_notebooks" if (_PACKAGE / "_notebooks").is_dir() else _PACKAGE.parent / "notebooks"
     return sorted(folder.glob("[0-9][0-9]_*.ipynb"))
 
 
 def copy_notebooks(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Copy the notebooks into a folder, over nothing. Returns the new files, and those that were there."""
+    """Copy the notebooks into `folder` without overwriting any. Return the copied files and the skipped ones."""
     folder.mkdir(parents=True, exist_ok=True)
     copied, kept = [], []
     for source in shipped_notebooks():
@@ -36,7 +36,7 @@ def copy_notebooks(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def find_notebooks(names: Sequence[str]) -> list[Path]:
-    """Each name is `all`, a path, or a number. A copy in the current folder stands in for a shipped one."""
+    """Resolve each name: `all`, a path, or a number. A copy in the current folder replaces a shipped notebook."""
     series = [Path(path.name) if Path(path.name).is_file() else path for path in shipped_notebooks()]
     found: list[Path] = []
     for name in names:
@@ -53,7 +53,7 @@ def find_notebooks(names: Sequence[str]) -> list[Path]:
 
 
 def read_parameter_file(path: Path) -> dict[str, Any]:
-    """YAML or JSON. Every value stays as it was typed, so that `no`, `007` and `1.10` can be names."""
+    """Read parameters from YAML or JSON. Values stay text, so that `no`, `007` and `1.10` can be names."""
     try:
         content = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
     except yaml.YAMLError as error:
@@ -89,6 +89,7 @@ def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> di
 
 
 def _parameter_names(notebook: dict[str, Any], path: Path) -> set[str]:
+    """Return the names that the notebook's parameters cell assigns."""
     if "cells" not in notebook:
         raise ForgeError(f"{path} is not a notebook. Give the path of an .ipynb file.")
     cells = [cell for cell in notebook["cells"] if "parameters" in cell.get("metadata", {}).get("tags", [])]
@@ -103,12 +104,13 @@ def _parameter_names(notebook: dict[str, Any], path: Path) -> set[str]:
 
 
 def _settings_classes(notebook: dict[str, Any]) -> list[type[settings.Settings]]:
+    """Return the settings classes that the notebook's metadata names."""
     names = notebook.get("metadata", {}).get("forge_lab", {}).get("settings", [])
     return [getattr(settings, name) for name in names if name in settings.__all__]
 
 
 def _literal(value: Any) -> Any:
-    """What a typed word most likely means, for a parameter whose type nobody declared."""
+    """Convert text to the bool, None, number, list or dict that it spells, for a parameter with no declared type."""
     if isinstance(value, list):
         return [_literal(item) for item in value]
     if isinstance(value, dict):

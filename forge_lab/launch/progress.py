@@ -59,6 +59,7 @@ class Progress:
             self._bar.close()
 
     def _last_loss(self) -> tuple[int, float | None]:
+        """Return the step and the loss of the log's last training row."""
         start = max(self._run.log_path.stat().st_size - _TAIL_BYTES, 0)
         rows = [row for row, _ in self._run.read_log(start) if "loss" in row]
         return (rows[-1]["step"], rows[-1]["loss"]) if rows else (0, None)

@@ -24,7 +24,7 @@ ERROR, WARNING = "Error: ", "Warning: "  # how such lines of the output begin
 
 @contextmanager
 def as_rank(device: str) -> Iterator[None]:
-    """Under torchrun, join the other ranks. Only the first prints and logs; an error of any is noted for torchrun."""
+    """Under torchrun, join the process group on `device`. Only rank 0 prints; any rank's error is recorded."""
     from forge_lab.hardware import processes
 
     logger = logging.getLogger("forge_lab")
@@ -43,6 +43,7 @@ def as_rank(device: str) -> Iterator[None]:
 
 @contextmanager
 def _noting_errors() -> Iterator[None]:
+    """Write an exception to this rank's error file for the supervisor, and raise it again."""
     try:
         yield
     except Exception as error:
@@ -108,6 +109,7 @@ def load_job(run: Run) -> tuple[Callable[[Any], object], Any]:
 
 
 def _import_name(thing: Any) -> str | None:
+    """Return the `module:name` by which a fresh process can import `thing`, or None if it cannot."""
     name = f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
     with suppress(ImportError, AttributeError, ValueError):
         if not name.startswith("__main__:") and pkgutil.resolve_name(name) is thing:

@@ -22,6 +22,8 @@ POLL_S = 0.25
 
 
 class Supervisor:
+    """Runs the job in a run's launch.json, and keeps that file's state and heartbeat up to date."""
+
     def __init__(self, run: Run) -> None:
         self._run, self._launch = run, read_json(run.launch_path)
         self._signals: set[int] = set()
@@ -38,6 +40,7 @@ class Supervisor:
         os.write(announce, b".")
 
     def supervise(self) -> None:
+        """Wait for any earlier run, run the ranks, and record how the job ended."""
         try:
             ending = self._train() if self._wait_turn() else {"state": "stopped"}
         except Exception as error:
@@ -50,7 +53,7 @@ class Supervisor:
             print(ERROR + ending["error"], ending.get("traceback") or "", sep="\n", end="", flush=True)
 
     def _wait_turn(self) -> bool:
-        """Whether the run before this one, if there is one, has finished."""
+        """Wait for the run that this one is queued after, if any. Return whether to go on and train."""
         if "after" not in self._launch:
             return True
         while (state := Run(self._launch["after"]).status()["state"]) in ALIVE:
@@ -61,6 +64,7 @@ class Supervisor:
         return state == "finished"
 
     def _train(self) -> dict[str, Any]:
+        """Run the ranks to their end, passing on any stop. Return the final state for launch.json."""
         self._publish(state="running")
         nproc, ended_by_us = self._launch["nproc"], False
         with tempfile.TemporaryDirectory(prefix="forge_lab_") as scratch, ThreadPoolExecutor(1) as thread:
@@ -80,21 +84,23 @@ class Supervisor:
         return {"state": "stopped"} if ended_by_us else {"state": "failed", **cause(failures, nproc)}
 
     def _is_to_stop(self) -> bool:
-        """Whether a stop was requested. A signal requests one, and so does the death of an attached job's starter."""
+        """Return whether to stop. A signal requests a stop, as does the death of an attached job's starter."""
         abandoned = not self._launch["detach"] and is_gone(self._launch["starter"])
         if (self._signals or abandoned) and self._is_current():
             self._run.request_stop()
         return self._run.stop_path.exists() and self._is_current()
 
     def _is_current(self) -> bool:
-        """Whether launch.json is still ours. Once the trainer releases the lock, another launch may replace it."""
+        """Return whether launch.json is still ours. Another launch may replace it once the lock is released."""
         return (self._run.launch() or {}).get("id") == self._launch["id"]
 
     def _beat(self) -> None:
+        """Write a heartbeat if one is due."""
         if time.time() - self._launch["heartbeat"] > HEARTBEAT_S:
             self._publish()
 
     def _publish(self, **changes: Any) -> None:
+        """Write `changes` and a fresh heartbeat to launch.json."""
         self._launch |= {**changes, "heartbeat": time.time()}
         with suppress(OSError):
             if self._is_current():
@@ -102,7 +108,7 @@ class Supervisor:
 
 
 def _signal_ranks(number: signal.Signals) -> bool:
-    """Whether there were any yet."""
+    """Send a signal to every rank. Return False if none has started yet."""
     ranks = psutil.Process().children()
     for rank in ranks:
         with suppress(psutil.NoSuchProcess):

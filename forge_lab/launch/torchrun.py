@@ -22,7 +22,10 @@ class Failure(NamedTuple):
 
 
 def run_ranks(run_dir: Path, nproc: int, scratch: Path) -> dict[int, Failure]:
-    """The ranks that failed, in the order in which that was seen. Off the main thread, torchrun traps no signal."""
+    """Run the job in `run_dir` on `nproc` ranks, and return the failed ranks in the order they were seen to fail.
+
+    Call it off the main thread, so that torchrun installs no signal handlers. Error files go into `scratch`.
+    """
     command = ["-m", "forge_lab.launch.rank", str(run_dir)]
     if nproc > 1:
         return _torchrun(command, nproc, scratch)
@@ -32,7 +35,7 @@ def run_ranks(run_dir: Path, nproc: int, scratch: Path) -> dict[int, Failure]:
 
 
 def cause(failures: Mapping[int, Failure], nproc: int) -> dict[str, Any]:
-    """The `error`, and any `traceback`, of the rank that failed first. The others fail for lack of it."""
+    """Return the `error` and any `traceback` of the rank that caused the failure. The others only lost their peer."""
 
     def blame(rank: int) -> int:
         status, noted = failures[rank]
@@ -54,6 +57,7 @@ def cause(failures: Mapping[int, Failure], nproc: int) -> dict[str, Any]:
 
 
 def _torchrun(command: list[str], nproc: int, scratch: Path) -> dict[int, Failure]:
+    """Run `command` on `nproc` ranks that meet on the loopback interface. Return the failed ranks."""
     import torch
     from torch.distributed import TCPStore
     from torch.distributed import run as torchrun

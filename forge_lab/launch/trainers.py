@@ -79,7 +79,7 @@ def launch(
 
 
 def outcome(run_dir: str | Path | None) -> FitResult | None:
-    """How a run ended: None while it is alive, or if it saved nothing. Raises the error of one that failed."""
+    """Return the result of a run that has ended. None if it is alive or saved nothing; raise if it failed."""
     run = Run(str(run_dir))
     status = run.status()
     if status["state"] in ("failed", "dead"):
@@ -103,7 +103,7 @@ def outcome(run_dir: str | Path | None) -> FitResult | None:
 
 
 class _Start:
-    """The starter's side of one launch."""
+    """One launch, seen from the process that starts it: writes launch.json, starts the supervisor, and waits."""
 
     def __init__(self, run: Run, request: Mapping[str, Any], job: Callable[..., object]) -> None:
         self._run, self._id = run, uuid.uuid4().hex
@@ -151,7 +151,10 @@ class _Start:
             time.sleep(POLL_S)
 
     def wait_for_end(self, signals: list[signal.Signals]) -> None:
-        """A stop is asked for through the directory: torchrun would give a signalled rank only 30 s to save."""
+        """Show progress until the run ends, and request a stop once `signals` is not empty.
+
+        The request is a file, because torchrun would give a signalled rank only 30 s to save.
+        """
         progress = Progress(self._run, lines=False)
         try:
             while self._state() in ALIVE:
@@ -183,6 +186,7 @@ class _Start:
         return launch["state"]
 
     def _relay(self) -> None:
+        """Log the lines that the trainer has printed since the last call, up to its error message."""
         with self._run.output_path.open("rb") as output:
             output.seek(self._relayed)
             for line in output:
@@ -202,6 +206,7 @@ def _release_gpu_memory() -> None:
 
 
 def _failure(run: Run, status: Mapping[str, Any]) -> ForgeError:
+    """Make the error to raise for a failed or dead run, saying where its traceback is."""
     error = status.get("error") or f"The trainer of {run.path} died. Resume it from its last checkpoint."
     where = run.output_path if run.launch() else run.status_path
     hint = f"\nThe traceback is in {where}." if status.get("traceback") else ""
@@ -209,7 +214,7 @@ def _failure(run: Run, status: Mapping[str, Any]) -> ForgeError:
 
 
 def _check_same_job(run: Run, now: Mapping[str, Any]) -> None:
-    """Each setting must be as it was given, or as the trainer then settled it."""
+    """Raise `ForgeError` if the settings `now` differ from those of the live run, as given or as resolved."""
     settled = (run.record() or {}).get("settings", {})
     given = (run.launch() or {}).get("job", {}).get("settings", {})
     changed = {name: value for name, value in now.items() if name not in settled or settled[name] != value}

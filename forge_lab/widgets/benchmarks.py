@@ -11,7 +11,7 @@ OURS, PEER = "C0", "0.7"
 
 
 def targets_table(report: dict[str, Any]) -> Table:
-    """Each figure beside its target, and each case that has none with the reason."""
+    """Tabulate each measured figure beside its target. A case that was not measured shows the reason."""
     rows = []
     for case in report["cases"]:
         if case["reason"]:
@@ -37,7 +37,7 @@ def targets_table(report: dict[str, Any]) -> Table:
 
 
 def times_chart(report: dict[str, Any]) -> Figure:
-    """A panel for each case that was timed: each way's median, its fastest and slowest round, and its floor."""
+    """Plot a panel for each timed case, with each variant's median time, range over the rounds, and lower bound."""
     cases = [case for case in report["cases"] if any(way["seconds"] for way in case["ways"])]
     heights = [len(case["ways"]) + 0.5 for case in cases] or [1]
     figure = Figure(figsize=(10, 1 + 0.22 * sum(heights) + 0.75 * len(cases)), dpi=96, layout="constrained")
@@ -77,6 +77,7 @@ def times_chart(report: dict[str, Any]) -> Figure:
 
 
 def _caption(report: dict[str, Any]) -> str:
+    """Name the device and the preset, with a warning if the preset is too small to judge speed."""
     warning = {
         "gpu": "",
         "cpu": " No GPU target is judged at this size.",

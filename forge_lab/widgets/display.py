@@ -31,6 +31,8 @@ class Table:
     summary: str = ""  # if given, the table is folded under this line
 
     def html(self) -> str:
+        """Return the table and its notes as HTML."""
+
         def line(tag: str, cells: Sequence[object]) -> str:
             return "<tr>" + "".join(f"<{tag} {_CELL}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
@@ -52,10 +54,10 @@ class Table:
         return "\n".join([*lines, *self.notes, *self.listings])
 
 
-def settings_table(*settings: Settings) -> Table:
-    """Each setting's value and meaning. Of a name that several objects have, the first one's is shown."""
+def settings_table(settings: Settings, *more: Settings) -> Table:
+    """Tabulate each setting's value and meaning. If several objects have a setting, the first one's is shown."""
     rows: dict[str, list[object]] = {}
-    for each in settings:
+    for each in (settings, *more):
         for name, value in each.model_dump().items():
             rows.setdefault(name, [name, value, type(each).model_fields[name].description])
     summary = f"All {len(rows)} settings, with their values and meanings" if len(rows) > _LONGEST_OPEN else ""
@@ -65,18 +67,22 @@ def settings_table(*settings: Settings) -> Table:
 def literal_legend(
     owner: Axes | Figure, handles: Sequence[Any], labels: Sequence[str], **options: Any
 ) -> None:
-    """Matplotlib would typeset what stands between dollar signs, and drop a label that begins with an underscore."""
+    """Add a legend to `owner` that shows `labels` exactly as written. `options` go to matplotlib's `legend`.
+
+    By default matplotlib typesets text between dollar signs, and drops a label that begins with an underscore.
+    """
     legend = owner.legend(handles, ["label"] * len(labels), **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)
 
 
 def png(figure: Figure) -> bytes:
+    """Render a figure as PNG."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
     return buffer.getvalue()
 
 
 def picture(figure: Figure) -> Image:
-    """A figure as a cell's result. It needs no pyplot, which would keep every figure alive."""
+    """Render a figure as an image that a cell can display. This avoids pyplot, which keeps every figure alive."""
     return Image(png(figure), format="png")

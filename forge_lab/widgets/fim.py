@@ -1,4 +1,4 @@
-"""Fill-in-the-middle to look at: one example in colour, sliders to change it, and counts over many."""
+"""Views of fill-in-the-middle (FIM): one example in colour, sliders to change it, and counts over many."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _RATES = {"fim_rate": "rate", "fim_spm_rate": "SPM rate", "fim_fragment_rate": "
 
 
 def fim_view(tokenizer: Tokenizer, segments: Sequence[Segment]) -> HTML:
-    """Segments in the order in which the model reads them."""
+    """Show an example's `segments` in the order in which the model reads them, coloured by role."""
     spans = (
         (spell(tokenizer, ids) + ("\n" if role == "end" else ""), _COLOURS.get(role, GREY), role)
         for role, ids in segments
@@ -28,13 +28,14 @@ def fim_view(tokenizer: Tokenizer, segments: Sequence[Segment]) -> HTML:
 
 
 def infill_view(prefix: str, middle: str, suffix: str) -> HTML:
+    """Show a generated `middle` between the `prefix` and the `suffix` that the model was given."""
     parts = {"prefix": prefix, "middle": middle, "suffix": suffix}
     legend = {role: _COLOURS[role] for role in parts}
     return HTML(coloured(((text, legend[role], role) for role, text in parts.items()), legend))
 
 
 def fim_explorer(tokenizer: Tokenizer, ids: Sequence[int], settings: FimSettings) -> ipywidgets.VBox:
-    """Sliders for the rates and the draw, above `ids` as they come out."""
+    """Show the FIM transform of the document `ids`, with sliders for the rates in `settings` and for the draw."""
     sliders = {
         name: ipywidgets.FloatSlider(getattr(settings, name), min=0, max=1, step=0.05, description=label)
         for name, label in _RATES.items()
@@ -56,7 +57,7 @@ def fim_explorer(tokenizer: Tokenizer, ids: Sequence[int], settings: FimSettings
 
 
 def role_chart(windows: FimWindows, count: int = 300) -> Figure:
-    """The share of tokens in each role, over the first examples of training."""
+    """Plot the share of tokens in each FIM role, over the first `count` training examples of `windows`."""
     tokens = Counter[str]()
     for index in range(count):
         for role, ids in windows.segments(index):

@@ -15,7 +15,7 @@ _COLOURS = {"error": "#d62728", "warning": "#e69f00"}
 
 
 def report_table(report: Report, *headings: str) -> HTML:
-    """The named sections of a report: Machine, Versions, Checks or Speed."""
+    """Tabulate the report's sections that `headings` names: Machine, Versions, Checks or Speed."""
     sections = report.sections()
     rows = []
     for heading in headings:
@@ -26,7 +26,7 @@ def report_table(report: Report, *headings: str) -> HTML:
 
 
 def diagnosis_list(report: Report) -> HTML:
-    """Each problem with its fix."""
+    """List each problem in the report with its fix."""
     items = [
         f'<p style="border-left:4px solid {_COLOURS[d.severity]};padding-left:0.8em">'
         f"<b>{d.severity.capitalize()}:</b> {_html(d.problem)}<br><b>Fix:</b> {_html(d.fix)}</p>"
@@ -37,7 +37,7 @@ def diagnosis_list(report: Report) -> HTML:
 
 
 def speed_chart(report: Report) -> Figure:
-    """Measured matmul rate and bandwidth by size, under the card's peaks where they are known."""
+    """Plot the measured matmul rate and bandwidth by size, with the card's peak rates where they are known."""
     figure = Figure(figsize=(10, 3.8), dpi=110, layout="constrained")
     left, right = figure.subplots(1, 2)
     peak = report.peak
@@ -52,6 +52,7 @@ def speed_chart(report: Report) -> Figure:
 
 
 def _plot(axes: Axes, rates: tuple[tuple[int, float], ...], detail: str, peak: float | None) -> None:
+    """Draw a bar for each (size, rate) pair, and a line at `peak`."""
     if not rates:
         axes.text(0.5, 0.5, "not measured", ha="center", transform=axes.transAxes)
         return
@@ -70,5 +71,5 @@ def _plot(axes: Axes, rates: tuple[tuple[int, float], ...], detail: str, peak: f
 
 
 def _html(text: str) -> str:
-    """Text from the machine, escaped, with `commands` set as code."""
+    """Escape text for HTML, and set what stands in backticks as code."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))

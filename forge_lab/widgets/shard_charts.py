@@ -7,7 +7,7 @@ from forge_lab.data.shards import Shards
 
 
 def length_chart(shards: Shards) -> Figure:
-    """A histogram of the documents' lengths in each split."""
+    """Plot a histogram of document lengths, with training and validation stacked."""
     lengths = shards.lengths()
     bins = np.geomspace(max(lengths.min(), 1), lengths.max() + 1, 31).tolist()
     figure = Figure(figsize=(8, 3.2), layout="constrained")
@@ -22,14 +22,14 @@ def length_chart(shards: Shards) -> Figure:
 
 
 def padding_waste(lengths: np.ndarray, batch_size: int) -> float:
-    """The share of positions that are padding, when each batch of these rows is padded to its longest."""
+    """Return the share of positions that are padding, if each `batch_size` rows are padded to their longest."""
     starts = np.arange(0, len(lengths), batch_size)
     cells = np.maximum.reduceat(lengths, starts) * np.diff([*starts, len(lengths)])
     return float(1 - lengths.sum() / cells.sum())
 
 
 def padding_chart(shards: Shards, batch_size: int = 8) -> Figure:
-    """The waste of three ways to make rows of different lengths into matrices."""
+    """Plot the share of padding in one big batch, in random batches, and in batches sorted by length."""
     lengths = shards.lengths()
     ways = {
         "all rows to the longest": padding_waste(lengths, len(lengths)),

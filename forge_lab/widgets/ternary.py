@@ -1,4 +1,4 @@
-"""What rounding does to a layer's weights."""
+"""Histograms that show how ternary rounding changes a layer's weights."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,12 @@ REACH = 3.05  # in mean magnitudes; with 61 bins, -1, 0 and 1 each lie in the mi
 
 
 def weight_histograms(weights: Mapping[str, Tensor], blends: Sequence[float] = (0, 0.5, 0.8, 1)) -> Figure:
-    """A row for each matrix of latent weights, and in it the weights that the layer uses at each λ."""
+    """Plot a row of histograms for each weight matrix, as it is blended towards its ternary form.
+
+    Args:
+        weights: Each row's label, and its latent (unrounded) weights, [out_features, in_features].
+        blends: Each column's λ. At 0 the weights are unchanged, and at 1 they are ternary.
+    """
     figure = Figure(figsize=(11, 0.6 + 2 * len(weights)), dpi=96, layout="constrained")
     panels = figure.subplots(len(weights), len(blends), sharex=True, squeeze=False)
     edges = torch.linspace(-REACH, REACH, 62).numpy()

@@ -16,13 +16,13 @@ GREEN, GREY = "rgba(44,160,44,.35)", "rgba(128,128,128,.30)"
 
 
 def token_view(tokenizer: Tokenizer | None, ids: Sequence[int]) -> HTML:
-    """The text of `ids`, with neighbouring tokens in different tints and each id under the pointer."""
+    """Show the text of `ids` with tokens in alternating colours. Pointing at a token shows its id."""
     spans = ((spell(tokenizer, [token]), (BLUE, ORANGE)[i % 2], str(token)) for i, token in enumerate(ids))
     return HTML(coloured(spans))
 
 
 def label_view(tokenizer: Tokenizer | None, row: Row) -> HTML:
-    """A row's text, with the tokens that carry loss in green."""
+    """Show a row's text, with the tokens that count towards the loss in green."""
     pairs = zip(row.input_ids.tolist(), (row.labels_or_ids() != IGNORE).tolist(), strict=True)
     runs = [(trained, [token for token, _ in run]) for trained, run in groupby(pairs, lambda pair: pair[1])]
     spans = ((spell(tokenizer, ids), GREEN if trained else "none", "") for trained, ids in runs)
@@ -30,13 +30,14 @@ def label_view(tokenizer: Tokenizer | None, row: Row) -> HTML:
 
 
 def spell(tokenizer: Tokenizer | None, ids: Sequence[int]) -> str:
+    """Decode `ids` to text. Without a tokenizer, write the ids themselves."""
     return (
         tokenizer.decode_piece([int(token) for token in ids]) if tokenizer else "".join(f"{i} " for i in ids)
     )
 
 
 def coloured(spans: Iterable[tuple[str, str, str]], legend: Mapping[str, str] | None = None) -> str:
-    """HTML for (text, background, tooltip) spans."""
+    """Return HTML for (text, background colour, tooltip) spans, under a `legend` of names and colours."""
     keys = "".join(
         f'<span style="background:{colour};border:1px solid {GREY};padding:1px 6px;margin-right:6px">'
         f"{escape(name)}</span>"

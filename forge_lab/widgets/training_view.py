@@ -24,7 +24,7 @@ _COLUMNS = 4
 
 
 def status_table(histories: Sequence[History], *, preparing: bool = False) -> Table:
-    """A row of each run's latest figures. With `preparing`, an empty folder is one whose run is still to begin."""
+    """Tabulate each run's latest figures. With `preparing`, an empty folder is shown as a run yet to begin."""
     header = ["run", "state", "step", "loss", "val loss", "bits / byte", "tokens / s", "MFU", "memory"]
     rows, notes, listings = [], [], []
     for history in histories:
@@ -62,7 +62,7 @@ def status_table(histories: Sequence[History], *, preparing: bool = False) -> Ta
 
 
 def panels(histories: Sequence[History]) -> dict[str, str]:
-    """The title of each metric that gets a panel: the loss, the loop's own metrics, then any others in the logs."""
+    """Return the title of each metric that gets a panel: the loss, the loop's own metrics, then any others."""
     logged = {key: None for history in histories for key in history.metrics if key not in _WITHOUT_PANEL}
     if all("vram_gb" in history.metrics for history in histories if "ram_gb" in history.metrics):
         logged.pop("ram_gb", None)
@@ -71,7 +71,7 @@ def panels(histories: Sequence[History]) -> dict[str, str]:
 
 
 def curves(histories: Sequence[History]) -> Figure:
-    """A large panel for the loss and a small one for each other metric, with each run in its own colour."""
+    """Plot the loss in a large panel and each other metric in a small one, with a colour for each run."""
     titles = panels(histories)
     rows = max(2, (len(titles) + 2) // _COLUMNS + 1)  # the loss takes four cells
     figure = Figure(figsize=(11, 2.2 * rows), dpi=96, layout="constrained")

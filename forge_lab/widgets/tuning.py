@@ -15,14 +15,14 @@ _STEPS, _BATCHES = 50, 8  # enough to count on, and the batches of a step by def
 
 
 def example_view(tokenizer: Tokenizer | None, example: Example) -> HTML:
-    """The example's text, with the tokens that carry loss in green."""
+    """Show an example's text, with the tokens that count towards the loss in green."""
     ids = np.r_[example.input_ids, example.targets[-1:]]
     known = ids != IGNORE  # a chat template may put a newline behind the end token
     return label_view(tokenizer, Row(ids[known], np.r_[IGNORE, example.targets][known]))
 
 
 def padding_chart(data: TrainingData, settings: TuneSettings) -> Figure:
-    """The examples' lengths, and the share of computed positions that is padding under three ways to batch."""
+    """Plot the lengths of a sample of training examples, and the share of padding in three ways of batching."""
     size, rng = settings.batch_size * max(settings.grad_accum, _BATCHES), np.random.default_rng(0)
     steps = np.reshape([len(data.train[index].input_ids) for index in range(_STEPS * size)], (-1, size))
 
