@@ -18,6 +18,7 @@ from forge_lab import decoding
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.decoding.reuse import has_own_forward
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
@@ -92,6 +93,8 @@ class Scorer:
         if self.context == sys.maxsize:
             self.context = USUAL_CONTEXT
         self.bound = isinstance(model, Transformer) and model.config.bidirectional
+        if isinstance(model, Transformer) and self.bound and has_own_forward(model):
+            raise ForgeError("The bound would skip this diffusion model's own forward. Move it into a layer.")
         self.block_size: int | None = None
         if isinstance(model, Transformer) and self.bound:
             given = self.settings.block_size
@@ -252,6 +255,8 @@ class Scorer:
         try:
             if isinstance(self.model, CausalModel):
                 chunks = iter(_logits_at(self.model, ids, positions).split(size))
+            elif has_own_forward(self.model):
+                chunks = iter(self.model(ids).flatten(0, 1)[positions].split(size))
             else:
                 options = {}
                 if self.bound:  # a causal model never sees the padding on its right

@@ -28,11 +28,13 @@ from support import small_model, write_jsonl
 PAIRS = [([5, 6, 7], [8]), ([5, 6, 7], [9]), ([5], [6, 7, 8]), ([*range(10, 30)], [3, 4]), ([9, 9], [])]
 
 
-@pytest.mark.parametrize("kind", ["dense", "packed", "transformers"])
+@pytest.mark.parametrize("kind", ["dense", "packed", "hooked", "transformers"])
 def test_a_batch_gives_each_rows_own_log_probability(kind, tmp_path):
     model = roughened(small_model()).eval()
     if kind == "packed":
         model = pack(ternarize(model))
+    elif kind == "hooked":
+        model.register_forward_hook(lambda _, __, logits: logits.tanh())
     elif kind == "transformers":
         model.save_pretrained(tmp_path)
         model = CausalModel(AutoModelForCausalLM.from_pretrained(tmp_path)).eval()
