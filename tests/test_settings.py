@@ -50,7 +50,7 @@ def test_a_value_means_what_the_user_meant(name, given, meant):
         ({"max_lr": "inf"}, "finite"),
         ({"batch_size": 0}, "batch_size cannot be '0'"),
         ({"resume": "maybe"}, "resume cannot be 'maybe'"),
-        ({"config": "1B"}, "'tiny', '100M' or '150M'"),
+        ({"config": "100m"}, "neither a named size nor a config.json. Did you mean 100M"),
         ({"run_dir": ""}, "cannot be empty"),
         ({"max_steps": 5, "extra_steps": 5}, "not both"),
     ],
