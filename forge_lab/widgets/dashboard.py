@@ -101,8 +101,8 @@ class Dashboard:
     def close(self) -> None:
         """Stop following, and replace the live view with a table and a picture."""
         if self._static:
-            self._static, image = False, picture(self.figure())
-            display(status_table(self._histories), image)
+            self._static, curves = False, picture(self.figure())
+            display(status_table(self._histories), curves)
         if not (self._thread and self._view):
             return
         self._halt()
