@@ -161,7 +161,7 @@ def test_on_real_code_the_fast_way_gives_the_same_and_encodes_little(kinds, kind
 
 @pytest.mark.parametrize("kind", ["ours", "starcoder", "qwen", "codellama"])
 def test_the_word_cache_gives_the_tokenizers_ids(kinds, kind, monkeypatch):
-    monkeypatch.setattr(words, "MOST_REMEMBERED", 500)
+    monkeypatch.setattr(words, "MOST_CACHED", 500)
     tokenizer = kinds[kind][0]
     cache = words.WordCache(tokenizer)
     assert cache.usable == (kind != "codellama")

@@ -193,7 +193,10 @@ def test_lora_compiles_once_for_all_layers_and_lengths(graphs, checkpointing):
     found = run_uneven_steps(lora_engine(compiled=True, grad_checkpoint=checkpointing))
     assert found == pytest.approx(run_uneven_steps(lora_engine()), rel=1e-5)
     # torch 2.6 cuts a layer into several graphs, so count those that hold its attention.
-    assert sum("scaled_dot_product_attention(" in graph.code for graph in graphs) == 1
+    # A checkpointed layer is a subgraph.
+    codes = [getattr(module, "code", "") for graph in graphs for module in graph.modules()]
+    assert sum("scaled_dot_product_attention(" in code for code in codes) == 1
+    assert len(graphs) == 1 or torch.__version__ < "2.11"
 
 
 def test_cudnn_attention_is_left_out_once_lengths_vary():
