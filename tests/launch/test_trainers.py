@@ -239,5 +239,7 @@ def test_a_job_that_cannot_be_copied_is_refused_and_leaves_no_run(run):
 def test_a_waiting_job_is_found_after_its_settings_module_has_moved(run):
     run.path.mkdir()
     job = {"function": "forge_lab.recipes.pretrain:pretrain", "settings": {"max_steps": 3}}
-    write_json(run.launch_path, {"job": job | {"settings_class": "forge_lab.settings.gone:PretrainSettings"}})
+    job["settings_class"] = "forge_lab.settings.gone:PretrainSettings"
+    processes = {"process": this_process(), "starter": this_process()}
+    write_json(run.launch_path, {"job": job, "state": "waiting", **processes})
     assert load_job(run) == (pretrain, PretrainSettings(max_steps=3))
