@@ -273,7 +273,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self._origin: int | Path = seed  # where `fill_weights` gets the weights: a seed or a folder
-        device = torch.get_default_device()
+        device = torch.empty(0).device  # torch 2.6's get_default_device ignores `with torch.device(...)`
         with torch.device("meta"):  # skips the layers' own initialisation, which would be thrown away
             self.model = Backbone(config)
             self.lm_head = nn.Linear(config.hidden_size, config.embedding_rows, bias=False)
