@@ -21,9 +21,12 @@ COMMAND = Path(__file__).parents[2] / "benchmarks" / "speed.py"
 
 @pytest.fixture(scope="module")
 def smoke(tmp_path_factory):
-    """Every case. The kernels are interpreted, and `torch.compile` hands back what it is given."""
+    """Every case. Each kernel is interpreted in its own case, and `torch.compile` hands back what it is given."""
     flags = ["--preset", "smoke", "--device", "cpu", "--work_dir", tmp_path_factory.mktemp("work"), "--json"]
     environ = {**os.environ, "TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
+    environ["FORGE_LAB_KERNELS"] = (
+        "none"  # interpreted in every step, the default ones would take many minutes
+    )
     done = subprocess.run([sys.executable, COMMAND, *flags], env=environ, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), done.stderr
