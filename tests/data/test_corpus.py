@@ -35,7 +35,7 @@ LINES = '{"text": "größe\\n1"}\n{"text": "a\u2028b"}\n'
         LINES.encode("utf-16-le"),
         LINES.encode("utf-16-be"),
         LINES.encode("utf-32"),
-        gzip.compress(LINES.encode("utf-16")),
+        gzip.compress(LINES.encode("utf-16"), mtime=0),
         bz2.compress(LINES.encode()),
         lzma.compress(LINES.encode("utf-8-sig")),
         pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
@@ -67,7 +67,7 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_counted(tmp_path):
         (b'{"text": 5}', "line 1 has int where text should be"),
         (b'{"text": "\\ud83d"}', "line 1 holds half of a character"),
         (b'{"text": "gr\xf6\xdfe"}', "line 1 is not utf-8"),
-        (gzip.compress(LINES.encode())[:-9], "damaged compressed"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-9], "damaged compressed"),
     ],
 )
 def test_a_bad_record_is_located(tmp_path, content, message):
@@ -124,7 +124,7 @@ def read(path, content, **settings):
         json.dumps(RECORDS, indent=2).encode("utf-16"),
         json.dumps({"version": 2, "data": RECORDS}, indent=1),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS),
-        gzip.compress("\n".join(map(json.dumps, RECORDS)).replace('"42"', "42").encode()),
+        gzip.compress("\n".join(map(json.dumps, RECORDS)).replace('"42"', "42").encode(), mtime=0),
     ],
 )
 def test_json_is_recognised_whatever_the_file_is_called(tmp_path, name, content):
