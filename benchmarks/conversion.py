@@ -22,7 +22,7 @@ import datasets
 import psutil
 from transformers import AutoTokenizer
 
-from forge_lab.data.encoding import batches
+from forge_lab.data.conversion.encoding import batches
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.recipes.convert import convert
 from forge_lab.settings import ConvertSettings

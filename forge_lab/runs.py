@@ -16,8 +16,9 @@ from typing import Any
 import psutil
 
 from forge_lab.errors import ForgeError
+from forge_lab.paths import relocate
 from forge_lab.settings import NotebookSettings
-from forge_lab.storage import read_json, read_versioned, relocate, write_json
+from forge_lab.storage import read_json, read_versioned, write_json
 from forge_lab.trackers import mirror, tracker_names
 
 FORMAT = "forge_lab.run"

@@ -1,10 +1,9 @@
-"""Files on disk: atomic writes, locks, versioned JSON, and paths that survive a move."""
+"""Files that survive a crash: atomic writes, locks and versioned JSON."""
 
 import errno
 import fcntl
 import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -85,18 +84,6 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
-def relocate(stored: str, old: str | Path, new: Path) -> str:
-    """Follow a stored path after the folder that stored it was moved or copied from `old` to `new`.
-
-    Returns the path that is to `new` what `stored` was to `old`, if that exists. Otherwise the target did not
-    travel with the folder, or `stored` is a name on the Hub, and it is returned unchanged.
-    """
-    if not (Path(stored).is_absolute() and Path(old).is_absolute()):
-        return stored
-    moved = os.path.normpath(new.resolve() / os.path.relpath(stored, old))
-    return os.path.realpath(moved) if os.path.exists(moved) else stored  # noqa: PTH110 (Path.exists can raise)
-
-
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Write `content` to `path` atomically."""
     with atomic_write(path) as file:
@@ -151,16 +138,3 @@ def claimed(folder: Path) -> Iterator[None]:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS):  # some cluster file systems have no locks
                 raise
         yield
-
-
-def looks_like_hub_name(source: str) -> bool:
-    """Return whether `source` has the form `owner/name`, with no folder `owner` or file suffix to make it a path."""
-    path = Path(source)
-    named = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) is not None
-    return named and not path.parent.exists() and path.suffix not in (".txt", ".json", ".jsonl", ".gz")
-
-
-def refuse_pointer(path: Path, head: bytes) -> None:
-    """Raise if `head`, the first bytes of `path`, is the text that Git leaves in place of a file without LFS."""
-    if head.startswith(b"version https://git-lfs"):
-        raise ForgeError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")

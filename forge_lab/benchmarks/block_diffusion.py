@@ -14,8 +14,8 @@ from forge_lab.benchmarks.models import describe, random_model
 from forge_lab.benchmarks.results import Result, judge, ratio
 from forge_lab.benchmarks.steps import engine_for, first_batches, real_text, step_settings, stepping
 from forge_lab.benchmarks.timing import Way, agree, compare
-from forge_lab.data.diffusion import MaskedExamples
 from forge_lab.data.examples import Examples
+from forge_lab.data.loaders.diffusion import MaskedExamples
 from forge_lab.decoding.graphs import EAGER_CALLS
 from forge_lab.decoding.passes import Passes, Steps
 from forge_lab.decoding.reuse import replays

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from forge_lab.data.diffusion import MaskedExamples
 from forge_lab.data.examples import IGNORE, Example, TrainingData
+from forge_lab.data.loaders.diffusion import MaskedExamples
 from forge_lab.data.tokenizer import RESERVED, Tokenizer
 
 Split = Literal["train", "val", "test"]

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forge_lab.data.sentinels import Sentinels
+from forge_lab.data.fim.sentinels import Sentinels
 from forge_lab.data.text.decoding import open_text
 from forge_lab.data.text.json_records import read_json_values
 from forge_lab.data.tokenizer import check_text

@@ -12,7 +12,7 @@ from typing import Any
 
 import tokenizers
 
-from forge_lab.data.chat import Layout, heading_template
+from forge_lab.data.conversations.chat import Layout, heading_template
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.evaluation.scorer import Likelihood, Scorer, continuation_row
 from forge_lab.scores import Score, ratio_with_error

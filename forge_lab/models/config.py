@@ -7,8 +7,8 @@ from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from forge_lab.data.end_tokens import CONFIG_FILE as CONFIG_FILE
-from forge_lab.data.end_tokens import GENERATION_FILE, declared_end_ids
+from forge_lab.data.conversations.end_tokens import CONFIG_FILE as CONFIG_FILE
+from forge_lab.data.conversations.end_tokens import GENERATION_FILE, declared_end_ids
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.models import custom_modules, diffusion_families, families, llada
 from forge_lab.models.families import Form, RopeScaling

@@ -17,7 +17,8 @@ from safetensors import SafetensorError, safe_open
 from forge_lab.data.shards import file_sha256
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.models.config import CONFIG_FILE
-from forge_lab.storage import looks_like_hub_name, read_json, refuse_pointer
+from forge_lab.paths import looks_like_hub_name, refuse_pointer
+from forge_lab.storage import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]

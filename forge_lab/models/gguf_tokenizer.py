@@ -13,7 +13,7 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
-from forge_lab.data.chat import Layout
+from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.models.custom_modules import own_tensors
-from forge_lab.storage import read_json, refuse_pointer
+from forge_lab.paths import refuse_pointer
+from forge_lab.storage import read_json
 
 WEIGHTS_FILE = "model.safetensors"
 PICKLED_FILE = "pytorch_model.bin"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from forge_lab import decoding
-from forge_lab.data.chat import Layout
+from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.text.documents import Turn
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError

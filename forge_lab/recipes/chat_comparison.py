@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forge_lab.data.chat import Layout
+from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.examples import IGNORE, Examples, TrainingData
 from forge_lab.data.shards import MANIFEST, Shards
 from forge_lab.data.text.corpus import Corpus

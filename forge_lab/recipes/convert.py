@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from forge_lab.data.encoding import Encoder, batches
+from forge_lab.data.conversion.encoding import Encoder, batches
+from forge_lab.data.conversion.shard_folder import ShardFolder, check_same_conversion
+from forge_lab.data.conversion.shard_writer import ShardWriter
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats import flat
 from forge_lab.data.formats.folders import held_out, one_of_each
 from forge_lab.data.formats.recognise import open_token_file
 from forge_lab.data.formats.token_file import PAD_ID, Row, check_row
-from forge_lab.data.shard_folder import ShardFolder, check_same_conversion
-from forge_lab.data.shard_writer import ShardWriter
 from forge_lab.data.shards import MANIFEST, SPLITS, Shards, has_our_file, holds_shards
 from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS, Corpus, file_state, fingerprint_of
 from forge_lab.data.text.documents import Document, texts_in

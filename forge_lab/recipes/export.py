@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from forge_lab.data.end_tokens import CONFIG_FILE, GENERATION_FILE, with_taught_end_ids
+from forge_lab.data.conversations.end_tokens import CONFIG_FILE, GENERATION_FILE, with_taught_end_ids
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from forge_lab import decoding, hardware
-from forge_lab.data.chat import Layout
-from forge_lab.data.sentinels import Sentinels
+from forge_lab.data.conversations.chat import Layout
+from forge_lab.data.fim.sentinels import Sentinels
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer

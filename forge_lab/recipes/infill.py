@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from forge_lab import decoding
 from forge_lab.data.examples import Examples
 from forge_lab.data.fim import FimTransform
-from forge_lab.data.sentinels import Sentinels
+from forge_lab.data.fim.sentinels import Sentinels
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer

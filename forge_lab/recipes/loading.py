@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from forge_lab import hardware
-from forge_lab.data.chat_template import TRAIN_OPENINGS
-from forge_lab.data.end_tokens import with_taught_end_ids
+from forge_lab.data.conversations.chat_template import TRAIN_OPENINGS
+from forge_lab.data.conversations.end_tokens import with_taught_end_ids
 from forge_lab.data.tokenizer import CONFIG, DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes

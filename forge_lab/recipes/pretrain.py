@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from forge_lab import hardware
-from forge_lab.data.diffusion import MaskedExamples, diffusion_data, mask_id_of
 from forge_lab.data.examples import SyntheticExamples, TrainingData
-from forge_lab.data.mix import mixed_data
-from forge_lab.data.padded_rows import padded_row_data
-from forge_lab.data.sentinels import Sentinels, with_sentinels
+from forge_lab.data.fim.sentinels import Sentinels, with_sentinels
+from forge_lab.data.loaders.diffusion import MaskedExamples, diffusion_data, mask_id_of
+from forge_lab.data.loaders.mix import mixed_data
+from forge_lab.data.loaders.padded_rows import padded_row_data
 from forge_lab.data.shards import Shards
 from forge_lab.data.tokenizer import Tokenizer, tokenizer_in, vocabularies_differ
 from forge_lab.data.windows import next_token_data

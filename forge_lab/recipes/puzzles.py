@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from forge_lab import hardware
-from forge_lab.data.diffusion import diffusion_data, mask_id_of
 from forge_lab.data.examples import TrainingData
+from forge_lab.data.loaders.diffusion import diffusion_data, mask_id_of
 from forge_lab.data.puzzles import WORDS, MaskedWords, Sorting, Task, Words, draw_problem, puzzle_data
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding import Denoising, denoise, generate_batch

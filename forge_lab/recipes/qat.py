@@ -12,7 +12,7 @@ import torch
 
 from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
-from forge_lab.data.instructions import InstructionExamples
+from forge_lab.data.loaders.instructions import InstructionExamples
 from forge_lab.data.shards import Shards
 from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
 from forge_lab.data.windows import next_token_data

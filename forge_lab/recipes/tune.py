@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from forge_lab import hardware
-from forge_lab.data.chat import exchange, heading_template
-from forge_lab.data.end_tokens import with_taught_end_ids
+from forge_lab.data.conversations.chat import exchange, heading_template
+from forge_lab.data.conversations.end_tokens import with_taught_end_ids
 from forge_lab.data.examples import IGNORE, TrainingData
+from forge_lab.data.loaders.tuning import check_embedding, settle_layout, tuning_data
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.documents import Conversation
-from forge_lab.data.tuning import check_embedding, settle_layout, tuning_data
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
 from forge_lab.migration import pairs

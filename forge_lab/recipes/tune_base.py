@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from forge_lab.data.chat import Layout
+from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.models.adapter import Adapter

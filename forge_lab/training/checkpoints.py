@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from forge_lab.data.end_tokens import record_end_ids
+from forge_lab.data.conversations.end_tokens import record_end_ids
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run

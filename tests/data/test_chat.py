@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from forge_lab import ForgeError
-from forge_lab.data.chat import HeadingFormat, TemplateFormat
+from forge_lab.data.conversations.chat import HeadingFormat, TemplateFormat
 from forge_lab.data.text.documents import Turn
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.recipes.convert import convert

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from forge_lab import ForgeError
-from forge_lab.data import encoding
+from forge_lab.data.conversion import encoding
 from forge_lab.data.shards import Shards
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.recipes.convert import convert

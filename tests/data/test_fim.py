@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from transformers import LlamaTokenizer, Qwen2Tokenizer
 
 from forge_lab import ForgeError
-from forge_lab.data import words
+from forge_lab.data.conversion import words
 from forge_lab.data.fim import FimTransform
-from forge_lab.data.sentinels import Sentinels
+from forge_lab.data.fim.sentinels import Sentinels
 from forge_lab.data.shards import Shards
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.tokenizer import Tokenizer

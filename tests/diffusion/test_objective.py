@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from forge_lab.data.diffusion import MaskedExamples, diffusion_data, mask_id_of
 from forge_lab.data.examples import IGNORE, SyntheticExamples, TrainingData
+from forge_lab.data.loaders.diffusion import MaskedExamples, diffusion_data, mask_id_of
 from forge_lab.data.sorting import sorting_data, sorting_problem
 from forge_lab.training import CrossEntropy
 from forge_lab.training.batches import make_batch

@@ -68,7 +68,7 @@ def quick(monkeypatch):
 def test_every_answer_equals_that_of_the_harnesss_hf_model(pretrained, folder, tmp_path, chat):
     from lm_eval.models.huggingface import HFLM
 
-    from forge_lab.data.chat import heading_template
+    from forge_lab.data.conversations.chat import heading_template
     from forge_lab.evaluation.harness import HarnessModel
     from forge_lab.recipes.loading import load_model
 

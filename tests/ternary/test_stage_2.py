@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from forge_lab.data import instructions
 from forge_lab.data.examples import IGNORE
-from forge_lab.data.instructions import InstructionExamples
+from forge_lab.data.loaders import instructions
+from forge_lab.data.loaders.instructions import InstructionExamples
 from forge_lab.data.shards import Shards
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer

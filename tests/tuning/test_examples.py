@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forge_lab.data.chat import Layout
+from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.examples import IGNORE, Example
-from forge_lab.data.tuning import BucketedExamples
+from forge_lab.data.loaders.tuning import BucketedExamples
 from forge_lab.errors import ForgeError
 from forge_lab.migration import pairs
 from forge_lab.recipes import tune

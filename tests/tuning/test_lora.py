@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from forge_lab.data.chat import Layout
+from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
 from forge_lab.recipes import tune

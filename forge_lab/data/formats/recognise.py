@@ -7,7 +7,7 @@ from pathlib import Path
 from forge_lab.data.formats import flat, matrices, megatron, ndlist, torch_lists
 from forge_lab.data.formats.token_file import TokenFile, damaged
 from forge_lab.errors import ForgeError
-from forge_lab.storage import refuse_pointer
+from forge_lab.paths import refuse_pointer
 
 # In order of preference, for a shard that a folder holds in several formats.
 _READERS: dict[str, Callable[[Path], TokenFile]] = {

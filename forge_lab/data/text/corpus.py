@@ -13,8 +13,8 @@ from forge_lab.data.text.decoding import LONGEST_RECORD, NotTextError
 from forge_lab.data.text.documents import Document, document_of, texts_in
 from forge_lab.data.text.folder_contents import File, files_in, total_size
 from forge_lab.errors import ForgeError, first_line
+from forge_lab.paths import looks_like_hub_name
 from forge_lab.settings import ReadSettings
-from forge_lab.storage import looks_like_hub_name
 
 STDLIB = "stdlib"
 STDLIB_FUNCTIONS = "stdlib_functions"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.storage import refuse_pointer
+from forge_lab.paths import refuse_pointer
 
 LONGEST_RECORD = 1 << 26  # the most characters in a line, a JSON value or a CSV field
 

@@ -15,8 +15,8 @@ from forge_lab.data.text.decoding import open_text
 from forge_lab.data.text.documents import Document, document_of, has_known_fields, is_record, is_turn
 from forge_lab.data.text.json_records import read_json_lines, read_json_values
 from forge_lab.errors import ForgeError, first_line
+from forge_lab.paths import refuse_pointer
 from forge_lab.settings import ReadSettings
-from forge_lab.storage import refuse_pointer
 
 # A tokenizer needs about a hundred bytes for each token of a text, so a huge file is cut at line ends.
 LONGEST_WHOLE, PIECE = 1 << 22, 1 << 18

@@ -12,8 +12,9 @@ from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
 from forge_lab.data.text import files
 from forge_lab.data.text.decoding import NotTextError, open_text
 from forge_lab.errors import ForgeError
+from forge_lab.paths import refuse_pointer
 from forge_lab.settings import ReadSettings
-from forge_lab.storage import read_json, refuse_pointer
+from forge_lab.storage import read_json
 
 # A folder with more source files than this is code, unless its records are this many times as large as the rest.
 MOST_SCRIPTS, RECORDS_OUTWEIGH = 3, 10

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from forge_lab.data.chat_template import TemplateFormat
+from forge_lab.data.conversations.chat_template import TemplateFormat
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.text.documents import Conversation, Turn

@@ -7,9 +7,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from forge_lab.data.conversion.shard_folder import ShardFolder
 from forge_lab.data.formats import matrices, megatron, ndlist
 from forge_lab.data.formats.token_file import Row, boundaries_of
-from forge_lab.data.shard_folder import ShardFolder
 from forge_lab.data.shards import file_sha256
 from forge_lab.settings import ConvertSettings
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forge_lab.data.pieces import Cutter
-from forge_lab.data.sentinels import Sentinels
+from forge_lab.data.fim.pieces import Cutter
+from forge_lab.data.fim.sentinels import Sentinels
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.settings import FimSettings

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from datetime import date
 from itertools import islice
 
-from forge_lab.data.chat import Layout
-from forge_lab.data.chat_template import TRAIN_OPENINGS
+from forge_lab.data.conversations.chat import Layout
+from forge_lab.data.conversations.chat_template import TRAIN_OPENINGS
 from forge_lab.data.examples import EMPTY, IGNORE, Example, TrainingData, shuffled
-from forge_lab.data.instructions import next_token_example, validation_indices
+from forge_lab.data.loaders.instructions import next_token_example, validation_indices
 from forge_lab.data.text.documents import Conversation
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from forge_lab.data.chat import Layout
+from forge_lab.data.conversations.chat import Layout
+from forge_lab.data.conversion.words import WordCache
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.text.documents import Document, texts_in
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.data.words import WordCache
 from forge_lab.errors import ForgeError
 from forge_lab.settings import ConvertSettings
 

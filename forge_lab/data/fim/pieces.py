@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from forge_lab.data.conversion.words import has_known_words
 from forge_lab.data.tokenizer import Tokenizer, bytes_of
-from forge_lab.data.words import has_known_words
 
 # Where every pre-tokenizer that we know starts a new word, whatever stands further left or right: before a space
 # that follows a visible ASCII character, and before a line end that follows a letter or a digit. BPE never merges

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from forge_lab.data.chat import answer_end_id
+from forge_lab.data.conversations.chat import answer_end_id
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.storage import read_json, write_json

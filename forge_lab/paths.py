@@ -1,0 +1,32 @@
+"""What a path refers to: a folder that has moved, a name on the Hub, or a Git LFS pointer."""
+
+import os
+import re
+from pathlib import Path
+
+from forge_lab.errors import ForgeError
+
+
+def relocate(stored: str, old: str | Path, new: Path) -> str:
+    """Follow a stored path after the folder that stored it was moved or copied from `old` to `new`.
+
+    Returns the path that is to `new` what `stored` was to `old`, if that exists. Otherwise the target did not
+    travel with the folder, or `stored` is a name on the Hub, and it is returned unchanged.
+    """
+    if not (Path(stored).is_absolute() and Path(old).is_absolute()):
+        return stored
+    moved = os.path.normpath(new.resolve() / os.path.relpath(stored, old))
+    return os.path.realpath(moved) if os.path.exists(moved) else stored  # noqa: PTH110 (Path.exists can raise)
+
+
+def looks_like_hub_name(source: str) -> bool:
+    """Return whether `source` has the form `owner/name`, with no folder `owner` or file suffix to make it a path."""
+    path = Path(source)
+    named = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) is not None
+    return named and not path.parent.exists() and path.suffix not in (".txt", ".json", ".jsonl", ".gz")
+
+
+def refuse_pointer(path: Path, head: bytes) -> None:
+    """Raise if `head`, the first bytes of `path`, is the text that Git leaves in place of a file without LFS."""
+    if head.startswith(b"version https://git-lfs"):
+        raise ForgeError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
