@@ -119,7 +119,7 @@ def read_versioned(path: Path, name: str, version: int, keys: Iterable[str]) -> 
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Create `folder` and lock it against other processes. Raise if one already holds the lock.
 
     A POSIX record lock dies with its process and, unlike `flock`, is not inherited by forked workers.
@@ -138,3 +138,6 @@ def claimed(folder: Path) -> Iterator[None]:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS):  # some cluster file systems have no locks
                 raise
         yield
+
+
+claimed = lock_folder

@@ -25,7 +25,7 @@ from forge_lab.launch.progress import Progress
 from forge_lab.launch.rank import ERROR, WARNING, describe_job, save_job
 from forge_lab.runs import ALIVE, LAUNCH_VARIABLE, Run, checkpoint_step, refuse_if_launched, this_process
 from forge_lab.settings import LaunchSettings, TrainSettings
-from forge_lab.storage import claimed, read_json, write_json
+from forge_lab.storage import lock_folder, read_json, write_json
 
 if TYPE_CHECKING:
     from forge_lab.training import FitResult
@@ -113,7 +113,7 @@ class _Start:
             raise ForgeError(
                 f"This process is training in {run.path}. Stop that, or choose a new {run.chosen_by}."
             )
-        with claimed(run.path):
+        with lock_folder(run.path):
             refuse_if_launched(run)
             if request["job"]["function"] is None:
                 save_job(job, run)

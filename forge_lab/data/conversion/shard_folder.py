@@ -12,7 +12,7 @@ from forge_lab.data.shards import FORMAT, FORMAT_VERSION, MANIFEST, UNFINISHED, 
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError, differences
 from forge_lab.settings import ConvertSettings
-from forge_lab.storage import LOCK, PARTIAL, claimed, read_versioned, write_json
+from forge_lab.storage import LOCK, PARTIAL, lock_folder, read_versioned, write_json
 
 # Raised whenever the same sources give other rows, so that an unfinished conversion does not mix the two.
 _ROWS_VERSION = 2
@@ -40,7 +40,7 @@ class ShardFolder:
         if names and not has_our_file(path, UNFINISHED):
             raise ForgeError(f"{path} already holds {min(names)}. Choose a new or an empty folder.")
         folder = cls(path, origin)
-        with claimed(path):
+        with lock_folder(path):
             folder._resume()
             try:
                 yield folder
