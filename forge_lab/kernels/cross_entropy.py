@@ -13,8 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from forge_lab.kernels.precision import autocast_type
-from forge_lab.kernels.switch import enabled, operation
+from forge_lab.kernels.switch import autocast_type, enabled, operation
 
 IGNORE = -100  # PyTorch's default `ignore_index`
 CHUNK_LOGITS = 2**26

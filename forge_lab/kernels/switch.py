@@ -1,4 +1,7 @@
-"""Switching kernels on and off, and checking and timing each on its first use."""
+"""Choosing how an operation runs: its dtype, and Triton or PyTorch.
+
+A kernel is checked against PyTorch, and timed, the first time that it is used.
+"""
 
 import functools
 import importlib
@@ -77,6 +80,13 @@ def enabled(name: str, *tensors: Tensor) -> bool:
             for tensor in tensors
         )
     )
+
+
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    """Return the dtype to which autocast would cast `x` for a matmul, or None if it would not cast it."""
+    device = x.device.type
+    active = device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if active else None
 
 
 def operation(

@@ -10,11 +10,11 @@ from forge_lab.models.config import ModelConfig
 from forge_lab.models.transformer import Attention, Transformer
 
 
-def load_in_parts(folder: Path, device: torch.device, dtype: torch.dtype) -> Transformer:
+def load_tensor_parallel(folder: Path, device: torch.device, dtype: torch.dtype) -> Transformer:
     """Load this rank's shard of a model. The whole model passes through main memory, never through one GPU."""
     with process_group(device.type) as group:
         check_divides(ModelConfig.from_pretrained(folder), group.size)
-        return _cut(Transformer.from_pretrained(folder, dtype=dtype), device, group.size)
+        return _shard_model(Transformer.from_pretrained(folder, dtype=dtype), device, group.size)
 
 
 def check_divides(config: ModelConfig, parts: int) -> None:
@@ -38,7 +38,7 @@ def check_divides(config: ModelConfig, parts: int) -> None:
             )
 
 
-def _cut(model: Transformer, device: torch.device, parts: int) -> Transformer:
+def _shard_model(model: Transformer, device: torch.device, parts: int) -> Transformer:
     """Shard the model in place, and move this rank's shard to the device. All ranks must then make the same calls.
 
     Attention is cut by heads and the MLP by features, so each needs one all-reduce. The embedding and the
@@ -60,3 +60,6 @@ def _cut(model: Transformer, device: torch.device, parts: int) -> Transformer:
         if isinstance(module, Attention):
             module.kv_heads //= parts
     return model.to(device)
+
+
+load_in_parts = load_tensor_parallel

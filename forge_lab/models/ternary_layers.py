@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from forge_lab.kernels.precision import autocast_type
+from forge_lab.kernels.switch import autocast_type
 from forge_lab.kernels.ternary import SMALLEST, pack_codes, packed_products, quantise_activations
 
 

@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 from forge_lab.errors import ForgeError, differences
 from forge_lab.kernels.attention import cached_attention, readable
 from forge_lab.kernels.norm import add_rms_norm
-from forge_lab.kernels.precision import autocast_type
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
+from forge_lab.kernels.switch import autocast_type
 from forge_lab.models import custom_modules, families, llada, weights
 from forge_lab.models.block_attention import Parts, attend_in_parts, cut_mask, training_mask
 from forge_lab.models.cache import KVCache as KVCache

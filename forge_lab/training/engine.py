@@ -1,12 +1,11 @@
 """One optimizer step: forward and backward over the micro-batches, clipping and the update."""
 
-import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,11 +22,10 @@ from forge_lab.training.accelerator import Accelerator, CompiledLayers
 from forge_lab.training.any_model import set_grad_checkpoint
 from forge_lab.training.batches import Batch, RankSlice
 from forge_lab.training.objectives import CrossEntropy, has_custom_loss, loss_parts
-from forge_lab.training.optimizers import build_optimizer
+from forge_lab.training.optimizers import OptimizerFactory, build_custom_optimizer, build_optimizer
 from forge_lab.training.parallel import Replicated, Sharded, full_tensor
 
 logger = logging.getLogger(__name__)
-OptimizerFactory = Callable[[Any], torch.optim.Optimizer]
 
 
 class Update(NamedTuple):
@@ -78,7 +76,7 @@ class Engine:
 
         self.custom_optimizer = optimizer is not None
         self.optimizer = (
-            _build_custom_optimizer(optimizer, objective)
+            build_custom_optimizer(optimizer, objective)
             if optimizer
             else build_optimizer(objective, settings)
         )
@@ -227,31 +225,6 @@ class Engine:
         own = list(batch.split(self.rank_slice.size(count), device))
         missing = self.rank_slice.passes(count) - len(own)
         return own + [next(batch.idle().split(1, device)) for _ in range(missing)]
-
-
-def _build_custom_optimizer(factory: OptimizerFactory, objective: CrossEntropy) -> torch.optim.Optimizer:
-    """Build a user's optimizer, and check that the loop can drive it."""
-    example = "such as `lambda model: torch.optim.SGD(model.parameters(), lr=0.1)`"
-    takes_model = callable(factory) and next(iter(inspect.signature(factory).parameters), None) != "params"
-    optimizer = factory(objective.model) if takes_model else None  # torch's classes take `params`
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ForgeError(f"optimizer must be a function from the model to a torch optimizer, {example}.")
-    name, groups = type(optimizer).__name__, optimizer.param_groups
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
-        raise ForgeError(f"{name} needs a closure to compute the loss again, which fit does not give.")
-    if any(group.get("lr") is None for group in groups):
-        raise ForgeError(f"The schedule scales each group's lr, and a group of {name} has none. Give it one.")
-    held = {weight for group in groups for weight in group["params"]}
-    if held - set(objective.parameters()):
-        raise ForgeError(
-            f"{name} holds weights of another model. Use the function's own argument, {example}."
-        )
-    if left := [key for key, w in objective.named_parameters() if w.requires_grad and w not in held]:
-        logger.warning(
-            "%s is not given %d of the weights, such as %s. They will not train.", name, len(left), left[0]
-        )
-    return optimizer
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from forge_lab.runs import Run, RunWriter
 from forge_lab.settings import TrainSettings
 from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.any_model import as_json, check_model, describe_model, saves_itself
+from forge_lab.training.any_model import check_model, saves_itself
 from forge_lab.training.batches import Batch, make_batch, step_batches
 from forge_lab.training.checkpoints import (
     Progress,
@@ -34,10 +34,11 @@ from forge_lab.training.checkpoints import (
     record_validation,
     save_checkpoint,
 )
-from forge_lab.training.engine import Engine, OptimizerFactory, Update
+from forge_lab.training.engine import Engine, Update
 from forge_lab.training.objectives import as_objective, has_custom_loss
-from forge_lab.training.plan import Plan, check_same_method, lock_run, make_plan, run_of
-from forge_lab.training.schedule import learning_rate
+from forge_lab.training.optimizers import OptimizerFactory, learning_rate
+from forge_lab.training.plan import Plan, lock_run, make_plan
+from forge_lab.training.resume import check_same_method, describe_method, run_of
 from forge_lab.training.validation import Validation
 
 logger = logging.getLogger(__name__)
@@ -164,7 +165,7 @@ class _Trainer:
     def __init__(self, run: Run, plan: Plan, engine: Engine, data: TrainingData, hooks: _Hooks) -> None:
         self.run, self.engine, self.data, self.hooks, self.settings = run, engine, data, hooks, plan.settings
         self.group, self.checkpoint = engine.group, plan.checkpoint
-        self.record = plan.record | _describe_method(engine)
+        self.record = plan.record | describe_method(engine)
         if plan.earlier and plan.checkpoint:
             check_same_method(run, plan.earlier, self.record, own_format=saves_itself(engine.objective.model))
         self.writer = writer = _NullWriter(run) if self.group.rank else RunWriter(run)
@@ -394,22 +395,6 @@ class _Trainer:
             dropped_steps=progress.dropped_steps,
             checkpoint=self.checkpoint or self.run.latest_checkpoint(),
         )
-
-
-def _describe_method(engine: Engine) -> dict[str, Any]:
-    """Describe the model, the objective and a user's optimizer for run.json. No setting covers them."""
-    optimizer = None
-    if engine.custom_optimizer:
-        groups = [{**group, "params": len(group["params"])} for group in engine.optimizer.param_groups]
-        # Not every option: the next release of torch may add one, and the run must still resume.
-        shown = ("params", "lr", "weight_decay", "momentum", "betas")
-        groups = [{key: group[key] for key in shown if key in group} for group in groups]
-        optimizer = as_json({"class": type(engine.optimizer).__name__, "groups": groups})
-    return {
-        "model": describe_model(engine.objective.model),
-        "objective": type(engine.objective).__name__.removeprefix("FSDP"),
-        "custom_optimizer": optimizer,
-    }
 
 
 def _as_metrics(returned: Any, taken: set[str]) -> dict[str, float]:

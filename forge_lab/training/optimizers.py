@@ -1,15 +1,45 @@
-"""The built-in optimizers, and which parameters each one trains."""
+"""The learning-rate schedule, and building the optimizer: AdamW, Muon, or a user's own."""
 
+import inspect
 import logging
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from forge_lab.errors import ForgeError
 from forge_lab.settings import TrainSettings
 from forge_lab.training.muon import Muon
+from forge_lab.training.objectives import CrossEntropy
 
 logger = logging.getLogger(__name__)
+SHORTEST_DECAY = 100  # steps after the warm-up, in a default schedule
+OPEN_ENDED_STEPS = 100_000  # the default schedule of a run without max_steps
+OptimizerFactory = Callable[[Any], torch.optim.Optimizer]  # from the model to its optimizer
+
+
+def learning_rate(step: int, settings: TrainSettings) -> float:
+    """Return the learning rate of `step`, counted from 1: a linear warm-up, then a cosine or WSD decay.
+
+    It depends on the schedule's length, not on where the run stops. After the schedule it stays at `min_lr`.
+    """
+    warmup = settings.warmup_steps
+    if step <= warmup:
+        return settings.max_lr * step / warmup
+    length = settings.schedule_steps or default_schedule_steps(settings.max_steps, warmup)
+    progress = min((step - warmup) / (length - warmup), 1.0)
+    if settings.schedule == "cosine":
+        height = (1 + math.cos(math.pi * progress)) / 2
+    else:
+        height = min((1 - progress) / settings.decay_share, 1.0)
+    return settings.min_lr + (settings.max_lr - settings.min_lr) * height
+
+
+def default_schedule_steps(max_steps: int | None, warmup_steps: int) -> int:
+    """Return `max_steps`, but at least 100 steps past the warm-up, so that a short trial can be continued."""
+    return max(max_steps or OPEN_ENDED_STEPS, warmup_steps + SHORTEST_DECAY)
 
 
 def build_optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
@@ -43,6 +73,31 @@ def build_optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.O
     if settings.optimizer == "muon":
         logger.warning("Muon takes the matrices inside an nn.ModuleList, and found none. AdamW trains all.")
     return adamw
+
+
+def build_custom_optimizer(factory: OptimizerFactory, objective: CrossEntropy) -> torch.optim.Optimizer:
+    """Build a user's optimizer, and check that the loop can drive it."""
+    example = "such as `lambda model: torch.optim.SGD(model.parameters(), lr=0.1)`"
+    takes_model = callable(factory) and next(iter(inspect.signature(factory).parameters), None) != "params"
+    optimizer = factory(objective.model) if takes_model else None  # torch's classes take `params`
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ForgeError(f"optimizer must be a function from the model to a torch optimizer, {example}.")
+    name, groups = type(optimizer).__name__, optimizer.param_groups
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise ForgeError(f"{name} needs a closure to compute the loss again, which fit does not give.")
+    if any(group.get("lr") is None for group in groups):
+        raise ForgeError(f"The schedule scales each group's lr, and a group of {name} has none. Give it one.")
+    held = {weight for group in groups for weight in group["params"]}
+    if held - set(objective.parameters()):
+        raise ForgeError(
+            f"{name} holds weights of another model. Use the function's own argument, {example}."
+        )
+    if left := [key for key, w in objective.named_parameters() if w.requires_grad and w not in held]:
+        logger.warning(
+            "%s is not given %d of the weights, such as %s. They will not train.", name, len(left), left[0]
+        )
+    return optimizer
 
 
 def _layer_matrices(module: nn.Module) -> set[nn.Parameter]:

@@ -26,7 +26,7 @@ from forge_lab.training import CrossEntropy, Distillation, memory
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.batches import Batch, make_batch
 from forge_lab.training.engine import Engine
-from forge_lab.training.schedule import learning_rate
+from forge_lab.training.optimizers import learning_rate
 
 from support import small_model
 

@@ -1,0 +1,140 @@
+"""Resuming a run: the settings that it inherits from run.json, and the changes that are refused."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from forge_lab.errors import ForgeError, differences
+from forge_lab.runs import Run
+from forge_lab.settings import TrainSettings
+from forge_lab.training.any_model import as_json, describe_model
+from forge_lab.training.engine import Engine
+from forge_lab.training.integrity import latest_valid_checkpoint
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T", bound=TrainSettings)
+
+
+def run_of(settings: TrainSettings) -> Run:
+    """Return the run in `settings.run_dir`, which must be set."""
+    if settings.run_dir is None:
+        raise ForgeError("There is no run_dir. Name a folder for the run's log and checkpoints.")
+    return Run(settings.run_dir)
+
+
+def resumes(settings: TrainSettings) -> bool:
+    """Return whether the settings ask to continue a run."""
+    return settings.resume or settings.extra_steps is not None
+
+
+def resumed_checkpoint(settings: TrainSettings) -> Path | None:
+    """Return the newest valid checkpoint of the run that is being resumed, if there is one."""
+    return latest_valid_checkpoint(run_of(settings)) if resumes(settings) else None
+
+
+def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
+    """Fill what the user did not set: from the run that is being resumed, and then from `defaults`."""
+    saved: dict[str, Any] = {}
+    if resumes(settings):
+        record = record_if_used(run := run_of(settings))
+        saved = record["settings"] if record else run.queued_settings(type(settings))
+    inherited = type(settings).model_fields.keys() - settings.PER_START
+    filling = {**defaults, **{name: value for name, value in saved.items() if name in inherited}}
+    if settings.extra_steps is not None:
+        filling.pop("max_steps", None)
+    if "max_lr" in settings.given() and "min_lr" not in saved:
+        # The default floor would lie above a very small max_lr, and the rate would rise to it.
+        floor = filling.get("min_lr", settings.min_lr)
+        filling["min_lr"] = floor if floor <= settings.max_lr else settings.max_lr / 10
+    return settings.with_defaults(filling)
+
+
+def record_if_used(run: Run) -> dict[str, Any] | None:
+    """Return the run's record, or None if it never logged or saved a step: such a run may start afresh."""
+    record = run.record()
+    if record is None:
+        for path in (run.log_path, run.status_path, run.checkpoints_dir):
+            if path.exists():
+                raise ForgeError(
+                    f"{run.path} holds {path.name} but no run.json. Choose a new {run.chosen_by}."
+                )
+    used = run.checkpoints() or any(row["step"] for row, _ in run.read_log())
+    return record if used else None
+
+
+def check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind: type[TrainSettings]) -> None:
+    """Refuse if the data, or a setting that a run may not change, differs between the two records."""
+    moved = before.get("moved", {})  # so that the original command still resumes a copy of the run
+    paths = {
+        name: moved[value]
+        for name, value in now["settings"].items()
+        if isinstance(value, str) and value in moved
+    }
+    now = now | {"settings": now["settings"] | paths}
+
+    def fixed(record: dict[str, Any]) -> dict[str, Any]:
+        # A setting that did not exist when the run began counts as having had its default.
+        values = {name: field.default for name, field in kind.model_fields.items()} | record["settings"]
+        return {
+            "job": record["job"],
+            **{name: value for name, value in values.items() if name not in kind.CHANGEABLE},
+            "batch_size × grad_accum": values["batch_size"] * values["grad_accum"],
+        }
+
+    if changes := differences(fixed(before), fixed(now)):
+        raise ForgeError(
+            f"{run.path} holds a run with other settings:{changes}\nUse those, or choose a new {run.chosen_by}."
+        )
+    for key, what in (("tokenizer_sha256", "another tokenizer"), ("fingerprint", "other data")):
+        if before["data"][key] != now["data"][key]:
+            raise ForgeError(
+                f"{run.path} was trained with {what}. Give it the data that it began with, "
+                f"or choose a new {run.chosen_by}."
+            )
+
+
+def describe_method(engine: Engine) -> dict[str, Any]:
+    """Describe the model, the objective and a user's optimizer for run.json. No setting covers them."""
+    optimizer = None
+    if engine.custom_optimizer:
+        groups = [{**group, "params": len(group["params"])} for group in engine.optimizer.param_groups]
+        # Not every option: the next release of torch may add one, and the run must still resume.
+        shown = ("params", "lr", "weight_decay", "momentum", "betas")
+        groups = [{key: group[key] for key in shown if key in group} for group in groups]
+        optimizer = as_json({"class": type(engine.optimizer).__name__, "groups": groups})
+    return {
+        "model": describe_model(engine.objective.model),
+        "objective": type(engine.objective).__name__.removeprefix("FSDP"),
+        "custom_optimizer": optimizer,
+    }
+
+
+def check_same_method(
+    run: Run, before: Mapping[str, Any], now: Mapping[str, Any], *, own_format: bool
+) -> None:
+    """Refuse to continue a run with another optimizer or model, and warn of another objective.
+
+    Args:
+        run: The run that is continued.
+        before: Its stored run.json.
+        now: The record of this call.
+        own_format: The model has its own checkpoint format, and has checked itself while loading.
+    """
+    changes = differences(
+        {"optimizer": before.get("custom_optimizer")}, {"optimizer": now["custom_optimizer"]}
+    )
+    if "model" in before and not own_format:
+        was, model = before["model"], now["model"]
+        changes += differences(
+            {"class": was["class"], **was["config"]}, {"class": model["class"], **model["config"]}
+        )
+    if changes:
+        raise ForgeError(
+            f"{run.path} was trained in another way:{changes}\nUse the same, or choose a new {run.chosen_by}."
+        )
+    if (objective := before.get("objective", now["objective"])) != now["objective"]:
+        logger.warning(
+            "%s was trained with %s, not %s. To compare them, choose a new %s.",
+            *(run.path, objective, now["objective"], run.chosen_by),
+        )
