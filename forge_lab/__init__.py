@@ -1,4 +1,4 @@
-"""Models, data, trainers and widgets behind the forge_lab notebooks. Importing this loads no torch."""
+"""The models, data, trainers and widgets that the forge_lab notebooks use. Importing this loads no torch."""
 
 from forge_lab.errors import ForgeError
 

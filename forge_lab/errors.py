@@ -1,44 +1,44 @@
-"""The exception that stands for a mistake the user can mend, and the phrases that its messages share."""
+"""Exceptions for mistakes that the user can fix, and helpers that build their messages."""
 
 import difflib
 from collections.abc import Iterable, Mapping
 
 
 class ForgeError(Exception):
-    """Says what is wrong and what to do about it. Shown as a message, without a traceback."""
+    """An error whose message gives the cause and the remedy. It is shown without a traceback."""
 
     def _render_traceback_(self) -> list[str]:
-        """IPython prints these lines in place of the stack."""
+        """Return the lines that IPython prints in place of the traceback."""
         return [f"ForgeError: {self}"]
 
 
 class TerminatedError(ForgeError):
-    """The process was told to end. Raised once its work is saved, so that nothing after it runs."""
+    """The process was asked to terminate. Raised after its work is saved, so that no later code runs."""
 
 
 class NewerFormatError(ForgeError):
-    """A later release wrote the file. It is not damaged, and must be left as it is."""
+    """A later release wrote the file. It is not damaged, so it must not be deleted or overwritten."""
 
 
 class PeerError(ForgeError):
-    """Another process of the same job failed, and this one cannot go on without it."""
+    """Another rank of the same job failed, and this rank cannot continue without it."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known name, or all of them where none is near."""
+    """Return a sentence that suggests the closest of the `known` names, or lists them all if none is close."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote inside one of our messages."""
+    """Return the first line of an exception's message, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def differences(before: Mapping[str, object], now: Mapping[str, object]) -> str:
-    """A new indented line for each value that changed, or an empty string."""
+    """Return an indented "was ..., now ..." line for each value that changed, or "" if none did."""
     return "".join(
         f"\n  {name}: was {before[name]}, now {value}"
         for name, value in now.items()

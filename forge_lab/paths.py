@@ -10,8 +10,8 @@ from forge_lab.errors import ForgeError
 def relocate(stored: str, old: str | Path, new: Path) -> str:
     """Follow a stored path after the folder that stored it was moved or copied from `old` to `new`.
 
-    Returns the path that is to `new` what `stored` was to `old`, if that exists. Otherwise the target did not
-    travel with the folder, or `stored` is a name on the Hub, and it is returned unchanged.
+    Returns the path that lies relative to `new` as `stored` did to `old`, if it exists. Otherwise the target did not
+    move with the folder, or `stored` is a name on the Hub, and it is returned unchanged.
     """
     if not (Path(stored).is_absolute() and Path(old).is_absolute()):
         return stored

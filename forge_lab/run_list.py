@@ -1,4 +1,4 @@
-"""The runs under a folder, side by side: what `forge-lab runs` prints and the notebooks show."""
+"""Summaries of the runs under a folder, which `forge-lab runs` prints and the notebooks show."""
 
 import os
 import statistics
@@ -17,10 +17,15 @@ _SPEED_ROWS = 50
 
 
 def list_runs(folder: str | Path) -> list[dict[str, Any]]:
-    """Summarise each run under `folder`, in the order of their paths. The entries can be written as JSON.
+    """Summarise each run under a folder.
 
-    `differs` holds a run's values of the settings in which it differs from another run of the same job and stage.
-    A run whose files cannot be read has the state `unreadable`, with the reason in `error`.
+    Args:
+        folder: Searched at any depth.
+
+    Returns:
+        One dict of JSON values for each run, sorted by path. `differs` holds the settings in which the run differs
+            from another run of the same job and stage. A run whose files cannot be read has the state `unreadable`,
+            with the reason in `error`.
     """
     folder = Path(folder).expanduser()
     if not folder.is_dir():

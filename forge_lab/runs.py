@@ -26,17 +26,21 @@ FORMAT_VERSION = 1
 HEARTBEAT_S = 2.0
 DEAD_AFTER_S = 60.0
 ALIVE = ("waiting", "starting", "running")
-STAGE_2_DIR = "stage2"  # inside the run directory of ternary training's stage 1
+STAGE_2_DIR = "stage2"  # the subfolder of a ternary run in which stage 2 trains
 LAUNCH_VARIABLE = "FORGE_LAB_LAUNCH"  # holds the `id` of the launch that a trainer belongs to
 RUNS_VARIABLE = "FORGE_LAB_RUNS_DIR"  # the folder in which the running notebook names its runs
 STARTED_VARIABLE = "FORGE_LAB_STARTED_RUNS"  # a file to which each trainer appends its run directory
-# These follow a run that is moved or copied.
+# Settings that hold a path. They are updated when a run is moved or copied.
 PATH_SETTINGS = ("data_dir", "tokenizer", "init", "teacher", "model", "dataset", "config")
 _BLOCK = 1 << 16
 
 
 class Run:
-    """A run directory, which need not exist yet."""
+    """A run directory, which need not exist yet.
+
+    Args:
+        path: The folder, which is the trainer's `run_dir`.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
@@ -71,7 +75,7 @@ class Run:
     def record(self) -> dict[str, Any] | None:
         """Read run.json: the `settings` that the run started with, and what identifies its `data`. None if absent.
 
-        If the folder was moved or copied, the settings name the shards and models that travelled with it, and
+        If the folder was moved or copied, the settings name the shards and models that moved with it, and
         `moved` maps each stored path to its new one.
         """
         if not self.record_path.is_file():
@@ -105,8 +109,8 @@ class Run:
     def status(self) -> dict[str, Any]:
         """Read the trainer's latest status.
 
-        `state` is new, running, finished, stopped or failed, or dead if its process or heartbeat has ceased. A
-        launched trainer is first waiting for another run, or starting.
+        `state` is new, running, finished, stopped or failed, or dead if its process or heartbeat has stopped. A
+        launched trainer is `waiting` (for another run) or `starting` before it is `running`.
         """
         launch, status = self.launch(), _read_state(self.status_path) or {"state": "new"}
         if launch is None:
@@ -117,18 +121,18 @@ class Run:
             status = {key: value for key, value in status.items() if key not in ("error", "traceback")}
             if status["state"] not in ("finished", "stopped") or launch["state"] in ALIVE:
                 status["state"] = "starting" if launch["state"] == "running" else launch["state"]
-            elif "after" not in launch:  # the launch never trained, and its starter raised any error
+            elif "after" not in launch:  # this launch never trained; `launch()` raised any error
                 return status
-        if launch["state"] == "failed":  # the cause may lie in another rank than the status's writer
+        if launch["state"] == "failed":  # the failed rank may not be the one that writes status.json
             status |= {key: launch.get(key) for key in ("error", "traceback")}
         return status
 
     def launch(self) -> dict[str, Any] | None:
-        """Read launch.json: the job and state of the latest start. None unless that was in fresh processes."""
+        """Read launch.json, which has the job and its state. None if the latest start was not through `launch`."""
         return _read_state(self.launch_path)
 
     def last_output(self, lines: int = 20) -> str:
-        """Return the last `lines` lines that the latest start printed, if it was in fresh processes."""
+        """Return the last `lines` lines that a launched trainer printed, or "" if the run was not launched."""
         with suppress(FileNotFoundError), self.output_path.open("rb") as file:
             if launch := self.launch():
                 file.seek(max(launch.get("output_from", 0), file.seek(0, os.SEEK_END) - _BLOCK // 8))
@@ -160,7 +164,7 @@ class Run:
         return checkpoints[-1]
 
     def request_stop(self) -> None:
-        """Ask the trainer, in whichever process, to save and stop after its current step."""
+        """Ask the trainer to save and stop after its current step. This works from any process."""
         self.stop_path.touch()
 
 
@@ -183,7 +187,7 @@ def find_run(source: str | Path) -> Path | None:
     """Return the folder of the run that `source` names, or None if it is an existing path or no run's name.
 
     A name is a `run_name`, or the end of a run's path, such as `sllm` or `smoke/sllm`. It is looked for among the
-    running notebook's runs, and then in the whole work folder. A name that fits several runs is refused.
+    running notebook's runs, and then in all of the work folder. A name that fits several runs is refused.
     """
     if not str(source) or os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111 (Path can raise)
         return None
@@ -256,11 +260,13 @@ class RunWriter:
     def begin(self, record: Mapping[str, Any], step: int) -> None:
         """Write run.json, and cut the log's rows after `step`, because those steps will be trained again."""
         self._settings = record["settings"]
-        tracker_names(self._settings.get("report_to"))  # refuses before anything is written
+        tracker_names(
+            self._settings.get("report_to")
+        )  # raises for a missing tracker before anything is written
         if not self._own_launch():
             refuse_if_launched(self.run)
             self.run.launch_path.unlink(missing_ok=True)
-            self.run.stop_path.unlink(missing_ok=True)  # a launch has removed older requests itself
+            self.run.stop_path.unlink(missing_ok=True)  # `launch` has already removed older stop requests
         write_json(self.run.record_path, {"format": FORMAT, "format_version": FORMAT_VERSION, **record})
         self.run.log_path.touch()
         os.truncate(self.run.log_path, self._end_of(step) if step else 0)
@@ -338,7 +344,7 @@ def _read_state(path: Path) -> dict[str, Any] | None:
         return None
     content = read_json(path, "Delete it.")
     if content.get("state") in ALIVE and is_gone(content.get("process")):
-        gone, content = content["process"], read_json(path, "Delete it.")  # it may have ended well just now
+        gone, content = content["process"], read_json(path, "Delete it.")  # it may have just finished
         if content.get("state") in ALIVE and content.get("process") == gone:
             content["state"] = "dead"
     if "state" not in content:
@@ -348,7 +354,9 @@ def _read_state(path: Path) -> dict[str, Any] | None:
     if content["state"] in ALIVE and local and not (home.exists() and home.samefile(path.parent)):
         content["state"] = "dead"  # this is a copy, and the process writes to the original
     silent = content["state"] in ALIVE and time.time() - content.get("heartbeat", 0) > DEAD_AFTER_S
-    launched = "starter" in content or "launch" in content  # a false death would stop it, or its successor
+    launched = (
+        "starter" in content or "launch" in content
+    )  # Be strict about a launched run: wrongly calling it dead would stop it, or a run queued after it.
     if silent and not (launched and _has_lived_since(content.get("process"), content.get("heartbeat", 0))):
         content["state"] = "dead"
     return content

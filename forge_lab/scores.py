@@ -32,7 +32,7 @@ class Score:
     bound: bool = False
 
     def __str__(self) -> str:
-        """`≤` marks an upper bound, and `*` a score whose choices were ranked by their bounds."""
+        """Format as "value ± error". `≤` marks an upper bound, and `*` a score whose choices were ranked by bounds."""
         text = _number(self.value) + ("" if self.stderr is None else f" ± {_number(self.stderr, self.value)}")
         if not self.bound:
             return text
@@ -65,7 +65,7 @@ def record_scores(run_dir: Path, step: int, scores: Sequence[Score], settings: M
     line = json.dumps({"step": step, "scores": [s.to_json() for s in scores], "settings": settings})
     with (run_dir / SCORES_FILE).open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
-        torn = file.read(1) not in (b"", b"\n")  # by a full disk or a kill
+        torn = file.read(1) not in (b"", b"\n")  # a full disk or a kill cut the last line short
         file.write(b"\n" * torn + line.encode() + b"\n")
 
 
@@ -86,7 +86,7 @@ def latest_scores(run_dir: Path) -> tuple[int | None, list[Score]]:
 
 
 def scores_in_brief(scores: Sequence[Score], most: int = 4) -> str:
-    """One line for a list of runs: the first metric of the first `most` tasks."""
+    """Format the first metric of the first `most` tasks as one line, for a list of runs."""
     first: dict[str, Score] = {}
     for score in scores:
         first.setdefault(score.task, score)
@@ -95,6 +95,6 @@ def scores_in_brief(scores: Sequence[Score], most: int = 4) -> str:
 
 
 def _number(value: float, like: float = 0) -> str:
-    """A standard error is written with the decimals of the score that it is `like`."""
+    """Format a number. Pass a standard error's score as `like`, so that both get the same decimals."""
     size = abs(like or value)
     return format(value, ".3f" if size < 100 else ",.0f" if size < 1e7 else ".2e")

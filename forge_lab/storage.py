@@ -63,6 +63,7 @@ def atomic_folder(path: Path, *, last: str | None = None) -> Iterator[Path]:
 
 
 def _move_into(source: Path, target: Path, last: str | None = None) -> None:
+    """Rename the contents of `source` into `target`, merging subfolders. The file named `last` goes last."""
     for entry in sorted(source.iterdir(), key=lambda entry: entry.name == last):
         destination = target / entry.name
         if all(path.is_dir() and not path.is_symlink() for path in (entry, destination)):

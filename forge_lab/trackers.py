@@ -51,11 +51,13 @@ def mirror(
 
 
 def _metrics(row: Mapping[str, Any]) -> dict[str, float]:
+    """Return the numeric fields of a log row, without `step`."""
     return {name: value for name, value in row.items() if name != "step" and isinstance(value, (int, float))}
 
 
 @contextmanager
 def _tensorboard(run_dir: Path, _settings: Mapping[str, Any], step: int) -> Iterator[Report]:
+    """Open a TensorBoard writer in the run directory, and yield a function that logs to it."""
     from torch.utils.tensorboard import SummaryWriter
 
     # purge_step hides what an earlier start logged after the checkpoint that this one resumes from.
@@ -70,7 +72,10 @@ def _tensorboard(run_dir: Path, _settings: Mapping[str, Any], step: int) -> Iter
 
 @contextmanager
 def _wandb(run_dir: Path, settings: Mapping[str, Any], _step: int) -> Iterator[Report]:
-    """Every start of a run uses one W&B id. W&B's own variables, such as WANDB_MODE, decide the rest."""
+    """Start or resume the run's W&B run, and yield a function that logs to it.
+
+    W&B's environment variables, such as WANDB_MODE, configure it.
+    """
     import wandb
 
     id_path = run_dir / "wandb" / "run_id"
@@ -79,7 +84,7 @@ def _wandb(run_dir: Path, settings: Mapping[str, Any], _step: int) -> Iterator[R
     try:
         run = wandb.init(dir=run_dir, id=run_id, name=name, config=dict(settings), resume="allow")
     except wandb.Error as error:
-        if not id_path.exists():  # or the next start would think that W&B has the earlier rows
+        if not id_path.exists():  # else the next start would assume that W&B has the earlier rows
             shutil.rmtree(id_path.parent, ignore_errors=True)
         raise ForgeError(
             f"W&B did not start ({first_line(error)}). Run `wandb login`, or set WANDB_MODE=offline."
@@ -87,6 +92,6 @@ def _wandb(run_dir: Path, settings: Mapping[str, Any], _step: int) -> Iterator[R
     with run:
         id_path.parent.mkdir(exist_ok=True)
         id_path.write_text(run_id)
-        # W&B drops a row whose own step goes back, as ours does after a resume. So ours is a metric.
+        # W&B drops rows whose step goes backwards, as ours can after a resume. So log our step as a metric.
         run.define_metric("*", step_metric="step")
         yield lambda step, metrics: run.log({"step": step, **metrics})

@@ -1,4 +1,4 @@
-"""Makes, refreshes or repairs the environment that run.sh uses. Needs only the standard library.
+"""Create, update or repair the environment that run.sh uses. Needs only the standard library.
 
 Usage: make_env.py FOLDER [EXTRA]...
 """
@@ -21,7 +21,7 @@ sys.path.insert(0, str(CHECKOUT))
 
 from forge_lab.errors import ForgeError  # noqa: E402
 
-TORCH = "torch==2.13.0"  # the release that the tests run on; one that is already there is kept
+TORCH = "torch==2.13.0"  # the version that is tested; an existing torch is kept
 INDEX = "https://download.pytorch.org/whl/"
 ROCM = "rocm7.2"
 # Whichever of these is installed is pinned, so that pip fails rather than replace it.
@@ -34,14 +34,14 @@ KEPT = (
     "pytorch-triton-rocm",
     "pytorch-triton",
 )
-# These work only from the environment's own bin/ and share/, so a copy beside an existing torch will not do.
+# These need the environment's own bin/ and share/, so they are installed even if an existing torch's Python has them.
 OWN = (
     *("jupyterlab", "jupyterlab_widgets", "jupyter_core", "jupyter_server", "ipykernel", "papermill"),
     *("pytest", "ruff", "mypy", "import-linter"),
 )
 STATE = "forge_lab.json"
 
-# Runs in the interpreter in question. It imports no torch, which would take seconds.
+# A script for `inspect` to run in another interpreter. It does not import torch, which would take seconds.
 _INSPECT = """
 import json, os, site, sys, sysconfig
 from importlib import metadata, util
@@ -65,7 +65,7 @@ def say(text: str) -> None:
 
 
 def inspect(python: str | Path) -> dict[str, Any] | None:
-    """What an interpreter has installed and where, or None if it is no working Python 3.10 or later."""
+    """Return what an interpreter has installed and where, or None unless it is a working Python 3.10 or later."""
     try:
         done = subprocess.run(
             [python, "-c", _INSPECT, *KEPT, *OWN, "pip"], capture_output=True, text=True, cwd="/"
@@ -77,7 +77,7 @@ def inspect(python: str | Path) -> dict[str, Any] | None:
 
 
 def find_torch(venv: Path) -> dict[str, Any] | None:
-    """The first Python on PATH that has a torch, be it the system's, a venv's or conda's."""
+    """Inspect the first Python on PATH that has torch (the system's, a venv's or conda's). None if there is none."""
     candidates = [sys.executable]
     if not os.environ.get("FORGE_LAB_PYTHON"):
         # AMD's containers keep torch in /opt/venv, which an ssh login can leave off PATH.
@@ -91,12 +91,12 @@ def find_torch(venv: Path) -> dict[str, Any] | None:
 
 
 def suitable_build() -> str:
-    """rocm, cuda or cpu. The file is run by its path because importing its package would load torch."""
+    """Return rocm, cuda or cpu for this machine. system.py is run by path, as importing its package loads torch."""
     return str(runpy.run_path(str(CHECKOUT / "forge_lab/hardware/system.py"))["read_system"]().build)
 
 
 def older_cuda() -> str | None:
-    """The build for a card or a driver that the default wheel, which is built for CUDA 13, leaves out."""
+    """Return the CUDA 12 build that this card or driver needs, or None if the default CUDA 13 wheel works."""
     query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
     try:
         version, capability = subprocess.check_output(query, text=True).splitlines()[0].split(",")
@@ -109,18 +109,19 @@ def older_cuda() -> str | None:
 
 
 def pip(venv: Path, *arguments: str) -> bool:
+    """Run `pip install` in the environment, and return whether it succeeded."""
     command = [str(venv / "bin/python"), "-m", "pip", "install", "--disable-pip-version-check", *arguments]
     return subprocess.run(command, stdout=sys.stderr).returncode == 0
 
 
 def install_torch(venv: Path, build: str) -> None:
-    """Install one build. Only the CPU build has a second source: a GPU never gets another build silently."""
+    """Install a build of torch. Only the CPU build has a fallback: a GPU never silently gets another build."""
     say(f"installing torch ({build})")
     pip(venv, "--quiet", "pip>=24")  # older ones reject some wheels on PyTorch's index for their spelling
     if "://" in build:
         done = pip(venv, "torch", "--index-url", build)
     elif build == "rocm":
-        # The local version keeps a CPU or CUDA wheel from pip's other sources from winning.
+        # The +rocm suffix stops pip from choosing a CPU or CUDA wheel from its other sources.
         done = pip(venv, f"{TORCH}+{ROCM}", "--index-url", INDEX + ROCM)
     elif build == "cuda" and (older := older_cuda()):
         done = pip(venv, f"{TORCH}+{older}", "--index-url", INDEX + older)
@@ -147,7 +148,7 @@ def install_torch(venv: Path, build: str) -> None:
 
 
 def create(venv: Path, request: str) -> None:
-    """Start afresh: an empty environment that either sees the existing torch or gets its own."""
+    """Empty the folder and create an environment in it, which shares an existing torch or installs its own."""
     donor = None if request else find_torch(venv)
     python = donor["python"] if donor else str(getattr(sys, "_base_executable", sys.executable))
     say(f"making the environment in {venv}")
@@ -172,6 +173,7 @@ def create(venv: Path, request: str) -> None:
 
 
 def install_project(venv: Path, versions: dict[str, str], extras: list[str]) -> None:
+    """Install forge_lab with `extras` in editable mode, with torch and Triton pinned to `versions`."""
     pins = venv / "constraints.txt"
     pins.write_text("".join(f"{name}==={versions[name]}\n" for name in KEPT if name in versions))
     say("installing forge_lab and what it needs")
@@ -187,7 +189,7 @@ def install_project(venv: Path, versions: dict[str, str], extras: list[str]) -> 
     copies = [f"{name}=={facts['versions'][name]}" for name in OWN if name in facts["borrowed"]]
     if copies and not pip(venv, "--no-deps", "--ignore-installed", *copies):
         raise ForgeError("the installation failed; pip's reason is above. Running this again continues it.")
-    # A CPU torch brings no Triton. The tests use its interpreter, and skip where it cannot be had.
+    # A CPU torch comes without Triton. The tests use Triton's interpreter, and skip if it is missing.
     if "dev" in extras and not facts["triton"] and platform.system() == "Linux":
         # torch 2.6's compiler imports a class that Triton 3.3 removed, even to compile for a CPU.
         triton = "triton<3.3" if versions["torch"].startswith("2.6.") else "triton"
@@ -195,6 +197,7 @@ def install_project(venv: Path, versions: dict[str, str], extras: list[str]) -> 
 
 
 def read_state(venv: Path) -> dict[str, Any]:
+    """Read what earlier set-ups recorded in the environment, or return {} if there is nothing valid."""
     try:
         return dict(json.loads((venv / STATE).read_text()))
     except (OSError, ValueError):
@@ -206,12 +209,12 @@ def write_state(venv: Path, state: dict[str, Any]) -> None:
 
 
 def provide_torch(venv: Path, request: str) -> dict[str, Any]:
-    """See to it that the environment exists and has the torch asked for. Returns its recorded state."""
+    """Make sure that the environment exists and has the requested build of torch. Return its recorded state."""
     state = read_state(venv)
     facts = inspect(venv / "bin/python")
     version = facts["versions"].get("torch") if facts else None
     has_torch = version is not None
-    # The version tells if something has since replaced the build that was asked for.
+    # A changed version shows that something has since replaced the requested build.
     asked_before = request == state.get("torch") and version == state.get("version", version)
     suits = has_torch and (not request or asked_before)
     if state.get("adopted") or (not (venv / STATE).exists() and any(venv.iterdir())):
@@ -237,7 +240,7 @@ def provide_torch(venv: Path, request: str) -> dict[str, Any]:
 
 
 def ensure(venv: Path, extras: list[str], request: str) -> None:
-    """Do whatever is still to do. Each stage is recorded only once it is complete."""
+    """Run the set-up stages that are not done yet. Each stage is recorded only once it is complete."""
     state = provide_torch(venv, request)
     source = hashlib.sha256(bytes(CHECKOUT) + (CHECKOUT / "pyproject.toml").read_bytes()).hexdigest()
     extras = sorted({*extras, *state.get("extras", [])})
@@ -255,6 +258,7 @@ def ensure(venv: Path, extras: list[str], request: str) -> None:
 
 
 def main(folder: str, *extras: str) -> None:
+    """Set up the environment in `folder` with the project's `extras`, holding a lock on the folder."""
     request = os.environ.get("FORGE_LAB_TORCH", "")
     if request not in ("", "rocm", "cuda", "cpu") and "://" not in request:
         raise ForgeError(

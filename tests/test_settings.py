@@ -8,10 +8,24 @@ from forge_lab.settings import PretrainSettings, SampleSettings
 
 def test_the_defaults_are_the_published_ones():
     published = {
-        **{"max_steps": None, "extra_steps": None, "num_workers": 2, "batch_size": 4, "grad_accum": 8},
-        **{"max_lr": 3e-4, "min_lr": 3e-5, "warmup_steps": 100, "weight_decay": 0.1, "grad_clip": 1.0},
-        **{"grad_checkpoint": False, "dtype": "bf16", "synthetic": False, "resume": False},
-        **{"log_every": 10, "save_every": 500, "val_every": 250, "val_steps": 20},
+        "max_steps": None,
+        "extra_steps": None,
+        "num_workers": 2,
+        "batch_size": 4,
+        "grad_accum": 8,
+        "max_lr": 3e-4,
+        "min_lr": 3e-5,
+        "warmup_steps": 100,
+        "weight_decay": 0.1,
+        "grad_clip": 1.0,
+        "grad_checkpoint": False,
+        "dtype": "bf16",
+        "synthetic": False,
+        "resume": False,
+        "log_every": 10,
+        "save_every": 500,
+        "val_every": 250,
+        "val_steps": 20,
     }
     assert published.items() <= PretrainSettings().model_dump().items()
 

@@ -30,11 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return arguments.command(arguments) or 0
         return arguments.command(arguments) or 0
     except ForgeError as error:
-        # Under torchrun, one process a machine is enough to say what all of them know.
+        # Under torchrun every rank raises these two, so print them on only one rank of each machine.
         if not isinstance(error, (PeerError, TerminatedError)) or os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"forge-lab: {error}", file=sys.stderr)
         return 128 + signal.SIGTERM if isinstance(error, TerminatedError) else 1
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:  # the reader, such as `head`, closed the pipe
         return 128 + signal.SIGPIPE
     except OSError as error:
         print(f"forge-lab: {error}. Check the path, its permissions and the free space.", file=sys.stderr)

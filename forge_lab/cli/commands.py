@@ -71,7 +71,7 @@ def generate(arguments: Namespace) -> None:
     chat = settings.chat or arguments.input is not None
     diffusion = isinstance(model, Transformer) and model.config.bidirectional
     before = prompt if isinstance(prompt, str) and not chat else ""
-    unprinted = [before.split(MASK)[0] if diffusion else before]  # held back, in case the prompt is refused
+    unprinted = [before.split(MASK)[0] if diffusion else before]  # printed only once the prompt is accepted
 
     def show(piece: str) -> None:
         print(unprinted.pop() if unprinted else "", piece, sep="", end="", flush=True)

@@ -74,7 +74,12 @@ def _parser() -> argparse.ArgumentParser:
     run = command(commands.run)
     run.add_argument("notebooks", nargs="+", metavar="NOTEBOOK", help="a path, a number such as 04, or all")
     run.add_argument(
-        "-p", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a parameter; beats FILE"
+        "-p",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="a parameter; overrides FILE",
     )
     run.add_argument("-f", action="append", default=[], type=Path, metavar="FILE", help="parameters in YAML")
 
@@ -104,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_settings(trainer, LaunchSettings, "processes")
 
     export = command(commands.export, ExportSettings)
-    export.add_argument("model", metavar="RUN_DIR", help="a run directory, a checkpoint, or a Llama's folder")
+    export.add_argument("model", metavar="RUN_DIR", help="a run directory, a checkpoint, or a model's folder")
     export.add_argument("--out", required=True, type=Path, metavar="PATH", help="a new folder, or a new file")
 
     generate = command(commands.generate, GenerateSettings)
@@ -117,11 +122,13 @@ def _parser() -> argparse.ArgumentParser:
     prompt.add_argument("--prompt", metavar="TEXT")
     prompt.add_argument(*_spellings("prompt_ids"), dest="prompt", type=_ids, metavar="1,2,3")
     generate.add_argument(
-        "--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated"
+        "--stop", action="append", default=[], metavar="TEXT", help="stop before this text; may be repeated"
     )
-    generate.add_argument("--suffix", metavar="TEXT", help="write what belongs between the prompt and this")
     generate.add_argument(
-        "--input", metavar="TEXT", help="the material that goes with the prompt; implies chat"
+        "--suffix", metavar="TEXT", help="infill: write what belongs between the prompt and this"
+    )
+    generate.add_argument(
+        "--input", metavar="TEXT", help="the input that the prompt, an instruction, refers to; implies --chat"
     )
     generate.add_argument(
         *_spellings("trust_remote_code"), action="store_true", help="run the model's own Python code"

@@ -24,7 +24,7 @@ def qat(arguments: Namespace) -> int:
 
     settings = arguments.settings
     if settings.stage == 2 and not arguments.launch.in_process:
-        settings = resolve(settings)  # its folder may lie inside run_dir
+        settings = resolve(settings)  # stage 2's folder may be inside run_dir
     return _train(qat, settings, arguments.launch)
 
 

@@ -60,7 +60,7 @@ class TrainingData:
 
 
 class SyntheticExamples:
-    """Random ids with the skewed frequencies of real text. A model can learn those, and nothing more."""
+    """Random ids with the skewed frequencies of real text. A model can learn those frequencies, and nothing more."""
 
     def __init__(self, vocab_size: int, context: int, seed: Sequence[int]) -> None:
         self._vocab_size, self._context, self._seed = vocab_size, context, seed

@@ -14,7 +14,7 @@ from forge_lab.data.tokenizer import RESERVED, Tokenizer
 
 Split = Literal["train", "val", "test"]
 
-# No two words have the same letter in the same place, so any one letter of an answer settles its word.
+# No two words have the same letter in the same position, so any one letter of an answer determines its word.
 WORDS = {
     word[0]: word
     for word in (
@@ -65,7 +65,7 @@ class Sorting:
 class Words:
     """Write out five words from their initials, in any order: `AGLNS=` may be `LambdaSwitchAtomicNozzleGinger`.
 
-    Tokens depend on each other in two ways. A word's letters must agree, and no word may come twice.
+    Tokens depend on each other: a word's letters must agree, and no word may come twice.
     """
 
     count = 5
@@ -115,7 +115,7 @@ class PuzzleExamples:
     """Next-token examples in which only the answer is a target.
 
     With `head_starts`, every other example has a random beginning of the answer in its prompt. Decoding in
-    blocks leaves a clean beginning before a run of masks, which masking at one rate almost never does.
+    blocks sees an unmasked beginning followed by masks, which uniform random masking almost never produces.
     """
 
     def __init__(self, task: Task, tokenizer: Tokenizer, split: Split, seed: int, head_starts: bool) -> None:
@@ -137,10 +137,10 @@ class PuzzleExamples:
 
 
 class MaskedWords(MaskedExamples):
-    """Masked examples of the words task, of which every other one hides whole words.
+    """Masked examples of the words task. Every other example masks complete words.
 
-    Masking at one rate seldom hides all of a word, so a model would be slow to learn which words are still unused.
-    Half of these examples leave one hidden word a single letter, as a row has after the sampler chose a word.
+    Uniform random masking seldom hides all of a word, so a model would be slow to learn which words are unused. In
+    half of those examples one masked word keeps a single letter, as after the sampler has chosen a word.
     """
 
     def __getitem__(self, index: int) -> Example:

@@ -72,9 +72,11 @@ class Shards:
         return np.concatenate([np.empty(0, int), *(self._lengths[path] for path in self._paths_of(split))])
 
     def count_documents(self, split: str | None = None) -> int:
+        """Return the number of documents in a split."""
         return sum(len(self._lengths[path]) for path in self._paths_of(split))
 
     def count_tokens(self, split: str | None = None) -> int:
+        """Return the number of tokens in a split, end tokens included."""
         return sum(int(self._lengths[path].sum()) for path in self._paths_of(split))
 
     @cached_property
@@ -96,9 +98,10 @@ class Shards:
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
     def verify(self, *, up_to: int | None = None) -> None:
-        """Raise unless every id is in the vocabulary and every file has the manifest's checksum.
+        """Raise `ForgeError` unless every id is in the vocabulary and every file has the manifest's checksum.
 
-        Shards of more than `up_to` tokens pass unread.
+        Args:
+            up_to: Skip the check if the shards have more tokens than this. None always checks.
         """
         self._warn_without_begin_token()
         if up_to is not None and self.count_tokens() > up_to:
@@ -142,6 +145,7 @@ class Shards:
         return self.paths[split] if split else [path for name in SPLITS for path in self.paths[name]]
 
     def _add(self, path: Path, split: str) -> TokenFile:
+        """Open one shard and record it under `split`."""
         if len(self._mapped) == 100:  # each mapping holds a descriptor, and the usual limit is 1,024
             with suppress(ValueError, OSError):
                 resource.setrlimit(
@@ -157,6 +161,7 @@ class Shards:
         return file
 
     def _open_foreign(self) -> None:
+        """Open shards without our manifest. File and folder names decide which are for validation."""
         if has_our_file(self.path, UNFINISHED):
             raise ForgeError(
                 f"The conversion into {self.path} has not finished. Run it again to continue it."
@@ -174,6 +179,7 @@ class Shards:
         self.tokenizer = self.tokenizer or tokenizer_in(paths[0].parent)
 
     def _open_ours(self) -> None:
+        """Open the shards that the manifest lists, and check their document and token counts against it."""
         keys = ("vocab_size", "tokenizer", "shards", "origin")
         self.manifest = read_versioned(self.path / MANIFEST, FORMAT, FORMAT_VERSION, keys)
         try:
@@ -191,7 +197,7 @@ class Shards:
                         f"lists {entry['documents']:,} and {entry['tokens']:,}. Copy it again, or convert again."
                     )
                 self._checksums |= checksums
-            # Matrices always have labels, also where they only repeat the ids.
+            # Use the manifest's `labelled`: the matrix formats store labels even where they only repeat the ids.
             self.labelled, self.notes = (
                 bool(self.manifest["labelled"]),
                 dict(self.manifest["origin"]["notes"]),
@@ -242,6 +248,7 @@ def file_sha256(path: Path) -> str:
 
 
 def _sampled_sha256(file: TokenFile, samples: int = 16, length: int = 65_536) -> str:
+    """Hash a shard's document boundaries and evenly spaced samples of its ids and labels."""
     digest = hashlib.sha256(file.boundaries.astype("<i8").tobytes())
     for start in range(0, file.tokens, max(length, file.tokens // samples)):
         row = file.read(start, start + length)

@@ -36,7 +36,7 @@ _BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 _VOCABULARY_FILES = (DEFINITION, "tokenizer.model", "spiece.model", "vocab.json")
 # At most 256 characters, ending where a word ends if one does. BPE training is quadratic in a word's length.
 _TRAINING_PIECE = re.compile(r".{1,256}(?:\Z|(?<=\S)(?=[ \n]))|.{1,256}", re.DOTALL)
-_TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the one that uses tokenizer.json as it stands
+_TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the class that loads tokenizer.json unchanged
 
 
 class Tokenizer:
@@ -63,7 +63,12 @@ class Tokenizer:
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Tokenizer:
-        """Train a byte-level BPE on `texts`. It has `vocab_size` ids, or fewer if the corpus is small."""
+        """Train a byte-level BPE.
+
+        Args:
+            texts: The documents to learn the merges from.
+            vocab_size: The number of ids, including the 256 bytes and `RESERVED`. A small corpus may give fewer.
+        """
         if vocab_size < 256 + len(RESERVED):
             raise ForgeError(f"A byte-level BPE needs a vocab_size of {256 + len(RESERVED)} or more.")
         backend = tokenizers.Tokenizer(models.BPE())
@@ -112,13 +117,14 @@ class Tokenizer:
 
     @classmethod
     def _through_transformers(cls, name: str, trust_remote_code: bool) -> Tokenizer:
+        """Load a tokenizer with transformers, and keep its fast backend, special tokens and chat template."""
         import transformers  # takes seconds, and our own tokenizers do not need it
         from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
         stored, model = get_tokenizer_config(name), Path(name) / "config.json"
         kind = str(stored.get("tokenizer_class"))
         has_code = "auto_map" in stored or (model.is_file() and "auto_map" in read_json(model))
-        # Dream, SDAR and their kin bring code, but their tokenizer is Qwen2's, which needs none.
+        # Dream, SDAR and similar models ship code, but their tokenizer is Qwen2's, which needs none.
         is_qwen = has_code and not trust_remote_code and kind.startswith(("DreamTokenizer", "Qwen2Tokenizer"))
         loader: Any = transformers.Qwen2Tokenizer if is_qwen else transformers.AutoTokenizer
         loaded = loader.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -156,7 +162,7 @@ class Tokenizer:
         return 1 + max(set(self.backend.get_vocab().values()) - optional)
 
     def check_embedding(self, used: Iterable[Sequence[int] | np.ndarray], size: int, model: object) -> None:
-        """Raise unless an embedding of `size` rows serves this tokenizer and the ids in `used`.
+        """Raise unless an embedding of `size` rows is large enough for this tokenizer and the ids in `used`.
 
         `used` is read only if the tokenizer has more ids than that. `model` is named in the message.
         """
@@ -281,7 +287,7 @@ def _loads_without_transformers(folder: Path, config: dict[str, Any]) -> bool:
     if config.get("tokenizer_class") != _TRANSFORMERS_CLASS or not isinstance(config.get("eos_token"), str):
         return False
     if (folder / "manifest.json").exists() or (folder / "training_state.json").exists():
-        return True  # shards and checkpoints record the hash of this very file
+        return True  # shards and checkpoints record this file's hash, so it must load unchanged
     if any((folder / name).exists() for name in ("additional_chat_templates", "added_tokens.json")):
         return False
     added = {token["content"] for token in read_json(folder / DEFINITION)["added_tokens"]}
@@ -309,9 +315,9 @@ def _completed_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _build_backend(definition: dict[str, Any], eos_token: str) -> tokenizers.Tokenizer:
-    """Build the `tokenizers` object, set to encode a spelled special token as text."""
+    """Build the `tokenizers` object, set to encode a special token's string as ordinary text."""
     for token in definition.get("added_tokens", []):
-        # Qwen does not mark its sentinels as special, so any text that spells one would become it.
+        # Qwen does not mark its sentinels as special, so their strings in a text would be encoded as sentinels.
         token["special"] |= token["content"] == eos_token or bool(
             re.fullmatch(r"<\|.+\|>|<fim[_-]\w+>|▁?<(PRE|MID|SUF|EOT)>", token["content"])
         )

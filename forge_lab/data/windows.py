@@ -1,4 +1,4 @@
-"""Next-token examples: windows of one context, cut from the documents laid end to end."""
+"""Next-token examples: windows of `context` tokens, cut from the concatenated documents."""
 
 import bisect
 import itertools
@@ -17,8 +17,8 @@ from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.settings import FimSettings
 
-TAIL_SHARE = 0.05  # of the tokens, held out where the shards have no validation documents
-LOOK_AROUND = 65_536  # tokens searched each way for a document's start and its separators
+TAIL_SHARE = 0.05  # the share of tokens held out if the shards have no validation documents
+LOOK_AROUND = 65_536  # tokens searched on each side for a document's start and its separators
 _SAMPLE = 16_384
 
 
@@ -163,7 +163,7 @@ def fim_windows(
         seed: Decides the order of the windows, and the cuts.
         settings: Which documents are rearranged, and how.
         stream: The tokens to cut windows from. By default, the shards' training tokens.
-        tokenizer: One that has the sentinels. By default, the shards' own.
+        tokenizer: A tokenizer that has the sentinels. By default, the shards' own.
     """
     tokenizer = tokenizer or shards.tokenizer
     if tokenizer is None:

@@ -45,7 +45,7 @@ def run_checks(names: list[str], device: str, quick: bool, seed: int, out: str) 
         with Path(out).open("a") as file:
             print(json.dumps(result), file=file)
         if target.type == "cuda" and not result.works:
-            return  # a failed kernel can spoil the GPU context, so the rest get a new process
+            return  # a failed kernel can corrupt the GPU context, so the rest run in a new process
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -53,11 +53,13 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the relative error of `actual`, in the Euclidean norm."""
     expected = expected.detach().cpu().double()
     return float((actual.detach().cpu().double() - expected).norm() / expected.norm())
 
 
 def _verdict(errors: list[float], limit: float, detail: str) -> Probe:
+    """Return a passed check with `detail` if every error is within `limit`, and otherwise a failed one."""
     for error in errors:
         if not error <= limit:  # also true of NaN
             return Probe(False, f"{WRONG} (relative error {error:.2g})")
@@ -105,7 +107,7 @@ def _attention_errors(
     expected = [exact, *torch.autograd.grad(exact, leaves, upstream.double())]
 
     q, k, v = leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
-    if strided:  # as it is when cut from one product for q, k and v
+    if strided:  # the layout of V when it is sliced from a fused QKV projection
         v = torch.cat([x.transpose(1, 2) for x in leaves], dim=2)[:, :, -kv_heads:].transpose(1, 2)
     mask = visible.to(device) if masked else None
     output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=kv_heads != 4)
@@ -135,7 +137,7 @@ def _nf4(device: torch.device, dtype: torch.dtype) -> Probe:
     weight = torch.randn(256, 256, device=device, dtype=dtype)
     packed, state = bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
     errors = [_error(bnb.functional.dequantize_4bit(packed, state), weight)]
-    for rows in (8, 1):  # a single row takes another kernel
+    for rows in (8, 1):  # a single row uses another kernel
         x = torch.randn(rows, 256, device=device, dtype=dtype)
         errors.append(_error(bnb.matmul_4bit(x, packed.t(), state), x @ weight.T))
     return _verdict(errors, 0.15, f"round trip and matmul; the round trip loses {errors[0]:.1%}")

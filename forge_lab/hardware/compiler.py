@@ -1,4 +1,4 @@
-"""Where `torch.compile` keeps what it has built."""
+"""Choosing the folder in which `torch.compile` caches compiled code."""
 
 import logging
 import os

@@ -19,10 +19,13 @@ _GPU_PRESET_GB = 15.5
 
 
 def pick_device(requested: str = "auto") -> torch.device:
-    """Return the device for `auto`, `cpu` or `cuda` (which includes ROCm). Under torchrun it is this rank's GPU.
+    """Choose the device to compute on. Under torchrun it is this rank's GPU.
 
-    A GPU that is present but unusable raises `ForgeError`. Lesser findings are warnings. A GPU that was hidden
-    on purpose, or integrated graphics, gives a warning and the CPU.
+    A GPU that is present but unusable raises `ForgeError`, and smaller problems are warnings. If the GPU was hidden
+    on purpose, or is integrated graphics, this warns and returns the CPU.
+
+    Args:
+        requested: `auto`, `cpu`, or `cuda` (which includes ROCm).
     """
     check_request(requested)
     if requested == "cpu":
@@ -41,7 +44,7 @@ def pick_device(requested: str = "auto") -> torch.device:
 
 
 def pick_preset(device: torch.device) -> Literal["cpu", "gpu"]:
-    """Return `gpu` for a card with bf16 and 16 GB or more, and `cpu` for any other device."""
+    """Return `gpu` if `device` is a card with bf16 and 16 GB or more, and otherwise `cpu`."""
     if device.type != "cuda":
         return "cpu"
     gpu = describe_gpu(device.index, System())
@@ -49,7 +52,7 @@ def pick_preset(device: torch.device) -> Literal["cpu", "gpu"]:
 
 
 def supports_bf16(device: torch.device) -> bool:
-    """Return whether this is a GPU that computes in bf16 natively."""
+    """Return whether `device` is a GPU that computes in bf16 natively."""
     return device.type == "cuda" and describe_gpu(device.index, System()).bf16
 
 
@@ -59,14 +62,14 @@ def inference_dtype(device: torch.device) -> torch.dtype:
 
 
 def peak_bf16_tflops(device: torch.device) -> float | None:
-    """Return the data sheet's dense bf16 rate, or a partition's share. None on a CPU or an unknown card."""
+    """Return the data sheet's dense bf16 TFLOP/s of `device`, or a partition's share. None if unknown, or a CPU."""
     peak = describe_gpu(device.index, read_system()).peak if device.type == "cuda" else None
     return peak.bf16_tflops if peak else None
 
 
 @functools.cache
 def triton_works(device: torch.device) -> bool:
-    """Return whether Triton compiles a kernel for this GPU that computes correctly. Takes seconds, once."""
+    """Return whether Triton compiles a correct kernel for the GPU `device`. The first call takes seconds."""
     return device.type == "cuda" and run_probes(["triton"], device)["triton"].works
 
 
@@ -81,7 +84,7 @@ def check_request(requested: str) -> None:
 def survey(system: System) -> tuple[TorchView, list[Diagnosis]]:
     """Ask torch which GPUs it sees, and diagnose the set-up."""
     view = TorchView(torch_build())
-    # A wrong override can end the process at the first kernel, so the GPU is then left alone.
+    # A wrong HSA_OVERRIDE_GFX_VERSION can crash the process at the first kernel, so do not touch the GPU then.
     if not any(
         d.code == "hsa_override" and d.severity == "error" for d in diagnose(system, view, os.environ)
     ):

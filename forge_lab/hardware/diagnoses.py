@@ -69,6 +69,7 @@ def _install_advice(build: str) -> str:
 
 
 def _wrong_build(system: System, view: TorchView) -> Iterator[Diagnosis]:
+    """Report a torch that was built for another vendor's GPU, or for the CPU."""
     if system.amd and view.build != "rocm":
         vendor, build = "AMD", "rocm"
     elif system.nvidia and view.build != "cuda" and not system.amd:
@@ -121,6 +122,7 @@ def _device_access(system: System, view: TorchView) -> Iterator[Diagnosis]:
 
 
 def _integrated(system: System, view: TorchView) -> Iterator[Diagnosis]:
+    """Report integrated graphics that torch lists before a card, or that is the machine's only GPU."""
     cards = [index for index, gpu in enumerate(view.gpus) if gpu.architecture not in INTEGRATED]
     if cards and view.current not in cards:
         yield Diagnosis(
@@ -154,7 +156,7 @@ def _two_tritons(tritons: Sequence[str]) -> Iterator[Diagnosis]:
 
 
 def _visibility_variables(environ: Mapping[str, str], amd: bool) -> list[str]:
-    """Return the visibility variables that count, in the order in which they apply."""
+    """Return the visibility variables that are in effect, in the order in which they apply."""
     names = (_ROCR, _HIP if _HIP in environ else _CUDA) if amd else (_CUDA,)
     return [name for name in names if name in environ]
 
@@ -168,6 +170,7 @@ def _hides_all(value: str) -> bool:
 
 
 def _hidden_gpus(system: System, environ: Mapping[str, str]) -> Diagnosis | None:
+    """Return a warning if a visibility variable hides every GPU."""
     for name in _visibility_variables(environ, system.amd):
         if (system.amd or system.nvidia) and _hides_all(environ[name]):
             return Diagnosis(

@@ -45,11 +45,11 @@ def describe_gpu(index: int | None, system: System) -> Gpu:
     """Describe the GPU with this index, or the current one. `system` helps to identify an unnamed AMD card."""
     card = torch.cuda.get_device_properties(index)
     units, memory = card.multi_processor_count, card.total_memory / 1e9
-    if torch_build() != "rocm":  # asked first, because gfx942 reports the capability (9, 4)
+    if torch_build() != "rocm":  # checked first, because gfx942 also reports the capability (9, 4)
         architecture = f"sm_{card.major}{card.minor}"
         return Gpu(card.name, architecture, memory, units, card.major >= 8, nvidia_peak(units, card.name))
     gfx = card.gcnArchName.partition(":")[0]
-    # The name can be empty or "AMD Radeon Graphics". The driver's PCI ids then tell, if they agree.
+    # The name can be empty or "AMD Radeon Graphics". Then use the driver's PCI ids, if they all give the same card.
     alike = {
         amd_peak(units, pci_id=gpu.pci_id)
         for gpu in system.amd_gpus
@@ -67,11 +67,12 @@ def ask_torch(system: System) -> TorchView:
         return view
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # what they warn of is raised here, and reported
+            warnings.simplefilter("ignore")  # the same problems are raised below, and reported
             torch.cuda.init()
             gpus = tuple(describe_gpu(index, system) for index in range(torch.cuda.device_count()))
             if (own := int(os.environ.get("LOCAL_RANK", len(gpus)))) < len(gpus):
-                # Under torchrun. It comes before the kernel, or all would hold memory on GPU 0.
+                # Under torchrun, select this rank's GPU before the first kernel, or every rank would hold memory on
+                # GPU 0.
                 torch.cuda.set_device(own)
             view = view._replace(gpus=gpus, current=torch.cuda.current_device())
             architecture = gpus[view.current].architecture

@@ -25,7 +25,7 @@ class _Instinct(NamedTuple):
 
 _INSTINCT = (
     _Instinct("MI210", (0x740F,), 104, 181.0, 1600),
-    # These two show as two devices each; the figures are for one.
+    # The MI250 and MI250X each appear as two devices. The figures are for one device.
     _Instinct("MI250", (0x740C,), 104, 181.0, 1600),
     _Instinct("MI250X", (0x7408, 0x740C), 110, 191.5, 1600),
     _Instinct("MI300A", (0x74A0,), 228, 980.6, 5300),
@@ -35,8 +35,8 @@ _INSTINCT = (
     _Instinct("MI355X", (0x75A3, 0x75B3), 256, 2500.0, 8000),
 )
 
-# By whole name, since "L4" is part of "L40S" and a laptop's RTX 4090 is another chip.
-# TFLOP/s, GB/s, and the whole card's multiprocessors where MIG can divide it.
+# Keyed by the full name, since "L4" is part of "L40S" and a laptop's RTX 4090 is another chip. The values are
+# TFLOP/s, GB/s, and the card's multiprocessors if MIG can partition it.
 _NVIDIA: dict[str, tuple[float, float, int | None]] = {
     "A10": (125.0, 600, None),
     "A40": (149.7, 696, None),

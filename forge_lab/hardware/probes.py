@@ -14,7 +14,7 @@ import torch
 
 WRONG = "runs, but its result is wrong"  # in the detail of a check that gave wrong values
 _TIMEOUT_S = 300
-# The child imports from this process's path, and so tries the very libraries that this process would load.
+# The child gets this process's sys.path, so that it checks the same libraries that this process would load.
 _CHILD = (
     "import json, sys; job = json.loads(sys.argv[1]); sys.path[:] = job.pop('path'); "
     "from forge_lab.hardware.checks import run_checks; run_checks(**job)"

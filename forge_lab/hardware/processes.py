@@ -28,7 +28,7 @@ def rank() -> int:
 
 def world_size() -> int:
     """Return the number of ranks, which is 1 outside torchrun."""
-    # Some clusters set WORLD_SIZE for a whole machine. LOCAL_RANK comes from a launcher alone.
+    # Some clusters set WORLD_SIZE for every process on a machine. Only a launcher sets LOCAL_RANK.
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
 
 
@@ -61,7 +61,7 @@ class Group(NamedTuple):
 def process_group(device: str = "auto") -> Iterator[Group]:
     """Initialise torch.distributed, once for this process. Outside torchrun, yield a group of one.
 
-    The first process to fail inside the block keeps its error. The others raise a `PeerError` that quotes it.
+    The first rank to fail inside the block raises its own error. The others raise a `PeerError` that quotes it.
     """
     if world_size() == 1:
         yield Group()
@@ -74,7 +74,7 @@ def process_group(device: str = "auto") -> Iterator[Group]:
     except (PeerError, TerminatedError):
         raise
     except Exception as error:
-        atexit.unregister(_leave)  # which would wait for collectives that never end
+        atexit.unregister(_leave)  # it would wait for collectives that never finish
         kind = "" if isinstance(error, ForgeError) else f"{type(error).__name__}: "
         if failure := _first_failure(f"{kind}{error}"):
             raise PeerError(failure) from None
@@ -95,12 +95,13 @@ def report_peer_failure() -> Iterator[None]:
         if "Connection" not in str(error):
             raise
         raise PeerError(
-            "Another process of this job ended without a word. It may have been killed for lack of memory, or "
-            "its machine is gone. Earlier checkpoints are whole."
+            "Another process of this job ended without an error message. It may have been killed for lack of "
+            "memory, or its machine is gone. Earlier checkpoints are intact."
         ) from None
 
 
 def _join(device: torch.device) -> None:
+    """Initialise the process group, and keep its store, through which ranks publish their errors."""
     global _store
     shared, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
     _store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
@@ -117,7 +118,7 @@ def _leave() -> None:
 def _first_failure(ours: str = "") -> str | None:
     """Return the error of a rank that failed earlier. If there is none, publish `ours` for the others."""
     prefix = f"Process {rank()} failed: "
-    with suppress(RuntimeError):  # the store is gone if rank 0's machine is
+    with suppress(RuntimeError):  # the store is lost with rank 0's machine
         if _store and (ours or _store.check([_FAILURE])):
             first = _store.compare_set(_FAILURE, "", prefix + ours).decode(errors="replace")
             return None if first.startswith(prefix) else first

@@ -35,9 +35,9 @@ _LABELS = {
 class Report:
     """A machine's GPUs and versions, the results of the checks, its speed, and the diagnoses."""
 
-    backend: str  # what computes: rocm, cuda or cpu
+    backend: str  # rocm, cuda or cpu
     device: torch.device  # where the checks and measurements ran
-    refusal: str | None  # why the requested device cannot be had; the checks then ran on the CPU
+    refusal: str | None  # why the requested device is unusable; the checks then ran on the CPU
     preset: str
     cpu: str
     gpus: tuple[Gpu, ...]
@@ -55,11 +55,12 @@ class Report:
 
     @property
     def peak(self) -> Peak | None:
+        """The data-sheet peaks of the measured GPU. None on a CPU or an unknown card."""
         return self.gpu.peak if self.gpu else None
 
     @property
     def matmul_tflops(self) -> float | None:
-        """The best rate of any size."""
+        """The best matmul rate over all measured sizes."""
         return max((rate for _, rate in self.matmul.rates), default=None)
 
     @property
@@ -92,7 +93,7 @@ class Report:
         }
 
     def to_text(self) -> str:
-        """Format the report for a terminal. The diagnoses come last, where they stay in sight."""
+        """Format the report for a terminal. The diagnoses come last, so that they do not scroll away."""
         lines = []
         for heading, rows in self.sections().items():
             lines += [heading, *(f"  {label:<21}{value}" for label, value in rows), ""]
@@ -141,6 +142,7 @@ class Report:
         }
 
     def _machine(self) -> list[tuple[str, str]]:
+        """Return the rows of the Machine section."""
         backend = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "CPU"}[self.backend]
         if self.refusal:
             backend = "none: the GPU cannot be used, so the checks ran on the CPU"
@@ -219,7 +221,7 @@ def _failed_checks(probes: dict[str, Probe], device: torch.device) -> list[Diagn
         ),
     }
     wrong = [name for name, probe in probes.items() if name.endswith("_attention") and WRONG in probe.detail]
-    for name in wrong:  # worse than a back end that refuses to run, since PyTorch will pick this one
+    for name in wrong:  # worse than a back end that refuses to run, since PyTorch will use this one
         switch = name.removesuffix("_attention").replace("efficient", "mem_efficient")
         costs[name] = (
             f"{_LABELS[name]} can silently spoil training and decoding",
@@ -233,6 +235,7 @@ def _failed_checks(probes: dict[str, Probe], device: torch.device) -> list[Diagn
 
 
 def _rate(probe: Probe, rate: float | None, unit: str, peak: float | None) -> str:
+    """Format a measured rate, with its share of the peak if that is known."""
     if rate is None:
         return f"not measured: {probe.detail}"
     text = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"

@@ -32,7 +32,7 @@ def copy_rates(device: torch.device, quick: bool) -> Rates:
         if rates and 2 * mib * 2**20 > _room(device):
             break
         source, target = torch.ones(2, mib * 2**20 // 4, device=device)
-        # A kernel of torch's own: `copy_` would go to the driver's copy routine instead.
+        # Use one of torch's kernels: `copy_` would call the driver's copy routine instead.
         seconds = _seconds(partial(torch.neg, source, out=target), device, quick)
         rates.append((mib, 2 * source.nbytes / seconds / 1e9))
     return tuple(rates)
@@ -46,7 +46,7 @@ def _room(device: torch.device) -> float:
 
 
 def _seconds(work: Callable[[], object], device: torch.device, quick: bool) -> float:
-    """Time one call, as the best of three batches of calls that are long enough to hide the launch."""
+    """Return the seconds per call: the best of three batches, each long enough to hide the launch overhead."""
 
     def batch(calls: int) -> float:
         start = time.perf_counter()

@@ -28,12 +28,12 @@ class AmdGpu(NamedTuple):
 
 
 class System(NamedTuple):
-    """What /sys and /dev show."""
+    """The GPUs and device files that /sys and /dev show."""
 
     amd_gpus: tuple[AmdGpu, ...] = ()
     withheld: int = 0  # AMD GPUs that a container or a batch job was not given
     amd_without_driver: bool = False
-    missing_files: tuple[str, ...] = ()  # of the device files that ROCm opens
+    missing_files: tuple[str, ...] = ()  # device files that ROCm needs and that do not exist
     denied_files: tuple[str, ...] = ()
     nvidia: bool = False
 
@@ -66,7 +66,7 @@ def read_system(kfd_nodes: Path | None = None, root: Path = Path("/")) -> System
             text = (node / "properties").read_text(encoding="utf-8-sig", errors="replace")
         except OSError:  # the kernel answers EPERM for a GPU outside the process's device cgroup
             text = ""
-        if not text.strip():  # which is also what copying such a node leaves
+        if not text.strip():  # a copy of such a node is empty too
             withheld += 1
         elif gpu := _parse_node(text, node):
             gpus.append(gpu)
@@ -74,7 +74,7 @@ def read_system(kfd_nodes: Path | None = None, root: Path = Path("/")) -> System
     pci = _pci_devices(root)
     radeons = [device for vendor, kind, device in pci if vendor == _AMD and kind.startswith(("0x03", "0x12"))]
     if kfd_nodes is None and radeons and all(device.startswith("0x1") for device in radeons):
-        withheld = 0  # ids below 0x2000 are integrated graphics, which a laptop's container does not miss
+        withheld = 0  # ids below 0x2000 are integrated graphics, which is not worth reporting
     # Instinct cards are "processing accelerators"; the MI100 and MI200 series, "other display controllers".
     instinct = any(
         vendor == _AMD and (kind == "0x1200" or (kind == "0x0380" and device.startswith(("0x738", "0x740"))))
@@ -116,7 +116,7 @@ def _parse_node(text: str, node: Path) -> AmdGpu | None:
         value = values.get(key, "")
         if not value.isdecimal() or int(value) < least:
             raise ForgeError(
-                f"{node / 'properties'} has no valid `{key}` line, so it is not a whole KFD node. "
+                f"{node / 'properties'} has no valid `{key}` line, so it is not a complete KFD node. "
                 f"Copy it again from /{_KFD_NODES}, or leave kfd_nodes out."
             )
         return int(value)

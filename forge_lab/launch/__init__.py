@@ -1,1 +1,1 @@
-"""Starting work in other processes."""
+"""Starting notebooks and trainers in other processes."""

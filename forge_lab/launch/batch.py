@@ -45,10 +45,10 @@ def run_notebooks(names: Sequence[str], parameters: Mapping[str, Any]) -> Iterat
 
 
 class _Execution:
-    """One notebook in one kernel.
+    """Executes one notebook in its own kernel.
 
-    Left to itself, papermill kills the kernel within seconds of a signal, which may be in the middle of a save.
-    Here the signal goes on to the kernel, the running cell may finish, and no later cell starts.
+    By default papermill kills the kernel within seconds of a signal, possibly in the middle of a save. Here the
+    signal is forwarded to the kernel, the running cell may finish, and no later cell starts.
     """
 
     def __init__(self, notebook: Path, copy: Path) -> None:
@@ -83,11 +83,11 @@ class _Execution:
         execution = self
 
         class ThisInterpreter(AsyncKernelManager):
-            """Ignores installed kernels: one that is named python3 may belong to another environment."""
+            """Starts a kernel in this Python. An installed kernel named python3 may be another environment's."""
 
             def __init__(self, **traits: Any) -> None:
                 super().__init__(**traits, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-                if len(bytes(sockets)) < _LONGEST_SOCKET_PATH:  # then no TCP port is opened
+                if len(bytes(sockets)) < _LONGEST_SOCKET_PATH:  # Unix sockets, so that no TCP port is opened
                     self.transport, self.ip = "ipc", str(sockets)
                 execution._manager = self
 
@@ -120,7 +120,7 @@ class _Execution:
 
 
 def _trust(copy: Path) -> None:
-    """Sign an executed copy, as Jupyter signs a notebook that its user has run. Its players then work."""
+    """Sign an executed copy as trusted, as Jupyter does after a run, so that its animations play."""
     with suppress(OSError, sqlite3.Error):  # a batch job may have no home folder to keep signatures in
         notary = NotebookNotary()
         notary.sign(nbformat.read(copy, nbformat.NO_CONVERT))

@@ -66,7 +66,7 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
 def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
     """Give each notebook the parameters that it has. Raises on a name that none has, or on a bad value."""
     assigned: dict[Path, dict[str, Any]] = {}
-    known = {"work_dir"}  # says where the executed copies go, whether or not a notebook has it
+    known = {"work_dir"}  # always allowed: it sets where the executed copies go
     for path in notebooks:
         notebook = read_json(path, "Give the path of a notebook.")
         classes = _settings_classes(notebook)
@@ -76,7 +76,7 @@ def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> di
         values = {name: value for name, value in given.items() if name in names}
         for kind in classes:
             kind.from_notebook(values)
-        # A notebook reads its declared settings by their types. Any other must arrive in the right one.
+        # Settings classes convert their own values from text. Other parameters are converted here.
         assigned[path] = {
             name: value if name in declared else _literal(value) for name, value in values.items()
         }

@@ -19,7 +19,7 @@ _TAIL_BYTES = 8192  # holds the last few rows of a log
 
 
 class Progress:
-    """A bar with the loss on a terminal. Anywhere else, a line every `LINE_EVERY_S` seconds if `lines` is set."""
+    """Shows a run's progress: a bar on a terminal, or elsewhere a line every `LINE_EVERY_S` if `lines` is set."""
 
     def __init__(self, run: Run, *, lines: bool) -> None:
         self._run, self._lines = run, lines
@@ -52,7 +52,7 @@ class Progress:
         return running
 
     def close(self) -> None:
-        """Show the last state, and leave the bar's line."""
+        """Show the final state and close the bar."""
         if self._bar is not None:
             with suppress(ForgeError, OSError):
                 self.update()
@@ -67,7 +67,7 @@ class Progress:
 
 @contextmanager
 def show_started_runs(listing: Path) -> Iterator[None]:
-    """From a thread, show the progress of the latest run in `listing`, where each trainer notes its folder."""
+    """Show, from a thread, the progress of each run whose folder a trainer appends to the file `listing`."""
     listing.touch()
     done = threading.Event()
 
@@ -75,7 +75,7 @@ def show_started_runs(listing: Path) -> Iterator[None]:
         progress = None
         with listing.open("rb") as started:
             while not done.wait(POLL_S):
-                with suppress(ForgeError, OSError):  # the trainer reports its own trouble
+                with suppress(ForgeError, OSError):  # the trainer reports its own errors
                     if progress and not progress.update():
                         progress.close()
                         progress = None

@@ -1,4 +1,4 @@
-"""One process of a job. `python -m forge_lab.launch.rank RUN_DIR` does the job that was launched there."""
+"""One rank of a launched job. `python -m forge_lab.launch.rank RUN_DIR` runs the job in that run's launch.json."""
 
 import faulthandler
 import json
@@ -19,7 +19,7 @@ from forge_lab.settings import Settings
 from forge_lab.storage import atomic_write, read_json, write_json
 
 ERROR_VARIABLE = "TORCHELASTIC_ERROR_FILE"  # torchrun names a file for each rank's error
-ERROR, WARNING = "Error: ", "Warning: "  # how such lines of the output begin
+ERROR, WARNING = "Error: ", "Warning: "  # prefixes of error and warning lines in output.log
 
 
 @contextmanager
@@ -96,7 +96,7 @@ def load_job(run: Run) -> tuple[Callable[[Any], object], Any]:
     job = read_json(run.launch_path)["job"]
     sys.path += [entry for entry in job.get("sys_path", []) if entry not in sys.path]
     module, name = job["settings_class"].split(":")
-    if module.startswith("forge_lab.settings."):  # its module may have moved while the run waited its turn
+    if module.startswith("forge_lab.settings."):  # its module may have moved while the run was queued
         module = "forge_lab.settings"
     settings = pkgutil.resolve_name(f"{module}:{name}")(**job["settings"])
     if job["function"]:
@@ -104,7 +104,7 @@ def load_job(run: Run) -> tuple[Callable[[Any], object], Any]:
 
     import torch
 
-    # Mapped, so that the ranks share one copy of a large model's weights.
+    # Memory-mapped, so that the ranks share one copy of a large model's weights.
     return torch.load(run.job_path, map_location="cpu", weights_only=False, mmap=True), settings
 
 
@@ -123,7 +123,7 @@ class _Formatter(logging.Formatter):
 
 
 def main(run_dir: str) -> int:
-    """Run the job. An error is only noted here: the supervisor knows which rank failed first, and reports it."""
+    """Run the job. An error is recorded, not printed: the supervisor reports that of the first rank to fail."""
     faulthandler.enable()
     logger, handler = logging.getLogger("forge_lab"), logging.StreamHandler()
     handler.setFormatter(_Formatter())

@@ -1,4 +1,4 @@
-"""The process that stays with a launched job: it starts the ranks, passes on a stop, and records how they ended."""
+"""The supervisor process of a launched job: it starts the ranks, forwards a stop, and records how they ended."""
 
 import os
 import signal
@@ -64,22 +64,22 @@ class Supervisor:
         return state == "finished"
 
     def _train(self) -> dict[str, Any]:
-        """Run the ranks to their end, passing on any stop. Return the final state for launch.json."""
+        """Run the ranks until they exit, forwarding any stop request. Return the final state for launch.json."""
         self._publish(state="running")
         nproc, ended_by_us = self._launch["nproc"], False
         with tempfile.TemporaryDirectory(prefix="forge_lab_") as scratch, ThreadPoolExecutor(1) as thread:
             ranks = thread.submit(run_ranks, self._run.path, nproc, Path(scratch))
             while not wait([ranks], POLL_S).done:
-                with suppress(OSError, ForgeError):  # the disk may come back, and the ranks may not need it
+                with suppress(OSError, ForgeError):  # a disk error may be temporary, so keep supervising
                     self._beat()
-                    # A trainer that has begun reads the request itself. Before that it has nothing to save.
+                    # A running trainer reads the stop request itself. One that is still starting has nothing to save.
                     if self._is_to_stop() and self._run.status()["state"] == "starting":
                         ended_by_us = _signal_ranks(signal.SIGTERM) or ended_by_us
                 if signal.SIGQUIT in self._signals:
                     ended_by_us = _signal_ranks(signal.SIGKILL) or ended_by_us
         if not (failures := ranks.result()):
             return {"state": "ended"}
-        if any(failure.noted.get("terminated") for failure in failures.values()):  # all of them have saved
+        if any(failure.noted.get("terminated") for failure in failures.values()):  # every rank has saved
             return {"state": "ended", "terminated": not ended_by_us}
         return {"state": "stopped"} if ended_by_us else {"state": "failed", **cause(failures, nproc)}
 

@@ -1,4 +1,4 @@
-"""Running a job's ranks to their end, and finding which of them caused a failure."""
+"""Running a job's ranks until they exit, and finding which of them caused a failure."""
 
 import logging
 import os
@@ -17,8 +17,10 @@ LOOPBACK = "127.0.0.1"
 
 
 class Failure(NamedTuple):
+    """How one rank failed."""
+
     exit_status: int  # negative for a signal
-    noted: Mapping[str, Any]  # the error that the rank wrote down, if it could
+    noted: Mapping[str, Any]  # the content of the rank's error file, or empty
 
 
 def run_ranks(run_dir: Path, nproc: int, scratch: Path) -> dict[int, Failure]:
@@ -35,7 +37,7 @@ def run_ranks(run_dir: Path, nproc: int, scratch: Path) -> dict[int, Failure]:
 
 
 def cause(failures: Mapping[int, Failure], nproc: int) -> dict[str, Any]:
-    """Return the `error` and any `traceback` of the rank that caused the failure. The others only lost their peer."""
+    """Return the `error` and any `traceback` of the rank that failed first, not of those that lost it as a peer."""
 
     def blame(rank: int) -> int:
         status, noted = failures[rank]
@@ -63,11 +65,11 @@ def _torchrun(command: list[str], nproc: int, scratch: Path) -> dict[int, Failur
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    logging.disable()  # its account of a failure is many screens long
+    logging.disable()  # torchrun's report of a failure is many screens long
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // nproc, 1)))
-    # torchrun's own store would listen on every interface. It shares this one, which is there first.
+    # torchrun's own store would listen on every interface. Start a loopback-only store first, which it reuses.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = TCPStore(
@@ -76,12 +78,12 @@ def _torchrun(command: list[str], nproc: int, scratch: Path) -> dict[int, Failur
         is_master=True,
         multi_tenant=True,
         master_listen_fd=listener.detach(),
-        use_libuv=torch.__version__ >= "2.9",  # an older one's libuv server takes no socket
+        use_libuv=torch.__version__ >= "2.9",  # before 2.9, the libuv server cannot adopt a socket
     )
     flags = [f"--nproc-per-node={nproc}", f"--master-addr={LOOPBACK}", f"--master-port={store.port}"]
     flags += [f"--local-addr={LOOPBACK}", f"--log-dir={scratch}"]
     try:
-        # It fills in `${local_rank}`, and reads `$$` as `$`.
+        # torchrun substitutes `${local_rank}` in arguments, so escape each `$` as `$$`.
         torchrun.run(torchrun.parse_args([*flags, *(word.replace("$", "$$") for word in command)]))
     except ChildFailedError as error:
         return {rank: Failure(each.exitcode, each.error_file_data) for rank, each in error.failures.items()}

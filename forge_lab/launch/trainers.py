@@ -1,7 +1,7 @@
-"""Starting a trainer in fresh processes: one for each GPU, or in the background.
+"""Starting a trainer in new processes: one for each GPU, or in the background.
 
-The starter writes the job into the run directory and starts a supervisor, which starts the ranks. From then on
-they speak through the directory alone.
+The calling process (the "starter") writes the job into the run directory and starts a supervisor, which starts the
+ranks. From then on they communicate only through files in that directory.
 """
 
 from __future__ import annotations
@@ -43,13 +43,20 @@ def launch(
     after: str | Path | None = None,
     attach: bool = False,
 ) -> FitResult | None:
-    """Call `job(settings)` in `how.nproc` fresh processes, and return its `outcome`.
+    """Call `job(settings)` in new processes, and return its `outcome`.
 
-    It waits for the end, and an interrupt or SIGTERM stops and saves the run. With `how.detach` it waits only until
-    training has begun, so that a mistake is still raised here, and no signal to the caller reaches the run.
-    While the run `after` is alive this one waits its turn, and it begins only if that one finishes.
-    A run that is alive is refused, unless it is to be detached, has these settings, and `attach` is set.
-    A `job` that cannot be imported, such as a notebook's function, is pickled with the objects that it uses.
+    By default this waits until the run ends, and an interrupt or SIGTERM saves and stops the run. With `how.detach`
+    it waits only until training has begun, so that a mistake in the settings is still raised here. Signals to the
+    caller do not reach a detached run.
+
+    Args:
+        job: The function that trains. One that cannot be imported, such as a notebook's, is pickled with the
+            objects that it uses.
+        settings: Passed to `job`. `run_dir` must be set.
+        how: The number of processes, and whether to detach.
+        after: Another run's folder. If that run is alive, this one waits, and starts only if that one finishes.
+        attach: With `how.detach`, return None if the run is already alive with these settings. Otherwise a live run
+            is refused.
     """
     if settings.run_dir is None:
         raise ForgeError("There is no run_dir. Name a folder for the run's log and checkpoints.")
@@ -79,7 +86,7 @@ def launch(
 
 
 def outcome(run_dir: str | Path | None) -> FitResult | None:
-    """Return the result of a run that has ended. None if it is alive or saved nothing; raise if it failed."""
+    """Return the result of the run in `run_dir`. None if it is alive or saved nothing; raise if it failed."""
     run = Run(str(run_dir))
     status = run.status()
     if status["state"] in ("failed", "dead"):
@@ -126,7 +133,7 @@ class _Start:
                     run.launch_path,
                     {**request, **own, "output_from": self._relayed, "heartbeat": time.time()},
                 )
-                # It returns at once, and leaves a process that is neither our child nor in our session.
+                # The supervisor forks and its parent exits at once, so it is neither our child nor in our session.
                 began = subprocess.run(
                     [sys.executable, "-m", "forge_lab.launch.supervisor", str(run.path.resolve())],
                     stdin=subprocess.DEVNULL,
@@ -162,7 +169,7 @@ class _Start:
                     self._run.request_stop()
                 progress.update()
                 time.sleep(POLL_S)
-        except KeyboardInterrupt:  # the second one
+        except KeyboardInterrupt:  # a second Ctrl-C: kill the ranks without saving
             if (launch := self._run.launch()) and launch["id"] == self._id and launch["state"] in ALIVE:
                 with suppress(ProcessLookupError):
                     os.kill(launch["process"]["pid"], signal.SIGQUIT)
@@ -176,10 +183,10 @@ class _Start:
     def _state(self) -> str:
         """Return the launch's state. Also logs what the trainer has printed, and raises its error."""
         launch = self._run.launch()
-        if launch is None or launch["id"] != self._id:  # the next trainer has the folder already
+        if launch is None or launch["id"] != self._id:  # a later launch has taken over the folder
             return "ended"
         self._relay()
-        if launch["state"] == "dead":  # without a supervisor, the ranks would train on unwatched
+        if launch["state"] == "dead":  # the supervisor died, so stop the ranks that it left
             self._run.request_stop()
         if launch["state"] in ("failed", "dead"):
             raise _failure(self._run, launch)

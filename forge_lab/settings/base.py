@@ -1,4 +1,4 @@
-"""What all settings share: strict names, and values read the way the user meant them."""
+"""The base class of all settings: it refuses unknown names, and converts text to the declared types."""
 
 from __future__ import annotations
 
@@ -32,7 +32,11 @@ class Settings(BaseModel):
 
     @classmethod
     def from_notebook(cls: type[S], namespace: Mapping[str, Any]) -> S:
-        """Take this class's settings out of a notebook's variables. `"auto"` leaves any but a prompt unset."""
+        """Build the settings from a notebook's variables.
+
+        Args:
+            namespace: The notebook's `globals()`. A value of `"auto"` leaves a setting unset, except for `prompt`.
+        """
         return cls(
             **{
                 name: namespace[name]
@@ -42,20 +46,21 @@ class Settings(BaseModel):
         )
 
     def given(self) -> dict[str, Any]:
-        """The settings that were set, as opposed to left at their defaults."""
+        """Return the settings that were set explicitly, without those left at their defaults."""
         return self.model_dump(exclude_unset=True)
 
     def with_defaults(self: S, defaults: Mapping[str, Any]) -> S:
-        """A copy in which `defaults` fill what was not set."""
+        """Return a copy in which `defaults`, by name, fill the settings that were not set explicitly."""
         return type(self)(**{**defaults, **self.given()})
 
     def replace(self: S, **changes: Any) -> S:
-        """A validated copy with some settings changed."""
+        """Return a validated copy with `changes` applied."""
         return type(self)(**{**self.given(), **changes})
 
     @field_validator("*", mode="before")
     @classmethod
     def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        """Convert a value from a shell or papermill to the field's declared type, before pydantic validates it."""
         annotation = cls.model_fields[str(info.field_name)].annotation
         types = get_args(annotation) or (annotation,)
         if isinstance(value, bool):
@@ -80,6 +85,7 @@ class Settings(BaseModel):
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
+        """Turn one of pydantic's validation errors into a sentence."""
         reason = problem["msg"].removeprefix("Value error, ")
         if not problem["loc"]:
             return reason

@@ -10,9 +10,9 @@ from forge_lab.settings.base import Settings
 class BenchmarkSettings(Settings):
     """Settings of `benchmarks/speed.py` and notebook 08."""
 
-    cases: tuple[str, ...] = Field((), description="names of the cases to run; none runs all")
+    cases: tuple[str, ...] = Field((), description="names of the cases to run; if empty, all of them")
     quick: bool = Field(
-        False, description="fewer rounds, and neither torch.compile's peers nor the race to a loss"
+        False, description="run fewer rounds, and skip the compiled peers and the race to a target loss"
     )
 
     @field_validator("cases", mode="before")

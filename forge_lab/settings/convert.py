@@ -13,9 +13,11 @@ class ReadSettings(Settings):
     """How text and records are read."""
 
     text_key: str | None = Field(
-        None, description="the field of a record that holds its text, if not a usual one"
+        None, description="the record field that holds the text; if none, a usual name is looked for"
     )
-    encoding: str | None = Field(None, description="of files that have no byte order mark; none means UTF-8")
+    encoding: str | None = Field(
+        None, description="encoding of files without a byte order mark; if none, UTF-8"
+    )
     dataset_config: str | None = Field(None, description="configuration (subset) of a Hub data set")
     dataset_split: str = Field("train", description="split of a Hub data set")
     max_documents: int | None = Field(None, ge=1, description="stop after this many documents")
@@ -35,27 +37,27 @@ class ConvertSettings(ReadSettings):
 
     to: Literal["shards", "npy", "ndlist"] = Field("shards", description="the format: shards, npy or ndlist")
     tokenizer: str | None = Field(
-        None, description="a Hugging Face tokenizer's name or folder; with none, a BPE is trained on text"
+        None, description="a Hugging Face tokenizer's name or folder; if none, a BPE is trained on the text"
     )
     vocab_size: int | None = Field(
         None,
         ge=1,
         le=2**22,
-        description="of the BPE that is trained (none: 32000), or of ids with no tokenizer",
+        description="vocabulary size of the BPE to train (if none, 32000), or of ids that have no tokenizer",
     )
     chat_template: bool = Field(
-        True, description="lay conversations out by the tokenizer's template, if it has one"
+        True, description="format conversations with the tokenizer's chat template, if it has one"
     )
     split_sample: str | None = Field(
         None,
         min_length=1,
-        description="a separator token such as <|file_sep|>; text that spells it becomes it",
+        description="a separator token such as <|file_sep|>; that string in a text is encoded as the token",
     )
     val_fraction: float | None = Field(
         None,
         ge=0,
         lt=1,
-        description="share of documents for validation; none is 0.02 of text, and no new split of ids",
+        description="share of documents for validation; if none, 0.02 of text, and token ids keep their split",
     )
     shard_tokens: int = Field(100_000_000, ge=1, description="start new shard files after this many tokens")
     shard_name: str = Field(
@@ -72,7 +74,7 @@ class ConvertSettings(ReadSettings):
 
 
 class SourceSettings(Settings):
-    """Notebook 02's stand-ins for the command's SRC and --out."""
+    """The input and output of notebook 02, which the command takes as SRC and --out."""
 
     source: str | None = Field(None, description="a file, a folder, a data set's name, or stdlib")
     data_dir: Path | None = Field(

@@ -9,11 +9,11 @@ from forge_lab.settings.training import TrainSettings
 
 
 class SortingSettings(TrainSettings):
-    """Training notebook 07's small models on one of its two tasks."""
+    """Settings for training notebook 07's small models on one of its two tasks."""
 
     task: Literal["words", "sorting"] = Field(
         "sorting",
-        description="words has many right answers, sorting one; the notebook takes words unless digits are given",
+        description="words (many right answers) or sorting (one); the notebook uses words unless digits is set",
     )
     digits: int = Field(16, ge=8, le=1000, description="digits in one sorting problem")
 
@@ -22,7 +22,9 @@ class DenoiseSettings(GenerateSettings):
     """What notebook 07 decodes, and how."""
 
     problems: int = Field(100, ge=1, description="unseen problems on which each strategy is scored")
-    pretrained: str | None = Field(None, description="a diffusion model's name, folder or run; none skips it")
+    pretrained: str | None = Field(
+        None, description="a diffusion model's name, folder or run; if none, that section is skipped"
+    )
     prompt: str = Field(
         "Why is the sky blue?",
         description="a problem for the models trained here, or text for the pretrained one",

@@ -14,35 +14,44 @@ from forge_lab.settings.generate import DrawSettings, GenerateSettings
 class TaskSettings(Settings):
     """The tasks to score a model on."""
 
-    tasks: str | None = Field(None, description="tasks of lm-evaluation-harness, with commas between them")
+    tasks: str | None = Field(None, description="tasks of lm-evaluation-harness, separated by commas")
     include_path: Path | None = Field(None, description="a folder of your own task files for the harness")
-    num_fewshot: int | None = Field(None, ge=0, description="examples in each prompt; none takes the task's")
+    num_fewshot: int | None = Field(
+        None, ge=0, description="examples in each prompt; if none, the task's default"
+    )
     code: str | None = Field(
-        None, description="humaneval, infilling, or a file of such problems; several with commas"
+        None, description="humaneval, infilling, or a file of such problems; separate several by commas"
     )
     run_code: bool = Field(
-        False, description="run the generated code for pass@k, with your rights: this is NOT a sandbox"
+        False, description="run the generated code for pass@k, with your permissions: this is NOT a sandbox"
     )
-    limit: int | None = Field(None, ge=1, description="score only the first documents or problems of each")
+    limit: int | None = Field(
+        None, ge=1, description="score only this many documents or problems of each task"
+    )
 
 
 class EvalSettings(TaskSettings, GenerateSettings):
-    """Settings of `forge-lab eval`. Those of decoding, where given, override a task's own."""
+    """Settings of `forge-lab eval`. Decoding settings that are set explicitly override a task's own."""
 
     data_dir: Path | None = Field(None, description="shards to measure loss, perplexity and bits per byte on")
     split: Literal["val", "train", "all"] | None = Field(
-        None, description="val, train or all documents of data_dir; none takes val if there are any"
+        None,
+        description="which documents of data_dir to score: val, train or all; if none, val if there are any",
     )
     context: int | None = Field(
-        None, ge=2, description="the most tokens in a pass; none takes the model's, up to 2,048 for data_dir"
+        None,
+        ge=2,
+        description="maximum tokens in a forward pass; if none, the model's context (at most 2,048 for data_dir)",
     )
-    batch_size: int = Field(16, ge=1, description="the most rows in a pass")
-    draws: int = Field(32, ge=1, description="maskings that a diffusion model's bound is averaged over")
+    batch_size: int = Field(16, ge=1, description="maximum rows in a forward pass")
+    draws: int = Field(
+        32, ge=1, description="random maskings over which a diffusion model's loss bound is averaged"
+    )
     samples: int = Field(1, ge=1, description="completions of each code problem; pass@k needs k or more")
     time_limit: int = Field(3, ge=1, le=3600, description="seconds of CPU time for each generated program")
     memory_limit: int = Field(2048, ge=64, le=2**30, description="MiB of memory for each generated program")
-    gen_length: int = Field(384, ge=1, description="the most new tokens; a harness task has its own default")
-    chat: bool = Field(False, description="lay the harness's prompts out in the model's chat template")
+    gen_length: int = Field(384, ge=1, description="maximum new tokens; a harness task has its own default")
+    chat: bool = Field(False, description="format the harness's prompts with the model's chat template")
     trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
 
     @model_validator(mode="after")
@@ -58,21 +67,21 @@ class ComparisonSettings(TaskSettings):
     """What notebook 09 tunes on, and what it compares."""
 
     conversations: str | None = Field(
-        None, description="conversations to tune on: a file, folder or data set; none takes the preset's"
+        None, description="conversations to tune on: a file, folder or data set; if none, the preset's"
     )
     reference: str | None = Field(
-        "HuggingFaceTB/SmolLM2-135M", description="a published model to compare with; none leaves it out"
+        "HuggingFaceTB/SmolLM2-135M", description="a published model to compare with; if none, it is skipped"
     )
 
 
 class ReplySettings(DrawSettings):
-    """How any kind of model answers in a chat."""
+    """Settings for generating an answer in a chat, with any kind of model."""
 
-    system: str | None = Field(None, description="the system prompt; none takes the chat template's own")
-    gen_length: int = Field(512, ge=1, description="the most tokens in an answer")
+    system: str | None = Field(None, description="the system prompt; if none, the chat template's default")
+    gen_length: int = Field(512, ge=1, description="maximum tokens in an answer")
 
 
 class ChatSettings(ReplySettings, GenerateSettings):
-    """Settings of `forge-lab chat`, with those of a diffusion model's sampler."""
+    """Settings of `forge-lab chat`, including those of a diffusion model's sampler."""
 
     chat: bool = Field(True, description="has no effect here: a chat always uses the chat template")

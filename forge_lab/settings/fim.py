@@ -1,4 +1,4 @@
-"""Settings of fill-in-the-middle: those of NeMo and Megatron, each with `fim_` before its name."""
+"""Settings of fill-in-the-middle. They have the names that NeMo and Megatron use, prefixed with `fim_`."""
 
 import json
 from pathlib import Path
@@ -24,10 +24,10 @@ class FimSettings(Settings):
         description="a token that separates the files of a repository, such as <|file_sep|>",
     )
     fim_fragment_rate: float = Field(
-        0.5, ge=0, le=1, description="chance for each file of a chosen repository"
+        0.5, ge=0, le=1, description="chance that each file of a chosen repository is rearranged"
     )
     fim_no_prefix: str | None = Field(
-        None, min_length=1, description="text that starts with this is left alone"
+        None, min_length=1, description="text that starts with this string is never rearranged"
     )
     fim_extra_tokens: dict[Role, str] | None = Field(
         None,

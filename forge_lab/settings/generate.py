@@ -16,11 +16,13 @@ DIFFUSION_SETTINGS = (
 
 
 class DrawSettings(Settings):
-    """How new tokens are drawn, from any kind of model."""
+    """Settings for sampling new tokens from any kind of model."""
 
-    gen_length: int = Field(128, ge=0, description="the most new tokens; 0 only fills the prompt's masks")
+    gen_length: int = Field(128, ge=0, description="maximum new tokens; 0 only fills the masks in the prompt")
     temperature: float = Field(0.0, ge=0, description="0 takes the likeliest token; higher is more varied")
-    top_p: float = Field(1.0, gt=0, le=1, description="draw from the likeliest tokens that add up to this")
+    top_p: float = Field(
+        1.0, gt=0, le=1, description="sample from the likeliest tokens whose probabilities add up to this"
+    )
     seed: Seed = 0
     device: Device = "auto"
 
@@ -30,35 +32,41 @@ class GenerateSettings(DrawSettings):
 
     chat: bool = Field(False, description="send the prompt as a user's turn, in the model's chat template")
     block_length: int = Field(
-        32, ge=1, description="masks that are filled before any later one; a block model takes its own size"
+        32,
+        ge=1,
+        description="tokens that are unmasked before any later one; a block-diffusion model uses its block size",
     )
-    steps: int | None = Field(None, ge=1, description="the most passes; none allows one for each mask")
+    steps: int | None = Field(None, ge=1, description="maximum forward passes; if none, one for each mask")
     remasking: Literal["low_confidence", "random"] = Field(
-        "low_confidence", description="which proposals a step takes back: low_confidence or random"
+        "low_confidence", description="which predictions each step masks again: low_confidence or random"
     )
-    cfg_scale: float = Field(0.0, ge=0, description="strength of classifier-free guidance; 0 is none")
-    threshold: float | None = Field(None, ge=0, le=1, description="commit every token that is this confident")
+    cfg_scale: float = Field(0.0, ge=0, description="strength of classifier-free guidance; 0 turns it off")
+    threshold: float | None = Field(
+        None, ge=0, le=1, description="unmask every token whose probability is at least this"
+    )
     factor: float | None = Field(
-        None, gt=0, description="commit the most tokens n for which (n + 1)(1 - confidence) stays below this"
+        None,
+        gt=0,
+        description="unmask the n most confident tokens, for the largest n with (n + 1)(1 - confidence) below this",
     )
     block_size: int | None = Field(
         None,
         ge=0,
-        description="the attention's blocks, if the checkpoint has them wrong; 0 attends everywhere",
+        description="the attention mask's block size, to override the checkpoint's; 0 is full attention",
     )
-    open_blocks: int = Field(1, ge=1, le=64, description="the most blocks that one pass commits tokens in")
+    open_blocks: int = Field(1, ge=1, le=64, description="maximum blocks in which one pass unmasks tokens")
     open_at: float = Field(
-        0.1, ge=0, le=1, description="the filled share of a block at which the next one opens"
+        0.1, ge=0, le=1, description="the share of a block that must be unmasked before the next block opens"
     )
     cache: Literal["exact", "none", "prefix", "dual"] = Field(
         "exact",
-        description="keys and values to reuse: exact (a block model's finished blocks), none, or the "
-        "approximate prefix (before the block) and dual (on both sides)",
+        description="the KV cache: exact (a block-diffusion model's finished blocks), none, or the approximate prefix"
+        " (tokens before the block) and dual (tokens on both sides)",
     )
     graph: bool = Field(True, description="on a GPU, replay a repeated pass as a CUDA or HIP graph")
     compile: bool | None = Field(
         None,
-        description="compile the layer inside that graph; none does so when a call is long enough to repay it",
+        description="torch.compile the layers inside that graph; if none, only when the call is long enough to gain",
     )
 
     @model_validator(mode="after")
@@ -73,6 +81,6 @@ class GenerateSettings(DrawSettings):
 
 
 class SampleSettings(DrawSettings):
-    """The samples that close a training notebook."""
+    """Settings for the text samples at the end of a training notebook."""
 
     prompt: str = Field("def ", description="the text that the model continues")

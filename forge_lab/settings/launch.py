@@ -1,4 +1,4 @@
-"""Settings that say in which processes a trainer runs."""
+"""Settings that choose which processes a trainer runs in."""
 
 from pydantic import Field
 
@@ -6,12 +6,12 @@ from forge_lab.settings.base import Settings
 
 
 class LaunchSettings(Settings):
-    """They belong to one start of a trainer, and are not stored with the run."""
+    """How to launch a trainer. These settings apply to one start, and are not stored with the run."""
 
     nproc: int = Field(1, ge=1, description="processes to train in, one for each GPU")
-    detach: bool = Field(False, description="train in the background, in a run that outlives its starter")
+    detach: bool = Field(False, description="train in the background, and keep going after the caller exits")
 
     @property
     def in_process(self) -> bool:
-        """Whether the caller trains by itself, with no fresh processes."""
+        """Whether training runs in the calling process, with no new process started."""
         return self.nproc == 1 and not self.detach

@@ -14,13 +14,13 @@ from forge_lab.settings.base import Settings
 
 Preset = Literal["auto", "smoke", "cpu", "gpu"]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Field(description="where to compute; ROCm is also cuda")]
-Seed = Annotated[int, Field(ge=0, lt=2**63, description="seed of everything that is drawn at random")]
+Seed = Annotated[int, Field(ge=0, lt=2**63, description="seed for all random choices")]
 
 
 class NotebookSettings(Settings):
     """How large the work is, where it runs and where its results go."""
 
-    preset: Preset = Field("auto", description="size of the work; auto picks the one that fits the machine")
+    preset: Preset = Field("auto", description="size of the job; auto picks the preset that fits the machine")
     work_dir: Path = Field(
         default_factory=lambda: Path(os.environ.get("FORGE_LAB_WORK_DIR") or "work"),
         description="folder for shards, runs and executed notebooks (default: $FORGE_LAB_WORK_DIR or ./work)",

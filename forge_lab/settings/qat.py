@@ -12,7 +12,7 @@ from forge_lab.settings.training import ShapeSettings, TrainSettings
 class QatSettings(ShapeSettings, TrainSettings):
     """Settings of `forge-lab qat` and notebook 05. Stage 2 has defaults of its own, in `STAGE_2`."""
 
-    # The data and the teacher are recognised by their content, so they may move.
+    # The data and the teacher are identified by their content, so their paths may change on resume.
     CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "epochs", "teacher"}
     STAGE_2: ClassVar[dict[str, float]] = {
         "batch_size": 2,
@@ -23,7 +23,7 @@ class QatSettings(ShapeSettings, TrainSettings):
         "save_every": 1000,
         "val_every": 1000,
         "lambda_steps": 0,
-        "num_workers": 0,  # each would hold a shard of its own
+        "num_workers": 0,  # each worker would load its own copy of a shard
     }
 
     stage: int = Field(
@@ -31,30 +31,34 @@ class QatSettings(ShapeSettings, TrainSettings):
     )
     data_dir: Path | None = Field(None, description="shards: of text for stage 1, labelled for stage 2")
     init: str | None = Field(
-        None, description="the run, checkpoint or model to start from; stage 2 looks in run_dir by itself"
+        None, description="the run, checkpoint or model to start from; stage 2 finds stage 1 in run_dir"
     )
     random_init: bool = Field(False, description="start from random weights, as stage 1 does without init")
     context: int | None = Field(
-        None, ge=2, description="tokens in one example; none takes the model's, up to 2,048"
+        None, ge=2, description="tokens in one example; if none, the model's context, at most 2,048"
     )
     sub_norms: bool = Field(False, description="add a norm before each block's two output projections")
     max_lr: float = Field(
-        1e-3, gt=0, description="learning rate after the warm-up; codes need a high one to flip"
+        1e-3,
+        gt=0,
+        description="learning rate after the warm-up; ternary weights need a high one to change value",
     )
     lambda_steps: int | None = Field(
-        None, ge=0, description="steps over which λ rises to 1; none takes a fifth of the run, at most 1,000"
+        None,
+        ge=0,
+        description="steps over which quantisation (λ) rises from 0 to 1; if none, a fifth of the run, at most 1,000",
     )
-    distill: float = Field(0.0, ge=0, le=1, description="the share of the loss that follows the teacher")
-    teacher: str | None = Field(None, description="the model to distil from; none takes init")
+    distill: float = Field(0.0, ge=0, le=1, description="weight of the distillation loss, from 0 to 1")
+    teacher: str | None = Field(None, description="the model to distil from; if none, init")
     epochs: int = Field(1, ge=1, description="stage 2's passes over the shards, unless max_steps is set")
 
 
 class InstructionSettings(Settings):
-    """Stage 2 in notebook 05, whose other settings are stage 1's."""
+    """Settings of stage 2 in notebook 05. The notebook's other settings apply to stage 1."""
 
-    instructions_dir: Path | None = Field(None, description="labelled shards; none takes the preset's")
+    instructions_dir: Path | None = Field(None, description="labelled shards; if none, the preset's")
     instruction_steps: int | None = Field(
-        None, ge=1, description="stage 2's max_steps; none takes the preset's"
+        None, ge=1, description="stage 2's max_steps; if none, the preset's"
     )
     instruction_lr: float | None = Field(None, gt=0, description="stage 2's constant learning rate")
 
@@ -63,11 +67,11 @@ class ExportSettings(Settings):
     """Settings of `forge-lab export`."""
 
     to: Literal["hf", "gguf"] = Field(
-        "hf", description="hf, a folder for transformers, or gguf for llama.cpp"
+        "hf", description="hf (a folder for transformers) or gguf (a file for llama.cpp)"
     )
     gguf_type: Literal["TQ2_0", "TQ1_0", "Q8_0", "F16"] | None = Field(
         None,
-        description="TQ2_0, TQ1_0, Q8_0 or F16; none takes TQ2_0 for a ternary model and F16 for a dense one",
+        description="TQ2_0, TQ1_0, Q8_0 or F16; if none, TQ2_0 for a ternary model and F16 for a dense one",
     )
     trust_remote_code: bool = Field(
         False, description="run the Python code that comes with an adapter's base"

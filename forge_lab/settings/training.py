@@ -18,58 +18,70 @@ NAMED_SIZES = ("tiny", "100M", "150M", "1B", "3B", "10B")  # those of `forge_lab
 
 
 class TrainSettings(Settings):
-    """What `fit` needs, whatever the model and the data."""
+    """Settings of the training loop, `fit`, for any model and data."""
 
     # A resumed run does not take these from run.json: they apply only to the command that gives them.
     PER_START: ClassVar[frozenset[str]] = frozenset(
         {"run_dir", "resume", "extra_steps", "device", "compile", "report_to"}
     )
-    # These may differ when a run continues. A change to any other would make it another run.
+    # These may change when a run is resumed. Changing any other setting is refused.
     CHANGEABLE: ClassVar[frozenset[str]] = PER_START | {
         *("run_name", "max_steps", "num_workers", "grad_checkpoint", "parallel"),
         *("log_every", "save_every", "val_every", "keep_last"),
-        *("batch_size", "grad_accum"),  # as long as their product stays
+        *("batch_size", "grad_accum"),  # if their product stays the same
     }
 
     run_dir: Path | None = Field(None, description="folder for the run's settings, log and checkpoints")
-    run_name: str | None = Field(None, description="the run's label in charts; none takes the folder's name")
+    run_name: str | None = Field(None, description="the run's label in charts; if none, the folder's name")
     resume: bool = Field(False, description="continue the run in run_dir, with its settings, if there is one")
-    max_steps: int | None = Field(None, ge=1, description="the step to stop at; none trains until stopped")
+    max_steps: int | None = Field(None, ge=1, description="the step to stop at; if none, train until stopped")
     extra_steps: int | None = Field(None, ge=1, description="resume, and train this many steps more")
-    batch_size: int = Field(4, ge=1, description="examples in one forward pass")
-    grad_accum: int = Field(8, ge=1, description="forward passes in one step")
+    batch_size: int = Field(4, ge=1, description="examples in one forward pass (a micro-batch)")
+    grad_accum: int = Field(8, ge=1, description="micro-batches in one optimizer step, over all processes")
     optimizer: Literal["adamw", "muon"] = Field(
         "adamw", description="adamw, or muon for the matrices inside the layers"
     )
     max_lr: float = Field(3e-4, gt=0, description="learning rate after the warm-up")
-    min_lr: float = Field(3e-5, ge=0, description="learning rate from the end of the schedule on")
+    min_lr: float = Field(3e-5, ge=0, description="learning rate at the end of the schedule, and after it")
     embedding_lr: float | None = Field(
-        None, gt=0, description="the embedding's own rate after the warm-up; none takes max_lr"
+        None, gt=0, description="the embedding's learning rate after the warm-up; if none, max_lr"
     )
     muon_momentum: float = Field(0.95, ge=0, lt=1, description="the momentum of the muon optimizer")
-    warmup_steps: int = Field(100, ge=0, description="steps over which the rate rises")
-    schedule: Literal["cosine", "wsd"] = Field("cosine", description="cosine, or warmup-stable-decay")
+    warmup_steps: int = Field(100, ge=0, description="steps over which the learning rate rises")
+    schedule: Literal["cosine", "wsd"] = Field("cosine", description="cosine, or wsd (warmup-stable-decay)")
     schedule_steps: int | None = Field(
-        None, ge=1, description="the step at which the rate reaches min_lr; none follows the first max_steps"
+        None,
+        ge=1,
+        description="the step at which the learning rate reaches min_lr; if none, max_steps of the run's first start",
     )
     decay_share: float = Field(
-        0.2, gt=0, le=1, description="the share of the steps after the warm-up over which wsd's rate falls"
+        0.2,
+        gt=0,
+        le=1,
+        description="with wsd, the share of the steps after the warm-up over which the learning rate falls",
     )
-    weight_decay: float = Field(0.1, ge=0, description="the matrices' decay; norms and embeddings get none")
+    weight_decay: float = Field(
+        0.1, ge=0, description="weight decay of the matrices; norms and embeddings have none"
+    )
     grad_clip: float = Field(1.0, ge=0, description="largest gradient norm; 0 turns clipping off")
     grad_checkpoint: bool = Field(False, description="recompute activations: less memory, slower steps")
     dtype: Literal["bf16", "fp16", "fp32"] = Field("bf16", description="precision on a GPU; a CPU uses fp32")
-    compile: bool | None = Field(None, description="torch.compile; none uses it on a GPU where Triton works")
+    compile: bool | None = Field(
+        None, description="use torch.compile; if none, only on a GPU where Triton works"
+    )
     parallel: Literal["ddp", "fsdp"] = Field(
-        "ddp", description="with several processes, ddp copies the model to each and fsdp gives each a part"
+        "ddp",
+        description="with several processes: ddp copies the model to each, and fsdp shards it across them",
     )
     num_workers: int = Field(2, ge=0, description="processes that prepare batches")
     log_every: int = Field(10, ge=1, description="steps between rows of the log")
     report_to: Literal["tensorboard", "wandb", "tensorboard,wandb", "wandb,tensorboard"] | None = Field(
-        None, description="also send the log to tensorboard, wandb, or both with a comma"
+        None, description="also send the log to tensorboard, wandb, or both (separated by a comma)"
     )
     save_every: int = Field(500, ge=1, description="steps between checkpoints")
-    keep_last: int = Field(3, ge=0, description="checkpoints kept beside the best one; 0 keeps all")
+    keep_last: int = Field(
+        3, ge=0, description="recent checkpoints to keep besides the best one; 0 keeps all"
+    )
     val_every: int = Field(250, ge=1, description="steps between validations")
     val_examples: int = Field(80, ge=1, description="examples in one validation")
     val_steps: int = Field(
@@ -80,6 +92,7 @@ class TrainSettings(Settings):
 
     @property
     def examples_per_step(self) -> int:
+        """The global batch size: examples in one optimizer step, over all ranks."""
         return self.batch_size * self.grad_accum
 
     @model_validator(mode="after")
@@ -94,26 +107,33 @@ class ShapeSettings(Settings):
 
     config: str | None = Field(
         None,
-        description=f"{', '.join(NAMED_SIZES)} or a config.json; none takes 100M on a GPU and tiny on a CPU",
+        description=f"{', '.join(NAMED_SIZES)} or a config.json; if none, 100M on a GPU and tiny on a CPU",
     )
     depth: int | None = Field(
-        None, ge=1, le=512, description="in place of config: this many layers, and as many heads of 64"
+        None,
+        ge=1,
+        le=512,
+        description="instead of config: this many layers, and as many heads of 64 features",
     )
-    hidden_size: int | None = Field(None, ge=2, description="the model's width; none takes the config's")
-    num_layers: int | None = Field(None, ge=1, le=4096, description="layers; none takes the config's")
-    num_heads: int | None = Field(None, ge=1, description="attention heads; none takes the config's")
-    num_kv_heads: int | None = Field(None, ge=1, description="key-value heads; none takes the config's")
-    head_dim: int | None = Field(None, ge=2, description="features in one head; none takes the config's")
-    mlp_size: int | None = Field(None, ge=1, description="the MLP's inner width; none takes the config's")
+    hidden_size: int | None = Field(None, ge=2, description="the model's width; if none, the config's")
+    num_layers: int | None = Field(
+        None, ge=1, le=4096, description="transformer layers; if none, the config's"
+    )
+    num_heads: int | None = Field(None, ge=1, description="attention heads; if none, the config's")
+    num_kv_heads: int | None = Field(None, ge=1, description="key-value heads; if none, the config's")
+    head_dim: int | None = Field(None, ge=2, description="features in one head; if none, the config's")
+    mlp_size: int | None = Field(None, ge=1, description="the MLP's inner width; if none, the config's")
     activation: Literal["silu", "relu2", "relu", "gelu", "gelu_pytorch_tanh"] | None = Field(
         None,
-        description="of the MLP's gate: silu, relu2, relu, gelu or gelu_pytorch_tanh; none takes the config's",
+        description="the MLP's activation: silu, relu2, relu, gelu or gelu_pytorch_tanh; if none, the config's",
     )
     qk_norm: bool | None = Field(None, description="normalise each head's queries and keys, as Qwen3 does")
-    tie_embeddings: bool | None = Field(None, description="use the embedding as the head too")
+    tie_embeddings: bool | None = Field(
+        None, description="share the embedding's weights with the output head"
+    )
 
     def shape_given(self) -> list[str]:
-        """The names of the shape's settings that have a value."""
+        """Return the names of the shape settings that have a value."""
         return [name for name in ShapeSettings.model_fields if getattr(self, name) is not None]
 
     @field_validator("config")
@@ -137,11 +157,12 @@ class ShapeSettings(Settings):
 class PretrainSettings(FimSettings, ShapeSettings, TrainSettings):
     """Settings of `forge-lab pretrain` and notebook 04."""
 
-    # Data and tokenizer are recognised by their content, so they may move.
+    # The data and the tokenizer are identified by their content, so their paths may change on resume.
     CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "mix", "tokenizer"}
 
     recipe: Literal["classic", "modern"] = Field(
-        "classic", description="modern learns much sooner, and sets its own optimizer, rates and schedule"
+        "classic",
+        description="classic, or modern, which needs fewer steps and sets its own optimizer, rates and schedule",
     )
     objective: Literal["autoregressive", "diffusion"] = Field(
         "autoregressive", description="autoregressive predicts the next token; diffusion fills in masked ones"
@@ -149,30 +170,33 @@ class PretrainSettings(FimSettings, ShapeSettings, TrainSettings):
     block_size: int | None = Field(
         None,
         ge=0,
-        description="diffusion in blocks of this many tokens; 0 attends everywhere; none follows init",
+        description="diffusion in blocks of this many tokens; 0 is full attention; if none, as in init",
     )
     shifted_logits: bool | None = Field(
-        None, description="diffusion that predicts the next position, which keeps what init has learnt"
+        None,
+        description="in diffusion, predict each token from the position before it, as a next-token init does",
     )
     init: str | None = Field(
         None,
         min_length=1,
-        description="a run, checkpoint or pretrained model to start from; none starts at random",
+        description="a run, checkpoint or pretrained model to start from; if none, random weights",
     )
-    context: int | None = Field(None, ge=2, description="tokens in one example; none takes the config's")
+    context: int | None = Field(None, ge=2, description="tokens in one example; if none, the config's")
     rope_theta: float | None = Field(
-        None, gt=0, description="RoPE's base, to raise for a longer context; none takes the model's"
+        None, gt=0, description="RoPE's base, which a longer context needs higher; if none, the model's"
     )
     data_dir: Path | None = Field(
         None, description="token shards, in any format that `forge-lab inspect` reads"
     )
     mix: dict[str, PositiveFloat] | None = Field(
-        None, min_length=1, description="in place of data_dir: folders of shards with weights, as a=0.7,b=0.3"
+        None,
+        min_length=1,
+        description="instead of data_dir: folders of shards with weights, such as a=0.7,b=0.3",
     )
     tokenizer: str | None = Field(
-        None, description="name or folder of the tokenizer of shards that bring none"
+        None, description="a tokenizer's name or folder, for shards that have no tokenizer"
     )
-    synthetic: bool = Field(False, description="train on random ids, to try a machine without data")
+    synthetic: bool = Field(False, description="train on random ids, to test a machine without data")
     fim_rate: float = Field(0.0, ge=0, le=1, description=FimSettings.model_fields["fim_rate"].description)
 
     @field_validator("mix", mode="before")

@@ -15,9 +15,9 @@ def _default(name: str, value: float, **limits: Any) -> Any:
 class TuneSettings(TrainSettings):
     """Settings of `forge-lab tune` and notebook 06."""
 
-    # A run's files can come from anyone, so they never grant trust.
+    # Never read trust_remote_code from run.json: a run's files can come from anyone.
     PER_START: ClassVar[frozenset[str]] = TrainSettings.PER_START | {"trust_remote_code"}
-    # The base and the data are recognised by their content, so they may move.
+    # The base model and the data are identified by their content, so their paths may change on resume.
     CHANGEABLE: ClassVar[frozenset[str]] = (
         TrainSettings.CHANGEABLE | PER_START | {"model", "dataset", "epochs"}
     )
@@ -25,16 +25,17 @@ class TuneSettings(TrainSettings):
     model: str | None = Field(
         None,
         min_length=1,
-        description="the base: a causal model's name or folder, or a run; none takes one that fits the machine",
+        description="the base model: a causal model's name or folder, or a run; if none, one that fits the machine",
     )
     dataset: str | None = Field(
         None,
         min_length=1,
-        description="JSON Lines of instruction, input and output, or a folder of them; none takes the kit's pairs",
+        description="instructions or conversations: a file, folder or data set; if none, the built-in migration pairs",
     )
     epochs: int = Field(3, ge=1, description="passes over the examples, unless max_steps is set")
     full: bool = Field(
-        False, description="train every weight, not an adapter; the rate then follows the model's width"
+        False,
+        description="train every weight instead of an adapter; the default learning rate then depends on the width",
     )
     use_4bit: bool = Field(False, description="QLoRA: hold the base in NF4, with double quantisation")
     lora_rank: int = Field(16, ge=1, description="the rank of each adapter")
@@ -43,24 +44,27 @@ class TuneSettings(TrainSettings):
     lora_targets: str = Field(
         "attention",
         min_length=1,
-        description="the layers that get adapters: attention (q, k, v and o), all, or names with commas",
+        description="layers that get adapters: attention (q, k, v and o), all, or names separated by commas",
     )
     context: int | None = Field(
         None,
         ge=2,
-        description="longer examples are counted and left out; none takes 1,024 or the model's limit",
+        description="maximum tokens in an example (longer ones are left out); if none, 1,024 or the model's limit",
     )
     chat_template: bool = Field(
-        True, description="lay examples out by the model's template if it has one, and else under headings"
+        True,
+        description="format examples with the model's chat template; without one, plain headings are used",
     )
     val_fraction: float = Field(
         0.05, ge=0, lt=1, description="share of dataset held out for validation, up to 256 examples"
     )
     trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
 
-    max_steps: int | None = Field(None, ge=1, description="the step to stop at; none follows epochs")
+    max_steps: int | None = Field(
+        None, ge=1, description="the step to stop at; if none, it is computed from epochs"
+    )
     warmup_steps: int | None = Field(  # type: ignore[assignment]
-        None, ge=0, description="steps over which the rate rises; none takes a tenth of the schedule"
+        None, ge=0, description="steps over which the learning rate rises; if none, a tenth of the schedule"
     )
     batch_size: int = _default("batch_size", 2, ge=1)
     max_lr: float = _default("max_lr", 2e-4, gt=0)

@@ -33,7 +33,7 @@ _BEGIN = "{{ bos_token }}"
 
 
 class Layout:
-    """Tokenises conversations in the same way for `convert`, tuning and generation.
+    """Tokenises conversations identically for `convert`, tuning and generation.
 
     `format` applies the tokenizer's chat template if it has one, and otherwise puts the turns under headings.
     """
@@ -135,7 +135,7 @@ def answer_end_id(tokenizer: Tokenizer) -> int:
 def heading_template(tokenizer: Tokenizer) -> str:
     """Return the heading layout as a chat template, so that transformers and llama.cpp can use a checkpoint.
 
-    Where it gives the ids of `HeadingFormat`, `Layout` recognises it and keeps to those. (Only an answer that
+    Where it gives the ids of `HeadingFormat`, `Layout` recognises it and uses that class. (Only an answer that
     begins with white space can then differ: transformers may merge that with the heading's line end.)
     Tokenizers that put a space before a text give other ids. For them the template ends in a comment, so
     that `Layout` applies it like any other template. Put it in the tokenizer's config before training.

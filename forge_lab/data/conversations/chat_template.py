@@ -29,12 +29,12 @@ Span = tuple[int, int]
 # A key of the tokenizer's config. If it is false, what the template writes at the start of an answer (Qwen3's empty
 # think block) belongs to the prompt, as it did in release 0.1. Otherwise the model is trained to write it.
 TRAIN_OPENINGS = "train_answer_openings"
-# Markers that no text will hold. Both kinds are gone before tokenising.
+# Marker strings that no real text contains. Both are removed before tokenising.
 _PLACEHOLDER = {"role": "assistant", "content": "\ufdd07190462853\ufdd1"}
-# Stands for a turn's spelling of the special token with this id. Digits survive tojson, repr and a change of case.
+# Replaces a special token's string inside a turn; {} is the token's id. Digits survive tojson, repr and upper().
 _ESCAPE = "719046285317{}935826409173"
 _ESCAPED = re.compile(_ESCAPE.format(r"(\d{1,9}?)"))
-# Answers hold these on purpose, and templates look for them, even where the tokenizer calls them special.
+# Tags that answers contain on purpose and templates look for. They are not escaped, even if they are special tokens.
 _ANSWER_TAGS = re.compile(r"</?(\w+:)?(think|tool_call)>|\[/?THINK\]")
 _EMPTY_THINK = re.compile(r"<think>\s*</think>\s*\Z")
 
@@ -44,11 +44,11 @@ class _Rendered(NamedTuple):
 
     text: str
     trained: list[Span]
-    spelled: list[Span]  # where a turn spells a special token
+    spelled: list[Span]  # where a turn's own text contains a special token's string
 
 
 class TemplateFormat:
-    """Gives the ids of `apply_chat_template`, except that a special token spelled inside a turn stays text.
+    """Tokenises like `apply_chat_template`, except that a special token's string inside a turn stays text.
 
     `notes` counts what the template left out.
     """
@@ -101,7 +101,7 @@ class TemplateFormat:
                 self.notes[f"conversations whose {role} turns the chat template leaves out"] += 1
         answers = self._find_answers_by_frames(messages, trained, options, whole, self._opening)
         if not answers and (empty_think := _EMPTY_THINK.search(self._plain_frames[1])):
-            # The generation prompt closes the think block, and yet this conversation has reasoning in it.
+            # The generation prompt closes the think block, but this conversation has reasoning inside it.
             answers = self._find_answers_by_frames(messages, trained, options, whole, empty_think[0])
         answers = answers or self._find_answers_by_prefixes(messages, trained, options, whole)
         if len(answers) != len(trained):
@@ -163,7 +163,7 @@ class TemplateFormat:
         if self._ignores_role("tool", blanked, options, marked) > self._ignores_role(
             "tool", messages, options, whole
         ):
-            return []  # and some skip it, so that it would pass for a part of the answer
+            return []  # other templates skip the result, which would then be labelled as part of the answer
         *frames, last = marked.split(_PLACEHOLDER["content"])
         frames = [frame.removesuffix(opening) for frame in frames]
         if len(frames) != len(trained) or not (
@@ -192,7 +192,7 @@ class TemplateFormat:
         """
         if _PLACEHOLDER["content"] not in self._render([*messages[:-1], _PLACEHOLDER], options):
             return []  # the template does not show answers at all
-        # Reasoning that the whole conversation leaves out would still be there in its prefixes.
+        # Drop the reasoning that the full rendering leaves out, or the prefixes would still contain it.
         messages = [
             {k: v for k, v in message.items() if k != "reasoning_content" or v.strip() in whole}
             for message in messages
@@ -223,7 +223,7 @@ class TemplateFormat:
         """What the template writes between the generation prompt and a plain answer. A model must write it too."""
         prompt, before, _ = self._plain_frames
         shared = next((n for n, letter in enumerate(prompt) if before[n : n + 1] != letter), len(prompt))
-        if shared < len(prompt):  # they may part inside a tag, as <think> and </think> do
+        if shared < len(prompt):  # they may diverge inside a tag, as <think> and </think> do
             shared = len(re.sub(r"<[^<>\s]*\Z", "", before[:shared]))
         return before[len(before[:shared].rstrip(" ")) :]  # a space belongs to the answer's first token
 
@@ -320,6 +320,7 @@ class TemplateFormat:
         return first, later
 
     def _render(self, messages: list[Message], options: dict[str, Any]) -> str:
+        """Apply the chat template and return the text. Raise `ForgeError` if the template fails."""
         try:
             return str(self._renderer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template can raise anything
@@ -338,6 +339,7 @@ def _copy_backend(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
+    """Compile a pattern that matches any of `texts` literally, the longest first."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
 
 
@@ -348,6 +350,7 @@ def _tokens_in(span: Span, offsets: list[Span]) -> slice:
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of a JSON value with `change` applied to every string, keys included."""
     if isinstance(value, dict):
         return {change(key): _map_strings(inner, change) for key, inner in value.items()}
     if isinstance(value, list):

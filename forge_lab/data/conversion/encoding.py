@@ -33,7 +33,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, settings: ConvertSettings) -> None:
         self._tokenizer = tokenizer
         self.notes: Counter[str] = Counter()
-        # Where both are one token, as in OPT, the end of one document is the beginning of the next.
+        # If the begin and end tokens are the same, as in OPT, one document's end token also begins the next.
         self._begin = np.array([i for i in tokenizer.begin_ids if i != tokenizer.eos_id], np.intc)
         self._separator = settings.split_sample
         self._separator_id = tokenizer.backend.token_to_id(self._separator or "")

@@ -14,7 +14,7 @@ from forge_lab.errors import ForgeError, differences
 from forge_lab.settings import ConvertSettings
 from forge_lab.storage import LOCK, PARTIAL, lock_folder, read_versioned, write_json
 
-# Raised whenever the same sources give other rows, so that an unfinished conversion does not mix the two.
+# Increase this whenever the same sources would give different rows, so that a resumed conversion cannot mix the two.
 _ROWS_VERSION = 2
 _OUR_FILES = re.compile(
     r"(.+_\d+(\.labels)?\.(bin|idx|ndlist|pt\.(ids|lbl)\.npy)|tokenizer(_config)?\.json|manifest\.json)(\.partial)?"
@@ -113,6 +113,7 @@ def check_same_conversion(folder: Path, before: dict[str, Any], now: dict[str, A
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    """List the differences between two conversions' settings and sources, or return "" if there are none."""
     defaults = ConvertSettings().model_dump()  # for settings that are newer than the shards
     changes = differences(defaults | before["settings"], now["settings"])
     if before["fingerprint"] != now["fingerprint"]:

@@ -23,7 +23,7 @@ class ShardWriter:
 
     Args:
         folder: Where the shards go.
-        spool: A scratch file for the current shard's rows. Every format's header needs all the lengths first.
+        spool: A scratch file for the current shard's rows. Every format's header needs all the lengths.
         settings: The format, shard size and seed.
         vocab_size: Decides the dtype of the ids.
         labelled: Whether labels are stored too.
@@ -79,15 +79,18 @@ class ShardWriter:
         self._flush(held_out)
 
     def _held_out(self) -> np.ndarray:
+        """Return bool [rows]: which spooled rows are for validation."""
         return np.array(self._draws) < self._val_fraction
 
     def _is_full(self, length: int) -> bool:
+        """Return whether the current shard has no room for a row of `length` tokens."""
         if self._settings.to == "shards":
             return self._tokens >= self._settings.shard_tokens
         cells = (len(self._lengths) + 1) * max(self._widest, length)  # padding takes room too
         return cells > min(self._settings.shard_tokens, ndlist.MOST_CELLS)
 
     def _flush(self, held_out: np.ndarray) -> None:
+        """Write the spooled rows as a training and a validation shard, and empty the spool."""
         splits = {"train": np.flatnonzero(~held_out), "val": np.flatnonzero(held_out)}
         self._folder.commit([self._write(split, chosen) for split, chosen in splits.items() if len(chosen)])
         self._spool.seek(0)
@@ -121,6 +124,7 @@ class ShardWriter:
         return {"split": split, "documents": len(lengths), "tokens": int(lengths.sum()), "files": files}
 
     def _rows(self, chosen: np.ndarray) -> Iterator[Row]:
+        """Read the rows with the indices `chosen` back from the spool."""
         columns = 2 if self._labelled else 1
         offsets = boundaries_of(np.array(self._lengths)) * (columns * _SPOOLED.itemsize)
         for start, stop in zip(offsets[chosen].tolist(), offsets[chosen + 1].tolist(), strict=True):

@@ -13,8 +13,8 @@ _QWEN = (
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _KNOWN_SPLITS = (_QWEN, _QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))  # the second is Llama 3's
-# Matches up to the next place where an ASCII letter or digit is followed by any other ASCII character. A word ends
-# there for every tokenizer that we know. The first alternative is only a quicker way to the usual case.
+# Matches up to the next place where an ASCII letter or digit is followed by any other ASCII character. Every known
+# tokenizer ends a word there. The first alternative is only a fast path for the usual case.
 _STRETCH = re.compile(
     r"[^0-9A-Za-z]*[0-9A-Za-z]+(?![0-9A-Za-z\x80-\U0010ffff])"
     r"|.+?(?:(?<=[0-9A-Za-z])(?![0-9A-Za-z\x80-\U0010ffff])|\Z)",
@@ -24,7 +24,7 @@ MOST_CACHED = 4_000_000  # characters, which take about 50 MB
 
 
 class WordCache:
-    """Gives the tokenizer's ids, and calls it only for the words that it has not seen."""
+    """Encodes texts to the same ids as the tokenizer, but calls it only for words that are not cached."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

@@ -10,9 +10,9 @@ import numpy as np
 from forge_lab.data.conversion.words import has_known_words
 from forge_lab.data.tokenizer import Tokenizer, bytes_of
 
-# Where every pre-tokenizer that we know starts a new word, whatever stands further left or right: before a space
-# that follows a visible ASCII character, and before a line end that follows a letter or a digit. BPE never merges
-# across words, so the tokens between two such places stay as they are.
+# Positions at which every known pre-tokenizer starts a new word, whatever the surrounding text: before a space that
+# follows a visible ASCII character, and before a line end that follows a letter or a digit. BPE never merges across
+# words, so the tokens between two such positions do not change.
 _WORD_START = re.compile(rb"(?<=[!-~]) |(?<=[0-9A-Za-z])[\r\n]")
 _LAST_WORD_START = re.compile(rb"(?s:.*)(?:(?<=[!-~])(?= )|(?<=[0-9A-Za-z])(?=[\r\n]))")
 
@@ -20,7 +20,7 @@ _LAST_WORD_START = re.compile(rb"(?s:.*)(?:(?<=[!-~])(?= )|(?<=[0-9A-Za-z])(?=[\
 class Cutter:
     """Cuts tokenised text for fill-in-the-middle.
 
-    If `fast`, only the tokens near a cut are encoded again. Otherwise each whole part is.
+    If `fast`, only the tokens near a cut are encoded again. Otherwise each part is encoded again in full.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -28,11 +28,11 @@ class Cutter:
         self._bytes = _bytes_of_tokens(tokenizer)
         self._sizes = np.array([len(token) for token in self._bytes])
         self.fast = has_known_words(tokenizer)
-        # A token whose first byte continues a character. Text cannot be cut before it.
+        # [vocab_size]: whether a token starts in the middle of a UTF-8 character. Text cannot be cut before one.
         self.continues = np.array([token[:1] >= b"\x80" and token[:1] < b"\xc0" for token in self._bytes])
 
     def cut(self, ids: np.ndarray, places: Sequence[float]) -> list[list[int]] | None:
-        """Cut the text of `ids`, and return each part's ids, or None if `ids` are not whole characters.
+        """Cut the text of `ids`, and return each part's ids. Return None if `ids` start or end inside a character.
 
         Args:
             ids: [length].
@@ -75,11 +75,13 @@ class Cutter:
         return encode(data[start:stop].decode())
 
     def _is_text(self, tokens: list[int]) -> bool:
+        """Return whether the tokens' bytes are valid UTF-8."""
         data = b"".join(map(self._bytes.__getitem__, tokens))
         return data.decode(errors="ignore").encode() == data
 
 
 def _edges(text: str, places: Sequence[float]) -> list[int]:
+    """Turn `places` in [0, 1) into sorted character offsets, with 0 before them and `len(text)` after."""
     return [0, *sorted(int(place * (len(text) + 1)) for place in places), len(text)]
 
 

@@ -30,7 +30,7 @@ class FimTransform:
     token. If its own end lies outside the example, the end-of-document token closes it.
 
     Args:
-        tokenizer: The one that made the ids. It must have the sentinels.
+        tokenizer: The tokenizer that made the ids. It must have the sentinels.
         settings: Which pieces are rearranged, and in which order.
     """
 
@@ -108,12 +108,12 @@ class FimTransform:
         """Cut `ids[begin:stop]` into prefix, middle and suffix, and lay them out in at most `room` tokens.
 
         `draws` are three uniform numbers: two place the cuts, and the third chooses PSM or SPM. Returns the
-        segments and whether they hold the whole piece, or None if the piece has no text to cut.
+        segments and whether they hold the complete piece, or None if the piece has no text to cut.
         """
         continues = self.cutter.continues
         last = min(stop, begin + room - _ADDED)
         # Special tokens (a begin token, a file name's marker) and the rest of a character that began before the
-        # example are not text to cut. They stay in front.
+        # example cannot be cut as text. They stay before the first sentinel.
         specials = np.flatnonzero(self._special[ids[begin : max(last, begin)]])
         first = begin + (int(specials[-1]) + 1 if len(specials) else 0)
         while first < last and continues[ids[first]]:

@@ -9,7 +9,7 @@ from forge_lab.data.formats.token_file import TokenFile, damaged, mapped
 from forge_lab.errors import ForgeError
 
 FORMATS = ("nanogpt", "llm.c")
-# The magic number, with the version and the type that go with it: GPT-2's files, then Llama 3's.
+# Each magic number's version and dtype: GPT-2's files, then Llama 3's.
 LLMC = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
 _LLMC_HEADER = 1024
 _LONGEST_ROW = 1 << 24  # a stream has no document boundaries, but a row must fit in memory

@@ -26,7 +26,7 @@ _CLUTTER = re.compile(
 def find_token_files(path: Path) -> list[Path]:
     """Return the shards that a file, a Megatron prefix or a folder holds.
 
-    A .bin or .pt beside text or code may be anything, so at least one file there must be a certain shard.
+    A .bin or .pt beside text or code may be anything, so at least one file there must be unmistakably a shard.
     """
     if (index := Path(f"{path}.idx")).is_file() and not path.exists():
         return [index]
@@ -93,6 +93,7 @@ def is_clutter(path: Path) -> bool:
 
 
 def _is_surely_a_shard(path: Path) -> bool:
+    """Return whether a file's name or content rules out anything but a token shard."""
     if format_of(path) in IN_MEMORY:  # these name their arrays near one end of the file
         with path.open("rb") as file:
             head = file.read(1 << 16)

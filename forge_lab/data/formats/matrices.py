@@ -112,7 +112,7 @@ def open_zip(path: Path) -> zipfile.ZipFile:
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-        raise damaged(path, f"it is not a whole zip archive ({first_line(error)})") from None
+        raise damaged(path, f"it is not a complete zip archive ({first_line(error)})") from None
     members, size = archive.infolist(), path.stat().st_size
     if sum(member.compress_size for member in members) > size or any(
         member.file_size > member.compress_size * (_BEST_DEFLATE if member.compress_type else 1)
@@ -138,7 +138,7 @@ def _npy_header(file: IO[bytes], size: int, path: Path) -> tuple[tuple[int, ...]
             warnings.simplefilter("ignore")  # about the spelling of old or damaged headers
             read = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
             shape, fortran, dtype = read(head)
-    except Exception as error:  # the header is Python source, and fails in all of a parser's ways
+    except Exception as error:  # the header is parsed as Python source, which can raise many kinds of error
         raise damaged(path, f"its .npy header is not readable ({first_line(error)})") from None
     if dtype.kind not in "biuf" or not all(0 <= side < 2**40 for side in shape):
         raise damaged(path, f"it holds {dtype} {list(shape)}, not a matrix of integers")

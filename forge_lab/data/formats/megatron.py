@@ -53,6 +53,7 @@ def write_megatron(
 
 
 def _read_pair(index: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Memory-map an .idx and .bin pair. Return the values [tokens] and the boundaries [documents + 1]."""
     data = index.with_suffix(".bin")
     for path in (index, data):
         if not path.is_file():

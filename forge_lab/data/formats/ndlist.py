@@ -1,4 +1,4 @@
-"""DJL's .ndlist. Headers are big-endian, and a string is a 16-bit length and UTF-8."""
+"""Reading and writing DJL's .ndlist. Headers are big-endian, and a string is a 16-bit length and UTF-8 bytes."""
 
 import math
 import struct
@@ -53,6 +53,7 @@ class _Reader:
         self._path, self._file, self.size = path, file, path.stat().st_size
 
     def array(self, number: int) -> tuple[str, np.ndarray]:
+        """Parse the next array, and return its name and its memory-mapped values. `number` names an unnamed one."""
         if self._take(len(MAGIC)) != MAGIC:
             raise damaged(self._path, f"array {number} does not begin with NDAR")
         if (version := self.number(">i")) not in (1, 2, 3):
@@ -66,7 +67,7 @@ class _Reader:
         if storage != "DENSE" or order not in (b"<", b">"):
             raise damaged(self._path, f"{name} is {storage!r} in the byte order {order!r}")
         if type_name not in _TYPES:
-            return name, np.empty(0, "f4")  # refused as not being integers, if it is one that we need
+            return name, np.empty(0, "f4")  # rejected later as non-integer, if this array is needed
         dtype = np.dtype(order.decode() + _TYPES[type_name])
         if (
             len(shape) > 8
@@ -77,6 +78,7 @@ class _Reader:
         return name, mapped(self._path, dtype, start, math.prod(shape)).reshape(shape)
 
     def number(self, layout: str) -> Any:
+        """Read one number in the `struct` format `layout`."""
         return struct.unpack(layout, self._take(struct.calcsize(layout)))[0]
 
     def _text(self) -> str:
@@ -87,6 +89,7 @@ class _Reader:
         return self._file.read(count)
 
     def _skip(self, count: int) -> int:
+        """Skip `count` bytes, and return the offset before them. Raise if the file is too short."""
         start = self._file.tell()
         if not 0 <= count <= self.size - start:
             raise damaged(

@@ -13,7 +13,7 @@ from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
 
 PAD_ID = 0
-_CHUNK = 1 << 22  # numbers looked at in one go, so that a scan needs little memory
+_CHUNK = 1 << 22  # numbers scanned at a time, to limit memory
 
 
 class Row(NamedTuple):

@@ -42,7 +42,8 @@ def read_torch_lists(path: Path) -> TokenFile:
 
 
 def _load(path: Path) -> Any:
-    import torch  # the other formats need none
+    """Load a .pt file with `weights_only=True`, and turn any failure into a `ForgeError`."""
+    import torch  # only this format needs torch
 
     open_zip(path).close()
     try:
@@ -65,7 +66,7 @@ def _column(value: Any, name: str, path: Path) -> Any:
         arrays = [np.asarray(row) for row in (value if several else [value])]
     except (ValueError, TypeError, RuntimeError) as error:
         raise damaged(path, f"{name} is not made of integers ({first_line(error)})") from None
-    # Rows may share storage, within reason.
+    # Rows may share storage, but a small file must not expand without limit.
     if sum(array.size for array in arrays) > 64 * path.stat().st_size:
         raise damaged(path, f"{name} claims far more numbers than the file has bytes")
     for number, array in enumerate(arrays if several else []):

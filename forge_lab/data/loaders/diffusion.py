@@ -1,4 +1,4 @@
-"""Masked-diffusion examples: some tokens are masked, and the fewer they are, the more each one weighs."""
+"""Masked-diffusion examples: a random share of the tokens is masked, and their loss is weighted by its inverse."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,14 +7,14 @@ import numpy as np
 
 from forge_lab.data.examples import IGNORE, Example, Examples, TrainingData
 
-LEAST_RATE = 0.001  # of masking, which keeps the weight 1 / rate finite
+LEAST_RATE = 0.001  # the lowest masking rate, which keeps the weight 1 / rate finite
 
 
 class MaskedExamples:
     """Next-token examples, turned into examples whose mean loss bounds the negative log-likelihood.
 
-    Only tokens that had been targets are masked, so a prompt never is. A masked token weighs one over the share
-    that was masked, and an unmasked one weighs 0.
+    Only targets are masked, so a prompt never is. A masked token's loss weight is 1 / the share of tokens
+    masked, and an unmasked token's is 0.
 
     Args:
         examples: Next-token examples.
@@ -42,7 +42,7 @@ class MaskedExamples:
     def __getitem__(self, index: int) -> Example:
         ids, following, _ = self._examples[index]
         predicted = following != IGNORE
-        # Plain text has its first token masked too, unless a position before it would have to predict it.
+        # In plain text the first token can be masked too, except with shifted logits: no position precedes it.
         maskable = np.concatenate([[predicted.all() and not self.shifted_logits], predicted[:-1]])
         generator = np.random.default_rng([self._seed, index, self.mask_id])
         if self.block_size:
@@ -53,17 +53,18 @@ class MaskedExamples:
         noised, targets = np.where(weights > 0, self.mask_id, ids), np.where(maskable, ids, IGNORE)
         if self.shifted_logits:
             if self.block_size:
-                # A block's first token is predicted from the clean block before it. Masked or not, it cannot
-                # be seen from there, so it always counts.
+                # A block's first token is predicted from the last position of the clean block before it, which cannot
+                # see the token whether it is masked or not. So it always has a loss.
                 weights[:: self.block_size] = maskable[:: self.block_size]
             targets, weights = np.roll(targets, -1), np.roll(weights, -1)
         return Example(noised, targets, weights.astype(np.float32))
 
 
 def _block_weights(maskable: np.ndarray, block_size: int, generator: np.random.Generator) -> np.ndarray:
-    """Choose k of each block's n maskable tokens, with k uniform from 1 to n. They weigh n / k, and the rest 0.
+    """Choose k of each block's n maskable tokens, with k uniform from 1 to n, and return loss weights [tokens].
 
-    The expected loss is that of drawing a rate, with less variance: no block is wasted, and no weight exceeds n.
+    The chosen tokens get n / k, and the others 0. The expected loss is the same as with a random masking rate, with
+    less variance: every block has a masked token, and no weight exceeds n. `maskable` is bool [tokens].
     """
     blocks = np.pad(maskable, (0, -len(maskable) % block_size)).reshape(-1, block_size)
     available = blocks.sum(axis=1, keepdims=True)
@@ -80,7 +81,7 @@ def diffusion_data(
     block_size: int | None = None,
     shifted_logits: bool = False,
 ) -> TrainingData:
-    """The same rows as `MaskedExamples`. The validation noise does not depend on the seed.
+    """Wrap each split of `data` in `MaskedExamples`. The validation noise does not depend on the seed.
 
     `block_size` and `shifted_logits` must be those of the model's config.
     """
@@ -95,7 +96,7 @@ def diffusion_data(
 
 
 def mask_id_of(data: TrainingData) -> int:
-    """The tokenizer's mask token or, where it has none, a new id after the vocabulary."""
+    """Return the id of the tokenizer's mask token or, if it has none, a new id after the vocabulary."""
     name = data.tokenizer.config.get("mask_token") if data.tokenizer else None
     found = data.tokenizer.backend.token_to_id(name) if data.tokenizer and isinstance(name, str) else None
     return data.vocab_size if found is None else found

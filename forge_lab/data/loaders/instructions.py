@@ -29,8 +29,8 @@ class InstructionExamples:
 
     Args:
         paths: The shards, in order.
-        context: Tokens in an example at most.
-        vocab_size: An id beyond it is refused.
+        context: The maximum number of tokens in an example.
+        vocab_size: An id at or above this raises `ForgeError`.
         step_size: Examples in one optimizer step.
         seed: Decides the order within each shard.
     """

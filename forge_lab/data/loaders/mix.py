@@ -1,4 +1,4 @@
-"""Several data sets as one, each drawn from by weight."""
+"""Mixing several data sets by weight."""
 
 import hashlib
 import math
@@ -23,7 +23,7 @@ class MixedExamples:
 
     def __init__(self, sources: Sequence[Examples], weights: Sequence[Fraction]) -> None:
         self._sources = list(sources)
-        # Each source's share of the examples that the sources before it leave.
+        # Each source's share of the examples that are not taken from the sources before it.
         self._shares = [weight / sum(weights[number:]) for number, weight in enumerate(weights)]
 
     def __len__(self) -> int:

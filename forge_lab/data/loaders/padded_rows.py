@@ -1,8 +1,8 @@
-"""Labelled documents, one to an example, for a model that attends both ways.
+"""Labelled documents as padded rows, one document to a row, for a bidirectional model.
 
-Packed end to end, the next document's prompt would give away where an answer ends. Here the end token fills
-the rest of the row and is a target, so the model learns to choose its answer's length among the masks.
-A block-diffusion model never sees a later block, so its rows are filled only to the end of their last one.
+If documents were packed end to end, the next prompt would reveal where an answer ends. Here the end token fills the
+rest of the row and is a target, so the model learns to choose its answer's length among the masks. A
+block-diffusion model never sees a later block, so its rows are filled only to the end of their last block.
 """
 
 import logging
@@ -19,9 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 class PaddedRows:
-    """Shuffled documents, each a (start, stop) in the stream, as next-token examples.
+    """Shuffled documents as next-token examples, padded with `end_id`.
 
-    A row has `width` tokens or, given a `block_size`, the fewest whole blocks that hold its document, if that is less.
+    `documents` is [documents, 2]: each one's start and stop in `stream`. A row has `width` tokens or, with a
+    `block_size`, ends with the block in which its document ends, if that comes first.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class PaddedRows:
     def __getitem__(self, index: int) -> Example:
         start, stop = self._documents[shuffled(index, len(self), self._seed)].tolist()
         row = self._stream.read(start, min(stop, start + self._width))
-        # A token without a label is never masked, so one that follows an answer would show where the answer ends.
+        # Drop unlabelled tokens after the last answer. They are never masked, so they would reveal where it ends.
         end = 1 + np.flatnonzero(row.labels_or_ids() != IGNORE)[-1]
         ids, labels = row.input_ids[:end], row.labels_or_ids()[:end]
         room = self._width - end

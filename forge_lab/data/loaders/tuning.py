@@ -1,4 +1,4 @@
-"""Training examples for instruction tuning: one whole conversation in each, grouped by length."""
+"""Training examples for instruction tuning: one complete conversation in each, grouped by length."""
 
 import hashlib
 import logging
@@ -74,6 +74,7 @@ class BucketedExamples:
         return self._last[1][place] if place < len(self._last[1]) else EMPTY
 
     def _step(self, step: int) -> list[Example]:
+        """Return the examples of one optimizer step, longest first."""
         (epoch, step), count = divmod(step, self.steps_per_epoch), len(self.examples)
         places = range(step * self._step_size, min((step + 1) * self._step_size, count))
         chosen = (self.examples[shuffled(epoch * count + place, count, self._seed)] for place in places)
@@ -91,10 +92,10 @@ def tuning_data(
     """Tokenise conversations into examples. Those longer than `settings.context` are left out, never cut.
 
     Args:
-        conversations: What is trained on.
-        tokenizer: The model's, after `settle_layout`.
+        conversations: The training conversations.
+        tokenizer: The model's tokenizer, after `settle_layout`.
         settings: Resolved settings.
-        validation: Without any, a share of `conversations` is held out.
+        validation: The validation conversations. If there are none, a share of `conversations` is held out.
         resumed: The data fingerprint of the run being resumed. A run of release 0.1 keeps its labels.
     """
     layout = Layout(tokenizer)
@@ -118,6 +119,7 @@ def _tuning_data(
     layout: Layout,
     settings: TuneSettings,
 ) -> TrainingData:
+    """Tokenise the conversations with `layout`, hold out validation examples, and fingerprint the result."""
     tokenizer, context = layout.tokenizer, int(settings.context or 0)
     examples, too_long = _encode(conversations, layout, context)
     if not examples:

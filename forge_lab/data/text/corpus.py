@@ -66,7 +66,7 @@ class Corpus:
             name = part if isinstance(part, str) else part.path
             for document in self._stream_dataset(part) if isinstance(part, str) else self._read_file(part):
                 length = sum(map(len, texts_in(document)))
-                if length > LONGEST_RECORD:  # Parquet and Arrow have no lines whose length is checked
+                if length > LONGEST_RECORD:  # Parquet and Arrow skip the check on a line's length
                     raise ForgeError(
                         f"{name} holds a record of more than {LONGEST_RECORD:,} characters. Split it."
                     )

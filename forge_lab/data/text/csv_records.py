@@ -18,6 +18,8 @@ _MISSING = frozenset(("nan", "NaN", "NA", "<NA>", "NULL", "null", "\\N", "#N/A")
 
 
 class Header(NamedTuple):
+    """A table's header: its line number (from 1), delimiter and column names."""
+
     line: int
     delimiter: str
     names: list[str]
@@ -27,7 +29,7 @@ class Header(NamedTuple):
 def find_header(lines: Sequence[str], text_key: str | None) -> Header | None:
     """Find the first of `lines` that, split at some delimiter, names known fields or `text_key`."""
     found: list[Header] = []
-    widths: set[tuple[str, int]] = set()  # of the lines so far that could be a header of other names
+    widths: set[tuple[str, int]] = set()  # (delimiter, columns) of earlier lines that look like a header
     for number, line in enumerate(lines[:HEADER_WITHIN], 1):
         for delimiter in _DELIMITERS:
             cells = csv.reader([line[:4096].replace("\0", "")], delimiter=delimiter, skipinitialspace=True)
@@ -40,7 +42,7 @@ def find_header(lines: Sequence[str], text_key: str | None) -> Header | None:
                 found.append(
                     Header(number, delimiter, names, line.count(f"{delimiter} ") == len(names) - 1 > 0)
                 )
-    # A title may be the bare word "Text". If a header of several columns follows it, that is the one.
+    # A title may be the bare word "Text". If a header of several columns follows it, prefer that header.
     wide = [header for header in found if sum(map(bool, header.names)) > 1]
     if wide and all(name.replace(" ", "_").isidentifier() for name in wide[0].names if name):
         return wide[0]

@@ -50,7 +50,8 @@ def lines_of(text: IO[str], path: Path) -> Iterator[str]:
 
 @contextmanager
 def _open(path: Path, encoding: str | None, errors: str) -> Iterator[IO[str]]:
-    # Given a file without a name, xopen goes by its content. Browsers often unpack a .gz and keep its name.
+    # Pass xopen a nameless file, so that it detects compression by content. Browsers often unpack a .gz but keep its
+    # name.
     with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as raw:
         stream = _decompressed(raw, path)
         try:
@@ -71,7 +72,7 @@ def _open(path: Path, encoding: str | None, errors: str) -> Iterator[IO[str]]:
 def _decompressed(raw: IO[bytes], path: Path) -> IO[bytes]:
     try:
         from xopen import xopen
-    except ImportError:  # a bare GPU machine still reads plain files, as the benchmarks need
+    except ImportError:  # a GPU machine without xopen can still read plain files for the benchmarks
         return raw
     return xopen(raw, "rb", threads=0, format="zst" if path.suffix == ".zst" else None)
 

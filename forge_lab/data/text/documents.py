@@ -16,7 +16,7 @@ from forge_lab.errors import ForgeError
 TEXT_KEYS = ("text", "content", "code")
 _TURN_KEYS = ("conversations", "messages")
 _ANSWER_KEYS = ("output", "response", "completion", "answer")
-# The fields of a question and its answer, in the layouts other than Alpaca's. The first pair that fits is read.
+# The (question, answer) field names of layouts other than Alpaca's. The first pair that a record has is used.
 _PAIRS = (
     *product(("prompt", "question", "query", "input"), ("completion", "response", "answer", "output")),
     ("problem", "solution"),
@@ -38,11 +38,11 @@ class Turn(NamedTuple):
     """One message of a conversation.
 
     Attributes:
-        role: system, user, assistant or tool. Also input, for material that goes with the instruction before it,
-            and options, for an empty first turn whose `fields` are the chat template's arguments (`tools`).
+        role: system, user, assistant or tool. Also `input`, for Alpaca's input to the preceding instruction,
+            and `options`, for an empty first turn whose `fields` are the chat template's arguments (`tools`).
         content: The text.
-        trained: Whether it carries loss.
-        fields: What else the chat template is given, such as `tool_calls` and `reasoning_content`.
+        trained: Whether its tokens count in the loss.
+        fields: Other fields for the chat template, such as `tool_calls` and `reasoning_content`.
     """
 
     role: str
@@ -296,6 +296,7 @@ def _as_list(value: Any, name: str, place: str) -> list[Any]:
 
 
 def _type_of(part: Any) -> Any:
+    """Return the `type` of a part of a message's content, or the Python type's name if the part is not a dict."""
     return part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
 
 

@@ -142,10 +142,11 @@ def read_documents(
 
 
 def _json_format(head: str) -> str:
+    """Return "jsonl" if the first line of `head` is a complete JSON object, and otherwise "json"."""
     with suppress(ValueError, RecursionError):
         if isinstance(json.loads(head.lstrip().partition("\n")[0], strict=False), dict):
             return "jsonl"
-    return "json"  # whose reader also takes JSON Lines with a first line longer than the head
+    return "json"  # this reader also handles JSON Lines whose first line is longer than `head`
 
 
 def _is_table(head: str, path: Path, text_key: str | None) -> bool:
@@ -177,7 +178,7 @@ def _unwrap_records(records: Iterator[tuple[int, Any]], text_key: str | None) ->
 
 
 def split_long_text(text: IO[str], notes: Counter[str], kind: str) -> Iterator[str]:
-    """Yield the text whole, or cut at line ends if it is very long. `kind` names it in `notes`."""
+    """Yield the text in one piece, or cut at line ends if it is very long. `kind` names it in `notes`."""
     rest = text.read(LONGEST_WHOLE + 1)
     if len(rest) > LONGEST_WHOLE:
         notes[f"{kind} too long for one document, and cut into several"] += 1
@@ -189,7 +190,7 @@ def split_long_text(text: IO[str], notes: Counter[str], kind: str) -> Iterator[s
 
 
 def drop_null_keys(value: Any, in_tools: bool = False) -> Any:
-    """Remove the nulls with which Arrow gives every tool and tool call the keys of all the others."""
+    """Remove the null keys that Arrow adds to tools and tool calls to give them all the same schema."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return [drop_null_keys(inner, in_tools) for inner in value]
     if not isinstance(value, dict):

@@ -39,7 +39,7 @@ class File(NamedTuple):
 
     path: Path
     among_code: bool = True
-    functions: bool = False  # its documents are its Python functions, each with its docstring as the question
+    functions: bool = False
 
 
 def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[File]:

@@ -12,7 +12,7 @@ from forge_lab.errors import ForgeError
 
 DEEPEST = 64  # levels of nesting
 _DECODER = json.JSONDecoder(strict=False)
-_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined leave byte order marks on later lines
+_BLANK = re.compile(r"[\s\ufeff]*")  # concatenated files have byte order marks on later lines
 
 
 def read_json_lines(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
@@ -46,6 +46,7 @@ def read_json_values(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _items(stream: "_JsonStream", path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield (line number, value) for each item of the array at the stream's position, and consume the array."""
     stream.skip()
     while stream.peek() != "]":
         yield stream.value()
@@ -84,7 +85,7 @@ class _JsonStream:
         self._at += 1
 
     def value(self) -> tuple[int, Any]:
-        """Parse the next value, and return it after the number of the line on which it starts."""
+        """Parse the next value, and return (the line on which it starts, the value)."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
@@ -110,7 +111,7 @@ class _JsonStream:
         self._at = to
 
     def _read_more(self) -> bool:
-        held = len(self._buffer) - self._at  # doubled each time, but not far past the limit
+        held = len(self._buffer) - self._at  # double the buffer, but not far past the limit
         if block := self._text.read(max(1 << 16, min(held, LONGEST_RECORD - held))):
             self._buffer, self._at = self._buffer[self._at :] + block, 0
         return bool(block)

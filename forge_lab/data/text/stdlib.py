@@ -10,7 +10,7 @@ from pathlib import Path
 
 from forge_lab.data.text.documents import Conversation, Turn
 
-# Other people's packages, tests that not every Python ships, and generated tables.
+# Folders to skip: third-party packages, tests that not every Python ships, and generated tables.
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 
 
