@@ -1,9 +1,9 @@
-"""How many real single-file CUDA programs hipcc compiles after `forge-lab migrate`, and after hipify-perl.
+"""Count the real single-file CUDA programs that hipcc compiles after `forge-lab migrate`, and after hipify-perl.
 
 python benchmarks/real_programs.py FOLDER... [--per_folder 12] [--arch auto] [--keep DIR]
 
 A program is a .cu file with a kernel and a `main` that nvcc compiles, together with the headers that it includes
-from its folder. Each folder gives the first that qualify, in the order of the SHA-256 of their paths.
+from its folder. Each folder contributes its first per_folder programs, ordered by the SHA-256 of their paths.
 """
 
 import argparse
@@ -17,9 +17,9 @@ from itertools import islice
 from pathlib import Path
 
 from forge_lab.migration import migrate
-from forge_lab.migration.baseline import hipify_perl
-from forge_lab.migration.code import Code
-from forge_lab.migration.compiler import Compiler
+from forge_lab.migration.rules.code import Code
+from forge_lab.migration.toolchain.compiler import Compiler
+from forge_lab.migration.toolchain.hipify import hipify_perl
 from forge_lab.migration.tree import File, read_tree
 
 COLUMNS = ("programs", "hipify-perl", "migrate", "of which need review", "lack a library")
@@ -47,7 +47,7 @@ def main() -> None:
 
 
 def programs(folder: Path, work: Path) -> Iterator[tuple[File, Path]]:
-    """Each program that qualifies, and the folder under `work` in whose `cuda` it now lies with its headers."""
+    """Yield each qualifying program and its folder under `work`. It is copied with its headers into `cuda` there."""
     files = [file for file in read_tree(folder, work) if file.source.endswith(".cu") and file.text]
     for index, file in enumerate(sorted(files, key=lambda f: hashlib.sha256(f.source.encode()).digest())):
         code = Code(file.text)
@@ -67,6 +67,7 @@ def programs(folder: Path, work: Path) -> Iterator[tuple[File, Path]]:
 
 
 def measure(program: File, place: Path, compiler: Compiler) -> Counter[str]:
+    """Port and compile one program with both tools, and return its counts for `COLUMNS`."""
     shutil.copytree(place / "cuda", place / "hipify")
     parts = [part for part in program.closure() if part.text is not None]
     for part, text in zip(parts, hipify_perl([part.text for part in parts]), strict=True):

@@ -1,10 +1,10 @@
-"""How many whole CUDA projects link for an AMD GPU after `forge-lab migrate --build`, and after hipify-perl.
+"""Count the CUDA projects that link for an AMD GPU after `forge-lab migrate --build`, and after hipify-perl.
 
 python benchmarks/real_projects.py FOLDER[:TARGET]... [--arch auto] [--keep DIR] [--only migrate|hipify-perl]
 
 This executes the projects' build files. hipify-perl ports no build file, so none of its ports would build as it is.
-To compare what both do, its sources get our build files, and what flags could give them: the macro that HIP's
-headers need under g++, and the folder of hipblas.h.
+For a fair comparison, its sources get our ported build files and two fixes that flags could supply: the macro that
+HIP's headers need under g++, and the folder of hipblas.h.
 """
 
 import argparse
@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 from forge_lab.migration import Build, migrate
-from forge_lab.migration.baseline import hipify_perl
-from forge_lab.migration.compiler import Compiler
 from forge_lab.migration.draft import Draft
 from forge_lab.migration.running.build import build
+from forge_lab.migration.toolchain.compiler import Compiler
+from forge_lab.migration.toolchain.hipify import hipify_perl
 from forge_lab.migration.tree import read_tree
 from forge_lab.settings import MigrateSettings
 
@@ -31,7 +31,7 @@ def with_migrate(folder: Path, target: str | None, out: Path, compiler: Compiler
 def with_hipify_perl(folder: Path, target: str | None, out: Path, compiler: Compiler) -> list[Build]:
     files = read_tree(folder, out)
     draft = Draft(files, folder.resolve(), compiler.arch, out.with_name(f"{out.name}_scratch"))
-    sources = [file for file in files if draft.concerns_gpu(file)]
+    sources = [file for file in files if draft.uses_gpu(file)]
     for file, text in zip(sources, hipify_perl([file.text for file in sources]), strict=True):
         text = text.replace("<hipblas.h>", "<hipblas/hipblas.h>").replace(
             '"hipblas.h"', "<hipblas/hipblas.h>"

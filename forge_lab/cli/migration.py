@@ -1,4 +1,4 @@
-"""The command that ports code. Imports stand inside the function, so that `--help` loads no torch."""
+"""The `migrate` command. The migrator is imported only when it runs, so that `--help` stays fast."""
 
 import json
 from argparse import SUPPRESS, ArgumentParser, Namespace

@@ -1,9 +1,14 @@
-"""CUDA to ROCm: rewrite rules, wavefront checks, the compiler, and training pairs."""
+"""Port CUDA projects to ROCm.
 
-from forge_lab.migration.baseline import hipify
+Start reading at `project.migrate`. It reads the input (`tree`), applies the `rules` to make a `draft`, compiles
+that with hipcc (`toolchain`), optionally asks a model to `repair` it, builds and runs it (`running`), and returns a
+`report`. `pairs` holds the training data for the model.
+"""
+
 from forge_lab.migration.project import migrate, migrate_text
 from forge_lab.migration.report import Build, Diagnostic, FileReport, Finding, Patch, Report, Run
 from forge_lab.migration.rules import review, rewrite
+from forge_lab.migration.toolchain.hipify import hipify
 
 __all__ = [
     "Build",

@@ -1,4 +1,4 @@
-"""A port in progress: the text of each file, a scratch copy for the compiler, and the compiler's verdicts."""
+"""A port in progress: the current text of each file, a scratch copy for hipcc, and cached compile results."""
 
 from __future__ import annotations
 
@@ -11,27 +11,35 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from forge_lab.migration.builds.nvcc import links_device_code
-from forge_lab.migration.code import Code
-from forge_lab.migration.compiler import Compiler, Verdict
-from forge_lab.migration.context import Context
-from forge_lab.migration.cuda.mending import mend, missing_library
 from forge_lab.migration.report import Diagnostic
 from forge_lab.migration.rules import port
+from forge_lab.migration.rules.builds.nvcc import links_device_code
+from forge_lab.migration.rules.code import Code
+from forge_lab.migration.rules.context import Context
+from forge_lab.migration.rules.cuda.error_fixes import fix_errors, missing_library
+from forge_lab.migration.toolchain.compiler import Compiler, Verdict
 from forge_lab.migration.tree import File
 
 SOURCE_SUFFIXES = (".hip", ".c", ".cc", ".cpp", ".cxx", ".c++")
 _ROUNDS = 5
 _PYTORCH = r"(?:torch|ATen|c10|THC?|pybind11)/.*|Python\.h"
 # Errors in device code that no missing header explains.
-_OWN_ERROR = r"undeclared identifier '__[a-z]|in asm|no matching function for call to '(?:__|atomic)"
+_KERNEL_ERROR = r"undeclared identifier '__[a-z]|in asm|no matching function for call to '(?:__|atomic)"
 _LIBRARY_WORD = (
     r"(?i)\b(?:hip(?:blas|rand|fft|sparse|solver|cub)|thrust\b|nccl|at::|c10|torch\b|scalar_t\b|AT_)"
 )
 
 
 class Draft:
-    """`texts` holds the current text of each file that the rules read, by its name in the port."""
+    """The project after the rules, which later steps compile and patch.
+
+    A unit is a translation unit: a C++ file that is compiled by itself. All dictionaries are keyed by output name.
+
+    Attributes:
+        files: Every input file.
+        ported: The rules' result for each text file.
+        texts: The current text of each, with later fixes and patches.
+    """
 
     def __init__(self, files: list[File], root: Path, arch: str, folder: Path) -> None:
         """Apply the rules to `files`, which were read from `root`, and put the C++ in the scratch `folder`."""
@@ -51,7 +59,7 @@ class Draft:
         self.texts = {name: ported.text for name, ported in self.ported.items()}
         self._included = {header.output for file in files for header in file.closure()[1:]}
         self._verdicts: dict[tuple[object, ...], Verdict] = {}
-        self._missing: dict[str, dict[str, Diagnostic]] = {}  # for each unit, the headers that are not here
+        self._missing: dict[str, dict[str, Diagnostic]] = {}  # for each unit, its stubbed headers
         self.write(folder, only_code=True)
 
     def write(self, folder: Path, only_code: bool = False) -> None:
@@ -80,10 +88,11 @@ class Draft:
                 (self.folder / name).write_bytes(text.encode(errors="surrogateescape"))
 
     def texts_of(self, unit: File) -> dict[str, str]:
-        """The current text of `unit` and of all that it includes."""
+        """Return the current text of `unit` and of everything that it includes."""
         return {part.output: self.texts[part.output] for part in unit.closure() if part.text is not None}
 
-    def concerns_gpu(self, file: File) -> bool:
+    def uses_gpu(self, file: File) -> bool:
+        """Return whether `file` is C++ that contains or includes CUDA or HIP code."""
         return file.kind == "c++" and any(
             part.output.endswith((".hip", ".cuh"))
             or self.texts.get(part.output) != part.text
@@ -92,15 +101,15 @@ class Draft:
         )
 
     def units(self) -> list[File]:
-        """The C++ files to compile. One that another includes is judged there, where it has what it needs."""
+        """Return the C++ files to compile. A header is checked through the files that include it."""
         return [
             file
             for name, file in self.files.items()
             if file.kind == "c++" and (name not in self._included or _includes_itself(file))
         ]
 
-    def lines(self, name: str) -> dict[int, int]:
-        """Where each line of the input is in the current text of the file `name`."""
+    def line_map(self, name: str) -> dict[int, int]:
+        """Map each line number of the input to its line number in the current text of the file `name`."""
         old, new = (re.split(r"\r\n?|\n", text) for text in (self.ported[name].aligned, self.texts[name]))
         moved: dict[int, int] = {}
         for tag, start, end, to, until in difflib.SequenceMatcher(None, old, new).get_opcodes():
@@ -109,7 +118,7 @@ class Draft:
         return moved
 
     def check(self, unit: File, compiler: Compiler) -> Verdict:
-        """The compiler's verdict on `unit` as it is now. It compiles again only after a change."""
+        """Compile `unit` in its current state. The result is cached until its text or a header changes."""
         texts, missing = self.texts_of(unit), self._missing.get(unit.output, {})
         key = (*texts.items(), *missing)
         if key not in self._verdicts:
@@ -124,28 +133,33 @@ class Draft:
                         for d in verdict.diagnostics
                     ],
                 )
-            self._verdicts[key] = _without_libraries(verdict, texts, missing) if missing else verdict
+            self._verdicts[key] = _verdict_with_stubs(verdict, texts, missing) if missing else verdict
         return self._verdicts[key]
 
-    def settle(self, unit: File, compiler: Compiler) -> Verdict:
-        """Compile `unit`, and apply the rules that its errors call for until none applies.
+    def compile_and_fix(self, unit: File, compiler: Compiler) -> Verdict:
+        """Compile `unit`, apply the fixes that match its errors, and repeat until none matches.
 
-        A library's header that is not installed is replaced by an empty one, so that the kernels are still judged.
+        The header of a library that is not installed is replaced by an empty stub, so that kernels are still
+        checked.
         """
         for _ in range(_ROUNDS + len(unit.closure())):
             verdict = self.check(unit, compiler)
             if verdict.compiled is not False:
                 break
-            if changes := mend(self.texts_of(unit), unit.output, verdict):
+            if changes := fix_errors(self.texts_of(unit), unit.output, verdict):
                 self.store(changes)
-            elif absent := self._absent(unit, verdict):
+            elif absent := self._missing_headers(unit, verdict):
                 self._missing.setdefault(unit.output, {}).update(absent)
             else:
                 break
         return self.check(unit, compiler)
 
-    def _absent(self, unit: File, verdict: Verdict) -> dict[str, Diagnostic]:
-        """The header at which the compiler stopped, with the others of its library, if its absence is no fault."""
+    def _missing_headers(self, unit: File, verdict: Verdict) -> dict[str, Diagnostic]:
+        """Return the headers to stub, each with a note for the report.
+
+        A missing header is stubbed, along with the rest of its library, if it comes from PyTorch or a known
+        library, or if the build generates it.
+        """
         for error in verdict.diagnostics:
             if not (match := re.match(r"'([\w./+-]+)' file not found", error.message)) or ".." in match[1]:
                 continue
@@ -173,15 +187,15 @@ def _includes_itself(file: File) -> bool:
     )
 
 
-def _without_libraries(
+def _verdict_with_stubs(
     verdict: Verdict, texts: Mapping[str, str], missing: Mapping[str, Diagnostic]
 ) -> Verdict:
-    """What is certain in a verdict that was reached with empty headers: errors in device code that uses none."""
+    """Keep only the errors that stubbed headers cannot explain: those in device code that uses no library."""
 
     def certain(error: Diagnostic) -> bool:
         if "file not found" in error.message:
             return True
-        if error.file not in texts or not re.search(_OWN_ERROR, error.message):
+        if error.file not in texts or not re.search(_KERNEL_ERROR, error.message):
             return False
         code = Code(texts[error.file])
         around = (f for f in code.functions if code.line(f.head[0]) <= error.line <= code.line(f.body[1] - 1))

@@ -1,4 +1,4 @@
-"""A whole migration: read, apply the rules, compile, ask the model, run, write, build and report."""
+"""Run a migration from start to end: read, apply the rules, compile, ask the model, run, write, build, report."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from forge_lab.errors import ForgeError
-from forge_lab.migration.builds.flags import Flags
-from forge_lab.migration.compiler import Compiler, NoCompilerError, Verdict, choose_arch
 from forge_lab.migration.draft import Draft
-from forge_lab.migration.repair import Propose, Repairer
+from forge_lab.migration.repair.repairer import Propose, Repairer
 from forge_lab.migration.report import INHERITED, Build, Diagnostic, FileReport, Report, Run
 from forge_lab.migration.running.build import build
 from forge_lab.migration.running.programs import Runner
+from forge_lab.migration.toolchain.compiler import Compiler, Flags, NoCompilerError, Verdict, choose_arch
 from forge_lab.migration.tree import File, read_tree
 from forge_lab.settings import MigrateSettings
 from forge_lab.storage import atomic_folder
@@ -33,23 +32,26 @@ def migrate(
     propose: Propose | None = None,
     settings: MigrateSettings | None = None,
 ) -> Report:
-    """Port a file or a folder to ROCm, check the result, and save the report beside it.
+    """Port a file or a folder to ROCm, check the result, and save the port and its report in `out`.
 
     Args:
         source: The file or folder. It is never written to.
         out: A new or empty folder for the port.
-        arch: The AMD architecture. `auto` takes this machine's GPU, or else gfx942 if hipcc knows it.
-        propose: A model, as a function of an instruction and some code. It is asked about what the rules leave.
-        settings: Include folders and macros, and whether to build and run. Its `arch` and models are not read here.
+        arch: The AMD architecture. `auto` defers to `settings.arch`, whose default is this machine's GPU, or else
+            gfx942 if hipcc supports it.
+        propose: A model, as a function from an instruction and code to corrected code. It is asked about the errors
+            and findings that remain after the rules.
+        settings: Include folders, macros, and whether to build and run. To load its `adapter` or `endpoint`, call
+            `recipes.migrate.migrate` instead.
     """
     source, out, settings = Path(source), Path(out), settings or MigrateSettings()
     check_output(out)
-    files = read_tree(source, out, _given_flags(settings))
-    arch = choose_arch(arch)
+    files = read_tree(source, out, _user_flags(settings))
+    arch = choose_arch(settings.arch if arch == "auto" else arch)
     try:
-        compiler, absence = Compiler.find(arch), ""
+        compiler, no_compiler = Compiler.find(arch), ""
     except NoCompilerError as error:
-        compiler, absence = None, str(error)
+        compiler, no_compiler = None, str(error)
     with tempfile.TemporaryDirectory() as scratch:
         root = source.resolve() if source.is_dir() else source.parent.resolve()
         draft = Draft(files, root, arch, Path(scratch, "port"))
@@ -59,19 +61,19 @@ def migrate(
             repairer = Repairer(draft, compiler, propose, settings.repair_tries, runner) if propose else None
             verdicts = _compile(draft, compiler, repairer)
         runs = runner.run_all() if runner else []
-        judge = _Judge(draft, verdicts, repairer, runs, absence)
-        report = Report(arch, compiler.version if compiler else None, judge.reports(), runs=runs)
+        reporter = _FileReporter(draft, verdicts, repairer, runs, no_compiler)
+        report = Report(arch, compiler.version if compiler else None, reporter.reports(), runs=runs)
         stem = REPORT_NAME
         while f"{stem}.txt" in draft.files or f"{stem}.json" in draft.files:
             stem += "_new"
-        with atomic_folder(out, last=f"{stem}.txt") as aside:
-            draft.write(aside)
-            _save(report, aside / stem)
-    if settings.build:  # in its final place, since CMake records paths
+        with atomic_folder(out, last=f"{stem}.txt") as staging:
+            draft.write(staging)
+            _save(report, staging / stem)
+    if settings.build:  # build in the final folder, because CMake records absolute paths
         report.builds, objects = build(draft, out, compiler, settings.build_target)
-        report.files = judge.reports(report.builds, objects)
-        with atomic_folder(out) as aside:
-            _save(report, aside / stem)
+        report.files = reporter.reports(report.builds, objects)
+        with atomic_folder(out) as staging:
+            _save(report, staging / stem)
     return report
 
 
@@ -82,7 +84,15 @@ def migrate_text(
     propose: Propose | None = None,
     settings: MigrateSettings | None = None,
 ) -> Report:
-    """`migrate` for one file called `name` that is held in memory. The result is in `report.files[0].after`."""
+    """Port one file that is held in memory. The ported text is the report's `files[0].after`.
+
+    Args:
+        text: The file's contents.
+        name: Its name, without a folder. The name selects the rules.
+        arch: As for `migrate`.
+        propose: As for `migrate`.
+        settings: As for `migrate`.
+    """
     if name in ("", ".", "..") or re.search(r"[/\0]", name):
         raise ForgeError(f"{name!r} is not a file's name. Give one such as kernel.cu, without a folder.")
     with tempfile.TemporaryDirectory() as folder:
@@ -98,7 +108,7 @@ def check_output(out: Path) -> None:
         raise ForgeError(f"{out} is not an empty folder, and nothing is ever written over. Choose a new one.")
 
 
-def _given_flags(settings: MigrateSettings) -> Flags:
+def _user_flags(settings: MigrateSettings) -> Flags:
     folders = [Path(folder).expanduser().resolve() for folder in settings.include_dirs]
     if absent := next((folder for folder in folders if not folder.is_dir()), None):
         raise ForgeError(f"{absent} is not a folder. Give -I a folder of headers, from the current folder.")
@@ -111,24 +121,27 @@ def _save(report: Report, stem: Path) -> None:
 
 
 def _compile(draft: Draft, compiler: Compiler, repairer: Repairer | None) -> dict[str, Verdict]:
-    """The final verdict on each unit. Changes are made one unit at a time, since units share headers."""
-    units = [unit for unit in draft.units() if draft.concerns_gpu(unit)]
+    """Compile, fix and repair each unit, and return the final verdicts.
+
+    Compiling runs in parallel. Edits are made one unit at a time, because units share headers.
+    """
+    units = [unit for unit in draft.units() if draft.uses_gpu(unit)]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
 
         def check_all() -> dict[str, Verdict]:
             verdicts = pool.map(lambda unit: draft.check(unit, compiler), units)
             return {unit.output: verdict for unit, verdict in zip(units, verdicts, strict=True)}
 
-        check_all()
+        check_all()  # fills the draft's cache
         for unit in units:
-            draft.settle(unit, compiler)
+            draft.compile_and_fix(unit, compiler)
         if repairer:
             repairer.repair(units)
         return check_all()
 
 
-class _Judge:
-    """Gives each file its state, from the findings, the verdicts, the model's patches, the runs and the builds."""
+class _FileReporter:
+    """Combines findings, compile results, patches, runs and builds into one `FileReport` for each file."""
 
     def __init__(
         self,
@@ -136,9 +149,9 @@ class _Judge:
         verdicts: dict[str, Verdict],
         repairer: Repairer | None,
         runs: list[Run],
-        absence: str,
+        no_compiler: str,
     ) -> None:
-        self._draft, self._verdicts, self._absence = draft, verdicts, absence
+        self._draft, self._verdicts, self._no_compiler = draft, verdicts, no_compiler
         self._patches = repairer.patches if repairer else []
         self._remarks = repairer.remarks() if repairer else []
         self._runs = {run.file: run for run in runs}
@@ -146,7 +159,11 @@ class _Judge:
     def reports(
         self, builds: list[Build] | None = None, objects: frozenset[str] = frozenset()
     ) -> list[FileReport]:
-        """`objects` names the sources that the `builds` compiled, whose verdict then outranks our check's."""
+        """Return a report for each file.
+
+        `objects` names the sources that `builds` compiled. They count as compiled even if the standalone check
+        failed.
+        """
         compiled: dict[str, bool | None] = {
             b.file: True for b in builds or () if b.outcome in ("links", "compiles")
         }
@@ -156,7 +173,7 @@ class _Judge:
         for name, verdict in self._verdicts.items():
             if name in objects:
                 verdict = Verdict(True, [d for d in verdict.diagnostics if d.severity == "review"], "")
-            diagnostics = [_explained(diagnostic) for diagnostic in verdict.diagnostics]
+            diagnostics = [_with_advice(diagnostic) for diagnostic in verdict.diagnostics]
             found[name] += diagnostics
             compiled[name] = verdict.compiled
             for header in self._draft.files[name].closure()[1:]:
@@ -166,7 +183,7 @@ class _Judge:
                     compiled[header.output] = False
                 elif verdict.compiled:
                     compiled.setdefault(header.output, True)
-        placed = {name: self._placed(name, found[name]) for name in self._draft.ported}
+        placed = {name: self._with_line_numbers(name, found[name]) for name in self._draft.ported}
         return [self._report(file, placed, compiled) for file in self._draft.files.values()]
 
     def _report(
@@ -197,27 +214,27 @@ class _Judge:
             report.state = (
                 "needs review" if doubtful else "runs" if run and run.outcome == "runs" else "compiles"
             )
-        elif self._draft.concerns_gpu(file):
+        elif self._draft.uses_gpu(file):
             report.state = "not checked"
-            if why := self._absence or ("" if name in compiled else "No file that includes it compiled."):
+            if why := self._no_compiler or ("" if name in compiled else "No file that includes it compiled."):
                 report.diagnostics.append(Diagnostic(name, 0, "note", why))
         elif doubtful or report.changed:
             report.state = "needs review" if doubtful else "not checked"
         return report
 
-    def _placed(self, name: str, diagnostics: list[Diagnostic]) -> list[Diagnostic]:
-        """The file's findings and `diagnostics`, each with its line in both the input and the output."""
+    def _with_line_numbers(self, name: str, diagnostics: list[Diagnostic]) -> list[Diagnostic]:
+        """Return the file's findings and `diagnostics`, each with its line in the input and the output."""
         findings = self._draft.ported[name].findings
         if not findings and not diagnostics:
             return []
-        moved = self._draft.lines(name)
+        moved = self._draft.line_map(name)
         origin = {line: source for source, line in moved.items()}
         found = [Diagnostic(name, moved.get(f.line, 0), "review", f.reason, f.line) for f in findings]
         found += [replace(d, source_line=origin.get(d.line)) if d.file == name else d for d in diagnostics]
         return sorted(dict.fromkeys(found), key=lambda d: (d.file != name, not d.line, d.line))
 
 
-def _explained(diagnostic: Diagnostic) -> Diagnostic:
+def _with_advice(diagnostic: Diagnostic) -> Diagnostic:
     if "file not found" in diagnostic.message:
         advice = "If it is the program's own, migrate a folder that holds both, or name its folder with -I."
         return replace(diagnostic, message=f"{diagnostic.message}. {advice}")

@@ -1,4 +1,4 @@
-"""What a migration says about each file, the build and the runs."""
+"""The report of a migration: the state of each file, and the results of builds and runs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ INHERITED = "It includes {}, which needs review."
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that a person should look at. Lines count from 1, and 0 stands for the whole file."""
+    """Code that a person should review, and why. `line` counts from 1, and 0 means the whole file."""
 
     line: int
     reason: str
@@ -22,7 +22,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """A compiler's error, or a finding, at a line of a written file. `source_line` is that line in the input."""
+    """An error, finding or note at `line` of an output `file`. `source_line` is that line in the input."""
 
     file: str
     line: int
@@ -43,7 +43,7 @@ class Diagnostic:
 
 @dataclass(frozen=True)
 class Patch:
-    """A model's change, as a unified diff, and the `problem` it was asked about. A suggestion is not `applied`."""
+    """A model's change as a unified `diff`, and the `problem` it addresses. `applied` is false for a suggestion."""
 
     file: str
     problem: str
@@ -57,7 +57,7 @@ class Patch:
 
 @dataclass(frozen=True)
 class Build:
-    """The result of one ported build file. `compiles` means that it made objects, and nothing to link."""
+    """The result of running one ported build file. `compiles` means that it made objects but linked nothing."""
 
     file: str
     outcome: Literal["links", "compiles", "failed", "not built"]
@@ -72,7 +72,7 @@ class Build:
 
 @dataclass(frozen=True)
 class Run:
-    """The result of one program, named by the file that has its `main`. `where` names the GPU or the emulation."""
+    """The result of running one program. `file` has its `main`, and `where` names the GPU or the emulation."""
 
     file: str
     where: str
@@ -87,7 +87,19 @@ class Run:
 
 @dataclass
 class FileReport:
-    """One file. `compiled` is None without a compiler's verdict. `before` and `after` are empty if it is not code."""
+    """The result for one file.
+
+    Attributes:
+        source: Its path in the input.
+        output: Its path in the port.
+        state: Its outcome. docs/migration.md explains each state.
+        changed: Whether its text changed.
+        compiled: Whether it compiled, or None if that was not checked.
+        diagnostics: Its errors, findings and notes.
+        before: Its original text, or "" if no rule reads this kind of file.
+        after: Its ported text, likewise.
+        patches: The model's patches and suggestions for it.
+    """
 
     source: str
     output: str
@@ -102,7 +114,7 @@ class FileReport:
 
 @dataclass
 class Report:
-    """Every file of a migration. `compiler` is the version that checked them, or None."""
+    """The result of a migration for `arch`. `compiler` is hipcc's version, or None if there was no hipcc."""
 
     arch: str
     compiler: str | None
@@ -112,12 +124,12 @@ class Report:
 
     @property
     def checked(self) -> bool:
-        """Whether a compiler or a run gave a verdict on anything."""
+        """Return whether anything was compiled or run."""
         ran = any(run.outcome != "not run" for run in self.runs)
         return ran or any(file.compiled is not None for file in self.files)
 
     def succeeded(self, strict: bool = False) -> bool:
-        """Whether nothing failed. If `strict`, also whether everything was checked and nothing needs review."""
+        """Return whether nothing failed. `strict` also requires that all was checked and nothing needs review."""
         outcomes: list[str] = [file.state for file in self.files]
         outcomes += [build.outcome for build in self.builds] + [run.outcome for run in self.runs]
         if not strict:
@@ -128,7 +140,7 @@ class Report:
         return self.checked and not unchecked and not doubts
 
     def causes(self) -> list[str]:
-        """One line for each kind of error, finding and note, with its count and first places. Errors come first."""
+        """Return one line for each distinct cause, with its count and first locations. Errors come first."""
         groups: dict[tuple[str, str], list[Diagnostic]] = defaultdict(list)
         for diagnostic in (d for file in self.files for d in file.diagnostics):
             if not re.fullmatch(INHERITED.format(".*"), diagnostic.message):
@@ -144,7 +156,7 @@ class Report:
         return lines
 
     def summary(self) -> str:
-        """One line: the count of each state, and what checked them."""
+        """Return one line with the number of files in each state, and what checked them."""
         counts = Counter(file.state for file in self.files)
         parts = [", ".join(f"{state}: {count}" for state, count in sorted(counts.items())) + "."]
         if self.compiler:
@@ -164,6 +176,7 @@ class Report:
         return " ".join(parts)
 
     def as_json(self) -> dict[str, Any]:
+        """Return the report as JSON-serialisable data, without the files' texts."""
         content = asdict(self)
         for file in content["files"]:
             del file["before"], file["after"]

@@ -1,4 +1,4 @@
-"""The files of a migration: where each goes, how it is encoded, and which includes which."""
+"""Read the input: each file's text, output name, compiler flags and included headers."""
 
 from __future__ import annotations
 
@@ -11,20 +11,33 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from forge_lab.errors import ForgeError
-from forge_lab.migration.builds.flags import BuildFlags, Flags
-from forge_lab.migration.code import Code
 from forge_lab.migration.rules import kind_of
+from forge_lab.migration.rules.builds.flags import BuildFlags
+from forge_lab.migration.rules.code import Code
+from forge_lab.migration.toolchain.compiler import NO_FLAGS, Flags
 
 OUTSIDE = "_outside"
 _SKIPPED = frozenset([".git", ".hg", ".svn", "__pycache__"])
-_SYSTEM = ("/usr/include", "/usr/local/include")  # naming these breaks #include_next
-_NO_FLAGS = Flags()
+_SYSTEM = ("/usr/include", "/usr/local/include")  # passing these with -I breaks #include_next
 _LARGEST = 16 * 2**20
 
 
 @dataclass(eq=False)
 class File:
-    """`text` is None for a file that is only copied, and `link` is where one that stays a link points."""
+    """One input file.
+
+    Attributes:
+        path: Its absolute path.
+        source: Its path relative to the input folder.
+        output: Its path in the port.
+        text: Its contents, or None if it is only copied.
+        kind: Which rules read it. See `rules.kind_of`.
+        link: The target of a symbolic link that stays a link.
+        note: A message about it for the report.
+        includes: The project file that each of its #include names refers to.
+        spellings: How each of those names is written in the port.
+        folders: The -I folders that those includes need.
+    """
 
     path: Path
     source: str
@@ -34,14 +47,14 @@ class File:
     encoding: str = "utf-8"
     link: Path | None = None
     note: str | None = None
-    unported: bool = False  # it may hold CUDA, and no rule has read it
-    flags: Flags = _NO_FLAGS
+    unported: bool = False  # it may contain CUDA, but no rule could read it
+    flags: Flags = NO_FLAGS
     includes: dict[str, File] = field(default_factory=dict, repr=False)
     spellings: dict[str, str] = field(default_factory=dict)
-    folders: list[str] = field(default_factory=list)  # for the compiler's -I
+    folders: list[str] = field(default_factory=list)
 
     def closure(self) -> list[File]:
-        """This file and all that it includes, however indirectly."""
+        """Return this file, followed by every header that it includes directly or indirectly."""
         found = {self.output: self}
         waiting = [self]
         while waiting:
@@ -52,15 +65,15 @@ class File:
         return list(found.values())
 
     def include_folders(self) -> list[str]:
-        """Where the compiler must look for the headers of the whole closure."""
+        """Return the -I folders needed to compile this file and its headers."""
         found = [folder for part in self.closure() for folder in part.folders]
         return list(dict.fromkeys([*self.flags.include_dirs, *found]))
 
 
-def read_tree(source: Path, out: Path, given: Flags = _NO_FLAGS) -> list[File]:
-    """The file `source`, or all under that folder but `out`, with the headers that they include from elsewhere.
+def read_tree(source: Path, out: Path, given: Flags = NO_FLAGS) -> list[File]:
+    """Read the file or folder `source`, skipping `out`, plus the headers that it includes from outside.
 
-    Each file gets the flags that the tree's build files have for it, and the user's, which are `given`.
+    Each C++ file gets its flags from the project's build files, followed by the user's flags `given`.
     """
     if not source.is_dir() and not source.is_file():
         raise ForgeError(f"{source} is not a file or a folder. Check the path.")
@@ -90,6 +103,8 @@ def _walk(root: Path, out: Path) -> list[Path]:
 
 
 class _Tree:
+    """The files read so far, and the search paths for resolving their includes."""
+
     def __init__(self, root: Path, paths: list[Path]) -> None:
         self.root, self.given = root, set(paths)
         self.files: dict[Path, File] = {}
@@ -100,13 +115,14 @@ class _Tree:
             if root in p.parents
         }
         self.search: dict[Path, list[Path]] = {}  # for each file, the folders of its -I
-        self.own_dirs: set[Path] = set()  # those that build files name by a relative path
+        self.own_dirs: set[Path] = set()  # -I folders that build files name by a relative path
         self.given_dirs: set[Path] = set()
         self.by_name = defaultdict(list)
         for path in paths:
             self.by_name[path.name].append(path)
 
     def add(self, path: Path) -> File:
+        """Read the file at `path`, and choose an output name that no other file has."""
         source = Path(os.path.relpath(path, self.root)).as_posix()
         output = f"{OUTSIDE}/{source.replace('../', '')}" if source.startswith("../") else source
         file = self.files[path] = File(path, source, output)
@@ -131,7 +147,7 @@ class _Tree:
         return file
 
     def read_flags(self, given: Flags) -> None:
-        """Give each C++ file its flags. Their folders become relative to the root where they lie under it."""
+        """Set the flags of each C++ file. Include folders under the root become relative to it."""
         files = self.files.values()
         builds = BuildFlags(
             {f.source: (f.kind, f.text) for f in files if f.text and f.kind and f.kind != "c++"}
@@ -157,7 +173,7 @@ class _Tree:
             )
 
     def resolve_includes(self, file: File) -> list[File]:
-        """Fill in what `file` includes. Returns the headers that this adds to the tree."""
+        """Resolve the includes of `file`, and return the headers that this adds to the tree."""
         added = []
         code = Code(file.text if file.text and file.kind == "c++" else "")
         for span, name in code.includes():
@@ -186,7 +202,7 @@ class _Tree:
         return added
 
     def _search(self, includer: Path, name: str) -> Path | None:
-        """The header `name` in the includer's -I folders, or else the nearest file that some -I could make it mean."""
+        """Find the header `name` in the includer's -I folders, or else the nearest project file with that name."""
         for folder in self.search.get(includer, ()) if not posixpath.isabs(name) else ():
             path = Path(os.path.normpath(folder / name))
             if os.path.isfile(path):  # noqa: PTH113 - a name may be too long
@@ -204,6 +220,7 @@ class _Tree:
 
 
 def _read(file: File) -> None:
+    """Fill in the text, kind and encoding of `file`, or a note on why it is only copied."""
     with file.path.open("rb") as stream:
         head = stream.read(100).decode(errors="replace")
     if not (kind := kind_of(file.source, head)):

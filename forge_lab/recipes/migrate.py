@@ -1,24 +1,30 @@
-"""The migrator, with a model behind its rules if one is named."""
+"""Run the migrator, with the model that the settings name."""
 
 from pathlib import Path
 
 from forge_lab import migration
 from forge_lab.errors import ForgeError
-from forge_lab.migration.endpoint import Endpoint
 from forge_lab.migration.project import check_output
-from forge_lab.migration.repair import Propose
+from forge_lab.migration.repair.endpoint import Endpoint
+from forge_lab.migration.repair.repairer import Propose
 from forge_lab.settings import MigrateSettings
 
 
 def migrate(source: str | Path, out: str | Path, settings: MigrateSettings | None = None) -> migration.Report:
-    """Port the file or folder `source` into the new folder `out`."""
+    """Port a CUDA project as `forge-lab migrate` does, and return the report.
+
+    Args:
+        source: The file or folder to port.
+        out: A new or empty folder for the port.
+        settings: The command's options, including the adapter or endpoint to ask for patches.
+    """
     settings = settings or MigrateSettings()
-    check_output(Path(out))  # before the wait for a model
+    check_output(Path(out))  # fail before the slow load of a model
     return migration.migrate(source, out, settings.arch, proposer(settings), settings)
 
 
 def proposer(settings: MigrateSettings) -> Propose | None:
-    """The model of `settings.endpoint` or `settings.adapter`, as the migrator takes it, or None."""
+    """Return the model of `settings.endpoint` or `settings.adapter` as a `Propose` function, or None."""
     if settings.endpoint and settings.endpoint_model:
         return Endpoint(settings.endpoint, settings.endpoint_model, settings.endpoint_seconds)
     if settings.adapter is None:

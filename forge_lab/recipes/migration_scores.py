@@ -1,16 +1,16 @@
-"""hipify, the rules and a model before and after tuning, on families of pairs that no training has seen."""
+"""Compare hipify, the rules, and a model before and after tuning, on held-out families of pairs."""
 
 import shutil
 from collections.abc import Sequence
 
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.migration import hipify, migrate_text, rewrite
-from forge_lab.migration.baseline import hipify_perl
-from forge_lab.migration.compiler import Compiler, NoCompilerError
 from forge_lab.migration.pairs import Pair, generate, leftovers, split
-from forge_lab.migration.pairs.batches import compile_errors
-from forge_lab.migration.repair import code_of
-from forge_lab.migration.scoring import Score, is_cpp, score
+from forge_lab.migration.pairs.scoring import Score, is_cpp, score
+from forge_lab.migration.repair.repairer import extract_code
+from forge_lab.migration.toolchain.batches import compile_errors
+from forge_lab.migration.toolchain.compiler import Compiler, NoCompilerError
+from forge_lab.migration.toolchain.hipify import hipify_perl
 from forge_lab.recipes.generate import Answerer
 from forge_lab.settings import MigrateSettings
 
@@ -19,9 +19,12 @@ Answers = dict[str, list[str]]
 
 
 def held_out(per_family: int = 6, part: str = "test", *, repairs: bool = False) -> list[Pair]:
-    """Pairs that no training has seen. Choose settings on the part `val`, and keep `test` for the result.
+    """Return pairs from families that are never trained on.
 
-    With `repairs` they are errors that the rules leave, for `compare_repairs`.
+    Args:
+        per_family: How many pairs to draw from each family.
+        part: `val` for choosing settings, or `test` for the final result.
+        repairs: Return errors that the rules cannot fix, for `compare_repairs`.
     """
     parts = split((leftovers if repairs else generate)(per_family=per_family))
     if part not in parts:
@@ -32,7 +35,14 @@ def held_out(per_family: int = 6, part: str = "test", *, repairs: bool = False) 
 def compare(
     pairs: Sequence[Pair], base: Answerer | None = None, tuned: Answerer | None = None, arch: str = "auto"
 ) -> list[Score]:
-    """The table's rows, less those of a model that is not given. Without hipcc nothing is compiled."""
+    """Score hipify, the rules, and each model that is given. Without hipcc, nothing is compiled.
+
+    Args:
+        pairs: Usually from `held_out`.
+        base: The model before tuning, from `recipes.tune.answerer`.
+        tuned: The model after tuning.
+        arch: The AMD architecture to compile for.
+    """
     compiler = find_compiler(arch)
     return score(pairs, answer(pairs, base, tuned, compiler), compiler)
 
@@ -40,7 +50,15 @@ def compare(
 def compare_repairs(
     pairs: Sequence[Pair], base: Answerer, tuned: Answerer, compiler: Compiler, tries: int = 3
 ) -> tuple[list[Score], Answers]:
-    """Score `forge-lab migrate` on code that the rules leave broken: alone, and with each model."""
+    """Score `forge-lab migrate` alone and with each model. Return the scores and the migrated texts.
+
+    Args:
+        pairs: From `held_out(repairs=True)`.
+        base: The model before tuning, from `recipes.tune.answerer`.
+        tuned: The model after tuning.
+        compiler: The hipcc to check with, from `find_compiler`.
+        tries: How many answers a model may give to each error.
+    """
     settings = MigrateSettings(repair_tries=tries)
     prompts = [(pair.instruction, pair.input) for pair in pairs]
 
@@ -57,6 +75,7 @@ def compare_repairs(
 
 
 def find_compiler(arch: str) -> Compiler | None:
+    """Return the hipcc for `arch`, or None if there is none."""
     try:
         return Compiler.find(arch)
     except NoCompilerError:
@@ -66,13 +85,13 @@ def find_compiler(arch: str) -> Compiler | None:
 def answer(
     pairs: Sequence[Pair], base: Answerer | None, tuned: Answerer | None, compiler: Compiler | None
 ) -> Answers:
-    """What each row of the table makes of each pair."""
+    """Return each method's answers to `pairs`, by the method's name."""
     rules = [rewrite(pair.input, pair.name) for pair in pairs]  # for gfx90a, which the targets name
     sources = [text for pair, text in zip(pairs, rules, strict=True) if is_cpp(pair.name)]
     errors = compile_errors(sources, compiler) if compiler else {}
 
     def migrated(model: Answerer | None) -> list[str]:
-        """As `forge-lab migrate` would, which does more than rewrite only where that does not compile."""
+        """Return what `forge-lab migrate` writes. It differs from `rewrite` only where that fails to compile."""
         return [
             migrate_text(pair.input, pair.name, compiler.arch, model).files[0].after
             if compiler and errors.get(text)
@@ -93,14 +112,14 @@ def answer(
     prompts = [(pair.instruction, pair.input) for pair in pairs]
     for name, model in (("base model", base), ("tuned model", tuned)):
         if model:
-            answers[name] = [code_of(text) for text in model.answers(prompts, batch_size=32)]
+            answers[name] = [extract_code(text) for text in model.answers(prompts, batch_size=32)]
     if tuned:
         answers["rules + tuned model"] = migrated(tuned)
     return answers
 
 
 def table(scores: Sequence[Score]) -> tuple[list[str], list[list[str]]]:
-    """A header and rows."""
+    """Format `scores` as the header and rows of a table."""
     return ["", "compiles", "match", "portable code unchanged"], [
         [one.name, str(one.compiles or "not checked"), str(one.match), str(one.unchanged)] for one in scores
     ]

@@ -41,21 +41,21 @@ class MigrateSettings(Settings):
     run_args: str = Field("", description="the arguments for each program, as a shell would split them")
     run_seconds: float = Field(60, gt=0, description="the time limit of each program")
     adapter: Path | None = Field(
-        None, description="a tuning run whose model is asked about what the rules leave"
+        None, description="a tuning run whose model patches what the rules cannot fix"
     )
     endpoint: str | None = Field(
-        None, description="an OpenAI-compatible server to ask in its place, such as http://localhost:8000/v1"
+        None, description="an OpenAI-compatible server to ask for patches, such as http://localhost:8000/v1"
     )
     endpoint_model: str | None = Field(
         None, min_length=1, description="the model's name on that server; or --model"
     )
-    endpoint_seconds: float = Field(120, gt=0, description="how long to wait for each of its answers")
+    endpoint_seconds: float = Field(120, gt=0, description="how long to wait for each answer from the server")
     repair_tries: int = Field(3, ge=1, description="answers that the model may give to each problem")
     device: Device = "auto"
 
     @field_validator("arch")
     @classmethod
-    def _names_an_amd_gpu(cls, arch: str) -> str:
+    def _check_arch(cls, arch: str) -> str:
         if arch != "auto" and not re.fullmatch(ARCH, arch):
             raise ValueError("it should be an AMD architecture, such as gfx90a (MI200) or gfx942 (MI300)")
         return arch
@@ -69,20 +69,20 @@ class MigrateSettings(Settings):
 
     @field_validator("defines")
     @classmethod
-    def _name_macros(cls, defines: tuple[str, ...]) -> tuple[str, ...]:
+    def _check_defines(cls, defines: tuple[str, ...]) -> tuple[str, ...]:
         if not all(re.fullmatch(r"[A-Za-z_]\w*(?:\([\w, .]*\))?(?:=.*)?", define) for define in defines):
             raise ValueError("each should be NAME or NAME=VALUE")
         return defines
 
     @field_validator("run_args")
     @classmethod
-    def _splits(cls, arguments: str) -> str:
+    def _check_run_args(cls, arguments: str) -> str:
         shlex.split(arguments)
         return arguments
 
     @field_validator("endpoint")
     @classmethod
-    def _is_an_address(cls, endpoint: str | None) -> str | None:
+    def _check_endpoint(cls, endpoint: str | None) -> str | None:
         if endpoint is not None and not re.fullmatch(
             r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?(?:/\S*)?", endpoint
         ):
@@ -90,7 +90,7 @@ class MigrateSettings(Settings):
         return endpoint
 
     @model_validator(mode="after")
-    def _agree(self) -> "MigrateSettings":
+    def _check_combinations(self) -> "MigrateSettings":
         if self.endpoint and self.adapter:
             raise ValueError("Both adapter and endpoint name a model. Give one of them.")
         if bool(self.endpoint) != bool(self.endpoint_model):

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from forge_lab.migration import compiler as compilers
-from forge_lab.migration.compiler import Compiler
+from forge_lab.migration.toolchain import compiler as compilers
+from forge_lab.migration.toolchain.compiler import Compiler
 
 
 @pytest.fixture(autouse=True)

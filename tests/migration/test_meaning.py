@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from forge_lab.migration import process, rewrite
-from forge_lab.migration.cuda.prelude import add_prelude
+from forge_lab.migration import rewrite
+from forge_lab.migration.rules.cuda.prelude import add_prelude
 from forge_lab.migration.running import emulation
+from forge_lab.migration.toolchain import process
 from forge_lab.migration.tree import File
 
 WORD = 2**32 - 1

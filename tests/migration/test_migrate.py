@@ -7,9 +7,11 @@ import subprocess
 import pytest
 
 from forge_lab.hardware import system
-from forge_lab.migration import compiler, migrate, migrate_text, rewrite
+from forge_lab.migration import migrate, migrate_text, rewrite
 from forge_lab.migration import tree as trees
-from forge_lab.migration.compiler import Compiler, NoCompilerError
+from forge_lab.migration.toolchain import compiler
+from forge_lab.migration.toolchain.compiler import Compiler, NoCompilerError
+from forge_lab.settings import MigrateSettings
 from forge_lab.widgets.diff import diff_view, paste_box
 
 KERNEL = "__global__ void k(int* out) { *out = warpSize; }\n"
@@ -242,6 +244,12 @@ def test_the_saved_report_opens_with_the_causes(no_hipcc, tree, tmp_path):
         r" +2 review: Inline PTX .* \(a.hip:2, b.hip:2\)", first
     )
     assert saved[-1] == report.summary() and not report.succeeded(strict=True)
+
+
+@pytest.mark.parametrize(("argument", "used"), [("auto", "gfx1100"), ("gfx90a", "gfx90a")])
+def test_the_settings_choose_the_architecture_unless_the_argument_does(no_hipcc, argument, used):
+    report = migrate_text("nvcc a.cu\n", "a.sh", argument, settings=MigrateSettings(arch="gfx1100"))
+    assert report.arch == used and f"--offload-arch={used}" in report.files[0].after
 
 
 def test_the_architecture_is_the_gpus_or_the_compilers(each_hipcc, monkeypatch, tmp_path):

@@ -55,7 +55,7 @@ def test_the_table_needs_no_compiler(monkeypatch, tmp_path):
     ["# a\nb", "\n# a\nb\n\n### Instruction:\nc", "Here:\n```sh\n# a\nb\n```\nDone.", "```\n# a\nb"],
 )
 def test_a_base_model_is_not_marked_down_for_its_manners(text):
-    assert migration_scores.code_of(text) == "# a\nb"
+    assert migration_scores.extract_code(text) == "# a\nb"
 
 
 def test_an_unknown_part_is_refused():

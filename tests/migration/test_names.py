@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from forge_lab.migration import rewrite
-from forge_lab.migration.baseline import hipify_perl
-from forge_lab.migration.cuda import names
+from forge_lab.migration.rules.cuda import names
+from forge_lab.migration.toolchain.hipify import hipify_perl
 
 # What hipify-perl renames and we leave: cuDNN and cuTENSOR, whose counterparts differ, Caffe2's macros, and fp4.
 LEFT = re.compile(

@@ -10,10 +10,10 @@ import yaml
 
 from forge_lab.errors import ForgeError
 from forge_lab.migration import pairs, rewrite
-from forge_lab.migration.code import Code
-from forge_lab.migration.compiler import Compiler
-from forge_lab.migration.pairs.batches import compile_errors
-from forge_lab.migration.scoring import is_cpp, normalise, survives
+from forge_lab.migration.pairs.scoring import is_cpp, keeps_functions, normalise
+from forge_lab.migration.rules.code import Code
+from forge_lab.migration.toolchain.batches import compile_errors
+from forge_lab.migration.toolchain.compiler import Compiler
 
 HIP = "#include <hip/hip_runtime.h>\n"
 
@@ -87,7 +87,7 @@ def test_no_held_out_program_is_a_training_program_with_other_names(generated):
 
 def test_targets_keep_their_functions_strings_and_comments(generated):
     for pair in (pair for pair in generated if is_cpp(pair.name)):
-        assert survives(pair.input, pair.output)
+        assert keeps_functions(pair.input, pair.output)
         plain = re.sub(r'#include ".*"|asm.*', "", pair.input)
         assert re.findall(r'".*?"|//.*', plain) == re.findall(r'".*?"|//.*', pair.output)
 
@@ -126,7 +126,8 @@ def test_repairs_quote_the_compiler(generated, compiler):
 def test_leftovers_are_errors_that_the_rules_leave(current_hipcc):
     drawn = pairs.leftovers(per_family=2)
     assert all(
-        rewrite(pair.input, "a.cu") == pair.input and survives(pair.input, pair.output) for pair in drawn
+        rewrite(pair.input, "a.cu") == pair.input and keeps_functions(pair.input, pair.output)
+        for pair in drawn
     )
     errors = compile_errors((text for pair in drawn for text in (pair.input, pair.output)), current_hipcc)
     for pair in drawn:

@@ -8,8 +8,8 @@ import pytest
 
 from forge_lab.errors import ForgeError
 from forge_lab.migration import migrate, migrate_text
-from forge_lab.migration.endpoint import Endpoint
-from forge_lab.migration.repair import ModelUnavailableError, lost, survives
+from forge_lab.migration.repair.endpoint import Endpoint
+from forge_lab.migration.repair.repairer import ModelUnavailableError, rejection_reason
 from forge_lab.settings import MigrateSettings
 
 from support import free_port
@@ -90,13 +90,13 @@ def test_a_patch_for_code_that_compiles_is_only_suggested(hipcc):
         ("__global__", "__device__ int __unknown(int n) { return 0; }\n__global__"),
     ],
 )
-def test_a_gutted_kernel_does_not_survive(old, new):
-    assert not survives(BROKEN, BROKEN.replace(old, new))
+def test_a_patch_that_drops_work_is_rejected(old, new):
+    assert rejection_reason(BROKEN, BROKEN.replace(old, new))
 
 
 def test_a_patch_may_add_helpers_macros_and_includes():
     added = "#include <cmath>\n#define ONE 1\n__device__ int __unknown(int n) { return n + ONE; }\n"
-    assert lost(BROKEN, added + BROKEN) == ""
+    assert rejection_reason(BROKEN, added + BROKEN) == ""
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import pytest
 
-from forge_lab.migration.compiler import Compiler
 from forge_lab.migration.pairs import PORT_INSTRUCTION, Pair
-from forge_lab.migration.scoring import Rate, normalise, score, survives
+from forge_lab.migration.pairs.scoring import Rate, keeps_functions, normalise, score
+from forge_lab.migration.toolchain.compiler import Compiler
 
 HIP = "#include <hip/hip_runtime.h>\n"
 KERNEL = "__global__ void fill(int* x) { x[threadIdx.x] = 1; }"
@@ -68,11 +68,13 @@ def test_what_changes_the_meaning_counts(name, one, other):
     ],
 )
 def test_a_kernel_that_is_gone_or_emptied_has_not_survived(answer):
-    assert not survives(KERNEL, answer)
+    assert not keeps_functions(KERNEL, answer)
 
 
 def test_a_kernel_survives_changes_and_helpers():
-    assert survives(KERNEL, f"{HIP}__device__ int one() {{ return 1; }}\n{KERNEL.replace('= 1', '= one()')}")
+    assert keeps_functions(
+        KERNEL, f"{HIP}__device__ int one() {{ return 1; }}\n{KERNEL.replace('= 1', '= one()')}"
+    )
 
 
 def test_each_rate_has_its_own_pairs(program):

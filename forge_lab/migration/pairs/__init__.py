@@ -1,4 +1,4 @@
-"""Pairs of CUDA and ROCm snippets to tune on: generated from model-written templates, or mined from a tree."""
+"""Training pairs of CUDA and ROCm snippets, generated from model-written templates or mined from a project."""
 
 from forge_lab.migration.pairs.families import KINDS, generate, leftovers, split
 from forge_lab.migration.pairs.mining import mine

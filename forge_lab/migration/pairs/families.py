@@ -1,4 +1,4 @@
-"""Families of pairs, drawn from the files in `templates`. docs/pairs.md describes their notation."""
+"""Generate pairs from the files in `templates`. Each template is a family. docs/pairs.md describes the notation."""
 
 import functools
 import random
@@ -15,8 +15,8 @@ KINDS = (
     *("pytorch", "docker", "requirements", "shell", "build", "portable"),
 )
 LEFTOVER = "leftover"
-_DRAWS_A_PAIR = 20  # after which a family counts as exhausted
-_NOTHING = "\0"  # left by an empty choice or side, so that a line with nothing else on it can go
+_DRAWS_PER_PAIR = 20  # attempts at a distinct pair before a family counts as exhausted
+_EMPTY = "\0"  # marks an empty choice or edit, so that a line with nothing else can be dropped
 _DEFINITION = re.compile(r"^let (\w+) = (.*)\n", re.MULTILINE)
 _ERROR = re.compile(r"^error (.*)\n", re.MULTILINE)
 _WORD = re.compile(r"\$(?:([a-z]+)|\{([a-z]+)\})")
@@ -26,6 +26,8 @@ _EDIT = re.compile(r"«([^«»]*)→([^«»]*)»")
 
 @dataclass(frozen=True)
 class Family:
+    """One template, from which many similar pairs are drawn."""
+
     name: str
     kind: str
     part: str  # train, val or test
@@ -44,7 +46,7 @@ class Family:
 
 
 class _Filler:
-    """Makes the choices of one pair. A word, or a numbered choice, comes out the same each time."""
+    """Makes the random choices for one pair. A word or numbered choice gets the same value at every use."""
 
     def __init__(self, words: dict[str, str], generator: random.Random) -> None:
         self._words, self._generator = words, generator
@@ -64,17 +66,18 @@ class _Filler:
         return self._filled[name]
 
     def _choose(self, match: re.Match[str]) -> str:
-        share = self._generator.random()  # the one method that Python keeps the same from version to version
+        fraction = self._generator.random()  # only random() is stable across Python versions
         if match[1]:
-            share = self._numbered.setdefault(match[1], share)
+            fraction = self._numbered.setdefault(match[1], fraction)
         options = match[2].split("¦")
-        return options[int(share * len(options))] or _NOTHING
+        return options[int(fraction * len(options))] or _EMPTY
 
 
 def _side(text: str, side: int) -> str:
-    lines = _EDIT.sub(lambda edit: edit[side] or _NOTHING, text).split("\n")
-    kept = (line for line in lines if not line or line.replace(_NOTHING, "").strip())
-    return "\n".join(kept).replace(_NOTHING, "").strip("\n")
+    """Resolve each `«input→target»` edit in `text`. `side` is 1 for the input and 2 for the target."""
+    lines = _EDIT.sub(lambda edit: edit[side] or _EMPTY, text).split("\n")
+    kept = (line for line in lines if not line or line.replace(_EMPTY, "").strip())
+    return "\n".join(kept).replace(_EMPTY, "").strip("\n")
 
 
 def _template(name: str) -> str:
@@ -98,14 +101,19 @@ def families(kinds: tuple[str, ...] = KINDS) -> tuple[Family, ...]:
 
 
 def generate(seed: int = 0, per_family: int = 24) -> list[Pair]:
-    """Distinct pairs, `per_family` of each family or as many as it has. A smaller number gives the first of them."""
+    """Generate distinct pairs from the built-in families.
+
+    Args:
+        seed: Seeds the random choices.
+        per_family: The most pairs to draw from each family. A smaller number gives a prefix of the same pairs.
+    """
     return _draw(families(), seed, per_family)
 
 
 def leftovers(seed: int = 0, per_family: int = 24) -> list[Pair]:
-    """Repairs of the errors that the migrator's rules leave, which is what it asks a model about.
+    """Generate pairs that repair errors which the rules cannot fix. The arguments are those of `generate`.
 
-    They are apart from `generate`, whose pairs stay fixed so that a run which trains on them can resume.
+    These are kept out of `generate`, whose pairs must stay fixed so that a run that trains on them can resume.
     """
     return _draw(families((LEFTOVER,)), seed, per_family)
 
@@ -117,7 +125,7 @@ def _draw(chosen: Iterable[Family], seed: int, per_family: int) -> list[Pair]:
     for family in chosen:
         generator = random.Random(f"{seed} {family.name}")
         drawn: dict[str, Pair] = {}
-        for _ in range(_DRAWS_A_PAIR * per_family):
+        for _ in range(_DRAWS_PER_PAIR * per_family):
             pair = family.draw(generator)
             drawn.setdefault(pair.input, pair)
             if len(drawn) == per_family:
@@ -127,7 +135,7 @@ def _draw(chosen: Iterable[Family], seed: int, per_family: int) -> list[Pair]:
 
 
 def split(pairs: Iterable[Pair]) -> dict[str, list[Pair]]:
-    """Each family goes whole to the part that its template names. Families of your own go to `train`."""
+    """Split `pairs` into `train`, `val` and `test` by family, as the templates specify. Your own go to `train`."""
     part_of = {family.name: family.part for family in families((*KINDS, LEFTOVER))}
     parts: dict[str, list[Pair]] = {"train": [], "val": [], "test": []}
     for pair in pairs:

@@ -1,4 +1,4 @@
-"""Pairs from a CUDA tree of the user's own: each function, and what the migrator's rules make of it."""
+"""Mine training pairs from the user's CUDA project: each function, and the rules' port of it."""
 
 import logging
 import os
@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from forge_lab.errors import ForgeError
-from forge_lab.migration.code import Code, Span
-from forge_lab.migration.compiler import Compiler
-from forge_lab.migration.pairs.batches import compile_errors
 from forge_lab.migration.pairs.pair import PORT_INSTRUCTION, Pair
 from forge_lab.migration.rules import review, rewrite
+from forge_lab.migration.rules.code import Code, Span
+from forge_lab.migration.toolchain.batches import compile_errors
+from forge_lab.migration.toolchain.compiler import Compiler
 from forge_lab.migration.tree import read_tree
 
 logger = logging.getLogger(__name__)
@@ -19,9 +19,12 @@ _NAME = "snippet.cu"
 
 
 def mine(tree: str | Path, arch: str = "gfx90a", max_lines: int = 80) -> list[Pair]:
-    """A pair for each function that the rules change, if the result compiles and needs no review.
+    """Return a pair for each function that the rules change, if the port compiles and needs no review.
 
-    A file is a family. Neither side of a pair is longer than `max_lines`.
+    Args:
+        tree: A CUDA file or folder. Each file becomes a family.
+        arch: The AMD architecture to compile for.
+        max_lines: The longest input or output to keep.
     """
     files = read_tree(Path(tree).expanduser(), out=Path(os.devnull))
     compiler = Compiler.find(arch)
@@ -53,7 +56,7 @@ def mine(tree: str | Path, arch: str = "gfx90a", max_lines: int = 80) -> list[Pa
 
 
 def _snippets(text: str, max_lines: int) -> Iterator[str]:
-    """Each function, after its file's system headers and the macros and functions there that it uses."""
+    """Yield each function, preceded by its file's system includes and the macros and functions that it uses."""
     plain = text.encode(errors="surrogateescape").decode(errors="replace").removeprefix("\ufeff")
     code = Code(re.sub(r"\r\n?", "\n", plain))
     headers = [f"#include <{name}>" for span, name in code.includes() if code.text[span[1]] == ">"]
@@ -70,7 +73,7 @@ def _snippets(text: str, max_lines: int) -> Iterator[str]:
 
 def _needed(code: Code, function: Span, definitions: dict[str, Span]) -> list[Span]:
     needed = [function]
-    for span in needed:  # which grows
+    for span in needed:  # the list grows during the loop
         words = {word[0] for word in code.find(r"\w+", span)}
         needed += {definitions[word] for word in words & definitions.keys()} - set(needed)
     inside = [one for one in needed if any(start < one[0] < end for start, end in needed)]

@@ -1,4 +1,4 @@
-"""A training pair, its two prompts, and its file."""
+"""The training pair, its two kinds of instruction, and its file format."""
 
 import json
 import re
@@ -13,7 +13,16 @@ PORT_INSTRUCTION = "Port to ROCm where needed."
 
 @dataclass(frozen=True)
 class Pair:
-    """Pairs of one `family` are variations of one program. `name` is a file name that tells the language."""
+    """One training example.
+
+    Attributes:
+        instruction: `PORT_INSTRUCTION`, or an instruction from `repair_prompt`.
+        input: The code to port or repair.
+        output: The correct answer.
+        family: The template or file that it came from. `split` keeps a family together.
+        kind: Its topic, such as one of `KINDS`.
+        name: A file name whose suffix identifies the language.
+    """
 
     instruction: str
     input: str
@@ -24,10 +33,10 @@ class Pair:
 
 
 def repair_prompt(snippet: str, diagnostic: str) -> tuple[str, str]:
-    """The instruction and input to which the answer is the repaired snippet.
+    """Return the instruction and input that ask a model to repair `snippet`, given the compiler's `diagnostic`.
 
-    Of the compiler's output, only the words of the first error are kept. The snippet has no path or line
-    numbers, and a guess at the spelling misleads: for `__syncwarp` it is `__sync_swap`.
+    Only the first error's message is kept. Its path and line number mean nothing in a snippet, and Clang's "did you
+    mean" misleads: for `__syncwarp` it suggests `__sync_swap`.
     """
     error = re.search(r"\berror: (.*)", diagnostic)
     message = error[1] if error else diagnostic.strip().partition("\n")[0]
@@ -35,7 +44,7 @@ def repair_prompt(snippet: str, diagnostic: str) -> tuple[str, str]:
 
 
 def write(pairs: Iterable[Pair], path: str | Path) -> Path:
-    """JSON Lines, as `forge-lab tune` reads them."""
+    """Write `pairs` to `path` as JSON Lines, which `forge-lab tune` reads, and return the path."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:

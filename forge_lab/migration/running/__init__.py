@@ -1,1 +1,1 @@
-"""Steps that execute code from the input, and so happen only on request: building and running the port."""
+"""Build and run a port. Both execute the user's code, so they happen only with `--build` or `--run`."""

@@ -1,4 +1,4 @@
-"""Run a port's own Makefile, CMake or setup.py, and check that what it made has code for the GPU."""
+"""Run a port's own Makefile, CMake or setup.py, and check that the result contains GPU code."""
 
 import os
 import posixpath
@@ -7,10 +7,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from forge_lab.migration import process
-from forge_lab.migration.compiler import Compiler
 from forge_lab.migration.draft import SOURCE_SUFFIXES, Draft
 from forge_lab.migration.report import Build
+from forge_lab.migration.toolchain import process
+from forge_lab.migration.toolchain.compiler import Compiler
 
 _SECONDS = 3600
 _BUILD_FILES = ("CMakeLists.txt", "GNUmakefile", "makefile", "Makefile", "setup.py")  # in order of preference
@@ -31,18 +31,18 @@ def build(
         ], frozenset()
     builds, compiled = [], set()
     for name in names:
-        before = _modified(out)
+        before = _modification_times(out)
         result = _run(out.resolve() / name, name, compiler, target)
-        made = [path for path, time in _modified(out).items() if before.get(path) != time]
-        builds.append(result or _judge(name, made, out, draft, compiler.arch))
+        made = [path for path, time in _modification_times(out).items() if before.get(path) != time]
+        builds.append(result or _inspect_outputs(name, made, out, draft, compiler.arch))
         compiled |= _sources_of(made, draft) if builds[-1].outcome in ("links", "compiles") else set()
     return builds, frozenset(compiled)
 
 
 def _build_files(draft: Draft) -> list[str]:
-    """The topmost build file above each source of GPU code. Of several in one folder, a ported one is preferred."""
+    """Return the topmost build file above each GPU source. In one folder, prefer a file that the rules changed."""
     chosen = {}
-    for unit in filter(draft.concerns_gpu, draft.units()):
+    for unit in filter(draft.uses_gpu, draft.units()):
         for folder in reversed(Path(unit.output).parents):
             names = [name for base in _BUILD_FILES if (name := (folder / base).as_posix()) in draft.texts]
             names = [name for name in names if not name.endswith(".py") or "Extension" in draft.texts[name]]
@@ -95,16 +95,19 @@ def _run(path: Path, name: str, compiler: Compiler, target: str | None) -> Build
     return None
 
 
-def _modified(out: Path) -> dict[Path, int]:
-    """When each file under `out` was written, leaving out the programs with which CMake tests a compiler."""
+def _modification_times(out: Path) -> dict[Path, int]:
+    """Return the modification time of each file under `out`, except CMake's compiler probes."""
     files = (
         path for path in out.rglob("*") if path.is_file() and not re.search(r"/CMakeFiles/\d", str(path))
     )
     return {path: path.stat().st_mtime_ns for path in files}
 
 
-def _judge(name: str, made: list[Path], out: Path, draft: Draft, arch: str) -> Build:
-    """A build that finds no CUDA often makes its CPU version and succeeds, so the GPU's code is looked for."""
+def _inspect_outputs(name: str, made: list[Path], out: Path, draft: Draft, arch: str) -> Build:
+    """Classify a successful build by the files that it `made`.
+
+    A build that finds no CUDA often succeeds with a CPU version, so look for GPU code in its outputs.
+    """
     linked, has_gpu_code = [], False
     for path in made:
         content = path.read_bytes()
@@ -119,9 +122,11 @@ def _judge(name: str, made: list[Path], out: Path, draft: Draft, arch: str) -> B
     no_kernels = "__global__" in draft.context.words and not has_gpu_code
     if no_kernels and not linked:
         remedy = "If the default is a CPU version, name the GPU's with --build_target, or switch it on."
-        return Build(name, "failed", f"It ended well, but made no code for {arch}. {remedy}")
+        return Build(name, "failed", f"The build succeeded, but made no code for {arch}. {remedy}")
     if not made:
-        return Build(name, "failed", "It ended well, but made nothing. Name a target with --build_target.")
+        return Build(
+            name, "failed", "The build succeeded, but made nothing. Name a target with --build_target."
+        )
     if not linked:
         return Build(name, "compiles", "It made objects, and links nothing that uses the GPU.")
     names = ", ".join(sorted(linked)[:8]) + ", ..." * (len(linked) > 8)
@@ -131,7 +136,7 @@ def _judge(name: str, made: list[Path], out: Path, draft: Draft, arch: str) -> B
 
 
 def _sources_of(made: list[Path], draft: Draft) -> set[str]:
-    """The sources that an object is named after, where no other source has that name."""
+    """Return the sources that were compiled, by matching object files' names. Ambiguous names are skipped."""
     sources = [name for name in draft.texts if name.endswith(SOURCE_SUFFIXES)]
     found = set()
     for path in (path for path in made if path.suffix == ".o"):

@@ -1,7 +1,7 @@
-"""Compile HIP for the CPU, with g++ and the headers in `wavefront`, so that it runs as on 64-lane wavefronts.
+"""Compile HIP for the CPU, with g++ and the headers in `wavefront`, to emulate 64-lane wavefronts.
 
-The source is rewritten in three ways: launches become calls, dynamic shared memory becomes a pointer, and device
-loops count their iterations, from which the scheduler learns which lanes are at the same place.
+The source is rewritten first: launches become calls, dynamic shared memory becomes a pointer, and device loops
+count their iterations, so that the scheduler knows which lanes are at the same point in the program.
 """
 
 import re
@@ -10,17 +10,17 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from forge_lab.migration import process
-from forge_lab.migration.code import Code
-from forge_lab.migration.cuda import halves, prelude
+from forge_lab.migration.rules.code import Code
+from forge_lab.migration.rules.cuda import half_functions, prelude
+from forge_lab.migration.toolchain import process
 from forge_lab.migration.tree import File
 
-UNSUPPORTED = "The emulation has no"  # how wavefront/hip/hip_runtime.h starts such a message
+UNSUPPORTED = "The emulation has no"  # the start of a message from wavefront/hip/hip_runtime.h
 _SOURCES = Path(__file__).with_name("wavefront")
 _SECONDS = 600
-# Without optimization, code lies in memory in the order of the source, which is the scheduler's order.
+# The scheduler orders lanes by code address. Without optimization, that is source order.
 _FLAGS = ["-O0", "-w", "-fno-omit-frame-pointer", "-U_FORTIFY_SOURCE", "-ffp-contract=off"]
-# Only ThreadSanitizer's hooks are used, not its library: they let the lanes meet at each volatile access.
+# ThreadSanitizer's hooks, without its library, synchronize the lanes at each volatile access.
 _VOLATILE_HOOKS = [
     "-fsanitize=thread",
     "--param=tsan-distinguish-volatile=1",
@@ -30,7 +30,7 @@ _ALIASES = ("hip_runtime_api", "hip_vector_types", "library_types", "device_func
 
 
 def scheduler(scratch: Path) -> Path:
-    """The object file of wavefront/scheduler.cpp, compiled into `scratch` at the first call."""
+    """Compile wavefront/scheduler.cpp into `scratch` if it is not there yet, and return the object file."""
     path = scratch / "scheduler.o"
     if not path.exists():
         flags = [*_FLAGS, "-O1", "-fno-inline-functions", "-fno-optimize-sibling-calls", "-std=c++17"]
@@ -45,7 +45,7 @@ def compile_unit(unit: File, texts: Mapping[str, str], port: Path, target: Path)
         unit: The source.
         texts: Its text and those of its headers, by their names in the port.
         port: A folder that holds the port, for the includes that are not among `texts`.
-        target: It exists afterwards only if the source compiled.
+        target: The object file to write. It is created only if the source compiles.
     """
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         tree, headers = Path(scratch, "port"), Path(scratch, "include")
@@ -75,11 +75,11 @@ def compile_unit(unit: File, texts: Mapping[str, str], port: Path, target: Path)
 
 
 def translate(text: str) -> str:
-    """`text`, which is HIP, as the C++ that the emulation's headers expect."""
-    if overloads := set(filter(None, map(halves.overload, Code(text).words()))):
+    """Rewrite the HIP source `text` as the C++ that the emulation's headers expect."""
+    if overloads := set(filter(None, map(half_functions.overload, Code(text).words()))):
         text = prelude.add_prelude(text, overloads)
     code = Code(text)
-    code.mask = code.all_arms
+    code.mask = code.full_mask
     for word in code.find(r"\bstatic\s+(?=(?:volatile\s+)?__shared__)|(?<=__shared__)\s+static\b"):
         code.replace(word.span(), "")
     for shared in code.find(
@@ -93,14 +93,18 @@ def translate(text: str) -> str:
             shared.span(), f"static {kind} (*{name}){sizes} = ({kind} (*){sizes})emulation::dynamic_shared;"
         )
     for launch in code.find(r"(?<!operator)<<<([^;]*?)>>>[\s\\]*\("):
-        _launch(code, launch)
+        _rewrite_launch(code, launch)
     _count_iterations(code)
     code.commit()
     return code.text
 
 
-def _launch(code: Code, launch: re.Match[str]) -> None:
-    """The arguments are evaluated once, as on a GPU. Literals stay in the call, where 0 can still be a pointer."""
+def _rewrite_launch(code: Code, launch: re.Match[str]) -> None:
+    """Rewrite `kernel<<<...>>>(...)` as a call of `emulation::launch` with a lambda.
+
+    Arguments are captured, so they are evaluated once, as on a GPU. Literals stay inline, so 0 can still be a
+    pointer.
+    """
     start = len(code.mask[: launch.start()].rstrip(" \t\r\n\\"))
     while start and code.mask[start - 1] in ">)]":  # back over template arguments, an index or parentheses
         depth = 0
@@ -124,7 +128,7 @@ def _launch(code: Code, launch: re.Match[str]) -> None:
 
 
 def _count_iterations(code: Code) -> None:
-    """Wrap each loop of a device function or a macro in `if`s that declare its counter and advance it."""
+    """Add an iteration counter to each loop in a device function or a macro."""
     spans = [
         function.body
         for function in code.functions
@@ -140,7 +144,7 @@ def _count_iterations(code: Code) -> None:
         for loop in code.find(r"\b(?:do\b|(?:for|while)\s*\()", span)
     }
     for loop in [loop for loop in loops.values() if loop[0] == "do"]:
-        if tail := re.compile(r"[\s\\]*(?=while\b)").match(code.mask, code.controlled(loop.end())):
+        if tail := re.compile(r"[\s\\]*(?=while\b)").match(code.mask, code.statement_end(loop.end())):
             loops.pop(tail.end(), None)
             if re.compile(r"while\s*\(\s*(?:0|false)\s*\)").match(code.mask, tail.end()):
                 del loops[loop.start()]

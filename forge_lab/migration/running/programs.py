@@ -1,4 +1,4 @@
-"""Build and run a port's programs: on this machine's AMD GPU, or else on the emulation of its wavefronts."""
+"""Build and run a port's programs, on this machine's AMD GPU or else on the CPU emulation."""
 
 import re
 import shlex
@@ -7,12 +7,12 @@ import signal
 import tempfile
 from pathlib import Path
 
-from forge_lab.migration import process
-from forge_lab.migration.code import Code
-from forge_lab.migration.compiler import Compiler, present_gpu
 from forge_lab.migration.draft import SOURCE_SUFFIXES, Draft
 from forge_lab.migration.report import Run
+from forge_lab.migration.rules.code import Code
 from forge_lab.migration.running import emulation
+from forge_lab.migration.toolchain import process
+from forge_lab.migration.toolchain.compiler import Compiler, present_gpu
 from forge_lab.migration.tree import File
 from forge_lab.settings import MigrateSettings
 
@@ -24,7 +24,7 @@ _FAILURE = (
     r"|(?:not|n't) (?:match|equal|correct|pass|ok)\w*"
 )
 # A count of none, as in "0 failed" or "mismatches: 0", is no failure. "Test 0 failed" and "mismatch at i = 0" are.
-_NONE = (
+_ZERO_FAILURES = (
     rf"(?:(?:^|[,:;(]|with|found|and)\s*0|\bno)(?: tests?| checks?)? (?:{_FAILURE})"
     rf"|\b(?:{_FAILURE})(?: count| tests| elements)?\s*[:=]\s*0(?![.\d]*[1-9])"
 )
@@ -36,11 +36,11 @@ _LIBRARIES = ("hipblas", "hiprand", "hipfft", "hipsparse", "hipsolver", "hiprtc"
 
 
 class _CannotBuildError(Exception):
-    """Holds the output of the compiler or the linker."""
+    """Compiling or linking failed. The message is the tool's output."""
 
 
 class Runner:
-    """Runs each source of a draft that has a `main`, linked with as many of the other sources as it needs."""
+    """Runs each source of a draft that has a `main`, linked with the other sources that it needs."""
 
     def __init__(
         self, draft: Draft, compiler: Compiler | None, settings: MigrateSettings, scratch: Path
@@ -53,18 +53,18 @@ class Runner:
         mains = [unit for unit in sources if any(map(_has_main, draft.texts_of(unit).values()))]
         self._others = [unit for unit in sources if unit not in mains]
         # A main without GPU code may call some in another source.
-        elsewhere = any(map(draft.concerns_gpu, self._others))
-        self._programs = [unit for unit in mains if elsewhere or draft.concerns_gpu(unit)]
+        elsewhere = any(map(draft.uses_gpu, self._others))
+        self._programs = [unit for unit in mains if elsewhere or draft.uses_gpu(unit)]
         self._runs: dict[tuple[object, ...], Run] = {}
         self._objects: dict[tuple[object, ...], Path] = {}
 
     def run_all(self) -> list[Run]:
-        """The result of every program."""
+        """Run every program, and return the results."""
         nothing = Run(".", self.where, "not run", "no source with GPU code has a main function.")
         return [self._run(program) for program in self._programs] or [nothing]
 
     def runs_with(self, name: str) -> list[Run]:
-        """The results of the programs that the file `name` may be a part of."""
+        """Run the programs that may contain the file `name`. Results are cached until a source changes."""
         shared = any(name in self._draft.texts_of(unit) for unit in self._others)
         return [self._run(p) for p in self._programs if shared or name in self._draft.texts_of(p)]
 
@@ -77,7 +77,7 @@ class Runner:
 
     def _build_and_run(self, program: File, work: Path) -> Run:
         name, seconds = program.output, self._settings.run_seconds
-        compiler = self._compiler if self._draft.concerns_gpu(program) else None
+        compiler = self._compiler if self._draft.uses_gpu(program) else None
         if compiler and self._draft.check(program, compiler).compiled is False:
             return Run(name, self.where, "not run", "it was not run, since it does not compile.")
         if not self._gpu_compiler and not shutil.which("g++"):
@@ -125,7 +125,7 @@ class Runner:
         if self._gpu_compiler:
             words = " ".join(self._draft.texts.values())
             command = [self._gpu_compiler.program, f"--offload-arch={self._gpu_compiler.arch}"]
-            command += ["-fgpu-rdc"] * self._separate()
+            command += ["-fgpu-rdc"] * self._needs_rdc()
             libraries = [f"-l{name}" for name in _LIBRARIES if re.search(rf"#\s*include.*\b{name}", words)]
         else:
             command, libraries = ["g++", "-pthread", str(emulation.scheduler(self._scratch))], []
@@ -148,16 +148,17 @@ class Runner:
         if status != 0:
             raise _CannotBuildError(output)
 
-    def _separate(self) -> bool:
-        """Whether some source calls device code of another."""
+    def _needs_rdc(self) -> bool:
+        """Return whether any source calls device code in another, which needs -fgpu-rdc."""
         assert self._gpu_compiler
-        units = filter(self._draft.concerns_gpu, [*self._programs, *self._others])
+        units = filter(self._draft.uses_gpu, [*self._programs, *self._others])
         verdicts = [self._draft.check(unit, self._gpu_compiler) for unit in units]
         return any(
             "-fgpu-rdc" in diagnostic.message for verdict in verdicts for diagnostic in verdict.diagnostics
         )
 
     def _object(self, unit: File) -> Path:
+        """Compile `unit`, or reuse its cached object file."""
         texts = self._draft.texts_of(unit)
         key = tuple(texts.items())
         if key not in self._objects:
@@ -165,7 +166,7 @@ class Runner:
             if self._gpu_compiler:
                 folder, folders = self._draft.folder, unit.include_folders()
                 output = self._gpu_compiler.check_file(
-                    folder, unit.output, folders, unit.flags, separate=self._separate(), keep=path
+                    folder, unit.output, folders, unit.flags, separate=self._needs_rdc(), keep=path
                 ).output
             else:
                 output = emulation.compile_unit(unit, texts, self._draft.folder, path)
@@ -176,9 +177,11 @@ class Runner:
 
 
 def _failure_in(output: str) -> str:
-    """The first line of `output` that reports a failure, or an empty string."""
+    """Return the first line of `output` that reports a failure, or ""."""
     lines = output.splitlines()
-    return next((line for line in lines if _SAYS_FAILURE.search(re.sub(_NONE, "", line, flags=re.I))), "")
+    return next(
+        (line for line in lines if _SAYS_FAILURE.search(re.sub(_ZERO_FAILURES, "", line, flags=re.I))), ""
+    )
 
 
 def _has_main(text: str) -> bool:

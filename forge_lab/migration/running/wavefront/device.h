@@ -1,10 +1,10 @@
-// HIP's device functions. Those through which lanes can see one another start with a meeting.
+// HIP's device functions. Those that communicate between lanes first synchronize them with meet().
 #pragma once
 
 namespace emulation {
-template <class Type> using Same = typename std::common_type<Type>::type;  // keeps an argument from choosing the type
+template <class Type> using Same = typename std::common_type<Type>::type;  // blocks template deduction
 
-// A lane that is not at the meeting gives 0, as with the hardware's ds_bpermute.
+// Reading from an inactive lane gives 0, as the hardware's ds_bpermute does.
 template <class Value> Value from_lane(Value held, unsigned source) {
   unsigned words[(sizeof(Value) + 3) / 4] = {};
   memcpy(words, &held, sizeof held);
@@ -23,7 +23,7 @@ constexpr int warpSize = emulation::LANES;
 inline unsigned __lane_id() { return emulation::lane(); }
 
 inline void __syncthreads() { emulation::meet(0, true); }
-inline int __syncthreads_count(int vote) { return emulation::meet(vote, true).ayes; }
+inline int __syncthreads_count(int vote) { return emulation::meet(vote, true).true_votes; }
 inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }
 inline int __syncthreads_and(int vote) { return __syncthreads_count(!vote) == 0; }
 inline void __threadfence_block() { emulation::meet(); }
@@ -44,7 +44,7 @@ inline unsigned long long __ballot(int vote) {
 inline int __any(int vote) { return __ballot(vote) != 0; }
 inline int __all(int vote) { return __ballot(!vote) == 0; }
 
-// The source lanes are those of HIP 5, which does not take __shfl's modulo the width.
+// Source lanes are computed as in HIP 5, whose __shfl does not take its lane modulo the width.
 #define EMULATED_SHUFFLE(name, Offset, source)                                            \
   template <class Value> Value emulated##name(Value held, Offset by, int width) {         \
     const int self = __lane_id(), first = self & -width;                                  \

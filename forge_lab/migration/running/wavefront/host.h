@@ -6,7 +6,7 @@ enum hipError_t {
   hipErrorInvalidDevice, hipErrorNotReady = 600
 };
 enum hipMemcpyKind { hipMemcpyHostToHost, hipMemcpyHostToDevice, hipMemcpyDeviceToHost, hipMemcpyDeviceToDevice, hipMemcpyDefault };
-// The value of each attribute is its answer.
+// Each enumerator's value is what hipDeviceGetAttribute returns for it.
 enum hipDeviceAttribute_t {
   hipDeviceAttributeMultiprocessorCount = 4, hipDeviceAttributeWarpSize = emulation::LANES,
   hipDeviceAttributeMaxThreadsPerBlock = emulation::BLOCK_THREADS, hipDeviceAttributeMaxThreadsPerMultiProcessor = 2048,

@@ -1,7 +1,7 @@
 // Runs a grid on one CPU thread, a block at a time. Each lane is a coroutine that runs until it calls meet().
 //
-// A wavefront executes one instruction at a time for all of its active lanes, and runs the arms of a branch in turn.
-// To get the same order, the lanes that are furthest behind in the program go first, together. A lane's place is its
+// A wavefront executes one instruction at a time for all its active lanes, and runs divergent branches in turn.
+// To get the same order, the lanes that are earliest in the program run first, together. A lane's place is its
 // stack of return addresses, with the iteration of each loop that it is in.
 #include "wavefront.h"
 
@@ -53,7 +53,7 @@ __attribute__((noinline)) void yield() {
   if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
 }
 
-// A coroutine serves the same thread of every block.
+// Each coroutine is reused for the same thread index in every block.
 void lane_main() {
   current->first_frame = __builtin_frame_address(0);
   for (;;) {
@@ -78,26 +78,26 @@ __attribute__((noinline)) void resume(Lane& lane) {
   setcontext(&start);
 }
 
-// Negative if `left` is behind `right`, and 0 if they are at the same place.
+// Returns a negative number if `left` is earlier in the program than `right`, and 0 if they are at the same place.
 int compare(const Lane& left, const Lane& right) {
   for (unsigned l = left.depth, r = right.depth; l && r;)
     if (left.place[--l] != right.place[--r]) return left.place[l] < right.place[r] ? -1 : 1;
   return 0;
 }
 
-// Runs the wavefront's runnable lanes to their next meeting, and picks those that go on from there.
+// Runs each runnable lane to its next meet(), then makes the lanes at the earliest place runnable again.
 void step(Wavefront& wavefront, Lane* first, unsigned count) {
-  const Lane* hindmost = nullptr;
+  const Lane* earliest = nullptr;
   for (Lane* lane = first; lane < first + count; ++lane) {
     if (lane->state == Lane::runnable) resume(*lane);
-    if (lane->state == Lane::waiting && (!hindmost || compare(*lane, *hindmost) < 0)) hindmost = lane;
+    if (lane->state == Lane::waiting && (!earliest || compare(*lane, *earliest) < 0)) earliest = lane;
   }
-  wavefront.done = !hindmost;
+  wavefront.done = !earliest;
   if (wavefront.done) return;
   wavefront.meeting = {};
-  wavefront.at_barrier = hindmost->barrier;
+  wavefront.at_barrier = earliest->barrier;
   for (unsigned at = 0; at < count; ++at)
-    if (first[at].state == Lane::waiting && !compare(first[at], *hindmost)) {
+    if (first[at].state == Lane::waiting && !compare(first[at], *earliest)) {
       first[at].state = Lane::runnable;
       wavefront.meeting.present |= 1ull << at;
       wavefront.meeting.values[at] = first[at].value;
@@ -108,15 +108,15 @@ void step(Wavefront& wavefront, Lane* first, unsigned count) {
 
 // A barrier counts wavefronts, not threads, and does not wait for one that has ended.
 void release_barrier(unsigned count) {
-  unsigned threads = 0, ayes = 0;
+  unsigned threads = 0, true_votes = 0;
   for (unsigned at = 0; at < count; ++at) {
     if (wavefronts[at].done) continue;
     if (!wavefronts[at].at_barrier) return;
     threads += __builtin_popcountll(wavefronts[at].meeting.present);
-    for (unsigned value : wavefronts[at].meeting.values) ayes += value != 0;
+    for (unsigned value : wavefronts[at].meeting.values) true_votes += value != 0;
   }
   for (unsigned at = 0; at < count; ++at)
-    wavefronts[at].at_barrier = false, wavefronts[at].meeting.threads = threads, wavefronts[at].meeting.ayes = ayes;
+    wavefronts[at].at_barrier = false, wavefronts[at].meeting.threads = threads, wavefronts[at].meeting.true_votes = true_votes;
 }
 
 void run_block(unsigned threads) {
@@ -175,7 +175,7 @@ Loop::~Loop() {
 }
 }
 
-// The hooks that -fsanitize=thread calls before each access. Meeting before every volatile one keeps the lanes in
+// The hooks that -fsanitize=thread calls before each access. Calling meet() at volatile ones keeps the lanes in
 // step through a warp-synchronous reduction, and lets other wavefronts run while one polls a flag.
 extern "C" {
 #define HOOKS(bytes)                                        \

@@ -15,19 +15,19 @@ namespace emulation {
 constexpr unsigned LANES = 64, BLOCK_THREADS = 1024, SHARED_BYTES = 65536;
 extern char dynamic_shared[SHARED_BYTES];
 
-// What the lanes of a wavefront that reached one place together brought there.
+// The values exchanged by the lanes of a wavefront that called meet() at the same place.
 struct Meeting {
-  unsigned long long present;  // a bit for each of them
+  unsigned long long present;  // one bit for each of those lanes
   unsigned values[LANES];      // 0 for the others
-  unsigned threads, ayes;      // after a barrier: how many of the block arrived, and how many with a value
+  unsigned threads, true_votes;  // after a barrier: the threads that arrived, and those that passed nonzero
 };
 
-// Waits until no lane of the caller's wavefront is behind it. At a barrier, it then waits for the other wavefronts.
+// Waits until no lane of this wavefront is earlier in the program. A barrier also waits for the other wavefronts.
 const Meeting& meet(unsigned value = 0, bool barrier = false);
 unsigned lane();
 void run(void (*kernel)(void*), void* closure, dim3 grid, dim3 block);
 
-// Counts a loop's iterations, so that a lane in the next iteration is ahead of one later in this.
+// Counts a loop's iterations, so that lanes are ordered by iteration first and by code address second.
 struct Loop {
   Loop();
   ~Loop();

@@ -1,4 +1,4 @@
-// The half types. emulation.py adds the functions on them that a program names, from halves.py.
+// The half types. emulation.py adds the functions on them that a program names, from half_functions.py.
 #pragma once
 #include "hip_runtime.h"
 

@@ -1,1 +1,0 @@
-"""The rules for what surrounds the C++: shell commands, Makefiles, CMake, requirements and Python."""

@@ -1,0 +1,1 @@
+"""Ask a language model to fix what the rules could not, and check its patches."""

@@ -1,0 +1,227 @@
+"""Port Python files. Little changes, because PyTorch for ROCm keeps `torch.cuda`, "cuda" and "nccl"."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+
+from forge_lab.migration.report import Finding
+from forge_lab.migration.rules.builds.commands import port_command
+from forge_lab.migration.rules.builds.nvcc import WITH_VALUE, port_flags
+from forge_lab.migration.rules.context import Context
+
+_MODULES = {
+    r"pynvml|nvidia_smi|py3nvml|GPUtil|gpustat|nvitop": "reads NVML. AMD SMI's package, amdsmi, has another interface",
+    r"pycuda|cuda|numba\.cuda|tensorrt|cudf|cuml|nvidia": "works on NVIDIA's GPUs only",
+    r"cupy|apex|flash_attn|xformers|transformer_engine": "needs its build for ROCm",
+}
+_RUNS = re.compile(r"subprocess\.\w+|os\.(?:system|popen)|check_output|check_call|Popen")
+_EITHER = "(torch.version.cuda or torch.version.hip)"
+
+
+def port_python(text: str, context: Context) -> tuple[str, list[Finding]]:
+    """Return the ported text and the findings."""
+    mark = "\ufeff" if text.startswith("\ufeff") else ""
+    source = text.removeprefix(mark)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(re.sub(r"[\udc80-\udcff]", "???", source))  # keeps ast's byte offsets right
+    except (SyntaxError, ValueError, RecursionError) as error:
+        if not re.search(r"cuda|nvidia|nvcc", text, re.I):
+            return text, []
+        return text, [
+            Finding(getattr(error, "lineno", 0) or 0, "This is not valid Python 3, so no rule read it.")
+        ]
+    porter = _PythonPorter(source, tree, context)
+    for node in ast.walk(tree):
+        porter.visit(node)
+    return mark + porter.result(), porter.findings
+
+
+class _PythonPorter:
+    """Visits a syntax tree and collects edits to the source text, so that its formatting is kept."""
+
+    def __init__(self, text: str, tree: ast.AST, context: Context) -> None:
+        self.context = context
+        self.lines = [
+            line.encode(errors="surrogatepass") for line in re.split(r"(?<=\n)|(?<=\r)(?!\n)", text)
+        ]
+        self.parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+        self.knows_hip = any(
+            isinstance(node, ast.Attribute) and ast.unparse(node).endswith("version.hip")
+            for node in self.parents
+            if getattr(node, "attr", None) == "hip"
+        )
+        self.builds = re.search(r"\bcpp_extension\b", text) is not None
+        self.knows_rocm_home = "ROCM_HOME" in text
+        self.ported: set[ast.AST] = set()
+        self.edits: dict[tuple[int, int, int], str] = {}
+        self.findings: list[Finding] = []
+
+    def result(self) -> str:
+        for (row, start, end), new in sorted(self.edits.items(), reverse=True):
+            line = self.lines[row]
+            self.lines[row] = line[:start] + new.encode(errors="surrogatepass") + line[end:]
+        return b"".join(self.lines).decode(errors="surrogatepass")
+
+    def visit(self, node: ast.AST) -> None:
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            self._import(node)
+        elif isinstance(node, ast.Attribute):
+            self._attribute(node)
+        elif isinstance(node, ast.List) and self.builds:
+            self._options(node)
+        elif (
+            isinstance(node, ast.Compare)
+            and self.builds
+            and re.match(r"[\w.]*CUDA_HOME is", ast.unparse(node))
+        ):
+            if not self.knows_hip and not self.knows_rocm_home:
+                self._flag(
+                    node, "CUDA_HOME is None on ROCm, so this may skip the GPU code. Test ROCM_HOME too."
+                )
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in self.ported:
+            self._string(node, node.value)
+
+    def _flag(self, node: ast.expr | ast.stmt, reason: str) -> None:
+        self.findings.append(Finding(node.lineno, reason))
+
+    def _replace(self, node: ast.expr, old: str, new: str) -> None:
+        """Replace `old` with `new` in the source text of `node`, or flag the node if that is not possible."""
+        place = node.lineno - 1, node.col_offset, node.end_col_offset or 0
+        written = self.lines[place[0]][place[1] : place[2]].decode(errors="surrogatepass")
+        if old != new and node.lineno == node.end_lineno and old in written:
+            self.edits[place] = written.replace(old, new, 1)
+        elif old != new:
+            self._flag(node, f"Write {new!r} here for ROCm.")
+
+    def _ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents and not isinstance(node, ast.stmt):
+            node = self.parents[node]
+            yield node
+
+    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
+        if isinstance(node, ast.ImportFrom) and node.level:
+            return
+        package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        for pattern, reason in _MODULES.items():
+            for name in {m[0] for a in node.names if (m := re.match(rf"(?:{pattern})\b", package + a.name))}:
+                self._flag(node, f"{name} {reason}.")
+
+    def _attribute(self, node: ast.Attribute) -> None:
+        if self.knows_hip:
+            return
+        if node.attr == "get_device_capability":
+            self._flag(node, "AMD GPUs report their gfx number as the capability: gfx90a is (9, 0).")
+        if node.attr != "cuda" or ast.unparse(node) != "torch.version.cuda":
+            return
+        parent = self.parents[node]
+        with_none = isinstance(parent, ast.Compare) and ast.unparse(parent.comparators[0]) == "None"
+        tested = getattr(parent, "test", None) is node or isinstance(parent, (ast.UnaryOp, ast.BoolOp))
+        if with_none or tested or (isinstance(parent, ast.Call) and ast.unparse(parent.func) == "bool"):
+            self._replace(node, "torch.version.cuda", _EITHER)
+        elif not isinstance(parent, ast.FormattedValue) and not ast.unparse(parent).startswith("print("):
+            self._flag(node, "torch.version.cuda is None on ROCm, and torch.version.hip counts differently.")
+
+    def _string(self, node: ast.Constant, value: str) -> None:
+        parent = self.parents[node]
+        calls = [call for call in self._ancestors(node) if isinstance(call, ast.Call)]
+        if value == "TORCH_CUDA_ARCH_LIST":
+            self._architectures(node, parent)
+        elif isinstance(parent, ast.Expr) or (calls and ast.unparse(calls[0].func) == "print"):
+            return
+        elif any(_RUNS.fullmatch(ast.unparse(call.func)) for call in calls) or (
+            isinstance(parent, (ast.List, ast.Tuple)) and parent.elts[0] is node and value == "nvidia-smi"
+        ):
+            self._command(node, value, parent)
+        elif re.match(r"(?:nvidia-smi|nvcc)(?: +-|$)", value) and not isinstance(
+            parent, (ast.Dict, ast.Subscript)
+        ):
+            self._flag(node, "ROCm has amd-smi for nvidia-smi and hipcc for nvcc, with other options.")
+        elif re.search(r"\b__global__\s+void\b", value):
+            self._flag(
+                node, "CUDA source inside a string is not ported. Move it to a .cu file, and port that."
+            )
+        elif self.builds and value.startswith("-"):
+            if (
+                re.fullmatch(WITH_VALUE, value)
+                or " " in (flags := port_flags(value, self.context))
+                or not flags
+            ):
+                self._flag(
+                    node, f"hipcc does not take {value}. PYTORCH_ROCM_ARCH chooses the GPUs to build for."
+                )
+            else:
+                self._replace(node, value, flags)
+        elif self.builds and re.fullmatch(r"\S*\.cu", value):
+            self._replace(node, value, self.context.with_new_names(value))
+        elif re.fullmatch(r"\S+\.cu", value):
+            self._flag(node, f"{value} is called {self.context.with_new_names(value)} once it is ported.")
+
+    def _options(self, node: ast.List) -> None:
+        """Port a list of nvcc's options. Architectures are dropped: PyTorch passes PYTORCH_ROCM_ARCH's itself."""
+        texts = [item for item in node.elts if isinstance(item, ast.Constant) and isinstance(item.value, str)]
+        if not texts or not str(texts[0].value).startswith("-"):
+            return
+        for item, following in zip(node.elts, [*node.elts[1:], None], strict=True):
+            if item not in texts or item in self.ported or item.lineno != item.end_lineno:
+                continue
+            if (
+                ast.literal_eval(item) == "-G"
+                and following
+                and following in texts
+                and not ast.literal_eval(following).startswith("-")
+            ):
+                self.ported.add(item)  # CMake's generator
+                continue
+            group: list[ast.expr] = [item]
+            if re.fullmatch(WITH_VALUE, ast.literal_eval(item)):
+                if following is None or following.lineno != following.end_lineno:
+                    continue
+                group.append(following)
+            old = " ".join(ast.literal_eval(one) if one in texts else "sm_" for one in group)
+            new = port_flags(old, replace(self.context, continued="nvcc"))
+            words = [word for word in new.split() if not word.startswith("--offload-arch")]
+            if new != old and not (words and group[-1] not in texts):
+                self.ported.update(part for one in group for part in ast.walk(one))
+                for one in group:
+                    self._set_items(one, words if one is item else [])
+
+    def _set_items(self, item: ast.expr, words: list[str]) -> None:
+        """Replace one list item with the strings `words`. If there are none, remove the item and its comma."""
+        row, start, end = item.lineno - 1, item.col_offset, item.end_col_offset or 0
+        quote = "'" if self.lines[row][start:end].endswith(b"'") else '"'
+        if not words and (comma := re.match(rb"\s*, ?", self.lines[row][end:])):
+            end += comma.end()
+        self.edits[row, start, end] = ", ".join(f"{quote}{word}{quote}" for word in words)
+
+    def _command(self, node: ast.Constant, value: str, parent: ast.AST) -> None:
+        words = parent.elts if isinstance(parent, (ast.List, ast.Tuple)) else None
+        if value == "nvidia-smi" and words is not None:
+            if len(words) == 1:
+                self._replace(node, value, "amd-smi")
+            self._flag(node, "amd-smi takes other options than nvidia-smi, and prints another format.")
+            return
+        ported, reasons = port_command(value, self.context)
+        if words is None or len(ported.split()) == len(value.split()):
+            self._replace(node, value, ported)
+        elif ported != value:
+            reasons.append(f"On ROCm, {value!r} is {ported.split()}.")
+        if "amd-smi" in ported and ported != value:
+            reasons.append("amd-smi prints another format than nvidia-smi. Check whatever reads it.")
+        for reason in reasons:
+            self._flag(node, reason)
+
+    def _architectures(self, node: ast.Constant, parent: ast.AST) -> None:
+        value: ast.AST | None = None
+        if isinstance(parent, ast.Subscript) and isinstance(assignment := self.parents[parent], ast.Assign):
+            value = assignment.value
+        elif isinstance(parent, ast.Call) and len(parent.args) == 2:
+            value = parent.args[1]
+        if isinstance(value, ast.Constant) and isinstance(value.value, str) and value.value:
+            self._replace(node, "TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
+            self._replace(value, value.value, self.context.arch)
+        elif not self.knows_hip:
+            self._flag(node, f"ROCm reads PYTORCH_ROCM_ARCH, with names such as {self.context.arch}.")

@@ -1,0 +1,286 @@
+"""Search and edit C++ text with regular expressions, ignoring comments and strings and keeping line numbers.
+
+There is no parser: CUDA sources do not parse without their headers and macros, and a port must keep both.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from forge_lab.migration.report import Finding
+
+Span = tuple[int, int]
+
+COMMENT = r"//(?:\\\r?\n|[^\r\n])*|/\*.*?(?:\*/|\Z)"
+_LEXEME = re.compile(
+    rf"(?P<comment>{COMMENT})"
+    r'|(?P<string>\b(?:u8|[uUL])?R"(?P<fence>[^\s()\\]{0,16})\(.*?\)(?P=fence)"|"(?:\\\r\n|\\.|[^"\\\n])*")'
+    r"|\b\d\w*(?:'\w+)+"  # digit separators open no character literal
+    r"|(?P<character>'(?:\\.|[^'\\\n])+')"
+    r"|\#[ \t]*(?:include[ \t]*(?P<header><[^>\n]*>)|(?:error|warning)\b(?P<message>[^\n]*))",
+    re.S,
+)
+_DIRECTIVE = re.compile(r"^[ \t\ufeff]*#[ \t]*(\w+)((?:\\\r?\n|[^\n])*)", re.M)
+_HIP_MACROS = re.compile(r"\b(?:__HIP_PLATFORM_\w+|USE_ROCM|USE_HIP|__HIP__|__HIPCC__)\b")
+_TEMPLATE_ARGUMENTS = re.compile(r"(?<=\w)<(?:[\w\s,:*]|<[\w\s,:*]*>)*>(?=\s*(?:\(|::|\{))")
+_BEFORE_EXPRESSION = frozenset(
+    ["return", "else", "case", "do", "throw", "sizeof", "new", "not", "and", "or", "goto", "delete"]
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of a free function, with positions in `Code.text`."""
+
+    name: str
+    start: int
+    arguments: list[Span]
+    end: int  # just after the closing parenthesis
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One branch of an `#if`: its keyword (`if`, `elif`, `else`, ...), its condition and its body."""
+
+    keyword: str
+    condition: Span
+    body: Span
+
+
+@dataclass(frozen=True)
+class Function:
+    """A function definition. `kernel` is true for `__global__`, and `device` for that or `__device__`."""
+
+    name: str
+    head: Span
+    body: Span
+    kernel: bool
+    device: bool
+
+
+class Code:
+    """C++ source that rules search and edit. Edits are queued, and applied by `commit`.
+
+    Attributes:
+        text: The source.
+        mask: `text` with comments and the contents of strings replaced by spaces, so positions are the same in
+            both. Searches run on this. An `#if` that distinguishes HIP from CUDA is blanked too, as already ported.
+        full_mask: Like `mask`, but with every `#if` branch kept.
+        findings: What `flag` has recorded.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.findings: list[Finding] = []
+        self._edits: list[tuple[int, int, str]] = []
+        # The rules rename __CUDACC__ and __NVCC__ to __HIPCC__, and code under such a test still needs porting.
+        self._has_no_nvcc_test = "__CUDACC__" not in text and "__NVCC__" not in text
+        self._read(text)
+
+    def _read(self, text: str) -> None:
+        self.text, self.mask = text, _LEXEME.sub(_blank_lexeme, text)
+        self.full_mask = self.mask
+        self.__dict__.pop("functions", None)
+        for branches in self.conditionals():
+            conditions = " ".join(self.mask[slice(*branch.condition)] for branch in branches)
+            known = set(_HIP_MACROS.findall(conditions))
+            two_sided = "__CUDACC__" in conditions or (self._has_no_nvcc_test and len(branches) > 1)
+            if known - {"__HIPCC__"} or (known and two_sided):
+                if len(branches) == 1 and "__CUDACC__" in conditions:
+                    start, end = branches[0].condition
+                else:
+                    start, end = branches[0].condition[0], branches[-1].body[1]
+                kept = re.sub(r"(?m)(^[ \t]*#[ \t]*\w+)|.", lambda m: m[1] or " ", self.mask[start:end])
+                self.mask = self.mask[:start] + kept + self.mask[end:]
+
+    def find(self, pattern: str, span: Span | None = None) -> Iterator[re.Match[str]]:
+        """Yield the matches of `pattern` in the mask, optionally only within `span`."""
+        return re.compile(pattern, re.M).finditer(self.mask, *(span or ()))
+
+    def has(self, pattern: str, span: Span | None = None) -> bool:
+        return next(self.find(pattern, span), None) is not None
+
+    def words(self) -> set[str]:
+        """Return every identifier in the code."""
+        return set(re.findall(r"[A-Za-z_]\w*", self.mask))
+
+    def __getitem__(self, span: Span) -> str:
+        """Return the text of `span` on one line, with its strings but without comments."""
+        plain = _LEXEME.sub(lambda m: " " if m["comment"] else m[0], self.text[slice(*span)])
+        return re.sub(r"\s*\\?\r?\n\s*", " ", plain).strip()
+
+    def line(self, position: int) -> int:
+        """Return the line number of `position`, counting from 1."""
+        return self.text.count("\n", 0, position) + 1
+
+    def flag(self, position: int, reason: str) -> None:
+        """Record a finding for the user to review at `position`."""
+        self.findings.append(Finding(self.line(position), reason))
+
+    def replace(self, span: Span, new: str) -> None:
+        """Queue replacing `span` with `new`. Comments and line breaks inside `span` are kept, after `new`."""
+        old = self.text[slice(*span)]
+        kept = re.findall(rf'"(?:\\.|[^"\\\n])*"|({COMMENT}|\\?\r?\n[ \t]*)', old, re.S)
+        self._edits.append((*span, new + "".join(kept)))
+
+    def insert(self, position: int, new: str) -> None:
+        self._edits.append((position, position, new))
+
+    def commit(self) -> None:
+        """Apply the queued edits. An edit that overlaps an earlier one is dropped."""
+        if self._edits:
+            pieces, done = [], 0
+            for start, end, new in sorted(self._edits, key=lambda edit: edit[:2]):
+                if start >= done:
+                    pieces += [self.text[done:start], new]
+                    done = end
+            self._edits = []
+            self._read("".join(pieces) + self.text[done:])
+
+    def closing(self, opening: int) -> int:
+        """Return the position of the bracket that closes the one at `opening`, or the end of the text."""
+        left = self.mask[opening]
+        depth = 0
+        for bracket in self.find(
+            {"(": r"[()]", "[": r"[\[\]]", "{": r"[{}]"}[left], (opening, len(self.mask))
+        ):
+            depth += 1 if bracket[0] == left else -1
+            if not depth:
+                return bracket.start()
+        return len(self.mask)
+
+    def split(self, span: Span, separator: str = ",") -> list[Span]:
+        """Split `span` at the separators outside brackets, and trim each part."""
+        inside = _TEMPLATE_ARGUMENTS.sub(lambda m: "_" * len(m[0]), self.mask[slice(*span)])
+        cuts, depth = [-1], 0
+        for index, character in enumerate(inside):
+            depth += (character in "([{") - (character in ")]}")
+            if character == separator and not depth:
+                cuts.append(index)
+        parts = []
+        for left, right in zip(cuts, [*cuts[1:], len(inside)], strict=True):
+            part = inside[left + 1 : right]
+            start = span[0] + right - len(part.lstrip(" \t\r\n\\"))
+            parts.append((start, start + len(part.strip(" \t\r\n\\"))))
+        return parts if inside.strip() else []
+
+    def calls(self, names: str) -> Iterator[Call]:
+        """Yield the calls, but not declarations, of free functions whose name matches the pattern `names`."""
+        for match in self.find(rf"(?<![\w.])(?<!->)(?<!\w::)({names})\s*\("):
+            end = self.closing(match.end() - 1)
+            if end < len(self.mask) and not self.declares(match.start()):
+                yield Call(match[1], match.start(), self.split((match.end(), end)), end + 1)
+
+    def declares(self, position: int) -> bool:
+        """Return whether the name at `position` is being declared: it follows a type or `#define`."""
+        line = self.mask[self.mask.rfind("\n", 0, position) + 1 : position]
+        if re.fullmatch(r"\s*#\s*define\s+\w+\s+", line):
+            return False
+        if line.lstrip().startswith("#"):
+            return re.search(r"\b(?:define|int|float|double|unsigned|void)\s+$", line) is not None
+        before = self.mask[max(0, position - 200) : position].rstrip()
+        word = re.search(r"\w+$", before)
+        after_directive = before[before.rfind("\n") + 1 :].lstrip().startswith("#")
+        return word is not None and word[0] not in _BEFORE_EXPRESSION and not after_directive
+
+    def statement(self, position: int) -> Span:
+        """Return the span around `position` between the nearest semicolons or braces."""
+        start = max(self.mask.rfind(mark, 0, position) for mark in ";{}") + 1
+        end = re.compile(r"[;{}]|\Z").search(self.mask, position)
+        return start, end.start() if end else position
+
+    def directives(self) -> Iterator[re.Match[str]]:
+        """Yield each preprocessor line. Group 1 is its keyword, and group 2 the rest."""
+        return _DIRECTIVE.finditer(self.mask)
+
+    def includes(self) -> Iterator[tuple[Span, str]]:
+        """Yield the span and name of each included header, without quotes or angle brackets."""
+        for match in self.find(r'^[ \t\ufeff]*#[ \t]*include[ \t]*["<]( *)[">]'):
+            yield match.span(1), self.text[slice(*match.span(1))]
+
+    def conditionals(self) -> list[list[Branch]]:
+        """Return the branches of each `#if` ... `#endif`."""
+        found: list[list[Branch]] = []
+        opened: list[list[re.Match[str]]] = []
+        for directive in self.directives():
+            if directive[1] in ("if", "ifdef", "ifndef"):
+                opened.append([directive])
+            elif opened and directive[1] in ("elif", "else"):
+                opened[-1].append(directive)
+            elif opened and directive[1] == "endif":
+                branches = opened.pop()
+                ends = [branch.start() for branch in (*branches[1:], directive)]
+                found.append(
+                    [Branch(a[1], a.span(2), (a.end(), e)) for a, e in zip(branches, ends, strict=True)]
+                )
+        return found
+
+    @cached_property
+    def functions(self) -> list[Function]:
+        """Return the function definitions, except those nested in another function."""
+        plain = _DIRECTIVE.sub(lambda m: " " * len(m[0]), self.mask)
+        found: list[Function] = []
+        start = 0
+        for mark in re.finditer(r"[;{}]", plain):
+            if mark.start() < start:
+                continue
+            head = plain[start : mark.start()]
+            names = re.findall(r"(\w+|operator\W+?)\s*(?:<[^()]*>\s*)?\(", head)
+            names = [name for name in names if not re.fullmatch(r"__\w+__|alignas|enable_if|decltype", name)]
+            if mark[0] == "{" and names and not re.match(r"\s*(?:typedef|struct|class|union)\b[^()]*$", head):
+                end = min(self.closing(mark.start()) + 1, len(plain))
+                kernel = "__global__" in head
+                spans = (mark.start() - len(head.lstrip()), mark.start()), (mark.start(), end)
+                found.append(Function(names[0], *spans, kernel, kernel or "__device__" in head))
+                start = end
+            else:
+                start = mark.end()
+        return found
+
+    def statement_end(self, start: int) -> int:
+        """Return the position just after the statement or block that begins at or after `start`."""
+        first = re.compile(r"[\s\\]*(?:(if|for|while|switch)\b[^(]*\(|(\{)|(do)\b)?").match(self.mask, start)
+        assert first
+        if first[2]:
+            return self.closing(first.end() - 1) + 1
+        if first[3]:
+            return self.statement_end(self.statement_end(first.end()))
+        if first[1]:
+            end = self.statement_end(self.closing(first.end() - 1) + 1)
+            other = re.compile(r"\s*else\b").match(self.mask, end) if first[1] == "if" else None
+            return self.statement_end(other.end()) if other else end
+        while mark := re.compile(r"[;({]").search(self.mask, start):
+            if mark[0] == ";":
+                return mark.end()
+            start = self.closing(mark.start()) + 1
+        return len(self.mask)
+
+    def function_at(self, position: int) -> Function | None:
+        return next((f for f in self.functions if f.head[0] <= position < f.body[1]), None)
+
+    def on_device(self, position: int) -> bool:
+        """Return whether `position` is inside a kernel or a device function."""
+        function = self.function_at(position)
+        return function is not None and function.device
+
+
+def parenthesized(expression: str) -> str:
+    """Wrap `expression` in parentheses unless it is already safe to use as an operand."""
+    return expression if re.fullmatch(r"[\w.]+(?:\[[\w.]+\])*", expression) else f"({expression})"
+
+
+def _blank_lexeme(lexeme: re.Match[str]) -> str:
+    def blank(text: str) -> str:
+        return re.sub(r"[^\r\n]", " ", text)
+
+    if lexeme["comment"]:
+        return blank(lexeme[0])
+    if lexeme["message"]:
+        return lexeme[0].removesuffix(lexeme["message"]) + blank(lexeme["message"])
+    if lexeme["header"]:
+        return f"{lexeme[0].removesuffix(lexeme['header'])}<{blank(lexeme['header'][2:])}>"
+    if lexeme["string"] or lexeme["character"]:
+        return lexeme[0][-1] + blank(lexeme[0][2:]) + lexeme[0][-1]
+    return lexeme[0]

@@ -1,0 +1,76 @@
+"""Port tests of `__CUDA_ARCH__` and of CUDA's version. HIP defines neither, so they would silently turn false."""
+
+import re
+
+from forge_lab.migration.rules.code import Branch, Code
+from forge_lab.migration.rules.cuda import ptx
+
+# Volta: it has the *_sync intrinsics, and none of the later instructions that AMD's GPUs lack.
+_CAPABILITY = 700
+_VERSIONS = {
+    "CUDA_VERSION": "FORGE_CUDA_VERSION",
+    "CUDART_VERSION": "FORGE_CUDA_VERSION",
+    "__CUDACC_VER_MAJOR__": "FORGE_CUDA_MAJOR",
+    "__CUDACC_VER_MINOR__": "FORGE_CUDA_MINOR",
+}
+
+
+def port_guards(code: Code) -> None:
+    """Replace these macros with a fixed compute capability and CUDA 11.8, and flag each use of their value."""
+    groups = [
+        branches
+        for branches in code.conditionals()
+        if any(code.has("__CUDA_ARCH__", a.condition) for a in branches)
+    ]
+    kept = [branches[0].condition for branches in groups if _has_portable_fallback(code, branches)]
+    capability = max([_CAPABILITY, *(_required_capability(code, branches) for branches in groups)])
+    conditions = [branch.condition for branches in groups for branch in branches]
+    for use in code.find(r"(\bdefined\s*\(?\s*|#\s*ifn?def\s+)?\b(__CUDA_ARCH__)\b"):
+        position = use.start(2)
+        if any(start <= position < end for start, end in kept):
+            code.flag(position, "The PTX under this test is left out on AMD GPUs. Check the other branch.")
+        elif use[1]:
+            code.replace(use.span(2), "__HIP_DEVICE_COMPILE__")
+        elif not code.declares(position):
+            tested = any(start <= position < end for start, end in conditions)
+            code.replace(
+                use.span(2), f"(__HIP_DEVICE_COMPILE__ * {capability})" if tested else str(capability)
+            )
+            code.flag(
+                position, f"HIP has no __CUDA_ARCH__. The code for {capability} is used: check that it suits."
+            )
+    for use in code.find(rf"\b(?:{'|'.join(_VERSIONS)})\b"):
+        if not code.has(rf"#\s*define\s+{use[0]}\b"):
+            code.replace(use.span(), _VERSIONS[use[0]])
+            code.flag(
+                use.start(), f"HIP has no {use[0]}. The code for CUDA 11.8 is used: check that it suits."
+            )
+    code.commit()
+
+
+def _has_portable_fallback(code: Code, branches: list[Branch]) -> bool:
+    """Return whether the `#if` has untranslatable PTX and an `#else` that works without it."""
+    if len(branches) != 2 or branches[1].keyword != "else" or branches[0].keyword == "ifndef":
+        return False
+    if code.has(r"[!<]", branches[0].condition) or code.has(
+        r"\b(?:error|assert|__builtin_trap)\b", branches[1].body
+    ):
+        return False
+    first, second = ([t is None for _, _, t in ptx.statements(code, branch.body)] for branch in branches)
+    return any(first) and not any(second) and code.has(r"\w", branches[1].body)
+
+
+def _required_capability(code: Code, branches: list[Branch]) -> int:
+    """Return the compute capability that an `#if` needs if it has no usable `#else`, and otherwise 0.
+
+    With a lower capability, the kernel would compile to an empty body.
+    """
+    last = branches[-1]
+    if (
+        last.keyword == "else"
+        and code.has(r"\w", last.body)
+        and not code.has(r"error|assert|trap", last.body)
+    ):
+        return 0
+    test = re.search(r"__CUDA_ARCH__\s*\)?\s*(>=|>|==)\s*(\d+)", code[branches[0].condition])
+    return int(test[2]) + 10 * (test[1] == ">") if test else 0

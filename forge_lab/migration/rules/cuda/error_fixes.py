@@ -1,0 +1,275 @@
+"""Fixes that are applied only after a compiler error, because they depend on types or on the HIP release."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from forge_lab.migration.report import Diagnostic
+from forge_lab.migration.rules.code import Code
+from forge_lab.migration.rules.cuda.names import default_hip_name
+from forge_lab.migration.rules.cuda.prelude import add_prelude
+from forge_lab.migration.toolchain.compiler import Verdict
+
+_SHARED_CONSTRUCTOR = "initialization is not supported for __shared__"
+# An error message, and the helper that fixes it.
+_HELPERS = {
+    r"'__ldg'": "forge_any_ldg",
+    r"'__shfl(?:_up|_down|_xor)?'": "forge_any_shfl",
+    r"'(?:rsqrtf?|normcdff?)'": "forge_host_math",
+    r"call to 'atomicM(?:in|ax)'": "forge_wide_atomics",
+    r"call to 'atomicAdd'": "forge_half_atomics",
+    r"call to 'm(?:in|ax)'": "forge_min_max",
+    r"call to 'sincos'": "forge_float_sincos",
+    r"call to 'atomicCAS'": "forge_short_swap",
+    r"identifier 'saturate'": "forge_unit_clamp",
+    _SHARED_CONSTRUCTOR: "forge_unconstructed",
+    r"'hipStreamLegacy'": "forge_legacy_stream",
+    r"named '(?:deviceOverlap|asyncEngineCount|unifiedAddressing|regsPerMultiprocessor)'": "forge_properties",
+    r"'atomic(?:Inc|Dec)_system'": "forge_system_atomics",
+    r"call to 'hipMem(?:Advise|PrefetchAsync)'|'hipMemLocationTypeHost'": "forge_locations",
+}
+# Warnings that Clang treats as errors and nvcc accepts. Both compilers give the code the same meaning.
+_TOLERATED = re.compile(
+    r"\[-W(c\+\+11-narrowing[\w-]*|register|reserved-user-defined-literal|dynamic-exception-spec|enum-constexpr-conversion)\]"
+)
+# Headers that nvcc or the host compiler includes implicitly, and the names that need each.
+_STANDARD_HEADERS = {
+    "algorithm": "sort|fill|copy|generate|max_element|min_element|reverse|find",
+    "limits": "numeric_limits",
+    "string": "string|to_string|stoi",
+    "cfloat": r"(?:FLT|DBL)_(?:MAX|MIN|EPSILON)",
+    "climits": r"U?(?:INT|LONG|LLONG|SHRT|CHAR)_M(?:AX|IN)",
+    "cctype": "isdigit|isalpha|isspace|toupper|tolower",
+    "cstdio": "f?printf|snprintf|stderr",
+    "cstring": "mem(?:cpy|set|cmp)|str(?:len|cmp|cpy|cat)",
+    "cstdlib": "malloc|exit|s?rand|ato[if]",
+    "cstdint": r"u?int\d+_t",
+    "cassert": "assert",
+    "ctime": "time|clock_t",
+    "stdexcept": "runtime_error|invalid_argument",
+    "hip/hip_fp16.h": "half2?|__half2?|__float2half|__half2float",
+}
+# (error message, pattern on the error's line, replacement)
+_LINE_FIXES = [
+    (  # HIP never returns this error, or returns it under a name that an earlier label has
+        r"undeclared identifier '(?:hip|cuda)Error|duplicate case value.*'hipError",
+        r"(?<!/\* )\bcase\s+(?:hip|cuda)Error\w+\s*:",
+        r"/* \g<0> not in HIP */",
+    ),
+    (  # a structure that begins with a vector, or a vector that is assigned to
+        r"from '\w+' to .*HIP_vector_type|constructor is explicit|no viable overloaded '='",
+        r"(=\s*(?:\{\s*)*\{)\s*0\.?0*[fF]?\s*(?=\})",
+        r"\1",
+    ),
+    (r"type specifier is required|requires a type specifier", r"^(\s*)main\s*\(", r"\1int main("),
+    (r"loop to follow '#pragma unroll'", r"^(\s*)(#\s*pragma\s+unroll)", r"\1// Not on a loop: \2"),
+    (
+        r"variable-sized object may not be initialized",
+        r"\b(\w+)((?:\s*\[[^\]]+\])+)\s*=\s*\{\s*(?:0\.?0*f?)?\s*\}\s*;",
+        r"\1\2; __builtin_memset(\1, 0, sizeof \1);",
+    ),
+]
+_LIBRARY = re.compile(
+    r"'((hip(?:blaslt|blas|rand|fft|sparselt|sparse|solver|cub)?|thrust|rccl|roctracer|rocrand|omp|mpi)"
+    r"(?:/[^']*|\.h))' file not found"
+)
+# Patterns that show a library is used, where its own name does not.
+_USED_AS = {"rccl": "nccl", "roctracer": "roctx|nvtx", "hip": "hip_fp8|hipGL|hipGraphicsGL|hiprtc"}
+_USED_AS |= {"rocrand": "mtgp", "omp": r"\bomp_", "mpi": r"\bMPI_", "hipblaslt": r"blasLt"}
+_CLANG_FIX_IT = re.compile(
+    r'^fix-it:"([^"]+)":\{(\d+):(\d+)-\2:\3\}:"(typename |template |this->|template<> )"', re.M
+)
+_MISMATCH = re.compile(
+    r"out-of-line definition of '([^']+)' does not match|function '([^']+)' cannot overload"
+)
+_SPACES = ("__host__", "__device__", "__global__")
+
+
+def missing_library(message: str) -> str | None:
+    """Return the library header that the error `message` reports as missing, or None."""
+    match = _LIBRARY.search(message)
+    return match[1] if match else None
+
+
+def fix_errors(files: Mapping[str, str], name: str, verdict: Verdict) -> dict[str, str]:
+    """Apply the fixes that match the errors in `verdict`, and return the texts that changed.
+
+    `files` maps names to texts, for the compiled file `name` and everything that it includes.
+    """
+    errors = "\n".join(diagnostic.message for diagnostic in verdict.diagnostics)
+    texts = dict(files)
+    for file, line, column, word in sorted(
+        set(_CLANG_FIX_IT.findall(verdict.output)), key=lambda fix: -int(fix[2])
+    ):
+        if file in texts:
+            rows = texts[file].encode(errors="surrogateescape").split(b"\n")
+            row, at = rows[int(line) - 1], int(column) - 1
+            rows[int(line) - 1] = row[:at] + word.encode() + row[at:]
+            texts[file] = b"\n".join(rows).decode(errors="surrogateescape")
+    for error in verdict.diagnostics:
+        if error.file in texts and error.line:
+            texts[error.file] = _fix_line(texts[error.file], error)
+            texts |= _unify_execution_spaces(texts, error)
+    if re.search(r"non-scalar arg to printf|__HIP_Coordinates", verdict.output):
+        texts = {file: _cast_thread_indices(text) for file, text in texts.items()}
+    if library := _LIBRARY.search(errors):
+        used = rf"(?i){_USED_AS.get(library[2], library[2])}"
+        if not any(Code(text).has(used) for text in texts.values()):
+            texts = {file: _make_include_optional(text, library[1]) for file, text in texts.items()}
+    helpers = [helper for error, helper in _HELPERS.items() if re.search(error, errors)]
+    lines = [
+        f'#pragma clang diagnostic ignored "-W{warning}"'
+        for warning in sorted(set(_TOLERATED.findall(errors)))
+    ]
+    if "identifier '__syncwarp'" in errors:  # in code that was written for a newer HIP
+        helpers.append("forge_syncwarp")
+        lines.append("#define __syncwarp forge_syncwarp")
+    for header, words in _STANDARD_HEADERS.items():
+        if re.search(rf"(?:undeclared identifier|named|type name) '(?:{words})'", errors):
+            lines.append(f"#include <{header}>")
+    # The project's own #if branch for ROCm is compiled only if its macro is defined first.
+    switches = set(
+        re.findall(
+            r"(?m)^\s*#\s*(?:el)?if.*\b(USE_ROCM|USE_HIP|__HIP_PLATFORM_AMD__)\b", "\n".join(texts.values())
+        )
+    )
+    if "file not found" in errors or "identifier 'cuda" in errors:
+        switches -= set(re.findall(r"#define (\w+) 1", texts[name]))
+        lines += [f"#ifndef {switch}\n#define {switch} 1\n#endif" for switch in sorted(switches)]
+    if (helpers or lines) and not name.endswith(".c"):
+        crlf = "\r\n" in texts[name] and not re.search(r"(?<!\r)\n", texts[name])
+        fixed = add_prelude(texts[name].replace("\r\n", "\n") if crlf else texts[name], helpers, lines)
+        texts[name] = fixed.replace("\n", "\r\n") if crlf else fixed
+    return {file: text for file, text in texts.items() if text != files[file]}
+
+
+def _fix_line(text: str, error: Diagnostic) -> str:
+    """Return `text` with the fix for one `error` applied, if there is one."""
+    # A HIP that is newer than names.txt may have the name. Clang's suggestion shows that it is declared.
+    guess = re.search(r"(?:identifier|name) '((?:cu|CU)\w+)'; did you mean '(\w+)'", error.message)
+    if guess and default_hip_name(guess[1]) == guess[2]:
+        code = Code(text)
+        for use in code.find(rf"\b{guess[1]}\b"):
+            code.replace(use.span(), guess[2])
+        code.commit()
+        return code.text
+    if _SHARED_CONSTRUCTOR in error.message:
+        return _shared_as_raw_bytes(text, error.line)
+    for message, old, new in _LINE_FIXES:
+        if re.search(message, error.message):
+            rows = text.split("\n")
+            # An error about a pragma is reported at the statement below it.
+            first = max(error.line - 4, 0) if "pragma" in old else error.line - 1
+            for row in reversed(range(first, min(error.line, len(rows)))):
+                if len(re.findall(old, rows[row])) == 1:
+                    rows[row] = re.sub(old, new, rows[row])
+                    break
+            return "\n".join(rows)
+    dependent = re.search(r"missing 'typename' prior to dependent type name '.*::(\w+)'", error.message)
+    if not dependent and not re.search(
+        r"__(?:HIP_Coordinates<\w+>|hip_builtin_\w+)' to '(?:const )?uint3", error.message
+    ):
+        return text
+    code = Code(text)
+    if dependent:
+        for use in code.find(rf"(?<!typename )(?<![\w:])(?:\w+(?:<[^;()]*?>)?::)+{dependent[1]}\b"):
+            if code.line(use.start()) == error.line:
+                code.insert(use.start(), "typename ")
+    else:
+        for use in code.find(r"\b(?:threadIdx|blockIdx|blockDim|gridDim)\b(?!\s*\.)"):
+            if code.line(use.start()) == error.line and code.has(r"\buint3\b", code.statement(use.start())):
+                code.replace(use.span(), "make_uint3({0}.x, {0}.y, {0}.z)".format(use[0]))
+    code.commit()
+    return code.text
+
+
+def _shared_as_raw_bytes(text: str, line: int) -> str:
+    """Redeclare the `__shared__` objects at `line` as raw bytes plus a reference.
+
+    nvcc accepts a shared variable with a constructor and never runs the constructor. Clang rejects it.
+    """
+    code = Code(text)
+    names = r"\w+\s*(?:\[[^\];]+\]\s*)*"
+    declaration = rf"(?:\bstatic\s+)?\b__shared__\s+([\w:]+(?:\s*<[^;]*>)?)\s+({names}(?:,\s*{names})*);"
+    for match in code.find(declaration):
+        function = code.function_at(match.start())
+        here = code.line(match.start()) <= line <= code.line(match.end() - 1)
+        if not here or not function or match[1].startswith("forge_") or code.has(r"\[\s*=", function.body):
+            continue  # a [=] lambda would copy the object through the reference
+        parts = [re.split(r"(?=\[)|$", code[part], maxsplit=1) for part in code.split(match.span(2))]
+        code.replace(
+            match.span(),
+            " ".join(
+                f"__shared__ forge_unconstructed<{code[match.span(1)]}{sizes}> forge_{name.strip()}_bytes; "
+                f"auto& {name.strip()} = forge_{name.strip()}_bytes.value();"
+                for name, sizes in parts
+            ),
+        )
+    code.commit()
+    return code.text
+
+
+def _make_include_optional(text: str, header: str) -> str:
+    """Guard the include of an unused library with `__has_include`, so that it need not be installed."""
+    include = rf'(?m)^[ \t]*#[ \t]*include[ \t]*[<"]{re.escape(header)}[>"][ \t]*(?://[^\r\n]*)?(\r?\n)'
+    return re.sub(include, rf"#if __has_include(<{header}>)  // nothing from it is used\1\g<0>#endif\1", text)
+
+
+def _cast_thread_indices(text: str) -> str:
+    """Cast `threadIdx.x` and the like to unsigned. In HIP 5 they are objects, which break `printf` and `auto`."""
+    code = Code(text)
+    index = r"(?:threadIdx|blockIdx|blockDim|gridDim)\.[xyz]"
+    for use in code.find(rf"(?:[(,?:]|\bauto\b[\s\w]+=)[\s\\]*({index})(?=\s*[,);:])"):
+        code.insert(use.start(1), "(unsigned)")
+    code.commit()
+    return code.text
+
+
+@dataclass(frozen=True)
+class _Declaration:
+    file: str
+    start: int  # of its name, including any `Class::` prefix
+    signature: tuple[str, int]  # its class, and the number of its parameters
+    spaces: frozenset[str]
+
+
+def _unify_execution_spaces(files: Mapping[str, str], error: Diagnostic) -> dict[str, str]:
+    """Put the same `__host__` and `__device__` on every declaration of the function that `error` names.
+
+    nvcc merges the execution spaces of all declarations, but Clang requires them to match. Returns the texts of the
+    files that mention the function. Line numbers do not change.
+    """
+    match = _MISMATCH.search(error.message)
+    if not match:
+        return {}
+    name = (match[1] or match[2]).partition("<")[0]
+    codes = {file: Code(text) for file, text in files.items() if name in text}
+    found = [one for file, code in codes.items() for one in _declarations(file, code, name)]
+    blamed = {
+        d.signature for d in found if d.file == error.file and codes[d.file].line(d.start) == error.line
+    }
+    same = [declaration for declaration in found if declaration.signature in blamed]
+    spaces = {space for declaration in same for space in declaration.spaces}
+    if len(blamed) != 1 or ("__global__" in spaces and len(spaces) > 1):
+        return {}
+    for one in same:
+        codes[one.file].insert(one.start, "".join(f"{s} " for s in _SPACES if s in spaces - one.spaces))
+    for code in codes.values():
+        code.commit()
+    return {file: code.text for file, code in codes.items()}
+
+
+def _declarations(file: str, code: Code, name: str) -> Iterator[_Declaration]:
+    classes = [
+        (match[1], match.end(), code.closing(match.end() - 1))
+        for match in code.find(r"\b(?:struct|class)\s+(\w+)\b(?!\s*[,>=])[^;(){}]*\{")
+    ]
+    for match in code.find(rf"(?<![\w~:.])(?:(\w+)(?:<[^;(){{}}<>]*>)?::)?{re.escape(name)}\s*\("):
+        start, function = match.start(), code.function_at(match.start())
+        before = code.mask[code.statement(start)[0] : start]
+        called = (function and start > function.body[0]) or re.search(r"[=(,]\s*$|#\s*define\b.*$", before)
+        if not called:
+            inside = [owner for owner, left, right in classes if left <= start < right]
+            parameters = [code[part] for part in code.split((match.end(), code.closing(match.end() - 1)))]
+            signature = match[1] or "".join(inside[-1:]), len(parameters) - (parameters == ["void"])
+            yield _Declaration(file, start, signature, frozenset(s for s in _SPACES if s in before))
