@@ -56,7 +56,9 @@ def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[l
     def row(entry: dict[str, Any]) -> list[str]:
         place = Path(entry["path"]).relative_to(root)
         differs = (
-            f"{name}={_short(value, root)}" for name, value in entry["differs"].items() if name != "max_steps"
+            f"{name}={_format_setting(value, root)}"
+            for name, value in entry["differs"].items()
+            if name != "max_steps"
         )
         return [
             str(place) if place.name == entry["name"] else f"{place} ({entry['name']})",
@@ -64,7 +66,7 @@ def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[l
             f"{entry['step']:,}" + (f" / {entry['max_steps']:,}" if entry["max_steps"] else ""),
             "-" if entry["best_val_loss"] is None else f"{entry['best_val_loss']:.3f}",
             "-" if entry["tok_per_sec"] is None else f"{entry['tok_per_sec']:,.0f}",
-            *([_scores(entry)] if scored else []),
+            *([_format_scores(entry)] if scored else []),
             entry["error"] if entry["state"] == "unreadable" else " ".join(differs),
         ]
 
@@ -99,11 +101,11 @@ def _summary(run: Run) -> dict[str, Any]:
         "error": status.get("error"),
         "step": max(entry["step"], status.get("step", 0)),
         "max_steps": record["settings"].get("max_steps"),
-        "settings": record["settings"] | _method(record),
+        "settings": record["settings"] | _code_choices(record),
     }
 
 
-def _method(record: dict[str, Any]) -> dict[str, Any]:
+def _code_choices(record: dict[str, Any]) -> dict[str, Any]:
     """Return the choices made in code (model, loss, optimizer), so that an ablation differs from its baseline."""
     model, optimizer = record.get("model") or {}, record.get("custom_optimizer") or {}
     found = {
@@ -135,7 +137,7 @@ def _log_summary(run: Run) -> dict[str, Any]:
     }
 
 
-def _scores(entry: dict[str, Any]) -> str:
+def _format_scores(entry: dict[str, Any]) -> str:
     """Format the scores of `forge-lab eval`, with their step if the run has trained further since."""
     earlier = entry["scored_step"] not in (None, entry["step"])
     brief = scores_in_brief([Score(**score) for score in entry["scores"]])
@@ -146,7 +148,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, (int, float))
 
 
-def _short(value: object, root: Path) -> str:
+def _format_setting(value: object, root: Path) -> str:
     """Format a setting's value for the table. A path near the listed folder is written relative to it."""
     if isinstance(value, float):
         return f"{value:g}"

@@ -230,7 +230,7 @@ def this_process() -> dict[str, Any]:
     return {"host": host, "pid": os.getpid()}
 
 
-def is_gone(process: Mapping[str, Any] | None) -> bool:
+def has_exited(process: Mapping[str, Any] | None) -> bool:
     """Return whether a process, as `this_process` describes it, has ended. False for one on another machine."""
     if not process or process["host"] != this_process()["host"]:
         return False
@@ -263,18 +263,18 @@ class RunWriter:
         tracker_names(
             self._settings.get("report_to")
         )  # raises for a missing tracker before anything is written
-        if not self._own_launch():
+        if not self._launch_id():
             refuse_if_launched(self.run)
             self.run.launch_path.unlink(missing_ok=True)
             self.run.stop_path.unlink(missing_ok=True)  # `launch` has already removed older stop requests
         write_json(self.run.record_path, {"format": FORMAT, "format_version": FORMAT_VERSION, **record})
         self.run.log_path.touch()
-        os.truncate(self.run.log_path, self._end_of(step) if step else 0)
+        os.truncate(self.run.log_path, self._offset_after_step(step) if step else 0)
 
     def log(self, row: Mapping[str, Any]) -> None:
         """Append a row to the log, and send it to the trackers of `report_to`."""
         with self.run.log_path.open("ab") as file:
-            file.write(_line(row))
+            file.write(_encode_row(row))
         if self._mirror:
             self._mirror(row)
 
@@ -284,7 +284,7 @@ class RunWriter:
         folder = str(self.run.path.resolve())
         self.status = {"state": "running", "started": time.time(), "process": this_process(), **status}
         self.status["run_dir"] = folder
-        if launch := self._own_launch():
+        if launch := self._launch_id():
             self.status["launch"] = launch
         done = threading.Event()
 
@@ -315,12 +315,12 @@ class RunWriter:
         with suppress(OSError):  # a full disk is reported by the log or the checkpoint, where it matters
             write_json(self.run.status_path, {**self.status, "heartbeat": time.time()})
 
-    def _own_launch(self) -> str | None:
+    def _launch_id(self) -> str | None:
         """Return the id in launch.json if that launch started this process, and otherwise None."""
         ours, launch = os.environ.get(LAUNCH_VARIABLE), self.run.launch()
         return ours if launch and launch.get("id") == ours else None
 
-    def _end_of(self, step: int) -> int:
+    def _offset_after_step(self, step: int) -> int:
         """Return the byte offset after the last row up to `step`. Search from the end, as a log may be long."""
         start, reach = self.run.log_path.stat().st_size, _BLOCK
         while start:
@@ -343,7 +343,7 @@ def _read_state(path: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     content = read_json(path, "Delete it.")
-    if content.get("state") in ALIVE and is_gone(content.get("process")):
+    if content.get("state") in ALIVE and has_exited(content.get("process")):
         gone, content = content["process"], read_json(path, "Delete it.")  # it may have just finished
         if content.get("state") in ALIVE and content.get("process") == gone:
             content["state"] = "dead"
@@ -357,12 +357,12 @@ def _read_state(path: Path) -> dict[str, Any] | None:
     launched = (
         "starter" in content or "launch" in content
     )  # Be strict about a launched run: wrongly calling it dead would stop it, or a run queued after it.
-    if silent and not (launched and _has_lived_since(content.get("process"), content.get("heartbeat", 0))):
+    if silent and not (launched and _is_alive_since(content.get("process"), content.get("heartbeat", 0))):
         content["state"] = "dead"
     return content
 
 
-def _has_lived_since(process: Mapping[str, Any] | None, moment: float) -> bool:
+def _is_alive_since(process: Mapping[str, Any] | None, moment: float) -> bool:
     """Return whether a local process is alive and began before `moment`. A younger one has only reused the pid.
 
     A missed heartbeat alone proves little: the machine may have slept, or a large save may hold up the disk.
@@ -375,7 +375,7 @@ def _has_lived_since(process: Mapping[str, Any] | None, moment: float) -> bool:
         return False
 
 
-def _line(row: Mapping[str, Any]) -> bytes:
+def _encode_row(row: Mapping[str, Any]) -> bytes:
     """Encode a row as a line of JSON. NaN and infinity, which JSON lacks, become null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
     return json.dumps(finite).encode() + b"\n"

@@ -20,15 +20,15 @@ LOCK = ".lock"
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Yield a binary file that replaces `path` once it is complete and on the disk."""
-    aside = path.with_name(path.name + PARTIAL)
+    temporary = path.with_name(path.name + PARTIAL)
     try:
-        with aside.open("wb") as file:
+        with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        aside.replace(path)
+        temporary.replace(path)
     finally:
-        aside.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -46,20 +46,20 @@ def atomic_folder(path: Path, *, last: str | None = None) -> Iterator[Path]:
     if path.exists() and not path.is_dir():
         raise ForgeError(f"{path} is a file. Give the path of a folder.")
     existed = path.exists()
-    aside = (path if existed else path.parent) / f"{path.name[:50]}.{uuid.uuid4().hex[:8]}{PARTIAL}"
-    aside.mkdir(parents=True)
+    temporary = (path if existed else path.parent) / f"{path.name[:50]}.{uuid.uuid4().hex[:8]}{PARTIAL}"
+    temporary.mkdir(parents=True)
     try:
-        yield aside
-        for written in (*aside.rglob("*"), aside):
+        yield temporary
+        for written in (*temporary.rglob("*"), temporary):
             if not written.is_symlink():
                 fsync(written)
         if existed:
-            _move_into(aside, path, last)
+            _move_into(temporary, path, last)
         else:
-            aside.rename(path)
+            temporary.rename(path)
             fsync(path.parent)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def _move_into(source: Path, target: Path, last: str | None = None) -> None:

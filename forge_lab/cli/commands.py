@@ -1,10 +1,24 @@
-"""What each command does. Imports stand inside the functions, so that `--help` loads no torch."""
+"""What each command does. Heavy imports are inside the functions, so that `--help` and `runs` load no torch.
+
+A command function's docstring is its line in `--help`.
+"""
 
 import json
+import signal
+import sys
 from argparse import Namespace
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from forge_lab.errors import ForgeError
+from forge_lab.run_list import list_runs, runs_table
+from forge_lab.scores import scores_table
+from forge_lab.settings import LaunchSettings, NotebookSettings
+
+if TYPE_CHECKING:
+    from forge_lab.training import FitResult
 
 
 def doctor(arguments: Namespace) -> None:
@@ -34,6 +48,19 @@ def run(arguments: Namespace) -> None:
     print("\nExecuted notebooks:", *executed, sep="\n  ")
 
 
+def runs(arguments: Namespace) -> None:
+    """List the runs under a folder, with the settings in which they differ."""
+    folder = arguments.folder or NotebookSettings().work_dir
+    entries = list_runs(folder)
+    if arguments.json:
+        print(json.dumps(entries, indent=2))
+        return
+    if not entries:
+        print(f"{folder.resolve()} holds no run.")
+        return
+    _print_table(*runs_table(entries, folder))
+
+
 def convert(arguments: Namespace) -> None:
     """Turn text, instruction data or other shards into token shards."""
     from forge_lab.recipes.convert import convert
@@ -51,6 +78,30 @@ def inspect(arguments: Namespace) -> None:
     print(json.dumps(report) if arguments.json else describe(report))
 
 
+def pretrain(arguments: Namespace) -> int:
+    """Pretrain a small language model on shards."""
+    from forge_lab.recipes.pretrain import pretrain
+
+    return _train(pretrain, arguments.settings, arguments.launch)
+
+
+def qat(arguments: Namespace) -> int:
+    """Train a ternary model: on text (stage 1), then on instructions (stage 2)."""
+    from forge_lab.recipes.qat import qat, resolve
+
+    settings = arguments.settings
+    if settings.stage == 2 and not arguments.launch.in_process:
+        settings = resolve(settings)  # stage 2's folder may be inside run_dir
+    return _train(qat, settings, arguments.launch)
+
+
+def tune(arguments: Namespace) -> int:
+    """Tune a LoRA adapter on instructions, by default for CUDA-to-ROCm migration."""
+    from forge_lab.recipes.tune import tune
+
+    return _train(tune, arguments.settings, arguments.launch)
+
+
 def export(arguments: Namespace) -> None:
     """Write a trained model for transformers or llama.cpp, and check what was written."""
     from forge_lab.recipes.export import export
@@ -59,7 +110,7 @@ def export(arguments: Namespace) -> None:
 
 
 def generate(arguments: Namespace) -> None:
-    """Continue a prompt with a trained model, or fill a hole in it."""
+    """Continue a prompt with a trained model, or fill in text between it and a suffix."""
     from forge_lab.models import Transformer
     from forge_lab.recipes.generate import MASK, complete, load_model
     from forge_lab.recipes.infill import fim_settings_of, infill
@@ -82,7 +133,7 @@ def generate(arguments: Namespace) -> None:
             model, tokenizer, prompt, settings, **options, on_text=None if arguments.json else show
         )
     elif arguments.stop:
-        raise ForgeError("A hole ends where the model closes it. Leave out stop or suffix.")
+        raise ForgeError("With suffix, the model decides where its text ends. Leave out stop or suffix.")
     elif not isinstance(model, Transformer):
         raise ForgeError(
             "suffix does not work with an adapter, or a model that runs through transformers. Leave it out."
@@ -100,3 +151,90 @@ def generate(arguments: Namespace) -> None:
         print(*result.tokens, sep=",")
     else:
         show("\n" if suffix is None else f"{result.text}{suffix}\n")
+
+
+def eval(arguments: Namespace) -> None:
+    """Score a model on shards, on code, or on tasks of lm-evaluation-harness."""
+    from forge_lab.recipes.evaluate import evaluate
+
+    evaluation = evaluate(arguments.model, arguments.settings)
+    if arguments.json:
+        print(json.dumps(asdict(evaluation), indent=2))
+        return
+    _print_table(*scores_table(evaluation.scores))
+    for note in evaluation.notes:
+        print(note)
+
+
+def chat(arguments: Namespace) -> None:
+    """Hold a conversation with a model in the terminal."""
+    from forge_lab.recipes.chat import Chat
+    from forge_lab.recipes.loading import load_model
+
+    settings, interactive = arguments.settings, sys.stdin.isatty()
+    loaded = load_model(arguments.model, settings.device, trust_remote_code=arguments.trust_remote_code)
+    conversation = Chat(*loaded, settings)
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` editing and history)
+        print("/reset starts again, and /exit or Ctrl-D leaves. Ctrl-C stops an answer. \\ continues a line.")
+    while (message := _read_message(interactive)) not in (None, "/exit"):
+        if message == "/reset":
+            conversation.reset()
+        elif message and message.strip():
+            try:
+                conversation.send(message, lambda text: print(text, end="", flush=True))
+                notice = conversation.notice
+            except (KeyboardInterrupt, ForgeError) as error:
+                if not interactive:
+                    raise
+                notice = str(error) or "Stopped. The model will not see this exchange."
+            print(flush=True)
+            if notice:
+                print(f"[{notice}]", file=sys.stderr)
+
+
+def _train(job: Callable[[Any], "FitResult"], settings: Any, how: LaunchSettings) -> int:
+    """Run `job` here or in fresh processes, as `how` says, and return the exit status."""
+    from forge_lab.launch.rank import as_rank
+    from forge_lab.launch.trainers import launch
+    from forge_lab.runs import Run
+
+    if how.in_process:
+        with as_rank(settings.device):
+            return _report(job(settings))
+    result, run = launch(job, settings, how), Run(settings.run_dir)
+    if result or not how.detach:
+        return _report(result)
+    print(f"Training in the background, in {run.path}. It prints to {run.output_path.name} there.")
+    print(f"To save and stop, create the file {run.stop_path}.")
+    return 0
+
+
+def _report(result: "FitResult | None") -> int:
+    """Print the result, and return the exit status: 0 if the run finished, 130 if it was stopped."""
+    print(result or "Stopped before the first step.")
+    return 0 if result and result.state == "finished" else 128 + signal.SIGINT
+
+
+def _read_message(interactive: bool) -> str | None:
+    """Read a line, and further lines while one ends in a backslash. None at the end of the input."""
+    lines: list[str] = []
+    try:
+        while (line := input(("… " if lines else "> ") if interactive else "").rstrip("\r")).endswith("\\"):
+            lines.append(line[:-1])
+    except EOFError:
+        return "\n".join(lines) or None
+    except UnicodeDecodeError as error:
+        raise ForgeError(
+            f"The input is not {error.encoding} text. Convert it, for example with iconv."
+        ) from None
+    return "\n".join([*lines, line])
+
+
+def _print_table(header: list[str], rows: list[list[str]]) -> None:
+    """Print aligned columns. A cell with a newline or a terminal's escape code is shown as its repr."""
+    lines = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())

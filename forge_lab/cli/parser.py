@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from forge_lab import __version__
-from forge_lab.cli import commands, evaluation, migration, runs, training
+from forge_lab.cli import commands, migration
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.settings import (
     ChatSettings,
@@ -42,9 +42,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         )
     for name, kind in (("settings", arguments.settings_class), ("launch", LaunchSettings)):
         if kind:
-            setattr(
-                arguments, name, kind(**{k: v for k, v in vars(arguments).items() if k in kind.model_fields})
-            )
+            values = {key: value for key, value in vars(arguments).items() if key in kind.model_fields}
+            setattr(arguments, name, kind(**values))
     return arguments
 
 
@@ -83,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("-f", action="append", default=[], type=Path, metavar="FILE", help="parameters in YAML")
 
-    listing = command(runs.runs)
+    listing = command(commands.runs)
     listing.add_argument(
         "folder", nargs="?", type=Path, metavar="FOLDER", help="(default: $FORGE_LAB_WORK_DIR or ./work)"
     )
@@ -102,9 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--rows", type=_count, default=3, metavar="N", help="documents to show (default: 3)")
 
     for trainer in (
-        command(training.pretrain, PretrainSettings),
-        command(training.qat, QatSettings),
-        command(training.tune, TuneSettings),
+        command(commands.pretrain, PretrainSettings),
+        command(commands.qat, QatSettings),
+        command(commands.tune, TuneSettings),
     ):
         _add_settings(trainer, LaunchSettings, "processes")
 
@@ -113,11 +112,13 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--out", required=True, type=Path, metavar="PATH", help="a new folder, or a new file")
 
     generate = command(commands.generate, GenerateSettings)
-    generate.add_argument(
-        "model",
-        metavar="MODEL",
-        help="a run directory, a checkpoint, an adapter, or a model's folder or name",
-    )
+    scoring, chat = command(commands.eval, EvalSettings), command(commands.chat, ChatSettings)
+    for loading in (generate, scoring, chat):
+        loading.add_argument(
+            "model",
+            metavar="MODEL",
+            help="a run directory, a checkpoint, an adapter, or a model's folder or name",
+        )
     prompt = generate.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT")
     prompt.add_argument(*_spellings("prompt_ids"), dest="prompt", type=_ids, metavar="1,2,3")
@@ -130,16 +131,15 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--input", metavar="TEXT", help="the input that the prompt, an instruction, refers to; implies --chat"
     )
-    generate.add_argument(
-        *_spellings("trust_remote_code"), action="store_true", help="run the model's own Python code"
-    )
-
-    evaluation.add_arguments(command(evaluation.eval, EvalSettings), command(evaluation.chat, ChatSettings))
+    for loading in (generate, chat):  # for eval, it is one of the settings
+        loading.add_argument(
+            *_spellings("trust_remote_code"), action="store_true", help="run the model's own Python code"
+        )
 
     migrate = command(migration.migrate, MigrateSettings)
     migration.add_arguments(migrate)
 
-    for reporting in (doctor, listing, inspect, generate, migrate):
+    for reporting in (doctor, listing, inspect, generate, scoring, migrate):
         reporting.add_argument("--json", action="store_true", help="print JSON")
     return parser
 

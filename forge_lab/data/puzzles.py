@@ -105,9 +105,8 @@ def draw_problem(task: Task, index: int, split: Split, seed: int = 0) -> Problem
     generator = np.random.default_rng([seed, index, zlib.crc32(split.encode())])
     while True:
         problem = task.draw(generator)
-        if {0: "test", 1: "val"}.get(
-            zlib.crc32(_sorted_items(problem.prompt).encode()) % 16, "train"
-        ) == split:
+        bucket = zlib.crc32(_sorted_items(problem.prompt).encode()) % 16
+        if {0: "test", 1: "val"}.get(bucket, "train") == split:
             return problem
 
 

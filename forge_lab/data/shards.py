@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from forge_lab.data.formats.folders import find_token_files, held_out, sort_entries
+from forge_lab.data.formats.folders import find_token_files, held_out, partition_entries
 from forge_lab.data.formats.recognise import IN_MEMORY, open_token_file
 from forge_lab.data.formats.token_file import Row, TokenFile
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
@@ -174,7 +174,7 @@ class Shards:
         validation = held_out(paths)
         for path in paths:
             self._add(path, "val" if path in validation else "train")
-        if self.path.is_dir() and (others := sort_entries(self.path)[1]):
+        if self.path.is_dir() and (others := partition_entries(self.path)[1]):
             self.notes["files and folders beside the shards left out"] = len(others)
         self.tokenizer = self.tokenizer or tokenizer_in(paths[0].parent)
 
@@ -198,10 +198,8 @@ class Shards:
                     )
                 self._checksums |= checksums
             # Use the manifest's `labelled`: the matrix formats store labels even where they only repeat the ids.
-            self.labelled, self.notes = (
-                bool(self.manifest["labelled"]),
-                dict(self.manifest["origin"]["notes"]),
-            )
+            self.labelled = bool(self.manifest["labelled"])
+            self.notes = dict(self.manifest["origin"]["notes"])
         except (KeyError, TypeError, ValueError, StopIteration) as error:
             raise ForgeError(
                 f"{self.path / MANIFEST} is damaged ({error!r}). Restore it, or convert the source again."
@@ -214,7 +212,7 @@ class Shards:
         if self.tokenizer and self.tokenizer.sha256 != expected["sha256"]:
             raise ForgeError(
                 f"The tokenizer given is not the one that {self.path} was made with. Leave it out: "
-                "these shards bring their own."
+                "these shards include their tokenizer."
             )
         remedy = "Put the original back, or convert the text again with the tokenizer that you want."
         if not (self.path / DEFINITION).is_file():

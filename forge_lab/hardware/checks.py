@@ -27,7 +27,7 @@ def run_checks(names: list[str], device: str, quick: bool, seed: int, out: str) 
         torch.cuda.set_device(target.index or 0)
         dtype = torch.bfloat16 if supports_bf16(target) else torch.float16
     checks: dict[str, Callable[[], Probe]] = {
-        "matmul": lambda: Probe(True, _name(dtype), matmul_rates(target, dtype, quick)),
+        "matmul": lambda: Probe(True, _dtype_name(dtype), matmul_rates(target, dtype, quick)),
         "bandwidth": lambda: Probe(True, "copy", copy_rates(target, quick)),
         "flash_attention": partial(_attention, SDPBackend.FLASH_ATTENTION, target, dtype),
         "efficient_attention": partial(_attention, SDPBackend.EFFICIENT_ATTENTION, target, dtype),
@@ -48,11 +48,11 @@ def run_checks(names: list[str], device: str, quick: bool, seed: int, out: str) 
             return  # a failed kernel can corrupt the GPU context, so the rest run in a new process
 
 
-def _name(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}[dtype]
 
 
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """Return the relative error of `actual`, in the Euclidean norm."""
     expected = expected.detach().cpu().double()
     return float((actual.detach().cpu().double() - expected).norm() / expected.norm())
@@ -87,7 +87,7 @@ def _attention(backend: SDPBackend, device: torch.device, dtype: torch.dtype) ->
             continue
         if not (verdict := _verdict(errors, 0.03, "")).works:
             return Probe(False, f"with {name} it {verdict.detail}")
-    detail = f"forward and backward in {_name(dtype)}"
+    detail = f"forward and backward in {_dtype_name(dtype)}"
     return Probe(True, detail + (f"; leaves {' and '.join(declined)} to other back ends" if declined else ""))
 
 
@@ -112,7 +112,7 @@ def _attention_errors(
     mask = visible.to(device) if masked else None
     output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=kv_heads != 4)
     actual = [output, *torch.autograd.grad(output, leaves, upstream.to(device))]
-    return [_error(*pair) for pair in zip(actual, expected, strict=True)]
+    return [_relative_error(*pair) for pair in zip(actual, expected, strict=True)]
 
 
 def _triton(device: torch.device) -> Probe:
@@ -125,7 +125,7 @@ def _triton(device: torch.device) -> Probe:
 
     x = torch.randn(8, 100, device=device)
     detail = "compiled and ran a kernel" if device.type == "cuda" else "on the CPU, in its interpreter"
-    return _verdict([_error(row_sums(x), x.sum(1))], 1e-4, detail)
+    return _verdict([_relative_error(row_sums(x), x.sum(1))], 1e-4, detail)
 
 
 def _nf4(device: torch.device, dtype: torch.dtype) -> Probe:
@@ -136,8 +136,8 @@ def _nf4(device: torch.device, dtype: torch.dtype) -> Probe:
 
     weight = torch.randn(256, 256, device=device, dtype=dtype)
     packed, state = bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-    errors = [_error(bnb.functional.dequantize_4bit(packed, state), weight)]
+    errors = [_relative_error(bnb.functional.dequantize_4bit(packed, state), weight)]
     for rows in (8, 1):  # a single row uses another kernel
         x = torch.randn(rows, 256, device=device, dtype=dtype)
-        errors.append(_error(bnb.matmul_4bit(x, packed.t(), state), x @ weight.T))
+        errors.append(_relative_error(bnb.matmul_4bit(x, packed.t(), state), x @ weight.T))
     return _verdict(errors, 0.15, f"round trip and matmul; the round trip loses {errors[0]:.1%}")

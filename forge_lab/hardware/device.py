@@ -10,7 +10,7 @@ import torch
 
 from forge_lab.errors import ForgeError
 from forge_lab.hardware.diagnoses import Diagnosis, diagnose, installed_tritons
-from forge_lab.hardware.gpus import TorchView, ask_torch, describe_gpu, torch_build
+from forge_lab.hardware.gpus import TorchView, describe_gpu, query_torch, torch_build
 from forge_lab.hardware.probes import run_probes
 from forge_lab.hardware.system import System, read_system
 
@@ -27,11 +27,11 @@ def pick_device(requested: str = "auto") -> torch.device:
     Args:
         requested: `auto`, `cpu`, or `cuda` (which includes ROCm).
     """
-    check_request(requested)
+    check_device_name(requested)
     if requested == "cpu":
         return torch.device("cpu")
     view, diagnoses = survey(read_system())
-    device = choose(requested, view, diagnoses)
+    device = choose_device(requested, view, diagnoses)
     if device.type == "cuda" and "LOCAL_RANK" in os.environ:
         wanted = max(int(os.environ.get("LOCAL_WORLD_SIZE", 0)), int(os.environ["LOCAL_RANK"]) + 1)
         if wanted > len(view.gpus):
@@ -73,7 +73,7 @@ def triton_works(device: torch.device) -> bool:
     return device.type == "cuda" and run_probes(["triton"], device)["triton"].works
 
 
-def check_request(requested: str) -> None:
+def check_device_name(requested: str) -> None:
     """Raise a ForgeError unless `requested` is auto, cpu or cuda."""
     if requested not in ("auto", "cpu", "cuda"):
         raise ForgeError(
@@ -88,11 +88,11 @@ def survey(system: System) -> tuple[TorchView, list[Diagnosis]]:
     if not any(
         d.code == "hsa_override" and d.severity == "error" for d in diagnose(system, view, os.environ)
     ):
-        view = ask_torch(system)
+        view = query_torch(system)
     return view, diagnose(system, view, os.environ, installed_tritons())
 
 
-def choose(requested: str, view: TorchView, diagnoses: Sequence[Diagnosis]) -> torch.device:
+def choose_device(requested: str, view: TorchView, diagnoses: Sequence[Diagnosis]) -> torch.device:
     """Return the requested device, given the results of `survey`, or raise a ForgeError that says why not."""
     if requested == "cpu":
         return torch.device("cpu")
@@ -106,5 +106,5 @@ def choose(requested: str, view: TorchView, diagnoses: Sequence[Diagnosis]) -> t
         lines = [f"device=cuda needs a GPU, and torch has none: {reason}.", *findings]
     else:
         return torch.device("cpu")
-    way_out = "To run on the CPU instead, set device=cpu (`--device cpu`, or `-p device cpu` for notebooks)."
-    raise ForgeError("\n".join([*lines, way_out]))
+    remedy = "To run on the CPU instead, set device=cpu (`--device cpu`, or `-p device cpu` for notebooks)."
+    raise ForgeError("\n".join([*lines, remedy]))

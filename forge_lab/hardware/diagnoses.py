@@ -93,7 +93,7 @@ def _device_access(system: System, view: TorchView) -> Iterator[Diagnosis]:
         yield Diagnosis(
             "no_driver",
             "error",
-            "An AMD Instinct card is on the PCI bus, but the amdgpu driver has not taken it.",
+            "An AMD Instinct card is on the PCI bus, but the amdgpu driver is not bound to it.",
             "On the host, run `sudo modprobe amdgpu`. If that fails, install AMD's amdgpu-dkms package; "
             "`sudo dmesg | grep amdgpu` gives the reason.",
         )
@@ -225,7 +225,7 @@ def _hsa_override(system: System, environ: Mapping[str, str]) -> Iterator[Diagno
     ]
     fix = "Run `unset HSA_OVERRIDE_GFX_VERSION`, and take it out of your shell profile or container."
     if instinct and claimed not in instinct and not _hidden_gpus(system, environ):
-        problem = f"runs foreign code on this {instinct[0]} and crashes it."
+        problem = f"runs another architecture's code on this {instinct[0]} and crashes it."
         yield Diagnosis("hsa_override", "error", f"HSA_OVERRIDE_GFX_VERSION={value} {problem}", fix)
     else:
         problem = "sets the architecture that ROCm assumes. Only an unsupported Radeon needs it."

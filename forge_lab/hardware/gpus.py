@@ -60,7 +60,7 @@ def describe_gpu(index: int | None, system: System) -> Gpu:
     return Gpu(card.name or (peak.card if peak else "AMD GPU"), gfx, memory, units, bf16, peak)
 
 
-def ask_torch(system: System) -> TorchView:
+def query_torch(system: System) -> TorchView:
     """List the GPUs and run one tiny kernel: torch also lists cards that it has no code for."""
     view = TorchView(torch_build())
     if view.build == "cpu":

@@ -74,7 +74,7 @@ def nvidia_peak(multiprocessors: int, name: str) -> Peak | None:
     card, mig, _ = name.removeprefix("NVIDIA ").partition(" MIG ")
     if card not in _NVIDIA:
         return None
-    tflops, bandwidth, whole = _NVIDIA[card]
+    tflops, bandwidth, total = _NVIDIA[card]
     if not mig:
         return Peak(card, tflops, bandwidth)
-    return Peak(f"part of an {card}", round(tflops * multiprocessors / whole, 1), None) if whole else None
+    return Peak(f"part of an {card}", round(tflops * multiprocessors / total, 1), None) if total else None

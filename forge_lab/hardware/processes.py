@@ -17,7 +17,7 @@ from forge_lab.hardware.device import pick_device
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # the other ranks wait this long while rank 0 saves a large model
 _FAILURE = "forge_lab/first_failure"
-_LOST = re.compile(r"gloo|nccl|Connection (closed|reset)", re.IGNORECASE)
+_CONNECTION_ERROR = re.compile(r"gloo|nccl|Connection (closed|reset)", re.IGNORECASE)
 _store: dist.Store | None = None
 
 
@@ -67,14 +67,14 @@ def process_group(device: str = "auto") -> Iterator[Group]:
         yield Group()
         return
     if not dist.is_initialized():
-        _join(pick_device(device))
+        _init_process_group(pick_device(device))
     try:
         with report_peer_failure():
             yield Group(rank(), world_size())
     except (PeerError, TerminatedError):
         raise
     except Exception as error:
-        atexit.unregister(_leave)  # it would wait for collectives that never finish
+        atexit.unregister(_destroy_process_group)  # it would wait for collectives that never finish
         kind = "" if isinstance(error, ForgeError) else f"{type(error).__name__}: "
         if failure := _first_failure(f"{kind}{error}"):
             raise PeerError(failure) from None
@@ -87,9 +87,9 @@ def report_peer_failure() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if world_size() == 1 or not _LOST.search(str(error)):
+        if world_size() == 1 or not _CONNECTION_ERROR.search(str(error)):
             raise
-        atexit.unregister(_leave)
+        atexit.unregister(_destroy_process_group)
         if failure := _first_failure():
             raise PeerError(failure) from None
         if "Connection" not in str(error):
@@ -100,17 +100,17 @@ def report_peer_failure() -> Iterator[None]:
         ) from None
 
 
-def _join(device: torch.device) -> None:
+def _init_process_group(device: torch.device) -> None:
     """Initialise the process group, and keep its store, through which ranks publish their errors."""
     global _store
     shared, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
     _store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # ROCm's RCCL is also called nccl
     dist.init_process_group(backend, store=_store, rank=rank(), world_size=world_size(), timeout=TIMEOUT)
-    atexit.register(_leave)
+    atexit.register(_destroy_process_group)
 
 
-def _leave() -> None:
+def _destroy_process_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 

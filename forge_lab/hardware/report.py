@@ -14,7 +14,7 @@ import torch
 
 from forge_lab import __version__
 from forge_lab.errors import ForgeError
-from forge_lab.hardware.device import check_request, choose, pick_preset, survey
+from forge_lab.hardware.device import check_device_name, choose_device, pick_preset, survey
 from forge_lab.hardware.diagnoses import Diagnosis, installed_tritons
 from forge_lab.hardware.gpus import Gpu
 from forge_lab.hardware.peaks import Peak, amd_peak
@@ -175,11 +175,11 @@ def examine(
         quick: Measure small sizes only, which understates a GPU.
         seed: For the checks' random inputs.
     """
-    check_request(device)
+    check_device_name(device)
     system = read_system(kfd_nodes)
     view, diagnoses = survey(system)
     try:
-        chosen, refusal = choose(device, view, diagnoses), None
+        chosen, refusal = choose_device(device, view, diagnoses), None
     except ForgeError as error:
         chosen, refusal = torch.device("cpu"), str(error)
     backend = view.build if chosen.type == "cuda" else "cpu"

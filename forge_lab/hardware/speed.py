@@ -15,11 +15,11 @@ def matmul_rates(device: torch.device, dtype: torch.dtype, quick: bool) -> Rates
     sides = (512, 1024, 2048, 4096, 8192) if device.type == "cuda" else (128, 256, 512, 1024, 2048)
     rates: list[tuple[int, float]] = []
     for side in sides[:3] if quick else sides:
-        if rates and 3 * side**2 * dtype.itemsize > _room(device):
+        if rates and 3 * side**2 * dtype.itemsize > _spare_bytes(device):
             break
         # Random values, because a GPU multiplies zeros with less power and so at a higher clock.
         a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
-        seconds = _seconds(partial(torch.mm, a, b.T, out=out), device, quick)
+        seconds = _seconds_per_call(partial(torch.mm, a, b.T, out=out), device, quick)
         rates.append((side, 2 * side**3 / seconds / 1e12))
     return tuple(rates)
 
@@ -29,23 +29,23 @@ def copy_rates(device: torch.device, quick: bool) -> Rates:
     sizes = (8, 32, 128, 512, 2048) if device.type == "cuda" else (2, 8, 32, 128, 512)
     rates: list[tuple[int, float]] = []
     for mib in sizes[:3] if quick else sizes:
-        if rates and 2 * mib * 2**20 > _room(device):
+        if rates and 2 * mib * 2**20 > _spare_bytes(device):
             break
         source, target = torch.ones(2, mib * 2**20 // 4, device=device)
         # Use one of torch's kernels: `copy_` would call the driver's copy routine instead.
-        seconds = _seconds(partial(torch.neg, source, out=target), device, quick)
+        seconds = _seconds_per_call(partial(torch.neg, source, out=target), device, quick)
         rates.append((mib, 2 * source.nbytes / seconds / 1e9))
     return tuple(rates)
 
 
-def _room(device: torch.device) -> float:
+def _spare_bytes(device: torch.device) -> float:
     """Return the bytes that a measurement may take: half of what is free."""
     return (
         torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     ) / 2
 
 
-def _seconds(work: Callable[[], object], device: torch.device, quick: bool) -> float:
+def _seconds_per_call(work: Callable[[], object], device: torch.device, quick: bool) -> float:
     """Return the seconds per call: the best of three batches, each long enough to hide the launch overhead."""
 
     def batch(calls: int) -> float:

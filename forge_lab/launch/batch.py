@@ -24,7 +24,7 @@ from forge_lab.launch.progress import show_started_runs
 from forge_lab.runs import STARTED_VARIABLE
 from forge_lab.settings import NotebookSettings
 
-_LONGEST_SOCKET_PATH = 100
+_MAX_SOCKET_PATH = 100
 
 # papermill knows only the names in the parameters cell. We check against all of a notebook's settings.
 logging.getLogger("papermill").addFilter(lambda record: "unknown parameter" not in record.getMessage())
@@ -87,7 +87,7 @@ class _Execution:
 
             def __init__(self, **traits: Any) -> None:
                 super().__init__(**traits, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-                if len(bytes(sockets)) < _LONGEST_SOCKET_PATH:  # Unix sockets, so that no TCP port is opened
+                if len(bytes(sockets)) < _MAX_SOCKET_PATH:  # Unix sockets, so that no TCP port is opened
                     self.transport, self.ip = "ipc", str(sockets)
                 execution._manager = self
 

@@ -29,7 +29,7 @@ def as_rank(device: str) -> Iterator[None]:
 
     logger = logging.getLogger("forge_lab")
     level = logger.level
-    with _noting_errors(), processes.process_group(device):
+    with _record_error(), processes.process_group(device):
         if processes.rank() == 0:
             yield
             return
@@ -42,17 +42,19 @@ def as_rank(device: str) -> Iterator[None]:
 
 
 @contextmanager
-def _noting_errors() -> Iterator[None]:
+def _record_error() -> Iterator[None]:
     """Write an exception to this rank's error file for the supervisor, and raise it again."""
     try:
         yield
     except Exception as error:
         path = os.environ.get(ERROR_VARIABLE)
         if path and not Path(path).exists():
-            kinds = {"follows": PeerError, "terminated": TerminatedError}
-            noted = {**describe_error(error), **{key: isinstance(error, kind) for key, kind in kinds.items()}}
-            with suppress(OSError):  # `message` and `timestamp` are what torchrun reads
-                write_json(Path(path), {**noted, "message": noted["error"], "timestamp": int(time.time())})
+            recorded: dict[str, Any] = dict(describe_error(error))
+            recorded["follows"] = isinstance(error, PeerError)  # caused by another rank's failure
+            recorded["terminated"] = isinstance(error, TerminatedError)
+            recorded |= {"message": recorded["error"], "timestamp": int(time.time())}  # what torchrun reads
+            with suppress(OSError):
+                write_json(Path(path), recorded)
         raise
 
 
@@ -130,7 +132,7 @@ def main(run_dir: str) -> int:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        with _noting_errors():
+        with _record_error():
             function, settings = load_job(Run(run_dir))
             with as_rank(settings.device):
                 function(settings)

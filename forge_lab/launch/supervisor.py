@@ -14,8 +14,8 @@ import psutil
 
 from forge_lab.errors import ForgeError
 from forge_lab.launch.rank import ERROR
-from forge_lab.launch.torchrun import cause, run_ranks
-from forge_lab.runs import ALIVE, HEARTBEAT_S, Run, describe_error, is_gone, this_process
+from forge_lab.launch.torchrun import root_cause, run_ranks
+from forge_lab.runs import ALIVE, HEARTBEAT_S, Run, describe_error, has_exited, this_process
 from forge_lab.storage import read_json, write_json
 
 POLL_S = 0.25
@@ -28,7 +28,7 @@ class Supervisor:
         self._run, self._launch = run, read_json(run.launch_path)
         self._signals: set[int] = set()
 
-    def leave_starter(self) -> None:
+    def daemonize(self) -> None:
         """Fork and let the parent exit, so that killing the starter's process tree does not reach the supervisor."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, lambda received, _frame: self._signals.add(received))
@@ -42,7 +42,7 @@ class Supervisor:
     def supervise(self) -> None:
         """Wait for any earlier run, run the ranks, and record how the job ended."""
         try:
-            ending = self._train() if self._wait_turn() else {"state": "stopped"}
+            ending = self._train() if self._wait_in_queue() else {"state": "stopped"}
         except Exception as error:
             ending = {"state": "failed", **describe_error(error)}
         with suppress(OSError, ForgeError):
@@ -52,14 +52,14 @@ class Supervisor:
         if "error" in ending:
             print(ERROR + ending["error"], ending.get("traceback") or "", sep="\n", end="", flush=True)
 
-    def _wait_turn(self) -> bool:
+    def _wait_in_queue(self) -> bool:
         """Wait for the run that this one is queued after, if any. Return whether to go on and train."""
         if "after" not in self._launch:
             return True
         while (state := Run(self._launch["after"]).status()["state"]) in ALIVE:
-            if self._is_to_stop():
+            if self._should_stop():
                 return False
-            self._beat()
+            self._heartbeat()
             time.sleep(POLL_S)
         return state == "finished"
 
@@ -71,21 +71,21 @@ class Supervisor:
             ranks = thread.submit(run_ranks, self._run.path, nproc, Path(scratch))
             while not wait([ranks], POLL_S).done:
                 with suppress(OSError, ForgeError):  # a disk error may be temporary, so keep supervising
-                    self._beat()
+                    self._heartbeat()
                     # A running trainer reads the stop request itself. One that is still starting has nothing to save.
-                    if self._is_to_stop() and self._run.status()["state"] == "starting":
+                    if self._should_stop() and self._run.status()["state"] == "starting":
                         ended_by_us = _signal_ranks(signal.SIGTERM) or ended_by_us
                 if signal.SIGQUIT in self._signals:
                     ended_by_us = _signal_ranks(signal.SIGKILL) or ended_by_us
         if not (failures := ranks.result()):
             return {"state": "ended"}
-        if any(failure.noted.get("terminated") for failure in failures.values()):  # every rank has saved
+        if any(failure.recorded.get("terminated") for failure in failures.values()):  # every rank has saved
             return {"state": "ended", "terminated": not ended_by_us}
-        return {"state": "stopped"} if ended_by_us else {"state": "failed", **cause(failures, nproc)}
+        return {"state": "stopped"} if ended_by_us else {"state": "failed", **root_cause(failures, nproc)}
 
-    def _is_to_stop(self) -> bool:
+    def _should_stop(self) -> bool:
         """Return whether to stop. A signal requests a stop, as does the death of an attached job's starter."""
-        abandoned = not self._launch["detach"] and is_gone(self._launch["starter"])
+        abandoned = not self._launch["detach"] and has_exited(self._launch["starter"])
         if (self._signals or abandoned) and self._is_current():
             self._run.request_stop()
         return self._run.stop_path.exists() and self._is_current()
@@ -94,7 +94,7 @@ class Supervisor:
         """Return whether launch.json is still ours. Another launch may replace it once the lock is released."""
         return (self._run.launch() or {}).get("id") == self._launch["id"]
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         """Write a heartbeat if one is due."""
         if time.time() - self._launch["heartbeat"] > HEARTBEAT_S:
             self._publish()
@@ -118,5 +118,5 @@ def _signal_ranks(number: signal.Signals) -> bool:
 
 if __name__ == "__main__":
     supervisor = Supervisor(Run(sys.argv[1]))
-    supervisor.leave_starter()
+    supervisor.daemonize()
     supervisor.supervise()

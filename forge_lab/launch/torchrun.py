@@ -20,7 +20,7 @@ class Failure(NamedTuple):
     """How one rank failed."""
 
     exit_status: int  # negative for a signal
-    noted: Mapping[str, Any]  # the content of the rank's error file, or empty
+    recorded: Mapping[str, Any]  # the content of the rank's error file, or empty
 
 
 def run_ranks(run_dir: Path, nproc: int, scratch: Path) -> dict[int, Failure]:
@@ -31,26 +31,28 @@ def run_ranks(run_dir: Path, nproc: int, scratch: Path) -> dict[int, Failure]:
     command = ["-m", "forge_lab.launch.rank", str(run_dir)]
     if nproc > 1:
         return _torchrun(command, nproc, scratch)
-    note = scratch / "error.json"
-    status = subprocess.call([sys.executable, "-u", *command], env=os.environ | {ERROR_VARIABLE: str(note)})
-    return {0: Failure(status, read_json(note) if note.exists() else {})} if status else {}
+    error_file = scratch / "error.json"
+    status = subprocess.call(
+        [sys.executable, "-u", *command], env=os.environ | {ERROR_VARIABLE: str(error_file)}
+    )
+    return {0: Failure(status, read_json(error_file) if error_file.exists() else {})} if status else {}
 
 
-def cause(failures: Mapping[int, Failure], nproc: int) -> dict[str, Any]:
+def root_cause(failures: Mapping[int, Failure], nproc: int) -> dict[str, Any]:
     """Return the `error` and any `traceback` of the rank that failed first, not of those that lost it as a peer."""
 
-    def blame(rank: int) -> int:
-        status, noted = failures[rank]
-        if "error" in noted:
-            return 1 if noted["follows"] else 3
+    def suspicion(rank: int) -> int:
+        status, recorded = failures[rank]
+        if "error" in recorded:
+            return 1 if recorded["follows"] else 3
         return 0 if status == -signal.SIGTERM else 2  # torchrun ends the others with SIGTERM
 
-    rank = max(failures, key=blame)
-    status, account = failures[rank]
+    rank = max(failures, key=suspicion)
+    status, recorded = failures[rank]
     who = f"Rank {rank}" if nproc > 1 else "The trainer"
-    if "error" in account:
-        named = f"{who}: " if nproc > 1 and "traceback" in account else ""
-        return {"error": named + account["error"], "traceback": account.get("traceback")}
+    if "error" in recorded:
+        named = f"{who}: " if nproc > 1 and "traceback" in recorded else ""
+        return {"error": named + recorded["error"], "traceback": recorded.get("traceback")}
     if status >= 0:
         return {"error": f"{who} exited with status {status}. See the end of output.log."}
     hint = ", which the system sends when memory runs out" if -status == signal.SIGKILL else ""

@@ -71,13 +71,13 @@ def launch(
         request |= {"state": "waiting", "after": str(Run(after).path.resolve())}
     _release_gpu_memory()
     if how.detach:
-        _Start(run, request, job).wait_for_beginning()
+        _Launcher(run, request, job).wait_for_start()
         return outcome(run.path)
 
     from forge_lab.training.loop import deferred_signals
 
     with deferred_signals() as signals:
-        _Start(run, request, job).wait_for_end(signals)
+        _Launcher(run, request, job).wait_for_end(signals)
     result = outcome(run.path)
     if signal.SIGTERM in signals or (run.launch() or {}).get("terminated"):
         saved = f" Step {result.step} is saved in {run.path}: resume from it." if result else ""
@@ -109,7 +109,7 @@ def outcome(run_dir: str | Path | None) -> FitResult | None:
     )
 
 
-class _Start:
+class _Launcher:
     """One launch, seen from the process that starts it: writes launch.json, starts the supervisor, and waits."""
 
     def __init__(self, run: Run, request: Mapping[str, Any], job: Callable[..., object]) -> None:
@@ -126,12 +126,12 @@ class _Start:
                 save_job(job, run)
             run.stop_path.unlink(missing_ok=True)
             with run.output_path.open("ab") as output:
-                self._relayed = output.tell()
+                self._output_offset = output.tell()
                 own = {"id": self._id, "starter": this_process(), "process": this_process()}
                 own["run_dir"] = str(run.path.resolve())
                 write_json(
                     run.launch_path,
-                    {**request, **own, "output_from": self._relayed, "heartbeat": time.time()},
+                    {**request, **own, "output_from": self._output_offset, "heartbeat": time.time()},
                 )
                 # The supervisor forks and its parent exits at once, so it is neither our child nor in our session.
                 began = subprocess.run(
@@ -147,7 +147,7 @@ class _Start:
                 run.launch_path.unlink()
                 raise ForgeError(f"{sys.executable} cannot start forge_lab. Install it there.\n{printed}")
 
-    def wait_for_beginning(self) -> None:
+    def wait_for_start(self) -> None:
         """Wait until training has begun. For a run with no step left, wait for its end, so that it has a result."""
         while self._state() in ALIVE:
             status = self._run.status()
@@ -185,22 +185,22 @@ class _Start:
         launch = self._run.launch()
         if launch is None or launch["id"] != self._id:  # a later launch has taken over the folder
             return "ended"
-        self._relay()
+        self._forward_output()
         if launch["state"] == "dead":  # the supervisor died, so stop the ranks that it left
             self._run.request_stop()
         if launch["state"] in ("failed", "dead"):
             raise _failure(self._run, launch)
         return launch["state"]
 
-    def _relay(self) -> None:
+    def _forward_output(self) -> None:
         """Log the lines that the trainer has printed since the last call, up to its error message."""
         with self._run.output_path.open("rb") as output:
-            output.seek(self._relayed)
+            output.seek(self._output_offset)
             for line in output:
                 text = line.decode(errors="replace")
                 if not text.endswith("\n") or text.startswith(ERROR):
                     return
-                self._relayed += len(line)
+                self._output_offset += len(line)
                 logger.log(logging.WARNING if text.startswith(WARNING) else logging.INFO, "%s", text.rstrip())
 
 

@@ -37,13 +37,8 @@ class Settings(BaseModel):
         Args:
             namespace: The notebook's `globals()`. A value of `"auto"` leaves a setting unset, except for `prompt`.
         """
-        return cls(
-            **{
-                name: namespace[name]
-                for name in cls.model_fields
-                if name in namespace and (name == "prompt" or namespace[name] != "auto")
-            }
-        )
+        values = {name: namespace[name] for name in cls.model_fields if name in namespace}
+        return cls(**{name: value for name, value in values.items() if name == "prompt" or value != "auto"})
 
     def given(self) -> dict[str, Any]:
         """Return the settings that were set explicitly, without those left at their defaults."""
@@ -59,7 +54,7 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+    def _coerce(cls, value: Any, info: ValidationInfo) -> Any:
         """Convert a value from a shell or papermill to the field's declared type, before pydantic validates it."""
         annotation = cls.model_fields[str(info.field_name)].annotation
         types = get_args(annotation) or (annotation,)

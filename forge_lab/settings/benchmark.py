@@ -17,5 +17,5 @@ class BenchmarkSettings(Settings):
 
     @field_validator("cases", mode="before")
     @classmethod
-    def _from_words(cls, value: Any) -> Any:
+    def _split_names(cls, value: Any) -> Any:
         return value.strip("[]").replace(",", " ").split() if isinstance(value, str) else value or ()

@@ -24,7 +24,7 @@ class ReadSettings(Settings):
 
     @field_validator("encoding")
     @classmethod
-    def _known(cls, encoding: str | None) -> str | None:
+    def _check_encoding(cls, encoding: str | None) -> str | None:
         try:
             "a".encode(encoding or "utf-8")
         except LookupError:
@@ -67,7 +67,7 @@ class ConvertSettings(ReadSettings):
 
     @field_validator("shard_name")
     @classmethod
-    def _not_the_other_split(cls, name: str) -> str:
+    def _check_shard_name(cls, name: str) -> str:
         if name == "val":
             raise ValueError("the validation files have that name")
         return name

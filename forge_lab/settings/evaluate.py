@@ -55,7 +55,7 @@ class EvalSettings(TaskSettings, GenerateSettings):
     trust_remote_code: bool = Field(False, description="run the Python code that comes with the model")
 
     @model_validator(mode="after")
-    def _consistent(self) -> EvalSettings:
+    def _check_combination(self) -> EvalSettings:
         if self.samples > 1 and not self.temperature:
             raise ValueError("At temperature 0 all samples are the same. Set a temperature, such as 0.8.")
         if self.include_path and not self.tasks:

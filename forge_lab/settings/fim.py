@@ -36,7 +36,7 @@ class FimSettings(Settings):
 
     @field_validator("fim_extra_tokens", mode="before")
     @classmethod
-    def _from_text(cls, value: Any) -> Any:
+    def _parse_extra_tokens(cls, value: Any) -> Any:
         if not isinstance(value, str) or value.lower() in ("none", "null"):
             return value
         if value.lstrip().startswith("{"):

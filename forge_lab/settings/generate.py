@@ -70,13 +70,15 @@ class GenerateSettings(DrawSettings):
     )
 
     @model_validator(mode="after")
-    def _one_rule(self) -> GenerateSettings:
+    def _check_unmasking_rule(self) -> GenerateSettings:
         if (self.threshold is not None) + (self.factor is not None) + (self.remasking == "random") > 1:
             raise ValueError(
-                "threshold, factor and remasking=random each choose what is committed. Give one."
+                "threshold, factor and remasking=random each decide which tokens are unmasked. Give one."
             )
         if self.open_blocks > 1 and self.threshold is None and self.factor is None:
-            raise ValueError("Later open blocks commit only confident tokens. Give threshold or factor too.")
+            raise ValueError(
+                "open_blocks unmasks only confident tokens in later blocks. Give threshold or factor too."
+            )
         return self
 
 

@@ -79,5 +79,5 @@ class ExportSettings(Settings):
 
     @field_validator("gguf_type", mode="before")
     @classmethod
-    def _in_either_case(cls, value: Any) -> Any:
+    def _upper_case(cls, value: Any) -> Any:
         return value.upper() if isinstance(value, str) else value

@@ -96,7 +96,7 @@ class TrainSettings(Settings):
         return self.batch_size * self.grad_accum
 
     @model_validator(mode="after")
-    def _one_way_to_stop(self) -> TrainSettings:
+    def _check_step_limit(self) -> TrainSettings:
         if self.max_steps is not None and self.extra_steps is not None:
             raise ValueError("Give max_steps (the step to stop at) or extra_steps (how many more), not both.")
         return self
@@ -138,7 +138,7 @@ class ShapeSettings(Settings):
 
     @field_validator("config")
     @classmethod
-    def _a_name_or_a_file(cls, value: str | None) -> str | None:
+    def _resolve_config(cls, value: str | None) -> str | None:
         if value is None or value in NAMED_SIZES or value.lower().endswith(".json"):
             return value
         if value and (path := Path(value).expanduser() / "config.json").is_file():
@@ -148,7 +148,7 @@ class ShapeSettings(Settings):
         )
 
     @model_validator(mode="after")
-    def _one_base_shape(self) -> ShapeSettings:
+    def _check_config_or_depth(self) -> ShapeSettings:
         if self.config and self.depth:
             raise ValueError("config and depth each give a whole shape. Leave one out, or set num_layers.")
         return self
@@ -201,7 +201,7 @@ class PretrainSettings(FimSettings, ShapeSettings, TrainSettings):
 
     @field_validator("mix", mode="before")
     @classmethod
-    def _folders_and_weights(cls, value: Any) -> Any:
+    def _parse_mix(cls, value: Any) -> Any:
         """Read `a=0.7,b=0.3`, JSON or a dict. A folder's name may hold commas and equals signs."""
         if isinstance(value, str) and value.lstrip().startswith("{"):
             value = json.loads(value)

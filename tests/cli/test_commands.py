@@ -103,7 +103,7 @@ def test_synthetic_data_needs_no_shards_and_gives_no_text(cli, tmp_path):
 
 
 def test_the_gpu_preset_trains_the_100m_model(shards, tmp_path):
-    """With few tokens a step, so that a CPU can do it."""
+    """The run has few tokens in a step, so that a CPU can do it."""
     chosen = {"context": 8, "batch_size": 1, "grad_accum": 1, "max_steps": 1, "val_steps": 1}
     settings = pretrain.resolve(PretrainSettings(data_dir=shards.path, **chosen), Workspace(tmp_path, "gpu"))
     checkpoint = pretrain.pretrain(settings).checkpoint
@@ -185,7 +185,7 @@ def test_a_terminal_shows_a_progress_bar(tmp_path):
     ):
         os.close(theirs)
         shown = b""
-        with suppress(OSError):  # how Linux says that the other end is closed
+        with suppress(OSError):  # Linux raises this when the other end is closed
             while block := os.read(ours, 4096):
                 shown += block
     os.close(ours)

@@ -1,4 +1,4 @@
-"""Chat templates of several kinds, on tokenizers of several kinds, with transformers as the judge."""
+"""Chat templates of several kinds, on tokenizers of several kinds, compared with transformers."""
 
 import json
 
@@ -81,7 +81,7 @@ def save_tokenizer(folder, template=None, kind="bytes", think_is_special=False, 
 
 
 def lay_out(tokenizer, record):
-    """The ids, the trained text and the notes."""
+    """Return the ids, the trained text and the notes."""
     chat = Layout(tokenizer).format
     [row] = chat.encode_batch([document_of(record, "here", None)])
     return row.input_ids.tolist(), tokenizer.decode(row.labels[row.labels != -100].tolist()), chat.notes

@@ -236,7 +236,7 @@ def test_what_is_ambiguous_is_refused_with_file_line_and_cause(tmp_path, name, c
 @pytest.mark.parametrize("content", ['{"text": "a"}\n{"text": "%s"}', '[{"text": "%s"}]', '{"text": "%s"}'])
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, content, length):
     for module in (decoding, json_records):
-        monkeypatch.setattr(module, "LONGEST_RECORD", 1000)
+        monkeypatch.setattr(module, "MAX_RECORD_CHARS", 1000)
     with pytest.raises(ForgeError, match="1,000 characters"):
         read(tmp_path / "a.json", content % ("x" * length))
 
@@ -259,7 +259,7 @@ def test_the_embedded_instructions_are_docstrings_and_their_functions():
 
 
 def test_a_huge_record_is_cut_like_a_file_and_a_huge_conversation_is_counted(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LONGEST_WHOLE", 100)
+    monkeypatch.setattr(files, "MAX_DOCUMENT_CHARS", 100)
     monkeypatch.setattr(files, "PIECE", 50)
     text = "a line\r\n" * 30
     pieces, _ = read(tmp_path / "a.jsonl", json.dumps({"text": text}))

@@ -87,7 +87,7 @@ def transformed(transform, ids, seed=0, length=None, start=0, **settings):
 
 
 def undone(ids, tokenizer, marks, ends):
-    """The text of each piece, its end token and its order, from the ids alone. Fails on a malformed piece."""
+    """Parse ids into each piece's text, end token and order. Fail on a malformed piece."""
     pieces, piece = [], []
     for token in [*ids, None]:
         if token is not None and token not in ends:
@@ -161,7 +161,7 @@ def test_on_real_code_the_fast_way_gives_the_same_and_encodes_little(kinds, kind
 
 @pytest.mark.parametrize("kind", ["ours", "starcoder", "qwen", "codellama"])
 def test_the_word_cache_gives_the_tokenizers_ids(kinds, kind, monkeypatch):
-    monkeypatch.setattr(words, "MOST_CACHED", 500)
+    monkeypatch.setattr(words, "MAX_CACHED", 500)
     tokenizer = kinds[kind][0]
     cache = words.WordCache(tokenizer)
     assert cache.usable == (kind != "codellama")

@@ -152,7 +152,9 @@ def test_megatron_core_opens_our_shards(megatron, shards, tmp_path):
         assert [part[i].tolist() for part in opened for i in range(len(part))] == [
             i for i, _ in rows_of(ours, "train")
         ]
-    labels = megatron.IndexedDataset(str(wide.path / "train_00000.labels"))  # its rows die with it
+    labels = megatron.IndexedDataset(
+        str(wide.path / "train_00000.labels")
+    )  # keep it alive: its rows are views of its memory map
     assert labels[0].tolist() == [-100, 3]
 
 
@@ -173,7 +175,7 @@ def test_every_round_trip_keeps_each_id_and_label(tmp_path_factory, drawn, route
     for to in route:
         source = convert([source], folder / to, ConvertSettings(to=to, shard_tokens=20)).path
         assert rows_of(Shards(source)) == rows
-        (source / "manifest.json").unlink()  # the next reader gets them as anybody's
+        (source / "manifest.json").unlink()  # so that they are read as another tool's shards
 
 
 def test_text_keeps_its_split_and_tokenizer_through_matrices(shards, tmp_path):

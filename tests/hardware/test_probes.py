@@ -92,13 +92,13 @@ def test_the_triton_kernel_compiles_for_real_cards(target, tmp_path, monkeypatch
 
 
 def test_rates_count_operations_and_bytes(monkeypatch):
-    monkeypatch.setattr(speed, "_seconds", lambda *arguments: 1e-3)
+    monkeypatch.setattr(speed, "_seconds_per_call", lambda *arguments: 1e-3)
     assert dict(speed.matmul_rates(CPU, torch.float32, quick=True))[512] == pytest.approx(0.268435456)
     assert dict(speed.copy_rates(CPU, quick=True))[32] == pytest.approx(67.108864)
 
 
 def test_sizes_that_do_not_fit_are_left_out(monkeypatch):
-    monkeypatch.setattr(speed, "_room", lambda device: 20 * 2**20)
+    monkeypatch.setattr(speed, "_spare_bytes", lambda device: 20 * 2**20)
     assert [size for size, _ in speed.copy_rates(CPU, quick=True)] == [2, 8]
 
 

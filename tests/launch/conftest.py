@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from forge_lab.runs import Run, is_gone
+from forge_lab.runs import Run, has_exited
 
 
 @pytest.fixture
@@ -18,11 +18,11 @@ def jobs(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def leave_no_trainer(tmp_path):
-    """A detached run would outlive a test that fails."""
+    """Stop the test's detached runs afterwards, as they would outlive a test that fails."""
     yield
     for path in tmp_path.rglob("launch.json"):
         launch = Run(path.parent).launch()
-        if launch["process"] != launch["starter"] and not is_gone(launch["process"]):
+        if launch["process"] != launch["starter"] and not has_exited(launch["process"]):
             with suppress(psutil.NoSuchProcess):
                 supervisor = psutil.Process(launch["process"]["pid"])
                 for process in (*supervisor.children(), supervisor):

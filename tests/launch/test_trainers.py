@@ -12,10 +12,10 @@ import pytest
 from forge_lab import ForgeError, runs
 from forge_lab.errors import TerminatedError
 from forge_lab.launch.rank import describe_job, load_job
-from forge_lab.launch.torchrun import Failure, cause
+from forge_lab.launch.torchrun import Failure, root_cause
 from forge_lab.launch.trainers import launch, outcome
 from forge_lab.recipes.pretrain import pretrain
-from forge_lab.runs import Run, RunWriter, checkpoint_step, is_gone, this_process
+from forge_lab.runs import Run, RunWriter, checkpoint_step, has_exited, this_process
 from forge_lab.settings import LaunchSettings, PretrainSettings
 from forge_lab.storage import write_json
 from forge_lab.widgets import dashboard
@@ -86,7 +86,7 @@ def test_a_launch_is_alive_after_its_machine_has_slept(run, monkeypatch):
     write_json(run.status_path, {**alive, "launch": "a"})
     monkeypatch.setattr(runs, "DEAD_AFTER_S", -1)
     assert (run.launch()["state"], run.status()["state"]) == ("running", "running")
-    for path in (run.launch_path, run.status_path):  # our process id was then another's
+    for path in (run.launch_path, run.status_path):  # simulate a reused process id
         edit_json(path, heartbeat=psutil.Process().create_time() - 10)
     assert (run.launch()["state"], run.status()["state"]) == ("dead", "dead")
 
@@ -110,7 +110,7 @@ def test_a_killed_rank_is_named(run):
 def test_a_rank_that_torchrun_ended_is_not_blamed():
     follower = Failure(1, {"error": "PeerError: lost", "follows": True})
     failures = {0: follower, 1: Failure(-15, {}), 3: Failure(-11, {}), 2: Failure(-9, {})}
-    assert cause(failures, 4)["error"].startswith("Rank 3 was killed by SIGSEGV")
+    assert root_cause(failures, 4)["error"].startswith("Rank 3 was killed by SIGSEGV")
 
 
 def test_a_detached_run_from_its_start_through_a_kill_to_the_stop_button(run, cli, shown):
@@ -135,7 +135,7 @@ def test_a_detached_run_from_its_start_through_a_kill_to_the_stop_button(run, cl
     processes = [run.launch()["process"], run.status()["process"]]
     for process in frozen:
         process.kill()
-    wait_until(lambda: all(map(is_gone, processes)))
+    wait_until(lambda: all(map(has_exited, processes)))
     assert run.status()["state"] == "dead" and "Training from step 0" in table_of(run, shown)
     with pytest.raises(ForgeError, match="died"):
         outcome(run.path)

@@ -15,7 +15,7 @@ from forge_lab.runs import Run, RunWriter, find_run, name_runs_in
 
 
 def write_run(folder, steps, start=0, job="pretrain", **settings):
-    """Rows as a trainer logs them, with the lowest validation loss at step 2."""
+    """Write a run with rows as a trainer logs them, with the lowest validation loss at step 2."""
     folder.mkdir(parents=True, exist_ok=True)
     writer = RunWriter(Run(folder))
     writer.begin({"job": job, "settings": {"max_steps": 9, "seed": 0} | settings, "data": {}}, start)

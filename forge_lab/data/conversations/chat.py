@@ -30,6 +30,7 @@ _HEADING_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}{{ headings['assistant'] }}{% endif %}"
 )
 _BEGIN = "{{ bos_token }}"
+_TEMPLATE_ONLY_FIELDS = {"tools", "documents", "tool_calls", "function_calls", "reasoning_content"}
 
 
 class Layout:
@@ -100,13 +101,7 @@ class HeadingFormat:
         prompt = ""
         for turn in conversation:
             fields = turn.fields or {}
-            for name in fields.keys() & {
-                "tools",
-                "documents",
-                "tool_calls",
-                "function_calls",
-                "reasoning_content",
-            }:
+            for name in fields.keys() & _TEMPLATE_ONLY_FIELDS:
                 self.notes[f"{name} fields left out, for lack of a chat template"] += 1
             prompt += HEADINGS.get(turn.role, "")
             if turn.role == "assistant":

@@ -74,52 +74,52 @@ class TemplateFormat:
 
     def encode_batch(self, conversations: Sequence[Conversation]) -> list[Row]:
         """Return a row for each conversation, with labels on the answers only."""
-        return self._encode([self._lay_out(conversation) for conversation in conversations])
+        return self._encode([self._render_with_spans(conversation) for conversation in conversations])
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """Return the ids that precede the conversation's next answer in training."""
         turns = [*conversation, Turn("assistant", "Hello")]
-        text, trained, spelled = self._lay_out(
+        text, trained, spelled = self._render_with_spans(
             [turn._replace(trained=turn.role == "assistant") for turn in turns]
         )
         return self._encode([_Rendered(text[: trained[-1][0]], [], spelled)])[0].input_ids.tolist()
 
-    def _lay_out(self, conversation: Conversation) -> _Rendered:
+    def _render_with_spans(self, conversation: Conversation) -> _Rendered:
         """Render a conversation, and find the characters of its trained answers."""
         messages, trained, options = self._messages(conversation)
         try:
-            whole = self._render(messages, options)
+            text = self._render(messages, options)
         except ForgeError:
             # OpenAI's format has a call's arguments as JSON text, and many templates need a dict.
             messages = [_with_parsed_arguments(message) for message in messages]
-            whole = self._render(messages, options)
+            text = self._render(messages, options)
         for name in options.keys() & {"tools", "documents"}:
-            if self._render(messages, {k: v for k, v in options.items() if k != name}) == whole:
+            if self._render(messages, {k: v for k, v in options.items() if k != name}) == text:
                 self.notes[f"{name} fields that the chat template leaves out"] += 1
         for role in {message["role"] for message in messages} & {"system", "tool"}:
-            if self._ignores_role(role, messages, options, whole):
+            if self._ignores_role(role, messages, options, text):
                 self.notes[f"conversations whose {role} turns the chat template leaves out"] += 1
-        answers = self._find_answers_by_frames(messages, trained, options, whole, self._opening)
+        answers = self._find_answers_by_frames(messages, trained, options, text, self._opening)
         if not answers and (empty_think := _EMPTY_THINK.search(self._plain_frames[1])):
             # The generation prompt closes the think block, but this conversation has reasoning inside it.
-            answers = self._find_answers_by_frames(messages, trained, options, whole, empty_think[0])
-        answers = answers or self._find_answers_by_prefixes(messages, trained, options, whole)
+            answers = self._find_answers_by_frames(messages, trained, options, text, empty_think[0])
+        answers = answers or self._find_answers_by_prefixes(messages, trained, options, text)
         if len(answers) != len(trained):
             raise ForgeError(
-                f"The chat template's answers cannot be told from its prompts in the conversation that begins "
+                f"The answers cannot be found in the chat template's output for the conversation that begins "
                 f"{messages[0]['content'][:60]!r}. Set chat_template to false to use plain headings."
             )
         parts, done = [], 0  # (text, whether it is trained)
         for number, (start, stop) in zip(trained, answers, strict=True):
-            end = self._end_of_answer(whole, stop)
+            end = self._end_of_answer(text, stop)
             answer = (
-                whole[start:stop] + self._tokenizer.config["eos_token"] if end is None else whole[start:end]
+                text[start:stop] + self._tokenizer.config["eos_token"] if end is None else text[start:end]
             )
             if end is None:
                 self.notes["answers given the end token, which the chat template lacks"] += 1
-            parts += [(whole[done:start], False), (answer, self._check_answer(messages[number], answer))]
+            parts += [(text[done:start], False), (answer, self._check_answer(messages[number], answer))]
             done = stop if end is None else end
-        return self._join_and_unescape([*parts, (whole[done:], False)])
+        return self._join_and_unescape([*parts, (text[done:], False)])
 
     def _messages(self, conversation: Conversation) -> tuple[list[Message], list[int], dict[str, Any]]:
         """Return the template's messages, the indices of the trained ones, and its other arguments."""
@@ -151,9 +151,9 @@ class TemplateFormat:
         return changed != messages and self._render(changed, options) == rendered
 
     def _find_answers_by_frames(
-        self, messages: list[Message], trained: list[int], options: dict[str, Any], whole: str, opening: str
+        self, messages: list[Message], trained: list[int], options: dict[str, Any], text: str, opening: str
     ) -> list[Span]:
-        """Find the answers in `whole`, without their end tokens. Return [] if the frames are not found in it."""
+        """Find the answers in `text`, without their end tokens. Return [] if the frames are not found in it."""
         chosen = set(trained)
         blanked = [_PLACEHOLDER if number in chosen else message for number, message in enumerate(messages)]
         try:
@@ -161,21 +161,19 @@ class TemplateFormat:
         except ForgeError:  # some templates refuse a tool's result without its call
             return []
         if self._ignores_role("tool", blanked, options, marked) > self._ignores_role(
-            "tool", messages, options, whole
+            "tool", messages, options, text
         ):
             return []  # other templates skip the result, which would then be labelled as part of the answer
         *frames, last = marked.split(_PLACEHOLDER["content"])
         frames = [frame.removesuffix(opening) for frame in frames]
-        if len(frames) != len(trained) or not (
-            frames and whole.startswith(frames[0]) and whole.endswith(last)
-        ):
+        if len(frames) != len(trained) or not (frames and text.startswith(frames[0]) and text.endswith(last)):
             return []
         spans, start = [], len(frames[0])
         for number, frame in zip(trained, [*frames[1:], None], strict=True):
-            body = start + len(opening) * whole.startswith(opening, start)
+            body = start + len(opening) * text.startswith(opening, start)
             content = messages[number]["content"]
-            earliest = body + len(content.rstrip()) if whole.startswith(content.rstrip(), body) else start
-            stop = len(whole) - len(last) if frame is None else whole.find(frame, earliest)
+            earliest = body + len(content.rstrip()) if text.startswith(content.rstrip(), body) else start
+            stop = len(text) - len(last) if frame is None else text.find(frame, earliest)
             if stop < start:
                 return []
             spans.append((start if self._tokenizer.config.get(TRAIN_OPENINGS, True) else body, stop))
@@ -183,18 +181,18 @@ class TemplateFormat:
         return spans
 
     def _find_answers_by_prefixes(
-        self, messages: list[Message], trained: list[int], options: dict[str, Any], whole: str
+        self, messages: list[Message], trained: list[int], options: dict[str, Any], text: str
     ) -> list[Span]:
         """Find the answers where the frames depend on them, as they do around tool calls in some templates.
 
         An answer starts where the prompt for it ends, and stops at the last special token of the conversation
-        up to it. This takes two renderings for each answer, and needs both to be prefixes of `whole`.
+        up to it. This takes two renderings for each answer, and needs both to be prefixes of `text`.
         """
         if _PLACEHOLDER["content"] not in self._render([*messages[:-1], _PLACEHOLDER], options):
             return []  # the template does not show answers at all
         # Drop the reasoning that the full rendering leaves out, or the prefixes would still contain it.
         messages = [
-            {k: v for k, v in message.items() if k != "reasoning_content" or v.strip() in whole}
+            {k: v for k, v in message.items() if k != "reasoning_content" or v.strip() in text}
             for message in messages
         ]
         spans, done = [], 0
@@ -202,7 +200,7 @@ class TemplateFormat:
             prompt = self._render(messages[:number], options | {"add_generation_prompt": True})
             start, so_far = len(prompt), self._render(messages[: number + 1], options)
             stop = max((found.start() for found in self._special.finditer(so_far, start)), default=-1)
-            if not (done <= start <= stop and whole.startswith(prompt) and whole.startswith(so_far[:stop])):
+            if not (done <= start <= stop and text.startswith(prompt) and text.startswith(so_far[:stop])):
                 return []
             spans.append((start, done := stop))
         return spans
@@ -227,12 +225,12 @@ class TemplateFormat:
             shared = len(re.sub(r"<[^<>\s]*\Z", "", before[:shared]))
         return before[len(before[:shared].rstrip(" ")) :]  # a space belongs to the answer's first token
 
-    def _end_of_answer(self, whole: str, stop: int) -> int | None:
+    def _end_of_answer(self, text: str, stop: int) -> int | None:
         """Return the position after the end token that follows the answer at `stop`, or None if there is none."""
         after = self._plain_frames[2]
-        if (special := self._special.search(after)) and whole.startswith(after[: special.end()], stop):
+        if (special := self._special.search(after)) and text.startswith(after[: special.end()], stop):
             return stop + special.end()
-        found = self._leading_token.match(whole, stop)
+        found = self._leading_token.match(text, stop)
         return found.end() if found else None
 
     def _check_answer(self, message: Message, rendered: str) -> bool:
@@ -275,7 +273,7 @@ class TemplateFormat:
         for text, encoding in zip(texts, encodings, strict=True):
             tokens, offsets = encoding.ids, encoding.offsets
             if text.spelled:
-                tokens, offsets = self._spelled_as_text(text, tokens, offsets)
+                tokens, offsets = self._reencode_as_text(text, tokens, offsets)
             ids, labels = np.array(tokens, np.int64), np.full(len(tokens), IGNORE)
             for span in text.trained:
                 answer = _tokens_in(span, offsets)
@@ -287,7 +285,7 @@ class TemplateFormat:
             rows.append(Row(ids, labels))
         return rows
 
-    def _spelled_as_text(
+    def _reencode_as_text(
         self, text: _Rendered, ids: list[int], offsets: list[Span]
     ) -> tuple[list[int], list[Span]]:
         """Re-encode as plain text the stretches in which a turn spells a special token."""
@@ -296,13 +294,13 @@ class TemplateFormat:
         own = [n for n, token in enumerate(ids) if token in special and n not in spelled]
         new_ids, new_offsets = [], []
         for left, right in pairwise([-1, *own, len(ids)]):
-            stretch, places = ids[left + 1 : right], offsets[left + 1 : right]
-            if not special.isdisjoint(stretch):
+            span_ids, places = ids[left + 1 : right], offsets[left + 1 : right]
+            if not special.isdisjoint(span_ids):
                 start = offsets[left][1] if left >= 0 else 0
                 stop = offsets[right][0] if right < len(ids) else None
                 again = self._text_backends[left >= 0].encode(text.text[start:stop], add_special_tokens=False)
-                stretch, places = again.ids, [(start + a, start + b) for a, b in again.offsets]
-            new_ids += stretch + ids[right : right + 1]
+                span_ids, places = again.ids, [(start + a, start + b) for a, b in again.offsets]
+            new_ids += span_ids + ids[right : right + 1]
             new_offsets += places + offsets[right : right + 1]
         return new_ids, new_offsets
 

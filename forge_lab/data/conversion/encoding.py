@@ -23,7 +23,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.settings import ConvertSettings
 
 BATCH = 500_000  # characters handed to a worker at once
-MOST_WORKERS = 32  # one process reads and writes for all of them
+MAX_WORKERS = 32  # one process reads and writes for all of them
 _Encoded = tuple[list[Row], Counter[str]]
 
 
@@ -55,7 +55,7 @@ class Encoder:
         if first := next(pending, None):  # in this process, so that forked workers inherit what it loads
             yield self.encode(first)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers, running = min(cores, MOST_WORKERS), deque[Future[_Encoded]]()
+        workers, running = min(cores, MAX_WORKERS), deque[Future[_Encoded]]()
         # Forked, so that a notebook or a script needs no __main__ guard. The workers never touch a GPU.
         pool = ProcessPoolExecutor(
             workers, multiprocessing.get_context("fork"), _init_worker, (self, os.getpid())

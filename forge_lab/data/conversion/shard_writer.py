@@ -41,11 +41,8 @@ class ShardWriter:
         val_fraction: float,
     ) -> None:
         self._folder, self._spool, self._settings = folder, spool, settings
-        self._dtype, self._labelled, self._val_fraction = (
-            megatron.token_type(vocab_size),
-            labelled,
-            val_fraction,
-        )
+        self._dtype = megatron.token_type(vocab_size)
+        self._labelled, self._val_fraction = labelled, val_fraction
         self._key = str(settings.seed).encode()
         self._lengths, self._draws, self._tokens, self._widest = array("q"), array("d"), 0, 0
 
@@ -87,7 +84,7 @@ class ShardWriter:
         if self._settings.to == "shards":
             return self._tokens >= self._settings.shard_tokens
         cells = (len(self._lengths) + 1) * max(self._widest, length)  # padding takes room too
-        return cells > min(self._settings.shard_tokens, ndlist.MOST_CELLS)
+        return cells > min(self._settings.shard_tokens, ndlist.MAX_CELLS)
 
     def _flush(self, held_out: np.ndarray) -> None:
         """Write the spooled rows as a training and a validation shard, and empty the spool."""

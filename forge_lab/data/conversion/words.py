@@ -20,7 +20,7 @@ _STRETCH = re.compile(
     r"|.+?(?:(?<=[0-9A-Za-z])(?![0-9A-Za-z\x80-\U0010ffff])|\Z)",
     re.DOTALL,
 )
-MOST_CACHED = 4_000_000  # characters, which take about 50 MB
+MAX_CACHED = 4_000_000  # characters, which take about 50 MB
 
 
 class WordCache:
@@ -29,7 +29,7 @@ class WordCache:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.backend.get_added_tokens_decoder().values()
-        self.usable = has_known_words(tokenizer) and all(token.special for token in added)
+        self.usable = has_known_pretokenizer(tokenizer) and all(token.special for token in added)
         self._known: dict[str, bytes] = {}
         self._size = 0
 
@@ -37,7 +37,7 @@ class WordCache:
         """Return the ids of each text, as int32 [length]."""
         if not self.usable:
             return [np.array(ids, np.intc) for ids in self._tokenizer.encode_batch(texts)]
-        if self._size > MOST_CACHED:
+        if self._size > MAX_CACHED:
             self._known, self._size = {}, 0
         known, split = self._known, [_STRETCH.findall(text) for text in texts]
         new = list(set[str]().union(*split).difference(known))
@@ -48,7 +48,7 @@ class WordCache:
         return [np.frombuffer(b"".join(map(known.__getitem__, stretches)), np.intc) for stretches in split]
 
 
-def has_known_words(tokenizer: Tokenizer) -> bool:
+def has_known_pretokenizer(tokenizer: Tokenizer) -> bool:
     """Return whether this is a byte-level BPE that splits words as GPT-2, StarCoder, Qwen or Llama 3 does."""
     definition = json.loads(tokenizer.backend.to_str())
     model, splitter = definition["model"], definition["pre_tokenizer"] or {}

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from forge_lab.data.conversion.words import has_known_words
+from forge_lab.data.conversion.words import has_known_pretokenizer
 from forge_lab.data.tokenizer import Tokenizer, bytes_of
 
 # Positions at which every known pre-tokenizer starts a new word, whatever the surrounding text: before a space that
@@ -27,7 +27,7 @@ class Cutter:
         self._tokenizer = tokenizer
         self._bytes = _bytes_of_tokens(tokenizer)
         self._sizes = np.array([len(token) for token in self._bytes])
-        self.fast = has_known_words(tokenizer)
+        self.fast = has_known_pretokenizer(tokenizer)
         # [vocab_size]: whether a token starts in the middle of a UTF-8 character. Text cannot be cut before one.
         self.continues = np.array([token[:1] >= b"\x80" and token[:1] < b"\xc0" for token in self._bytes])
 

@@ -67,13 +67,11 @@ class FimTransform:
         for begin, stop, chosen in self._pieces(ids, start, rng):
             draws = (rng.random(), rng.random(), rng.random())
             rearranged = self._rearrange(ids, begin, stop, room, draws) if chosen else None
-            made, whole = rearranged or (
-                [Segment("plain", ids[begin : min(stop + 1, begin + room)].tolist())],
-                True,
-            )
-            segments += made
-            room -= sum(len(segment.ids) for segment in made)
-            if not room or not whole:
+            plain = ids[begin : min(stop + 1, begin + room)]
+            new, complete = rearranged or ([Segment("plain", plain.tolist())], True)
+            segments += new
+            room -= sum(len(segment.ids) for segment in new)
+            if not room or not complete:
                 break
         if length is not None:
             segments.append(Segment("pad", [self.sentinels.pad] * room))
@@ -126,12 +124,12 @@ class FimTransform:
             if (excess := first - begin + sum(map(len, parts)) + _ADDED - room) <= 0:
                 break
             last -= excess
-        whole = last == stop
-        end = int(ids[stop]) if whole and stop < len(ids) else self.sentinels.eod
+        complete = last == stop
+        end = int(ids[stop]) if complete and stop < len(ids) else self.sentinels.eod
         prefix, middle, suffix = (
             Segment(*pair) for pair in zip(("prefix", "middle", "suffix"), parts, strict=True)
         )
         pre, mid, suf = (Segment("sentinel", [token]) for token in self.sentinels[:3])
         spm = draws[2] < self.settings.fim_spm_rate
         body = [pre, suf, suffix, mid, prefix, middle] if spm else [pre, prefix, suf, suffix, mid, middle]
-        return [Segment("plain", ids[begin:first].tolist()), *body, Segment("end", [end])], whole
+        return [Segment("plain", ids[begin:first].tolist()), *body, Segment("end", [end])], complete

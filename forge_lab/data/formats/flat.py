@@ -12,7 +12,7 @@ FORMATS = ("nanogpt", "llm.c")
 # Each magic number's version and dtype: GPT-2's files, then Llama 3's.
 LLMC = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
 _LLMC_HEADER = 1024
-_LONGEST_ROW = 1 << 24  # a stream has no document boundaries, but a row must fit in memory
+_MAX_ROW_TOKENS = 1 << 24  # a stream has no document boundaries, but a row must fit in memory
 
 
 def read_nanogpt(path: Path) -> TokenFile:
@@ -43,4 +43,4 @@ def read_llmc(path: Path) -> TokenFile:
 
 
 def _stream(path: Path, format: str, ids: np.ndarray) -> TokenFile:
-    return TokenFile(path, format, ids, None, np.array([*range(0, len(ids), _LONGEST_ROW), len(ids)]))
+    return TokenFile(path, format, ids, None, np.array([*range(0, len(ids), _MAX_ROW_TOKENS), len(ids)]))

@@ -10,7 +10,7 @@ from forge_lab.data.formats.recognise import FORMATS, IN_MEMORY, format_of, main
 _ENDINGS = re.compile(r"(\.(pt|ids|lbl|labels|npy|npz|ndlist|safetensors|bin|idx))+$", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
 _SUBFOLDERS = ("train", "val", "valid", "validation", "dev", "test", "data")
-_PAPERS = re.compile(
+_DOCUMENTATION = re.compile(
     r"(readme([-_.]\w+)?|(data_)?licen[cs]e([-_]\w+)?|notice|copying|citation|changelog|contributing|datasheet"
     r"|(data|dataset|model)[-_]?card)(\.(md|txt|rst|html|pdf|cff|bib))?|requirements\.txt"
     r"|(dataset_infos?|dataset_dict|tokenizer\w*)\.json|.*\.pkl",
@@ -31,17 +31,17 @@ def find_token_files(path: Path) -> list[Path]:
     if (index := Path(f"{path}.idx")).is_file() and not path.exists():
         return [index]
     if not path.is_dir():
-        claimed = path.is_file() and (
+        is_shard = path.is_file() and (
             format_of(path) or path.suffix in (".pt", ".npy", ".npz", ".ndlist", ".idx")
         )
-        return [main_file_of(path)] if claimed else []
-    shards, others = sort_entries(path)
+        return [main_file_of(path)] if is_shard else []
+    shards, others = partition_entries(path)
     if others:
         shards = [shard for shard in shards if format_of(shard) not in IN_MEMORY or _is_surely_a_shard(shard)]
     return one_of_each(shards) if not others or any(map(_is_surely_a_shard, shards)) else []
 
 
-def sort_entries(folder: Path) -> tuple[list[Path], list[Path]]:
+def partition_entries(folder: Path) -> tuple[list[Path], list[Path]]:
     """Split a folder's entries into possible shards and the rest, ignoring READMEs and clutter.
 
     Subfolders that are named after a split are searched too.
@@ -57,7 +57,7 @@ def sort_entries(folder: Path) -> tuple[list[Path], list[Path]]:
         [] if shards else [entry for entry in others if entry.is_dir() and entry.name in _SUBFOLDERS]
     ):
         # Among code, data/ and test/ hold the code's own data.
-        if all(entry.name in _SUBFOLDERS for entry in others) and (found := sort_entries(inner))[0]:
+        if all(entry.name in _SUBFOLDERS for entry in others) and (found := partition_entries(inner))[0]:
             shards += found[0]
             others = [*(entry for entry in others if entry != inner), *found[1]]
     return shards, others
@@ -84,7 +84,7 @@ def held_out(paths: list[Path]) -> set[Path]:
 
 def is_documentation(path: Path) -> bool:
     """Return whether a file describes a data set without being part of it, like a README or a licence."""
-    return bool(_PAPERS.fullmatch(path.name))
+    return bool(_DOCUMENTATION.fullmatch(path.name))
 
 
 def is_clutter(path: Path) -> bool:

@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 import numpy as np
 from numpy.lib import format as npy
@@ -20,8 +20,8 @@ from forge_lab.storage import atomic_write
 IDS, LABELS = ".ids.npy", ".lbl.npy"
 NAMES = ("input_ids", "labels")
 MASK = "attention_mask"
-_LONGEST_HEADER = 16_384
-_BEST_DEFLATE = 1_100  # deflate cannot shrink anything more than 1,032 times
+_MAX_HEADER_BYTES = 16_384
+_MAX_DEFLATE_RATIO = 1_100  # deflate cannot shrink anything more than 1,032 times
 
 
 def read_npy(path: Path) -> TokenFile:
@@ -32,7 +32,7 @@ def read_npy(path: Path) -> TokenFile:
         for half in (path, partner):
             if not half.is_file():
                 raise ForgeError(
-                    f"{half} is missing. The ids and the labels of a shard must lie side by side."
+                    f"{half} is missing. The ids and the labels of a shard must be in the same folder."
                 )
         labels = _map_npy(partner)
     elif (partner := path.with_suffix(".labels.npy")).is_file():
@@ -51,10 +51,8 @@ def read_npz(path: Path) -> TokenFile:
                 raise damaged(path, f"{name} does not unpack ({first_line(error)})") from None
             shape, order, dtype, offset = _npy_header(io.BytesIO(content), len(content), path)
             array = np.frombuffer(content, dtype, math.prod(shape), offset)
-            arrays[name.removesuffix(".npy")] = array.reshape(shape[::order]).transpose(
-                range(len(shape))[::order]
-            )
-    return from_named(path, "npz", arrays)
+            arrays[name.removesuffix(".npy")] = array.reshape(shape, order=order)
+    return from_named_arrays(path, "npz", arrays)
 
 
 def read_safetensors(path: Path) -> TokenFile:
@@ -69,10 +67,10 @@ def read_safetensors(path: Path) -> TokenFile:
             }
     except Exception as error:  # a type that NumPy lacks is not a SafetensorError
         raise damaged(path, first_line(error)) from None
-    return from_named(path, "safetensors", arrays)
+    return from_named_arrays(path, "safetensors", arrays)
 
 
-def from_named(path: Path, format: str, arrays: Mapping[str, np.ndarray]) -> TokenFile:
+def from_named_arrays(path: Path, format: str, arrays: Mapping[str, np.ndarray]) -> TokenFile:
     """Build a `TokenFile` from arrays named input_ids, labels and attention_mask, or numbered 0 and 1."""
     arrays = {name.lower(): array for name, array in arrays.items()}
     if "input_ids" in arrays:
@@ -115,7 +113,7 @@ def open_zip(path: Path) -> zipfile.ZipFile:
         raise damaged(path, f"it is not a complete zip archive ({first_line(error)})") from None
     members, size = archive.infolist(), path.stat().st_size
     if sum(member.compress_size for member in members) > size or any(
-        member.file_size > member.compress_size * (_BEST_DEFLATE if member.compress_type else 1)
+        member.file_size > member.compress_size * (_MAX_DEFLATE_RATIO if member.compress_type else 1)
         for member in members
     ):
         archive.close()
@@ -127,12 +125,14 @@ def _map_npy(path: Path) -> np.ndarray:
     with path.open("rb") as file:
         shape, order, dtype, offset = _npy_header(file, path.stat().st_size, path)
     array = mapped(path, dtype, offset, math.prod(shape))
-    return array.reshape(shape[::order]).transpose(range(len(shape))[::order])
+    return array.reshape(shape, order=order)
 
 
-def _npy_header(file: IO[bytes], size: int, path: Path) -> tuple[tuple[int, ...], int, np.dtype, int]:
-    """Return the shape, the order (1 for C, -1 for Fortran), the dtype and the data's offset."""
-    head = io.BytesIO(file.read(_LONGEST_HEADER))
+def _npy_header(
+    file: IO[bytes], size: int, path: Path
+) -> tuple[tuple[int, ...], Literal["C", "F"], np.dtype, int]:
+    """Return the shape, the memory order, the dtype and the data's offset."""
+    head = io.BytesIO(file.read(_MAX_HEADER_BYTES))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the spelling of old or damaged headers
@@ -144,4 +144,4 @@ def _npy_header(file: IO[bytes], size: int, path: Path) -> tuple[tuple[int, ...]
         raise damaged(path, f"it holds {dtype} {list(shape)}, not a matrix of integers")
     if size != (expected := head.tell() + math.prod(shape) * dtype.itemsize):
         raise damaged(path, f"an array has {size:,} bytes where its header claims {expected:,}")
-    return shape, -1 if fortran else 1, dtype, head.tell()
+    return shape, "F" if fortran else "C", dtype, head.tell()

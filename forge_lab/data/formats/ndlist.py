@@ -8,12 +8,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from forge_lab.data.formats.matrices import from_named
+from forge_lab.data.formats.matrices import from_named_arrays
 from forge_lab.data.formats.token_file import TokenFile, damaged, mapped
 from forge_lab.storage import atomic_write
 
 MAGIC = b"\0\x04NDAR"  # after the count of arrays
-MOST_CELLS = (2**31 - 1) // 8  # an array's byte count is a signed 32-bit number
+MAX_CELLS = (2**31 - 1) // 8  # an array's byte count is a signed 32-bit number
 _TYPES = {
     f"{sign}INT{bits}": f"{kind}{bits // 8}"
     for sign, kind in (("", "i"), ("U", "u"))
@@ -29,7 +29,7 @@ def read_ndlist(path: Path) -> TokenFile:
         arrays = dict(reader.array(number) for number in range(reader.number(">i")))
         if file.tell() != reader.size:
             raise damaged(path, f"{reader.size - file.tell():,} bytes follow its last array")
-    return from_named(path, "ndlist", arrays)
+    return from_named_arrays(path, "ndlist", arrays)
 
 
 def write_ndlist(path: Path, shape: tuple[int, int], arrays: Mapping[str, Iterable[np.ndarray]]) -> None:
@@ -54,15 +54,15 @@ class _Reader:
 
     def array(self, number: int) -> tuple[str, np.ndarray]:
         """Parse the next array, and return its name and its memory-mapped values. `number` names an unnamed one."""
-        if self._take(len(MAGIC)) != MAGIC:
+        if self._read(len(MAGIC)) != MAGIC:
             raise damaged(self._path, f"array {number} does not begin with NDAR")
         if (version := self.number(">i")) not in (1, 2, 3):
             raise damaged(self._path, f"array {number} has version {version}, and only 1 to 3 are known")
         name = (self._text() if version >= 2 and self.number("B") else "") or str(number)
         storage, type_name = self._text(), self._text()
-        shape = np.frombuffer(self._take(8 * self.number(">i")), ">i8").tolist()
-        self._take(2 * self.number(">i"))  # the layout: a letter for each axis
-        order = self._take(1) if version == 3 else b"<"  # earlier versions have the machine's own order
+        shape = np.frombuffer(self._read(8 * self.number(">i")), ">i8").tolist()
+        self._read(2 * self.number(">i"))  # the layout: a letter for each axis
+        order = self._read(1) if version == 3 else b"<"  # earlier versions have the machine's own order
         start = self._skip(size := self.number(">i"))
         if storage != "DENSE" or order not in (b"<", b">"):
             raise damaged(self._path, f"{name} is {storage!r} in the byte order {order!r}")
@@ -79,12 +79,12 @@ class _Reader:
 
     def number(self, layout: str) -> Any:
         """Read one number in the `struct` format `layout`."""
-        return struct.unpack(layout, self._take(struct.calcsize(layout)))[0]
+        return struct.unpack(layout, self._read(struct.calcsize(layout)))[0]
 
     def _text(self) -> str:
-        return self._take(self.number(">H")).decode(errors="replace")
+        return self._read(self.number(">H")).decode(errors="replace")
 
-    def _take(self, count: int) -> bytes:
+    def _read(self, count: int) -> bytes:
         self._file.seek(self._skip(count))
         return self._file.read(count)
 

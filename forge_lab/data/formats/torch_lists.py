@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from forge_lab.data.formats.matrices import MASK, NAMES, from_named, open_zip
+from forge_lab.data.formats.matrices import MASK, NAMES, from_named_arrays, open_zip
 from forge_lab.data.formats.token_file import TokenFile, boundaries_of, damaged
 from forge_lab.errors import ForgeError, first_line
 
@@ -24,7 +24,7 @@ def read_torch_lists(path: Path) -> TokenFile:
     if any(isinstance(column, list) != isinstance(ids, list) for column in columns.values()):
         raise damaged(path, f"{' and '.join(columns)} should all be lists of tensors")
     if not isinstance(ids, list):
-        return from_named(path, "pt", columns)
+        return from_named_arrays(path, "pt", columns)
     for name, column in columns.items():
         if len(column) != len(ids):
             raise damaged(path, f"it has {len(ids):,} rows of input_ids, but {len(column):,} of {name}")
@@ -36,9 +36,9 @@ def read_torch_lists(path: Path) -> TokenFile:
             name: [row[mask != 0] for row, mask in zip(rows, masks, strict=True)]
             for name, rows in columns.items()
         }
-    labels = _joined(columns["labels"]) if "labels" in columns else None
+    labels = _concatenate(columns["labels"]) if "labels" in columns else None
     ids = columns["input_ids"]
-    return TokenFile(path, "pt", _joined(ids), labels, boundaries_of([len(row) for row in ids]))
+    return TokenFile(path, "pt", _concatenate(ids), labels, boundaries_of([len(row) for row in ids]))
 
 
 def _load(path: Path) -> Any:
@@ -77,5 +77,5 @@ def _column(value: Any, name: str, path: Path) -> Any:
     return arrays if several else arrays[0]
 
 
-def _joined(rows: list[np.ndarray]) -> np.ndarray:
+def _concatenate(rows: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, np.int64), *rows], dtype=np.int64, casting="unsafe")

@@ -7,7 +7,7 @@ import numpy as np
 
 from forge_lab.data.examples import IGNORE, Example, Examples, TrainingData
 
-LEAST_RATE = 0.001  # the lowest masking rate, which keeps the weight 1 / rate finite
+MIN_RATE = 0.001  # the lowest masking rate, which keeps the weight 1 / rate finite
 
 
 class MaskedExamples:
@@ -48,7 +48,7 @@ class MaskedExamples:
         if self.block_size:
             weights = _block_weights(maskable, self.block_size, generator)
         else:
-            rate = LEAST_RATE + (1 - LEAST_RATE) * generator.random()
+            rate = MIN_RATE + (1 - MIN_RATE) * generator.random()
             weights = (maskable & (generator.random(len(ids)) < rate)) / rate
         noised, targets = np.where(weights > 0, self.mask_id, ids), np.where(maskable, ids, IGNORE)
         if self.shifted_logits:

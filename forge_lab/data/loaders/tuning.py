@@ -18,7 +18,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.settings import TuneSettings
 
 logger = logging.getLogger(__name__)
-MOST_VAL_EXAMPLES = 256
+MAX_VAL_EXAMPLES = 256
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)
 
@@ -140,14 +140,14 @@ def _tuning_data(
             "%d validation examples are longer than the context, and are left out.", len(val_too_long)
         )
     if not val:
-        count = min(int(settings.val_fraction * len(examples)), MOST_VAL_EXAMPLES)
+        count = min(int(settings.val_fraction * len(examples)), MAX_VAL_EXAMPLES)
         val = [
             examples.pop(place) for place in sorted(validation_indices(count, len(examples)), reverse=True)
         ]
     if not val:
         logger.warning("No example is held out, so the validation loss is that of training examples.")
         val = examples
-    val = [val[place] for place in validation_indices(min(len(val), MOST_VAL_EXAMPLES), len(val))]
+    val = [val[place] for place in validation_indices(min(len(val), MAX_VAL_EXAMPLES), len(val))]
     digest = hashlib.sha256()
     for ids, targets, _weights in (*examples, EMPTY, *val):
         digest.update(b"%d %b %b" % (len(ids), ids.tobytes(), targets.tobytes()))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.text import files, stdlib
-from forge_lab.data.text.decoding import LONGEST_RECORD, NotTextError
+from forge_lab.data.text.decoding import MAX_RECORD_CHARS, NotTextError
 from forge_lab.data.text.documents import Document, document_of, texts_in
 from forge_lab.data.text.folder_contents import File, files_in, total_size
 from forge_lab.errors import ForgeError, first_line
@@ -66,9 +66,9 @@ class Corpus:
             name = part if isinstance(part, str) else part.path
             for document in self._stream_dataset(part) if isinstance(part, str) else self._read_file(part):
                 length = sum(map(len, texts_in(document)))
-                if length > LONGEST_RECORD:  # Parquet and Arrow skip the check on a line's length
+                if length > MAX_RECORD_CHARS:  # Parquet and Arrow skip the check on a line's length
                     raise ForgeError(
-                        f"{name} holds a record of more than {LONGEST_RECORD:,} characters. Split it."
+                        f"{name} holds a record of more than {MAX_RECORD_CHARS:,} characters. Split it."
                     )
                 if reason := _reason_to_skip(document, length):
                     self.notes[reason] += 1
@@ -79,7 +79,7 @@ class Corpus:
                         f"{name} holds {_KINDS[type(document)]}, and {first[1]} {_KINDS[first[0]]}. "
                         "Convert one kind at a time: name the files, or a field with text_key."
                     )
-                if isinstance(document, str) and length > files.LONGEST_WHOLE:
+                if isinstance(document, str) and length > files.MAX_DOCUMENT_CHARS:
                     yield from files.split_long_text(io.StringIO(document, newline=""), self.notes, "records")
                 else:
                     yield document
@@ -161,8 +161,8 @@ def fingerprint_of(states: Iterable[object]) -> str:
 def _reason_to_skip(document: Document, length: int) -> str | None:
     """Return why a document of `length` characters cannot be trained on, or None if it can."""
     if isinstance(document, list):
-        if length > files.LONGEST_WHOLE:  # no context holds it, and tokenising it would take gigabytes
-            return f"conversations of more than {files.LONGEST_WHOLE:,} characters left out"
+        if length > files.MAX_DOCUMENT_CHARS:  # no context holds it, and tokenising it would take gigabytes
+            return f"conversations of more than {files.MAX_DOCUMENT_CHARS:,} characters left out"
         if not any(turn.trained for turn in document):
             return "conversations without an answer left out"
         asked = any(turn.content.strip() for turn in document if turn.role != "assistant")

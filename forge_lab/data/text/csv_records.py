@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from forge_lab.data.text.decoding import LONGEST_RECORD, lines_of
+from forge_lab.data.text.decoding import MAX_RECORD_CHARS, lines_of
 from forge_lab.data.text.documents import field_name, has_known_fields, wanted_fields
 from forge_lab.errors import ForgeError
 
@@ -57,7 +57,7 @@ def read_csv(
     head = list(itertools.islice(lines, HEADER_WITHIN))
     if (header := find_header(head, text_key)) is None:
         raise ForgeError(
-            f"{path}, line 1: no header with {wanted_fields(text_key)} stands in the first {HEADER_WITHIN} lines, "
+            f"{path}, line 1: no header with {wanted_fields(text_key)} is in the first {HEADER_WITHIN} lines, "
             f"which begin {''.join(head).strip()[:60]!r}. Add one, or name the text's column with text_key."
         )
     counts = Counter(field_name(name) for name in header.names if name)
@@ -66,7 +66,7 @@ def read_csv(
     if above := sum(bool(line.strip()) for line in head[: header.line - 1]):
         skipped["lines above a table's header"] += above
 
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     body = itertools.chain(head[header.line :], lines)
     delimiter = "\t" if len(header.names) == 1 and ".tsv" in path.suffixes else header.delimiter
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=header.spaced, strict=True)
@@ -86,7 +86,7 @@ def read_csv(
             continue
         if len(cells) < width or any(cell.strip() for cell in cells[len(header.names) :]):
             raise ForgeError(
-                f"{path}, line {line} has {len(cells)} values where the header has {width}. Put quotes round a "
+                f"{path}, line {line} has {len(cells)} values where the header has {width}. Put quotes around a "
                 f"value that holds {delimiter!r} or a line break, and remove any notes below the table."
             )
         if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):

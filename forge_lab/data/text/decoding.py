@@ -11,7 +11,7 @@ from typing import IO
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.paths import refuse_pointer
 
-LONGEST_RECORD = 1 << 26  # the most characters in a line, a JSON value or a CSV field
+MAX_RECORD_CHARS = 1 << 26  # the most characters in a line, a JSON value or a CSV field
 
 
 class NotTextError(ForgeError):
@@ -42,9 +42,11 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
 
 def lines_of(text: IO[str], path: Path) -> Iterator[str]:
     """Yield the lines of `text`. Raise on one that is over the limit, without reading the rest of it."""
-    for number, line in enumerate(iter(lambda: text.readline(LONGEST_RECORD + 1), ""), 1):
-        if len(line) > LONGEST_RECORD:
-            raise ForgeError(f"{path}, line {number} is longer than {LONGEST_RECORD:,} characters. Split it.")
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), 1):
+        if len(line) > MAX_RECORD_CHARS:
+            raise ForgeError(
+                f"{path}, line {number} is longer than {MAX_RECORD_CHARS:,} characters. Split it."
+            )
         yield line
 
 

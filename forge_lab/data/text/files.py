@@ -19,7 +19,7 @@ from forge_lab.paths import refuse_pointer
 from forge_lab.settings import ReadSettings
 
 # A tokenizer needs about a hundred bytes for each token of a text, so a huge file is cut at line ends.
-LONGEST_WHOLE, PIECE = 1 << 22, 1 << 18
+MAX_DOCUMENT_CHARS, PIECE = 1 << 22, 1 << 18
 RECORD_ENDINGS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -90,14 +90,8 @@ def is_one_object(path: Path, settings: ReadSettings) -> bool:
     with suppress(ForgeError), open_text(path, settings.encoding) as text:
         if text.read(4096).lstrip().startswith("{"):
             text.seek(0)
-            return (
-                len(
-                    list(
-                        itertools.islice(_unwrap_records(read_json_values(text, path), settings.text_key), 2)
-                    )
-                )
-                == 1
-            )
+            records = _unwrap_records(read_json_values(text, path), settings.text_key)
+            return len(list(itertools.islice(records, 2))) == 1
     return False
 
 
@@ -179,8 +173,8 @@ def _unwrap_records(records: Iterator[tuple[int, Any]], text_key: str | None) ->
 
 def split_long_text(text: IO[str], notes: Counter[str], kind: str) -> Iterator[str]:
     """Yield the text in one piece, or cut at line ends if it is very long. `kind` names it in `notes`."""
-    rest = text.read(LONGEST_WHOLE + 1)
-    if len(rest) > LONGEST_WHOLE:
+    rest = text.read(MAX_DOCUMENT_CHARS + 1)
+    if len(rest) > MAX_DOCUMENT_CHARS:
         notes[f"{kind} too long for one document, and cut into several"] += 1
         while len(rest := rest + text.read(max(PIECE + 1 - len(rest), 0))) > PIECE:
             cut = rest.rfind("\n", 0, PIECE) + 1 or PIECE

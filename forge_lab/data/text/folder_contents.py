@@ -17,7 +17,7 @@ from forge_lab.settings import ReadSettings
 from forge_lab.storage import read_json
 
 # A folder with more source files than this is code, unless its records are this many times as large as the rest.
-MOST_SCRIPTS, RECORDS_OUTWEIGH = 3, 10
+MAX_SCRIPTS, RECORDS_OUTWEIGH = 3, 10
 _CONFIG_ENDINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".log")
 _UNREADABLE_DATA = re.compile(
     r"\.(zip|tar|tgz|7z|rar|lz4|br|xlsx?|ods|docx?|pdf|epub|avro|orc|h5|hdf5|sqlite3?|db|mds|lance|msgpack|tfrecord.*)"
@@ -54,8 +54,8 @@ def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[
     others = [path for path in content if files.ending_of(path) not in endings]
     prose = [path for path in others if files.is_prose(path)]
     sources = (path for path in others if not files.is_prose(path) and _is_text(path, settings))
-    scripts = list(islice(sources, MOST_SCRIPTS + 1))
-    if len(scripts) > MOST_SCRIPTS:
+    scripts = list(islice(sources, MAX_SCRIPTS + 1))
+    if len(scripts) > MAX_SCRIPTS:
         if not _records_outweigh(tables, chain(prose, scripts, sources), settings):
             return [File(path) for path in found]
         prose, others = [], []  # a repository that publishes a data set: its text files belong to the code

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from forge_lab.data.text.decoding import LONGEST_RECORD, lines_of
+from forge_lab.data.text.decoding import MAX_RECORD_CHARS, lines_of
 from forge_lab.data.text.documents import is_turn
 from forge_lab.errors import ForgeError
 
-DEEPEST = 64  # levels of nesting
+MAX_DEPTH = 64  # levels of nesting
 _DECODER = json.JSONDecoder(strict=False)
 _BLANK = re.compile(r"[\s\ufeff]*")  # concatenated files have byte order marks on later lines
 
@@ -67,9 +67,9 @@ class _JsonStream:
         self.position = 0  # characters of values and blanks passed so far
 
     def check_length(self, length: int, line: int) -> None:
-        if length > LONGEST_RECORD:
+        if length > MAX_RECORD_CHARS:
             raise ForgeError(
-                f"{self._path}, line {line} begins a value of more than {LONGEST_RECORD:,} characters. "
+                f"{self._path}, line {line} begins a value of more than {MAX_RECORD_CHARS:,} characters. "
                 "Split it, or if it holds many records, save them as an array or one on each line."
             )
 
@@ -112,16 +112,16 @@ class _JsonStream:
 
     def _read_more(self) -> bool:
         held = len(self._buffer) - self._at  # double the buffer, but not far past the limit
-        if block := self._text.read(max(1 << 16, min(held, LONGEST_RECORD - held))):
+        if block := self._text.read(max(1 << 16, min(held, MAX_RECORD_CHARS - held))):
             self._buffer, self._at = self._buffer[self._at :] + block, 0
         return bool(block)
 
 
 def _check_depth(value: Any, source: str, start: int, end: int) -> Any:
     """Return `value`, or raise if it is nested too deeply. Python's own limit depends on its version."""
-    if source.count("[", start, end) + source.count("{", start, end) > DEEPEST:
+    if source.count("[", start, end) + source.count("{", start, end) > MAX_DEPTH:
         level = [value]
-        for _ in range(DEEPEST):
+        for _ in range(MAX_DEPTH):
             level = [
                 inner
                 for outer in level
@@ -138,5 +138,5 @@ def _check_depth(value: Any, source: str, start: int, end: int) -> Any:
 
 def _json_error(path: Path, line: int, error: Exception, remedy: str) -> ForgeError:
     if isinstance(error, RecursionError):
-        return ForgeError(f"{path}, line {line} is nested more than {DEEPEST} levels deep. Flatten it.")
+        return ForgeError(f"{path}, line {line} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     return ForgeError(f"{path}, line {line} is not valid JSON ({getattr(error, 'msg', error)}). {remedy}")
