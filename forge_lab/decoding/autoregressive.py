@@ -10,9 +10,10 @@ import torch
 from forge_lab.decoding.continuations import Continuation, PrefixCache
 from forge_lab.decoding.graphs import warn_once
 from forge_lab.decoding.layers import CompileTimer
-from forge_lab.decoding.passes import Steps, kept_passes, obeys_mask
+from forge_lab.decoding.passes import Steps, copy_cache, kept_passes, obeys_mask
 from forge_lab.decoding.reuse import foreign_modules, has_own_forward, replays
 from forge_lab.decoding.sampling import Sampler
+from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.models import KVCache, Transformer
 from forge_lab.settings.generate import DrawSettings
 
@@ -49,12 +50,13 @@ def write(
         with kept_passes(model, purpose, tokens, build) if graphed else nullcontext(build()) as steps:
             sampler = Sampler(settings, own_seeds, steps.device)
             known, state = prefix.take(model, rows[0].prompt) if prefix else (0, None)
-            logits = steps.begin([row.prompt for row in own_rows], known, state)
+            with fast_cpu_matmul():  # only the prompts' products are large enough to gain from it
+                logits = steps.begin([row.prompt for row in own_rows], known, state)
             del state
             _sample_and_step(steps, logits, own_rows, sampler, timer)
             if prefix:
                 seen = (rows[0].prompt + rows[0].tokens)[:-1]
-                prefix.put(model, seen, steps.copy_of_cache(len(seen)))
+                prefix.put(model, seen, copy_cache(steps.cache, len(seen)))
 
 
 def _write_through_forward(model: Transformer, row: Continuation, sampler: Sampler) -> None:

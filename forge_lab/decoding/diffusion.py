@@ -19,14 +19,21 @@ from torch import Tensor
 
 from forge_lab.decoding.autoregressive import CACHE_UNIT, READ_EVERY
 from forge_lab.decoding.commits import commit_count, confident_count, plan_blocks
-from forge_lab.decoding.continuations import Continuation, Endings, Generation, check_prompt, text_after
+from forge_lab.decoding.continuations import (
+    Continuation,
+    Endings,
+    Generation,
+    PrefixCache,
+    check_prompt,
+    text_after,
+)
 from forge_lab.decoding.layers import CompileTimer
-from forge_lab.decoding.passes import Passes, approximates, kept_passes
+from forge_lab.decoding.passes import Passes, approximates, copy_cache, kept_passes, restore_cache
 from forge_lab.decoding.reuse import has_own_forward, replays
 from forge_lab.decoding.sampling import draw
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.attention import without_cudnn_attention
-from forge_lab.models import ModelConfig, Transformer
+from forge_lab.models import KVCache, ModelConfig, Transformer
 from forge_lab.settings import GenerateSettings
 
 NEARLY_FULL = 0.9  # after a block that is this full, an open block commits its best token even if unsure
@@ -71,14 +78,19 @@ def fill_masks(
     endings: Endings,
     seeds: Sequence[int],
     on_text: Callable[[str], Any] | None = None,
+    prefix: PrefixCache | None = None,
 ) -> list[Denoising]:
-    """`denoise` with stop strings and text. `on_text` gets each piece of text once no mask is left before it."""
+    """Do the work of `denoise`, with stop strings and text.
+
+    `on_text` and `prefix` are for a single prompt. `on_text` gets each piece of text once no mask is left before it.
+    `prefix` keeps a block model's finished blocks for the next call.
+    """
     if not model.config.bidirectional:
         raise ForgeError("This model is autoregressive. Use generate, or train with objective=diffusion.")
     if has_own_forward(model) and len(prompts) > 1:  # it cannot be told where a row's padding is
         pairs = zip(prompts, seeds, strict=True)
         return [fill_masks(model, [prompt], settings, endings, [seed])[0] for prompt, seed in pairs]
-    with _block_size(model, settings.block_size):
+    with using_block_size(model, settings.block_size):
         _check_settings(model, settings)
         config, device, graphed = model.config, model.lm_head.weight.device, replays(model, settings)
         seeded = zip(prompts, seeds, strict=True)
@@ -89,9 +101,8 @@ def fill_masks(
         unprompted = [[row.mask_id] * len(row.ids) for row in rows] if settings.cfg_scale else []
         canvases = [row.ids for row in rows] + unprompted
         lengths = tuple(map(len, canvases))
-        if (
-            config.block_size and graphed
-        ):  # room to spare changes no token, and lets other prompts share the graphs
+        # Extra length changes none of a block model's tokens, and lets other prompts share the graphs.
+        if config.block_size and graphed:
             spare = -max(lengths) % CACHE_UNIT
             lengths = (min(max(lengths) + spare, config.max_position_embeddings),) * len(lengths)
         build = partial(Passes, model, lengths, settings)
@@ -101,8 +112,25 @@ def fill_masks(
             without_cudnn_attention() if reshaping else nullcontext(),
             kept_passes(model, purpose, tokens, build) if graphed else nullcontext(build()) as passes,
         ):
+            # The keys of guidance's masked copy depend on where the prompt ends, so they cannot be reused.
+            reusable = passes.cache if config.block_size and not settings.cfg_scale else None
+            if prefix and reusable:
+                _restore_blocks(prefix, model, rows[0], reusable)
             _fill(rows, passes.canvas(canvases), passes, model, settings)
-            return [row.result() for row in rows]  # in here, so that a cache with a NaN in it is not kept
+            results = [row.result() for row in rows]  # raises on a NaN, so that such a cache is not kept
+            if prefix and reusable:
+                finished = rows[0].ids[: rows[0].stored]
+                prefix.put(model, finished, (config.block_size, copy_cache(reusable, len(finished))))
+            return results
+
+
+def _restore_blocks(prefix: PrefixCache, model: Transformer, row: _Row, cache: KVCache) -> None:
+    """Copy into `cache` the complete blocks that the row's prompt shares with the last call's text."""
+    known, state = prefix.take(model, row.ids[: row.masks[0]])
+    if known and state[0] == model.config.block_size:
+        row.stored = known - known % state[0]
+        restore_cache(cache, state[1], row.stored)
+    prefix.reused = row.stored
 
 
 def _fill(
@@ -383,7 +411,7 @@ def _check_settings(model: Transformer, settings: GenerateSettings) -> None:
 
 
 @contextmanager
-def _block_size(model: Transformer, size: int | None) -> Iterator[None]:
+def using_block_size(model: Transformer, size: int | None) -> Iterator[None]:
     """Give the model another block size for a while. 0 is full attention, and None changes nothing."""
     own = model.config.block_size
     if size is None or (size or None) == own:

@@ -32,7 +32,7 @@ def generate(
     """Continue one prompt of an autoregressive model until one of `end_ids`, `gen_length` or the context's end."""
     if _is_diffusion(model):
         raise ForgeError("This is a diffusion model, which does not predict the next token. Use denoise.")
-    return _continue(model, [prompt], settings, Endings(end_ids), [settings.seed], 1)[0]
+    return _decode(model, [prompt], settings, Endings(end_ids), [settings.seed], 1)[0]
 
 
 def generate_batch(
@@ -63,19 +63,15 @@ def generate_batch(
     Returns:
         A result for each prompt, in their order. For a diffusion model each is a `Denoising`.
     """
-    endings, seeds = (
-        Endings(end_ids, stop, tokenizer),
-        [settings.seed] * len(prompts) if seeds is None else seeds,
-    )
+    endings = Endings(end_ids, stop, tokenizer)
+    seeds = [settings.seed] * len(prompts) if seeds is None else seeds
     if len(seeds) != len(prompts):
         raise ForgeError(f"There are {len(seeds)} seeds for {len(prompts)} prompts. Give one for each.")
     if batch_size < 1:
         raise ForgeError(f"batch_size cannot be {batch_size}. Give 1 or more.")
-    with _explaining_memory(min(batch_size, len(prompts))):
-        if _is_diffusion(model):
-            return _denoise(model, prompts, settings, endings, seeds, batch_size, progress=progress)
-        _refuse_diffusion_settings(settings)
-        return _continue(model, prompts, settings, endings, seeds, batch_size, progress=progress)
+    _refuse_diffusion_settings(model, settings)
+    with _explain_out_of_memory(min(batch_size, len(prompts))):
+        return _decode(model, prompts, settings, endings, seeds, batch_size, progress=progress)
 
 
 def stream(
@@ -93,18 +89,16 @@ def stream(
 
     The pieces add up to the result's `text`: none holds half a character or the start of a stop string.
     With the same `cache` in each turn of a conversation, the model computes only the tokens that are new.
-    A diffusion model leaves `cache` unused, and gives each piece once no mask is left before it.
+    A diffusion model gives each piece once no mask is left before it. It uses `cache` only if it is a block model,
+    decoding with its exact cache and without guidance.
     """
     endings = Endings(end_ids, stop, tokenizer)
-    with _explaining_memory(1):
-        if _is_diffusion(model):
-            return _denoise(model, [prompt], settings, endings, [settings.seed], 1, on_text)[0]
-        _refuse_diffusion_settings(settings)
-        return _continue(model, [prompt], settings, endings, [settings.seed], 1, on_text, cache)[0]
+    _refuse_diffusion_settings(model, settings)
+    with _explain_out_of_memory(1):
+        return _decode(model, [prompt], settings, endings, [settings.seed], 1, on_text, cache)[0]
 
 
-@without_cudnn_attention()
-def _continue(
+def _decode(
     model: Model,
     prompts: Sequence[Sequence[int]],
     settings: DrawSettings,
@@ -115,69 +109,88 @@ def _continue(
     cache: PrefixCache | None = None,
     progress: Callable[[int], Any] | None = None,
 ) -> list[Generation]:
-    """Decode token by token, a batch at a time."""
+    """Decode the prompts a batch at a time, and return the results in the prompts' order."""
+    # Longest first: little is padded, and a lack of memory shows at once.
+    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
+    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    outputs: Iterator[Sequence[Generation]]
+    if isinstance(model, Transformer) and model.config.bidirectional:
+        given = settings.given()
+        chosen = GenerateSettings(
+            **{name: given[name] for name in given if name in GenerateSettings.model_fields}
+        )
+        outputs = (
+            fill_masks(
+                model, [prompts[i] for i in batch], chosen, endings, [seeds[i] for i in batch], on_text, cache
+            )
+            for batch in batches
+        )
+    else:
+        rows = _continuations(model, prompts, settings.gen_length, endings, on_text)
+        outputs = _extend_batches(model, rows, seeds, batches, settings, cache)
+    results: dict[int, Generation] = {}
+    for batch, output in zip(batches, outputs, strict=True):
+        results.update(zip(batch, output, strict=True))
+        if progress:
+            progress(len(batch))
+    return [results[i] for i in range(len(prompts))]
+
+
+def _continuations(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    gen_length: int,
+    endings: Endings,
+    on_text: Callable[[str], Any] | None,
+) -> list[Continuation]:
+    """Check the prompts of an autoregressive model, and return an empty continuation for each."""
     if isinstance(model, CausalModel):
         vocab_size, context = model.vocab_size, model.context
     else:
         vocab_size, context = model.config.vocab_size, model.config.max_position_embeddings
     for prompt in prompts:
         check_prompt(prompt, vocab_size, context - 1)
-    rows = [Continuation(ids, settings.gen_length, context - len(ids), endings, on_text) for ids in prompts]
-    batches = _batches(prompts, batch_size) if settings.gen_length else []
+    return [Continuation(ids, gen_length, context - len(ids), endings, on_text) for ids in prompts]
+
+
+def _extend_batches(
+    model: Model,
+    rows: list[Continuation],
+    seeds: Sequence[int],
+    batches: list[list[int]],
+    settings: DrawSettings,
+    cache: PrefixCache | None,
+) -> Iterator[list[Generation]]:
+    """Decode token by token, and yield each batch's results. A batch is a list of indices into `rows`."""
     passes = [max(rows[i].limit for i in batch) for batch in batches]
-    timer = CompileTimer(settings, sum(passes), may_end_early=endings.possible)
+    timer = CompileTimer(settings, sum(passes), may_end_early=any(row.endings.possible for row in rows))
     for number, batch in enumerate(batches):
         own_rows, own_seeds = [rows[i] for i in batch], [seeds[i] for i in batch]
-        if isinstance(model, CausalModel):
-            pretrained.write(model, own_rows, own_seeds, settings, cache)
-        else:
-            timer.passes_left = sum(passes[number:])
-            autoregressive.write(model, own_rows, own_seeds, settings, cache, timer)
-        if progress:
-            progress(len(batch))
-    return [row.result() for row in rows]
-
-
-def _batches(prompts: Sequence[Sequence[int]], batch_size: int) -> list[list[int]]:
-    """The prompts' indices, longest first: little is padded, and a lack of memory shows at once."""
-    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
-    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-
-
-def _denoise(
-    model: Model,
-    prompts: Sequence[Sequence[int]],
-    settings: DrawSettings,
-    endings: Endings,
-    seeds: Sequence[int],
-    batch_size: int,
-    on_text: Callable[[str], Any] | None = None,
-    progress: Callable[[int], Any] | None = None,
-) -> list[Generation]:
-    """Fill masks, a batch at a time."""
-    assert isinstance(model, Transformer)
-    given = {name: value for name, value in settings.given().items() if name in GenerateSettings.model_fields}
-    chosen, results = GenerateSettings(**given), dict[int, Generation]()
-    for batch in _batches(prompts, batch_size):
-        rows, own_seeds = [prompts[i] for i in batch], [seeds[i] for i in batch]
-        results.update(zip(batch, fill_masks(model, rows, chosen, endings, own_seeds, on_text), strict=True))
-        if progress:
-            progress(len(batch))
-    return [results[i] for i in range(len(prompts))]
+        timer.passes_left = sum(passes[number:])
+        if settings.gen_length:
+            with without_cudnn_attention():
+                if isinstance(model, CausalModel):
+                    pretrained.write(model, own_rows, own_seeds, settings, cache)
+                else:
+                    autoregressive.write(model, own_rows, own_seeds, settings, cache, timer)
+        yield [row.result() for row in own_rows]
 
 
 def _is_diffusion(model: Model) -> bool:
     return not isinstance(model, CausalModel) and model.config.bidirectional
 
 
-def _refuse_diffusion_settings(settings: DrawSettings) -> None:
-    for name in DIFFUSION_SETTINGS if isinstance(settings, GenerateSettings) else ():
+def _refuse_diffusion_settings(model: Model, settings: DrawSettings) -> None:
+    """Raise if an autoregressive model is given a setting that only diffusion models use."""
+    if _is_diffusion(model) or not isinstance(settings, GenerateSettings):
+        return
+    for name in DIFFUSION_SETTINGS:
         if getattr(settings, name) not in (GenerateSettings.model_fields[name].default, "none"):
             raise ForgeError(f"{name} is for diffusion models, and this one is autoregressive. Leave it out.")
 
 
 @contextmanager
-def _explaining_memory(rows: int) -> Iterator[None]:
+def _explain_out_of_memory(rows: int) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

@@ -114,7 +114,7 @@ class Steps:
     def __init__(self, model: Transformer, capacity: int, *, graphed: bool, rows: int = 1) -> None:
         self._backbone, self._head = backbone, head = model.model, model.lm_head
         self.layers = joined_layers(model) if graphed else []
-        self._cache = cache = KVCache(model, rows, capacity)
+        self.cache = cache = KVCache(model, rows, capacity)
 
         def run(layers: Layers, ids: Tensor, positions: Tensor) -> Tensor:
             return head(_hidden(backbone, layers, ids, cache=cache, positions=positions)[:, -1])
@@ -130,13 +130,13 @@ class Steps:
     def begin(
         self, prompts: Sequence[list[int]], known: int = 0, stored: Sequence[Tensor] | None = None
     ) -> Tensor:
-        """Run the prompts. `stored` is a `copy_of_cache` that covers their first `known` tokens."""
-        cache, lengths = self._cache, [len(prompt) for prompt in prompts]
+        """Run the prompts. `stored` is a result of `copy_cache` that covers their first `known` tokens."""
+        cache, lengths = self.cache, [len(prompt) for prompt in prompts]
         if cache.length:  # a mask would not hide a NaN that the last text left
             cache.keys.zero_()
             cache.values.zero_()
-        for target, source in zip((cache.keys, cache.values), stored or (), strict=False):
-            target[:, :, :, :known] = source[:, :, :, :known]
+        if stored:
+            restore_cache(cache, stored, known)
         cache.length, cache.in_place = known, False
         # Padding on the right needs no mask: no token sees a later one, and the steps overwrite its keys.
         padded = [prompt[known:] + prompt[-1:] * (max(lengths) - len(prompt)) for prompt in prompts]
@@ -147,7 +147,7 @@ class Steps:
 
     def step(self, ids: Tensor) -> Tensor:
         """Maps each row's newest token, [rows, 1], to logits, [rows, vocabulary]."""
-        cache, positions = self._cache, self._positions.add_(1)
+        cache, positions = self.cache, self._positions.add_(1)
         if self._pass:
             return self._pass(ids, positions)
         if cache.in_place:  # without a graph the shapes may change, so attend only as far as the longest row
@@ -158,10 +158,7 @@ class Steps:
     def step_back(self) -> None:
         """Forget the last `step`, so that the next one takes its position."""
         self._positions.sub_(1)
-        self._cache.length -= not self.graphed
-
-    def copy_of_cache(self, length: int) -> list[Tensor]:
-        return [x[:, :, :, :length].clone() for x in (self._cache.keys, self._cache.values)]
+        self.cache.length -= not self.graphed
 
 
 P = TypeVar("P", Passes, Steps)
@@ -187,6 +184,17 @@ def obeys_mask(model: Transformer) -> bool:
         cache.in_place = True
         found.append(model.model(ids[:, 1:], cache=cache, positions=ids[:, 1:]).float())
     return not (found[0] - found[1]).norm() > 1e-3 * found[0].norm()
+
+
+def copy_cache(cache: KVCache, length: int) -> list[Tensor]:
+    """Return copies of the keys and the values of the first `length` positions."""
+    return [x[:, :, :, :length].clone() for x in (cache.keys, cache.values)]
+
+
+def restore_cache(cache: KVCache, stored: Sequence[Tensor], length: int) -> None:
+    """Write the first `length` positions of a `copy_cache` result into `cache`."""
+    for target, source in zip((cache.keys, cache.values), stored, strict=True):
+        target[:, :, :, :length] = source[:, :, :, :length]
 
 
 def _first_slots(cache: KVCache, count: int) -> KVCache:

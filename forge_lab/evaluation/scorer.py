@@ -5,7 +5,6 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from forge_lab import decoding
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.decoding.diffusion import using_block_size
 from forge_lab.decoding.reuse import has_own_forward
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.attention import without_cudnn_attention
@@ -162,7 +162,7 @@ class Scorer:
         """
         tokenizer, given = self.text_tokenizer(), self.settings.given()
         chosen = {name: value for name, value in given.items() if name in GenerateSettings.model_fields}
-        settings = GenerateSettings(**{"gen_length": self.settings.gen_length} | draw | chosen)
+        settings = GenerateSettings(gen_length=self.settings.gen_length).replace(**draw | chosen)
         room = self.prompt_room(settings.gen_length)
         if draw.get("gen_length") == 0:
             settings, room = settings.replace(gen_length=0), self.context
@@ -263,7 +263,7 @@ class Scorer:
                     options["visible"] = padded([np.ones(len(same[0].ids), bool) for same in batch])
                 if self.block_size:
                     options["clean_ids"] = padded([same[0].clean for same in batch])
-                with _attending_in_blocks(self.model, self.block_size):
+                with using_block_size(self.model, self.settings.block_size):
                     hidden = self.model.model(ids, **options).flatten(0, 1)[positions]
                 chunks = map(self.model.lm_head, hidden.split(size))
             scores, hits = [], []
@@ -277,16 +277,6 @@ class Scorer:
         ends = np.cumsum([len(query.targets) for query in queries])[:-1]
         per_query = (np.split(torch.cat(parts).cpu().numpy(), ends) for parts in (scores, hits))
         return list(zip(queries, *per_query, strict=True))
-
-
-@contextmanager
-def _attending_in_blocks(model: Transformer, block_size: int | None) -> Iterator[None]:
-    config = model.config
-    model.update_config(block_size=block_size)
-    try:
-        yield
-    finally:
-        model.config = model.model.config = config
 
 
 def _logits_at(model: CausalModel, ids: Tensor, positions: Tensor) -> Tensor:

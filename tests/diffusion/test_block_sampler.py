@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forge_lab import ForgeError
-from forge_lab.decoding import denoise, generate_batch, passes, stream
+from forge_lab.decoding import PrefixCache, denoise, generate_batch, passes, stream
 from forge_lab.settings import GenerateSettings
 from forge_lab.widgets.denoising import player
 
@@ -167,3 +167,31 @@ def test_bad_input_is_refused(prompt, settings, message):
     with pytest.raises(ForgeError, match=message):
         one(prompt, MODELS[1], **settings)
     assert MODELS[1].config.block_size == 4
+
+
+@pytest.mark.parametrize("model", MODELS[:2])
+@pytest.mark.parametrize(
+    ("changes", "reuses"),
+    [
+        ({}, True),
+        ({"threshold": 0.3, "open_blocks": 2}, True),
+        ({"cfg_scale": 1.5}, False),
+        ({"cache": "none"}, False),
+        ({"block_size": 2}, False),
+    ],
+)
+def test_a_later_turn_reuses_finished_blocks_and_gives_the_same_tokens(model, changes, reuses, shards):
+    def turn(prompt, cache, /, **more):
+        settings = GenerateSettings(gen_length=9, **more)
+        return stream(model, prompt, settings, len, tokenizer=shards.tokenizer, cache=cache)
+
+    first = list(range(10, 20))
+    talk = first + turn(first, None).tokens + [30, 31]
+    # The same text continued, cut at and inside a block, edited in its second block, and with a hole there.
+    edited, holed = ([*talk[:6], token, *talk[7:]] for token in (99, MASK))
+    for prompt, shared in [(talk, 16), (talk[:8], 4), (talk[:9], 8), (edited, 4), (holed, 4)]:
+        turn(first, cache := PrefixCache())
+        found, expected = turn(prompt, cache, **changes), turn(prompt, None, **changes)
+        assert history(found) == history(expected)
+        assert found.confidences == pytest.approx(expected.confidences, abs=1e-4)
+        assert cache.reused == (shared if reuses else 0)

@@ -145,8 +145,9 @@ def test_a_later_turn_computes_only_what_is_new(models, shards, kind):
     ],
 )
 def test_bad_options_are_refused(models, options, message):
+    arguments = {"settings": SETTINGS} | options
     with pytest.raises(ForgeError, match=message):
-        generate_batch(models["ours"], [[5]], **{"settings": SETTINGS} | options)
+        generate_batch(models["ours"], [[5]], **arguments)
 
 
 @pytest.mark.parametrize("kind", ["ours", "transformers"])

@@ -82,9 +82,9 @@ def captures(device, monkeypatch):
     assert not graphs.Replayed.failed
 
 
-def lively(device, **changes):
+def lively(device, num_hidden_layers=1, **changes):
     model = small_model(
-        num_key_value_heads=2, tie_word_embeddings=False, **{"num_hidden_layers": 1} | changes
+        num_key_value_heads=2, tie_word_embeddings=False, num_hidden_layers=num_hidden_layers, **changes
     )
     for weight in model.parameters():
         weight.data *= 15 if weight.ndim > 1 else 1
