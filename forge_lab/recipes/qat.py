@@ -23,7 +23,7 @@ from forge_lab.models.ternary import calibrate_sub_norms, ternarize, unpack, war
 from forge_lab.recipes.loading import absolute_source, find_model, model_folder
 from forge_lab.recipes.modern import embedding_lr_for
 from forge_lab.recipes.pretrain import VERIFY_UP_TO, tokenizer_for
-from forge_lab.recipes.shape import model_config, resolve_shape
+from forge_lab.recipes.shape import check_config_file, model_config, resolve_shape
 from forge_lab.runs import STAGE_2_DIR, Run
 from forge_lab.settings import QatSettings
 from forge_lab.storage import read_json, write_json
@@ -317,6 +317,8 @@ def _student_config(settings: QatSettings, data: TrainingData, source: Path | No
     """Return the ternary model's config: that of `source`, or the shape in `settings` for random weights."""
     if source:
         config = _read_config(source)
+        if not settings.init:  # `source` is the checkpoint of a run that began with random weights
+            check_config_file(settings, config)
         named = model_config(settings) if settings.init and settings.config else config
         if (named.hidden_size, named.num_hidden_layers) != (config.hidden_size, config.num_hidden_layers):
             raise ForgeError(

@@ -1,5 +1,6 @@
 """The shape of a new model, from its settings."""
 
+import difflib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,7 +8,9 @@ from typing import Any, TypeVar
 from forge_lab import hardware
 from forge_lab.errors import ForgeError, differences
 from forge_lab.models import ModelConfig, depth_config, named_config
+from forge_lab.models.config import CONFIG_FILE
 from forge_lab.settings.training import NAMED_SIZES, ShapeSettings
+from forge_lab.storage import read_json
 
 T = TypeVar("T", bound=ShapeSettings)
 # The ModelConfig field that a shape setting changes, where it has another name than the setting.
@@ -19,6 +22,12 @@ _FIELDS = {
     "mlp_size": "intermediate_size",
     "activation": "hidden_act",
     "tie_embeddings": "tie_word_embeddings",
+}
+# The keys of a config.json that give the shape and may be left out, so that a misspelling would go unnoticed.
+_OPTIONAL_KEYS = {
+    *("model_type", "num_key_value_heads", "head_dim", "hidden_act", "tie_word_embeddings", "rms_norm_eps"),
+    *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters"),
+    *("sliding_window", "use_sliding_window", "qkv_bias", "qk_norm", "sub_norms"),
 }
 
 
@@ -53,6 +62,7 @@ def model_config(settings: ShapeSettings, **changes: Any) -> ModelConfig:
             shifted_logits=False,
             ternary=None,
         )
+        _check_spelling(Path(str(settings.config)))
     names = (name for name in settings.shape_given() if name not in ("config", "depth"))
     chosen = {_FIELDS.get(name, name): getattr(settings, name) for name in names}
     if settings.num_heads and base.num_key_value_heads == base.num_attention_heads:
@@ -67,9 +77,15 @@ def check_config_file(settings: ShapeSettings, trained: ModelConfig) -> None:
     """
     if settings.config in (None, *NAMED_SIZES) or not Path(str(settings.config)).is_file():
         return
-    ignored = {"vocab_size", "max_position_embeddings", "mask_token_id", "block_size", "shifted_logits"}
-    if getattr(settings, "rope_theta", None):
-        ignored.add("rope_theta")
+    ignored = {
+        "vocab_size",
+        "max_position_embeddings",
+        "mask_token_id",
+        "block_size",
+        "shifted_logits",
+        "ternary",
+    }
+    ignored |= {name for name in ("rope_theta", "sub_norms") if getattr(settings, name, None)}
     now = {
         name: value for name, value in model_config(settings).architecture().items() if name not in ignored
     }
@@ -77,3 +93,17 @@ def check_config_file(settings: ShapeSettings, trained: ModelConfig) -> None:
         raise ForgeError(
             f"{settings.config} has changed since this run began:{changes}\nUndo that, or start a new run."
         )
+
+
+def _check_spelling(path: Path) -> None:
+    """Raise if a config.json has a key that is nearly one of `_OPTIONAL_KEYS`, and lacks that key itself.
+
+    Other unknown keys are allowed: published files have many that do not affect the shape.
+    """
+    keys = read_json(path if path.is_file() else path / CONFIG_FILE).keys()
+    for key in sorted(keys - _OPTIONAL_KEYS):
+        if meant := difflib.get_close_matches(key.lower(), _OPTIONAL_KEYS - keys, n=1, cutoff=0.77):
+            raise ForgeError(
+                f"{path} has the key {key}, which would be ignored. Did you mean {meant[0]}? "
+                "Correct or delete it."
+            )

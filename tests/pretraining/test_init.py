@@ -28,8 +28,8 @@ def plain(tmp_path_factory):
     )
 
 
-def saved(folder, tokenizer, **changes):
-    model = small_model(**{"vocab_size": 257} | changes)
+def saved(folder, tokenizer, vocab_size=257, **changes):
+    model = small_model(vocab_size=vocab_size, **changes)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model

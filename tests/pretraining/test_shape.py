@@ -1,3 +1,4 @@
+import json
 from typing import get_args
 
 import pytest
@@ -12,7 +13,15 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
 from forge_lab.settings.training import NAMED_SIZES, ShapeSettings
 
-from support import losses
+from support import edit_json, losses
+
+SHAPE = {
+    "vocab_size": 400,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 
 
 def test_the_settings_know_the_models_sizes_and_activations():
@@ -94,3 +103,37 @@ def test_a_resumed_run_says_that_it_keeps_its_validation_set(pretrained, caplog)
 def test_a_shape_that_cannot_be_is_refused(given, message):
     with pytest.raises(ForgeError, match=message):
         pretrain.resolve(PretrainSettings(**given))
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("num_kv_heads", "num_key_value_heads"),
+        ("tie_embeddings", "tie_word_embeddings"),
+        ("rope_thetha", "rope_theta"),
+        ("Head_Dim", "head_dim"),
+    ],
+)
+def test_a_misspelt_key_in_a_config_file_is_refused(tmp_path, key, meant):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(SHAPE | {key: 1}))
+    with pytest.raises(ForgeError, match=f"{key}.*Did you mean {meant}"):
+        model_config(PretrainSettings(config=path))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen2", "Qwen3", "BitNet"])
+def test_no_key_of_transformers_counts_as_misspelt(tmp_path, family):
+    getattr(transformers, f"{family}Config")().to_json_file(tmp_path / "config.json", use_diff=False)
+    assert model_config(PretrainSettings(config=tmp_path)).family == family.lower()
+
+
+@pytest.mark.parametrize("command", [["pretrain"], ["qat"], ["qat", "--sub_norms"]])
+def test_a_run_resumes_only_while_its_config_file_gives_the_same_shape(cli, shards, tmp_path, command):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(SHAPE))
+    run = [*command, "--run_dir", tmp_path / "run", "--device", "cpu", "--num_workers", 0]
+    small = ["--context", 16, "--batch_size", 2, "--grad_accum", 1, "--val_steps", 1]
+    cli(*run, *small, "--config", path, "--data_dir", shards.path, "--max_steps", 1)
+    cli(*run, "--extra_steps", 1)
+    edit_json(path, intermediate_size=48)
+    assert "intermediate_size: was 24, now 48" in cli(*run, "--extra_steps", 1, status=1)
