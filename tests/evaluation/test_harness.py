@@ -1,8 +1,11 @@
 import json
+import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from forge_lab import ForgeError
 from forge_lab.evaluation import Scorer
 from forge_lab.settings import EvalSettings
 
@@ -44,6 +47,7 @@ def folder(tmp_path_factory):
     broken = {
         "lost": TASKS["choose"] | {"dataset_kwargs": {"data_files": {"test": str(folder / "gone.jsonl")}}},
         "risky": TASKS["write"] | {"unsafe_code": True},
+        "score_prompt_robustness_math_local": TASKS["write"],
     }
     for name, task in (TASKS | broken).items():
         (folder / f"{name}.yaml").write_text(json.dumps({"task": name} | data | task))
@@ -119,8 +123,58 @@ def test_a_diffusion_model_runs_every_kind_of_task_and_is_marked(shards, folder)
 
 
 @pytest.mark.parametrize(
-    ("task", "message"), [("lost", "Cannot load the task lost"), ("risky", "Set run_code")]
+    ("task", "message"),
+    [
+        ("lost", "Cannot load the task lost"),
+        ("risky", "Set run_code"),
+        ("score_prompt_robustness_math_local", "Set run_code"),
+    ],
 )
 def test_a_task_that_cannot_run_gets_one_message(pretrained, folder, cli, task, message):
     printed = cli("eval", pretrained.path, "--tasks", task, "--include_path", folder, status=1)
     assert message in printed and "Traceback" not in printed
+
+
+@pytest.mark.parametrize(
+    ("task", "user", "expected"),
+    [
+        ({"max_gen_toks": 5}, {}, 5),
+        ({"max_new_tokens": 7}, {}, 7),
+        ({}, {}, 256),
+        ({"max_gen_toks": 5}, {"gen_length": 3}, 3),
+    ],
+)
+def test_the_length_is_the_users_or_else_the_tasks(shards, monkeypatch, task, user, expected):
+    from forge_lab.evaluation.harness import HarnessModel
+
+    lengths = []
+
+    def generate_batch(model, prompts, settings, **_):
+        lengths.append(settings.gen_length)
+        return [SimpleNamespace(tokens=[])]
+
+    monkeypatch.setattr("forge_lab.decoding.generate_batch", generate_batch)
+    model = HarnessModel(Scorer(small_model(), shards.tokenizer, EvalSettings(**user)))
+    model.generate_until([SimpleNamespace(args=("def", {"until": ["\n"]} | task))])
+    assert lengths == [expected]
+
+
+def test_run_code_is_the_consent_that_the_harnesss_code_tasks_ask_for(folder, tmp_path, monkeypatch):
+    """Like HumanEval's, this task's module checks HF_ALLOW_CODE_EVAL as it is imported."""
+    from forge_lab.evaluation.harness import Tasks
+
+    (tmp_path / "checked.py").write_text(
+        "import os\n"
+        "if os.environ.get('HF_ALLOW_CODE_EVAL') != '1':\n"
+        "    raise ValueError('Set HF_ALLOW_CODE_EVAL')\n"
+        "def text(doc): return doc['question']\n"
+    )
+    (tmp_path / "coded.yaml").write_text(
+        f"include: {folder / 'write.yaml'}\ntask: coded\ndoc_to_text: !function checked.text\n"
+    )
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != "HF_ALLOW_CODE_EVAL"})
+    settings = EvalSettings(tasks="coded", include_path=tmp_path)
+    with pytest.raises(ForgeError, match="Set run_code"):
+        Tasks(settings)
+    assert "HF_ALLOW_CODE_EVAL" not in os.environ
+    Tasks(settings.replace(run_code=True))
