@@ -1,9 +1,8 @@
-"""What the dashboard costs: with a long log, and as a share of the time while it follows a run.
+"""Measure what it costs to attach the dashboard to a long log, and to resume the run that wrote it.
 
-python benchmarks/dashboard.py [--seconds 180]
+`python benchmarks/speed.py dashboard` measures the cost of following a run.
 """
 
-import argparse
 import json
 import math
 import random
@@ -13,9 +12,6 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
-
-import psutil
-from jupyter_client.manager import start_new_kernel
 
 from forge_lab.runs import Run, RunWriter
 from forge_lab.widgets.history import History
@@ -60,43 +56,11 @@ def long_log(folder: Path, count: int) -> str:
     return f"{count:>9,} {attach:>9.1f} {resume:>9.1f} {peak / 1e6:>8.1f}"
 
 
-def share(folder: Path, seconds: int) -> str:
-    """The CPU time of a real kernel that shows a dashboard, while this process logs five rows a second."""
-    writer = RunWriter(Run(folder))
-    writer.begin(RECORD, 0)
-    manager, client = start_new_kernel()
-
-    def cpu_seconds(code: str) -> float:
-        """Run code in the kernel, and return the CPU time that the kernel has used by then."""
-        assert client.execute_interactive(code, output_hook=lambda _: None)["content"]["status"] == "ok"
-        return sum(psutil.Process(manager.provisioner.pid).cpu_times()[:2])
-
-    try:
-        with writer.alive():
-            setup = f"from forge_lab.widgets.dashboard import Dashboard; live = Dashboard({str(folder)!r})"
-            began = cpu_seconds(setup + "; live.show()")
-            for step in range(1, 5 * seconds + 1):
-                time.sleep(0.2)
-                for row in rows(step):
-                    writer.log(row)
-            followed, closed = cpu_seconds("pass"), cpu_seconds("live.close()")
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel()
-    live, picture = (followed - began) / seconds, closed - followed
-    return f"Over {seconds} s: {live:.2%} of a core, then {picture:.2f} s for the picture"
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=180, help="how long a run is followed")
-    seconds = parser.parse_args().seconds
     print("     rows attach ms resume ms  peak MB")
     for count in (1000, 1_000_000):
         with tempfile.TemporaryDirectory() as folder:
             print(long_log(Path(folder), count), flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        print(share(Path(folder), seconds))
 
 
 if __name__ == "__main__":

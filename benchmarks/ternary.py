@@ -52,11 +52,11 @@ def main() -> None:
 
     for goal in ("dense", "dense twin"):
         recovered = (loss["rounded"] - loss["QAT"]) / (loss["rounded"] - loss[goal])
-        print(f"QAT recovers {recovered:.0%} of the way from rounded to {goal} (target: 90%)")
+        print(f"QAT recovers {recovered:.0%} of the way from rounded to {goal}")
     gap = math.expm1(loss["QAT with distillation"] - loss["dense twin"])
-    print(f"With distillation, perplexity is {gap:+.1%} from the dense twin's (target: +5% at most)")
+    print(f"With distillation, perplexity is {gap:+.1%} from the dense twin's")
     for layout, ratio in shrinkage(plain.checkpoint).items():
-        print(f"Ternary layers as {layout} are {ratio:.2f}× smaller than bf16 (target: 7.5×)")
+        print(f"Ternary layers as {layout} are {ratio:.2f}× smaller than bf16")
 
 
 def shrinkage(checkpoint: Path) -> dict[str, float]:

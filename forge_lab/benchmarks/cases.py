@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 
-from forge_lab.benchmarks import block_diffusion, inference, jobs, race, training
+from forge_lab.benchmarks import inference, jobs, race, training
 from forge_lab.benchmarks.bench import Bench
 from forge_lab.benchmarks.kernels import kernel
-from forge_lab.benchmarks.lora import lora
 from forge_lab.benchmarks.results import Result
 from forge_lab.benchmarks.timing import explain
 from forge_lab.kernels import NAMES, switch, using
@@ -35,10 +34,10 @@ CASES: dict[str, Callable[[Bench], Result]] = {
     "ternary_product": inference.ternary_product,
     "decode": inference.decode,
     "decode_batch": inference.decode_batch,
-    "lora": lora,
+    "lora": training.lora,
     "diffusion": inference.diffusion,
-    "block_pass": block_diffusion.block_pass,
-    "block_training": block_diffusion.block_training,
+    "block_pass": inference.block_pass,
+    "block_training": training.block_training,
     "cpu_trainer": jobs.cpu_trainer,
     "dashboard": jobs.dashboard,
 }

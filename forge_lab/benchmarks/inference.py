@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from forge_lab.benchmarks.bench import Bench
 from forge_lab.benchmarks.models import describe, llama_twin, packed_twin, random_model, round_weights
 from forge_lab.benchmarks.results import Result, judge, ratio, speed_up
-from forge_lab.benchmarks.timing import Way, compare, held_bytes, small_work
+from forge_lab.benchmarks.timing import Way, agree, compare, held_bytes, small_work
 from forge_lab.decoding import denoise, generate, generate_batch
 from forge_lab.decoding.graphs import EAGER_CALLS
 from forge_lab.decoding.passes import Passes, Steps
@@ -224,6 +224,55 @@ def diffusion(bench: Bench) -> Result:
     ]
     return Result(
         f"a pass of {size.new_tokens}, by {describe(model)} after {size.prompt} tokens", ways, figures
+    )
+
+
+@torch.inference_mode()
+def block_pass(bench: Bench) -> Result:
+    """Both run the same weights after the same prompt, as far as their logits, and compile on a GPU.
+
+    They compute different things, so each is checked against its own model's pass without a cache.
+    """
+    size, settings = bench.size, GenerateSettings()
+    blocks = random_model(bench, replace(size.diffusion, block_size=size.block), bench.dtype).eval()
+    causal = Transformer.from_weights(replace(size.diffusion, mask_token_id=None), blocks.get_parameter)
+    prompt = torch.randint(blocks.config.mask_token_id or 0, (size.prompt,)).tolist()
+    tolerance = bench.tolerance if bench.dtype == torch.float32 else DEEP_TOLERANCE
+
+    def checked(run: Callable[[], Tensor], expected: Tensor) -> Way:
+        for _ in range(EAGER_CALLS + 1):  # on a GPU the next one is a replay
+            run()
+        agree([run()], [expected], tolerance)
+        return Way(run, check=list)
+
+    def over_a_block() -> Way:
+        block = range(size.prompt, size.prompt + size.block)
+        passes = Passes(blocks, [block.stop], settings)
+        passes.use_compiled(bench.on_gpu)
+        ids = passes.canvas([prompt + [blocks.config.mask_token_id or 0] * size.block])
+        passes.window(ids, [range(size.prompt)], size.prompt)
+        return checked(
+            lambda: blocks.lm_head(passes.window(ids, [block], size.block)), blocks(ids)[:, block.start :]
+        )
+
+    def next_token() -> Way:
+        steps = Steps(causal, size.prompt + size.block, graphed=replays(causal, settings))
+        steps.use_compiled(bench.on_gpu)
+        ids = torch.tensor([[*prompt, 0]], device=bench.device)
+        steps.begin([prompt])
+
+        def run() -> Tensor:
+            logits = steps.step(ids[:, -1:])
+            steps.step_back()
+            return logits
+
+        return checked(run, causal(ids)[:, -1])
+
+    ours, peer = ways = compare(bench, {"ours, a block": over_a_block, "ours, the next token": next_token})
+    cost = ratio(ours.seconds, peer.seconds)
+    figure = judge("time against one token", cost, 1.3, better="lower", applies=bench.full_size, needs=ways)
+    return Result(
+        f"a cached pass over {size.block} tokens, by {describe(blocks)} after {size.prompt}", ways, [figure]
     )
 
 

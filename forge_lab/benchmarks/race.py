@@ -82,13 +82,11 @@ def time_to_loss(bench: Bench) -> Result:
     return Result(work, [mine, theirs], [figure])
 
 
-def crossing(curve: Curve, goal: float, *, give_up: float = math.inf) -> float:
+def crossing(curve: Curve, goal: float) -> float:
     """Return the seconds at which the loss reaches the goal, interpolated linearly. Infinite if it never does."""
     then, higher = next(curve)
     for seconds, loss in curve:
         if loss <= goal < higher:
             return then + (seconds - then) * (higher - goal) / (higher - loss)
-        if seconds >= give_up:
-            break
         then, higher = seconds, loss
     return math.inf

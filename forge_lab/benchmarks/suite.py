@@ -20,7 +20,7 @@ from forge_lab.hardware.system import read_system
 from forge_lab.kernels import NAMES
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import BenchmarkSettings, NotebookSettings
-from forge_lab.storage import claimed, write_json
+from forge_lab.storage import lock_folder, write_json
 
 FORMAT = "forge_lab.benchmarks"
 FORMAT_VERSION = 1
@@ -68,7 +68,7 @@ def run_benchmarks(
     }
     job = {"work_dir": str(workspace.path), "preset": workspace.preset, "seed": workspace.seed}
     job |= {"device": str(device), "quick": settings.quick}
-    with claimed(folder), (folder / "log.txt").open("a") as log:
+    with lock_folder(folder), (folder / "log.txt").open("a") as log:
         while left := names[len(rows) :]:
             for answer in _run_in_child({**job, "names": left}, log):
                 rows.append(answer["row"])

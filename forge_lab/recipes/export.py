@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,19 +16,27 @@ from forge_lab.data.conversations.end_tokens import CONFIG_FILE, GENERATION_FILE
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer
-from forge_lab.models.adapter import Adapter
-from forge_lab.models.causal import load_network, quietly
+from forge_lab.models.adapter import Adapter, merge_adapter
+from forge_lab.models.causal import CausalModel, load_network, quietly, read_config
 from forge_lab.models.families import FAMILIES, OWN_TYPE, OtherArchitectureError
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.ternary import effective_weights, pack
-from forge_lab.recipes.loading import base_of, model_folder, own_config
-from forge_lab.recipes.merge import PROBE_TOKENS, merge
+from forge_lab.recipes.loading import (
+    adapter_tokenizer,
+    add_taught_end_ids,
+    base_of,
+    model_folder,
+    own_config,
+    tokenizer_of,
+)
 from forge_lab.settings import ExportSettings
 from forge_lab.storage import atomic_folder
 
 logger = logging.getLogger(__name__)
 # How far the logits may move, as a share of their norm. Rounding the weights moves them a tenth as far, or less.
 TOLERANCES = {"hf": 1e-4, "F16": 0.02, "TQ2_0": 0.02, "TQ1_0": 0.02, "Q8_0": 0.25}
+PROBE_TOKENS = 16
+FP32_UP_TO = 4e9  # bytes of a base's files. 16 bits round part of an adapter away, but fp32 doubles the size.
 
 
 @dataclass(frozen=True)
@@ -78,11 +87,9 @@ def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Exp
 def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
     """Write a folder for transformers, and return a description of it."""
     if own_config(ModelFiles.open(folder)) is None:
-        layout, differing = merge(folder, out, settings.trust_remote_code)
-        _check_tensors(differing)
-        return layout
+        return _merge_to_hf(folder, out, settings.trust_remote_code)
     model = _load(folder)
-    digests = _digests(model)
+    digests = _digests(effective_weights(model))
     (pack(model) if model.config.ternary else model).save_pretrained(out)
     if tokenizer := tokenizer_in(folder):
         tokenizer.save_pretrained(out)
@@ -92,13 +99,56 @@ def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
     del model  # or it would be in memory twice
 
     written = Transformer.from_pretrained(out)
-    found = _digests(written)
-    _check_tensors([name for name in digests | found if digests.get(name) != found.get(name)])
+    _check_tensors(_differing(digests, _digests(effective_weights(written))))
     _check_logits(_probe(written), logits, "hf")
     if config.model_type == OWN_TYPE:
         return f"{'a diffusion model' if config.bidirectional else 'a mix of features'} that only forge_lab loads"
     family = "LLaDA" if config.bidirectional else FAMILIES[config.model_type].name
     return f"{family} with BitNet layers" if config.ternary and family != "BitNet" else family
+
+
+@torch.no_grad()
+def _merge_to_hf(folder: Path, out: Path, trust_remote_code: bool) -> str:
+    """Write an adapter merged into its base, or any model that only transformers loads. Return a description."""
+    files, cpu = ModelFiles.open(folder), torch.device("cpu")
+    adapter = Adapter.open(folder) if files.is_adapter else None
+    base = base_of(adapter) if adapter else files
+    config = read_config(base, trust_remote_code)
+    if getattr(config, "quantization_config", None):
+        raise ForgeError(
+            f"{base.name} is stored quantised, so it cannot be rewritten. Use {folder} as it is."
+        )
+    dtype = torch.float32 if adapter and base.size <= FP32_UP_TO else config.dtype or torch.bfloat16
+    if adapter:
+        tokenizer = adapter_tokenizer(adapter, base, trust_remote_code)
+        model = CausalModel(
+            adapter.load(base, cpu, dtype, use_4bit=False, trust_remote_code=trust_remote_code)
+        )
+        add_taught_end_ids(model, tokenizer)
+        layout = f"an adapter merged into {'the unquantised base' if adapter.use_4bit else 'its base'}"
+    else:
+        tokenizer = tokenizer_of(folder, trust_remote_code)
+        model = CausalModel(load_network(base, cpu, dtype, trust_remote_code=trust_remote_code))
+        layout = config.model_type
+    probe = torch.linspace(0, model.vocab_size - 1, min(PROBE_TOKENS, model.context)).long()[None]
+    logits = model(probe).float()
+    if adapter:
+        model.network = merge_adapter(model.network)
+    model.save_pretrained(out)
+    if tokenizer:
+        tokenizer.save_pretrained(out)
+    expected = _digests(model.network.named_parameters())
+    del model  # or it would be in memory twice
+
+    written = CausalModel(load_network(ModelFiles.open(out), cpu, dtype, trust_remote_code=trust_remote_code))
+    error = float((written(probe).float() - logits).norm() / logits.norm())
+    if not error <= (1e-3 if dtype == torch.float32 else 0.1):  # 16 bits round differently once merged
+        raise ForgeError(
+            f"Read back, the export's logits differ from the model's by {error:.1%}, so it was not kept. "
+            f"Use {folder} as it is."
+        )
+    _check_tensors(_differing(expected, _digests(written.network.named_parameters())))
+    return f"{layout}, {str(dtype).removeprefix('torch.')}"
 
 
 def _to_gguf(folder: Path, path: Path, settings: ExportSettings) -> str:
@@ -143,9 +193,8 @@ def _load(folder: Path) -> Transformer:
     for name, weight in model.named_parameters():
         if not weight.isfinite().all():
             raise ForgeError(f"{name} in {folder} is not finite. Export an earlier checkpoint.")
-    if not (folder / GENERATION_FILE).is_file() and (
-        tokenizer := tokenizer_in(folder)
-    ):  # an older checkpoint
+    # An older checkpoint does not list the end tokens that tuning taught it.
+    if not (folder / GENERATION_FILE).is_file() and (tokenizer := tokenizer_in(folder)):
         model.update_config(eos_token_id=with_taught_end_ids(model.config.end_ids, tokenizer))
     return model
 
@@ -228,8 +277,13 @@ def _check_tensors(differing: list[str]) -> None:
         )
 
 
-def _digests(model: Transformer) -> dict[str, bytes]:
-    """A hash of each weight. Packing is done in place, and a copy to compare with would double the memory."""
+def _digests(weights: Iterable[tuple[str, Tensor]]) -> dict[str, bytes]:
+    """Hash each named weight. Keeping a copy to compare with would double the memory."""
     return {
-        name: hashlib.sha256(weight.numpy().tobytes()).digest() for name, weight in effective_weights(model)
+        name: hashlib.sha256(weight.detach().flatten().view(torch.uint8).numpy().tobytes()).digest()
+        for name, weight in weights
     }
+
+
+def _differing(expected: dict[str, bytes], found: dict[str, bytes]) -> list[str]:
+    return [name for name in expected | found if expected.get(name) != found.get(name)]

@@ -98,7 +98,7 @@ def test_only_a_kernel_that_met_its_target_wins():
 def test_the_race_ends_between_two_validations():
     curve = [(0, 8.0), (10, 6.0), (20, 5.0), (30, 4.0)]
     assert crossing(iter(curve), 5.5) == 15
-    assert crossing(iter(curve), 3) == crossing(iter(curve), 4.5, give_up=20) == math.inf
+    assert crossing(iter(curve), 3) == math.inf
 
 
 def test_ligers_patches_reach_no_other_way(monkeypatch):

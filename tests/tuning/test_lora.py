@@ -212,7 +212,7 @@ def test_an_adapter_that_cannot_be_merged_runs_and_its_export_is_refused(base, t
 
 
 def test_a_merge_that_changes_the_logits_is_not_kept(tuned, tmp_path, monkeypatch):
-    monkeypatch.setattr("forge_lab.recipes.merge.merge_adapter", lambda network: network.unload())
+    monkeypatch.setattr("forge_lab.recipes.export.merge_adapter", lambda network: network.unload())
     with pytest.raises(ForgeError, match="logits differ"):
         export(tuned.run.path, tmp_path / "merged", ExportSettings())
     assert not list(tmp_path.iterdir())
