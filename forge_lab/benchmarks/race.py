@@ -14,7 +14,7 @@ from forge_lab.recipes import modern
 from forge_lab.settings import PretrainSettings, TrainSettings
 from forge_lab.training.batches import make_batch
 from forge_lab.training.engine import Engine
-from forge_lab.training.schedule import learning_rate
+from forge_lab.training.optimizers import learning_rate
 
 ADAMW_RATES = (5e-4, 1e-3, 2e-3)
 LENGTHS = (0.2, 0.3, 0.4, 0.5, 0.7, 1.0)  # of our runs, as shares of the peer's steps

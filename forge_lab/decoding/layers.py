@@ -18,7 +18,7 @@ from forge_lab.decoding.reuse import foreign_modules, is_ours
 from forge_lab.errors import first_line
 from forge_lab.hardware.compiler import keep_compiler_cache
 from forge_lab.kernels import switch
-from forge_lab.kernels.precision import autocast_type
+from forge_lab.kernels.switch import autocast_type
 from forge_lab.models import Transformer
 from forge_lab.models.cache import LayerCache
 from forge_lab.models.projections import join

@@ -16,7 +16,7 @@ from forge_lab.models.adapter import Adapter, can_merge, merge_adapter
 from forge_lab.models.causal import CausalModel, load_network, quietly
 from forge_lab.models.config import OtherArchitectureError
 from forge_lab.models.files import ModelFiles, is_hub_name
-from forge_lab.models.parallel import load_in_parts
+from forge_lab.models.parallel import load_tensor_parallel
 from forge_lab.models.ternary import pack
 from forge_lab.runs import STAGE_2_DIR, Run, find_run
 from forge_lab.training.checkpoints import best_checkpoint
@@ -97,7 +97,7 @@ def load_model(
     dtype = inference_dtype(target)
     try:
         if processes.world_size() > 1:
-            model = load_in_parts(files.folder, target, dtype)
+            model = load_tensor_parallel(files.folder, target, dtype)
         elif config.ternary == "latent":
             # Packed from fp32: rounded to bf16 first, some weights would get another code.
             model = pack(Transformer.from_pretrained(files.folder)).to(target, dtype)

@@ -12,7 +12,7 @@ import torch
 
 from forge_lab.models import ModelConfig, Transformer, llada, weights
 from forge_lab.settings import PretrainSettings
-from forge_lab.training.schedule import OPEN_ENDED_STEPS
+from forge_lab.training.optimizers import OPEN_ENDED_STEPS
 
 EMBEDDING_GAIN = 50  # takes the usual initial deviation, 0.02, to 1
 EMBEDDING_LR = 0.2

@@ -28,7 +28,7 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
 from forge_lab.training import CrossEntropy, FitResult, fit, memory
 from forge_lab.training.parallel import build_device
-from forge_lab.training.plan import fill_settings, resumed_checkpoint, run_of
+from forge_lab.training.resume import fill_settings, resumed_checkpoint, run_of
 
 logger = logging.getLogger(__name__)
 RUN_NAME = "sllm"

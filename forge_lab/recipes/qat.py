@@ -29,7 +29,7 @@ from forge_lab.settings import QatSettings
 from forge_lab.storage import read_json, write_json
 from forge_lab.training import CrossEntropy, Distillation, FitResult, fit, memory
 from forge_lab.training.parallel import build_device
-from forge_lab.training.plan import fill_settings, resumed_checkpoint, run_of
+from forge_lab.training.resume import fill_settings, resumed_checkpoint, run_of
 
 logger = logging.getLogger(__name__)
 LONGEST_CONTEXT = 2048

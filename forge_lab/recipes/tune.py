@@ -39,9 +39,10 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import NotebookSettings, TuneSettings
 from forge_lab.training import CrossEntropy, FitResult, fit, memory
 from forge_lab.training.accelerator import Accelerator
+from forge_lab.training.optimizers import SHORTEST_DECAY
 from forge_lab.training.parallel import build_device
-from forge_lab.training.plan import fill_settings, make_plan, resumed_checkpoint, run_of
-from forge_lab.training.schedule import SHORTEST_DECAY
+from forge_lab.training.plan import make_plan
+from forge_lab.training.resume import fill_settings, resumed_checkpoint, run_of
 
 __all__ = ["AnswerLoss", "Answerer", "answerer", "build_model", "load_data", "resolve", "schedule", "tune"]
 

@@ -21,7 +21,7 @@ from forge_lab.runs import Run
 from forge_lab.settings import PretrainSettings, TuneSettings
 from forge_lab.storage import atomic_folder
 from forge_lab.training.integrity import STATE_FILE, latest_valid_checkpoint
-from forge_lab.training.plan import run_of
+from forge_lab.training.resume import run_of
 
 logger = logging.getLogger(__name__)
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M", "gpu": "Qwen/Qwen2.5-Coder-7B-Instruct"}

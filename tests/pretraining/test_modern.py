@@ -11,7 +11,7 @@ from forge_lab.recipes import modern, pretrain
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
 from forge_lab.training import fit, memory
-from forge_lab.training.schedule import learning_rate
+from forge_lab.training.optimizers import learning_rate
 
 from support import losses, small_model
 
