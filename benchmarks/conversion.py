@@ -29,7 +29,7 @@ from forge_lab.settings import ConvertSettings
 
 
 def write_corpus(path: Path, megabytes: int) -> Path:
-    """The installed packages' Python files as JSON Lines, each once. Only if they run out do they repeat."""
+    """Write the installed packages' Python files as JSON Lines. A file repeats only if they run out."""
     folder = Path(sysconfig.get_path("purelib"))
     texts = list(dict.fromkeys(file.read_text("utf-8", "replace") for file in sorted(folder.rglob("*.py"))))
     random.Random(0).shuffle(texts)
@@ -56,7 +56,7 @@ def speed(scratch: Path, tokenizer_dir: Path, megabytes: int, repeats: int) -> N
         return shards.count_tokens() - shards.count_documents()
 
     def bare(_folder: str) -> int:
-        """Text already in memory, and nothing kept."""
+        """Tokenise text that is already in memory, and keep nothing."""
         encode = backend.encode_batch_fast
         return sum(len(ids) for batch in loaded for ids in encode(batch, add_special_tokens=False))
 
@@ -70,21 +70,21 @@ def speed(scratch: Path, tokenizer_dir: Path, megabytes: int, repeats: int) -> N
         )
         return sum(len(chunk.flatten()) for chunk in data.data["input_ids"].chunks)
 
-    ways: dict[str, Callable[[str], int]] = {
+    variants: dict[str, Callable[[str], int]] = {
         "forge_lab": ours,
         "tokenizer alone": bare,
         "datasets.map, threads": lambda folder: mapped(folder, None),
         "datasets.map, processes": lambda folder: mapped(folder, os.cpu_count()),
     }
-    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    seconds: dict[str, list[float]] = {name: [] for name in variants}
     counts = set()
-    for _, (name, way) in itertools.product(range(repeats), ways.items()):
+    for _, (name, variant) in itertools.product(range(repeats), variants.items()):
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             began = time.perf_counter()
-            counts.add(way(folder))
+            counts.add(variant(folder))
             seconds[name].append(time.perf_counter() - began)
     if len(counts) != 1:
-        sys.exit(f"The ways disagree on the count of tokens: {counts}")
+        sys.exit(f"The variants disagree on the count of tokens: {counts}")
     tokens, medians = counts.pop(), {name: statistics.median(times) for name, times in seconds.items()}
     print(f"{megabytes} MB, {tokens:,} tokens, {os.cpu_count()} cores, median of {repeats}")
     for name, median in medians.items():

@@ -21,7 +21,7 @@ noise = random.Random(0)
 
 
 def rows(step: int) -> list[dict[str, float]]:
-    """As the trainer logs them, with a validation every 25."""
+    """Return a step's log rows as the trainer writes them, with a validation every 25 steps."""
     loss = 3 + 5 / math.sqrt(step) + noise.gauss(0, 0.05)
     row = {"step": step, "loss": loss, "lr": min(step / 20, 1) * 1e-3, "grad_norm": noise.uniform(0.5, 1)}
     row |= {

@@ -1,4 +1,4 @@
-"""What an autoregressive model is worth as the start of a diffusion model.
+"""Measure how much a diffusion model gains by starting from an autoregressive one.
 
 Trains three diffusion models of one shape on the same examples for the same steps: from random weights, converted
 from MODEL, and converted with shifted logits. Prints each one's validation loss, which is an upper bound on the

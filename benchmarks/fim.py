@@ -27,21 +27,21 @@ def main() -> None:
     count = arguments.examples
     with tempfile.TemporaryDirectory() as folder:
         shards = convert(["stdlib"], folder)
-        ways = {
+        variants = {
             name: fim_windows(shards, arguments.context, 0, FimSettings(fim_rate=0.5))
             for name in ("ours", "baseline")
         }
         # As NeMo does, the baseline encodes only what lies inside the window. Whole files would cost it more.
-        ways["baseline"].transform.cutter.fast = False
-        seconds: dict[str, list[float]] = {name: [] for name in ways}
+        variants["baseline"].transform.cutter.fast = False
+        seconds: dict[str, list[float]] = {name: [] for name in variants}
         for repeat in range(arguments.repeats):
             made = []
-            for name, windows in ways.items():
+            for name, windows in variants.items():
                 began = time.process_time()
                 made.append([windows[repeat * count + index].input_ids for index in range(count)])
                 seconds[name].append(time.process_time() - began)
             if not np.array_equal(*made):
-                sys.exit("The two ways disagree.")
+                sys.exit("The two variants disagree.")
     rates = {name: count * arguments.context / statistics.median(times) for name, times in seconds.items()}
     print(f"rate 0.5, context {arguments.context}, median of {arguments.repeats} × {count} examples")
     for name, rate in rates.items():

@@ -60,7 +60,7 @@ def main() -> None:
 
 
 def shrinkage(checkpoint: Path) -> dict[str, float]:
-    """From the bytes of the exported tensors, scales included."""
+    """Return how many times smaller than bf16 each format's ternary tensors are, scales included."""
     bf16 = sum(
         2 * layer.weight.numel() for layer in ternary_layers(Transformer.from_pretrained(checkpoint)).values()
     )

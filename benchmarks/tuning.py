@@ -90,7 +90,7 @@ def main() -> None:
 def trainer(
     ours: LoraModel, settings: TuneSettings, steps: list[list[Example]], width: int | None
 ) -> list[Step]:
-    """The usual script: transformers and PEFT alone, with the loss masked on prompts and padding."""
+    """Train with transformers and PEFT alone, with no loss on prompts and padding. Return each step's result."""
     from peft import get_peft_model
     from transformers import (
         AutoModelForCausalLM,

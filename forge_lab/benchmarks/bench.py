@@ -45,7 +45,7 @@ class Size(NamedTuple):
 
 def _shape(width: int, mlp: int, layers: int, vocabulary: int, **more: Any) -> ModelConfig:
     heads = max(width // 128, 2)
-    return named_config(
+    config = named_config(
         "100M",
         hidden_size=width,
         intermediate_size=mlp,
@@ -53,8 +53,10 @@ def _shape(width: int, mlp: int, layers: int, vocabulary: int, **more: Any) -> M
         num_attention_heads=heads,
         num_key_value_heads=heads,
         vocab_size=vocabulary,
-        **({"max_position_embeddings": 4096, "tie_word_embeddings": False} | more),
+        max_position_embeddings=4096,
+        tie_word_embeddings=False,
     )
+    return replace(config, **more)
 
 
 SIZES = {
@@ -108,7 +110,7 @@ SIZES = {
 
 @dataclass(frozen=True)
 class Bench:
-    """The setting of a benchmark run. `quick` makes fewer rounds, and leaves out compiled peers and the race."""
+    """The device and preset of a benchmark run. `quick` makes fewer rounds, and skips compiled peers and the race."""
 
     workspace: Workspace
     device: torch.device
@@ -164,7 +166,7 @@ class Bench:
         return max(flops / self.ceilings[0], moved / self.ceilings[1])
 
     def on_cpu(self) -> Bench:
-        """Return the same setting on the CPU, at a size that suits it."""
+        """Return this benchmark run on the CPU, at a size that suits it."""
         if not self.on_gpu:
             return self
         workspace = self.workspace if self.smoke else replace(self.workspace, preset="cpu")

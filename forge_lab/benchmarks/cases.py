@@ -99,7 +99,7 @@ def serve(job: str) -> None:
 
 
 def _row(name: str, result: Result, reason: str | None, failed: bool) -> dict[str, Any]:
-    failed = failed or any(way.failed for way in result.ways)
+    failed = failed or any(variant.failed for variant in result.ways)
     return {
         "name": name,
         **asdict(result),

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from forge_lab.benchmarks.bench import Bench
 from forge_lab.benchmarks.models import describe, llama_twin, packed_twin, random_model, round_weights
 from forge_lab.benchmarks.results import Result, judge, ratio, speed_up
-from forge_lab.benchmarks.timing import Way, agree, compare, held_bytes, small_work
+from forge_lab.benchmarks.timing import Variant, agree, compare, held_bytes, small_work
 from forge_lab.decoding import denoise, generate, generate_batch
 from forge_lab.decoding.graphs import EAGER_CALLS
 from forge_lab.decoding.passes import Passes, Steps
@@ -33,16 +33,16 @@ def ternary_product(bench: Bench) -> Result:
     """
     result = Result("a layer's product with one row, its weights out of the cache", [], [])
 
-    def way(product: Callable[..., Tensor], x: Tensor, weight: Tensor, *more: Tensor) -> Way:
+    def variant(product: Callable[..., Tensor], x: Tensor, weight: Tensor, *more: Tensor) -> Variant:
         timed = small_work(bench, lambda *inputs: [product(*inputs)], (x, weight, *more))
         return replace(timed, floor_seconds=bench.floor(moved=weight.nbytes))
 
     def packed(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         return packed_products(x, [(weight, scale)])[0]
 
-    def product_alone(x: Tensor, weight: Tensor, scale: Tensor) -> Way:
+    def product_alone(x: Tensor, weight: Tensor, scale: Tensor) -> Variant:
         rounded = round_rows(x)
-        return way(lambda _, weight: rounded_products(rounded, [(weight, scale)], x.dtype)[0], x, weight)
+        return variant(lambda _, weight: rounded_products(rounded, [(weight, scale)], x.dtype)[0], x, weight)
 
     for (outputs, inputs), target in zip(bench.size.products, (5, 6.5), strict=True):
         codes = torch.randint(-1, 2, (outputs, inputs), device=bench.device, dtype=torch.int8)
@@ -50,15 +50,15 @@ def ternary_product(bench: Bench) -> Result:
         row[0, 0] = 127  # rounding the row to int8 then changes nothing
         shape = f"{outputs} × {inputs}"
         layer = (pack_codes(codes), row.new_ones(1))
-        alone, rounding, peer = ways = compare(
+        alone, rounding, peer = variants = compare(
             bench,
             {
                 f"ours, {shape}": partial(product_alone, row, *layer),
-                f"ours with rounding, {shape}": partial(way, packed, row, *layer),
-                f"F.linear, {shape}": partial(way, F.linear, row, codes.to(bench.dtype)),
+                f"ours with rounding, {shape}": partial(variant, packed, row, *layer),
+                f"F.linear, {shape}": partial(variant, F.linear, row, codes.to(bench.dtype)),
             },
         )
-        result.ways += ways
+        result.ways += variants
         for timing, goal in ((alone, target), (rounding, None)):
             gain, name = ratio(peer.seconds, timing.seconds), f"{timing.name}: speed against F.linear"
             result.figures.append(judge(name, gain, goal, applies=bench.full_size, needs=[timing, peer]))
@@ -77,16 +77,16 @@ def decode(bench: Bench) -> Result:
     count = bench.size.new_tokens
     ids = torch.randint(dense.config.vocab_size, (1, SHORT_PROMPT), device=bench.device)
 
-    def way(model: nn.Module, run: Callable[[], Sized], logits: Callable[[], Tensor]) -> Way:
+    def variant(model: nn.Module, run: Callable[[], Sized], logits: Callable[[], Tensor]) -> Variant:
         def whole() -> None:
             if len(run()) != count:
                 raise ValueError(f"it did not write {count} tokens")
 
         floor = bench.floor(moved=_read_bytes(model))
-        return Way(whole, lambda: [logits()], model.parameters, floor, count, tolerance=DEEP_TOLERANCE)
+        return Variant(whole, lambda: [logits()], model.parameters, floor, count, tolerance=DEEP_TOLERANCE)
 
-    def ours(shared: Transformer, compiled: bool = False) -> Way:
-        model = copy.copy(shared)  # the same layers. A model keeps one call's graphs, and the ways take turns
+    def ours(shared: Transformer, compiled: bool = False) -> Variant:
+        model = copy.copy(shared)  # shares the layers, but keeps its own graphs between turns
 
         @torch.inference_mode()
         def logits() -> Tensor:
@@ -98,12 +98,12 @@ def decode(bench: Bench) -> Result:
             return [steps.step(token) for token in ids[:, given:].split(1, dim=1)][-1].clone()
 
         prompt, settings = ids[0].tolist(), GenerateSettings(gen_length=count, compile=compiled)
-        return way(model, lambda: generate(model, prompt, settings).tokens, logits)
+        return variant(model, lambda: generate(model, prompt, settings).tokens, logits)
 
-    def transformers() -> Way:
+    def transformers() -> Variant:
         model = llama_twin(dense).eval()
         options = {"max_new_tokens": count, "do_sample": False, "attention_mask": torch.ones_like(ids)}
-        return way(
+        return variant(
             model, lambda: model.generate(ids, **options)[0, SHORT_PROMPT:], lambda: model(ids).logits[:, -1]
         )
 
@@ -111,12 +111,12 @@ def decode(bench: Bench) -> Result:
     if bench.on_gpu:  # a call this short compiles only if it is asked to
         builders["ours, ternary, compiled"] = partial(ours, ternary, True)
         builders["ours, dense, compiled"] = partial(ours, dense, True)
-    *timed, peer = ways = compare(bench, {**builders, "transformers' generate": transformers})
+    *timed, peer = variants = compare(bench, {**builders, "transformers' generate": transformers})
     figures = [speed_up(timed[0], [timed[1]], 2.5, applies=bench.full_size)]
     for timing, target in zip(timed, cycle((19, 7)), strict=False):
         gain, name = ratio(peer.seconds, timing.seconds), f"{timing.name}: speed against {peer.name}"
         figures.append(judge(name, gain, target, applies=bench.full_size, needs=[timing, peer]))
-    return Result(f"a token of {count}, from {describe(dense)} at batch 1", ways, figures)
+    return Result(f"a token of {count}, from {describe(dense)} at batch 1", variants, figures)
 
 
 @torch.no_grad()
@@ -126,7 +126,7 @@ def decode_batch(bench: Bench) -> Result:
     lengths = range(SHORT_PROMPT, 0, -1)
     prompts = [torch.randint(model.config.vocab_size, (length,)).tolist() for length in lengths]
 
-    def way(rows: int) -> Way:
+    def variant(rows: int) -> Variant:
         own, settings = copy.copy(model), GenerateSettings(gen_length=count, compile=False)
 
         @torch.inference_mode()
@@ -138,14 +138,14 @@ def decode_batch(bench: Bench) -> Result:
 
         floor = bench.floor(moved=_read_bytes(model))
         run = partial(generate_batch, own, prompts[-rows:], settings)
-        return Way(run, logits, model.parameters, floor, count, tolerance=DEEP_TOLERANCE)
+        return Variant(run, logits, model.parameters, floor, count, tolerance=DEEP_TOLERANCE)
 
-    many, one = ways = compare(
-        bench, {"ours, 16 prompts": partial(way, 16), "ours, one prompt": partial(way, 1)}
+    many, one = variants = compare(
+        bench, {"ours, 16 prompts": partial(variant, 16), "ours, one prompt": partial(variant, 1)}
     )
     cost = ratio(many.seconds, one.seconds)
-    figure = judge("16 prompts against one", cost, 2, better="lower", applies=bench.full_size, needs=ways)
-    return Result(f"a step of {count}, from {describe(model)}", ways, [figure])
+    figure = judge("16 prompts against one", cost, 2, better="lower", applies=bench.full_size, needs=variants)
+    return Result(f"a step of {count}, from {describe(model)}", variants, [figure])
 
 
 @torch.inference_mode()
@@ -184,8 +184,8 @@ def diffusion(bench: Bench) -> Result:
         cache = attended * bench.dtype.itemsize if tokens < length else 0
         return bench.floor(flops=flops, moved=_read_bytes(model) + cache)
 
-    def whole_call(cache: str, compiled: bool = False) -> Way:
-        own = copy.copy(model)  # the same layers. A model keeps one call's graphs, and the ways take turns
+    def whole_call(cache: str, compiled: bool = False) -> Variant:
+        own = copy.copy(model)  # shares the layers, but keeps its own graphs between turns
 
         def run() -> None:
             if denoise(own, [prompt], settings(cache, compiled))[0].forward_passes != size.new_tokens:
@@ -193,7 +193,7 @@ def diffusion(bench: Bench) -> Result:
 
         refreshing = 1 if cache == "none" else 1 / size.block
         least = refreshing * floor(length) + (1 - refreshing) * floor(size.block)
-        return Way(
+        return Variant(
             run,
             lambda: first_step(cache, compiled)(),
             model.parameters,
@@ -202,14 +202,14 @@ def diffusion(bench: Bench) -> Result:
             tolerance=loose,
         )
 
-    def cached_step() -> Way:
+    def cached_step() -> Variant:
         step = first_step("dual", bench.on_gpu)
-        return Way(step, floor_seconds=floor(size.block), warm_runs=EAGER_CALLS + 2, tolerance=loose)
+        return Variant(step, floor_seconds=floor(size.block), warm_runs=EAGER_CALLS + 2, tolerance=loose)
 
     builders = {"ours, cached": partial(whole_call, "dual"), "ours, uncached": partial(whole_call, "none")}
     if bench.on_gpu:
         builders["ours, cached, compiled"] = partial(whole_call, "dual", True)
-    cached, uncached, *_, step = ways = compare(bench, {**builders, "ours, a cached step": cached_step})
+    cached, uncached, *_, step = variants = compare(bench, {**builders, "ours, a cached step": cached_step})
     above = ratio(step.seconds, step.floor_seconds)
     figures = [
         speed_up(cached, [uncached], 6, applies=bench.full_size),
@@ -223,15 +223,16 @@ def diffusion(bench: Bench) -> Result:
         ),
     ]
     return Result(
-        f"a pass of {size.new_tokens}, by {describe(model)} after {size.prompt} tokens", ways, figures
+        f"a pass of {size.new_tokens}, by {describe(model)} after {size.prompt} tokens", variants, figures
     )
 
 
 @torch.inference_mode()
 def block_pass(bench: Bench) -> Result:
-    """Both run the same weights after the same prompt, as far as their logits, and compile on a GPU.
+    """Time a block model's cached pass over one block against one next-token step, as far as the logits.
 
-    They compute different things, so each is checked against its own model's pass without a cache.
+    Both use the same weights and prompt, and compile on a GPU. They compute different things, so each is checked
+    against its own model's pass without a cache.
     """
     size, settings = bench.size, GenerateSettings()
     blocks = random_model(bench, replace(size.diffusion, block_size=size.block), bench.dtype).eval()
@@ -239,13 +240,13 @@ def block_pass(bench: Bench) -> Result:
     prompt = torch.randint(blocks.config.mask_token_id or 0, (size.prompt,)).tolist()
     tolerance = bench.tolerance if bench.dtype == torch.float32 else DEEP_TOLERANCE
 
-    def checked(run: Callable[[], Tensor], expected: Tensor) -> Way:
+    def checked(run: Callable[[], Tensor], expected: Tensor) -> Variant:
         for _ in range(EAGER_CALLS + 1):  # on a GPU the next one is a replay
             run()
         agree([run()], [expected], tolerance)
-        return Way(run, check=list)
+        return Variant(run, check=list)
 
-    def over_a_block() -> Way:
+    def over_a_block() -> Variant:
         block = range(size.prompt, size.prompt + size.block)
         passes = Passes(blocks, [block.stop], settings)
         passes.use_compiled(bench.on_gpu)
@@ -255,7 +256,7 @@ def block_pass(bench: Bench) -> Result:
             lambda: blocks.lm_head(passes.window(ids, [block], size.block)), blocks(ids)[:, block.start :]
         )
 
-    def next_token() -> Way:
+    def next_token() -> Variant:
         steps = Steps(causal, size.prompt + size.block, graphed=replays(causal, settings))
         steps.use_compiled(bench.on_gpu)
         ids = torch.tensor([[*prompt, 0]], device=bench.device)
@@ -268,11 +269,17 @@ def block_pass(bench: Bench) -> Result:
 
         return checked(run, causal(ids)[:, -1])
 
-    ours, peer = ways = compare(bench, {"ours, a block": over_a_block, "ours, the next token": next_token})
+    ours, peer = variants = compare(
+        bench, {"ours, a block": over_a_block, "ours, the next token": next_token}
+    )
     cost = ratio(ours.seconds, peer.seconds)
-    figure = judge("time against one token", cost, 1.3, better="lower", applies=bench.full_size, needs=ways)
+    figure = judge(
+        "time against one token", cost, 1.3, better="lower", applies=bench.full_size, needs=variants
+    )
     return Result(
-        f"a cached pass over {size.block} tokens, by {describe(blocks)} after {size.prompt}", ways, [figure]
+        f"a cached pass over {size.block} tokens, by {describe(blocks)} after {size.prompt}",
+        variants,
+        [figure],
     )
 
 

@@ -14,7 +14,7 @@ from forge_lab.benchmarks.bench import Bench, NotMeasuredError
 from forge_lab.benchmarks.models import describe, llama_twin, random_model
 from forge_lab.benchmarks.results import Result, judge, speed_up
 from forge_lab.benchmarks.steps import real_text, step_settings
-from forge_lab.benchmarks.timing import Way, compare
+from forge_lab.benchmarks.timing import Variant, compare
 from forge_lab.data.examples import IGNORE
 from forge_lab.runs import Run
 from forge_lab.training import CrossEntropy, fit
@@ -35,14 +35,14 @@ def cpu_trainer(bench: Bench) -> Result:
     def stamp(*_: Any, **__: Any) -> Any:
         starts.append(time.perf_counter())
 
-    def way(job: Callable[[Path], dict[str, Any]]) -> Way:
+    def variant(job: Callable[[Path], dict[str, Any]]) -> Variant:
         def run() -> list[float]:
             starts.clear()
             with TemporaryDirectory() as folder:
                 last = job(Path(folder))
             return [last["loss"], last["grad_norm"]]
 
-        return Way(
+        return Variant(
             run, floor_seconds=floor, units=steps - 2, warm_runs=1, own_seconds=lambda: starts[-1] - starts[1]
         )
 
@@ -80,11 +80,11 @@ def cpu_trainer(bench: Bench) -> Result:
         trainer.train()
         return [row for row in trainer.state.log_history if "loss" in row][-1]
 
-    mine, peer = ways = compare(
-        bench, {"ours": lambda: way(ours), "transformers' Trainer": lambda: way(theirs)}
+    mine, peer = variants = compare(
+        bench, {"ours": lambda: variant(ours), "transformers' Trainer": lambda: variant(theirs)}
     )
     work = f"a step of {describe(model)} on {rows} × {context} tokens, on the CPU"
-    return Result(work, ways, [speed_up(mine, [peer], 1.2, applies=not bench.smoke)])
+    return Result(work, variants, [speed_up(mine, [peer], 1.2, applies=not bench.smoke)])
 
 
 def dashboard(bench: Bench) -> Result:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forge_lab.benchmarks.bench import Bench, NotMeasuredError
 from forge_lab.benchmarks.results import Result, speed_up
-from forge_lab.benchmarks.timing import Way, compare, small_work, that_fit
+from forge_lab.benchmarks.timing import Variant, compare, drop_out_of_memory, small_work
 from forge_lab.kernels import switch, using
 from forge_lab.kernels.cross_entropy import head_cross_entropy
 from forge_lab.kernels.examples import example
@@ -40,7 +40,7 @@ def kernel(name: str, bench: Bench) -> Result:
         raise NotMeasuredError("a Triton kernel needs a GPU")
     case = example(name, bench.device, bench.dtype, **({} if bench.full_size else SMALL[name]))
 
-    def way(function: Callable[..., Any], *, compiled: bool = False) -> Way:
+    def variant(function: Callable[..., Any], *, compiled: bool = False) -> Variant:
         both = partial(_with_gradients, bench.compiled(function) if compiled else function)
         # Each input is read and each result written. A backward pass also reads a gradient of each output.
         outputs = _as_list(function(*case.inputs))
@@ -53,17 +53,19 @@ def kernel(name: str, bench: Bench) -> Result:
     references = {"PyTorch": case.reference}
     if name == "cross_entropy":  # without the kernel, the loss still works in chunks
         references["PyTorch in chunks"] = head_cross_entropy
-    builders: dict[str, Callable[[], Way]] = {}
+    builders: dict[str, Callable[[], Variant]] = {}
     for label, reference in references.items():
-        builders[f"{label}, eager"] = partial(way, reference)
-        builders[f"{label} + torch.compile"] = partial(way, reference, compiled=True)
+        builders[f"{label}, eager"] = partial(variant, reference)
+        builders[f"{label} + torch.compile"] = partial(variant, reference, compiled=True)
     with using():
-        *peers, ours = compare(bench, {**builders, "Triton": partial(way, case.kernel)})
+        *peers, ours = compare(bench, {**builders, "Triton": partial(variant, case.kernel)})
     if name in switch.failures:  # its fallback was timed
         ours = replace(ours, seconds=None, samples=[], reason=switch.failures[name], failed=True)
     shapes = ", ".join(" × ".join(map(str, x.shape)) for x in case.inputs[:2])
     work = f"inputs of {shapes}" + ("" if bench.on_gpu else ", under Triton's interpreter")
-    return Result(work, [ours, *peers], [speed_up(ours, that_fit(peers), WINS_BY, applies=bench.full_size)])
+    return Result(
+        work, [ours, *peers], [speed_up(ours, drop_out_of_memory(peers), WINS_BY, applies=bench.full_size)]
+    )
 
 
 def _with_gradients(function: Callable[..., Any], *inputs: Any) -> list[Tensor]:

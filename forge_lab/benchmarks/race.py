@@ -25,7 +25,7 @@ Curve = Iterator[tuple[float, float]]  # seconds of training, and the validation
 def time_to_loss(bench: Bench) -> Result:
     """Race the modern recipe, at its own rates, to the loss that AdamW reaches at the best of three.
 
-    Every run has a whole schedule, so ours is run at growing lengths until one reaches the goal. Compiling and
+    Every run completes its schedule, so ours is run at growing lengths until one reaches the goal. Compiling and
     validating are not timed.
     """
     if bench.quick:
@@ -48,7 +48,7 @@ def time_to_loss(bench: Bench) -> Result:
         return seconds, trainer.evaluate(held_out) / held_out.target_count
 
     def ours() -> Curve:
-        yield 0.0, math.log(config.vocab_size)  # a head of zeros guesses evenly
+        yield 0.0, math.log(config.vocab_size)  # a head of zeros gives a uniform distribution
         for length in (math.ceil(share * steps) for share in LENGTHS):
             chosen = modern.default_settings(PretrainSettings(schedule_steps=length), config)
             shape = replace(config, tie_word_embeddings=chosen.pop("tie_embeddings"))

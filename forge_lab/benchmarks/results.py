@@ -14,7 +14,7 @@ class Timing:
     samples: list[float] = field(default_factory=list)
     floor_seconds: float | None = None
     peak_bytes: int | None = None
-    difference: float | None = None  # from the first way's results, relative
+    difference: float | None = None  # from the first variant's results, relative
     reason: str | None = None
     failed: bool = False  # an error or a wrong result, as opposed to a missing package or too little memory
 
@@ -37,7 +37,7 @@ class Result:
     """A case's description of its work, its timings and its figures."""
 
     work: str
-    ways: list[Timing]
+    ways: list[Timing]  # one for each variant, under the name that the JSON report uses
     figures: list[Figure]
 
 
@@ -62,7 +62,9 @@ def judge(
         better: Which side of the target meets it.
         needs: Timings that must all have been measured for the target to count as met.
     """
-    absent = "; ".join(f"{way.name}: {way.reason}" for way in needs if way.seconds is None) or None
+    absent = (
+        "; ".join(f"{variant.name}: {variant.reason}" for variant in needs if variant.seconds is None) or None
+    )
     if value is None:
         return Figure(label, None, unit, target, better, "not measured", absent)
     if target is None or not applies:
@@ -78,8 +80,8 @@ def ratio(above: float | None, below: float | None) -> float | None:
     return above / below if above and below else None
 
 
-def fastest(ways: Sequence[Timing]) -> Timing:
-    return min(ways, key=lambda way: way.seconds or float("inf"))
+def fastest(variants: Sequence[Timing]) -> Timing:
+    return min(variants, key=lambda variant: variant.seconds or float("inf"))
 
 
 def speed_up(ours: Timing, peers: Sequence[Timing], target: float | None, *, applies: bool) -> Figure:

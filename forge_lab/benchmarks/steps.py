@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from forge_lab.benchmarks.bench import Bench
-from forge_lab.benchmarks.timing import Found, Noisy, Way
+from forge_lab.benchmarks.timing import Found, Noisy, Variant
 from forge_lab.data.examples import IGNORE, Example, Examples, TrainingData
 from forge_lab.data.windows import next_token_data
 from forge_lab.models import ModelConfig
@@ -119,8 +119,8 @@ def engine_for(model: Any, settings: TrainSettings) -> Engine:
     return Engine(CrossEntropy(model), settings, Accelerator.choose(settings))
 
 
-def stepping(trainer: Engine | PlainLoop, batches: Sequence[Batch], floor_seconds: float) -> Way:
-    """Return a `Way` that makes one update a run. Its check is the first loss, gradient norm and `PROBED` gradient."""
+def stepping(trainer: Engine | PlainLoop, batches: Sequence[Batch], floor_seconds: float) -> Variant:
+    """Return a `Variant` that runs one update. It is checked by its first loss, norm and `PROBED` gradient."""
     model = trainer.objective if isinstance(trainer, Engine) else trainer.model
     endless = itertools.cycle(batches)
 
@@ -138,7 +138,7 @@ def stepping(trainer: Engine | PlainLoop, batches: Sequence[Batch], floor_second
         probed = [w for name, w in model.named_parameters() if name.endswith(PROBED) and w.requires_grad]
         return [*last, *(Noisy(_first_gradient(trainer.optimizer, weight)) for weight in probed)]
 
-    return Way(run, check, holds, floor_seconds)
+    return Variant(run, check, holds, floor_seconds)
 
 
 def _first_gradient(optimizer: torch.optim.Optimizer, weight: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ def case_text(case: dict[str, Any]) -> str:
     if case["reason"]:
         return f"{case['name']}: {_absent(case)}"
     lines = [f"{case['name']}: {case['work']}"]
-    width = max((len(way["name"]) for way in case["ways"]), default=0)
-    lines += [f"  {way['name']:<{width}}  {_way_text(way)}" for way in case["ways"]]
+    width = max((len(variant["name"]) for variant in case["ways"]), default=0)
+    lines += [f"  {variant['name']:<{width}}  {_variant_text(variant)}" for variant in case["ways"]]
     if case["kernels"]:
         lines.append(f"  with the kernels {', '.join(case['kernels'])}")
     lines += [f"  warning: {warning}" for warning in case["warnings"]]
@@ -46,19 +46,19 @@ def closing_text(report: dict[str, Any]) -> str:
     return "\n".join([*lines, f"{VARIABLE}={','.join(['auto', *won])}"])
 
 
-def _way_text(way: dict[str, Any]) -> str:
-    if (seconds := way["seconds"]) is None:
-        return _absent(way)
+def _variant_text(variant: dict[str, Any]) -> str:
+    if (seconds := variant["seconds"]) is None:
+        return _absent(variant)
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     parts = [f"{seconds * scale:6.4g} {unit:<2}"]
-    if len(samples := way["samples"]) > 1:
+    if len(samples := variant["samples"]) > 1:
         parts[0] += f" ±{(max(samples) - min(samples)) / seconds / 2:.0%}"
-    if way["floor_seconds"]:
-        parts.append(f"{seconds / way['floor_seconds']:,.2f}× its floor")
-    if way["peak_bytes"]:
-        parts.append(f"peak {way['peak_bytes'] / 1e6:,.1f} MB")
-    if way["difference"] is not None:
-        parts.append(f"agrees to {way['difference']:.1g}")
+    if variant["floor_seconds"]:
+        parts.append(f"{seconds / variant['floor_seconds']:,.2f}× its floor")
+    if variant["peak_bytes"]:
+        parts.append(f"peak {variant['peak_bytes'] / 1e6:,.1f} MB")
+    if variant["difference"] is not None:
+        parts.append(f"agrees to {variant['difference']:.1g}")
     return ", ".join(parts)
 
 

@@ -1,4 +1,4 @@
-"""Timing several implementations ("ways") of the same work in turn, after checking that their results agree."""
+"""Time several implementations (variants) of the same work in turn, after checking that their results agree."""
 
 import gc
 import itertools
@@ -29,7 +29,7 @@ OUT_OF_MEMORY = "out of memory"
 
 
 class Noisy(NamedTuple):
-    """Marks a result that rounding disturbs much, such as a gradient. It gets `NOISY` times the tolerance."""
+    """A result that is sensitive to rounding, such as a gradient. It gets `NOISY` times the tolerance."""
 
     value: Tensor
 
@@ -38,7 +38,7 @@ Found = Sequence[Tensor | float | Noisy]
 
 
 @dataclass
-class Way:
+class Variant:
     """One implementation, ready to time. Its first `run`'s result is compared, or that of `check` if it has one."""
 
     run: Callable[[], Any]
@@ -48,52 +48,54 @@ class Way:
     units: int = 1  # of work in one run, such as tokens; seconds are for one unit
     warm_runs: int = 2
     peak_bytes: int | None = None  # if it is known already
-    tolerance: float | None = None  # if more than rounding separates it from the first way
+    tolerance: float | None = None  # if more than rounding separates it from the first variant
     own_seconds: Callable[[], float] | None = None  # of the last run, if only a part of it counts
 
 
-def compare(bench: Bench, builders: Mapping[str, Callable[[], Way]]) -> list[Timing]:
-    """Build, check, warm up and time each way. One that fails, or differs from the first, gets no time.
+def compare(bench: Bench, builders: Mapping[str, Callable[[], Variant]]) -> list[Timing]:
+    """Build, check, warm up and time each variant. One that fails, or differs from the first, gets no time.
 
     Args:
         bench: The device, the tolerance and the number of rounds.
-        builders: For each way's name, a function that builds it.
+        builders: For each variant's name, a function that builds it.
     """
     timings = [Timing(name) for name in builders]
-    ready: list[tuple[Timing, Way, int]] = []
+    ready: list[tuple[Timing, Variant, int]] = []
     expected = None
     longest = 0.0
     for timing in timings:
         with noting_failure(timing):
-            way = builders[timing.name]()
-            found = way.run()
-            found = way.check() if way.check else found
+            variant = builders[timing.name]()
+            found = variant.run()
+            found = variant.check() if variant.check else found
             if expected is None:
                 expected = found
             else:
-                timing.difference = agree(found, expected, way.tolerance or bench.tolerance)
-            timing.peak_bytes = way.peak_bytes
-            if way.holds:
-                timing.peak_bytes = _working_bytes(bench, way.run) + held_bytes(way.holds())
-            for _ in range(way.warm_runs - 1 - bool(way.holds)):
-                way.run()
-            seconds = way.own_seconds() if way.own_seconds else seconds_of(bench, way.run)
+                timing.difference = agree(found, expected, variant.tolerance or bench.tolerance)
+            timing.peak_bytes = variant.peak_bytes
+            if variant.holds:
+                timing.peak_bytes = _working_bytes(bench, variant.run) + held_bytes(variant.holds())
+            for _ in range(variant.warm_runs - 1 - bool(variant.holds)):
+                variant.run()
+            seconds = variant.own_seconds() if variant.own_seconds else seconds_of(bench, variant.run)
             longest = max(longest, seconds)
-            ready.append((timing, way, 1 if bench.smoke else math.ceil(SAMPLE_S / seconds)))
-        way = found = None  # type: ignore[assignment]
+            ready.append((timing, variant, 1 if bench.smoke else math.ceil(SAMPLE_S / seconds)))
+        variant = found = None  # type: ignore[assignment]
         if timing.reason:
             release_memory()
 
     gc.collect()
     for turn in range(2 if bench.quick else 3 if longest > LONG_S or bench.smoke else 7):
-        for timing, way, runs in ready[:: -1 if turn % 2 else 1]:  # so that a drift favours none
+        for timing, variant, runs in ready[:: -1 if turn % 2 else 1]:  # so that a drift favours none
             if not timing.reason:
                 with noting_failure(timing):
-                    seconds = seconds_of(bench, way.run, runs)
-                    timing.samples.append((way.own_seconds() if way.own_seconds else seconds) / way.units)
-    for timing, way, _ in ready:
+                    seconds = seconds_of(bench, variant.run, runs)
+                    timing.samples.append(
+                        (variant.own_seconds() if variant.own_seconds else seconds) / variant.units
+                    )
+    for timing, variant, _ in ready:
         if not timing.reason:
-            timing.seconds, timing.floor_seconds = statistics.median(timing.samples), way.floor_seconds
+            timing.seconds, timing.floor_seconds = statistics.median(timing.samples), variant.floor_seconds
     return timings
 
 
@@ -107,12 +109,12 @@ def agree(found: Found, expected: Found, tolerance: float) -> float:
         )
         error = float((value - wanted).norm() / wanted.norm().clamp(min=1e-30))
         if value.shape != wanted.shape or not error <= limit:
-            raise ValueError(f"its results differ from the first way's by {error:.2g}, over {limit:g}")
+            raise ValueError(f"its results differ from the first variant's by {error:.2g}, over {limit:g}")
         worst = max(worst, error)
     return worst
 
 
-def that_fit(peers: list[Timing]) -> list[Timing]:
+def drop_out_of_memory(peers: list[Timing]) -> list[Timing]:
     """Drop the peers that ran out of memory, unless all did. The target is judged without them."""
     return [peer for peer in peers if peer.reason != OUT_OF_MEMORY] or peers
 
@@ -127,8 +129,8 @@ def seconds_of(bench: Bench, work: Callable[[], object], runs: int = 1) -> float
     return (time.perf_counter() - began) / runs
 
 
-def small_work(bench: Bench, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any]) -> Way:
-    """Return a `Way` for a function that takes microseconds, called on enough input copies to defeat the cache.
+def small_work(bench: Bench, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any]) -> Variant:
+    """Return a `Variant` for a function that takes microseconds, called on enough input copies to defeat the cache.
 
     On a GPU the calls are replayed as one graph, since launching them would take longer than running them.
     """
@@ -149,7 +151,7 @@ def small_work(bench: Bench, function: Callable[..., Sequence[Tensor]], inputs: 
     token = torch.zeros(1, device=bench.device)
     run = capture(run_all, (token,)) if bench.on_gpu else run_all
     # A graph knows its tensors only by address, so the check is what keeps the copies alive.
-    return Way(lambda: run(token), check=lambda: function(*copies[-1]), units=count, peak_bytes=peak)
+    return Variant(lambda: run(token), check=lambda: function(*copies[-1]), units=count, peak_bytes=peak)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from forge_lab.benchmarks.steps import (
     step_settings,
     stepping,
 )
-from forge_lab.benchmarks.timing import OUT_OF_MEMORY, Way, compare, seconds_of, that_fit
+from forge_lab.benchmarks.timing import OUT_OF_MEMORY, Variant, compare, drop_out_of_memory, seconds_of
 from forge_lab.data.examples import Examples, SyntheticExamples
 from forge_lab.data.loaders.diffusion import MaskedExamples
 from forge_lab.models import Transformer
@@ -56,32 +56,32 @@ class _Pretraining:
 
     def ours(
         self, change: Callable[[Transformer], Transformer] = lambda model: model, **more: bool | str
-    ) -> Way:
+    ) -> Variant:
         engine = engine_for(change(self.model()), self.settings.replace(**more))
         return stepping(engine, self.batches, self.floor_seconds)
 
-    def transformers(self, *, compiled: bool = False) -> Way:
+    def transformers(self, *, compiled: bool = False) -> Variant:
         loop = PlainLoop(self.bench, llama_twin(self.model()), self.settings, compiled=compiled)
         return stepping(loop, self.batches, self.floor_seconds)
 
-    def liger(self) -> Way:
+    def liger(self) -> Variant:
         if not self.bench.on_gpu:
             raise NotMeasuredError("Liger-Kernel needs a GPU")
         patched = liger_patches()
         with patched():
-            way = self.transformers()
+            variant = self.transformers()
 
         def run() -> object:
             with patched():
-                return way.run()
+                return variant.run()
 
-        return replace(way, run=run)
+        return replace(variant, run=run)
 
 
 def pretrain(bench: Bench) -> Result:
     """Time a pretraining step against transformers: compiled, with Liger-Kernel, and eager."""
     step = _Pretraining(bench, bench.size.batch)
-    ours, *peers = ways = compare(
+    ours, *peers = variants = compare(
         bench,
         {
             "ours": step.ours,
@@ -90,7 +90,7 @@ def pretrain(bench: Bench) -> Result:
             "transformers, eager": step.transformers,
         },
     )
-    peers = that_fit(peers)
+    peers = drop_out_of_memory(peers)
     peer = fastest(peers)
     memory = judge(
         f"memory against {peer.name}",
@@ -100,27 +100,27 @@ def pretrain(bench: Bench) -> Result:
         applies=bench.full_size,
         needs=[ours, *peers],
     )
-    return Result(step.work, ways, [speed_up(ours, peers, 1.3, applies=bench.full_size), memory])
+    return Result(step.work, variants, [speed_up(ours, peers, 1.3, applies=bench.full_size), memory])
 
 
 def muon_step(bench: Bench) -> Result:
     """Time the `gpu` preset's step, with Muon, against compiled transformers with the cheaper AdamW."""
     step = _Pretraining(bench, bench.size.batch, 2)
-    ours, peer = ways = compare(
+    ours, peer = variants = compare(
         bench,
         {
             "ours, Muon": partial(step.ours, optimizer="muon"),
             "transformers + torch.compile, AdamW": partial(step.transformers, compiled=True),
         },
     )
-    return Result(step.work, ways, [speed_up(ours, [peer], 1.13, applies=bench.full_size)])
+    return Result(step.work, variants, [speed_up(ours, [peer], 1.13, applies=bench.full_size)])
 
 
 def accumulation(bench: Bench) -> Result:
     """Time a step of small micro-batches against eager transformers. Ours may run several as one."""
     step = _Pretraining(bench, bench.size.small_batch, bench.size.batch // bench.size.small_batch)
-    ours, peer = ways = compare(bench, {"ours": step.ours, "transformers, eager": step.transformers})
-    return Result(step.work, ways, [speed_up(ours, [peer], 5.5, applies=bench.full_size)])
+    ours, peer = variants = compare(bench, {"ours": step.ours, "transformers, eager": step.transformers})
+    return Result(step.work, variants, [speed_up(ours, [peer], 5.5, applies=bench.full_size)])
 
 
 def small_card(bench: Bench) -> Result:
@@ -148,23 +148,26 @@ def qat(bench: Bench) -> Result:
     """Time a ternary training step against a dense one."""
     step = _Pretraining(bench, bench.size.batch)
 
-    def dense() -> Way:  # with the rounded weights, so that only the activations' rounding sets it apart
+    def dense() -> Variant:  # with the rounded weights, so that only the activations' rounding sets it apart
         return replace(step.ours(round_weights), tolerance=0.1)
 
-    ternary, peer = ways = compare(
+    ternary, peer = variants = compare(
         bench, {"ours, ternary": partial(step.ours, ternarize), "ours, dense": dense}
     )
     cost = ratio(ternary.seconds, peer.seconds)
-    figure = judge("time against dense", cost, 1.05, better="lower", applies=bench.full_size, needs=ways)
-    return Result(step.work, ways, [figure])
+    figure = judge("time against dense", cost, 1.05, better="lower", applies=bench.full_size, needs=variants)
+    return Result(step.work, variants, [figure])
 
 
 def block_training(bench: Bench) -> Result:
-    """Both start from the same weights and see the same text. At random weights their losses must be alike."""
+    """Time a block-diffusion training step against a next-token step on the same text.
+
+    Both start from the same random weights, at which their losses must be alike.
+    """
     size, (config, data) = bench.size, real_text(bench)
     mask_id = config.vocab_size - 1  # a new id would give the head an odd size, which a GPU multiplies slowly
 
-    def way(examples: Examples, **changes: Any) -> Way:
+    def variant(examples: Examples, **changes: Any) -> Variant:
         engine = engine_for(random_model(bench, replace(config, **changes)), step_settings(bench, size.batch))
         step = stepping(engine, first_batches(examples, size.batch, 8), 0)
         return replace(
@@ -172,18 +175,20 @@ def block_training(bench: Bench) -> Result:
         )
 
     noised = MaskedExamples(data.train, mask_id, bench.workspace.seed, block_size=size.block)
-    ours, peer = ways = compare(
+    ours, peer = variants = compare(
         bench,
         {
-            "ours, block diffusion": partial(way, noised, mask_token_id=mask_id, block_size=size.block),
-            "ours, next token": partial(way, data.train),
+            "ours, block diffusion": partial(variant, noised, mask_token_id=mask_id, block_size=size.block),
+            "ours, next token": partial(variant, data.train),
         },
     )
     cost = ratio(ours.seconds, peer.seconds)
-    figure = judge("time against next token", cost, 2.3, better="lower", applies=bench.full_size, needs=ways)
+    figure = judge(
+        "time against next token", cost, 2.3, better="lower", applies=bench.full_size, needs=variants
+    )
     return Result(
         f"a step on {size.batch} × {config.max_position_embeddings} tokens, in blocks of {size.block}",
-        ways,
+        variants,
         [figure],
     )
 
@@ -206,11 +211,11 @@ def lora(bench: Bench) -> Result:
         model = LoraModel(ModelFiles("random", Path()), settings, bench.device, bench.dtype, network)
         return Engine(AnswerLoss(model), settings, Accelerator.choose(settings))
 
-    def ours() -> Way:
+    def ours() -> Variant:
         compiling.extend(_cost_of_compiling(bench, new_engine(), frozen.config.vocab_size))
         return stepping(new_engine(), batches, floor)
 
-    def peft() -> Way:
+    def peft() -> Variant:
         from peft import LoraConfig, get_peft_model
 
         config = LoraConfig(
@@ -223,9 +228,9 @@ def lora(bench: Bench) -> Result:
         torch.manual_seed(settings.seed)  # the same adapter as ours
         return stepping(PlainLoop(bench, get_peft_model(network, config), settings), batches, floor)
 
-    mine, peer = ways = compare(bench, {"ours": ours, "PEFT, eager": peft})
+    mine, peer = variants = compare(bench, {"ours": ours, "PEFT, eager": peft})
     work = f"a step at rank {settings.lora_rank} on {describe(frozen)}, {rows} × {length} tokens"
-    return Result(work, ways, [speed_up(mine, [peer], 1.5, applies=bench.full_size), *compiling])
+    return Result(work, variants, [speed_up(mine, [peer], 1.5, applies=bench.full_size), *compiling])
 
 
 def _cost_of_compiling(bench: Bench, engine: Engine, vocab_size: int) -> list[Figure]:

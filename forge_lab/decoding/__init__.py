@@ -1,4 +1,4 @@
-"""Drawing new tokens from a model."""
+"""Generate tokens from a model, autoregressively or by masked diffusion."""
 
 from forge_lab.decoding.continuations import Generation, PrefixCache
 from forge_lab.decoding.diffusion import Denoising, denoise

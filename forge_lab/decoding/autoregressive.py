@@ -1,4 +1,4 @@
-"""One token after another from our transformer, with a KV cache."""
+"""Autoregressive decoding of our transformer, with a KV cache."""
 
 import inspect
 from collections.abc import Sequence
@@ -18,8 +18,10 @@ from forge_lab.models import KVCache, Transformer
 from forge_lab.settings.generate import DrawSettings
 
 CACHE_UNIT = 256  # a graph's cache is a multiple of this, so that texts of similar lengths share the graph
-READ_EVERY = 8  # replayed tokens between two reads from the GPU, each of which leaves it idle for a moment
-RARELY = 64  # the same, when nothing can end a text early or is waiting for it
+READ_EVERY = (
+    8  # replayed steps between two reads of their tokens, since a read leaves the GPU idle for a moment
+)
+READ_EVERY_UNWATCHED = 64  # the same, without end tokens, stop strings or streaming
 
 
 @torch.inference_mode()
@@ -31,7 +33,7 @@ def write(
     prefix: PrefixCache | None,
     timer: CompileTimer,
 ) -> None:
-    """Extend `rows`, as one batch, until each has ended. `prefix` is for a single row."""
+    """Extend `rows`, as one batch, until each has ended. `prefix` needs a batch of one row."""
     if has_own_forward(model):
         for row, seed in zip(rows, seeds, strict=True):
             _write_through_forward(model, row, Sampler(settings, [seed], model.lm_head.weight.device))
@@ -60,7 +62,7 @@ def write(
 
 
 def _write_through_forward(model: Transformer, row: Continuation, sampler: Sampler) -> None:
-    """Call the model itself. Unless its `forward` takes a cache and passes it on, each call gets the whole text."""
+    """Decode through an overridden or hooked `forward`. If it uses no cache, each call gets the full text."""
     cache, device = KVCache(model, 1, len(row.prompt) + row.limit), model.lm_head.weight.device
     parameters = inspect.signature(model.forward).parameters.values()
     options = (
@@ -74,9 +76,12 @@ def _write_through_forward(model: Transformer, row: Continuation, sampler: Sampl
 def _sample_and_step(
     steps: Steps, logits: torch.Tensor, rows: Sequence[Continuation], sampler: Sampler, timer: CompileTimer
 ) -> None:
-    """Rows that have ended stay in the batch, so that its shapes stay the same. Their tokens are dropped."""
+    """Sample from `logits`, [rows, vocabulary], and run the next step, until every row has ended.
+
+    Rows that have ended stay in the batch, so that its shapes stay the same. Their tokens are dropped.
+    """
     watched = any(row.endings.possible or row.streams for row in rows)
-    read_every = (READ_EVERY if watched else RARELY) if steps.graphed else 1
+    read_every = (READ_EVERY if watched else READ_EVERY_UNWATCHED) if steps.graphed else 1
     count, unread = max(row.limit for row in rows), []
     steps.use_compiled(timer.decision)
     for number in range(1, count + 1):
@@ -89,4 +94,4 @@ def _sample_and_step(
                 return
             steps.use_compiled(timer.decision)
             unread = []
-        logits = steps.step(ids.clamp(min=0))  # NOT_FINITE is no id. It is reported at the next read
+        logits = steps.step(ids.clamp(min=0))  # NOT_FINITE is negative. It is reported at the next read

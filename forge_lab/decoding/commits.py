@@ -1,4 +1,4 @@
-"""Which masks a diffusion step works on, and how many of its proposals it commits."""
+"""The schedule of diffusion decoding: which masks a step works on, and how many tokens it commits."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from forge_lab.settings import GenerateSettings
 
 
 class Block(NamedTuple):
+    """The positions of masks that are decoded together, and their budget of steps."""
+
     positions: Sequence[int]
     steps: int  # the most that it may take
 
@@ -47,12 +49,12 @@ def plan_blocks(
 
 
 def commit_count(confidences: Tensor | Sequence[float], steps_left: int, settings: GenerateSettings) -> int:
-    """An even share of the block's open masks, or more where `threshold` or `factor` allows it."""
+    """Return how many tokens to commit: an even share of the masks left, or more by `threshold` or `factor`."""
     return max(confident_count(confidences, settings), math.ceil(len(confidences) / steps_left))
 
 
 def confident_count(confidences: Tensor | Sequence[float], settings: GenerateSettings) -> int:
-    """How many proposals `threshold` or `factor` accepts. Without either it is 0, and nothing is read from the GPU."""
+    """Count the proposals that `threshold` or `factor` accepts. With neither, return 0 without a GPU read."""
     values = torch.as_tensor(confidences, dtype=torch.float64)
     if settings.threshold is not None:
         return int((values >= settings.threshold).sum())

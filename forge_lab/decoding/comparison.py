@@ -1,4 +1,4 @@
-"""Ways of decoding, scored side by side on problems whose answers can be checked."""
+"""Compare decoding strategies on problems whose answers can be checked."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,13 +14,13 @@ from forge_lab.settings import GenerateSettings
 
 @dataclass(frozen=True)
 class Score:
-    """Means over the problems, each decoded alone. An answer is right only if all of it is."""
+    """A strategy's means over the problems, each decoded alone. A partly right answer counts as wrong."""
 
     name: str
     accuracy: float
     passes: float
     seconds: float
-    cpu_seconds: float  # far below `seconds` times the threads, it shows that the machine was busy
+    cpu_seconds: float  # if this is far below `seconds` times the threads, the machine was busy
     tokens: float = 1.0
     family: str = ""  # a chart joins the scores of one family with a line
 
@@ -30,7 +30,7 @@ class Score:
 
 
 def strategies(length: int, block_length: int) -> dict[str, GenerateSettings]:
-    """The usual ways for a model with full attention to fill `length` masks. The first is the baseline."""
+    """Return the usual strategies for a full-attention model to fill `length` masks. The first is the baseline."""
     # No graphs: only the strategies with many passes would pay for a capture, on every problem.
     whole = GenerateSettings(gen_length=length, block_length=length, graph=False)
     blocks = whole.replace(block_length=block_length)
@@ -53,7 +53,7 @@ def strategies(length: int, block_length: int) -> dict[str, GenerateSettings]:
 
 
 def block_strategies(length: int) -> dict[str, GenerateSettings]:
-    """The usual ways for a block-diffusion model to fill `length` masks. All but one use its exact cache."""
+    """Return the usual strategies for a block model to fill `length` masks. All but one use its exact cache."""
     careful = GenerateSettings(gen_length=length, graph=False)
     confident = careful.replace(threshold=0.9)
     return {
@@ -89,7 +89,7 @@ def compare(
     Args:
         solvers: Functions from a prompt to its generation, by name.
         problems: Pairs of a prompt and a right answer.
-        is_right: Judges a prompt's answer, where several are right. Without it, only the pair's answer is.
+        is_right: Judges a prompt's answer, where several are right. By default only the pair's is right.
     """
     if not problems:
         raise ForgeError("There is nothing to compare on. Give at least one problem.")

@@ -1,4 +1,4 @@
-"""A prompt's continuation as it grows: when it ends, what its text is, and what the next turn can reuse."""
+"""A prompt's growing continuation: its stop conditions, its text, and the cache that the next turn reuses."""
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -18,7 +18,7 @@ _CONTEXT_TOKENS = 8
 
 @dataclass(frozen=True)
 class Generation:
-    """The new tokens, and why there are no more.
+    """The result of decoding one prompt: the new tokens, and why decoding stopped.
 
     `tokens` include the end token, or the token that completed a stop string. `text` includes neither, and is
     None without a tokenizer.
@@ -32,7 +32,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Endings:
-    """What ends a continuation before its length does. Stop strings need the tokenizer."""
+    """The end tokens and stop strings that end a continuation early. Stop strings need the tokenizer."""
 
     end_ids: Collection[int] = ()
     stop: Sequence[str] = ()
@@ -48,6 +48,7 @@ class Endings:
 
     @property
     def possible(self) -> bool:
+        """Whether a continuation can end before its length limit."""
         return bool(len(self.end_ids) or self.stop)
 
 
@@ -70,11 +71,8 @@ class Continuation:
         endings: Endings,
         on_text: Callable[[str], Any] | None = None,
     ) -> None:
-        self.prompt, self.limit, self.endings = (
-            [int(token) for token in prompt],
-            min(gen_length, room),
-            endings,
-        )
+        self.prompt = [int(token) for token in prompt]
+        self.limit, self.endings = min(gen_length, room), endings
         self.tokens: list[int] = []
         self._at_limit: FinishReason = "gen_length" if gen_length <= room else "context"
         self.reason: FinishReason | None = None if self.limit else self._at_limit
@@ -82,7 +80,7 @@ class Continuation:
         self.streams = on_text is not None
 
     def extend(self, tokens: Sequence[int]) -> None:
-        """Take new tokens, and drop any that come after the end."""
+        """Append new tokens, drop any after the end, and stream the text that is now final."""
         if self.reason:
             return
         known = len(self.tokens)
@@ -111,7 +109,7 @@ class Continuation:
         return Generation(self.tokens, len(self.tokens), self.reason, text)
 
     def _settled_text(self) -> str:
-        """The text, less any ending that more tokens could still turn into a character or a stop string."""
+        """Return the text, without a tail that more tokens could turn into a character or a stop string."""
         text = self._decode(len(self.tokens) - (self.reason == "end"))
         if self.reason:
             return text[: self._first_stop(text)]
@@ -128,7 +126,7 @@ class Continuation:
 
 
 class PrefixCache:
-    """Keeps a conversation's keys and values from one call of `stream` to the next.
+    """The keys and values of a conversation, kept from one call of `stream` to the next.
 
     Give each call the whole conversation so far. The model then computes only what follows the longest prefix
     that it has seen, so earlier turns may be edited or dropped. Call `clear` after changing the model's weights.
@@ -159,7 +157,7 @@ class PrefixCache:
 
 
 def text_after(tokenizer: Tokenizer, prompt: list[int], tokens: list[int]) -> str:
-    """The text that `tokens` add to `prompt`. Decoded alone, some tokenizers would drop their first space."""
+    """Return the text that `tokens` add to `prompt`. Decoded alone, they could lose their first space."""
     start = max(len(prompt) - _CONTEXT_TOKENS, 0)
     while (before := tokenizer.decode(prompt[start:])).startswith(_INCOMPLETE) and start:
         start -= 1
@@ -168,6 +166,7 @@ def text_after(tokenizer: Tokenizer, prompt: list[int], tokens: list[int]) -> st
 
 
 def check_prompt(prompt: Sequence[int], vocab_size: int, longest: int) -> None:
+    """Raise if a prompt is empty, has more than `longest` tokens, or has an id outside the vocabulary."""
     if not len(prompt):
         raise ForgeError("The prompt is empty. Give at least one token.")
     if len(prompt) > longest:

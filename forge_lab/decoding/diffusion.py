@@ -1,7 +1,9 @@
-"""Masked diffusion: each pass proposes a token for every mask of a block, and some are committed for good.
+"""Masked diffusion decoding: each pass proposes a token for every mask of a block, and commits some of them.
 
-One sampler serves both kinds of model. They differ in what a pass computes: with full attention it is everything,
-unless an approximate cache is asked for; with blocks it is the open blocks, and any that have just been finished.
+One sampler serves both kinds of model. With full attention, a pass computes every position, unless an approximate
+cache is chosen. With block attention, it computes the open blocks and any that have just been finished.
+
+The "canvas" is the batch's ids on the device, [rows, tokens], in which masks are replaced as tokens are committed.
 """
 
 from __future__ import annotations
@@ -36,7 +38,9 @@ from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.models import KVCache, ModelConfig, Transformer
 from forge_lab.settings import GenerateSettings
 
-NEARLY_FULL = 0.9  # after a block that is this full, an open block commits its best token even if unsure
+NEARLY_FULL = (
+    0.9  # once the previous block is this full, a block commits its best token even below the threshold
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +52,7 @@ class Denoising(Generation):
     confidences: list[float]  # its untempered probability in that pass
 
     def filled(self, prompt: Sequence[int]) -> list[int]:
-        """The prompt with its masks filled, and the new tokens after it."""
+        """Return `prompt` with its masks filled, followed by the new tokens."""
         ids = dict(enumerate(prompt)) | dict(zip(self.positions, self.tokens, strict=True))
         return list(ids.values())
 
@@ -61,10 +65,14 @@ def denoise(
     end_ids: Collection[int] = (),
     seeds: Sequence[int] | None = None,
 ) -> list[Denoising]:
-    """Fill the masks in each prompt, and `gen_length` more after it. A row gets what it would get alone.
+    """Fill the masks in each prompt, and `gen_length` more after it. Batching does not change a prompt's result.
 
-    One of `end_ids` after the last given token ends a row, as soon as no mask is left before it.
-    `seeds` holds one for each prompt, in place of `settings.seed`.
+    Args:
+        model: A diffusion model, with full or block attention.
+        prompts: Lists of ids, which may hold the model's mask token.
+        settings: The length, the rule for committing tokens, and the cache.
+        end_ids: Tokens that end a row. One counts after the last given token, once no mask is left before it.
+        seeds: One for each prompt, in place of `settings.seed`.
     """
     seeds = [settings.seed] * len(prompts) if seeds is None else seeds
     return fill_masks(model, prompts, settings, Endings(end_ids), seeds)
@@ -87,7 +95,7 @@ def fill_masks(
     """
     if not model.config.bidirectional:
         raise ForgeError("This model is autoregressive. Use generate, or train with objective=diffusion.")
-    if has_own_forward(model) and len(prompts) > 1:  # it cannot be told where a row's padding is
+    if has_own_forward(model) and len(prompts) > 1:  # a custom forward takes no padding mask
         pairs = zip(prompts, seeds, strict=True)
         return [fill_masks(model, [prompt], settings, endings, [seed])[0] for prompt, seed in pairs]
     with using_block_size(model, settings.block_size):
@@ -136,9 +144,11 @@ def _restore_blocks(prefix: PrefixCache, model: Transformer, row: _Row, cache: K
 def _fill(
     rows: list[_Row], canvas: Tensor, passes: Passes, model: Transformer, settings: GenerateSettings
 ) -> None:
-    """Run passes until every row is done. Their choices are made on the device, and read back now and then."""
+    """Run passes until every row is done. Tokens are chosen on the device, and read back every few passes."""
     copies, approximate = len(canvas) // len(rows), approximates(model, settings)
-    adaptive = settings.threshold is not None or settings.factor is not None  # each pass then reads anyway
+    adaptive = (
+        settings.threshold is not None or settings.factor is not None
+    )  # these read after each pass anyway
     read_every, unread = READ_EVERY if passes.graphed and not adaptive else 1, 0
     most_passes = max(sum(block.steps for block in row.waiting) for row in rows)
     timer = CompileTimer(settings, most_passes, may_end_early=adaptive or rows[0].endings.possible)
@@ -185,17 +195,20 @@ def _fill(
 
 @dataclass
 class _OpenBlock:
+    """A block that is being decoded."""
+
     positions: Sequence[int]  # of the masks that it began with
     steps_left: int
     masks: Tensor  # the positions of those that are left, in order. Only the device knows which they are
 
     @property
     def filled(self) -> float:
+        """The share of the block's masks that have been committed."""
         return (len(self.positions) - len(self.masks)) / len(self.positions)
 
 
 class _Row:
-    """One prompt's progress. It has its own generator and counts its own passes, so a batch changes nothing."""
+    """The decoding state of one prompt. It has its own generator and pass count, so batching changes nothing."""
 
     def __init__(
         self,
@@ -220,9 +233,10 @@ class _Row:
                 "This model predicts each token from the position before it, so it cannot fill the first one. "
                 "Begin the prompt with a token."
             )
+        # The position after the last given token.
         self.tail = 1 + max((i for i, token in enumerate(self.ids) if token != self.mask_id), default=-1)
         self.length = len(self.ids)
-        # A block model fills its last block whole, as in training, so `gen_length` changes no earlier token.
+        # A block model fills all of its last block, as in training, so `gen_length` changes no earlier token.
         spare = range(self.length, min(self._block_end(self.length - 1), config.max_position_embeddings))
         self.ids += [self.mask_id] * len(spare)
         self.waiting = deque(plan_blocks([*self.masks, *spare], settings, config.block_size))
@@ -256,7 +270,7 @@ class _Row:
         return fits and len(self.open) < most and self.open[-1].filled >= self.settings.open_at
 
     def window(self) -> Sequence[int]:
-        """The positions that the next cached pass recomputes."""
+        """Return the positions that the next cached pass recomputes."""
         if not self.open:
             return self._window[-1:]
         first = self.open[0].positions
@@ -269,15 +283,20 @@ class _Row:
         return self._window
 
     def dual_window(self, masks: Sequence[int]) -> Sequence[int]:
-        """These masks, and the positions that predict them."""
+        """Return the positions of these masks, and the positions whose logits predict them."""
         return sorted({*masks, *(position - self.config.shifted_logits for position in masks)})
 
     def predicting_positions(self) -> Tensor:
-        """For each mask of the open blocks, the position whose logits are for it."""
+        """Return the position whose logits predict each mask of the open blocks: [masks]."""
         return torch.cat([block.masks for block in self.open]) - int(self.config.shifted_logits)
 
     def step(self, logits: Tensor, canvas: Tensor) -> None:
-        """Commit some open masks, given their logits, to `canvas`: the row's ids, and its copy under guidance."""
+        """Commit tokens for some of the open blocks' masks.
+
+        Args:
+            logits: [masks, vocabulary], in the order of `predicting_positions`.
+            canvas: [1, tokens], the row's ids, edited in place. Guidance adds the unprompted copy as a second row.
+        """
         self.passes += 1
         # This pass saw no mask before the first open block, so the keys that it stored there are final.
         self.stored = self._block_start(self.open[0].positions[0])
@@ -297,13 +316,13 @@ class _Row:
         self.open = [block for block in self.open if len(block.masks)]
 
     def _choose(self, block: _OpenBlock, confidences: Tensor) -> tuple[Tensor, int]:
-        """Rank the masks of the first open block, and say how many of them to commit."""
+        """Return the ranking of the first open block's masks, and how many of them to commit."""
         ranks = confidences
         if self.settings.remasking == "random":
             ranks = torch.rand(len(ranks), generator=self.generator, device=ranks.device)
         if self.config.block_size and self.config.shifted_logits:
             # A block's first token is predicted from the block before, which cannot see this one. Waiting would
-            # tell it nothing, so it goes first, and the others are then chosen to fit it.
+            # not improve its prediction, so it is committed first, and the others are then chosen to fit it.
             first = block.masks % self.config.block_size == 0
             ranks, confidences = ranks.masked_fill(first, 2), confidences.masked_fill(first, 1)
         return ranks.argsort(descending=True, stable=True), commit_count(
@@ -311,23 +330,23 @@ class _Row:
         )
 
     def _choose_ahead(self, block: _OpenBlock, confidences: Tensor, at_least_one: bool) -> tuple[Tensor, int]:
-        """`_choose` for a later open block, which commits only what it is sure of."""
+        """Rank and count as `_choose` does, for a later open block, which commits only confident tokens."""
         if self.config.block_size and self.config.shifted_logits:
-            # Its first token waits: training never scores the prediction of it from an unfinished block.
+            # Hold back the block's first token: training never predicts it from an unfinished block.
             confidences = confidences.masked_fill(block.masks % self.config.block_size == 0, 0)
             at_least_one = at_least_one and len(confidences) > 1
         count = max(confident_count(confidences, self.settings), int(at_least_one))
         return confidences.argsort(descending=True, stable=True), count
 
     def _propose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """A token for each open mask, and its probability. That is summed in fp64: in fp32, many would tie at 1."""
+        """Return a token and its probability for each open mask. The sum is in fp64: in fp32, many would tie at 1."""
         weights = (logits - logits.amax(-1, keepdim=True)).exp_()
         logits[:, self.mask_id] = logits[:, self.config.vocab_size :] = -math.inf
         tokens = draw(logits, self.settings.temperature, self.settings.top_p, self.generator)
         return tokens[:, 0], weights.gather(-1, tokens)[:, 0] / weights.sum(-1, dtype=torch.float64)
 
     def read(self, ids: list[int]) -> None:
-        """Take the device's ids from `settled` on. Those before the first mask join the text, which may end the row."""
+        """Copy in the canvas's ids from `settled` on. Those before the first mask extend the text, or end the row."""
         known, ids = self.settled, ids[: self.length - self.settled]
         self.ids[known : known + len(ids)] = ids
         while self.settled < self.length and self.ids[self.settled] != self.mask_id:
@@ -363,7 +382,7 @@ class _Row:
             )
         return Denoising(
             [self.ids[position] for position in positions],
-            max(decided_at),  # passes made after the end was settled, and before it was read, do not count
+            max(decided_at),  # leaves out the passes between committing the end token and reading it back
             after.finish_reason,
             None if after.text is None else self._holes_text + after.text,
             positions=positions,
@@ -379,7 +398,10 @@ class _Row:
 
 
 def _masks_to_append(prompt: Sequence[int], config: ModelConfig, settings: GenerateSettings) -> int:
-    """With full attention the number of masks changes every token, so a given `gen_length` is never cut to fit."""
+    """Return how many masks follow the prompt: `gen_length`, or as many as fit in the context.
+
+    With full attention their number affects every token, so an explicit `gen_length` that does not fit is an error.
+    """
     context = config.max_position_embeddings
     check_prompt(prompt, config.embedding_rows, context if config.mask_token_id in prompt else context - 1)
     room = context - len(prompt)
@@ -412,7 +434,7 @@ def _check_settings(model: Transformer, settings: GenerateSettings) -> None:
 
 @contextmanager
 def using_block_size(model: Transformer, size: int | None) -> Iterator[None]:
-    """Give the model another block size for a while. 0 is full attention, and None changes nothing."""
+    """Override the model's block size inside this context. 0 is full attention, and None changes nothing."""
     own = model.config.block_size
     if size is None or (size or None) == own:
         yield

@@ -29,7 +29,14 @@ Model = Transformer | CausalModel
 def generate(
     model: Model, prompt: Sequence[int], settings: DrawSettings, *, end_ids: Collection[int] = ()
 ) -> Generation:
-    """Continue one prompt of an autoregressive model until one of `end_ids`, `gen_length` or the context's end."""
+    """Continue one prompt with an autoregressive model, until an end token, `gen_length` or the context's end.
+
+    Args:
+        model: Our transformer, or a model of transformers with or without an adapter.
+        prompt: The ids to continue.
+        settings: How many tokens to draw, and how.
+        end_ids: Tokens that end the continuation.
+    """
     if _is_diffusion(model):
         raise ForgeError("This is a diffusion model, which does not predict the next token. Use denoise.")
     return _decode(model, [prompt], settings, Endings(end_ids), [settings.seed], 1)[0]
@@ -47,7 +54,7 @@ def generate_batch(
     batch_size: int = 16,
     progress: Callable[[int], Any] | None = None,
 ) -> list[Generation]:
-    """Decode any number of prompts. Each gets what it would get alone, but for floating-point rounding.
+    """Decode any number of prompts in batches. Batching changes a result only by floating-point rounding.
 
     Args:
         model: Our transformer, or a model of transformers with or without an adapter.

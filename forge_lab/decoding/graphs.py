@@ -1,4 +1,4 @@
-"""Replaying a pass as a CUDA or HIP graph, which saves launching its kernels one by one."""
+"""Replay a pass as a CUDA or HIP graph, which saves launching its kernels one by one."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ from forge_lab.errors import first_line
 from forge_lab.kernels.timing import recording
 
 logger = logging.getLogger(__name__)
-EAGER_CALLS = 4  # a capture costs several passes, which a shape that is soon gone would not win back
+EAGER_CALLS = 4  # a capture costs several passes, so it waits until a shape has lasted this many calls
 # Operators that wait for the GPU, because Python gets their result or its shape depends on values.
 _WAITING = frozenset(
     {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "nonzero_numpy", "argwhere"}
@@ -23,7 +23,7 @@ _WAITING = frozenset(
 
 
 class Replayed:
-    """Calls a function of tensors, and replays it once their shapes have stayed the same for a few calls.
+    """A function of tensors that is replayed as a graph once its input shapes have been the same for a few calls.
 
     The function must not wait for the device, and running it twice must do what running it once does.
     A result is valid until the next call. `foreign` lists modules inside it that are not known to keep
@@ -57,9 +57,13 @@ class Replayed:
         if self._replay is None and self._calls > EAGER_CALLS and not Replayed.failed:
             try:
                 self._replay = capture(self._function, inputs)
-            except FloatingPointError:  # the model's fault, which says nothing about graphs
+            except FloatingPointError:  # caused by the model's values, so try again later
                 self._calls = 0
-            except (RuntimeError, AssertionError, ValueError) as error:  # the last two: there is no GPU
+            except (
+                RuntimeError,
+                AssertionError,
+                ValueError,
+            ) as error:  # the last two mean that there is no GPU
                 if self._foreign:
                     self._refuse(f"could not be captured ({first_line(error)})")
                 else:
@@ -70,7 +74,7 @@ class Replayed:
         return (self._replay or self._function)(*inputs)
 
     def _watched(self, inputs: tuple[Tensor, ...]) -> Tensor:
-        """Make an ordinary call, and refuse to replay if it does something that a replay would not repeat."""
+        """Make an eager call, and set `refusal` if it does something that a replay would not repeat."""
         facts, tensors = _state(self._foreign)
         copies = [tensor.clone() for tensor in tensors]
         with _Watcher() as watcher:
@@ -92,7 +96,7 @@ class Replayed:
 
 
 class _Watcher(TorchDispatchMode):
-    """Notes each operator with its shapes and numbers, and the first that would wait for a GPU."""
+    """A dispatch mode that records each operator with its arguments, and the first that would wait for a GPU."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -113,7 +117,7 @@ class _Watcher(TorchDispatchMode):
 
 
 def _state(modules: Sequence[nn.Module]) -> tuple[list[Any], list[Tensor]]:
-    """The modules' attributes, in a form that can be compared, and their tensors other than parameters."""
+    """Return a comparable snapshot of the modules' attributes, and their tensors other than parameters."""
     own = [(vars(module) | {"_parameters": None, "_modules": None}) for module in modules]
     values = tree_leaves([list(attributes.values()) for attributes in own])
     facts = [value if isinstance(value, int | float | str) else id(value) for value in values]
@@ -126,7 +130,7 @@ def warn_once(message: str) -> None:
 
 
 def capture(function: Callable[..., Tensor], example: tuple[Tensor, ...]) -> Callable[..., Tensor]:
-    """Record the function on inputs of these shapes, and check one replay against an ordinary call."""
+    """Capture the function as a graph, check one replay against an eager call, and return the replaying function."""
     held = [tensor.clone() for tensor in example]
     device = example[0].device
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)

@@ -1,4 +1,4 @@
-"""The layers of a replayed pass: their projections joined, and their code compiled where that repays the wait."""
+"""Faster layers for a replayed pass: projections are joined, and code is compiled if that saves time overall."""
 
 import copy
 import functools
@@ -34,19 +34,17 @@ COMPILE_SECONDS = 20.0
 COMPILED_SAVING = 0.25
 LONGEST_PASS = 1.0  # seconds. A longer gap between two passes is idle time
 TOLERANCE = 0.05  # of a layer's output. Compiled code rounds less often, which moves some int8 levels
-_compiles: dict[
-    Hashable, bool
-] = {}  # for each kind of pass that this process has compiled, whether it worked
+_compiles: dict[Hashable, bool] = {}  # whether compiling worked, for each kind of pass that was tried
 _seconds_spent: defaultdict[Hashable, float] = defaultdict(float)  # on each kind of pass, over all calls
 
 
 class CompileTimer:
-    """Decides whether the rest of a call is long enough to repay compiling.
+    """A timer that decides whether the rest of a call is long enough to repay compiling.
 
     Args:
-        settings: Their `compile`, if it is true or false, is the decision.
+        settings: If `compile` is true or false, it overrides the timer.
         passes: The most passes that the call can make.
-        may_end_early: Whether it can make fewer. It is then expected to last only as long again as it has.
+        may_end_early: Whether it can make fewer. If so, at most as many remain as have been made.
     """
 
     def __init__(self, settings: DrawSettings, passes: int, *, may_end_early: bool) -> None:
@@ -56,7 +54,7 @@ class CompileTimer:
         self._seconds = math.inf  # of the fastest pass so far
 
     def record(self, passes: int) -> None:
-        """Call this after a read from the device, with the number of passes since the last."""
+        """Record that `passes` passes have run since the last read from the device, and update `decision`."""
         now = time.monotonic()
         self.passes_left, self._passes_done = self.passes_left - passes, self._passes_done + passes
         if self._reads:
@@ -70,7 +68,7 @@ class CompileTimer:
 
 
 class Pass:
-    """Replays `function(layers, ids, positions)`, with the given layers or with compiled ones.
+    """A graph-replayed `function(layers, ids, positions)`, run with the given layers or with compiled ones.
 
     `variant` is whatever the compiled code depends on besides the model and the shape of the ids.
     """
@@ -88,7 +86,10 @@ class Pass:
         self._last_call = -math.inf
 
     def use_compiled(self, decision: bool | None) -> None:
-        """With None, use compiled layers once this process has compiled them, or has lost as long by not doing so."""
+        """Choose compiled layers (True) or eager ones (False).
+
+        With None, they are used once this process has compiled them, or has lost as much time as compiling takes.
+        """
         self._decision = decision
 
     def __call__(self, ids: Tensor, positions: Tensor) -> Tensor:
@@ -106,7 +107,7 @@ class Pass:
         return self._replayed(ids, positions)
 
     def _compile(self, kind: Hashable, *inputs: Tensor) -> bool:
-        """Make one pass in which each compiled layer is compared with the ordinary one. False if that fails."""
+        """Run one pass that compares each compiled layer with the eager one. Return whether they all agree."""
         if kind not in _compiles:
             logger.info("Compiling a layer for decoding. Set compile to false to skip this.")
         try:
@@ -122,9 +123,9 @@ class Pass:
 
 
 def joined_layers(model: Transformer) -> list[nn.Module]:
-    """Copies of the model's layers, on the same weights, that do q, k and v in one product, and gate and up in another.
+    """Return shallow copies of the layers that compute q, k and v in one matmul, and gate and up in another.
 
-    Empty if the backbone is of another class, which may not take other layers.
+    The list is empty for a custom backbone, which may not accept other layers.
     """
     if type(model.model) is not Backbone:
         return []
@@ -177,7 +178,7 @@ def _call_compiled(layer: nn.Module, x: Tensor, layout: Layout, cache: LayerCach
 
 @functools.cache
 def _compiler() -> Callable[..., Tensor]:
-    """All layers share this function, so it is compiled once, and apart from the code that training compiles."""
+    """Return the compiled call of a layer. All layers share it, so it compiles once, apart from training's code."""
 
     def call(layer: nn.Module, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
         return layer.forward(x, layout, cache)

@@ -1,4 +1,4 @@
-"""A model's passes while it decodes, with the cache that they share."""
+"""The forward passes of decoding, with their KV cache: `Passes` for diffusion, and `Steps` for next tokens."""
 
 import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -19,14 +19,15 @@ PREFILL_PIECE = 1024  # a block model's prompt runs this many tokens at a time, 
 
 
 def approximates(model: Transformer, settings: GenerateSettings) -> bool:
-    """Whether the cache goes stale, as any does when every token sees every other."""
+    """Return whether the chosen cache is approximate, as any cache is when every token attends to every other."""
     return not model.config.block_size and settings.cache in ("prefix", "dual")
 
 
 class Passes:
-    """A diffusion model's passes over rows of these `lengths`: whole, or over a window.
+    """A diffusion model's forward passes over rows of these `lengths`: over all positions, or over a window.
 
-    Both give what `head` turns into logits. A model with its own `forward` has only whole passes, through that.
+    Both return hidden states, [rows, tokens, width], which `head` turns into logits. A model with a custom `forward`
+    has only full passes, which return its logits.
     """
 
     def __init__(self, model: Transformer, lengths: Sequence[int], settings: GenerateSettings) -> None:
@@ -73,7 +74,7 @@ class Passes:
             each.use_compiled(decision)
 
     def canvas(self, rows: Canvas) -> Tensor:
-        """The rows' ids on the device, padded on the right: [rows, width]."""
+        """Return the rows' ids on the device, padded on the right: [rows, width]."""
         if isinstance(rows, Tensor):
             return rows
         return torch.tensor([row + [0] * (self._width - len(row)) for row in rows], device=self._device)
@@ -85,11 +86,14 @@ class Passes:
     def window(self, rows: Canvas, windows: Sequence[Sequence[int]], width: int) -> Tensor:
         """Recompute each row at the positions of its window, which `positions` then holds as [rows, width].
 
-        A short window repeats its last position, to no effect. A block model's windows must be whole blocks,
-        and may be widened in that way to the shape of a graph.
+        A short window repeats its last position, to no effect. A block model's windows must be complete
+        blocks, and may be padded like this to the shape of a graph.
         """
         width = next((wider for wider in self._by_width if wider >= width), width)
-        if self._windows != (width, *windows):  # a copy to the GPU waits for it, so make one a block
+        if self._windows != (
+            width,
+            *windows,
+        ):  # a copy to the GPU waits for it, so copy only when the window moves
             padded = [[*window, *[window[-1]] * (width - len(window))] for window in windows]
             self._windows, self.positions = (width, *windows), torch.tensor(padded, device=self._device)
         ids = self.canvas(rows).gather(1, self.positions)
@@ -105,7 +109,7 @@ class Passes:
 
 
 class Steps:
-    """An autoregressive model's passes over `rows` texts of at most `capacity` tokens. Each gives the next logits.
+    """An autoregressive model's forward passes over `rows` texts of at most `capacity` tokens.
 
     Each row's keys start at the beginning of its cache, and a mask hides those past the row's own position.
     If the steps are `graphed`, they all have the same shapes, and the positions stay on the device.
@@ -130,7 +134,10 @@ class Steps:
     def begin(
         self, prompts: Sequence[list[int]], known: int = 0, stored: Sequence[Tensor] | None = None
     ) -> Tensor:
-        """Run the prompts. `stored` is a result of `copy_cache` that covers their first `known` tokens."""
+        """Prefill the cache with the prompts, and return the next logits, [rows, vocabulary].
+
+        `stored` is a result of `copy_cache` that covers the first `known` tokens, which are then not computed.
+        """
         cache, lengths = self.cache, [len(prompt) for prompt in prompts]
         if cache.length:  # a mask would not hide a NaN that the last text left
             cache.keys.zero_()
@@ -146,7 +153,7 @@ class Steps:
         return self._head(hidden.take_along_dim(self._positions[:, :, None] - known, dim=1)[:, 0])
 
     def step(self, ids: Tensor) -> Tensor:
-        """Maps each row's newest token, [rows, 1], to logits, [rows, vocabulary]."""
+        """Map each row's newest token, [rows, 1], to logits, [rows, vocabulary]."""
         cache, positions = self.cache, self._positions.add_(1)
         if self._pass:
             return self._pass(ids, positions)
@@ -175,7 +182,7 @@ def kept_passes(model: Transformer, purpose: Hashable, tokens: int, build: Calla
 
 
 def obeys_mask(model: Transformer) -> bool:
-    """Whether the model hides a cache's unused slots, as a batch and a graph need. A user's attention may not."""
+    """Return whether attention ignores the cache's unused slots, as batches and graphs need. Custom code may not."""
     ids, found = torch.arange(2, device=model.lm_head.weight.device)[None], []
     for unused in (0, 1):
         cache = KVCache(model, 1, 16)
@@ -198,7 +205,7 @@ def restore_cache(cache: KVCache, stored: Sequence[Tensor], length: int) -> None
 
 
 def _first_slots(cache: KVCache, count: int) -> KVCache:
-    """A view of the cache that ends after `count` positions."""
+    """Return a view of the cache's first `count` positions."""
     view = copy.copy(cache)
     view.keys, view.values = cache.keys[:, :, :, :count], cache.values[:, :, :, :count]
     return view

@@ -1,4 +1,4 @@
-"""One token after another from a transformers model, whose own `generate` knows its kind of cache."""
+"""Autoregressive decoding of a transformers model, through its own `generate`, which manages its cache."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ def write(
     settings: DrawSettings,
     prefix: PrefixCache | None,
 ) -> None:
-    """Extend `rows`, as one batch, until each has ended. `prefix` is for a single row."""
+    """Extend `rows`, as one batch, until each has ended. `prefix` needs a batch of one row."""
     from transformers import GenerationConfig
 
     if len({row.limit for row in rows}) > 1:  # transformers would run the longer prompts past the context
@@ -33,12 +33,12 @@ def write(
     network, width = model.network, max(len(row.prompt) for row in rows)
     sampler = Sampler(settings, seeds, network.device)
 
-    def only_the_drawn(_: Tensor, logits: Tensor) -> Tensor:
+    def force_sampled_token(_: Tensor, logits: Tensor) -> Tensor:
         if (drawn := sampler(logits)).min() == NOT_FINITE:
             raise ForgeError("The model's logits are not finite. Use another checkpoint.")
         return torch.full_like(logits, -torch.inf).scatter(-1, drawn, 0.0)
 
-    def have_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+    def extend_and_check_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
         for row, tokens in zip(rows, ids[:, width:].tolist(), strict=True):
             row.extend(tokens[len(row.tokens) :])
         return torch.tensor([row.reason is not None for row in rows], device=ids.device)
@@ -65,8 +65,8 @@ def write(
             output = network.generate(
                 input_ids=padded([row.prompt for row in rows]),
                 attention_mask=padded([[1] * len(row.prompt) for row in rows]),
-                logits_processor=[only_the_drawn] if settings.temperature else [],
-                stopping_criteria=[have_ended],
+                logits_processor=[force_sampled_token] if settings.temperature else [],
+                stopping_criteria=[extend_and_check_ended],
                 **({"past_key_values": cache} if known else {}),
             )
     finally:
@@ -77,7 +77,7 @@ def write(
 
 
 def _can_be_cropped(cache: Any) -> bool:
-    """A sliding window or a recurrent state has forgotten earlier tokens, so it cannot go back to a prefix."""
+    """Return whether the cache can be cut back to a prefix. A sliding window or a recurrent state cannot."""
     from transformers.cache_utils import DynamicCache, DynamicLayer
 
     return type(cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in cache.layers)

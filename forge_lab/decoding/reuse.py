@@ -1,4 +1,4 @@
-"""When a model's passes may be replayed, and keeping their graphs from one call to the next."""
+"""Decide whether a model's passes may be replayed as graphs, and keep those graphs from one call to the next."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -21,12 +21,12 @@ _kept: WeakKeyDictionary[nn.Module, tuple[Hashable, Any]] = WeakKeyDictionary()
 
 
 def release_graphs() -> None:
-    """Free the graphs and caches that decoding has kept. A model's own are also freed with it."""
+    """Free the graphs and caches that decoding has kept. Deleting a model also frees those kept for it."""
     _kept.clear()
 
 
 def replays(model: Transformer, settings: DrawSettings) -> bool:
-    """Whether to decode from graphs. Not under tensor parallelism, where the ranks' passes wait for each other."""
+    """Return whether to decode from graphs. Never under tensor parallelism, where ranks wait for each other."""
     weight = model.lm_head.weight
     wanted = (
         getattr(settings, "graph", True)
@@ -43,12 +43,12 @@ def replays(model: Transformer, settings: DrawSettings) -> bool:
 
 
 def has_own_forward(model: Transformer) -> bool:
-    """Whether a subclass or a hook may make the model's logits something other than its head on its backbone."""
+    """Return whether a subclass or a hook may make the logits differ from `lm_head` applied to the backbone."""
     return type(model).forward is not Transformer.forward or not is_plain(model)
 
 
 def is_ours(module: nn.Module) -> bool:
-    """Whether the module is of a class that our transformer is built from, and not a user's or a library's."""
+    """Return whether the module's class is one that our transformer is built from, not a user's or a library's."""
     return type(module) in _TORCH_MODULES or type(module).__module__.startswith("forge_lab.models.")
 
 
@@ -61,7 +61,7 @@ def reused(model: Transformer, purpose: Hashable, tokens: int, build: Callable[[
     """Yield what the model's last call built for this `purpose` if its graphs are still valid, or else `build()`.
 
     The value holds the keys and values of `tokens` positions. It may refer to the model's parts but not to
-    `model` itself, or it would never be freed. One call has it at a time, and an error discards it.
+    `model` itself, or it would never be freed. Only one call uses it at a time, and an error discards it.
     """
     weight, config = model.lm_head.weight, model.config
     stored = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
@@ -80,7 +80,7 @@ def reused(model: Transformer, purpose: Hashable, tokens: int, build: Callable[[
 
 
 def _fingerprint(model: Transformer) -> Hashable:
-    """All that a graph depends on. It reads weights by address, so their values may change but they may not move."""
+    """Return all that a graph depends on. It reads weights by address, so they may change in value but not move."""
     facts: list[Any] = [model.model.config, switch.chosen, len(switch.failures)]
     for module in model.modules():
         facts.append(id(module))

@@ -1,4 +1,4 @@
-"""Choosing tokens from logits, without reading anything back from the device."""
+"""Sample tokens from logits, without reading anything back from the device."""
 
 from collections.abc import Sequence
 
@@ -11,14 +11,14 @@ NOT_FINITE = -1  # what `Sampler` gives for logits that it cannot sample from
 
 
 class Sampler:
-    """Draws the next token for each row of a batch. A row's tokens depend on its own seed and logits alone."""
+    """The next-token sampler of a batch. A row's tokens depend only on its own seed and logits."""
 
     def __init__(self, settings: DrawSettings, seeds: Sequence[int], device: torch.device) -> None:
         self._settings, self._seeds = settings, seeds
         self._generators = {seed: torch.Generator(device).manual_seed(seed) for seed in set(seeds)}
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """Maps [rows, vocabulary] to ids, [rows, 1]."""
+        """Map logits, [rows, vocabulary], to ids, [rows, 1]."""
         if self._settings.temperature == 0:
             return logits.argmax(-1, keepdim=True)
         noise = {seed: _noise(logits[0], generator) for seed, generator in self._generators.items()}
@@ -28,19 +28,19 @@ class Sampler:
 
 
 def draw(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
-    """One id for each row of logits, from the fewest likeliest tokens whose probabilities reach `top_p`."""
+    """Sample ids, [rows, 1], from logits, [rows, vocabulary], with temperature and nucleus (top-p) sampling."""
     if temperature == 0:
         return logits.argmax(-1, keepdim=True)
     return _pick(logits, temperature, top_p, _noise(logits, generator))
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Exponential noise. Dividing probabilities by it and taking the largest samples from them."""
+    """Return exponential noise. The argmax of probabilities divided by it is a sample from them."""
     return torch.empty(like.shape, dtype=torch.float64, device=like.device).exponential_(generator=generator)
 
 
 def _pick(logits: Tensor, temperature: float, top_p: float, noise: Tensor) -> Tensor:
-    """The draw of `torch.multinomial` on the sorted probabilities, without its check, which waits for the GPU."""
+    """Sample as `torch.multinomial` does from the sorted probabilities, but without its check, a GPU sync."""
     scaled = (logits.double() - logits.amax(-1, keepdim=True)).div_(temperature)
     order = logits.argsort(dim=-1, descending=True, stable=True)
     probabilities = scaled.softmax(-1).gather(-1, order)

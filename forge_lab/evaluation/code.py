@@ -32,7 +32,8 @@ HUB: dict[str, dict[str, Any]] = {
 }
 FUNCTION_ENDS = ("\nclass", "\ndef", "\n#", "\nif", "\nprint")
 LONGEST_LINE = 96  # tokens
-WALL_TIME_FACTOR = 5  # the limit is on CPU time, so that a busy machine fails no program. This ends idle ones
+# The limit is on CPU time, so that a busy machine fails no program. This many times the limit ends one that sleeps.
+WALL_TIME_FACTOR = 5
 _PASSED = 86  # an exit status. A program that exits early with 0 has not passed its test
 _RUNNER = f"""
 import os, resource, sys
@@ -59,6 +60,7 @@ class Problem(NamedTuple):
     suffix: str | None = None
 
     def program(self, completion: str) -> str:
+        """Return the completed source, followed by its test."""
         return f"{self.prompt}{completion}{self.suffix or ''}\n{self.test}\ncheck({self.entry_point})\n"
 
 
@@ -131,12 +133,15 @@ def score_code(scorer: Scorer, name: str, problems: Sequence[Problem], fim: FimS
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a correct one."""
+    """Return the chance that k of the samples, drawn without replacement, include a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
 def _function_bodies(scorer: Scorer, problems: Sequence[Problem]) -> list[str]:
-    """The model writes the prompt's last line end itself: most tokenizers join it with the next indentation."""
+    """Generate each problem's function body.
+
+    The prompt's last newline is left to the model, since most tokenizers merge it with the next indentation.
+    """
     tokenizer = scorer.text_tokenizer()
     prompts = [tokenizer.encode_prompt(problem.prompt.removesuffix("\n")) for problem in problems]
     sentinels: Sequence[int] = ()
@@ -150,7 +155,7 @@ def _function_bodies(scorer: Scorer, problems: Sequence[Problem]) -> list[str]:
 
 
 def _infilled_lines(scorer: Scorer, problems: Sequence[Problem], fim: FimSettings) -> list[str]:
-    """Ask with the model's own sentinels, in the order that it trained on most."""
+    """Generate each missing line with the model's FIM sentinels, in the order that it was trained on most."""
     tokenizer = scorer.text_tokenizer()
     try:
         sentinels = Sentinels.find(tokenizer, fim.fim_extra_tokens)
@@ -169,7 +174,7 @@ def _infilled_lines(scorer: Scorer, problems: Sequence[Problem], fim: FimSetting
 
 
 def _masked_lines(scorer: Scorer, problems: Sequence[Problem]) -> list[str]:
-    """A diffusion model fills a fixed number of masks, so it is given as many as the true line has tokens."""
+    """Generate each missing line by diffusion. The model gets as many masks as the true line has tokens."""
     tokenizer, prompts = scorer.text_tokenizer(), []
     config: Any = scorer.model.config
     scorer.notes["Lines filled in with their true length given"] += len(problems)
@@ -184,7 +189,7 @@ def _masked_lines(scorer: Scorer, problems: Sequence[Problem]) -> list[str]:
 
 
 def _around_hole(scorer: Scorer, problem: Problem, room: int) -> tuple[list[int], list[int]]:
-    """The ids before and after the hole. If they exceed `room`, those nearest to the hole are kept."""
+    """Return the ids before and after the hole. If they exceed `room`, keep those nearest to the hole."""
     before, after = map(scorer.text_tokenizer().encode_piece, (problem.prompt, problem.suffix or ""))
     room = max(room, 1)
     scorer.notes[CUT] += len(before) + len(after) > room
@@ -209,6 +214,7 @@ def run_programs(programs: Sequence[str], settings: EvalSettings) -> list[bool]:
 
 
 def _runs(program: str, settings: EvalSettings) -> bool:
+    """Run one program in a subprocess, and return whether it reached its end within the limits."""
     limits = [str(settings.time_limit), str(settings.memory_limit << 20)]
     inherited = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -34,12 +34,12 @@ _ROLLING = ("word_perplexity", "byte_perplexity", "bits_per_byte")
 
 
 class HarnessModel(TemplateLM):
-    """A `Scorer` as the `model` of `lm_eval.simple_evaluate`."""
+    """A wrapper that lets a `Scorer` be the `model` of `lm_eval.simple_evaluate`."""
 
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
         self.scorer, self._tokenizer = scorer, scorer.text_tokenizer()
-        # Unlike ours, this copy reads the spelling of a special token as that token, which prompts rely on.
+        # Unlike our tokenizer, this copy encodes text such as "<|im_end|>" as the special token. Prompts rely on it.
         self._backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
         self._bos: str = self._tokenizer.config.get("bos_token") or ""
 
@@ -154,7 +154,7 @@ class Tasks:
         if not self._tasks:
             raise ForgeError("tasks names no task. Give names with commas, such as hellaswag,piqa.")
         for name, task in self._tasks.items():
-            # The SCORE math tasks lack the mark, although sympy evaluates the model's answers as Python.
+            # The SCORE math tasks are not marked as unsafe, although sympy evaluates the model's answers as Python.
             if (getattr(task, "UNSAFE_CODE", False) or "robustness_math" in name) and not settings.run_code:
                 raise _needs_consent(name)
             if getattr(task, "MULTIMODAL", False):
@@ -221,13 +221,13 @@ class Tasks:
         return scores
 
     def _members(self, name: str, groups: dict[str, list[str]]) -> list[str]:
-        """The tasks in a group, at any depth, or the task itself."""
+        """Return the tasks in a group, at any depth, or the task itself."""
         if name in self._tasks:
             return [name]
         return [task for child in groups.get(name, []) for task in self._members(child, groups)]
 
     def _chance(self, names: Sequence[str], samples: dict[str, list[Any]]) -> float | None:
-        """The accuracy of a uniform guess. None unless each task is multiple choice and scored the usual way."""
+        """Return the accuracy of a uniform guess, or None unless every task is standard multiple choice."""
         tasks = {name: self._tasks[name] for name in names}
         if any(
             task.OUTPUT_TYPE != "multiple_choice" or task.config.process_results for task in tasks.values()
@@ -242,6 +242,9 @@ def _needs_consent(task: str) -> ForgeError:
 
 
 def _rolling_error(metric: str, value: float, samples: list[Any]) -> float | None:
-    """The harness gives these metrics no standard error. A sample holds (log-probability, words or bytes)."""
+    """Return the standard error of a perplexity over documents, which the harness leaves out.
+
+    Each sample holds a document's log-probability, and its number of words or bytes.
+    """
     error = ratio_with_error(*zip(*(sample[metric] for sample in samples), strict=True))[1]
     return error and error * (1 / math.log(2) if metric == "bits_per_byte" else value)

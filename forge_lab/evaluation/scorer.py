@@ -1,4 +1,4 @@
-"""What every score is made from: the likelihood of given tokens, and completions of prompts, for any model."""
+"""The two operations that all scores use, for any model: log-likelihoods of tokens, and completions of prompts."""
 
 import math
 import sys
@@ -40,7 +40,7 @@ class Likelihood(NamedTuple):
 
 
 class _Query(NamedTuple):
-    """Some labels of one row, to be read from the logits of one input."""
+    """One model input, and the labels of one row that are scored from its logits."""
 
     row: int
     ids: np.ndarray  # the model's input
@@ -52,13 +52,13 @@ class _Query(NamedTuple):
 
 
 def continuation_row(context: Sequence[int], continuation: Sequence[int]) -> Row:
-    """Return a row in which only `continuation` is scored."""
+    """Return a row of `context` followed by `continuation`, in which only the ids of `continuation` are scored."""
     ids = np.array([*context, *continuation], np.int64)
     return Row(ids, np.where(np.arange(len(ids)) < len(context), IGNORE, ids))
 
 
 def progress_bar(description: str, total: int, *, shown: bool = True) -> Any:
-    """A bar that shows in a terminal or a notebook, once the work has taken two seconds."""
+    """Return a progress bar that appears in a terminal or a notebook after two seconds."""
     return tqdm(desc=description, total=total, delay=2, disable=None if shown else True)
 
 
@@ -105,13 +105,14 @@ class Scorer:
             )
 
     def text_tokenizer(self) -> Tokenizer:
+        """Return the tokenizer, or raise if the model has none."""
         if self.tokenizer is None:
             raise ForgeError("This model has no tokenizer, so it can be scored only on its own shards.")
         return self.tokenizer
 
     @property
     def longest_row(self) -> int:
-        """A next-token model never reads a row's last token, so its rows may hold one more than the context."""
+        """The most tokens in a row. A next-token model does not read the last, so it takes one over its context."""
         return self.context + (not self.bound)
 
     def likelihoods(self, rows: Sequence[Row], *, progress: bool = False) -> list[Likelihood]:
@@ -120,7 +121,7 @@ class Scorer:
         A row that is too long loses context at its start. Rows with the same input share a pass, as the
         one-token choices of a question do.
         """
-        rows = [self._fitted(row) for row in rows]
+        rows = [self._fit_to_context(row) for row in rows]
         self.notes["Likelihoods computed without cfg_scale, which only guides generation"] += (
             len(rows) if self.settings.cfg_scale else 0
         )
@@ -145,7 +146,7 @@ class Scorer:
         return list(map(Likelihood, log_probs, greedy))
 
     def prompt_room(self, gen_length: int) -> int:
-        """The most tokens in a prompt: what `gen_length` leaves of the context, and at least half of it."""
+        """Return the most tokens in a prompt: the context minus `gen_length`, but at least half of the context."""
         return max(self.context - gen_length, self.context // 2)
 
     def complete(
@@ -155,10 +156,14 @@ class Scorer:
         end_ids: Collection[int] = (),
         **draw: Any,
     ) -> list[decoding.Generation]:
-        """Continue each prompt, with a seed of its own. One that is too long loses its start.
+        """Continue each prompt, each with its own seed. A prompt that is too long loses its start.
 
-        `draw` holds the task's own `gen_length`, `temperature` or `top_p`. Settings that the user gave win,
-        except over a `gen_length` of 0, with which a diffusion model only fills the masks in its prompts.
+        Args:
+            prompts: Lists of ids.
+            stop: Strings that end a continuation.
+            end_ids: Tokens that end it, besides the model's own.
+            **draw: The task's `gen_length`, `temperature` or `top_p`. The user's settings override them, except
+                for a `gen_length` of 0, with which a diffusion model only fills the masks in its prompts.
         """
         tokenizer, given = self.text_tokenizer(), self.settings.given()
         chosen = {name: value for name, value in given.items() if name in GenerateSettings.model_fields}
@@ -183,7 +188,8 @@ class Scorer:
                 progress=bar.update,
             )
 
-    def _fitted(self, row: Row) -> Row:
+    def _fit_to_context(self, row: Row) -> Row:
+        """Check a row's ids, and cut unscored tokens from its start until it fits in the context."""
         ids, labels = (np.asarray(part, np.int64) for part in (row.input_ids, row.labels_or_ids()))
         if len(ids) and (largest := max(ids.max(), labels.max())) >= self.vocab_size:
             raise ForgeError(
@@ -201,6 +207,7 @@ class Scorer:
         return Row(ids[excess:], labels[excess:])
 
     def _queries(self, index: int, row: Row) -> Iterator[_Query]:
+        """Yield a row's queries: one for a next-token model, and one for each masking for a diffusion model."""
         ids, labels = row.input_ids, row.labels_or_ids()
         scored = 1 + np.flatnonzero(labels[1:] != IGNORE)
         if not len(scored):
@@ -241,7 +248,7 @@ class Scorer:
 
     @torch.inference_mode()
     def _run(self, batch: list[list[_Query]]) -> list[tuple[_Query, np.ndarray, np.ndarray]]:
-        """One pass. Returns each query with its targets' log-probabilities, and whether each is the argmax."""
+        """Run one forward pass. Return each query, its targets' log-probabilities, and whether each is the argmax."""
         device, width = next(self.model.parameters()).device, len(batch[0][0].ids)
 
         def padded(rows: list[np.ndarray]) -> Tensor:
@@ -280,7 +287,7 @@ class Scorer:
 
 
 def _logits_at(model: CausalModel, ids: Tensor, positions: Tensor) -> Tensor:
-    """Logits [positions, vocabulary] of the flattened batch. A hook keeps the other positions from the head."""
+    """Return the logits at `positions` of the flattened batch: [positions, vocabulary]. The head skips the rest."""
     hooked = False
 
     def select(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

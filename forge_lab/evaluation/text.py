@@ -26,19 +26,19 @@ def score_shards(scorer: Scorer, shards: Shards) -> list[Score]:
     count = min(shards.count_documents(split), settings.limit or math.inf)
     if name == "all" and not settings.split:
         scorer.notes[f"{shards.path.name} holds no documents out. Scored from all of them"] += int(count)
-    foreign = tokenizer and theirs and not _same_ids(theirs, tokenizer)
+    retokenise = tokenizer and theirs and not _same_ids(theirs, tokenizer)
     width = scorer.longest_row - (0 if settings.context else max(scorer.context - USUAL_CONTEXT, 0))
-    spelling = tokenizer or theirs
+    tokenizer_used = tokenizer or theirs
 
     def documents() -> Iterator[Row]:
         for row in islice(shards.rows(split), settings.limit):
             check_row(row, shards.vocab_size, shards.path)
             row = Row(row.input_ids.astype(np.int64), row.labels_or_ids().astype(np.int64))
-            yield _retokenised(row, theirs, tokenizer) if foreign and theirs and tokenizer else row
+            yield _retokenised(row, theirs, tokenizer) if retokenise and theirs and tokenizer else row
             bar.update()
 
     # Special tokens have no bytes, so bits per byte leaves out their loss. A bound cannot be split like that.
-    added = spelling.backend.get_added_tokens_decoder() if spelling and not scorer.bound else {}
+    added = tokenizer_used.backend.get_added_tokens_decoder() if tokenizer_used and not scorer.bound else {}
     special = [number for number, token in added.items() if token.special]
     losses, text_losses, tokens, sizes = list[float](), list[float](), list[int](), list[int]()
     with progress_bar(f"Scoring {shards.path.name}", int(count)) as bar:
@@ -47,18 +47,18 @@ def score_shards(scorer: Scorer, shards: Shards) -> list[Score]:
                 part for row in documents() for part in _windows([_to_last_label(row)], width)
             )
         else:  # the end token comes before every document in training
-            start = Row(np.array([spelling.eos_id] if spelling else [], np.int64))
+            start = Row(np.array([tokenizer_used.eos_id] if tokenizer_used else [], np.int64))
             windows = _windows(documents(), width, start)
         while rows := list(islice(windows, max(settings.batch_size, 4 * MOST_TOKENS // width))):
             # Rows with the same ids share a pass, so the special tokens' own loss costs little more.
-            marks = [_only_labels(row, special) for row in rows]
-            found = scorer.likelihoods(rows + marks)
-            for row, whole, of_marks in zip(rows, found, found[len(rows) :], strict=False):
+            specials = [_only_labels(row, special) for row in rows]
+            found = scorer.likelihoods(rows + specials)
+            for row, of_all, of_specials in zip(rows, found, found[len(rows) :], strict=False):
                 targets = [token for token in row.labels_or_ids()[1:].tolist() if token != IGNORE]
-                losses.append(-whole.log_prob)
-                text_losses.append(of_marks.log_prob - whole.log_prob)
+                losses.append(-of_all.log_prob)
+                text_losses.append(of_specials.log_prob - of_all.log_prob)
                 tokens.append(len(targets))
-                sizes.append(spelling.count_bytes(targets) if spelling else 0)
+                sizes.append(tokenizer_used.count_bytes(targets) if tokenizer_used else 0)
     if not losses:
         raise ForgeError(f"{shards.path} has no token to score among {name} documents. Choose another split.")
 
@@ -79,7 +79,7 @@ def score_shards(scorer: Scorer, shards: Shards) -> list[Score]:
 
 
 def _windows(rows: Iterable[Row], width: int, start: Row | None = None) -> Iterator[Row]:
-    """Cut rows, laid end to end, into windows. Each begins with the last token of the one before, unscored."""
+    """Concatenate rows and cut them into windows. Each begins with the previous window's last token, unscored."""
     ids = labels = start.input_ids if start else np.empty(0, np.int64)
     for row in rows:
         ids, labels = np.r_[ids, row.input_ids], np.r_[labels, row.labels_or_ids()]
@@ -92,23 +92,24 @@ def _windows(rows: Iterable[Row], width: int, start: Row | None = None) -> Itera
 
 
 def _only_labels(row: Row, kept: list[int]) -> Row:
+    """Return the row with every label ignored except the ids in `kept`."""
     labels = row.labels_or_ids()
     return Row(row.input_ids, np.where(np.isin(labels, kept), labels, IGNORE))
 
 
 def _to_last_label(row: Row) -> Row:
-    """What a template puts after the last answer would show a diffusion model where that answer ends."""
+    """Cut a row after its last label. The template's text after it would show a diffusion model where it ends."""
     end = 1 + np.flatnonzero(row.labels_or_ids() != IGNORE).max(initial=0)
     return Row(row.input_ids[:end], row.labels_or_ids()[:end])
 
 
 def _same_ids(old: Tokenizer, new: Tokenizer) -> bool:
-    """Whether each token of `old` has the same id in `new`, which may have more."""
+    """Return whether each token of `old` has the same id in `new`, which may have more tokens."""
     return old.backend.get_vocab().items() <= new.backend.get_vocab().items()
 
 
 def _retokenised(row: Row, old: Tokenizer, new: Tokenizer) -> Row:
-    """The same text in the ids of `new`. A token is scored if its last character was.
+    """Encode a row's text again with `new`. A new token is scored if its last character was.
 
     End tokens become those of `new`. Other special tokens stand for no text, and are dropped.
     """

@@ -1,1 +1,1 @@
-"""One file a job. Each turns settings into the pieces that do the work, for notebooks and flags alike."""
+"""The jobs. Each turns its settings into data, a model and an objective, for notebooks and the command line."""

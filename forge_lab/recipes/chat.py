@@ -15,7 +15,12 @@ from forge_lab.settings import ReplySettings
 
 
 class Chat:
-    """Lays the turns out as in tuning, streams each answer, and keeps the cache from turn to turn.
+    """A conversation. It formats turns as tuning does, streams each answer, and keeps the cache between turns.
+
+    Args:
+        model: A model from `load_model`.
+        tokenizer: The model's tokenizer.
+        settings: The system prompt, and how answers are sampled.
 
     Attributes:
         turns: The questions and answers that the model still sees.

@@ -30,7 +30,12 @@ class Evaluation:
 
 
 def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
-    """Score anything that `load_model` takes. The scores of a run's checkpoint are kept in the run's folder."""
+    """Score a model. The scores of a run's checkpoint are also saved in the run's folder.
+
+    Args:
+        source: Anything that `load_model` takes.
+        settings: What to score on (`data_dir`, `tasks`, `code`), and how.
+    """
     if not (settings.data_dir or settings.tasks or settings.code):
         raise ForgeError("There is nothing to score on. Give data_dir, tasks or code.")
     # The data comes first, so that a mistake shows before a large model is loaded.
@@ -51,7 +56,7 @@ def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
     fim = fim_settings_of(source) if infills else FimSettings()
 
     def keep(scores: list[Score]) -> None:
-        """Called after each part, so that a later failure loses no score."""
+        """Save the scores of one part at once, so that a later failure does not lose them."""
         evaluation.scores += scores
         if run:
             given = settings.model_dump(mode="json", exclude_unset=True)

@@ -33,7 +33,7 @@ from forge_lab.settings import ExportSettings
 from forge_lab.storage import atomic_folder
 
 logger = logging.getLogger(__name__)
-# How far the logits may move, as a share of their norm. Rounding the weights moves them a tenth as far, or less.
+# The largest relative error of the logits. Rounding the weights causes a tenth of this, or less.
 TOLERANCES = {"hf": 1e-4, "F16": 0.02, "TQ2_0": 0.02, "TQ1_0": 0.02, "Q8_0": 0.25}
 PROBE_TOKENS = 16
 FP32_UP_TO = 4e9  # bytes of a base's files. 16 bits round part of an adapter away, but fp32 doubles the size.
@@ -41,13 +41,15 @@ FP32_UP_TO = 4e9  # bytes of a base's files. 16 bits round part of an adapter aw
 
 @dataclass(frozen=True)
 class Export:
+    """The result of `export`: the source folder, the path written, and a description of its format."""
+
     source: Path
     path: Path
     layout: str
 
     @property
     def size(self) -> int:
-        """Bytes on disk."""
+        """The export's size on disk, in bytes."""
         return sum(
             file.stat().st_size for file in (self.path.iterdir() if self.path.is_dir() else [self.path])
         )
@@ -176,7 +178,7 @@ def _to_gguf(folder: Path, path: Path, settings: ExportSettings) -> str:
 
     written = gguf_file.WrittenGguf(path)
     _check_tensors(written.differing_tensors(model, kind))
-    if config.ternary:  # a GGUF holds the weights, and llama.cpp rounds the activations in its own way
+    if config.ternary:  # a GGUF holds the weights, and llama.cpp rounds the activations differently
         weights = dict(effective_weights(model))
         model = Transformer.from_weights(replace(model.config, ternary=None), weights.pop)
     logits = _probe(model)
@@ -188,8 +190,9 @@ def _to_gguf(folder: Path, path: Path, settings: ExportSettings) -> str:
 
 
 def _load(folder: Path) -> Transformer:
+    """Load a model as our `Transformer`, and raise if it is unfit for export."""
     model = Transformer.from_pretrained(folder)
-    _check_code(model.config)
+    _check_matches_transformers(model.config)
     for name, weight in model.named_parameters():
         if not weight.isfinite().all():
             raise ForgeError(f"{name} in {folder} is not finite. Export an earlier checkpoint.")
@@ -200,7 +203,7 @@ def _load(folder: Path) -> Transformer:
 
 
 @torch.no_grad()
-def _check_code(config: ModelConfig) -> None:
+def _check_matches_transformers(config: ModelConfig) -> None:
     """Refuse if our transformer no longer computes what its family does, because its source was edited.
 
     A checkpoint cannot record that. So compare a tiny model that has the same features with transformers'.
@@ -223,7 +226,7 @@ def _check_code(config: ModelConfig) -> None:
     )
     model = Transformer(tiny)
     for weight in model.parameters():
-        weight.mul_(10 if weight.ndim > 1 else 1)  # at first, attention is too even to show a change
+        weight.mul_(10 if weight.ndim > 1 else 1)  # initial attention is too uniform to show a change
     with TemporaryDirectory() as scratch:
         model.save_pretrained(scratch)
         peer = load_network(
@@ -239,7 +242,7 @@ def _check_code(config: ModelConfig) -> None:
 
 
 def _warn_of_other_ids(tokenizer: Tokenizer, folder: Path) -> None:
-    """For some families, such as Qwen2, AutoTokenizer ignores how tokenizer.json splits text."""
+    """Warn if AutoTokenizer gives other ids. For some families, such as Qwen2, it ignores parts of tokenizer.json."""
     from transformers import AutoTokenizer
 
     sample = "It's 12345.\n\n    def f(self, x=[1.5e-3]):\n\treturn self.name  # naïve 日本語\n"
@@ -254,7 +257,7 @@ def _warn_of_other_ids(tokenizer: Tokenizer, folder: Path) -> None:
 
 @torch.no_grad()
 def _probe(model: Transformer) -> Tensor:
-    """The logits for a few ids from all over the vocabulary."""
+    """Return the logits, [1, tokens, vocabulary], for a few ids spread over the vocabulary."""
     count = min(PROBE_TOKENS, model.config.max_position_embeddings)
     return model(torch.linspace(0, model.config.vocab_size - 1, count).long()[None])
 

@@ -1,4 +1,4 @@
-"""Text from a trained model."""
+"""Generate text from a trained model: `forge-lab generate`, and answers to instructions."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -38,8 +38,15 @@ def complete(
     """Continue a text or a list of ids. The result's `text` is the new part, without an end token.
 
     A diffusion model also fills the prompt's masks, and `text` then begins at the first of them.
-    With `input`, the prompt is an instruction, and the two are laid out as in tuning.
-    The text ends before the first of the `stop` strings. `on_text` is given it piece by piece, as it is written.
+
+    Args:
+        model: A model from `load_model`.
+        tokenizer: The model's tokenizer. Without one, the prompt must be ids.
+        prompt: The text or ids to continue.
+        settings: How many tokens to draw, and how.
+        input: If given, the prompt is an instruction about this text, and both are formatted as in tuning.
+        stop: Strings before the first of which the text ends.
+        on_text: Called with each new piece of the text.
     """
     chosen = GenerateSettings(
         **{k: v for k, v in settings.given().items() if k in GenerateSettings.model_fields}
@@ -94,9 +101,13 @@ def prompt_ids(
 
 
 class Answerer:
-    """Greedy answers of at most `gen_length` tokens, to prompts that are laid out as in training.
+    """A model that answers instructions greedily. Prompts are formatted as in tuning.
 
-    `untuned` switches off the adapter of a `LoraModel`, which gives its base's answers without a second copy.
+    Args:
+        model: A tuned model or a base.
+        tokenizer: The model's tokenizer.
+        gen_length: The most tokens in an answer.
+        untuned: Switch off the adapter of a `LoraModel`, which gives its base's answers without a second copy.
     """
 
     def __init__(
@@ -148,7 +159,14 @@ def answerer(
     gen_length: int = ANSWER_LENGTH,
     trust_remote_code: bool = False,
 ) -> Answerer:
-    """Load an `Answerer`. `source` is a run, an adapter's folder, or a model's folder or name."""
+    """Load a model as an `Answerer`.
+
+    Args:
+        source: A run, an adapter's folder, or a model's folder or name.
+        device: `auto`, `cpu` or a GPU such as `cuda:1`.
+        gen_length: The most tokens in an answer.
+        trust_remote_code: Run the Python code that comes with the model.
+    """
     files = find_model(source)
     model: Transformer | CausalModel
     if (config := own_config(files)) and (config.ternary or config.model_type == OWN_TYPE):

@@ -32,7 +32,7 @@ class MiddleLoss:
 def fim_settings_of(source: str | Path) -> FimSettings:
     """Return the FIM settings that a run or a checkpoint of one was trained with.
 
-    Any other model is asked in prefix-suffix-middle order, which published models use.
+    For any other model, they give the prefix-suffix-middle order, which published models use.
     """
     run = run_holding(find_model(source).folder) or Run(source)
     saved = (run.record() or {}).get("settings", {})
@@ -53,7 +53,7 @@ def infill(
 
     Args:
         model: A model trained with FIM.
-        tokenizer: The model's.
+        tokenizer: The model's tokenizer.
         prefix: The text before the hole.
         suffix: The text after it.
         settings: The length and sampling.
@@ -81,7 +81,7 @@ def middle_loss(
 
     Args:
         model: A model trained with FIM.
-        tokenizer: The model's.
+        tokenizer: The model's tokenizer.
         examples: Windows of plain text, without FIM.
         fim: How the model was trained.
         count: How many examples to use.

@@ -59,7 +59,7 @@ def model_folder(source: str | Path, *, best: bool = False) -> Path:
 def absolute_source(source: str | Path, recorded: str | None = None) -> str:
     """Return `source` as a run should record it: as an absolute path, unless it is a name on the Hub.
 
-    `recorded` is what the run being resumed has. It tells a folder that was deleted since from a name.
+    `recorded` is what the run being resumed has. It distinguishes a deleted folder from a name on the Hub.
     """
     path = (find_run(source) or Path(source).expanduser()).resolve()
     is_name = is_hub_name(str(source)) and not path.exists() and str(path) != recorded
@@ -148,7 +148,7 @@ def adapter_tokenizer(adapter: Adapter, base: ModelFiles, trust_remote_code: boo
         base.folder, trust_remote_code
     )
     if tokenizer and adapter.fingerprint and tokenizer.config.get("chat_template"):
-        tokenizer.config.setdefault(TRAIN_OPENINGS, False)  # ours without this key are from release 0.1
+        tokenizer.config.setdefault(TRAIN_OPENINGS, False)  # release 0.1 did not save this key
     return tokenizer
 
 

@@ -42,7 +42,7 @@ def default_settings(settings: PretrainSettings, config: ModelConfig) -> dict[st
         "schedule": "wsd",
         "decay_share": 0.65,
         "warmup_steps": min(math.ceil(0.03 * steps), 300, steps - 1),
-        # Averaging gradients over more than a small part of a short run holds it back.
+        # Averaging gradients over more than a small part of a short run slows learning.
         "muon_momentum": _rounded(min(max(1 - 30 / steps, 0.85), 0.95)),
     }
     if settings.init or settings.tie_embeddings:  # a pretrained or tied embedding keeps its scale

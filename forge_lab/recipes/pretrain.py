@@ -1,4 +1,4 @@
-"""Pretraining a language model: settings to data, model and objective."""
+"""Pretraining: builds the data, model and objective from settings."""
 
 import logging
 from dataclasses import replace
@@ -69,16 +69,19 @@ CLASSIC_RATES: dict[str, dict[str, Any]] = {
 
 
 def pretrain(settings: PretrainSettings) -> FitResult:
-    """Run the whole job, as notebook 04 does step by step."""
+    """Pretrain a model as `settings` say, or resume doing so. Notebook 04 takes the same steps one at a time."""
     settings = resolve(settings)
     data = load_data(settings)
     return fit(CrossEntropy(build_model(settings, data)), data, settings)
 
 
 def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> PretrainSettings:
-    """Fill what the user did not set: from the run being resumed, then a notebook's preset, then the recipe.
+    """Return `settings` with every default filled in.
 
-    With a workspace, the run and its shards lie there by default, and missing shards are made.
+    Args:
+        settings: What the user set. The rest comes from the run being resumed, then the preset, then the recipe.
+        workspace: A notebook's work folder. It supplies the preset and the default `run_dir` and shards, which
+            are made if they are missing.
     """
     preset: dict[str, Any] = {}
     if workspace:
@@ -116,11 +119,11 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
         settings = settings.replace(fim_rate=PRESET_FIM_RATE)
     if given.given().keys() & {"batch_size", "grad_accum"} or resumed_checkpoint(settings):
         return settings
-    return _sized_for_the_card(settings)
+    return _with_gpu_batch_size(settings)
 
 
 def load_data(settings: PretrainSettings) -> TrainingData:
-    """Return the examples of the chosen objective, from `data_dir`, `mix` or `synthetic`."""
+    """Return the training and validation examples of `settings.objective`, from `data_dir`, `mix` or `synthetic`."""
     settings = resolve(settings)
     if len(sources := [name for name in ("data_dir", "mix", "synthetic") if getattr(settings, name)]) > 1:
         raise ForgeError(f"Give {sources[0]} or {sources[1]}, not both.")
@@ -136,6 +139,10 @@ def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
     """Return a new model with the data's vocabulary, or the model that `init` names.
 
     For a run being resumed it has only the right shape: `fit` loads the weights.
+
+    Args:
+        settings: The run's settings. They are resolved here if they are not yet.
+        data: The result of `load_data`.
     """
     settings = resolve(settings)
     mask_id = data.train.mask_id if isinstance(data.train, MaskedExamples) else None
@@ -170,9 +177,8 @@ def _preset(settings: PretrainSettings, name: str) -> dict[str, Any]:
         preset["recipe"] = "classic" if settings.init or given.get("optimizer") == "adamw" else "modern"
     if given.get("recipe", preset["recipe"]) == "classic":
         preset |= CLASSIC_RATES[name]
-    if (
-        stored and "recipe" not in stored
-    ):  # release 0.1's presets chose these by machine, and had no val_examples
+    # Release 0.1's presets chose these by machine, and had no val_examples.
+    if stored and "recipe" not in stored:
         preset |= {key: stored[key] for key in ("optimizer", "max_lr", "val_steps") if key in stored}
         preset.pop("val_examples", None)
     if settings.init or settings.depth:
@@ -180,7 +186,7 @@ def _preset(settings: PretrainSettings, name: str) -> dict[str, Any]:
     return preset
 
 
-def _sized_for_the_card(settings: PretrainSettings) -> PretrainSettings:
+def _with_gpu_batch_size(settings: PretrainSettings) -> PretrainSettings:
     """Split the same step into the largest micro-batches that suit the GPU. A CPU keeps its batch size."""
     device = hardware.pick_device(settings.device)
     config = _config(settings)
@@ -230,9 +236,8 @@ def _continued_model(settings: PretrainSettings, data: TrainingData, mask_id: in
         sentinels = Sentinels.find(data.tokenizer, settings.fim_extra_tokens)
         new_ids = sorted({token for token in sentinels if token >= known})
     converted = mask_id not in (None, config.mask_token_id)
-    edited = (
-        new_ids or converted or config.ternary == "packed"
-    )  # these need the weights, so not the meta device
+    # These edits need real weights, so the model cannot be built on the meta device.
+    edited = new_ids or converted or config.ternary == "packed"
     model = unpack(Transformer.from_pretrained(folder, device="cpu" if edited else build_device(settings)))
     if new_ids:
         logger.info("%s lacks the FIM sentinels, so they are added as the ids %s.", settings.init, new_ids)
@@ -363,7 +368,7 @@ def tokenizer_for(model: Path, of_shards: Tokenizer | None) -> Tokenizer | None:
 
 
 def _allows_fim(settings: PretrainSettings) -> bool:
-    """Whether the data has plain text whose tokenizer has the sentinels. A diffusion model needs no FIM."""
+    """Return whether the data has plain text whose tokenizer has the sentinels. Diffusion needs no FIM."""
     if settings.objective == "diffusion" or settings.synthetic:
         return False
     text = [shards for shards in _open_shards(settings) if not shards.labelled]

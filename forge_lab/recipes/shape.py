@@ -44,7 +44,7 @@ def resolve_shape(settings: T, device: str) -> T:
 def model_config(settings: ShapeSettings, **changes: Any) -> ModelConfig:
     """Return the shape that `config` or `depth` gives, with the other shape settings and then `changes` applied.
 
-    Only what is set changes, except that key-value heads follow `num_heads` where each head had its own.
+    Only what is set changes, except that a base without grouped queries gets `num_heads` key-value heads.
     """
     if settings.depth:
         base = depth_config(settings.depth)

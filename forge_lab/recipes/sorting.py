@@ -1,4 +1,4 @@
-"""What the first release's notebook 07 imports. Today's notebook uses `puzzles`."""
+"""The names that release 0.1's notebook 07 imports. The current notebook uses `puzzles`."""
 
 from forge_lab.data.puzzles import Sorting
 from forge_lab.data.tokenizer import Tokenizer

@@ -25,8 +25,8 @@ from forge_lab.training.resume import run_of
 
 logger = logging.getLogger(__name__)
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M", "gpu": "Qwen/Qwen2.5-Coder-7B-Instruct"}
-# Between two rows of the head, as a share of the median distance. The nearest to <|im_end|> is at 0.016 in
-# SmolLM2-135M, and at 0.15 in its instruct model.
+# Two rows of the head count as untrained if they are this close, as a share of the median distance. The row nearest
+# to <|im_end|> is at 0.016 in SmolLM2-135M, and at 0.15 in its instruct model.
 UNTRAINED_DISTANCE = 0.05
 STAND_IN = "sllm_for_tuning"
 

@@ -37,9 +37,9 @@ def test_each_case_times_ours_and_peers_that_agree_with_it(smoke, name):
     if name in NAMES:
         pytest.importorskip("triton")
     [case] = [case for case in smoke[0]["cases"] if case["name"] == name]
-    ways = [way for way in case["ways"] if "Liger" not in way["name"]]
-    assert ways and all(way["seconds"] > 0 for way in ways), case
-    assert name == "small_card" or any(way["difference"] is not None for way in ways)
+    variants = [variant for variant in case["ways"] if "Liger" not in variant["name"]]
+    assert variants and all(variant["seconds"] > 0 for variant in variants), case
+    assert name == "small_card" or any(variant["difference"] is not None for variant in variants)
     assert all(figure["value"] > 0 for figure in case["figures"])
 
 
@@ -76,7 +76,7 @@ def test_a_crash_loses_no_other_case_and_jupyter_is_not_needed(tmp_path, monkeyp
     rope, qat, decode, dashboard = report["cases"]
     assert (rope["reason"], rope["failed"]) == ("a Triton kernel needs a GPU", False)
     assert qat["failed"] and "as when memory runs out" in qat["reason"]
-    assert [way["reason"] for way in decode["ways"]] == [None, None, "transformers is not installed"]
+    assert [variant["reason"] for variant in decode["ways"]] == [None, None, "transformers is not installed"]
     assert "is not installed" in dashboard["reason"] and not dashboard["failed"]
 
 

@@ -11,7 +11,7 @@ from forge_lab.benchmarks.cases import winners
 from forge_lab.benchmarks.models import liger_patches
 from forge_lab.benchmarks.race import crossing
 from forge_lab.benchmarks.results import Timing, judge, speed_up
-from forge_lab.benchmarks.timing import Way, compare
+from forge_lab.benchmarks.timing import Variant, compare
 from forge_lab.models import transformer
 from forge_lab.recipes.workspace import Workspace
 
@@ -21,19 +21,19 @@ def bench(tmp_path):
     return Bench(Workspace(tmp_path, "smoke"), torch.device("cpu"))
 
 
-def test_ways_take_turns_and_the_first_calls_are_not_timed(bench, monkeypatch):
+def test_variants_take_turns_and_the_first_calls_are_not_timed(bench, monkeypatch):
     order, clock = [], [0.0]
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
 
-    def way(name, seconds):
+    def variant(name, seconds):
         def run():
             clock[0] += seconds if name in order else 100
             order.append(name)
             return [1.0]
 
-        return lambda: Way(run, units=4)
+        return lambda: Variant(run, units=4)
 
-    first, second = compare(bench, {"a": way("a", 1), "b": way("b", 2)})
+    first, second = compare(bench, {"a": variant("a", 1), "b": variant("b", 2)})
     assert (first.seconds, second.seconds) == (0.25, 0.5)
     assert "".join(order).endswith("ab" + "ba" + "ab")
 
@@ -41,7 +41,7 @@ def test_ways_take_turns_and_the_first_calls_are_not_timed(bench, monkeypatch):
 @pytest.mark.parametrize(
     ("outcome", "reason", "failed"),
     [
-        ([1.01], "differ from the first way's by 0.01", True),
+        ([1.01], "differ from the first variant's by 0.01", True),
         ([math.nan], "differ", True),
         ([torch.ones(2)], "differ", True),
         (KeyError("lost"), "KeyError", True),
@@ -50,21 +50,23 @@ def test_ways_take_turns_and_the_first_calls_are_not_timed(bench, monkeypatch):
         (NotMeasuredError("no GPU"), "no GPU", False),
     ],
 )
-def test_a_way_that_is_wrong_or_cannot_run_gets_no_time_and_loses_no_other(bench, outcome, reason, failed):
+def test_a_variant_that_is_wrong_or_cannot_run_gets_no_time_and_loses_no_other(
+    bench, outcome, reason, failed
+):
     def run():
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
     def good():
-        return Way(lambda: [1.0])
+        return Variant(lambda: [1.0])
 
-    before, bad, after = compare(bench, {"before": good, "bad": lambda: Way(run), "after": good})
+    before, bad, after = compare(bench, {"before": good, "bad": lambda: Variant(run), "after": good})
     assert bad.seconds is None and reason in bad.reason and bad.failed == failed
     assert before.seconds > 0 and after.seconds > 0 and after.difference == 0
 
 
-def test_peak_memory_is_what_a_way_holds_and_the_most_that_a_run_adds(bench):
+def test_peak_memory_is_what_a_variant_holds_and_the_most_that_a_run_adds(bench):
     held = torch.zeros(1000)
 
     def run():
@@ -72,7 +74,7 @@ def test_peak_memory_is_what_a_way_holds_and_the_most_that_a_run_adds(bench):
             torch.empty(50_000)
         return [0.0]
 
-    [found] = compare(bench, {"way": lambda: Way(run, holds=lambda: [held, held[:10]])})
+    [found] = compare(bench, {"variant": lambda: Variant(run, holds=lambda: [held, held[:10]])})
     assert found.peak_bytes == 4 * 51_000
 
 
@@ -101,7 +103,7 @@ def test_the_race_ends_between_two_validations():
     assert crossing(iter(curve), 3) == math.inf
 
 
-def test_ligers_patches_reach_no_other_way(monkeypatch):
+def test_ligers_patches_reach_no_other_variant(monkeypatch):
     from transformers.models.llama import modeling_llama as llama
 
     def apply():
@@ -120,6 +122,6 @@ def test_ligers_patches_reach_no_other_way(monkeypatch):
 def test_a_step_without_rope_disagrees_even_at_the_tolerance_of_bf16(bench, monkeypatch):
     monkeypatch.setattr(Bench, "tolerance", 0.05)
     monkeypatch.setattr(Bench, "floor", lambda *_, **__: 1.0)
-    assert not any(way.failed for way in training.accumulation(bench).ways)
+    assert not any(variant.failed for variant in training.accumulation(bench).ways)
     monkeypatch.setattr(transformer, "rope", lambda x, *_: x)
     assert "its results differ" in training.accumulation(bench).ways[1].reason
