@@ -139,6 +139,3 @@ def lock_folder(folder: Path) -> Iterator[None]:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS):  # some cluster file systems have no locks
                 raise
         yield
-
-
-claimed = lock_folder
