@@ -1,15 +1,22 @@
 """Training from a notebook in one call: in the kernel or in fresh processes, under a live dashboard."""
 
-from collections.abc import Callable, Sequence
+import ast
+import hashlib
+import json
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from IPython.core.getipython import get_ipython
 from torch import nn
 
 from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError
 from forge_lab.launch.trainers import launch, outcome
+from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, Run, checkpoint_step
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.training import FitResult, fit
@@ -18,12 +25,11 @@ from forge_lab.training.objectives import as_objective
 from forge_lab.training.plan import run_of
 from forge_lab.widgets.dashboard import Dashboard
 
-__all__ = ["Fit", "run_jobs", "train"]
+__all__ = ["Fit", "run_jobs", "train", "train_variants"]
 
 Job = Callable[[Any], FitResult]  # takes a run's settings, and calls `fit` with them
-_TRAINED_IN = (
-    "_forge_lab_trained_in"  # set on each module, so that a copy or a wrapper of the model has it too
-)
+# An attribute that names the run a model was trained in. Every module gets it, so copies and wrappers keep it.
+_TRAINED_IN = "_forge_lab_trained_in"
 _left_in_background: dict[Path, TrainSettings] = {}  # single runs at which this kernel has paused
 
 
@@ -56,10 +62,11 @@ def train(
     launching: LaunchSettings | None = None,
     **options: Any,
 ) -> FitResult:
-    """Call `fit(objective, data, settings, **options)` under a live dashboard, where `launching` says.
+    """Call `fit(objective, data, settings, **options)` under a live dashboard, and return its result.
 
-    Fresh processes get a copy of the objective and the data as they are now, with any class or function that the
-    notebook defined. Either way the model holds the trained weights afterwards. `run_jobs` has the rest.
+    With `launching`, training can run in fresh processes. They get a copy of the objective and the data, including
+    any class or function that the notebook defined, and the trained weights are then loaded into the model here.
+    See `run_jobs` for detached runs and interrupts.
     """
     [result] = run_jobs([(Fit(objective, data, **options), settings)], launching)
     return result
@@ -70,19 +77,122 @@ def run_jobs(
 ) -> list[FitResult]:
     """Train runs one after another under one live dashboard, and return their results.
 
-    It returns only when every run has a result, so later cells need no check. While detached runs are training, it
-    ends the cell and Run All. An interrupt saves the current run. A single run then returns its result, and a series
-    raises `ForgeError`, since its runs would no longer be comparable.
+    It returns only when every run has ended. While detached runs are still training, it ends the cell and Run All
+    instead. An interrupt saves the current run. A single run then returns its result, and a series raises
+    `ForgeError`, since its runs would no longer be comparable.
 
     Args:
         jobs: Each run's job and settings. A job is a `Fit`, or a function of the settings that builds a model and
             returns what `fit` does. Prefer a function for a large model, which is then built only where it trains.
         launching: How many processes to use, and whether to detach them. The default trains in this process.
     """
-    launching = launching or LaunchSettings()
+    for _, settings in jobs:
+        run = run_of(settings)
+        if (checkpoints := run.checkpoints()) and run.status()["state"] not in ALIVE:
+            print(
+                f"{run.name} has a checkpoint at step {checkpoint_step(checkpoints[-1])}, and its weights are used. "
+                f"To train a changed model, choose a new {run.chosen_by}."
+            )
+    return _run_in_turn(jobs, launching or LaunchSettings())
+
+
+def train_variants(
+    jobs: Mapping[str, Job],
+    settings: TrainSettings,
+    workspace: Workspace,
+    launching: LaunchSettings | None = None,
+    steps: int | None = None,
+) -> list[FitResult]:
+    """Train variants of a run with equal settings, as `run_jobs` does, and return their results.
+
+    Each run's name ends in a hash of the settings, the calling cell's code and the notebook's definitions that it
+    uses. Edited code therefore starts new runs, and unchanged code continues or shows the existing ones.
+
+    Args:
+        jobs: Each variant's label and job. A job that is a function gets its own run's settings.
+        settings: The settings of the run that is varied.
+        workspace: The work folder, which holds the variants' runs.
+        launching: How many processes to use, and whether to detach them.
+        steps: Train this many steps, on a schedule shortened to fit. Put the unchanged code in `jobs` too, as the
+            baseline. By default the variants train as many steps as the run in `settings` has, on its schedule.
+    """
+    original = run_of(settings)
+    record = original.record() or {}
+    if steps is None:
+        length = {"max_steps": checkpoint_step(original.latest_checkpoint())}
+        length["schedule_steps"] = record["settings"]["schedule_steps"]
+    else:
+        length = _short_schedule(settings, steps)
+    shared = settings.replace(**length, extra_steps=None, resume=True)
+    identity = [
+        _cell_code(),
+        shared.model_dump(exclude=set(shared.CHANGEABLE) - {"max_steps"}),
+        shared.examples_per_step,
+        record.get("data", {}).get("fingerprint"),
+        [job.data.fingerprint for job in jobs.values() if isinstance(job, Fit)],
+    ]
+    digest = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:6]
+    named = []
+    for label, job in jobs.items():
+        name = f"{original.path.name}_{label}_{digest}"
+        named.append((job, shared.replace(run_dir=workspace.run_dir(name), run_name=name)))
+    return _run_in_turn(named, launching or LaunchSettings())
+
+
+def _short_schedule(settings: TrainSettings, steps: int) -> dict[str, int]:
+    """Return the settings that fit warm-up, decay, logging and validation into a run of `steps` steps."""
+    return {
+        "max_steps": steps,
+        "schedule_steps": steps,
+        "warmup_steps": min(settings.warmup_steps, steps // 10),
+        "log_every": max(steps // 50, 1),
+        "val_every": max(steps // 3, 2),
+        "val_examples": min(settings.val_examples, max(steps * settings.examples_per_step // 8, 2)),
+    }
+
+
+def _cell_code() -> list[str]:
+    """Return the running cell's code, and the latest definition of each notebook variable that it depends on.
+
+    Comments and layout are left out. Outside IPython the code is unknown, so the result differs at every call.
+    """
+    cells: list[ast.Module] = []
+    for source in shell.user_ns.get("In", []) if (shell := get_ipython()) else []:
+        with suppress(SyntaxError):  # the history includes cells that failed
+            cells.append(ast.parse(source))
+    if not (cells and cells[-1].body):
+        return [uuid.uuid4().hex]
+    definitions: dict[str, list[ast.stmt]] = {}
+    for cell in cells:
+        in_cell: dict[str, list[ast.stmt]] = {}
+        for statement in cell.body:
+            for name in _defined_names(statement):
+                in_cell.setdefault(name, []).append(statement)
+        definitions |= in_cell
+    used = list(cells[-1].body)
+    for statement in used:  # grows until it holds every definition that is used, directly or not
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name):
+                used += [found for found in definitions.pop(node.id, []) if found not in used]
+    return [ast.unparse(statement) for statement in used]
+
+
+def _defined_names(statement: ast.AST) -> set[str]:
+    """Return the variables, functions and classes that a top-level statement assigns."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.Name) and isinstance(statement.ctx, ast.Store):
+        return {statement.id}
+    if isinstance(statement, ast.comprehension):  # its variables are local
+        return set()
+    return set().union(*map(_defined_names, ast.iter_child_nodes(statement)))
+
+
+def _run_in_turn(jobs: Sequence[tuple[Job, TrainSettings]], launching: LaunchSettings) -> list[FitResult]:
+    """Train the runs one after another under one dashboard. `run_jobs` describes the behaviour."""
     runs = [run_of(settings) for _, settings in jobs]
     for (job, _), run in zip(jobs, runs, strict=True):
-        _check_starting_weights(job, run)
+        _refuse_trained_weights(job, run)
     results: list[FitResult | None] = []
     with Dashboard(*(run.path for run in runs), stay_live=launching.detach):
         for (job, settings), run, before in zip(jobs, runs, [None, *runs], strict=False):
@@ -112,7 +222,7 @@ def _run_job(job: Job, settings: TrainSettings, how: LaunchSettings, before: Run
     try:
         if how.in_process:
             return job(settings)
-        # After the stop button, the reader wants the result first, as after an interrupt.
+        # If the stop button ended a detached run, return its result instead of resuming it at once.
         was_awaited = _left_in_background.pop(run.path, None) == settings
         if was_awaited and run.status()["state"] == "stopped" and (result := outcome(run.path)):
             print(f"{run.name} was stopped. To go on training it, run this cell once more.")
@@ -129,15 +239,9 @@ def _run_job(job: Job, settings: TrainSettings, how: LaunchSettings, before: Run
                 setattr(module, _TRAINED_IN, run.path.name)
 
 
-def _check_starting_weights(job: Job, run: Run) -> None:
-    """Say when a checkpoint will replace the model's weights, and refuse a new run from another run's."""
-    if checkpoints := run.checkpoints():
-        if run.status()["state"] not in ALIVE:
-            print(
-                f"{run.name} has a checkpoint at step {checkpoint_step(checkpoints[-1])}, and its weights are used. "
-                f"To train a changed model, choose a new {run.chosen_by}."
-            )
-    elif isinstance(job, Fit):
+def _refuse_trained_weights(job: Job, run: Run) -> None:
+    """Raise `ForgeError` if a new run would start from a model that another run has trained."""
+    if isinstance(job, Fit) and not run.checkpoints():
         for module in _trainable_modules(job):
             if earlier := vars(module).get(_TRAINED_IN):
                 raise ForgeError(

@@ -34,14 +34,16 @@ from forge_lab.settings import (
 from forge_lab.storage import atomic_write
 from forge_lab.training.plan import fill_settings
 
-SHORTEST_CONTEXT = 256  # in tuning. Few conversations fit in the smoke model's own
+SHORTEST_CONTEXT = 256  # for tuning, because few conversations fit in the smoke model's context
 
 
 class _Preset(NamedTuple):
-    conversations: int | None  # of the preset's instructions
+    """The size of notebook 09's work at one preset."""
+
+    conversations: int | None  # how many of the preset's instructions to tune on; None takes all
     tuning: dict[str, Any]
     ternary_steps: int  # if notebook 05 has left no run
-    rows: int  # of held-out text, and of held-out answers
+    rows: int  # how many rows of held-out text, and of held-out answers, to score
     comparison: dict[str, Any]
 
 
@@ -122,7 +124,15 @@ def compare(
     workspace: Workspace,
     device: str = "auto",
 ) -> tuple[dict[str, list[Score]], list[str]]:
-    """Call `evaluate` for each model and the reference. Returns their scores, and notes on what was left out."""
+    """Score each model and the reference model. Return the scores by name, and notes on what was left out.
+
+    Args:
+        models: Each model's name in the table, and its run, folder or name on the Hub.
+        shards: Folders of held-out rows, such as those of `held_out`.
+        comparison: The reference model, and the tasks to score besides `shards`.
+        workspace: Supplies the preset's defaults and the seed.
+        device: Where the models compute.
+    """
     given = comparison.with_defaults(PRESETS[workspace.preset].comparison)
     common = {"device": device, "seed": workspace.seed, "run_code": given.run_code}
     jobs = [EvalSettings(data_dir=folder, split="all", **common) for folder in shards]
@@ -156,19 +166,20 @@ def compare(
 
 
 def _trained_with(run_dir: Path) -> dict[str, Any]:
+    """Return the settings that a run has stored."""
     if (record := Run(run_dir).record()) is None:
         raise ForgeError(f"The run {run_dir} is gone. Restore it, or choose a new run_name.")
     return record["settings"]
 
 
 def _text_of(base: Path) -> Path:
-    """The shards that a run was pretrained on, or the largest part of its mix."""
+    """Return the shards that a run was pretrained on, or the largest part of its mix."""
     settings = _trained_with(base)
     return Path(settings.get("data_dir") or max(settings["mix"], key=settings["mix"].get))
 
 
 def _preset_conversations(base: Path, context: int, workspace: Workspace) -> Path:
-    """The first of the preset's instructions that fit in the context, saved once as JSON Lines."""
+    """Return a JSON Lines file of the preset's first instructions that fit in `context`, writing it once."""
     tokenizer = Tokenizer.from_pretrained(find_model(base).folder)
     path = workspace.shards_dir.with_name(f"{workspace.preset}_chats_{tokenizer.sha256[:8]}_{context}.jsonl")
     if not path.exists():
@@ -184,6 +195,7 @@ def _preset_conversations(base: Path, context: int, workspace: Workspace) -> Pat
 
 
 def _as_shards(examples: Examples, count: int, tokenizer: Path, name: str, workspace: Workspace) -> Path:
+    """Store the first `count` examples as labelled shards, in a folder named after their content."""
     lines = []
     for index in range(min(count, len(examples))):
         ids, targets = (part.tolist() for part in examples[index][:2])

@@ -1,4 +1,4 @@
-"""Notebook 07's experiment: one small shape, trained on a task under each objective, and decoded in every way."""
+"""Notebook 07's experiment: small models trained on one task with each objective, and their decoding scores."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -83,12 +83,13 @@ def choose_task(settings: SortingSettings, workspace: Workspace, prompt: str = "
 def resolve(settings: SortingSettings, workspace: Workspace, objective: str) -> SortingSettings:
     """Return the settings of one run, filled from the run being resumed and then from the preset.
 
-    `objective` ends the run's name. It is one of `OBJECTIVES`, or any name for a variant of your own.
+    `objective` is the last part of the run's name: one of `OBJECTIVES`, or any other label.
     """
     return fill_settings(_named(settings, workspace, objective), PRESETS[settings.task][workspace.preset])
 
 
 def _named(settings: SortingSettings, workspace: Workspace, objective: str) -> SortingSettings:
+    """Return `settings` with the name and folder of the run for `objective`."""
     name = f"{settings.run_name or settings.task}_{objective}"
     run_dir = settings.run_dir / objective if settings.run_dir else workspace.run_dir(name)
     return settings.replace(run_dir=run_dir, run_name=name, task=settings.task)
@@ -111,6 +112,7 @@ def resolve_decoding(settings: DenoiseSettings, workspace: Workspace) -> Denoise
 
 
 def task_of(settings: SortingSettings) -> Task:
+    """Return the task that `settings` name."""
     return Words() if settings.task == "words" else Sorting(settings.digits)
 
 
@@ -130,7 +132,7 @@ def load_data(settings: SortingSettings, objective: Objective) -> TrainingData:
 
 
 def build_model(settings: SortingSettings, data: TrainingData, objective: Objective) -> Transformer:
-    """Return an untrained model. Those of one task differ only in what attends to what."""
+    """Return an untrained model. One task's models differ only in their attention masks."""
     task = task_of(settings)
     config = ModelConfig(
         vocab_size=data.vocab_size,
@@ -151,7 +153,7 @@ def build_model(settings: SortingSettings, data: TrainingData, objective: Object
 
 
 class Solution(NamedTuple):
-    """How the model answered a prompt: its decoding, the ids that it read, and a sentence on the answer."""
+    """A model's answer: its decoding, the prompt's ids, and a sentence that says whether it is right."""
 
     decoding: Denoising
     ids: list[int]
@@ -159,7 +161,7 @@ class Solution(NamedTuple):
 
 
 def is_problem(prompt: str) -> bool:
-    """Whether a prompt is for a model trained here: digits such as `3141=`, or initials such as `AGLNS=`."""
+    """Return whether a prompt is for a model trained here: digits such as `3141=`, or initials such as `AGLNS=`."""
     return _is_digits(prompt) or re.fullmatch(r"\s*[A-Za-z]+=\s*", prompt) is not None
 
 
@@ -191,7 +193,7 @@ def solve(
 def _sort(
     task: Sorting, model: Transformer, tokenizer: Tokenizer, prompt: str, settings: GenerateSettings
 ) -> Solution:
-    """The model knows only one length. Fewer digits are padded with others, which are taken out of its answer."""
+    """Sort the prompt's digits. A short prompt is padded to the trained length, and the padding removed after."""
     digits, length = re.sub(r"\D", "", prompt), task.digits
     if not _is_digits(prompt) or len(digits) > length:
         raise ForgeError(
@@ -212,7 +214,7 @@ def _sort(
 
 
 def strategies_for(task: Task, model: Transformer) -> dict[str, GenerateSettings]:
-    """Return the ways of decoding that suit this kind of model, by name."""
+    """Return the decoding strategies that suit this kind of model, by name."""
     if model.config.block_size:
         return block_strategies(task.answer_length)
     if model.config.bidirectional:
@@ -234,16 +236,16 @@ def score(
     """
     solvers, families = {}, {}
     for model in models:
-        for name, way in strategies_for(task, model).items():
-            families[name] = family(model.config, way)
+        for name, strategy in strategies_for(task, model).items():
+            families[name] = family(model.config, strategy)
             if not only or families[name] in only:
-                solvers[name] = partial(complete, model, tokenizer, settings=way)
+                solvers[name] = partial(complete, model, tokenizer, settings=strategy)
     scores = compare(solvers, [draw_problem(task, index, "test") for index in range(problems)], task.is_right)
     return [replace(each, family=families[each.name]) for each in scores]
 
 
 class Variety(NamedTuple):
-    """What a strategy drew for one problem."""
+    """How many of a strategy's samples for one problem are right, and how many of those differ."""
 
     name: str
     right: int
@@ -264,9 +266,9 @@ def variety(task: Task, models: Sequence[Transformer], tokenizer: Tokenizer, sam
     )
     prompt, rows = draw_problem(task, 0, "test").prompt, []
     for model in models:
-        for name, way in strategies_for(task, model).items():
+        for name, strategy in strategies_for(task, model).items():
             if name in main:
-                prompts, warm = [tokenizer.encode(prompt)] * samples, way.replace(temperature=1)
+                prompts, warm = [tokenizer.encode(prompt)] * samples, strategy.replace(temperature=1)
                 results = generate_batch(model, prompts, warm, tokenizer=tokenizer, seeds=range(samples))
                 right = [each.text for each in results if task.is_right(prompt, each.text or "")]
                 rows.append(Variety(name, len(right), len(set(right))))

@@ -35,7 +35,7 @@ STAGE_2: dict[str, dict[str, Any]] = {
 
 
 class Comparison(NamedTuple):
-    """A dense checkpoint, and the settings of three runs that go on from it over the same tokens."""
+    """A dense checkpoint, and the settings of three runs that continue from it on the same tokens."""
 
     dense: Path
     plain: QatSettings
@@ -44,7 +44,14 @@ class Comparison(NamedTuple):
 
 
 def plan_comparison(settings: QatSettings, workspace: Workspace) -> Comparison:
-    """The runs lie side by side under `run_dir`. Missing shards are made, and a missing dense model trained."""
+    """Return the dense checkpoint and the settings of notebook 05's three runs.
+
+    Missing shards are converted, and a missing dense model is pretrained.
+
+    Args:
+        settings: What the user set. `run_dir`, if given, is the folder that holds the three runs.
+        workspace: Supplies the preset, the default folder and notebook 04's model.
+    """
     label = f"{settings.run_name}_{RUN_NAME}" if settings.run_name else RUN_NAME
     folder = settings.run_dir or workspace.group_dir(label)
     begun = (Run(folder / "qat").record() or {}).get("settings", {})
@@ -72,7 +79,14 @@ def plan_comparison(settings: QatSettings, workspace: Workspace) -> Comparison:
 def plan_stage_2(
     first: QatSettings, chosen: QatSettings, tuning: InstructionSettings, workspace: Workspace
 ) -> QatSettings:
-    """The settings of the run `first`'s stage 2. It takes those of `chosen` that are not specific to stage 1."""
+    """Return the settings of stage 2, instruction tuning.
+
+    Args:
+        first: The settings of the stage 1 run to continue from.
+        chosen: What the user set. Only the settings that apply to both stages are used.
+        tuning: Stage 2's data, steps and learning rate.
+        workspace: Supplies the preset and its default instructions.
+    """
     kept = (
         "resume",
         "seed",
@@ -98,7 +112,7 @@ def plan_stage_2(
 
 
 def _pretrained(settings: QatSettings, workspace: Workspace) -> Path:
-    """The run that notebook 04 made with the same parameters, or else its default run."""
+    """Return notebook 04's run of the same name, else its default run. If neither exists, train the default."""
     named = settings.run_dir or workspace.run_dir(settings.run_name or pretrain.RUN_NAME)
     for folder in (named, workspace.run_dir(pretrain.RUN_NAME)):
         if Run(folder).checkpoints():

@@ -6,15 +6,18 @@ from forge_lab.training import CrossEntropy, FitResult, fit
 
 
 def dense_twin(settings: QatSettings) -> FitResult:
+    """Train the dense baseline of a ternary run."""
     data = qat.load_data(settings)
     return qat.train(CrossEntropy(qat.build_twin(settings, data)), data, settings)
 
 
 def sort_by_diffusion(settings: SortingSettings) -> FitResult:
+    """Train a diffusion model to sort digits."""
     return _sort(settings, "diffusion")
 
 
 def sort_autoregressively(settings: SortingSettings) -> FitResult:
+    """Train an autoregressive model to sort digits."""
     return _sort(settings, "autoregressive")
 
 

@@ -25,7 +25,7 @@ class Workspace:
 
     @classmethod
     def open(cls, settings: NotebookSettings) -> Workspace:
-        """Choose the preset for this machine if it is `auto`, and look up runs' names in this workspace."""
+        """Return the workspace of `settings`, with an `auto` preset resolved. Run names then refer to its runs."""
         preset = settings.preset
         if preset == "auto":
             from forge_lab.hardware import pick_device, pick_preset  # `convert` alone needs no torch
@@ -36,6 +36,7 @@ class Workspace:
 
     @property
     def shards_dir(self) -> Path:
+        """The default folder of the preset's text shards."""
         return self.path / "shards" / self.preset
 
     def run_dir(self, name: str) -> Path:
@@ -55,7 +56,7 @@ class Workspace:
         return plain if _run_name_of(plain) in (name, None) else hashed
 
     def group_dir(self, name: str) -> Path:
-        """Like `run_dir`, for a folder that holds several runs. It is created, and records whose it is."""
+        """Create and return a folder for several runs, named as `run_dir` would. It records `name` in a file."""
         folder = self.run_dir(name)
         if not (folder / NAME_FILE).exists():
             folder.mkdir(parents=True, exist_ok=True)
@@ -76,7 +77,7 @@ def _run_name_of(folder: Path) -> str | None:
     started = run.record() or (run.launch() or {}).get("job")
     if not started and any(folder.glob("*/run.json")):
         return None
-    # As spelt on the disk, for file systems that ignore case.
+    # Find the name as it is spelt on the disk, because some file systems ignore case.
     spelt = next((path.name for path in folder.parent.iterdir() if path.name == folder.name), None) or next(
         path.name for path in folder.parent.iterdir() if path.exists() and path.samefile(folder)
     )

@@ -17,11 +17,11 @@ _STYLES = {
     "model": f"{_BUBBLE}; margin-right:15%; background:rgba(128,128,128,.15); font-family:monospace",
     "notice": "line-height:1.4; opacity:.7; font-style:italic",
 }
-_PER_TOKEN = ("loss", "perplexity")  # of shards. They do not compare between tokenizers
+_PER_TOKEN = ("loss", "perplexity")  # metrics that cannot be compared between tokenizers
 
 
 class Conversation(Protocol):
-    """What the box needs of `forge_lab.recipes.chat.Chat`."""
+    """The part of `forge_lab.recipes.chat.Chat` that `ChatBox` uses."""
 
     notice: str
 
@@ -31,7 +31,7 @@ class Conversation(Protocol):
 
 
 class ChatBox(ipywidgets.VBox):
-    """A transcript, a field and two buttons. The answer appears as it is written."""
+    """A widget for talking to `chat`, with a transcript and a text field. Answers appear as they are generated."""
 
     def __init__(self, chat: Conversation) -> None:
         self.chat, self._entries = chat, list[list[str]]()
@@ -68,6 +68,7 @@ class ChatBox(ipywidgets.VBox):
         self._draw()
 
     def reset(self) -> None:
+        """Clear the transcript and start a new conversation."""
         self.chat.reset()
         self._entries = []
         self._draw()
@@ -81,7 +82,7 @@ class ChatBox(ipywidgets.VBox):
 
 
 def comparison_table(models: Mapping[str, Sequence[Score]], notes: Sequence[str] = ()) -> Table:
-    """A column for each model, and a row for each task and metric."""
+    """Tabulate each named model's scores in a column, with a row for each task and metric and `notes` below."""
     rows = [
         [
             task,
@@ -89,14 +90,14 @@ def comparison_table(models: Mapping[str, Sequence[Score]], notes: Sequence[str]
             *(scores.get(name, "-") for name in models),
             "-" if chance is None else f"{chance:.3f}",
         ]
-        for (task, metric), (scores, chance) in _by_measure(models).items()
+        for (task, metric), (scores, chance) in _group_by_metric(models).items()
     ]
     return Table(["task", "metric", *models, "chance"], rows, notes)
 
 
 def comparison_chart(models: Mapping[str, Sequence[Score]]) -> Figure:
-    """A panel for each row of the table: a bar for each model with its standard error, and a line at chance."""
-    measures, names = _by_measure(models), list(models)
+    """Plot a panel for each task and metric: a bar with its standard error for each model, and a line at chance."""
+    measures, names = _group_by_metric(models), list(models)
     columns = min(len(measures), 3)
     rows = -(-len(measures) // columns)
     figure = Figure(figsize=(11, rows * (1.1 + 0.35 * len(names))), dpi=96, layout="constrained")
@@ -116,10 +117,10 @@ def comparison_chart(models: Mapping[str, Sequence[Score]]) -> Figure:
     return figure
 
 
-def _by_measure(
+def _group_by_metric(
     models: Mapping[str, Sequence[Score]],
 ) -> dict[tuple[str, str], tuple[dict[str, Score], float | None]]:
-    """Each (task, metric) with every model's score, and the first model's chance level."""
+    """Map each (task, metric) to every model's score, and the first model's chance level."""
     measures: dict[tuple[str, str], tuple[dict[str, Score], float | None]] = {}
     for name, scores in models.items():
         by_bytes = {score.task for score in scores if score.metric == "bits_per_byte"}

@@ -57,8 +57,8 @@ class Dashboard:
     alone. Outside a block, each live run has a stop button.
 
     Args:
-        *run_dirs: Folders or names of runs. A ternary run brings its stage 2 along, unless that has finished.
-        stay_live: After the block, go on until the runs have ended.
+        *run_dirs: Folders or names of runs. A ternary run's stage 2 is shown too, unless it has finished.
+        stay_live: Stay live after the block, until the runs have ended.
     """
 
     def __init__(self, *run_dirs: str | Path, stay_live: bool = False) -> None:
@@ -81,9 +81,8 @@ class Dashboard:
     def __exit__(self, error: object, *_: object) -> None:
         self._in_block = False
         with self._lock:
-            if (
-                self._stay_live and self._view
-            ):  # also after an error: a run that was started before it goes on
+            # Also after an error, because a detached run that has already started keeps training.
+            if self._stay_live and self._view:
                 self._refresh()
                 self._lingering = bool(self._alive())
         if not self._lingering:

@@ -19,7 +19,7 @@ from forge_lab.widgets.display import Table
 from forge_lab.widgets.tokens import spell
 from forge_lab.widgets.waiting import WaitingSign
 
-# Evenly spaced in colour: most of what a trained model commits lies above 0.9.
+# Confidences that get evenly spaced colours. They crowd towards 1, as a trained model's do.
 _STOPS = (0, 0.5, 0.9, 0.99, 0.999, 1)
 _COLOURS = ListedColormap(colormaps["RdYlBu"](np.linspace(0.15, 0.85, 256)))  # light enough for black text
 
@@ -39,7 +39,13 @@ this.timer = setInterval(() => {
 
 
 def player(result: Denoising, prompt: Sequence[int], tokenizer: Tokenizer | None) -> HTML:
-    """Tokens appear pass by pass, coloured by confidence. It needs no kernel, so it plays in a saved notebook."""
+    """Show a decoding pass by pass, with tokens coloured by confidence. It plays without a kernel too.
+
+    Args:
+        result: One result of `denoise`.
+        prompt: The ids that `denoise` was given.
+        tokenizer: Turns ids into text. Without one, the ids themselves are shown.
+    """
     history = dict(
         zip(result.positions, zip(result.decided_at, result.confidences, strict=True), strict=True)
     )
@@ -71,7 +77,13 @@ def player(result: Denoising, prompt: Sequence[int], tokenizer: Tokenizer | None
 def prompt_box(
     solve: Callable[[str], tuple[Denoising, list[int], str]], tokenizer: Tokenizer, example: str = ""
 ) -> ipywidgets.VBox:
-    """A box for a prompt. `solve(prompt)` returns the decoding, the prompt's ids, and a line of comment."""
+    """Make a box that decodes a typed prompt, and shows the result in a `player`.
+
+    Args:
+        solve: Takes the prompt, and returns the decoding, the prompt's ids and a sentence about the answer.
+        tokenizer: Turns ids into text.
+        example: The placeholder in the empty box.
+    """
     text = ipywidgets.Text(placeholder=example, continuous_update=False)  # its value changes on Enter
     button, view = ipywidgets.Button(description="Solve", button_style="primary"), ipywidgets.HTML()
 
@@ -88,7 +100,7 @@ def prompt_box(
 
 
 def decision_map(results: Mapping[str, Denoising]) -> Figure:
-    """A panel for each result. A cell marks the pass that decided a position; it was a mask in the grey above."""
+    """Plot, for each named result, the pass at which each position was unmasked. Grey means still masked."""
     figure = Figure(figsize=(1.2 + 3.2 * max(len(results), 2), 3.6), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     passes = np.arange(1, max(result.forward_passes for result in results.values()) + 1)[:, None]
@@ -110,8 +122,10 @@ def decision_map(results: Mapping[str, Denoising]) -> Figure:
 
 
 def _colour(confidences: Sequence[float]) -> np.ndarray:
+    """Return an RGBA colour for each confidence, [count, 4]."""
     return _COLOURS(np.interp(confidences, _STOPS, np.linspace(0, 1, len(_STOPS))))
 
 
 def _tint(confidence: float) -> str:
+    """Return the CSS for a token with this confidence."""
     return f"background:{to_hex(_colour([confidence])[0])}; color:#000"

@@ -60,8 +60,8 @@ def report_view(report: Report, diffs: int = 8, *, unfold: bool = False) -> HTML
 
     Args:
         report: The result of `migrate` or `migrate_text`.
-        diffs: How many changed files to show, each whole and as a diff. Patches are shown for every file.
-        unfold: Whether the whole files start open.
+        diffs: How many changed files to show, each in full and as a diff. Patches are shown for every file.
+        unfold: Whether the full listings start unfolded.
     """
     rows = [
         [

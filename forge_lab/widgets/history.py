@@ -1,4 +1,4 @@
-"""A run's log, followed as it grows, in bounded memory."""
+"""Reading a run's log as it grows, in bounded memory."""
 
 import math
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""What each way of decoding costs, and how often it is right."""
+"""A table and a chart of the speed and accuracy of decoding strategies."""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -11,7 +11,7 @@ from forge_lab.widgets.display import Table, literal_legend
 
 
 def score_table(scores: Sequence[Score]) -> Table:
-    """A row for each score. Speed is relative to the first."""
+    """Tabulate each strategy's accuracy, passes and time. Speed is relative to the first of `scores`."""
     return Table(
         ["strategy", "right", "passes", "tokens a pass", "ms a problem", "speed"],
         [
@@ -29,7 +29,7 @@ def score_table(scores: Sequence[Score]) -> Table:
 
 
 def score_chart(scores: Sequence[Score]) -> Figure:
-    """Accuracy against tokens a pass and against speed, with a line for each family.
+    """Plot accuracy against tokens a pass and against speed, with a line for each family of strategies.
 
     Scores without a family are left out, unless none has one. Markers are hollow, because many coincide.
     """

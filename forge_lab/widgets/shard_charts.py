@@ -31,7 +31,7 @@ def padding_waste(lengths: np.ndarray, batch_size: int) -> float:
 def padding_chart(shards: Shards, batch_size: int = 8) -> Figure:
     """Plot the share of padding in one big batch, in random batches, and in batches sorted by length."""
     lengths = shards.lengths()
-    ways = {
+    wasted = {
         "all rows to the longest": padding_waste(lengths, len(lengths)),
         f"random batches of {batch_size}": padding_waste(
             np.random.default_rng(0).permutation(lengths), batch_size
@@ -40,7 +40,9 @@ def padding_chart(shards: Shards, batch_size: int = 8) -> Figure:
     }
     figure = Figure(figsize=(8, 2.2), layout="constrained")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(list(ways), [100 * waste for waste in ways.values()]), fmt="%.0f%%", padding=3)
+    axes.bar_label(
+        axes.barh(list(wasted), [100 * waste for waste in wasted.values()]), fmt="%.0f%%", padding=3
+    )
     axes.set(xlim=(0, 105), xlabel="positions that are padding (%)", ylabel="padding")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

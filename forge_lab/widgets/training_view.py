@@ -18,7 +18,7 @@ _TITLES = {
     "ram_gb": "RAM (GB)",
     "lambda": "λ (1 is ternary)",
 }
-# The x axes, and what the loss's panel or the table already shows.
+# Keys that get no panel: they are x axes, or the loss's panel or the table shows them already.
 _WITHOUT_PANEL = {"step", "tokens", "elapsed_s", "val_loss", "val_bpb", "mfu", "dropped_steps"}
 _COLUMNS = 4
 

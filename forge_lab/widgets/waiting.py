@@ -7,9 +7,9 @@ import traitlets
 
 
 class WaitingSign(ipywidgets.Box):
-    """Put it in the same box as `button`. The browser shows it from a click until the kernel has the click.
+    """A notice that the browser shows from a click on `button` until the kernel receives the click.
 
-    Without anywidget it stays empty.
+    Put it in the same box as `button`. Without anywidget it stays empty.
     """
 
     answered = traitlets.Int().tag(sync=True)  # counts the clicks that have reached the kernel

@@ -103,6 +103,7 @@ def test_04_again_trains_nothing(series, cli):
     printed = cli("run", "4", "-p", "preset", "smoke", "-p", "work_dir", work, "-p", "run_name", "007")
     assert "Finished at step 30" in printed
     assert (work / "runs" / "smoke" / "007" / "train_log.jsonl").read_bytes() == log
+    assert len(list((work / "runs" / "smoke").glob("007_bilinear_*"))) == 1
 
 
 def test_plain_papermill_runs_04_alone_and_values_mean_what_they_say(tmp_path):
@@ -157,3 +158,17 @@ def test_05_goes_on_from_04_to_a_table_and_exports(series):
     assert table["QAT"][1] < table["dense"][1] / 4
     exports = runs / "007_ternary" / "distilled" / "stage2" / "exports" / "step_00000004"
     assert sorted(path.name for path in exports.iterdir()) == ["TQ1_0.gguf", "TQ2_0.gguf", "hf"]
+
+
+@pytest.mark.parametrize(
+    ("original", "label"),
+    [("fim_cuts", "lines"), ("007", "bilinear"), ("qat", "row_scales"), ("small_base_lora", "random_b")],
+)
+def test_a_variant_differs_from_its_baseline_in_code_alone(series, original, label):
+    runs = series[0] / "runs" / "smoke"
+    [baseline], [variant] = (map(Run, runs.glob(f"{original}_{name}_*")) for name in ("baseline", label))
+    first, second = (run.record() for run in (baseline, variant))
+    differing = {name for name, value in first["settings"].items() if second["settings"][name] != value}
+    assert differing == {"run_dir", "run_name"} and first["data"] == second["data"]
+    assert losses(baseline.path).keys() == losses(variant.path).keys()
+    assert losses(baseline.path) != losses(variant.path)

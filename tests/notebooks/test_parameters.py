@@ -1,4 +1,5 @@
 import ast
+import re
 
 import nbformat
 import pytest
@@ -35,6 +36,26 @@ def test_a_notebooks_parameters_are_its_declared_settings(path):
 
     # A variable with a setting's name would be taken for that setting when the settings cell is run again.
     assert not declared & global_names(code[1:])
+
+
+@pytest.mark.parametrize("path", shipped_notebooks(), ids=lambda path: path.stem)
+def test_a_notebook_has_the_parts_of_a_lesson(path):
+    cells = nbformat.read(path, 4).cells
+    code = [cell.source for cell in cells if cell.cell_type == "code"]
+    assert "settings_table(" in code[1]
+    assert not re.search(r"\blaunch\(|\.detach\b(?!\()|if trained", "\n".join(code))
+    if path.name < "03":
+        return
+    text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    assert re.search(r"et al\.,? \(?20\d\d", text), "it names no paper"
+    assert any(re.search(r"^ *assert |assert_close\(", source, re.MULTILINE) for source in code)
+
+    *_, own, closing = (i for i, cell in enumerate(cells) if cell.source.startswith("## "))
+    assert cells[own].source.startswith("## Try your own")
+    assert cells[closing].source.startswith("## What to change next")
+    variant = cells[own + 1].source
+    assert any(isinstance(line, ast.ClassDef | ast.FunctionDef) for line in ast.parse(variant).body)
+    assert ("Timer(" if path.name.startswith("08") else "train_variants(") in variant  # 08 trains nothing
 
 
 def test_a_misspelt_line_in_the_parameters_cell_is_refused():

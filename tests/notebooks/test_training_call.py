@@ -1,14 +1,16 @@
-"""`train` and `run_jobs`: what the reader sees is what trains."""
+"""`train`, `run_jobs` and `train_variants`: what the reader sees is what trains."""
 
 import copy
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from forge_lab import ForgeError
+from forge_lab import ForgeError, notebook
 from forge_lab.data.examples import SyntheticExamples, TrainingData
-from forge_lab.notebook import Fit, run_jobs, train
+from forge_lab.notebook import Fit, run_jobs, train, train_variants
+from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, Run, name_runs_in
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.training import CrossEntropy, fit
@@ -92,3 +94,42 @@ def test_a_stop_ends_a_series_and_running_it_again_completes_it(named):
         run_jobs(jobs)
     assert not named("b").run_dir.exists()
     assert [(result.state, result.step) for result in run_jobs(jobs)] == [("finished", 3)] * 2
+
+
+@pytest.fixture
+def history(monkeypatch):
+    """IPython's list of executed cells, which ends with the running one."""
+    cells = [""]
+    monkeypatch.setattr(notebook, "get_ipython", lambda: SimpleNamespace(user_ns={"In": cells}))
+    return cells
+
+
+def test_a_variant_trains_anew_exactly_when_its_code_or_settings_change(named, history, tmp_path):
+    def run_after(*cells, steps=2, **changes):
+        history.extend(cells)
+        jobs = {"mine": Fit(small_model(), DATA)}
+        [result] = train_variants(jobs, named("a", **changes), Workspace(tmp_path, "smoke"), steps=steps)
+        assert (result.state, result.step) == ("finished", steps)
+        return result.run.path
+
+    helper, cell = "def helper(x): return gain * x", "class Mine: forward = helper"
+    first = run_after("gain = 1", helper, cell)
+    assert run_after("unrelated = 2", "not python!", cell + "  # a comment", num_workers=1) == first
+    changed = [
+        run_after(cell, steps=3),
+        run_after(cell, max_lr=0.01),
+        run_after(cell + "; bias = 1"),
+        run_after("gain = 2", cell),
+        run_after("gain = 1", helper + " + 1", cell),
+    ]
+    assert len({first, *changed}) == 6
+    assert run_after(helper, cell) == first
+
+
+def test_an_unchanged_variant_repeats_an_extended_baseline(named, history, tmp_path):
+    train(small_model(), DATA, named("a", max_steps=3, schedule_steps=4, warmup_steps=1))
+    extended = named("a", max_steps=None, extra_steps=2, warmup_steps=1)
+    baseline = train(small_model(), DATA, extended)
+    [same] = train_variants({"same": Fit(small_model(), DATA)}, extended, Workspace(tmp_path, "smoke"))
+    assert same.step == baseline.step == 5
+    assert losses(same.run.path) == pytest.approx(losses(baseline.run.path), abs=1e-5)
