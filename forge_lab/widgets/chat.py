@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from forge_lab.errors import ForgeError
 from forge_lab.scores import Score
 from forge_lab.widgets.display import Table
+from forge_lab.widgets.waiting import WaitingSign
 
 _BUBBLE = "white-space:pre-wrap; line-height:1.4; margin:4px 0; padding:6px 10px; border-radius:6px"
 _STYLES = {
@@ -39,9 +40,10 @@ class ChatBox(ipywidgets.VBox):
         self.field = ipywidgets.Textarea(placeholder="Your message", rows=2, layout={"flex": "1"})
         self.send_button = ipywidgets.Button(description="Send", button_style="primary")
         self.reset_button = ipywidgets.Button(description="New chat")
+        waiting = WaitingSign(self.send_button)  # first, so that it clears before the answer is generated
         self.send_button.on_click(lambda _: self.send(self.field.value))
         self.reset_button.on_click(lambda _: self.reset())
-        controls = ipywidgets.HBox([self.field, self.send_button, self.reset_button])
+        controls = ipywidgets.HBox([self.field, self.send_button, self.reset_button, waiting])
         super().__init__([self.transcript, controls])
 
     def send(self, message: str) -> None:

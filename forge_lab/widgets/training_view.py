@@ -86,7 +86,7 @@ def curves(histories: Sequence[History]) -> Figure:
     title = None
     if len(histories) > 2:  # two entries a run would cover the curves
         lines, labels, title = lines[1::2], [history.name for history in histories], "dots: validation"
-    literal_legend(loss, lines, labels, loc="upper right", fontsize=9, title=title, title_fontsize=9)
+    literal_legend(loss, lines, labels, loc="best", fontsize=9, title=title, title_fontsize=9)
     loss.get_legend().set_in_layout(False)  # type: ignore[union-attr]  # a long name would squeeze the panels
 
     for key, label in titles.items():

@@ -43,7 +43,7 @@ def test_a_notebook_has_the_parts_of_a_lesson(path):
     cells = nbformat.read(path, 4).cells
     code = [cell.source for cell in cells if cell.cell_type == "code"]
     assert "settings_table(" in code[1]
-    assert not re.search(r"\blaunch\(|\.detach\b(?!\()|if trained", "\n".join(code))
+    assert not re.search(r"forge_lab\.launch|\.detach\b(?!\()|if trained", "\n".join(code))
     if path.name < "03":
         return
     text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
