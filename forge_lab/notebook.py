@@ -22,7 +22,7 @@ from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.training import FitResult, fit
 from forge_lab.training.any_model import load_model
 from forge_lab.training.objectives import as_objective
-from forge_lab.training.plan import run_of
+from forge_lab.training.resume import run_of
 from forge_lab.widgets.dashboard import Dashboard
 
 __all__ = ["Fit", "run_jobs", "train", "train_variants"]

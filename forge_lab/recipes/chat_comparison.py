@@ -32,7 +32,7 @@ from forge_lab.settings import (
     TuneSettings,
 )
 from forge_lab.storage import atomic_write
-from forge_lab.training.plan import fill_settings
+from forge_lab.training.resume import fill_settings
 
 SHORTEST_CONTEXT = 256  # for tuning, because few conversations fit in the smoke model's context
 

@@ -21,7 +21,7 @@ from forge_lab.recipes import modern
 from forge_lab.recipes.generate import complete
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import DenoiseSettings, GenerateSettings, SortingSettings
-from forge_lab.training.plan import fill_settings, run_of
+from forge_lab.training.resume import fill_settings, run_of
 
 Objective = Literal["diffusion", "block", "autoregressive"]
 OBJECTIVES: tuple[Objective, ...] = ("diffusion", "block", "autoregressive")
