@@ -22,7 +22,7 @@ from forge_lab.training.any_model import layers_of
 from forge_lab.training.objectives import CrossEntropy
 
 logger = logging.getLogger(__name__)
-MOST_VARIANTS = 64  # of one layer class in a process. PyTorch's 8 are soon used up in a notebook
+RECOMPILE_LIMIT = 64  # per layer class and process. A notebook soon exceeds PyTorch's default of 8
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -36,7 +36,7 @@ class Accelerator:
 
     @classmethod
     def choose(cls, settings: TrainSettings) -> Accelerator:
-        """Follow the settings as far as the device allows, and warn where it does not. A CPU uses fp32."""
+        """Return what the settings ask for, or warn and fall back if the device lacks it. A CPU uses fp32."""
         device = hardware.pick_device(settings.device)
         if device.type == "cpu":
             return cls(device, torch.float32, bool(settings.compile))
@@ -65,16 +65,16 @@ class Accelerator:
 class CompiledLayers:
     """`torch.compile` for each layer of an objective, and for the chunks of its loss.
 
-    The layers share their code, so one compile serves them all, and it takes a fraction of the time of the
-    whole model. It also runs faster: compiled whole, RoPE's sines are computed again for every element.
+    The layers share their code, so one compile serves them all, and takes a fraction of the time of compiling
+    the full model. It also runs faster: in one graph, RoPE's sines are computed again for every element.
     """
 
     def __init__(self, objective: CrossEntropy) -> None:
         keep_compiler_cache()
-        whole = [] if list(layers_of(objective.model)) else [objective.model]
+        unlayered = [] if list(layers_of(objective.model)) else [objective.model]
         self._layers = {
             layer: any(weight.requires_grad for weight in layer.parameters())
-            for layer in (*whole, *layers_of(objective))
+            for layer in (*unlayered, *layers_of(objective))
         }
         self._compile = functools.cache(torch.compile)
         self.on_compile: Callable[[], None] = lambda: None
@@ -90,27 +90,27 @@ class CompiledLayers:
         with ExitStack() as stack:
             # DDP overlaps its all-reduce between layers anyway, so it need not cut their graphs at its buckets.
             stack.enter_context(
-                torch._dynamo.config.patch(cache_size_limit=MOST_VARIANTS, optimize_ddp=False)
+                torch._dynamo.config.patch(cache_size_limit=RECOMPILE_LIMIT, optimize_ddp=False)
             )
             if any_length:  # without these, floats become symbols and equal sizes share one
                 stack.enter_context(torch._dynamo.config.patch(specialize_float=True))
                 stack.enter_context(symbolic_shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
             stack.enter_context(compiling_chunks(self._compile))
-            callbacks.register_start_callback(self._report)
-            stack.callback(callbacks.remove_start_callback, self._report)
+            callbacks.register_start_callback(self._on_compile_start)
+            stack.callback(callbacks.remove_start_callback, self._on_compile_start)
             for layer, trains in self._layers.items():
                 compiled = self._compile(layer.forward, dynamic=any_length)
                 stack.enter_context(
-                    _forward_of(layer, _with_input_gradient(compiled) if trains else compiled)
+                    _replace_forward(layer, _with_input_gradient(compiled) if trains else compiled)
                 )
             yield
 
-    def _report(self, *_: object) -> None:
+    def _on_compile_start(self, *_: object) -> None:
         self.on_compile()
 
 
 @contextmanager
-def _forward_of(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def _replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """Replace a layer's `forward` for a while. Its hooks, such as FSDP's, stay outside the compiled code."""
     own = layer.__dict__.get("forward")
     layer.forward = forward
@@ -125,8 +125,8 @@ def _forward_of(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]
 def _with_input_gradient(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a layer's `forward` so that its input always requires a gradient.
 
-    After a frozen embedding, as in LoRA, only the first layer's input needs none, which would cost a second
-    compile.
+    After a frozen embedding, as in LoRA, the first layer's input needs no gradient while the others' inputs do.
+    That difference would cost a second compile.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -21,8 +21,15 @@ from forge_lab.errors import ForgeError
 
 logger = logging.getLogger(__name__)
 _PROBE_TOKENS = 8
-# Saving or loading a transformers model changes these, and they do not change what it computes.
-_INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache")
+# Saving or loading a transformers model changes these config keys, and they do not change what it computes.
+_IGNORED_KEYS = (
+    "transformers_version",
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "use_cache",
+)
 
 
 class LanguageModel(Protocol):
@@ -46,16 +53,16 @@ def is_transformers_model(model: nn.Module) -> bool:
     return module is not None and isinstance(model, module.PreTrainedModel)
 
 
-def logits_of(model: Any, input_ids: Tensor, **more: Tensor) -> Tensor:
+def logits_of(model: Any, input_ids: Tensor, **extra: Tensor) -> Tensor:
     """Call the model on ids [batch, tokens], and return its logits [batch, tokens, vocabulary].
 
-    The model may return them as they are, as the first of a tuple, or under the name `logits`. `more` holds
+    The model may return them as they are, as the first of a tuple, or under the name `logits`. `extra` holds
     further keyword arguments for it.
     """
     if hasattr(model, "prepare_inputs_for_generation"):  # transformers, or PEFT around it
         output = model(input_ids=input_ids, use_cache=False)
     else:
-        output = model(input_ids, **more)
+        output = model(input_ids, **extra)
     output = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
     logits = output[0] if isinstance(output, (tuple, list)) else output
     if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != input_ids.shape:
@@ -89,19 +96,19 @@ def check_model(model: nn.Module, example: Example, vocab_size: int) -> None:
     name = type(model).__name__
     if saves_itself(model):
         return
-    if odd := [key for key, value in model.state_dict().items() if not isinstance(value, Tensor)]:
+    if non_tensors := [key for key, value in model.state_dict().items() if not isinstance(value, Tensor)]:
         raise ForgeError(
-            f"{name}'s state_dict holds {odd[0]}, which is not a tensor and cannot be saved. Make it a buffer."
+            f"{name}'s state_dict holds {non_tensors[0]}, which is not a tensor and cannot be saved. Make it a buffer."
         )
     longest = _config_of(model).get("max_position_embeddings") or _config_of(model).get("n_positions")
     if longest and len(example.input_ids) > longest:
         raise ForgeError(f"{name} has a context of {longest:,} tokens. Set context to that, or less.")
     halves = (torch.float16, torch.bfloat16)
-    if rounded := [
+    if half_weights := [
         weight for weight in model.parameters() if weight.requires_grad and weight.dtype in halves
     ]:
         logger.warning("%s's weights are converted to fp32: in 16 bits, small updates would be lost.", name)
-        for weight in rounded:
+        for weight in half_weights:
             weight.data = weight.data.float()
     if not any(weight.is_meta for weight in model.parameters()):
         _check_logits(model, example, vocab_size)
@@ -112,7 +119,8 @@ def _check_logits(model: nn.Module, example: Example, vocab_size: int) -> None:
     """Check the logits' shape and causality, on two rows that differ only in their second half."""
     name, weights = type(model).__name__, list(model.parameters())
     ids = torch.zeros(2, len(example.input_ids), dtype=torch.long, device=weights[0].device)
-    ids = ids[:, : 2 * _PROBE_TOKENS].clone() if is_transformers_model(model) else ids  # which may be large
+    if is_transformers_model(model):  # it may be large, and takes any length
+        ids = ids[:, : 2 * _PROBE_TOKENS].clone()
     shared = ids.shape[1] // 2
     ids[1, shared:] = 1
     with torch.autocast(ids.device.type, torch.bfloat16, len({weight.dtype for weight in weights}) > 1):
@@ -123,7 +131,8 @@ def _check_logits(model: nn.Module, example: Example, vocab_size: int) -> None:
             "Enlarge its vocabulary, or convert the text with its tokenizer."
         )
     first, second = logits[:, :shared]
-    if example.weights is None and (first - second).norm() > 0.02 * first.norm():  # diffusion has weights
+    # Only diffusion examples have weights, and a diffusion model is meant to look ahead.
+    if example.weights is None and (first - second).norm() > 0.02 * first.norm():
         logger.warning(
             "%s's logits depend on later tokens, so it can read its targets. Is a causal mask missing?", name
         )
@@ -147,7 +156,7 @@ def as_json(content: dict[str, Any]) -> dict[str, Any]:
 def _config_of(model: Any) -> dict[str, Any]:
     config = getattr(getattr(model, "network", model), "config", None)
     if config is not None and hasattr(config, "to_diff_dict"):
-        return {key: value for key, value in config.to_dict().items() if key not in _INCIDENTAL}
+        return {key: value for key, value in config.to_dict().items() if key not in _IGNORED_KEYS}
     return asdict(config) if is_dataclass(config) and not isinstance(config, type) else {}
 
 

@@ -24,15 +24,15 @@ class Batch(NamedTuple):
 
     tensors: dict[str, Tensor]
     target_count: int  # counted on the host, to avoid a wait for the GPU
-    lengths: tuple[int, ...] = ()  # of the rows, where they differ and are padded on the right
-    idling: bool = False
+    lengths: tuple[int, ...] = ()  # each row's length before padding; empty if all are equally long
+    idling: bool = False  # a placeholder from `idle`
 
     def count_tokens(self) -> int:
         """Count the input tokens, without padding."""
         return 0 if self.idling else sum(self.lengths) or self.tensors["input_ids"].numel()
 
     def idle(self) -> "Batch":
-        """Return one row without a target, with which a rank that has no example left joins the collectives."""
+        """Return one row without targets. A rank that has no example runs it, to join the collectives."""
         tensors = {name: tensor[:1] for name, tensor in self.tensors.items()}
         return Batch(tensors | {"targets": torch.full_like(tensors["targets"], IGNORE)}, 0, idling=True)
 
@@ -135,13 +135,15 @@ def step_batches(
 
 
 class _StepDataset(Dataset):
+    """Maps a step's number to this rank's batch."""
+
     def __init__(self, examples: Examples, size: int, rank_slice: RankSlice) -> None:
         self._examples, self._size, self._rank_slice = examples, size, rank_slice
 
     def __getitem__(self, step: int) -> Batch | ForgeError:
         try:
             return self._rank_slice.batch(self._examples, range(step * self._size, (step + 1) * self._size))
-        except ForgeError as error:  # raised here, it would reach the user wrapped in the worker's traceback
+        except ForgeError as error:  # return it: if raised, the user would see the worker's traceback
             return error
 
 

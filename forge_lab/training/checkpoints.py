@@ -42,7 +42,7 @@ from forge_lab.training.integrity import (
 )
 from forge_lab.training.parallel import Sharded
 
-PART_BYTES = 4 * 10**9  # more tensors than this are written as several files, which bounds a save's memory
+PART_BYTES = 4 * 10**9  # the largest safetensors file, which bounds the memory that saving needs
 OTHER_STATE_FILE = "optimizer.pt"  # what a user's optimizer keeps besides tensors for each weight
 
 
@@ -53,7 +53,7 @@ class Progress:
     step: int = 0
     elapsed_s: float = 0.0
     dropped_steps: int = 0
-    val_loss: float | None = None  # of the weights at this very step, if they were validated
+    val_loss: float | None = None  # None unless this step was validated
     tokens: int | None = 0  # trained on so far; None if the run began before they were counted
 
 
@@ -86,7 +86,7 @@ def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progr
                     tokenizer.save_pretrained(staging)
                     record_end_ids(staging, tokenizer)
                 write_json(staging / STATE_FILE, state | asdict(progress) | {"files": list_files(staging)})
-                fsync(run.log_path)  # or a power cut could leave a gap in the log
+                fsync(run.log_path)  # so that the log reaches this step even after a power cut
     except (OSError, SafetensorError) as error:
         raise ForgeError(
             f"Cannot save {folder} ({error}). Earlier checkpoints are whole: make room on the disk, and resume."
@@ -95,6 +95,7 @@ def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progr
 
 
 def _save_model(engine: Engine, folder: Path) -> None:
+    """Write the model's weights: in its own format if it has one, and otherwise as its `state_dict`."""
     model, sharded = engine.objective.model, isinstance(engine.strategy, Sharded)
     if not (saves_itself(model) or is_transformers_model(model)):
         _save_tensors(engine, unique_state(model), folder, "model")
@@ -142,17 +143,17 @@ def _optimized_weights(engine: Engine) -> dict[str, Tensor]:
 
 def _optimizer_state(engine: Engine) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Split the optimizer's `state_dict` into each weight's tensors, labelled `NAME/KEY`, and the rest."""
-    whole, names = engine.optimizer.state_dict(), list(_optimized_weights(engine))
+    state_dict, names = engine.optimizer.state_dict(), list(_optimized_weights(engine))
     tensors: dict[str, Tensor] = {}
     rest = {}
-    for number, state in whole["state"].items():
+    for number, state in state_dict["state"].items():
         if not isinstance(number, int):  # state of the optimizer as a whole
             rest[number] = state
             continue
         own = {key: value for key, value in state.items() if isinstance(value, Tensor)}
         tensors |= {f"{names[number]}/{key}": value for key, value in own.items()}
         rest[number] = {key: value for key, value in state.items() if key not in own}
-    return tensors, whole | {"state": rest}
+    return tensors, state_dict | {"state": rest}
 
 
 def check_optimizer_state(engine: Engine) -> None:
@@ -207,16 +208,18 @@ def load_training_state(folder: Path, engine: Engine) -> Progress:
 def _load_optimizer(folder: Path, engine: Engine) -> None:
     optimizer, weights = engine.optimizer, _optimized_weights(engine)
     numbers = {name: number for number, name in enumerate(weights)}
-    whole: dict[str, Any] = optimizer.state_dict() | {"state": {}}
+    state_dict: dict[str, Any] = optimizer.state_dict() | {"state": {}}
     if engine.custom_optimizer:
-        whole = torch.load(folder / OTHER_STATE_FILE, engine.accelerator.device, weights_only=True)
+        state_dict = torch.load(folder / OTHER_STATE_FILE, engine.accelerator.device, weights_only=True)
     for label, tensor in stored_tensors(folder, "optimizer"):
         name, key = label.rsplit("/", 1)
-        whole["state"].setdefault(numbers[name], {})[key] = engine.strategy.shard_like(tensor, weights[name])
-    optimizer.load_state_dict(whole)
+        state_dict["state"].setdefault(numbers[name], {})[key] = engine.strategy.shard_like(
+            tensor, weights[name]
+        )
+    optimizer.load_state_dict(state_dict)
     # torch has cast every tensor to its weight's dtype, and has mangled strings. Put those back.
     for number, weight in enumerate(weights.values()):
-        for key, stored in whole["state"].get(number, {}).items():
+        for key, stored in state_dict["state"].get(number, {}).items():
             loaded = optimizer.state[weight].get(key)
             if isinstance(stored, str):
                 optimizer.state[weight][key] = stored
@@ -249,6 +252,7 @@ def _by_val_loss(losses: Mapping[Path, float | None]) -> list[Path]:
 
 
 def _val_losses(run: Run) -> dict[Path, float | None]:
+    """Return each readable checkpoint's validation loss, or None for one that was not validated."""
     losses = {}
     for folder in run.checkpoints():
         with suppress(ForgeError):

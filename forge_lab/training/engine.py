@@ -35,7 +35,7 @@ class Update(NamedTuple):
     grad_norm: float  # before clipping
     applied: bool
     rescaling: bool  # dropped only because fp16's loss scale was too high; the scaler then lowers it
-    parts: Mapping[str, float] = {}  # the named parts of a custom loss, for each target
+    parts: Mapping[str, float] = {}  # the named terms of a custom loss, each a mean over the targets
     had_targets: bool = True
 
 
@@ -46,8 +46,8 @@ class Engine:
         objective: The model and its loss. It is moved to the device, or sharded, in place.
         settings: The batch size, the optimizer, clipping and the kind of parallelism.
         accelerator: The device, the precision, and whether to compile.
-        group: The ranks that share each step. Each passes in its `rank_slice` of a batch, and all get the
-            results of the whole batch.
+        group: The ranks that share each step. Each rank passes in its own slice of a batch, and gets back the
+            loss of the full batch.
         optimizer: Builds an optimizer from the model, in place of the one that the settings name.
         checkpoint: A folder to load the model's weights from.
     """
@@ -66,13 +66,14 @@ class Engine:
         self.group = group or Group()
         self.rank_slice = RankSlice(settings.batch_size, self.group)
         set_grad_checkpoint(objective.model, settings.grad_checkpoint)
-        kind = Sharded if settings.parallel == "fsdp" and self.group.size > 1 else Replicated
-        self.strategy = kind(objective, accelerator, self.group, checkpoint)
+        strategy = Sharded if settings.parallel == "fsdp" and self.group.size > 1 else Replicated
+        self.strategy = strategy(objective, accelerator, self.group, checkpoint)
         self.compiled = CompiledLayers(objective) if accelerator.compile else None
-        # A custom loss may depend on which rows share a pass, and ranks cannot retry a step one by one.
+        # Small micro-batches are merged into one pass if the GPU has room. Not with a custom loss, which may
+        # depend on the split, nor with several ranks, where one rank could not retry after running out of memory.
         self._may_merge = accelerator.compile and self.group.size == 1 and not has_custom_loss(objective)
-        self._merged_sizes: dict[int, int] = {}  # by the rows' length
-        self._lengths: set[int] = set()  # of the rows trained on so far
+        self._merged_sizes: dict[int, int] = {}  # the rows in a merged pass, by sequence length
+        self._lengths: set[int] = set()  # the sequence lengths seen so far
 
         self.custom_optimizer = optimizer is not None
         self.optimizer = (
@@ -91,12 +92,12 @@ class Engine:
         Args:
             batch: This rank's examples of the step.
             rate: The schedule's learning rate. Each parameter group gets its own rate times `rate / max_lr`.
-            step: Seeds dropout.
+            step: The number of steps so far, which seeds dropout.
         """
-        [targets] = self.group.sum(batch.target_count)
-        if not targets:
+        [target_count] = self.group.sum(batch.target_count)
+        if not target_count:
             return Update(math.nan, math.nan, applied=False, rescaling=False, had_targets=False)
-        totals = self._accumulate_or_fall_back(batch, targets, step)
+        totals = self._accumulate_or_fall_back(batch, target_count, step)
         self.scaler.unscale_(self.optimizer)
         weights = [w for group in self.optimizer.param_groups for w in group["params"] if w.grad is not None]
         norm = get_total_norm([weight.grad for weight in weights])
@@ -117,14 +118,45 @@ class Engine:
         self.objective.zero_grad()
         return Update(loss, grad_norm, applied, rescaling, parts)
 
-    def _accumulate_or_fall_back(self, batch: Batch, targets: float, step: int) -> dict[str, Tensor]:
+    def _accumulate(self, batch: Batch, rows: int, target_count: float, step: int) -> dict[str, Tensor]:
+        """Run forward and backward over the micro-batches, `rows` at a time, so that the gradients add up.
+
+        Returns this rank's sum of each loss term, divided by the step's `target_count`.
+        """
+        device, (rank, world) = self.accelerator.device, self.group
+        self.objective.train()
+        self.objective.zero_grad()
+        totals: dict[str, Tensor] = {}
+        micro_batches = self._micro_batches(batch, rows, self._settings.examples_per_step)
+        self._lengths.update(batch.lengths or [batch.tensors["input_ids"].shape[1]])
+        lengths_vary = len(self._lengths) > 1
+        with (
+            without_cudnn_attention() if lengths_vary else nullcontext(),
+            self.compiled.active(any_length=lengths_vary) if self.compiled else nullcontext(),
+        ):
+            for number, micro_batch in enumerate(micro_batches):
+                with (
+                    _seeded_rng(device, self._settings.seed, step, number * world + rank),
+                    self.strategy.accumulating(last=number == len(micro_batches) - 1),
+                    self.accelerator.fast_matmul(),
+                ):
+                    with self.accelerator.autocast():
+                        sums = loss_parts(self.strategy.forward(**micro_batch))
+                    means = {name: part / target_count for name, part in sums.items()}
+                    # DDP and FSDP2 average the ranks' gradients. Multiplying by `world` makes that a sum.
+                    self.scaler.scale(means["loss"] * world).backward()
+                for name, mean in means.items():
+                    totals[name] = totals.get(name, 0) + mean.detach().to(device, torch.float32)
+        return totals
+
+    def _accumulate_or_fall_back(self, batch: Batch, target_count: float, step: int) -> dict[str, Tensor]:
         """Call `_accumulate`. If merging micro-batches or compiling fails, try again without it."""
         size = self._settings.batch_size
         while True:
             merging = self._may_merge and not batch.lengths  # rows of uneven length would need more padding
             rows = self._merged_size(batch.tensors["input_ids"].shape[1]) if merging else size
             try:
-                return self._accumulate(batch, rows, targets, step)
+                return self._accumulate(batch, rows, target_count, step)
             except RuntimeError as error:
                 if memory.is_out_of_memory(error) and rows > size:
                     logger.warning("%d rows do not fit in one pass, so passes have batch_size rows.", rows)
@@ -142,7 +174,7 @@ class Engine:
                         "torch.compile failed (%s), so training goes on uncompiled.", first_line(error)
                     )
                     self.compiled = None
-            memory.release_memory()  # out here the traceback no longer holds the activations
+            memory.release_memory()  # outside `except`, whose traceback keeps the activations alive
 
     def _merged_size(self, context: int) -> int:
         if context not in self._merged_sizes:
@@ -152,38 +184,10 @@ class Engine:
             self._merged_sizes[context] = rows
         return self._merged_sizes[context]
 
-    def _accumulate(self, batch: Batch, rows: int, targets: float, step: int) -> dict[str, Tensor]:
-        """Compute the step's gradients, `rows` at a time. Returns this rank's share of each loss part's mean."""
-        device, (rank, world) = self.accelerator.device, self.group
-        self.objective.train()
-        self.objective.zero_grad()
-        totals: dict[str, Tensor] = {}
-        micro_batches = self._split(batch, rows, self._settings.examples_per_step)
-        self._lengths.update(batch.lengths or [batch.tensors["input_ids"].shape[1]])
-        lengths_vary = len(self._lengths) > 1
-        with (
-            without_cudnn_attention() if lengths_vary else nullcontext(),
-            self.compiled.active(any_length=lengths_vary) if self.compiled else nullcontext(),
-        ):
-            for number, micro_batch in enumerate(micro_batches):
-                with (
-                    _seeded(device, self._settings.seed, step, number * world + rank),
-                    self.strategy.accumulating(last=number == len(micro_batches) - 1),
-                    self.accelerator.fast_matmul(),
-                ):
-                    with self.accelerator.autocast():
-                        sums = loss_parts(self.strategy.forward(**micro_batch))
-                    means = {name: part / targets for name, part in sums.items()}
-                    # DDP and FSDP2 average the ranks' gradients, and the sum is wanted.
-                    self.scaler.scale(means["loss"] * world).backward()
-                for name, mean in means.items():
-                    totals[name] = totals.get(name, 0) + mean.detach().to(device, torch.float32)
-        return totals
-
     def _sum_over_ranks(self, parts: dict[str, float]) -> dict[str, float]:
         if not has_custom_loss(self.objective):
             return {"loss": self.group.sum(parts["loss"])[0]}
-        ranks = self.group.gather(parts)  # whose parts may have different names
+        ranks = self.group.gather(parts)  # a custom loss may return other terms on another rank
         return {name: sum(each.get(name, 0) for each in ranks) for own in ranks for name in own}
 
     @contextmanager
@@ -197,28 +201,24 @@ class Engine:
         """Return the summed cross-entropy. With several ranks, `batch` is this rank's slice of `count` examples."""
         total = torch.zeros((), device=self.accelerator.device, dtype=torch.float64)
         with self.evaluating(), without_cudnn_attention() if batch.lengths else nullcontext():
-            for micro_batch in self._split(batch, self._settings.batch_size, count):
+            for micro_batch in self._micro_batches(batch, self._settings.batch_size, count):
                 with self.accelerator.autocast():
                     total += self.strategy.cross_entropy(**micro_batch)
         return self.group.sum(total.item())[0]
 
-    def parts_that_are_means(self, row: Batch) -> list[str]:
-        """Name the parts of a custom loss that stay the same when `row` is given twice. A sum would double."""
-        found = []
-        for copies in (1, 2):
-            tensors = {name: torch.cat([tensor] * copies) for name, tensor in row.tensors.items()}
-            [inputs] = Batch(tensors, 0).split(copies, self.accelerator.device)
-            with self.evaluating(), self.accelerator.autocast(), _seeded(self.accelerator.device, 0):
-                parts = {name: float(part) for name, part in loss_parts(self.objective(**inputs)).items()}
-                plain = float(self.strategy.cross_entropy(**inputs))
-            if len(parts) == 1 and 1e-5 < abs(parts["loss"] - plain) / (plain or 1) < 0.5:  # beyond rounding
-                parts["what it adds to the cross-entropy"] = parts["loss"] - plain
-            found.append(parts)
-        once, twice = found
-        return [name for name, value in once.items() if value and abs(twice.get(name, 0) / value - 1) < 0.1]
+    def trial_losses(self, row: Batch, copies: int) -> tuple[dict[str, float], float]:
+        """Return the objective's loss terms and the plain cross-entropy for `copies` of one row, without training."""
+        tensors = {name: torch.cat([tensor] * copies) for name, tensor in row.tensors.items()}
+        [inputs] = Batch(tensors, 0).split(copies, self.accelerator.device)
+        with self.evaluating(), self.accelerator.autocast(), _seeded_rng(self.accelerator.device, 0):
+            parts = {name: float(part) for name, part in loss_parts(self.objective(**inputs)).items()}
+            return parts, float(self.strategy.cross_entropy(**inputs))
 
-    def _split(self, batch: Batch, rows: int, count: int) -> list[dict[str, Tensor]]:
-        """Return the micro-batches. Every rank gets equally many, since each pass may involve a collective."""
+    def _micro_batches(self, batch: Batch, rows: int, count: int) -> list[dict[str, Tensor]]:
+        """Split this rank's share of `count` examples into micro-batches of `rows` rows, on the device.
+
+        A rank that has fewer than the others adds some without targets, since all must join each collective.
+        """
         device = self.accelerator.device
         if self.group.size == 1:
             return list(batch.split(rows, device))
@@ -228,7 +228,7 @@ class Engine:
 
 
 @contextmanager
-def _seeded(device: torch.device, *keys: int) -> Iterator[None]:
+def _seeded_rng(device: torch.device, *keys: int) -> Iterator[None]:
     """Seed the device's generator from `keys`, and restore it afterwards.
 
     Dropout then depends only on the micro-batch: not on its rank, nor on where the run was resumed.

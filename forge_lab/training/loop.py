@@ -1,4 +1,9 @@
-"""The training loop: when to update, log, validate, save and stop."""
+"""The training loop: when to update, log, validate, save and stop.
+
+`_Trainer._run_steps` is the loop itself. `Engine.update`, in engine.py, does the work of one step.
+"""
+
+from __future__ import annotations
 
 import logging
 import math
@@ -35,20 +40,19 @@ from forge_lab.training.checkpoints import (
     save_checkpoint,
 )
 from forge_lab.training.engine import Engine, Update
-from forge_lab.training.objectives import as_objective, has_custom_loss
+from forge_lab.training.objectives import SumCheck, as_objective, has_custom_loss
 from forge_lab.training.optimizers import OptimizerFactory, learning_rate
 from forge_lab.training.plan import Plan, lock_run, make_plan
 from forge_lab.training.resume import check_same_method, describe_method, run_of
-from forge_lab.training.validation import Validation
+from forge_lab.training.validation import Validation, as_metrics
 
 logger = logging.getLogger(__name__)
-PATIENCE = 10  # dropped updates in a row that end a run
-_TRAINING_FIELDS = ("loss", "lr", "grad_norm", "tok_per_sec", "tokens", "elapsed_s")
+MAX_CONSECUTIVE_DROPS = 10  # the run ends after this many non-finite updates in a row
 
 
 @dataclass(frozen=True)
 class FitResult:
-    """How `fit` ended. The model holds the weights of `checkpoint`."""
+    """The outcome of `fit`. The model then holds the weights that are saved in `checkpoint`."""
 
     run: Run
     state: Literal["finished", "stopped"]
@@ -56,7 +60,7 @@ class FitResult:
     val_loss: float | None
     dropped_steps: int
     checkpoint: Path
-    interrupted: bool = False  # a signal came, even if too late to stop the run short
+    interrupted: bool = False  # Ctrl+C was pressed, even if the run finished anyway
 
     def __str__(self) -> str:
         loss = "" if self.val_loss is None else f", validation loss {self.val_loss:.3f}"
@@ -74,9 +78,9 @@ def fit(
     on_validation: Callable[[int], Mapping[str, float]] = lambda step: {},
     is_milestone: Callable[[int], bool] = lambda step: False,
 ) -> FitResult:
-    """Train until the stop step, an interrupt or a stop request, and save.
+    """Train until `max_steps`, Ctrl+C or a stop request, then save a checkpoint.
 
-    A finished run is loaded and left as it is. After SIGTERM it saves and raises `TerminatedError`.
+    A finished run is loaded and not trained again. After SIGTERM, `fit` saves and raises `TerminatedError`.
     Under torchrun every rank calls it with the same arguments, and they share each step.
 
     Args:
@@ -86,15 +90,15 @@ def fit(
         settings: The run directory, the schedule and the rest.
         optimizer: Builds any torch optimizer from the model, in place of `settings.optimizer`. Each group's
             `lr` is its peak rate, which the schedule scales.
-        before_step: Gets each step's number, from 1. The numbers that it returns join that step's log row.
-        on_validation: Gets the step's number at each validation, with the model in evaluation mode and no
-            gradients. The numbers that it returns join the validation's row.
-        is_milestone: Such a step is validated and saved, whatever `val_every` and `save_every` say.
+        before_step: Called with each step's number, from 1. The dict of numbers that it returns is logged.
+        on_validation: Called with the step's number at each validation, with the model in evaluation mode and
+            no gradients. The dict of numbers that it returns is logged.
+        is_milestone: Returns True for a step to validate and save, whatever `val_every` and `save_every` say.
     """
     objective, hooks = as_objective(objective), _Hooks(before_step, on_validation, is_milestone)
     with process_group(settings.device) as group:
         run, accelerator = run_of(settings), Accelerator.choose(settings)
-        plan = make_plan(settings, data)  # refuses before the folder is made
+        plan = make_plan(settings, data)  # refuse bad settings before the run directory is created
         example = data.train[0]
         context = len(example.input_ids)
         check_model(objective.model, example, data.vocab_size)
@@ -110,53 +114,10 @@ def fit(
         except (RuntimeError, MemoryError) as error:
             if not memory.is_out_of_memory(error):
                 raise
-        # Out here the traceback is gone, and with it the frames that held the activations.
+        # Out of memory. Free it outside the `except` block, whose traceback keeps the activations alive.
         objective.zero_grad()
         memory.release_memory()
         raise memory.explain_need(needed, plan.settings, context, accelerator.device)
-
-
-@contextmanager
-def deferred_signals() -> Iterator[list[signal.Signals]]:
-    """Collect Ctrl+C and SIGTERM in a list, so that a step can finish and be saved. A second Ctrl+C acts at once.
-
-    A hang-up counts as SIGTERM, unless `nohup` has it ignored.
-    """
-    received: list[signal.Signals] = []
-
-    def collect(number: int, _frame: object) -> None:
-        if number == signal.SIGINT and signal.SIGINT in received:
-            raise KeyboardInterrupt
-        received.append(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
-
-    # Only the main thread may set handlers. In another, `Run.request_stop` is the way to stop.
-    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
-    if numbers and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        numbers.append(signal.SIGHUP)
-    before = {number: signal.signal(number, collect) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-class _Hooks(NamedTuple):
-    before_step: Callable[[int], Mapping[str, float]]
-    on_validation: Callable[[int], Mapping[str, float]]
-    is_milestone: Callable[[int], bool]
-
-
-class _NullWriter(RunWriter):
-    """Stands in for the `RunWriter` on every rank but 0, and writes nothing."""
-
-    def begin(self, record: Mapping[str, Any], step: int) -> None: ...
-
-    def log(self, row: Mapping[str, Any]) -> None: ...
-
-    @contextmanager
-    def alive(self, **status: Any) -> Iterator[None]:
-        yield
 
 
 class _Trainer:
@@ -173,16 +134,18 @@ class _Trainer:
             engine.compiled.on_compile = lambda: writer.status.update(compiling=True)
         self.progress = load_training_state(plan.checkpoint, engine) if plan.checkpoint else Progress()
         self.stop_step = self.settings.max_steps or sys.maxsize
-        self.began = time.monotonic() - self.progress.elapsed_s
+        self.started = time.monotonic() - self.progress.elapsed_s
         self.peak_tflops = hardware.peak_bf16_tflops(engine.accelerator.device)
         self.tokens, self.seconds = 0, 0.0  # since the last row of the log, without validation and saving
         self.consecutive_drops, self.terminated = 0, False
-        self.has_updated = self.warned_of_mean = self.warned_of_no_target = False
+        self.has_updated = self.warned_of_no_target = False
+        self.sum_check = SumCheck(engine.objective, quiet=self.group.rank > 0)
         self.validation = Validation(engine, data, plan.record["data"]["val_examples"])
-        if not plan.checkpoint:  # a run that has begun without any may go on, and logs null
+        if not plan.checkpoint:  # a resumed run without validation targets goes on, and logs null
             self.validation.main.require_targets()
 
     def train(self) -> FitResult:
+        """Run the remaining steps, with the run directory open and signals deferred."""
         progress = self.progress
         if progress.step >= self.stop_step:
             logger.info("%s is already at step %d: there is nothing to train.", self.run.path, progress.step)
@@ -190,8 +153,9 @@ class _Trainer:
                 with self.writer.alive(step=progress.step, dropped_steps=progress.dropped_steps):
                     self.writer.status["state"] = "finished"
             return self._result()
-        self._announce()
-        self._check_loss_is_a_sum()
+        self._log_start()
+        if has_custom_loss(self.engine.objective) and (row := make_batch(self.data.train, [0])).target_count:
+            self.sum_check.compare(*(self.engine.trial_losses(row, copies) for copies in (1, 2)))
         with deferred_signals() as signals:
             self.writer.begin(self.record, progress.step)
             with (
@@ -202,14 +166,14 @@ class _Trainer:
                     self._validate()
                 self._run_steps(signals)
                 self.writer.status["state"] = self._result().state
-            self.group.wait()  # or a script's next job could read the run before it is closed
+            self.group.wait()  # so that no rank's next job reads the run before rank 0 has closed it
         if self.terminated or signal.SIGTERM in signals:
             raise TerminatedError(
                 f"Terminated. Step {progress.step} is saved in {self.run.path}: resume from it."
             )
         return replace(self._result(), interrupted=bool(signals))
 
-    def _announce(self) -> None:
+    def _log_start(self) -> None:
         settings, rank_slice, world = self.settings, self.engine.rank_slice, self.group.size
         processes = f", in {world} processes with {settings.parallel}" if world > 1 else ""
         logger.info("Training from step %d on %s%s.", self.progress.step, self.engine.accelerator, processes)
@@ -240,50 +204,37 @@ class _Trainer:
         )
         with closing(batches), bar:
             while progress.step < self.stop_step:
-                began = time.monotonic()
+                started = time.monotonic()
                 batch = next(batches)
-                from_hook = self.hooks.before_step(progress.step + 1)
+                hook_metrics = self.hooks.before_step(progress.step + 1)
                 update = self._update(batch)
-                self.seconds += time.monotonic() - began
+                self.seconds += time.monotonic() - started
                 bar.set_postfix(loss=f"{update.loss:.3f}", refresh=False)
                 bar.update()
 
                 step, stopping = progress.step, self._stop_requested(signals)
                 last, milestone = step == self.stop_step, self.hooks.is_milestone(step)
                 if stopping or last or step % settings.log_every == 0:
-                    self._log(update, batch, from_hook)
-                if self.consecutive_drops >= PATIENCE:
-                    raise self._diverged(f"{PATIENCE} updates in a row had a non-finite loss or gradient")
+                    self._log(update, batch, hook_metrics)
+                if self.consecutive_drops >= MAX_CONSECUTIVE_DROPS:
+                    raise self._divergence_error(
+                        f"{MAX_CONSECUTIVE_DROPS} updates in a row had a non-finite loss or gradient"
+                    )
                 if stopping and not (last or milestone):
-                    self._save()  # before validating: whoever sent the signal may not wait long
-                    self._stop_requested(signals)  # a SIGTERM may have come meanwhile
-                    if not self.terminated:
-                        self._validate()
-                        if not self.group.rank:
-                            record_validation(self._result().checkpoint, progress.val_loss)
+                    self._save_then_validate(signals)
                     return
                 if last or milestone or step % settings.val_every == 0:
                     self._validate()
                 if last and progress.val_loss is None and self.validation.main.targets:
-                    raise self._diverged("the validation loss is not finite")
-                if (
-                    last
-                    or stopping
-                    or ((milestone or step % settings.save_every == 0) and not self.consecutive_drops)
-                ):
+                    raise self._divergence_error("the validation loss is not finite")
+                save_due = milestone or step % settings.save_every == 0
+                if last or stopping or (save_due and not self.consecutive_drops):
                     self._save()
                 if stopping:
                     return
 
-    def _stop_requested(self, signals: list[signal.Signals]) -> bool:
-        """Return True on every rank if any rank was asked to stop, so that all stop at the same step."""
-        asked = bool(signals) or (not self.group.rank and self.run.stop_path.exists())
-        stopping, terminated = self.group.sum(asked, signal.SIGTERM in signals)
-        self.terminated = bool(terminated)
-        return bool(stopping)
-
     def _update(self, batch: Batch) -> Update:
-        """Make one step, and count its tokens and whether it was dropped."""
+        """Train on one batch, and update the counts of steps, tokens and dropped steps."""
         progress, engine = self.progress, self.engine
         self.writer.status["compiling"] = engine.compiled is not None and not self.has_updated
         update = engine.update(batch, learning_rate(progress.step + 1, self.settings), progress.step)
@@ -306,35 +257,32 @@ class _Trainer:
         self.writer.status.update(step=progress.step, dropped_steps=progress.dropped_steps, compiling=False)
         return update
 
-    def _check_loss_is_a_sum(self) -> None:
-        """Try a custom loss on one example before training, and warn of any part that is a mean."""
-        if has_custom_loss(self.engine.objective):
-            row = make_batch(self.data.train, [0])
-            if row.target_count and (means := self.engine.parts_that_are_means(row)):
-                self._warn_of_mean(
-                    f"is the same for two copies of an example as for one ({', '.join(means)})"
-                )
+    def _save_then_validate(self, signals: list[signal.Signals]) -> None:
+        """End a run that was asked to stop. Saving comes first, since the job may be killed soon."""
+        self._save()
+        self._stop_requested(signals)  # sets `terminated` if a SIGTERM came during the save
+        if not self.terminated:
+            self._validate()
+            if not self.group.rank:
+                record_validation(self._result().checkpoint, self.progress.val_loss)
+
+    def _stop_requested(self, signals: list[signal.Signals]) -> bool:
+        """Return True on every rank if any rank was asked to stop, so that all stop at the same step."""
+        asked = bool(signals) or (not self.group.rank and self.run.stop_path.exists())
+        stopping, terminated = self.group.sum(asked, signal.SIGTERM in signals)
+        self.terminated = bool(terminated)
+        return bool(stopping)
 
     def _check_first_update(self, update: Update) -> None:
+        """Check a user's optimizer and loss, now that they have run once."""
         self.has_updated = True
         if self.engine.custom_optimizer:
             check_optimizer_state(self.engine)
-        # This catches a loss that is a mean in training mode only, which the trial cannot see.
-        cross_entropy = self.progress.val_loss if self.progress.step == 0 else None
-        if has_custom_loss(self.engine.objective) and cross_entropy and 0 < update.loss < cross_entropy / 20:
-            self._warn_of_mean(
-                f"is {update.loss:.2g} a target, where the cross-entropy is {cross_entropy:.2g}"
-            )
+        if self.progress.step == 0 and self.progress.val_loss:
+            self.sum_check.check_first_loss(update.loss, self.progress.val_loss)
 
-    def _warn_of_mean(self, symptom: str) -> None:
-        if not (self.warned_of_mean or self.group.rank):
-            logger.warning(
-                "The loss of %s %s, so it may be a mean. Return a sum over the targets: fit divides by their count.",
-                *(type(self.engine.objective).__name__, symptom),
-            )
-        self.warned_of_mean = True
-
-    def _log(self, update: Update, batch: Batch, from_hook: Mapping[str, float]) -> None:
+    def _log(self, update: Update, batch: Batch, hook_metrics: Mapping[str, float]) -> None:
+        """Append this step's row to train_log.jsonl."""
         engine, speed, mfu = self.engine, self.tokens / self.seconds, None
         if self.peak_tflops and hasattr(engine.objective.model, "flops_per_token"):
             flops = speed * engine.objective.model.flops_per_token(batch.tensors["input_ids"].shape[1])
@@ -353,7 +301,7 @@ class _Trainer:
                 **memory.memory_in_use(engine.accelerator.device),
                 "mfu": mfu,
                 "dropped_steps": self.progress.dropped_steps,
-                **from_hook,
+                **hook_metrics,
             }
         )
 
@@ -362,7 +310,7 @@ class _Trainer:
         loss = row["val_loss"]
         self.progress.val_loss = loss if loss is not None and math.isfinite(loss) else None
         with self.engine.evaluating():
-            metrics = _as_metrics(self.hooks.on_validation(self.progress.step), {*row, *_TRAINING_FIELDS})
+            metrics = as_metrics(self.hooks.on_validation(self.progress.step), row)
         self.writer.log(row | metrics | self._totals())
 
     def _totals(self) -> dict[str, float]:
@@ -377,9 +325,9 @@ class _Trainer:
         self.group.wait()
 
     def _elapsed(self) -> float:
-        return round(time.monotonic() - self.began, 3)
+        return round(time.monotonic() - self.started, 3)
 
-    def _diverged(self, cause: str) -> ForgeError:
+    def _divergence_error(self, cause: str) -> ForgeError:
         return ForgeError(
             f"Training stopped at step {self.progress.step}: {cause}. Earlier checkpoints are whole. "
             "Start a new run with a lower max_lr or a longer warm-up, or with bf16 in place of fp16."
@@ -397,12 +345,44 @@ class _Trainer:
         )
 
 
-def _as_metrics(returned: Any, taken: set[str]) -> dict[str, float]:
-    """Convert what `on_validation` returned to floats, refusing the names in `taken`. None gives no metrics."""
+class _Hooks(NamedTuple):
+    before_step: Callable[[int], Mapping[str, float]]
+    on_validation: Callable[[int], Mapping[str, float]]
+    is_milestone: Callable[[int], bool]
+
+
+class _NullWriter(RunWriter):
+    """A `RunWriter` that writes nothing, for every rank except 0."""
+
+    def begin(self, record: Mapping[str, Any], step: int) -> None: ...
+
+    def log(self, row: Mapping[str, Any]) -> None: ...
+
+    @contextmanager
+    def alive(self, **status: Any) -> Iterator[None]:
+        yield
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[signal.Signals]]:
+    """Collect Ctrl+C and SIGTERM in a list, so that a step can finish and be saved. A second Ctrl+C acts at once.
+
+    A hang-up counts as SIGTERM, unless `nohup` has it ignored.
+    """
+    received: list[signal.Signals] = []
+
+    def collect(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and signal.SIGINT in received:
+            raise KeyboardInterrupt
+        received.append(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+
+    # Only the main thread may set handlers. Stop a run in another thread with `Run.request_stop`.
+    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    if numbers and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, collect) for number in numbers}
     try:
-        metrics = {str(name): float(value) for name, value in ({} if returned is None else returned).items()}
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        raise ForgeError("on_validation must return a dict from names to single numbers.") from None
-    if clashes := sorted(taken & metrics.keys()):
-        raise ForgeError(f"on_validation returned {clashes[0]}, which the log already has. Rename it.")
-    return metrics
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

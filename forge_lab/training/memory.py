@@ -17,8 +17,8 @@ from forge_lab.training.batches import RankSlice
 from forge_lab.training.objectives import CrossEntropy, split_head
 
 GB = 1e9
-USABLE_SHARE = 0.85  # of a card; the rest is for the driver and for fragmentation
-MERGING_SHARE = 0.5  # of a card, when micro-batches are merged without being asked for
+USABLE_SHARE = 0.85  # of the GPU's memory; the rest is for the driver and for fragmentation
+MERGING_SHARE = 0.5  # of the GPU's memory, when the engine merges micro-batches by itself
 WORKSPACE = 2 * GB  # the loss's chunks, 16-bit copies of the weights, and the libraries' buffers
 HEADROOM = 2  # `estimate` gives a lower bound on the activations, and an uncompiled pass can need twice that
 PASS_TOKENS = 2**15  # enough to keep a GPU busy; a larger pass only takes more memory
@@ -43,7 +43,7 @@ def release_memory() -> None:
 class Estimate(NamedTuple):
     """A lower bound on the bytes that training needs in one process."""
 
-    state: int  # the weights, and beside each trained one a gradient and two moments
+    state: int  # the weights, plus a gradient and Adam's two moments for each trained one
     activations: int  # of one eager pass
 
     def __str__(self) -> str:
@@ -65,11 +65,11 @@ def estimate(
         device: Where it will train.
     """
     set_grad_checkpoint(objective.model, settings.grad_checkpoint)
-    width = 4 if device.type == "cpu" or settings.dtype == "fp32" else 2
+    bytes_per_value = 4 if device.type == "cpu" or settings.dtype == "fp32" else 2
     state = sum(w.numel() * (16 if w.requires_grad else w.element_size()) for w in objective.parameters())
     return Estimate(
         state // (world_size() if settings.parallel == "fsdp" else 1),
-        width * _pass_size(settings) * context * getattr(objective, "activations_per_token", int)(),
+        bytes_per_value * _pass_size(settings) * context * getattr(objective, "activations_per_token", int)(),
     )
 
 

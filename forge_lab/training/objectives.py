@@ -1,6 +1,7 @@
 """Objectives: a model and its loss in one module, which is what DDP and FSDP2 wrap."""
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from forge_lab.errors import ForgeError
 from forge_lab.kernels.cross_entropy import Teacher, head_cross_entropy, summed_cross_entropy
 from forge_lab.training.any_model import LanguageModel, logits_of
 
+logger = logging.getLogger(__name__)
+
 
 class CrossEntropy(nn.Module):
     """A model with its loss: the sum of the targets' cross-entropies, in fp32.
@@ -20,8 +23,8 @@ class CrossEntropy(nn.Module):
     The loop divides by the count of targets in the whole step. Averaging each micro-batch first would
     overweight those with few targets.
 
-    For another loss, override `forward`. It returns a sum over the targets, or a dict of such sums: each is
-    then logged by name, and training lowers the one named "loss", or else their total.
+    For another loss, override `forward`. It returns a sum over the targets, or a dict of such sums. Each
+    entry is logged by name. Training minimises the entry "loss" if there is one, and otherwise their total.
     """
 
     def __init__(self, model: LanguageModel | nn.Module) -> None:
@@ -40,26 +43,33 @@ class CrossEntropy(nn.Module):
             targets: [batch, tokens]: the id to predict at each position, or `IGNORE`.
             weights: [batch, tokens], or None: a factor on each target's loss.
         """
-        more = _extra_inputs(self.model, input_ids, targets)
+        extra = _extra_inputs(self.model, input_ids, targets)
         targets, weights = targets.flatten(), None if weights is None else weights.flatten()
         parts = split_head(self.model)
-        if parts is None or (weights is not None and weights.requires_grad):
+        if parts is None or (weights is not None and weights.requires_grad):  # these need the full logits
             return summed_cross_entropy(
-                logits_of(self.model, input_ids, **more).flatten(0, 1), targets, weights
+                logits_of(self.model, input_ids, **extra).flatten(0, 1), targets, weights
             )
+        # The usual path. It equals F.cross_entropy(head(hidden), targets, reduction="sum"), in less memory.
         backbone, head = parts
-        return head_cross_entropy(backbone(input_ids, **more).flatten(0, 1), head.weight, targets, weights)
+        hidden = backbone(input_ids, **extra).flatten(0, 1)  # [batch * tokens, width]
+        return head_cross_entropy(hidden, head.weight, targets, weights)
 
     def activations_per_token(self) -> int:
-        """Return a lower bound on the numbers that an eager training pass holds for each token; 0 if unknown."""
+        """Return a lower bound on the activations that an eager training pass stores per token; 0 if unknown."""
         return getattr(self.model, "activations_per_token", int)()
 
 
 class Distillation(CrossEntropy):
-    """Cross-entropy against a mixture: `share` of it is a frozen teacher's prediction, the rest the target.
+    """Cross-entropy against a mixture of a frozen teacher's prediction and the target.
 
     The gradient is that of (1 - share) * cross-entropy + share * KL(teacher, model). The value is the plain
     cross-entropy, so that the curves of runs with and without a teacher can be compared.
+
+    Args:
+        model: The student, which is trained.
+        teacher: A model with the same vocabulary. It is frozen.
+        share: The teacher's weight in the mixture, from 0 to 1.
     """
 
     def __init__(self, model: LanguageModel | nn.Module, teacher: nn.Module, share: float) -> None:
@@ -69,44 +79,44 @@ class Distillation(CrossEntropy):
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         if not self.training:
             return self.cross_entropy(input_ids, targets, weights)
-        more, teacher_more = (
+        extra, teacher_extra = (
             _extra_inputs(model, input_ids, targets) for model in (self.model, self.teacher)
         )
         targets, weights = targets.flatten(), None if weights is None else weights.flatten()
         student, teacher = split_head(self.model), split_head(self.teacher.eval())
         if student is None or teacher is None or (weights is not None and weights.requires_grad):
             with torch.no_grad():
-                teacher_logits = logits_of(self.teacher, input_ids, **teacher_more).flatten(0, 1)
-            logits = logits_of(self.model, input_ids, **more).flatten(0, 1)
+                teacher_logits = logits_of(self.teacher, input_ids, **teacher_extra).flatten(0, 1)
+            logits = logits_of(self.model, input_ids, **extra).flatten(0, 1)
             return self._from_full_logits(logits, teacher_logits, targets, weights)
         with torch.no_grad():
-            taught = Teacher(
-                teacher[0](input_ids, **teacher_more).flatten(0, 1), teacher[1].weight, self.share
+            teacher_outputs = Teacher(
+                teacher[0](input_ids, **teacher_extra).flatten(0, 1), teacher[1].weight, self.share
             )
         backbone, head = student
         return head_cross_entropy(
-            backbone(input_ids, **more).flatten(0, 1), head.weight, targets, weights, taught
+            backbone(input_ids, **extra).flatten(0, 1), head.weight, targets, weights, teacher_outputs
         )
 
     def _from_full_logits(
         self, logits: Tensor, teacher_logits: Tensor, targets: Tensor, weights: Tensor | None
     ) -> Tensor:
-        wanted, predicted = teacher_logits.float().softmax(-1), logits.float().log_softmax(-1)
-        counted = (targets != IGNORE) * (1.0 if weights is None else weights)
-        hard = (F.nll_loss(predicted, targets, ignore_index=IGNORE, reduction="none") * counted).sum()
-        soft = -((wanted * predicted).sum(-1) * counted).sum()
+        teacher_probs, log_probs = teacher_logits.float().softmax(-1), logits.float().log_softmax(-1)
+        row_weights = (targets != IGNORE) * (1.0 if weights is None else weights)
+        hard = (F.nll_loss(log_probs, targets, ignore_index=IGNORE, reduction="none") * row_weights).sum()
+        soft = -((teacher_probs * log_probs).sum(-1) * row_weights).sum()
         mixed = torch.lerp(hard, soft, self.share)
         return hard.detach() + (mixed - mixed.detach())
 
     def activations_per_token(self) -> int:
-        """Add the full logits to the count, if only the teacher makes them necessary."""
+        """Return the student's count, plus the full logits if only the teacher makes them necessary."""
         student = split_head(self.model)
         logits = 3 * student[1].out_features if student and not split_head(self.teacher) else 0
         return super().activations_per_token() + logits
 
 
 def _extra_inputs(model: Any, input_ids: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    """Return what the model reads in training besides the ids. A block-diffusion model reads the clean row."""
+    """Return the model's keyword arguments for training. Only block diffusion has any: the unmasked ids."""
     return model.training_inputs(input_ids, targets) if hasattr(model, "training_inputs") else {}
 
 
@@ -134,6 +144,7 @@ def as_objective(module: Any) -> CrossEntropy:
 
 
 def has_custom_loss(objective: nn.Module) -> bool:
+    """Return whether the objective's `forward` is a user's own."""
     return type(objective).forward not in (CrossEntropy.forward, Distillation.forward)
 
 
@@ -147,3 +158,44 @@ def loss_parts(output: Any) -> dict[str, Tensor]:
         )
     parts = {name: part.reshape(()) for name, part in parts.items()}
     return {"loss": parts.pop("loss") if "loss" in parts else sum(parts.values()), **parts}
+
+
+class SumCheck:
+    """Warns, once, if a custom loss looks like a mean over its targets, which the loop would divide again.
+
+    Args:
+        objective: The model and its loss.
+        quiet: Log nothing. It is set on every rank except 0.
+    """
+
+    def __init__(self, objective: nn.Module, *, quiet: bool) -> None:
+        self._objective, self._quiet = objective, quiet
+
+    def compare(self, once: tuple[dict[str, float], float], twice: tuple[dict[str, float], float]) -> None:
+        """Compare `Engine.trial_losses` of one example and of two copies. A sum doubles, and a mean does not."""
+        one, two = self._terms(*once), self._terms(*twice)
+        if means := [
+            name for name, value in one.items() if value and abs(two.get(name, 0) / value - 1) < 0.1
+        ]:
+            self._warn(f"is the same for two copies of an example as for one ({', '.join(means)})")
+
+    def check_first_loss(self, loss: float, val_loss: float) -> None:
+        """Warn if the first step's loss is tiny. This finds a mean in training mode, which `compare` never runs."""
+        if has_custom_loss(self._objective) and 0 < loss < val_loss / 20:
+            self._warn(f"is {loss:.2g} a target, where the cross-entropy is {val_loss:.2g}")
+
+    @staticmethod
+    def _terms(parts: dict[str, float], cross_entropy: float) -> dict[str, float]:
+        """Return the loss's terms. If it is one number near the cross-entropy, the difference is a term too."""
+        added = parts["loss"] - cross_entropy
+        if len(parts) == 1 and 1e-5 < abs(added) / (cross_entropy or 1) < 0.5:  # less would be rounding
+            return parts | {"what it adds to the cross-entropy": added}
+        return parts
+
+    def _warn(self, symptom: str) -> None:
+        if not self._quiet:
+            logger.warning(
+                "The loss of %s %s, so it may be a mean. Return a sum over the targets: fit divides by their count.",
+                *(type(self._objective).__name__, symptom),
+            )
+        self._quiet = True

@@ -93,9 +93,12 @@ def build_custom_optimizer(factory: OptimizerFactory, objective: CrossEntropy) -
         raise ForgeError(
             f"{name} holds weights of another model. Use the function's own argument, {example}."
         )
-    if left := [key for key, w in objective.named_parameters() if w.requires_grad and w not in held]:
+    if missing := [key for key, w in objective.named_parameters() if w.requires_grad and w not in held]:
         logger.warning(
-            "%s is not given %d of the weights, such as %s. They will not train.", name, len(left), left[0]
+            "%s is not given %d of the weights, such as %s. They will not train.",
+            name,
+            len(missing),
+            missing[0],
         )
     return optimizer
 
@@ -106,7 +109,7 @@ def _layer_matrices(module: nn.Module) -> set[nn.Parameter]:
 
 
 class _Combined(torch.optim.Optimizer):
-    """Several optimizers, each with its own parameters, behind one `param_groups`, `state` and `step`."""
+    """Several optimizers, each with its own parameters, that share one `param_groups`, `state` and `step`."""
 
     def __init__(self, *parts: torch.optim.Optimizer) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})

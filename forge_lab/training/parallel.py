@@ -27,7 +27,7 @@ def build_device(settings: TrainSettings) -> torch.device:
 
 
 class Replicated:
-    """Each rank holds the whole objective. Several ranks average their gradients once a step.
+    """The strategy for one process or DDP: each rank holds the full objective, and gradients are averaged.
 
     `forward` computes the training loss, and `cross_entropy` the validation loss. The model takes the weights
     of `checkpoint`, if one is given.
@@ -43,11 +43,11 @@ class Replicated:
         self.objective, self.group = objective.to(accelerator.device), group
         self._ddp = None
         if group.size > 1:
-            unknown = not saves_itself(objective.model) or has_custom_loss(objective)
+            may_skip_weights = not saves_itself(objective.model) or has_custom_loss(objective)
             self._ddp = DistributedDataParallel(
                 objective,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=getattr(objective.model, "skips_weights", unknown),
+                find_unused_parameters=getattr(objective.model, "skips_weights", may_skip_weights),
             )
         self.forward: Callable[..., Any] = self._ddp or objective
         self.cross_entropy = _cross_entropy_of(objective)
@@ -84,7 +84,7 @@ class Replicated:
 
 
 class Sharded(Replicated):
-    """Each rank holds a shard of every weight, gradient and moment. A layer is gathered while it computes."""
+    """The FSDP2 strategy: each rank holds a shard of every tensor, and a layer is gathered while it computes."""
 
     def __init__(
         self, objective: CrossEntropy, accelerator: Accelerator, group: Group, checkpoint: Path | None
@@ -103,7 +103,7 @@ class Sharded(Replicated):
         in_bf16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for layer in dict.fromkeys(layers_of(objective)):
             use_bf16 = accelerator.dtype == torch.bfloat16 and _is_dense(layer)
-            # This also moves the shard to the device, so the whole model is never there.
+            # This also moves the shard to the device, which never holds the full model.
             fully_shard(layer, mesh=self._mesh, mp_policy=in_bf16 if use_bf16 else MixedPrecisionPolicy())
         self._root: Any = fully_shard(objective, mesh=self._mesh)  # the objective itself, changed in place
         root: Any = objective
@@ -127,7 +127,7 @@ class Sharded(Replicated):
     def evaluating(self) -> Iterator[None]:
         self._root.unshard()  # the embedding and the head, for a hook that calls the model itself
         yield
-        self._root.reshard()  # which a backward pass would have done
+        self._root.reshard()  # in training, the backward pass does this
 
     def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
         if tensor.shape != weight.shape:  # such as a count of steps
@@ -140,7 +140,10 @@ class Sharded(Replicated):
 
     def save_pretrained(self, folder: Path) -> None:
         """Gather an adapter's weights, or else all weights, on rank 0, and have the model save itself there."""
-        saving, adapter_only = _Saving(self.objective), hasattr(self.objective.model, "adapter_weights")
+        saving, adapter_only = (
+            _SaveAsForward(self.objective),
+            hasattr(self.objective.model, "adapter_weights"),
+        )
         weights = {name: w for name, w in saving.named_parameters() if w.requires_grad or not adapter_only}
         gathered: dict[str, Tensor] = {
             name: nn.Parameter(tensor, weights[name].requires_grad)
@@ -151,7 +154,7 @@ class Sharded(Replicated):
 
 
 class _CopyOwnShard(TorchFunctionMode):
-    """Lets code that knows nothing of sharding fill a sharded model, one full tensor at a time."""
+    """A mode in which `sharded.copy_(full)` copies this rank's shard, so ordinary loading code works under FSDP."""
 
     def __init__(self, group: Group) -> None:
         super().__init__()
@@ -168,8 +171,8 @@ class _CopyOwnShard(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class _Saving(nn.Module):
-    """Lets `functional_call` put the gathered weights into the model for as long as it saves itself."""
+class _SaveAsForward(nn.Module):
+    """Calls `save_pretrained` as its `forward`, so that `functional_call` can swap in the gathered weights."""
 
     def __init__(self, objective: CrossEntropy) -> None:
         super().__init__()

@@ -23,10 +23,10 @@ from forge_lab.training.validation import validation_size
 class Plan:
     """What one call of `fit` will do."""
 
-    settings: TrainSettings  # with the stop step in max_steps, and the schedule's length settled
-    checkpoint: Path | None  # the one to resume from
+    settings: TrainSettings  # with extra_steps turned into max_steps, and schedule_steps filled in
+    checkpoint: Path | None  # to resume from; None starts at step 0
     record: dict[str, Any]  # for run.json
-    earlier: dict[str, Any] | None  # the run.json of the run that is continued
+    earlier: dict[str, Any] | None  # the stored run.json, if the run is being resumed
 
 
 def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
@@ -46,7 +46,7 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
     if settings.extra_steps and not before:
         raise ForgeError(f"{run.path} holds no run to extend. Check the path, or start one with max_steps.")
     length = settings.schedule_steps or (before and before["settings"]["schedule_steps"])
-    settled = settings.replace(
+    resolved = settings.replace(
         max_steps=stop,
         extra_steps=None,
         schedule_steps=length or default_schedule_steps(stop, settings.warmup_steps),
@@ -55,8 +55,8 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
         "job": type(settings).__name__.removesuffix("Settings").lower(),
         "settings": {
             name: str(value.resolve()) if isinstance(value, Path) else value
-            for name, value in settled.model_dump().items()
-            if name != "val_steps" or name in settled.given()  # once given, it overrides val_examples
+            for name, value in resolved.model_dump().items()
+            if name != "val_steps" or name in resolved.given()  # once given, it overrides val_examples
         },
         "data": {
             "fingerprint": data.fingerprint,
@@ -74,8 +74,8 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
                 f"{run.path} already holds a run, {saved}.{change}\n"
                 f"Set resume to continue it, or choose a new {run.chosen_by}."
             )
-    _check_schedule(settled)
-    return Plan(settled, checkpoint, record, before)
+    _check_schedule(resolved)
+    return Plan(resolved, checkpoint, record, before)
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def lock_run(run: Run, settings: TrainSettings, data: TrainingData, group: Group
     """Lock the run directory on rank 0, and yield a plan after checking that every rank has the same one."""
     with nullcontext() if group.rank else lock_folder(run.path):
         group.wait()
-        plan = make_plan(settings, data)  # another trainer may have moved on before we held the lock
+        plan = make_plan(settings, data)  # again: another trainer may have saved before we got the lock
         start = plan.checkpoint.name if plan.checkpoint else "none"
         own = {"checkpoint": start, "max_steps": plan.settings.max_steps, **plan.record["data"]}
         first, *others = group.gather(own)

@@ -34,7 +34,7 @@ def resumed_checkpoint(settings: TrainSettings) -> Path | None:
 
 
 def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
-    """Fill what the user did not set: from the run that is being resumed, and then from `defaults`."""
+    """Return `settings` with each unset value taken from the run that is being resumed, or else from `defaults`."""
     saved: dict[str, Any] = {}
     if resumes(settings):
         record = record_if_used(run := run_of(settings))
@@ -113,13 +113,13 @@ def describe_method(engine: Engine) -> dict[str, Any]:
 def check_same_method(
     run: Run, before: Mapping[str, Any], now: Mapping[str, Any], *, own_format: bool
 ) -> None:
-    """Refuse to continue a run with another optimizer or model, and warn of another objective.
+    """Refuse to resume with another optimizer or model, and warn of another objective. See `describe_method`.
 
     Args:
         run: The run that is continued.
         before: Its stored run.json.
-        now: The record of this call.
-        own_format: The model has its own checkpoint format, and has checked itself while loading.
+        now: The run.json that this call of `fit` would write.
+        own_format: Skip the model's config, because its own `load_weights` has compared it already.
     """
     changes = differences(
         {"optimizer": before.get("custom_optimizer")}, {"optimizer": now["custom_optimizer"]}

@@ -1,6 +1,8 @@
 """The validation loss: which examples it is measured on, and what is logged of it."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -12,6 +14,8 @@ from forge_lab.training.any_model import LanguageModel
 from forge_lab.training.engine import Engine
 from forge_lab.training.objectives import CrossEntropy
 
+_TRAINING_FIELDS = ("loss", "lr", "grad_norm", "tok_per_sec", "tokens", "elapsed_s")
+
 
 def validation_size(settings: TrainSettings, data: TrainingData) -> int:
     """Return how many examples a new run validates on. `batch_size` matters only if `val_steps` was given."""
@@ -20,7 +24,7 @@ def validation_size(settings: TrainSettings, data: TrainingData) -> int:
 
 
 def validation_loss(model: LanguageModel | nn.Module, data: TrainingData, settings: TrainSettings) -> float:
-    """Return the cross-entropy in nats a target, on the examples that `fit` would validate on.
+    """Return the cross-entropy in nats per target, on the examples that `fit` would validate on.
 
     Args:
         model: Any model that `fit` takes. It is moved to the settings' device.
@@ -28,12 +32,12 @@ def validation_loss(model: LanguageModel | nn.Module, data: TrainingData, settin
         settings: The device, the precision, `batch_size` and `val_examples`.
     """
     engine = Engine(CrossEntropy(model), settings, Accelerator.choose(settings.replace(compile=False)))
-    held_out = HeldOut(engine, data.val, validation_size(settings, data))
-    held_out.require_targets()
-    return held_out.loss()
+    examples = ValidationSet(engine, data.val, validation_size(settings, data))
+    examples.require_targets()
+    return examples.loss()
 
 
-class HeldOut:
+class ValidationSet:
     """A validation set: the first `count` examples, of which this rank keeps its share as one batch."""
 
     def __init__(self, engine: Engine, examples: Examples, count: int) -> None:
@@ -49,7 +53,7 @@ class HeldOut:
             )
 
     def loss(self) -> float:
-        """Return the cross-entropy in nats a target, or NaN if there is no target."""
+        """Return the cross-entropy in nats per target, or NaN if there is no target."""
         if not (self._batch and self.targets):
             return math.nan
         return self._engine.evaluate(self._batch, self._count) / self.targets
@@ -66,18 +70,29 @@ class Validation:
     """A run's validation sets: the data's own, and one for each source of a mix."""
 
     def __init__(self, engine: Engine, data: TrainingData, count: int) -> None:
-        self.main = HeldOut(engine, data.val, count)
+        self.main = ValidationSet(engine, data.val, count)
         self._sources = {
-            name: HeldOut(engine, examples, count) for name, examples in data.val_sources.items()
+            name: ValidationSet(engine, examples, count) for name, examples in data.val_sources.items()
         }
         own_bytes = data.tokenizer.count_bytes(self.main.target_ids()) if data.tokenizer else 0
         [self._bytes] = engine.group.sum(own_bytes)
 
     def measure(self) -> dict[str, float | None]:
-        """Return `val_loss`, `val_bpb` (bits a byte), and `val_loss_NAME` for each source of a mix."""
+        """Return `val_loss`, `val_bpb` (bits per byte), and `val_loss_NAME` for each source of a mix."""
         loss = self.main.loss()
         return {
             "val_loss": loss,
             "val_bpb": loss * self.main.targets / math.log(2) / self._bytes if self._bytes else None,
             **{f"val_loss_{name}": source.loss() for name, source in self._sources.items()},
         }
+
+
+def as_metrics(returned: Any, row: Mapping[str, Any]) -> dict[str, float]:
+    """Convert the result of `on_validation` to floats. Refuse a name that `row` or a training row already has."""
+    try:
+        metrics = {str(name): float(value) for name, value in ({} if returned is None else returned).items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise ForgeError("on_validation must return a dict from names to single numbers.") from None
+    if clashes := sorted({*row, *_TRAINING_FIELDS} & metrics.keys()):
+        raise ForgeError(f"on_validation returned {clashes[0]}, which the log already has. Rename it.")
+    return metrics
