@@ -12,7 +12,7 @@ from torch import Tensor
 
 from forge_lab.kernels.switch import enabled, operation
 
-MOST_QUERIES = 64
+MAX_QUERIES = 64
 WIDEST_HEAD = {2: 128, 4: 64}  # by the bytes of a number. A wider one would spill registers
 PROGRAMS = (512, 128, 2048)  # the tilings: the keys are split until there are about this many programs
 
@@ -29,7 +29,7 @@ def cached_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
     """
     fits = (
         enabled("cached_attention", q, k, v)
-        and q.shape[2] <= MOST_QUERIES
+        and q.shape[2] <= MAX_QUERIES
         and q.shape[3] <= WIDEST_HEAD[q.element_size()]
         and q.dtype == k.dtype == v.dtype
         and (mask is None or mask.dtype == torch.bool)
@@ -43,8 +43,10 @@ def reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
     if mask is None or mask.shape[2] == 1:
         # A group's heads become more queries of one head: given a mask, SDPA may copy the cache for each.
         grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
-        return F.scaled_dot_product_attention(grouped, k, readable(v), mask).reshape(q.shape)
-    return F.scaled_dot_product_attention(q, k, readable(v), mask, enable_gqa=q.shape[1] != k.shape[1])
+        return F.scaled_dot_product_attention(grouped, k, contiguous_on_rocm(v), mask).reshape(q.shape)
+    return F.scaled_dot_product_attention(
+        q, k, contiguous_on_rocm(v), mask, enable_gqa=q.shape[1] != k.shape[1]
+    )
 
 
 def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -52,7 +54,7 @@ def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
     return _attend(q, k, v, mask)[0].transpose(1, 2)
 
 
-def readable(v: Tensor) -> Tensor:
+def contiguous_on_rocm(v: Tensor) -> Tensor:
     """Make V contiguous on ROCm, where SDPA has given wrong values for a strided one (ROCm/pytorch issue 3230)."""
     return v.contiguous() if torch.version.hip else v
 

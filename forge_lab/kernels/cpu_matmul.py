@@ -60,20 +60,20 @@ def fast_cpu_matmul() -> Iterator[None]:
 
 
 def _mm(a: Tensor, b: Tensor) -> Tensor:
-    if not _suits(a, b):
+    if not _suits_onednn(a, b):
         return torch.mm(a, b, out=a.new_empty(0))  # with `out` it is another operator, still PyTorch's own
     if not a.is_contiguous() and len(a) > 2 * b.shape[1]:  # oneDNN would copy `a`; the transpose copies less
-        return _product(b.T, a.T).T.contiguous()
-    return _product(a, b)
+        return _onednn_matmul(b.T, a.T).T.contiguous()
+    return _onednn_matmul(a, b)
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    if beta == alpha == 1 and _suits(a, b) and bias.shape == b.shape[1:] and bias.dtype == a.dtype:
-        return _product(a, b, bias.contiguous())
+    if beta == alpha == 1 and _suits_onednn(a, b) and bias.shape == b.shape[1:] and bias.dtype == a.dtype:
+        return _onednn_matmul(a, b, bias.contiguous())
     return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=a.new_empty(0))
 
 
-def _suits(a: Tensor, b: Tensor) -> bool:
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     return (
         a.ndim == b.ndim == 2
         and a.numel() * b.shape[1] >= SMALLEST
@@ -84,5 +84,5 @@ def _suits(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(a, b.T, bias, "none", [], "")

@@ -1,4 +1,4 @@
-"""The head and the summed cross-entropy, a chunk of rows at a time, so that the full logits never exist.
+"""The LM head and the summed cross-entropy, a chunk of rows at a time, so that the full logits never exist.
 
 The loss is a scalar, so a chunk's gradients are known, up to the upstream factor, as soon as its logits are.
 They are computed in the forward pass, and no matmul is repeated. The matmuls are PyTorch's. The Triton kernel
@@ -17,9 +17,9 @@ from forge_lab.kernels.switch import autocast_type, enabled, operation
 
 IGNORE = -100  # PyTorch's default `ignore_index`
 CHUNK_LOGITS = 2**26
-LARGE_CARD = 15e9  # bytes. From here on a fused chunk is four times as large: faster, for 0.8 GB more
+LARGE_CARD = 15e9  # bytes. On a GPU this large, fused chunks are 4 times as large: faster, for 0.8 GB more
 CPU_CHUNK_LOGITS = 2**22  # small enough for the CPU's cache
-FEWEST_ROWS = 512  # each chunk adds to the head's whole gradient, so fewer rows would waste bandwidth
+MIN_CHUNK_ROWS = 512  # each chunk adds to the head's whole gradient, so fewer rows would waste bandwidth
 
 _compile: Callable[[Any], Any] | None = None
 
@@ -87,14 +87,15 @@ def _loss(
     triton: bool,
     teacher: Teacher | None,
 ) -> Tensor:
+    """Give ignored rows a weight of 0, and run the chunks, with gradients if autograd needs them."""
     dtype = autocast_type(head) or hidden.dtype
     counted = (targets != IGNORE).float()
     weights = counted if weights is None else counted * weights.float()
     hidden, targets = hidden.to(dtype), torch.where(targets == IGNORE, 0, targets)
     if not (torch.is_grad_enabled() and (hidden.requires_grad or head.requires_grad)):
         return _loss_in_chunks(hidden, head, targets, weights, triton, None, (False, False))[0]
-    wanted = (hidden.requires_grad, head.requires_grad)
-    return _ChunkedLoss.apply(hidden, head, targets, weights, triton, teacher, wanted)
+    needs_grad = (hidden.requires_grad, head.requires_grad)
+    return _ChunkedLoss.apply(hidden, head, targets, weights, triton, teacher, needs_grad)
 
 
 def _loss_in_chunks(
@@ -104,38 +105,38 @@ def _loss_in_chunks(
     weights: Tensor,
     triton: bool,
     teacher: Teacher | None,
-    wanted: tuple[bool, bool],
+    needs_grad: tuple[bool, bool],
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return the loss and, where `wanted`, the gradients of `hidden` and `head`."""
+    """Return the loss, and the gradients of `hidden` and `head` if the two flags in `needs_grad` ask for them."""
     compiler = None if torch.compiler.is_compiling() else _compile
     most = _chunk_logits(hidden.device, fused=triton or compiler is not None)
-    rows = FEWEST_ROWS * max(most // len(head) // FEWEST_ROWS, 1)  # a multiple fills the matmuls' tiles
-    teacher = teacher if any(wanted) else None
-    per_row: Any = _rows if teacher is None else _distilled_rows
-    per_row = _rows_kernel if triton else per_row if compiler is None else compiler(per_row)
+    rows = MIN_CHUNK_ROWS * max(most // len(head) // MIN_CHUNK_ROWS, 1)  # a multiple fills the matmuls' tiles
+    teacher = teacher if any(needs_grad) else None
+    per_row: Any = _row_losses if teacher is None else _distilled_row_losses
+    per_row = _row_losses_kernel if triton else per_row if compiler is None else compiler(per_row)
     if teacher is not None:
         teacher_chunks, teacher_head = (
             iter(teacher.hidden.to(hidden.dtype).split(rows)),
             teacher.head.to(hidden.dtype),
         )
     matrix = head.to(hidden.dtype)
-    losses, to_hidden, to_head = [], [], None
+    losses, grad_hidden, grad_head = [], [], None
     for x, target, weight in zip(hidden.split(rows), targets.split(rows), weights.split(rows), strict=True):
         if teacher is None:
-            loss, *to_logits = per_row(x @ matrix.T, target, weight, any(wanted))
+            loss, *grad_logits = per_row(x @ matrix.T, target, weight, any(needs_grad))
         else:
-            loss, *to_logits = per_row(
+            loss, *grad_logits = per_row(
                 x @ matrix.T, target, weight, next(teacher_chunks) @ teacher_head.T, teacher.share
             )
         losses.append(loss)
-        if wanted[0]:
-            to_hidden.append(to_logits[0] @ matrix)
-        if wanted[1]:
-            part = to_logits[0].T @ x
+        if needs_grad[0]:
+            grad_hidden.append(grad_logits[0] @ matrix)
+        if needs_grad[1]:
+            part = grad_logits[0].T @ x
             exact = torch.promote_types(part.dtype, torch.float32)
-            to_head = part.to(exact) if to_head is None else to_head.add_(part)
-        del to_logits  # before the next chunk's are allocated
-    return torch.cat(losses).sum(), torch.cat(to_hidden) if wanted[0] else None, to_head
+            grad_head = part.to(exact) if grad_head is None else grad_head.add_(part)
+        del grad_logits  # before the next chunk's are allocated
+    return torch.cat(losses).sum(), torch.cat(grad_hidden) if needs_grad[0] else None, grad_head
 
 
 def _chunk_logits(device: torch.device, fused: bool) -> int:
@@ -148,28 +149,36 @@ def _chunk_logits(device: torch.device, fused: bool) -> int:
     return CHUNK_LOGITS * (4 if large else 1)
 
 
-def _distilled_rows(
+def _distilled_row_losses(
     logits: Tensor, targets: Tensor, weights: Tensor, teacher_logits: Tensor, share: float
 ) -> list[Tensor]:
     """Return each row's weighted cross-entropy, and its gradient towards a mixture of the target and the teacher."""
-    logs, targets, weights = logits.log_softmax(-1, dtype=torch.float32), targets[:, None], weights[:, None]
-    losses = torch.where(weights == 0, 0, -logs.gather(1, targets) * weights).flatten()
+    log_probs, targets, weights = (
+        logits.log_softmax(-1, dtype=torch.float32),
+        targets[:, None],
+        weights[:, None],
+    )
+    losses = torch.where(weights == 0, 0, -log_probs.gather(1, targets) * weights).flatten()
     hit = torch.arange(logits.shape[1], device=logits.device) == targets
     mixture = teacher_logits.softmax(-1, dtype=torch.float32).mul_(share).add_(hit, alpha=1 - share)
-    return [losses, logs.exp_().sub_(mixture).mul_(weights).to(logits.dtype)]
+    return [losses, log_probs.exp_().sub_(mixture).mul_(weights).to(logits.dtype)]
 
 
-def _rows(logits: Tensor, targets: Tensor, weights: Tensor, gradient: bool) -> list[Tensor]:
+def _row_losses(logits: Tensor, targets: Tensor, weights: Tensor, gradient: bool) -> list[Tensor]:
     """Return each row's weighted loss, [rows], and if asked for its gradient, [rows, vocabulary]."""
-    logs, targets, weights = logits.log_softmax(-1, dtype=torch.float32), targets[:, None], weights[:, None]
-    chosen = logs.gather(1, targets)
+    log_probs, targets, weights = (
+        logits.log_softmax(-1, dtype=torch.float32),
+        targets[:, None],
+        weights[:, None],
+    )
+    chosen = log_probs.gather(1, targets)
     losses = torch.where(weights == 0, 0, -chosen * weights).flatten()
     if not gradient:
         return [losses]
     if torch.compiler.is_compiling():  # a comparison is fused into the pass, and a scatter is not
         hit = torch.arange(logits.shape[1], device=logits.device) == targets
-        return [losses, ((logs.exp() - hit.float()) * weights).to(logits.dtype)]
-    return [losses, logs.exp_().scatter_(1, targets, chosen.expm1()).mul_(weights).to(logits.dtype)]
+        return [losses, ((log_probs.exp() - hit.float()) * weights).to(logits.dtype)]
+    return [losses, log_probs.exp_().scatter_(1, targets, chosen.expm1()).mul_(weights).to(logits.dtype)]
 
 
 def _test_rows(logits: Tensor, _targets: Tensor, _weights: Tensor, gradient: bool) -> tuple[Any, ...]:
@@ -184,13 +193,13 @@ def _test_rows(logits: Tensor, _targets: Tensor, _weights: Tensor, gradient: boo
     return random.to(logits), targets.to(logits.device), weights, gradient
 
 
-_rows_kernel = operation("cross_entropy", "cross_entropy.rows", test_inputs=_test_rows)(_rows)
+_row_losses_kernel = operation("cross_entropy", "cross_entropy.rows", test_inputs=_test_rows)(_row_losses)
 
 
 class _ChunkedLoss(torch.autograd.Function):
     """The chunked loss, which computes its gradients in the forward pass.
 
-    In fp16 they wait for the backward pass: without the loss scale they would underflow.
+    In fp16 they are deferred to the backward pass, because without the loss scale they would underflow.
     """
 
     @staticmethod
@@ -202,23 +211,25 @@ class _ChunkedLoss(torch.autograd.Function):
         weights: Tensor,
         triton: bool,
         teacher: Teacher | None,
-        wanted: tuple[bool, bool],
+        needs_grad: tuple[bool, bool],
     ) -> Tensor:
-        ctx.late, ctx.triton, ctx.wanted = hidden.dtype == torch.float16, triton, wanted
-        ctx.teacher = teacher if ctx.late else None
-        now = (False, False) if ctx.late else wanted
+        ctx.deferred, ctx.triton, ctx.needs_grad = hidden.dtype == torch.float16, triton, needs_grad
+        ctx.teacher = teacher if ctx.deferred else None
+        now = (False, False) if ctx.deferred else needs_grad
         loss, *gradients = _loss_in_chunks(hidden, head, targets, weights, triton, teacher, now)
-        ctx.save_for_backward(*((hidden, head, targets, weights) if ctx.late else gradients))
+        ctx.save_for_backward(*((hidden, head, targets, weights) if ctx.deferred else gradients))
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.late:
+        if ctx.deferred:
             hidden, head, targets, weights = ctx.saved_tensors
-            _, to_hidden, to_head = _loss_in_chunks(
-                hidden, head, targets, weights * upstream, ctx.triton, ctx.teacher, ctx.wanted
+            _, grad_hidden, grad_head = _loss_in_chunks(
+                hidden, head, targets, weights * upstream, ctx.triton, ctx.teacher, ctx.needs_grad
             )
         else:
             factor = upstream.view(1, 1)  # as a scalar it would be rounded to bf16
-            to_hidden, to_head = (None if saved is None else saved * factor for saved in ctx.saved_tensors)
-        return to_hidden, to_head, None, None, None, None, None
+            grad_hidden, grad_head = (
+                None if saved is None else saved * factor for saved in ctx.saved_tensors
+            )
+        return grad_hidden, grad_head, None, None, None, None, None

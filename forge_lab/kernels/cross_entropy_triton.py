@@ -36,7 +36,7 @@ def rows_kernel(logits, targets, weights, losses, out, gradient, width, BLOCK: t
 
 
 def rows(logits: Tensor, targets: Tensor, weights: Tensor, gradient: bool) -> list[Tensor]:
-    """Launch one program for each row of logits. Returns what `cross_entropy._rows` does."""
+    """Launch one program for each row of logits. Returns what `cross_entropy._row_losses` does."""
     logits = logits.contiguous()
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     out = torch.empty_like(logits) if gradient else logits

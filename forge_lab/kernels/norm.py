@@ -50,9 +50,12 @@ def _backward(x: Tensor, weight: Tensor, upstream: Tensor, bypass: Tensor | None
     """Return the gradients of the sum `x` and the weight. `bypass` is the gradient from the residual stream."""
     inverse = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
     unit, scaled = x * inverse, upstream.float() * weight
-    to_x = (scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * inverse
-    to_weight = (upstream * unit).reshape(-1, x.shape[-1]).sum(0)
-    return [(to_x if bypass is None else to_x + bypass).to(x.dtype).contiguous(), to_weight.to(weight.dtype)]
+    grad_x = (scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * inverse
+    grad_weight = (upstream * unit).reshape(-1, x.shape[-1]).sum(0)
+    return [
+        (grad_x if bypass is None else grad_x + bypass).to(x.dtype).contiguous(),
+        grad_weight.to(weight.dtype),
+    ]
 
 
 class _Norm(torch.autograd.Function):
@@ -64,8 +67,8 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        to_x, to_weight = _backward(*ctx.saved_tensors, upstream, None, ctx.eps)
-        return to_x, to_weight, None
+        grad_x, grad_weight = _backward(*ctx.saved_tensors, upstream, None, ctx.eps)
+        return grad_x, grad_weight, None
 
 
 class _AddNorm(torch.autograd.Function):
@@ -78,5 +81,5 @@ class _AddNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, bypass: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        to_x, to_weight = _backward(*ctx.saved_tensors, upstream, bypass, ctx.eps)
-        return to_x, to_x, to_weight, None
+        grad_x, grad_weight = _backward(*ctx.saved_tensors, upstream, bypass, ctx.eps)
+        return grad_x, grad_x, grad_weight, None

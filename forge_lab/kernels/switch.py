@@ -34,8 +34,10 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs on t
 Operation = Callable[..., list[Tensor]]
 TestInputs = Callable[..., tuple[Any, ...]]
 
-failures: dict[str, str] = {}  # the kernels that this process has given up, and why
-_passed: dict[tuple[Any, ...], Operation] = {}  # for each kind of call that was checked, what runs it
+failures: dict[str, str] = {}  # the kernels that failed in this process and are now off, and why
+_passed: dict[
+    tuple[Any, ...], Operation
+] = {}  # the chosen implementation for each kind of call that was checked
 
 
 def _expand(names: Sequence[str], source: str) -> tuple[str, ...]:
@@ -54,6 +56,9 @@ def using(*names: str) -> Iterator[None]:
     """Turn on these kernels and no others, in every thread. Keep a backward pass inside the block too.
 
     "all" stands for every name. "auto", the default outside any block, uses each kernel where it is faster.
+
+    Args:
+        names: Any of `NAMES`, "all", "none" or "auto". With no names, every kernel is off.
     """
     global chosen
     before, chosen = chosen, _expand(names, "using")
@@ -147,7 +152,7 @@ def _launch(
             tested = test_inputs(*inputs) if test_inputs else inputs
             expected = fallback(*tested)
             norms = [_norm(tensor) for tensor in expected]
-            # An overflow, as loss scaling makes them, would prove nothing. Nor would zeros.
+            # Zeros or an overflow (common under loss scaling) cannot show that a kernel is right.
             informative = all(map(math.isfinite, norms)) and any(norms)
             best = (
                 _fastest_correct(name, launcher, tilings, fallback, tested, expected, forced)
@@ -188,7 +193,7 @@ def _fastest_correct(
     expected: list[Tensor],
     forced: bool,
 ) -> Operation | None:
-    """Return the fastest variant that gives `expected`, or give up the kernel if none does."""
+    """Return the fastest variant that gives `expected`, or disable the kernel if none does."""
 
     def variant(*tiling: Any) -> Operation:
         return lambda *inputs: _load(launcher)(*inputs, *tiling)

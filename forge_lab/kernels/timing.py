@@ -17,8 +17,8 @@ from forge_lab.errors import ForgeError, first_line
 from forge_lab.storage import read_json, write_json
 
 logger = logging.getLogger(__name__)
-PAST_THE_CACHE = 2**29  # bytes of inputs that a timing rotates through: twice an MI300X's last-level cache
-MOST_COPIES = 128
+ROTATED_BYTES = 2**29  # bytes of inputs that a timing rotates through: twice an MI300X's last-level cache
+MAX_COPIES = 128
 
 
 def is_timed(device: torch.device) -> bool:
@@ -73,7 +73,7 @@ def _copies(inputs: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     """Copy the inputs until together they overflow the GPU's cache, as the layers of a model do."""
     size, device = sum(x.nbytes for x in inputs if isinstance(x, Tensor)), inputs[0].device
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-    count = min(math.ceil(min(PAST_THE_CACHE, free // 4) / size), MOST_COPIES)
+    count = min(math.ceil(min(ROTATED_BYTES, free // 4) / size), MAX_COPIES)
     return [
         inputs,
         *(tuple(x.clone() if isinstance(x, Tensor) else x for x in inputs) for _ in range(count - 1)),

@@ -29,7 +29,7 @@ _STORED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")
 
 @dataclass(frozen=True)
 class Adapter:
-    """A saved adapter, with what it records about its base. One that another program saved has no fingerprint."""
+    """A saved adapter and the record of its base model. Only adapters that we saved have a `fingerprint`."""
 
     folder: Path
     base_name: str

@@ -15,13 +15,23 @@ SHORTEST_CUT = 512  # below this, the extra calls cost more than the skipped key
 
 
 def training_mask(positions: Tensor, block_size: int) -> Tensor:
-    """Which keys each token of a noised and a clean row sees: [rows, 1, 2L, 2L], from positions [rows, L]."""
+    """Return which keys each token of a noised and a clean row sees: [rows, 1, 2L, 2L], from positions [rows, L]."""
     blocks = positions // block_size
     queries, keys = blocks[:, None, :, None], blocks[:, None, None, :]
     same, earlier = keys == queries, keys < queries
     noised = torch.cat([same, earlier], dim=3)
     clean = torch.cat([torch.zeros_like(same), same | earlier], dim=3)
     return torch.cat([noised, clean], dim=2)
+
+
+def predicting_states(x: Tensor, positions: Tensor, block_size: int, shifted_logits: bool) -> Tensor:
+    """Select the hidden states that predict the targets: [batch, L, width] out of both rows' [batch, 2L, width]."""
+    length = positions.shape[1]
+    if not shifted_logits:
+        return x[:, :length].contiguous()
+    # A block's last position predicts the next block's first token, and is clean by then.
+    last = (positions[:, :, None] + 1) % block_size == 0
+    return torch.where(last, x[:, length:], x[:, :length])
 
 
 class Parts(NamedTuple):
@@ -38,7 +48,7 @@ class Parts(NamedTuple):
 
 
 def cut_mask(mask: Tensor, block_size: int) -> Parts | None:
-    """The parts of a `training_mask`, or None for a row that is too short to gain from them."""
+    """Cut a `training_mask` into parts, or return None for a row that is too short to gain from them."""
     length = mask.shape[2] // 2
     if length < max(SHORTEST_CUT, PARTS * block_size):
         return None
@@ -52,7 +62,7 @@ def cut_mask(mask: Tensor, block_size: int) -> Parts | None:
 
 
 def attend_in_parts(q: Tensor, k: Tensor, v: Tensor, parts: Parts) -> Tensor:
-    """SDPA under the mask that `parts` came from. `q`, `k`, `v` and the result are [batch, heads, 2L, head_dim]."""
+    """Run SDPA on each of the mask's `parts`. `q`, `k`, `v` and the result are [batch, heads, 2L, head_dim]."""
     mixed = [
         F.scaled_dot_product_attention(
             q.index_select(2, queries), k.index_select(2, keys), v.index_select(2, keys), mask

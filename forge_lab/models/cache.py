@@ -38,6 +38,11 @@ class KVCache:
     A causal model appends to the `length` tokens seen so far. A diffusion model overwrites the positions
     that it recomputes, and is given all `max_length`. With `in_place` set, a causal model does so too and
     masks later positions: every pass then has the same shapes, and each row can be at its own position.
+
+    Args:
+        model: The `Transformer`. The cache takes its device and dtype.
+        batch_size: The rows that are decoded together.
+        max_length: The most tokens in a row, the prompt included.
     """
 
     def __init__(self, model: Any, batch_size: int, max_length: int) -> None:
@@ -53,13 +58,14 @@ class KVCache:
         self._rows = torch.arange(batch_size, device=weight.device)[:, None]
 
     def layer(self, number: int) -> LayerCache:
+        """Return a view of one layer's keys and values."""
         start = None if self.in_place else self.length
         return LayerCache(self.keys[number], self.values[number], self._rows, start)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Append a layer's new keys and values, and return all that it has."""
+        """Append keys and values, [batch, kv_heads, tokens, head_dim], to a layer, and return all of the layer's."""
         return self.layer(layer)._replace(start=self.length).store(keys, values, None)
 
     def overwrite(self, layer: int, keys: Tensor, values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a layer's keys and values at each row's `positions`, and return all that it has."""
+        """Like `extend`, but write at `positions`, [batch or 1, tokens]."""
         return self.layer(layer)._replace(start=None).store(keys, values, positions)

@@ -21,7 +21,7 @@ ROTARY_CONTEXT = 1024  # a model with rotary positions may be tuned up to this, 
 
 
 class CausalModel(nn.Module):
-    """Wraps a transformers or PEFT model in the interface that the training loop and decoding use."""
+    """A transformers or PEFT model, wrapped in the interface that the training loop and decoding use."""
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class CausalModel(nn.Module):
         # An embedding is only looked up, unless the head is tied to it.
         embedding = network.get_input_embeddings().weight
         tied = getattr(self.head, "weight", None) is embedding
-        self._multiplied: int = network.num_parameters() - (0 if tied else embedding.numel())
+        self._matmul_weights: int = network.num_parameters() - (0 if tied else embedding.numel())
 
     @property
     def head(self) -> nn.Module:
@@ -103,20 +103,21 @@ class CausalModel(nn.Module):
         return experts or config.get_text_config() is not config
 
     def count_trained(self) -> int:
+        """Count the weights that require a gradient."""
         return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
 
     def flops_per_token(self, context: int) -> int:
         """Estimate a training pass's FLOPs: 4 for each weight, 2 more for each trained one, plus attention."""
-        layers, width = self._shape()
-        trained = min(self.count_trained(), self._multiplied)
-        return 4 * self._multiplied + 2 * trained + 12 * layers * width * context
+        layers, width = self._depth_and_width()
+        trained = min(self.count_trained(), self._matmul_weights)
+        return 4 * self._matmul_weights + 2 * trained + 12 * layers * width * context
 
     def activations_per_token(self) -> int:
         """Return a lower bound on the activations that an eager training pass holds for each token."""
-        layers, width = self._shape()
+        layers, width = self._depth_and_width()
         return layers * width * (1 if self._checkpointing else 9)
 
-    def _shape(self) -> tuple[int, int]:
+    def _depth_and_width(self) -> tuple[int, int]:
         config = self.network.config.get_text_config()
         return getattr(config, "num_hidden_layers", 0), self.network.get_input_embeddings().weight.shape[1]
 
@@ -166,7 +167,8 @@ def load_network(
         use_4bit: Hold the linear layers in NF4, and compute in `dtype`.
         trust_remote_code: Run the Python code that comes with the model.
     """
-    config, _ = read_config(files, trust_remote_code), files.fingerprint  # which fetches and checks the files
+    config = read_config(files, trust_remote_code)
+    _ = files.fingerprint  # computing it fetches the weights, and refuses damaged files
     if device.type == "cpu" and not use_4bit:
         _check_fits(files, config, dtype)
     with _explain_errors(files, trust_remote_code):
@@ -243,19 +245,19 @@ def longest_context(config: Any) -> int:
 def quietly() -> Iterator[None]:
     """Silence the progress bars and advice of transformers and PEFT, which would fill a notebook."""
     _import_bitsandbytes()
-    from transformers.utils import logging as theirs
+    from transformers.utils import logging as hf_logging
 
-    level, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
-    theirs.set_verbosity_error()
-    theirs.disable_progress_bar()
+    level, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity_error()
+    hf_logging.disable_progress_bar()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        theirs.set_verbosity(level)
+        hf_logging.set_verbosity(level)
         if bars:
-            theirs.enable_progress_bar()
+            hf_logging.enable_progress_bar()
 
 
 def _import_bitsandbytes() -> None:
@@ -263,13 +265,13 @@ def _import_bitsandbytes() -> None:
     if "bitsandbytes" in sys.modules:
         return
     modules: dict[str, Any] = sys.modules
-    before, complaints = modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
-    modules["kernels"], complaints.disabled = None, True
+    before, cpu_logger = modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    modules["kernels"], cpu_logger.disabled = None, True
     try:
         with suppress(ImportError):
             import bitsandbytes  # noqa: F401
     finally:
-        complaints.disabled = False
+        cpu_logger.disabled = False
         del modules["kernels"]
         if before:
             modules["kernels"] = before

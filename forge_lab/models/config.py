@@ -1,4 +1,4 @@
-"""A transformer's shape, under the names that a Hugging Face config.json uses, and our named sizes."""
+"""A transformer's shape, under the names of a Hugging Face config.json; what it costs; and our named sizes."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ _ADDED_OPTIONS = "added_options"  # a key of config.json
 class ModelConfig:
     """The shape of a Llama-style transformer: a Llama, Mistral, Qwen2, Qwen3, BitNet or a mix of them.
 
-    With a `mask_token_id` it is a diffusion model: attention looks both ways, and the logits at a position
-    are for that position. `block_size` and `shifted_logits` change those two things.
+    With a `mask_token_id` it is a diffusion model. Its attention is then bidirectional (only inside blocks, with
+    `block_size`), and its logits predict each position's own token (the next one, with `shifted_logits`).
     """
 
     vocab_size: int
@@ -51,7 +51,7 @@ class ModelConfig:
     embedding_size: int | None = None  # rows of a diffusion model's embedding, if padded beyond vocab_size
     block_size: int | None = None  # block diffusion: a token sees its own block and the earlier ones
     shifted_logits: bool = False  # Dream: a diffusion model whose logits are for the next position
-    family: str = field(default="llama", compare=False)  # saved as this, if it can be: see `model_type`
+    family: str = field(default="llama", compare=False)  # the preferred `model_type` for saving
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -122,6 +122,7 @@ class ModelConfig:
 
     @property
     def embedding_rows(self) -> int:
+        """The rows of the embedding and the head: `vocab_size`, plus any padding."""
         return self.embedding_size or self.vocab_size
 
     @property
@@ -156,7 +157,7 @@ class ModelConfig:
         return {each.name: value for each in added if (value := getattr(self, each.name)) != each.default}
 
     def architecture(self) -> dict[str, Any]:
-        """The fields that two models must share for one to take the other's weights."""
+        """Return the fields that two models must share for one to load the other's weights."""
         ignored = ("family", "bos_token_id", "eos_token_id")
         shared = {name: value for name, value in asdict(self).items() if name not in ignored}
         return shared | {"head_size": self.head_dim}
@@ -177,7 +178,9 @@ class ModelConfig:
         else:
             values = families.read_config(saved, path)
         if values.get("hidden_act", "silu") not in ACTIVATIONS:
-            raise families.lacking(path, "hidden_act", values["hidden_act"], ", ".join(ACTIVATIONS))
+            raise families.unsupported_option(
+                path, "hidden_act", values["hidden_act"], ", ".join(ACTIVATIONS)
+            )
         options = saved.get(_ADDED_OPTIONS, {})
         if not isinstance(options, dict) or options.keys() - {each.name for each in fields(cls)}:
             raise ForgeError(
@@ -206,6 +209,24 @@ class ModelConfig:
         write_json(folder / GENERATION_FILE, tokens)
 
 
+def training_flops(config: ModelConfig, parameters: int, context: int) -> int:
+    """Return a training pass's FLOPs per token, counted as PaLM and nanoGPT do: 6 per weight, plus attention."""
+    looked_up = 0 if config.tie_word_embeddings else config.embedding_rows * config.hidden_size
+    attention = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * context
+    head = 6 * config.embedding_rows * config.hidden_size
+    layers = 6 * (parameters - looked_up) - head + attention
+    return head + layers * (2 if config.block_size else 1)  # block diffusion also runs the clean row
+
+
+def training_activations(config: ModelConfig, grad_checkpoint: bool, *, full_logits: bool) -> int:
+    """Return a lower bound on the values that an eager training pass stores per token."""
+    per_layer = (
+        config.hidden_size if grad_checkpoint else 9 * config.hidden_size + 4 * config.intermediate_size
+    )
+    logits = 3 * config.embedding_rows if full_logits else 0
+    return config.num_hidden_layers * per_layer * (2 if config.block_size else 1) + logits
+
+
 def _shape(width: int, mlp: int, *, layers: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:
     return {
         "vocab_size": 32_000,
@@ -230,17 +251,26 @@ NAMED_SIZES = tuple(_SIZES)
 
 
 def named_config(name: str, **changes: Any) -> ModelConfig:
-    """`tiny`, `100M`, `150M`, `1B`, `3B` or `10B`, with any field changed."""
+    """Return the config of a named size.
+
+    Args:
+        name: `tiny`, `100M`, `150M`, `1B`, `3B` or `10B`.
+        changes: Fields of `ModelConfig` to override.
+    """
     if name not in _SIZES:
         raise ForgeError(f"There is no config {name}. {suggestion(name, _SIZES)}")
     return ModelConfig(**_SIZES[name] | changes)
 
 
 def depth_config(depth: int, **changes: Any) -> ModelConfig:
-    """A shape for a scaling ladder, with any field changed. Depth 12 is `100M`.
+    """Return a config whose width grows with its depth, for scaling experiments. Depth 12 is `100M`.
 
-    It has `depth` layers and as many heads of 64 features. The MLP is 8/3 of the width, rounded up: a gated
-    MLP of that size has as many weights as a plain one of four times the width.
+    The MLP is 8/3 of the width, rounded up: a gated MLP of that size has as many weights as a plain one of four
+    times the width.
+
+    Args:
+        depth: The number of layers, and of heads of 64 features.
+        changes: Fields of `ModelConfig` to override.
     """
     width = 64 * depth
     multiple = math.gcd(width, 256)

@@ -13,13 +13,13 @@ from forge_lab.errors import ForgeError
 
 KEY = "custom_modules"
 _STANDARD_CODE = ("forge_lab.", "torch.")
-_SHOWN = 3
+_SHOWN = 3  # differences that an error lists
 # The options of torch's layers that change what they compute. Their `extra_repr` differs between its versions.
 _TORCH_OPTIONS = ("eps", "p", "approximate", "negative_slope", "alpha", "beta", "dim", "max_norm")
 
 
 def find_custom_modules(model: nn.Module, standard: nn.Module) -> dict[str, str]:
-    """A description of each module of `model` that is not as in `standard`, by name. The model's own name is ""."""
+    """Describe, by name, each module of `model` that differs from `standard`. The model's own name is ""."""
     found, expected = _describe_all(model), _describe_all(standard)
     patched = {name for name, module in model.named_modules() if _custom_forward(module)}
     changed = {name: text for name, text in found.items() if name in patched or text != expected.get(name)}
@@ -52,20 +52,20 @@ def check_same_modules(recorded: object, found: Mapping[str, str], folder: objec
 
 
 def warn_of_hooks(model: nn.Module) -> None:
-    """A hook cannot be recorded like a module: most only watch, and nothing tells which ones change the output."""
+    """Warn of a user's forward hook. Hooks are not recorded, since most do not change the output."""
     for name, module in model.named_modules():
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_STANDARD_CODE):
                 warnings.warn(
                     f"{name or 'The model'} has a forward hook, which a checkpoint does not record. If the hook "
                     "changes the output, make it a module, or the checkpoint will load as another model.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
                 return
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters and persistent buffers of the module itself, without those of its children."""
+    """Return the parameters and persistent buffers of the module itself, without those of its children."""
     buffers = module.named_buffers(recurse=False, remove_duplicate=False)
     return {
         **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
@@ -74,6 +74,7 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _describe_all(model: nn.Module) -> dict[str, str]:
+    """Describe each module in one line: its class, options, functions and tensor shapes."""
     descriptions: dict[str, str] = {}
     first_names: dict[int, str] = {}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -102,12 +103,12 @@ def _describe_all(model: nn.Module) -> dict[str, str]:
 
 
 def _class_of(module: nn.Module) -> type[nn.Module]:
-    """The module's class, without the subclass that FSDP makes of it."""
+    """Return the module's class, without the subclass that FSDP makes of it."""
     return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed"))
 
 
 def _custom_forward(module: nn.Module) -> str | None:
-    """The name of a `forward` that was assigned to the module or patched into a standard class."""
+    """Return the name of a `forward` that was assigned to the module or patched into a standard class."""
     kind = _class_of(module)
     forward = getattr(module.forward, "__func__", module.forward)
     if hasattr(forward, "_torchdynamo_orig_callable"):  # torch.compile's wrapper computes the same

@@ -1,4 +1,4 @@
-"""An autoregressive model as the start of a diffusion model."""
+"""Converting an autoregressive model into a diffusion model."""
 
 from dataclasses import replace
 

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class DiffusionFamily(NamedTuple):
+    """How a diffusion family differs from the causal family that it is built on."""
+
     base: str  # the family whose tensor names and config keys it has
     shifted_logits: bool
     mask_token_id: int | None  # where neither the config nor the tokenizer names one
@@ -35,15 +37,14 @@ DIFFUSION_FAMILIES = {
 
 
 def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The fields of a `ModelConfig`, from the content of the config.json at `path`."""
+    """Return the fields of a `ModelConfig`, from the content of the config.json at `path`."""
     family = DIFFUSION_FAMILIES[saved["model_type"]]
     # Qwen2's code has its biases whatever `attention_bias` says.
     ignored = {"is_causal": None} | ({"attention_bias": None} if family.base == "qwen2" else {})
     try:
         fields = families.read_config({**saved, **ignored, "model_type": family.base}, path)
-    except (
-        families.OtherArchitectureError
-    ) as error:  # through transformers it would be decoded token by token
+    except families.OtherArchitectureError as error:
+        # Raise a plain ForgeError, or callers would fall back to transformers and decode token by token.
         raise ForgeError(f"{error.reason}. Choose another diffusion model.") from None
     mask_id = saved.get("mask_token_id")
     mask_id = _tokenizers_mask_id(path.parent) if mask_id is None else mask_id
@@ -52,9 +53,7 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
             f"Neither {path} nor the tokenizer beside it names a mask token. Add mask_token_id to the config."
         )
     block_size = (
-        saved[family.block_key]
-        if family.block_key in saved
-        else _unstated_block_size(saved["model_type"], path)
+        saved[family.block_key] if family.block_key in saved else _guess_block_size(saved["model_type"], path)
     )
     return fields | {
         "mask_token_id": family.mask_token_id if mask_id is None else mask_id,
@@ -64,8 +63,8 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 @functools.cache  # so that it warns once
-def _unstated_block_size(kind: str, path: Path) -> int | None:
-    """dllm and SDAR pass the block size to their samplers, and often record it only in a model's name."""
+def _guess_block_size(kind: str, path: Path) -> int | None:
+    """Guess a block size that the config lacks. dllm and SDAR often record it only in the model's name."""
     usual = DIFFUSION_FAMILIES[kind].block_size
     name = str(path.absolute()).lower()
     if kind.startswith("a2d"):
@@ -84,7 +83,7 @@ def _unstated_block_size(kind: str, path: Path) -> int | None:
 
 
 def _tokenizers_mask_id(folder: Path) -> int | None:
-    """The id of the tokenizer's `mask_token`. It is read from the files, as loading a tokenizer takes seconds."""
+    """Read the id of the tokenizer's `mask_token` from its files, since loading a tokenizer takes seconds."""
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     name = config.get("mask_token")
     name = name.get("content") if isinstance(name, dict) else name

@@ -1,4 +1,4 @@
-"""Read and write the config.json of each Hugging Face family that our transformer can be.
+"""Read and write the config.json of each Hugging Face family that our transformer can run.
 
 The families differ from a Llama in a few fields of `ModelConfig`. A model that none of them can describe is
 saved under our own `model_type`, which transformers refuses instead of loading it as something else.
@@ -11,11 +11,11 @@ from typing import Any, Literal, NamedTuple
 from forge_lab.errors import ForgeError
 
 OWN_TYPE = "forge_lab"
-Form = Literal["latent", "packed"]
+Form = Literal["latent", "packed"]  # a ternary model's weights: fp32 for training, or two bits each
 
 
 class OtherArchitectureError(ForgeError):
-    """A model that our transformer cannot be, though transformers may know it."""
+    """Our transformer cannot run this architecture, though transformers may."""
 
     reason = ""  # the message without its remedy
 
@@ -30,8 +30,10 @@ class RopeScaling(NamedTuple):
 
 
 class Family(NamedTuple):
+    """How a Hugging Face family differs from a Llama."""
+
     name: str  # transformers' class is this, then ForCausalLM
-    feature: str | None  # the one of _FEATURES that all its models have, with no key to announce it
+    feature: str | None  # the entry of _FEATURES that the family always has, without a key in its config
     defaults: dict[str, Any]  # what transformers assumes for an absent key, where a Llama's differs
 
 
@@ -65,7 +67,7 @@ _SAME_NAME = (  # in ModelConfig and in every family's config.json
     *("num_key_value_heads", "max_position_embeddings", "tie_word_embeddings", "hidden_act"),
     *("rope_theta", "rms_norm_eps", "bos_token_id", "eos_token_id"),
 )
-_OWN_ONLY = (
+_OWN_ONLY = (  # stored under these names only when the model_type is OWN_TYPE
     *_FEATURES,
     "family",
     "sliding_window",
@@ -74,20 +76,15 @@ _OWN_ONLY = (
     "block_size",
     "shifted_logits",
 )
-KNOWN_FIELDS = (
-    *_SAME_NAME,
-    *_OWN_ONLY,
-    "head_size",
-    "rope_scaling",
-    "ternary",
-)  # those that this file stores
+# The fields of ModelConfig that this file reads and writes. Do not list an added option here: see `added_options`.
+KNOWN_FIELDS = (*_SAME_NAME, *_OWN_ONLY, "head_size", "rope_scaling", "ternary")
 # What our transformer always does. A config that asks for anything else is refused.
 _FIXED = {"attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1, "is_causal": True}
 _ACTIVATION_ALIASES = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
 
 
-def lacking(path: Path, key: str, value: object, instead: str = "") -> OtherArchitectureError:
-    """The error for a config.json that asks for something our transformer does not have."""
+def unsupported_option(path: Path, key: str, value: object, instead: str = "") -> OtherArchitectureError:
+    """Return the error for a config.json that asks for something our transformer does not have."""
     reason = f"{path} sets {key} to {value!r}, which forge_lab's transformer lacks"
     reason += f" (it has {instead})" if instead else ""
     error = OtherArchitectureError(
@@ -98,10 +95,10 @@ def lacking(path: Path, key: str, value: object, instead: str = "") -> OtherArch
 
 
 def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The fields of a `ModelConfig`, from the content of the config.json at `path`."""
+    """Return the fields of a `ModelConfig`, from the content of the config.json at `path`."""
     kind = saved.get("model_type", "llama")
     if kind not in (*FAMILIES, OWN_TYPE):
-        raise lacking(path, "model_type", kind, ", ".join([*FAMILIES, "llada", "Dream", "sdar"]))
+        raise unsupported_option(path, "model_type", kind, ", ".join([*FAMILIES, "llada", "Dream", "sdar"]))
     if "StableDiffcoder" in str(saved.get("architectures")):
         raise ForgeError(
             f"{path} calls itself a Llama, but is Stable-DiffCoder, a block-diffusion model that forge_lab does not "
@@ -114,7 +111,7 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     values = {**_LLAMA_DEFAULTS, **family.defaults, **saved, **rope}
     for key, supported in _FIXED.items():
         if values.get(key) not in (None, supported):
-            raise lacking(path, key, values[key])
+            raise unsupported_option(path, key, values[key])
 
     fields = {key: values.get(key) for key in _SAME_NAME}
     for key in ("tie_word_embeddings", "rope_theta", "rms_norm_eps"):
@@ -124,7 +121,7 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     fields["hidden_act"] = _ACTIVATION_ALIASES.get(str(fields["hidden_act"]), fields["hidden_act"])
     fields["head_size"] = values.get("head_dim")
     fields["rope_scaling"] = _read_scaling(rope, values, path)
-    fields["ternary"] = _read_form(values.get("quantization_config"), kind, path)
+    fields["ternary"] = _read_ternary_form(values.get("quantization_config"), kind, path)
     if kind == OWN_TYPE:
         return fields | {key: saved[key] for key in _OWN_ONLY if key in saved}
     fields |= {feature: feature == family.feature for feature in _FEATURES}
@@ -134,7 +131,7 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def write_config(fields: Mapping[str, Any], kind: str) -> dict[str, Any]:
-    """The content of a config.json whose `model_type` is `kind`, from the fields of a `ModelConfig`."""
+    """Return the content of a config.json whose `model_type` is `kind`, from the fields of a `ModelConfig`."""
     content = {"model_type": kind, **{key: fields[key] for key in _SAME_NAME}}
     content["head_dim"] = fields["head_size"] or fields["hidden_size"] // fields["num_attention_heads"]
     if scaling := fields["rope_scaling"]:
@@ -149,7 +146,7 @@ def write_config(fields: Mapping[str, Any], kind: str) -> dict[str, Any]:
 
 
 def model_type(fields: Mapping[str, Any]) -> str:
-    """The family that can describe a causal model: its own if it still can, else the first, else `OWN_TYPE`."""
+    """Return a family that can describe this causal model, preferring its own, or `OWN_TYPE` if none can."""
     width, heads = fields["hidden_size"], fields["num_attention_heads"]
     for kind in (fields["family"], *FAMILIES):
         if (
@@ -163,7 +160,7 @@ def model_type(fields: Mapping[str, Any]) -> str:
 
 
 def quantization_config(form: Form) -> dict[str, Any]:
-    """How transformers is told that a model is ternary."""
+    """Return the `quantization_config` that marks a model as ternary for transformers."""
     # `bitlinear` divides by weight_scale. `autobitlinear` would silently multiply by it, and fails in bf16.
     return {
         "quant_method": "bitnet",
@@ -174,18 +171,18 @@ def quantization_config(form: Form) -> dict[str, Any]:
 
 
 def has_inverse_scales(saved: Mapping[str, Any]) -> bool:
-    """Whether each packed layer's `weight_scale` multiplies, as in BitNet b1.58 2B. Ours divides."""
+    """Return whether each packed layer's `weight_scale` multiplies, as in BitNet b1.58 2B. Ours divides."""
     return bool((saved.get("quantization_config") or {}).get("linear_class") == "autobitlinear")
 
 
 def _read_scaling(rope: Mapping[str, Any], values: Mapping[str, Any], path: Path) -> RopeScaling | None:
     if any(isinstance(value, dict) for value in rope.values()):  # a RoPE for each type of layer
-        raise lacking(path, "rope_parameters", rope)
+        raise unsupported_option(path, "rope_parameters", rope)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return None
     if kind != "llama3":
-        raise lacking(path, "rope_type", kind, "default and llama3 for rope_scaling")
+        raise unsupported_option(path, "rope_type", kind, "default and llama3 for rope_scaling")
     found = {"original_max_position_embeddings": values["max_position_embeddings"], **values}
     if missing := [key for key in RopeScaling._fields if key not in found]:
         raise ForgeError(
@@ -195,32 +192,32 @@ def _read_scaling(rope: Mapping[str, Any], values: Mapping[str, Any], path: Path
 
 
 def _read_window(values: Mapping[str, Any], kind: str, path: Path) -> int | None:
-    """Mistral's window is for every layer. Qwen's is for some layers, and its released models turn it off."""
+    """Return Mistral's sliding window. Refuse one for some layers only, as Qwen's is when it is turned on."""
     window = values.get("sliding_window") if kind == "mistral" else None
     expected = "sliding_attention" if window else "full_attention"
     if (types := values.get("layer_types")) is not None:
         if not isinstance(types, list) or any(layer != expected for layer in types):
-            raise lacking(path, "layer_types", types)
+            raise unsupported_option(path, "layer_types", types)
     elif kind.startswith("qwen") and values.get("use_sliding_window") and values.get("sliding_window", 4096):
         first, layers = values.get("max_window_layers", 28), values.get("num_hidden_layers")
         if not (isinstance(first, int) and isinstance(layers, int) and first >= layers):
-            raise lacking(path, "use_sliding_window", True)
+            raise unsupported_option(path, "use_sliding_window", True)
     return window
 
 
-def _read_form(found: object, kind: str, path: Path) -> Form | None:
+def _read_ternary_form(found: object, kind: str, path: Path) -> Form | None:
     if found is None:
         return None
     if not isinstance(found, dict) or found.get("quant_method") != "bitnet":
-        raise lacking(path, "quantization_config", found)
+        raise unsupported_option(path, "quantization_config", found)
     if found.get("use_rms_norm"):
-        raise lacking(path, "quantization_config.use_rms_norm", True)
+        raise unsupported_option(path, "quantization_config.use_rms_norm", True)
     if (dense := found.get("modules_to_not_convert")) and dense != ["lm_head"]:
-        raise lacking(path, "quantization_config.modules_to_not_convert", dense)
+        raise unsupported_option(path, "quantization_config.modules_to_not_convert", dense)
     layer, mode = found.get("linear_class", "bitlinear"), found.get("quantization_mode", "offline")
     if (layer, mode) == ("autobitlinear", "online"):
         return "latent"
     # Offline, `autobitlinear` scales a bias as well.
     if layer == "bitlinear" or ((layer, mode) == ("autobitlinear", "offline") and kind != "qwen2"):
         return "packed"
-    raise lacking(path, "quantization_config.linear_class", layer)
+    raise unsupported_option(path, "quantization_config.linear_class", layer)

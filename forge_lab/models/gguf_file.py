@@ -1,4 +1,7 @@
-"""A model as a GGUF file for llama.cpp, which loads most mistakes without an error and then computes nonsense."""
+"""Writing a model as a GGUF file for llama.cpp, and reading it back to check it.
+
+llama.cpp loads most wrong files without an error and computes nonsense, so unsupported models are refused here.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -84,7 +87,7 @@ def write_gguf(model: Transformer, tokenizer: Tokenizer, path: Path, kind: str) 
 
 def check_exportable(config: ModelConfig, kind: str) -> None:
     """Refuse a model that llama.cpp would run wrongly or not at all, or that `kind` cannot store."""
-    if reason := _unsupported(config):
+    if reason := _why_unsupported(config):
         raise ForgeError(f"{reason} Export with `--to hf`.")
     if config.sliding_window and config.sliding_window < config.max_position_embeddings:
         raise ForgeError(
@@ -114,7 +117,7 @@ class WrittenGguf:
         self._fields, self._tensors = reader.fields, {tensor.name: tensor for tensor in reader.tensors}
 
     def differing_tensors(self, model: Transformer, kind: str) -> list[str]:
-        """The names of tensors that differ from the model's by more than their type's rounding."""
+        """Return the names of tensors that differ from the model's by more than their type's rounding."""
         expected, wrong = set(), []
         for name, values, stored in _tensors(model, kind):
             expected.add(name)
@@ -126,7 +129,7 @@ class WrittenGguf:
         return wrong + sorted(self._tensors.keys() - expected)
 
     def to_model(self, like: ModelConfig) -> Transformer:
-        """A dense model from the file's shape and weights. Only RoPE's scaling is taken from the config `like`."""
+        """Build a dense model from the file's shape and weights. Only RoPE's scaling comes from `like`."""
         architecture = self._fields["general.architecture"].contents()
         shape: dict[str, Any] = {
             field: self._fields[f"{architecture}.{key}"].contents() for field, key in _KEYS.items()
@@ -155,19 +158,12 @@ class WrittenGguf:
 
 
 def _architecture(config: ModelConfig) -> str:
-    """llama.cpp's name for the model. It runs a Mistral as a Llama."""
-    return (
-        "bitnet"
-        if config.sub_norms
-        else "qwen3"
-        if config.qk_norm
-        else "qwen2"
-        if config.qkv_bias
-        else "llama"
-    )
+    """Return llama.cpp's name for the model. It runs a Mistral as a Llama."""
+    features = {"bitnet": config.sub_norms, "qwen3": config.qk_norm, "qwen2": config.qkv_bias}
+    return next((name for name, present in features.items() if present), "llama")
 
 
-def _unsupported(config: ModelConfig) -> str | None:
+def _why_unsupported(config: ModelConfig) -> str | None:
     architecture = _architecture(config)
     features = [name for name in ("qkv_bias", "qk_norm", "sub_norms") if getattr(config, name)]
     if config.bidirectional:
@@ -196,7 +192,7 @@ def _unsupported(config: ModelConfig) -> str | None:
 
 
 def _tensors(model: Transformer, kind: str) -> Iterator[tuple[str, np.ndarray, Kind]]:
-    """Each tensor's name in the file, its values, and the type that it is stored in."""
+    """Yield each tensor's name in the file, its values, and the type that it is stored in."""
     config, ternary = model.config, ternary_layers(model)
     if config.rope_scaling:
         factors = rope_frequencies(replace(config, rope_scaling=None)) / rope_frequencies(config)
@@ -216,7 +212,7 @@ def _tensors(model: Transformer, kind: str) -> Iterator[tuple[str, np.ndarray, K
 
 
 def _is_interleaved(name: str, config: ModelConfig) -> bool:
-    """RoPE in llama.cpp's `llama` pairs neighbouring features. Its other architectures pair halves, as we do."""
+    """Return whether this weight's rows are reordered: RoPE in llama.cpp's `llama` pairs neighbours, not halves."""
     return _architecture(config) == "llama" and name.endswith(("q_proj.weight", "k_proj.weight"))
 
 

@@ -1,7 +1,7 @@
-"""A tokenizer as GGUF metadata. One for which llama.cpp would give other ids is refused.
+"""Writing a tokenizer as GGUF metadata, or refusing it if llama.cpp would give other ids.
 
-llama.cpp does not read tokenizer.json. It has its own byte-level BPE, with a name for each way of splitting
-text that it knows, and its own SentencePiece.
+llama.cpp does not read tokenizer.json. It has its own byte-level BPE, with a fixed list of named
+pre-tokenizers, and its own SentencePiece.
 """
 
 import json
@@ -57,16 +57,16 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int, end_
     definition = json.loads(tokenizer.backend.to_str())
     bpe = definition["model"]
     if bpe["type"] != "BPE":
-        raise _other_ids(f"is a {bpe['type']} model, not a BPE")
+        raise _ids_differ_error(f"is a {bpe['type']} model, not a BPE")
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if bpe.get(option):
-            raise _other_ids(f"sets {option}")
+            raise _ids_differ_error(f"sets {option}")
     tokens = [tokenizer.backend.id_to_token(number) for number in range(size)]
     types = [TokenType.UNUSED if token is None else TokenType.NORMAL for token in tokens]
     for added in definition["added_tokens"]:
         if added["id"] < size:
             if flag := next((flag for flag in ("lstrip", "rstrip", "single_word") if added[flag]), None):
-                raise _other_ids(f"sets {flag} on {added['content']}, which a GGUF cannot record")
+                raise _ids_differ_error(f"sets {flag} on {added['content']}, which a GGUF cannot record")
             types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     names = [token or f"<|unused_{number}|>" for number, token in enumerate(tokens)]
 
@@ -93,13 +93,13 @@ def _add_byte_level(
     ours = (splitters, bool(bpe.get("ignore_merges")))
     name = next((name for name, known in _SPLITTERS.items() if known == ours), None)
     if name is None:
-        raise _other_ids("does not split text as GPT-2's, SmolLM's, Llama 3's or Qwen's does")
+        raise _ids_differ_error("does not split text as GPT-2's, SmolLM's, Llama 3's or Qwen's does")
     if name == "qwen2" and normalizers == [{"type": "NFC"}]:
         logger.warning(
             "llama.cpp does not normalise text as this tokenizer does. Give it text in Unicode NFC."
         )
     elif normalizers:
-        raise _other_ids(f"normalises text ({normalizers[0]['type']})")
+        raise _ids_differ_error(f"normalises text ({normalizers[0]['type']})")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
@@ -114,14 +114,16 @@ def _add_sentencepiece(
     merges, unless two pieces that we leave apart spell a token.
     """
     if not bpe.get("byte_fallback") or not set(tokens) >= _BYTE_TOKENS or bpe.get("ignore_merges"):
-        raise _other_ids("is neither a byte-level BPE nor a SentencePiece BPE with all 256 byte tokens")
+        raise _ids_differ_error(
+            "is neither a byte-level BPE nor a SentencePiece BPE with all 256 byte tokens"
+        )
     types = [
         TokenType.BYTE if token in _BYTE_TOKENS else kind for token, kind in zip(tokens, types, strict=True)
     ]
     model = tokenizer.backend.model
     for token, kind in zip(tokens, types, strict=True):
         if kind == TokenType.NORMAL and len(model.tokenize(token)) == 2:
-            raise _other_ids(f"has no merge that completes its token {token!r}")
+            raise _ids_differ_error(f"has no merge that completes its token {token!r}")
     ranks: dict[str, int] = {}
     for rank, (left, right) in enumerate(bpe["merges"]):
         ranks.setdefault(left + right, rank)
@@ -137,16 +139,16 @@ def _add_sentencepiece(
 def _adds_space(
     tokenizer: Tokenizer, definition: Step, normalizers: list[Step], splitters: list[Step]
 ) -> bool:
-    """Whether llama.cpp should put a space before a text. If it does, it also puts one after each added token."""
+    """Return whether llama.cpp should put a space before a text, and so also after each added token."""
     if not splitters and normalizers in ([_REPLACE_SPACES], [_PREPEND_SPACE, _REPLACE_SPACES]):
         if any(added["normalized"] and not added["special"] for added in definition["added_tokens"]):
-            raise _other_ids("normalises its added tokens")
+            raise _ids_differ_error("normalises its added tokens")
         return _PREPEND_SPACE in normalizers
     step = splitters[0] if len(splitters) == 1 and not normalizers else {}
     if step.get("type") != "Metaspace" or step["replacement"] != SPACE:
-        raise _other_ids("does not prepare text as a byte-level BPE or SentencePiece does")
+        raise _ids_differ_error("does not prepare text as a byte-level BPE or SentencePiece does")
     if step["split"] and any(SPACE in token[1:] for token in definition["model"]["vocab"]):
-        raise _other_ids("splits text at spaces, which some of its tokens span")
+        raise _ids_differ_error("splits text at spaces, which some of its tokens span")
     if step["prepend_scheme"] == "never":
         return False
     # Metaspace adds no second space, and with the scheme "first" none after an added token. llama.cpp can match
@@ -189,7 +191,7 @@ def _add_begin_and_ends(
 
 
 def _steps(step: Step | None, key: str) -> list[Step]:
-    """A normalizer or pre-tokenizer as a flat list, without the option that changes only offsets."""
+    """Return a normalizer or pre-tokenizer as a flat list, without the option that changes only offsets."""
     if step is None:
         return []
     if step["type"] == "Sequence":
@@ -197,5 +199,5 @@ def _steps(step: Step | None, key: str) -> list[Step]:
     return [{name: value for name, value in step.items() if name != "trim_offsets"}]
 
 
-def _other_ids(reason: str) -> ForgeError:
+def _ids_differ_error(reason: str) -> ForgeError:
     return ForgeError(f"This tokenizer {reason}, so llama.cpp would give other ids. Export with `--to hf`.")

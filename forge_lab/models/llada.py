@@ -66,7 +66,7 @@ _BLOCK_MODULES = {
 
 
 def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The fields of a `ModelConfig`, from the content of a LLaDA's config.json."""
+    """Return the fields of a `ModelConfig`, from the content of a LLaDA's config.json."""
     values = {key: value for key, value in saved.items() if value is not None}
     for key, supported in _FIXED.items():
         if key in values and (values[key] or None) != (supported or None):
@@ -83,7 +83,7 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def write_config(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The content of a config.json, from the fields of a `ModelConfig`."""
+    """Return the content of a config.json, from the fields of a `ModelConfig`."""
     return {
         "architectures": ["LLaDAModelLM"],
         "model_type": MODEL_TYPE,
@@ -94,7 +94,7 @@ def write_config(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def tensor_name(ours: str) -> str:
-    """The name under which a LLaDA checkpoint holds one of our parameters."""
+    """Return the name under which a LLaDA checkpoint holds one of our parameters."""
     module, _, kind = ours.rpartition(".")
     if module in _OUTER_MODULES:
         return f"model.transformer.{_OUTER_MODULES[module]}.{kind}"

@@ -38,7 +38,7 @@ class LoraModel(CausalModel):
         network: Any = None,
     ) -> None:
         if network is None:
-            load = getattr(type(base), "load", load_network)  # a subclass of `Base` may have its own
+            load = getattr(type(base), "load", load_network)  # a subclass of `lora_base.Base` may override it
             network = load(
                 base, device, dtype, use_4bit=settings.use_4bit, trust_remote_code=settings.trust_remote_code
             )

@@ -11,7 +11,7 @@ from forge_lab.models.transformer import Attention, Transformer
 
 
 def load_tensor_parallel(folder: Path, device: torch.device, dtype: torch.dtype) -> Transformer:
-    """Load this rank's shard of a model. The whole model passes through main memory, never through one GPU."""
+    """Read a model into main memory, and move only this rank's shard to the device."""
     with process_group(device.type) as group:
         check_divides(ModelConfig.from_pretrained(folder), group.size)
         return _shard_model(Transformer.from_pretrained(folder, dtype=dtype), device, group.size)

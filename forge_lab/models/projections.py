@@ -1,4 +1,4 @@
-"""Several projections of one input, with the work that they have in common done once."""
+"""Applying several linear layers to one input: in one matmul when decoding, or with one ternary rounding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear
 
 
 def project(x: Tensor, *layers: Any) -> list[Tensor]:
-    """Return each layer's output for `x`. If any is swapped, wrapped, hooked or sharded, each is simply called."""
+    """Return `[layer(x) for layer in layers]`, sharing work unless a layer is swapped, hooked or sharded."""
     first = layers[0]
     if not all(type(layer) is type(first) and is_plain(layer) for layer in layers):
         return [layer(x) for layer in layers]
@@ -27,7 +27,7 @@ def project(x: Tensor, *layers: Any) -> list[Tensor]:
 
 
 def join(layers: Sequence[Any]) -> None:
-    """Let `project(x, *layers)` do one product, for inference. Layers that cannot be joined are left alone.
+    """Join the weights, so that `project(x, *layers)` is one matmul in inference. Do nothing if they differ.
 
     The weights move next to each other in one buffer, so no memory is added and changes in place are seen.
     The first layer keeps that buffer as `joined_weights`, which moving the model would leave stale. So give
@@ -46,11 +46,11 @@ def join(layers: Sequence[Any]) -> None:
     ):
         return
     biased = type(first) is nn.Linear and first.bias is not None
-    bias = _one_buffer([layer.bias for layer in layers]) if biased else None
-    first.joined_weights = (_one_buffer([layer.weight for layer in layers]), bias)
+    bias = _share_one_buffer([layer.bias for layer in layers]) if biased else None
+    first.joined_weights = (_share_one_buffer([layer.weight for layer in layers]), bias)
 
 
-def _one_buffer(parameters: list[Tensor]) -> Tensor:
+def _share_one_buffer(parameters: list[Tensor]) -> Tensor:
     """Return the parameters concatenated, and make each a view of the result, unless they are already."""
     first, sizes = parameters[0], [len(parameter) for parameter in parameters]
     # Made in inference mode, the buffer could never be trained again.
@@ -58,18 +58,18 @@ def _one_buffer(parameters: list[Tensor]) -> Tensor:
         if first.storage_offset() == 0 and first.untyped_storage().nbytes() == sum(
             p.nbytes for p in parameters
         ):
-            whole = first.new_empty(0).set_(first.untyped_storage()).view(-1, *first.shape[1:])
-            parts = zip(whole.split(sizes), parameters, strict=True)
+            joined = first.new_empty(0).set_(first.untyped_storage()).view(-1, *first.shape[1:])
+            parts = zip(joined.split(sizes), parameters, strict=True)
             if all(part.data_ptr() == own.data_ptr() and own.is_contiguous() for part, own in parts):
-                return whole.detach()
-        whole = torch.cat(parameters)
-        for parameter, part in zip(parameters, whole.split(sizes), strict=True):
+                return joined.detach()
+        joined = torch.cat(parameters)
+        for parameter, part in zip(parameters, joined.split(sizes), strict=True):
             parameter.data = part
-        return whole
+        return joined
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether calling the module runs its class's `forward` and nothing else, on an ordinary weight."""
+    """Return whether calling the module runs its class's `forward` and nothing else, on an ordinary weight."""
     hooked = (
         module._forward_pre_hooks
         or module._forward_hooks

@@ -24,7 +24,10 @@ def ternarize(model: M, *, sub_norms: bool = False) -> M:
     """Make the blocks' linear layers ternary, in place. Embeddings, norms and the head stay dense.
 
     The model becomes fp32, because bf16 would lose the small updates that add up to a change of code.
-    `sub_norms` puts an RMSNorm before each block's two output projections, unless it has one already.
+
+    Args:
+        model: Our `Transformer`, or a transformers model with a Llama's layer names. It is also returned.
+        sub_norms: Put an RMSNorm before each block's two output projections, unless it has one already.
     """
     linears = {name: layer for name, layer in model.named_modules() if name.endswith(PROJECTIONS)}
     if ternary_layers(model):
@@ -52,12 +55,12 @@ def ternarize(model: M, *, sub_norms: bool = False) -> M:
             setattr(parent, SUB_NORMS[leaf], norm)
             norm = None if applies_it else norm
         parent.add_module(leaf, TernaryLinear(linear, norm))
-    _record(model, "latent")
+    _mark_ternary(model, "latent")
     return model
 
 
 def pack(model: M) -> M:
-    """Replace the latent weights by their two-bit codes, in place. The model can then no longer train."""
+    """Replace a ternary `model`'s latent weights by two-bit codes, in place, and return it. It cannot train then."""
     layers = ternary_layers(model)
     if not layers:
         raise ForgeError(
@@ -69,7 +72,7 @@ def pack(model: M) -> M:
                 f"{name} has {len(layer.weight)} outputs, and a byte holds {PER_BYTE} of them. "
                 f"Use a model whose widths are multiples of {PER_BYTE}."
             )
-    _record(model, "packed")
+    _mark_ternary(model, "packed")
     for name in list(layers):
         if isinstance(layer := layers.pop(name), TernaryLinear):
             model.set_submodule(name, PackedLinear(layer))
@@ -95,17 +98,18 @@ def unpack(model: M) -> M:
         linear.weight = nn.Parameter(codes / (layer.weight_scale * codes.abs().mean().clamp(min=SMALLEST)))
         linear.bias = layer.bias
         model.set_submodule(name, TernaryLinear(linear.train(layer.training), *layer.norms))
-    _record(model, "latent")
+    _mark_ternary(model, "latent")
     return model
 
 
 def ternary_layers(model: nn.Module) -> dict[str, TernaryLinear | PackedLinear]:
+    """Return the model's ternary layers by name."""
     kinds = (TernaryLinear, PackedLinear)
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
 
 
 def effective_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter's name and the value that the model computes with: codes times scale in a ternary layer."""
+    """Yield each parameter's name and the value that a pass uses: in a ternary layer, codes times scale."""
     layers = ternary_layers(model)
     for name, weight in model.named_parameters():
         owner, _, leaf = name.rpartition(".")
@@ -120,7 +124,12 @@ def effective_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def warm_up(model: nn.Module, steps: int) -> Callable[[int], dict[str, float]]:
-    """For `fit`'s `before_step`: sets λ to step / `steps`, up to 1, and has it logged. A dense model has no λ."""
+    """Return a `before_step` hook for `fit` that phases in the rounding, and logs its strength λ.
+
+    Args:
+        model: A ternary model. For a dense one the hook does nothing.
+        steps: λ rises linearly from 0 (dense) to 1 (fully rounded) over this many steps.
+    """
     layers = [layer for layer in model.modules() if isinstance(layer, TernaryLinear)]
 
     def before_step(step: int) -> dict[str, float]:
@@ -154,8 +163,8 @@ def _sub_norms(model: nn.Module) -> list[nn.Module]:
     return [module for name, module in model.named_modules() if name.endswith(tuple(SUB_NORMS.values()))]
 
 
-def _record(model: Any, form: Form) -> None:
-    """Note the change in the config, or `save_pretrained` would write what loads as a dense model."""
+def _mark_ternary(model: Any, form: Form) -> None:
+    """Mark the config as ternary, so that a saved checkpoint does not load as a dense model."""
     sub_norms = bool(_sub_norms(model))
     if isinstance(model.config, ModelConfig):
         model.config = replace(model.config, ternary=form, sub_norms=sub_norms)

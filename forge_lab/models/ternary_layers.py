@@ -14,14 +14,14 @@ from forge_lab.kernels.ternary import SMALLEST, pack_codes, packed_products, qua
 
 
 def quantise_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes of -1, 0 and 1, and the one number that they are multiplied by: the mean magnitude."""
+    """Round a matrix to codes of -1, 0 and 1. Also return their scale, which is the mean magnitude."""
     weight = weight.detach().float()
     scale = weight.abs().mean().clamp(min=SMALLEST)
     return (weight / scale).round_().clamp_(-1, 1), scale
 
 
-class _Round(torch.autograd.Function):
-    """Moves a weight or an input by `blend` towards its rounding, and leaves the gradient as it is."""
+class _StraightThroughRound(torch.autograd.Function):
+    """Rounding with a straight-through gradient. The result is lerp(value, rounded, blend)."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, blend: Tensor | None, is_weight: bool) -> Tensor:
@@ -37,7 +37,7 @@ class _Round(torch.autograd.Function):
 
 
 class TernaryLinear(nn.Module):
-    """Keeps fp32 latent weights, and computes with their rounding. Gradients pass straight through it.
+    """A linear layer that keeps fp32 latent weights, and rounds them and its input in each pass.
 
     `blend` is λ: how far weights and activations move towards their rounding. None stands for 1, and so
     does evaluation mode. It is a tensor, so that a compiled model is not compiled again for each value.
@@ -57,13 +57,14 @@ class TernaryLinear(nn.Module):
     def round_input(self, x: Tensor) -> Tensor:
         for norm in self.norms:
             x = norm(x.float())
-        return _Round.apply(x, self.blend if self.training else None, False)
+        return _StraightThroughRound.apply(x, self.blend if self.training else None, False)
 
     def multiply(self, rounded: Tensor) -> Tensor:
-        weight = _Round.apply(self.weight, self.blend if self.training else None, True)
+        weight = _StraightThroughRound.apply(self.weight, self.blend if self.training else None, True)
         return F.linear(rounded, weight, self.bias)
 
     def rounds_like(self, other: TernaryLinear) -> bool:
+        """Return whether both layers round an input identically, so that they can share the result."""
         return (
             not (self.norms or other.norms) and self.training == other.training and self.blend is other.blend
         )
@@ -86,7 +87,7 @@ class PackedLinear(nn.Module):
 
     @staticmethod
     def together(x: Tensor, layers: Sequence[PackedLinear], joined: Tensor | None = None) -> list[Tensor]:
-        """Each layer's output for one input, which has passed any norm. `joined` is their weights, concatenated."""
+        """Return each layer's output for one normed input. `joined` is their weights, concatenated."""
         products = packed_products(x, [(layer.weight, layer.weight_scale) for layer in layers], joined)
         return [
             y if layer.bias is None else y + layer.bias for y, layer in zip(products, layers, strict=True)

@@ -1,8 +1,12 @@
-"""A Llama-style transformer: causal, block-causal or bidirectional. Its parameters have Hugging Face's names."""
+"""A Llama-style transformer: causal, block-causal or bidirectional. Its parameters have Hugging Face's names.
+
+A pass goes from `Transformer` to `Backbone`, and through each `Block` to `Attention` and `SwiGLU`. `project(x, a, b)`
+is `[a(x), b(x)]`. `add_rms_norm`, `rope` and `swiglu` use PyTorch, or a Triton kernel that gives the same result.
+config.py has the shape, and weights.py the saving and loading.
+"""
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -14,23 +18,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from forge_lab.errors import ForgeError, differences
-from forge_lab.kernels.attention import cached_attention, readable
+from forge_lab.kernels.attention import cached_attention, contiguous_on_rocm
 from forge_lab.kernels.norm import add_rms_norm
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
 from forge_lab.kernels.switch import autocast_type
-from forge_lab.models import custom_modules, families, llada, weights
-from forge_lab.models.block_attention import Parts, attend_in_parts, cut_mask, training_mask
+from forge_lab.models import custom_modules, weights
+from forge_lab.models.block_attention import (
+    Parts,
+    attend_in_parts,
+    cut_mask,
+    predicting_states,
+    training_mask,
+)
 from forge_lab.models.cache import KVCache as KVCache
 from forge_lab.models.cache import LayerCache
-from forge_lab.models.config import CONFIG_FILE, ModelConfig
+from forge_lab.models.config import ModelConfig, training_activations, training_flops
 from forge_lab.models.projections import is_plain, project
 from forge_lab.models.ternary import pack, ternarize
-from forge_lab.storage import read_json
 
-logger = logging.getLogger(__name__)
-_TIED = ("model.embed_tokens.weight", "lm_head.weight")
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [batch or 1, 1, tokens, head_dim / 2]
 
 
@@ -44,7 +50,7 @@ class Layout(NamedTuple):
 
 
 def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> Tensor:
-    """The angle by which each pair of a head's features turns from one position to the next: [head_dim / 2]."""
+    """Return the angle by which each pair of a head's features turns from one position to the next: [head_dim / 2]."""
     exponents = torch.arange(0, config.head_dim, 2, device=device).float() / config.head_dim
     frequencies = 1.0 / config.rope_theta**exponents
     if config.rope_scaling is None:
@@ -84,7 +90,7 @@ def _optional_norm(present: bool, width: int, config: ModelConfig) -> nn.RMSNorm
 
 
 def _sub_norm(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:
-    """BitNet's extra norm. Its result stays in the weight's precision, since it is about to be quantised."""
+    """Apply BitNet's extra norm, if any. The result keeps the weight's precision, since it is quantised next."""
     return x if norm is None else norm(x.to(norm.weight.dtype))
 
 
@@ -97,6 +103,8 @@ def _add_and_norm(x: Tensor, update: Tensor | None, norm: nn.Module) -> tuple[Te
 
 
 class Attention(nn.Module):
+    """Multi-head or grouped-query self-attention, with RoPE."""
+
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.layer, self.head_dim, self.bidirectional = layer, config.head_dim, config.bidirectional
@@ -104,7 +112,7 @@ class Attention(nn.Module):
         q_width = config.num_attention_heads * config.head_dim
         kv_width = config.num_key_value_heads * config.head_dim
         self.grouped = kv_width != q_width
-        self.kv_heads = config.num_key_value_heads  # those on this rank: fewer under tensor parallelism
+        self.kv_heads = config.num_key_value_heads  # tensor parallelism lowers this to the rank's share
         self.q_proj = nn.Linear(width, q_width, bias=config.qkv_bias)
         self.k_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
         self.v_proj = nn.Linear(width, kv_width, bias=config.qkv_bias)
@@ -117,8 +125,7 @@ class Attention(nn.Module):
         return f"head_dim={self.head_dim}, bidirectional={self.bidirectional}"
 
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
-        """Maps [batch, tokens, width] to the same shape."""
-        positions, rotation, mask, parts = layout
+        """Map [batch, tokens, width] to the same shape."""
         q, k, v = (
             projected.unflatten(-1, (-1, self.head_dim))
             for projected in project(x, self.q_proj, self.k_proj, self.v_proj)
@@ -128,23 +135,28 @@ class Attention(nn.Module):
         if self.k_norm is not None:
             k = _add_and_norm(k, None, self.k_norm)[1]
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, tokens, head_dim]
-        q, k = rope(q, *rotation), rope(k, *rotation)
+        q, k = rope(q, *layout.rotation), rope(k, *layout.rotation)
         if cache is not None:
-            k, v = cache.store(k, v, positions)
+            k, v = cache.store(k, v, layout.positions)
+        attended = self._attend(q, k, v, layout, cached=cache is not None)
+        return self.o_proj(_sub_norm(attended.transpose(1, 2).flatten(2), self.attn_sub_norm))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, *, cached: bool) -> Tensor:
+        """Return softmax(q kᵀ / √head_dim) v under the layout's mask, as [batch, heads, tokens, head_dim]."""
+        mask = layout.mask
         # A flag rather than a mask lets SDPA use flash attention.
         # Test the length first: under torch.compile it is symbolic, and `and` turns it into the bool that SDPA needs.
-        causal = x.shape[1] > 1 and mask is None and not self.bidirectional
-        if cache is not None and not causal:
-            mixed = cached_attention(q, k, v, mask)
-        else:
-            grouped, v = self.grouped and mask is None, readable(v)
-            if self.grouped and not grouped:  # given a mask too, a GPU's SDPA may store every score
-                k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
-            if mask is not None and parts is not None:
-                mixed = attend_in_parts(q, k, v, parts)
-            else:
-                mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
-        return self.o_proj(_sub_norm(mixed.transpose(1, 2).flatten(2), self.attn_sub_norm))
+        causal = q.shape[2] > 1 and mask is None and not self.bidirectional
+        if cached and not causal:
+            return cached_attention(q, k, v, mask)
+        grouped, v = self.grouped and mask is None, contiguous_on_rocm(v)
+        if (
+            self.grouped and not grouped
+        ):  # with both a mask and enable_gqa, a GPU's SDPA may store every score
+            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
+        if mask is not None and layout.parts is not None:
+            return attend_in_parts(q, k, v, layout.parts)
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
 
 
 class SwiGLU(nn.Module):
@@ -175,6 +187,7 @@ class Block(nn.Module):
         self.mlp = SwiGLU(config)
 
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
+        """Map the residual stream, [batch, tokens, width], to the same shape."""
         _, normed = _add_and_norm(x, None, self.input_layernorm)
         x, normed = _add_and_norm(x, self.self_attn(normed, layout, cache), self.post_attention_layernorm)
         return x + self.mlp(normed)
@@ -206,31 +219,29 @@ class Backbone(nn.Module):
         layers: Sequence[Callable[..., Tensor]] | None = None,
         clean_ids: Tensor | None = None,
     ) -> Tensor:
-        """Maps ids of shape [batch, tokens] to hidden states of shape [batch, tokens, width].
+        """Map ids [batch, tokens] to hidden states [batch, tokens, width].
 
-        `positions` is [batch or 1, tokens], and by default follows what `cache` holds. `visible` is
-        [batch, keys], and false for padding. `layers` run in place of `self.layers`: decoding passes compiled ones.
-
-        `clean_ids` are `input_ids` without their masks. Given them, a block-diffusion model computes each block of
-        `input_ids` as if the blocks before it were finished. Other models ignore them.
+        Args:
+            input_ids: [batch, tokens].
+            cache: The keys and values of earlier tokens, when decoding.
+            positions: [batch or 1, tokens]. By default they follow the tokens in `cache`, or start at 0.
+            visible: [batch, keys], false for padding.
+            layers: Run in place of `self.layers`. Decoding passes compiled ones.
+            clean_ids: `input_ids` before masking. With them, a block-diffusion model computes each block as if the
+                earlier blocks were finished: see block_attention.py. Other models ignore them.
         """
         start, count = cache.length if cache else 0, input_ids.shape[1]
         if positions is None:
             positions = torch.arange(start, start + count, device=input_ids.device)[None]
-        training_blocks = 0
-        if clean_ids is not None and self.config.block_size:
-            training_blocks = self.config.block_size
-            mask: Tensor | None = training_mask(positions, training_blocks)
-            input_ids, positions = torch.cat([input_ids, clean_ids], dim=1), positions.repeat(1, 2)
-            visible = None if visible is None else visible.repeat(1, 2)
-        else:
-            mask = self._causal_mask(positions, cache)
-        if visible is not None:
-            mask = visible[:, None, None] if mask is None else mask & visible[:, None, None]
-        parts = cut_mask(mask, training_blocks) if mask is not None and training_blocks else None
-        layout = Layout(positions, _rotation(positions, self.config), mask, parts)
+        block_size = None if clean_ids is None else self.config.block_size
+        if clean_ids is not None and block_size:
+            input_ids = torch.cat([input_ids, clean_ids], dim=1)
+        layout = self._layout(positions, cache, visible, block_size)
+
         x = self.embed_tokens(input_ids)
-        if autocast_type(x) == torch.bfloat16:  # a bf16 residual stream. In fp16 it could overflow
+        if (
+            autocast_type(x) == torch.bfloat16
+        ):  # keep the residual stream in bf16, but never fp16: it overflows
             x = x.bfloat16()
         blocks: Iterable[Callable[..., Tensor]] = self.layers if layers is None else layers
         for number, block in enumerate(blocks):
@@ -240,16 +251,26 @@ class Backbone(nn.Module):
                 x = block(x, layout, None if cache is None else cache.layer(number))
         if cache and not cache.in_place:
             cache.length += count
-        if training_blocks and self.config.shifted_logits:
-            # A block's last position predicts the next block's first token, and is clean by then.
-            last = (positions[:, :count, None] + 1) % training_blocks == 0
-            x = torch.where(last, x[:, count:], x[:, :count])
-        elif training_blocks:
-            x = x[:, :count].contiguous()
+        if block_size:
+            x = predicting_states(x, positions, block_size, self.config.shifted_logits)
         return _add_and_norm(x, None, self.norm)[1]
 
+    def _layout(
+        self, positions: Tensor, cache: KVCache | None, visible: Tensor | None, block_size: int | None
+    ) -> Layout:
+        """Build the mask and RoPE's tables. With `block_size`, they cover a noised row and then its clean row."""
+        if block_size:
+            mask: Tensor | None = training_mask(positions, block_size)
+            positions, visible = positions.repeat(1, 2), None if visible is None else visible.repeat(1, 2)
+        else:
+            mask = self._causal_mask(positions, cache)
+        if visible is not None:
+            mask = visible[:, None, None] if mask is None else mask & visible[:, None, None]
+        parts = cut_mask(mask, block_size) if mask is not None and block_size else None
+        return Layout(positions, _rotation(positions, self.config), mask, parts)
+
     def _causal_mask(self, positions: Tensor, cache: KVCache | None) -> Tensor | None:
-        """Which keys each token may see, [batch or 1, 1, tokens, keys]. None where SDPA's causal flag will do."""
+        """Return which keys each token sees, [batch or 1, 1, tokens, keys], or None if SDPA needs no mask."""
         if size := self.config.block_size:
             keys = torch.arange(cache.keys.shape[3], device=positions.device)[None] if cache else positions
             return keys[:, None, None, :] // size <= positions[:, None, :, None] // size
@@ -259,7 +280,7 @@ class Backbone(nn.Module):
         if cache and cache.in_place:
             length = cache.keys.shape[3]
         elif (start and count > 1) or (window and start + count > window):
-            length = start + count  # the flag knows no window, and would align new tokens with the first keys
+            length = start + count  # is_causal has no window, and ignores the cached tokens' offset
         else:
             return None
         keys, queries = torch.arange(length, device=positions.device), positions[:, None, :, None]
@@ -267,7 +288,12 @@ class Backbone(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Maps ids of shape [batch, tokens] to logits of shape [batch, tokens, vocabulary]."""
+    """The language model: a `Backbone` and a linear head.
+
+    Args:
+        config: Its shape.
+        seed: Seeds the initial weights.
+    """
 
     def __init__(self, config: ModelConfig, *, seed: int = 0) -> None:
         super().__init__()
@@ -288,171 +314,30 @@ class Transformer(nn.Module):
     def forward(
         self, input_ids: Tensor, *, cache: KVCache | None = None, clean_ids: Tensor | None = None
     ) -> Tensor:
-        """`clean_ids` are for training a block-diffusion model: see `Backbone.forward`."""
+        """Map ids [batch, tokens] to logits [batch, tokens, vocabulary]. `Backbone.forward` describes the arguments.
+
+        The built-in loss does not call this method. It calls the two parts from `split_head`.
+        """
         clean = {} if clean_ids is None else {"clean_ids": clean_ids}  # a user's backbone may not take them
         return self.lm_head(self.model(input_ids, cache=cache, **clean))
 
     def training_inputs(self, input_ids: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """What `forward` needs besides `input_ids` to predict `targets`. Both are [batch, tokens].
+        """Return the keyword arguments that `forward` needs to predict `targets` [batch, tokens] from `input_ids`.
 
         That is `clean_ids` for a block-diffusion model, and nothing for any other.
         """
         if not self.config.block_size:
             return {}
-        hidden = targets.roll(1, dims=1) if self.config.shifted_logits else targets
-        masked = (input_ids == self.config.mask_token_id) & (hidden >= 0)
-        return {"clean_ids": torch.where(masked, hidden, input_ids)}
+        answers = targets.roll(1, dims=1) if self.config.shifted_logits else targets
+        masked = (input_ids == self.config.mask_token_id) & (answers >= 0)
+        return {"clean_ids": torch.where(masked, answers, input_ids)}
 
     def split_head(self) -> tuple[nn.Module, nn.Linear] | None:
-        """The backbone and the head, for a loss that needs no full logits. None if `forward` is more than those."""
+        """Return the backbone and the head, or None if `forward` or the head is overridden, swapped or hooked."""
         head = self.lm_head
         plain = type(self).forward is Transformer.forward and is_plain(self)
         bare = type(head) is nn.Linear and is_plain(head) and head.bias is None
         return (self.model, head) if plain and bare else None
-
-    @classmethod
-    def from_pretrained(
-        cls, folder: str | Path, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
-    ) -> Transformer:
-        """Load one of our checkpoints, or a Hugging Face Llama, Mistral, Qwen, BitNet or diffusion model.
-
-        On the device "meta" no weights are read until `fill_weights` is called.
-        A checkpoint of a subclass loads through that subclass. For one with swapped modules, see `load_weights`.
-        """
-        folder = Path(folder)
-        config = ModelConfig.from_pretrained(folder)
-        stored = dict(weights.stored_tensors(folder, _TIED)) if config.tie_word_embeddings else {}
-        if len(stored) == len(_TIED) and not torch.equal(*stored.values()):
-            logger.warning("%s has a head of its own, although its config ties it. Using that head.", folder)
-            config = replace(config, tie_word_embeddings=False)  # as transformers does
-        del stored
-        on_meta = torch.device(device).type == "meta"
-        if cls is Transformer or on_meta:
-            with torch.device("meta"):
-                model = cls(config).to(dtype)
-            model._allocate(device)
-        else:  # a subclass may compute tensors that no checkpoint holds
-            model = cls(config).to(device, dtype)
-        recorded = read_json(folder / CONFIG_FILE).get(custom_modules.KEY)
-        if recorded:  # a subclass may start from a standard model's weights
-            custom_modules.check_same_modules(recorded, model.custom_modules(), folder)
-        model._origin = folder
-        if not on_meta:
-            model._load(folder)
-        return model.eval()
-
-    @staticmethod
-    def from_weights(config: ModelConfig, weight_of: Callable[[str], Tensor]) -> Transformer:
-        """A model for inference whose parameters are the tensors that `weight_of` returns for their names."""
-        with torch.device("meta"):
-            model = Transformer(config)
-        state = {name: weight_of(name) for name, _ in model.named_parameters()}
-        state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
-        model.load_state_dict(state, assign=True)
-        return model.eval()
-
-    def fill_weights(self) -> None:
-        """Draw or load the weights of a model that was built on the device "meta", and has since been allocated."""
-        if isinstance(self._origin, Path):
-            self._load(self._origin)
-        else:
-            self._initialise(self._origin)
-
-    def save_pretrained(self, folder: str | Path, *, with_weights: bool = True) -> None:
-        """Write a Hugging Face folder. Its config.json also records any module that is not the standard one.
-
-        Without `with_weights`, the caller writes `stored_weights()` itself, as sharded training does.
-        """
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        custom_modules.warn_of_hooks(self)
-        self.config.save_pretrained(folder, self.custom_modules())
-        if with_weights:
-            weights.save_weights(self.stored_weights(), folder)
-
-    def stored_weights(self) -> dict[str, Tensor]:
-        """The parameters and persistent buffers, under the names that `save_pretrained` gives them."""
-        as_llada = self.config.model_type == llada.MODEL_TYPE and not self.custom_modules()
-        return weights.tensors_to_store(self, llada.tensor_name if as_llada else str)
-
-    def load_weights(self, folder: str | Path) -> None:
-        """Take the weights of a checkpoint that has this model's config, and the same custom modules if any."""
-        folder = Path(folder)
-        saved = ModelConfig.from_pretrained(folder)
-        if changes := differences(saved.architecture(), self.config.architecture()):
-            raise ForgeError(f"{folder} holds another model:{changes}\nUse its config, or a new run_dir.")
-        recorded = read_json(folder / CONFIG_FILE).get(custom_modules.KEY)
-        if recorded is not None:  # other software's folders have no record, nor have our oldest
-            custom_modules.check_same_modules(recorded, self.custom_modules(), folder)
-        self._load(folder)
-
-    def custom_modules(self) -> dict[str, str]:
-        """A description of each module that is not as `Transformer(self.config)` builds it, by name."""
-        with torch.device("meta"):
-            standard = Transformer(self.config)
-        return custom_modules.find_custom_modules(self, standard)
-
-    def update_config(self, **changes: Any) -> None:
-        """Change fields that need no new weights, such as `max_position_embeddings` or `rope_theta`."""
-        self.config = self.model.config = replace(self.config, **changes)
-
-    @torch.no_grad()
-    def add_tokens(self, ids: Sequence[int]) -> None:
-        """Give new token `ids` a row in the embedding and the head, which grow if they are too short.
-
-        Each row starts near the mean of the old ones, so the model's predictions barely change.
-        """
-        if not ids:
-            return
-        config, embedding = self.config, self.model.embed_tokens
-        size = max(config.vocab_size, max(ids) + 1)
-        self.update_config(
-            vocab_size=size, embedding_size=config.embedding_size and max(config.embedding_size, size)
-        )
-        rows, generator = self.config.embedding_rows, torch.Generator().manual_seed(0)
-        for layer in (embedding,) if config.tie_word_embeddings else (embedding, self.lm_head):
-            old = layer.weight
-            mean = old.mean(0)
-            grown = torch.cat([old, mean.expand(rows - len(old), -1)])
-            noise = torch.randn(len(ids), old.shape[1], generator=generator, device="cpu").to(old)
-            grown[list(ids)] = mean + 0.1 * old.std(0) * noise  # or the new tokens could not be told apart
-            layer.weight = nn.Parameter(grown, old.requires_grad)
-        embedding.num_embeddings = self.lm_head.out_features = rows
-        if config.tie_word_embeddings:
-            self.lm_head.weight = embedding.weight
-
-    def set_grad_checkpoint(self, enabled: bool) -> None:
-        self.model.grad_checkpoint = enabled
-
-    def count_parameters(self) -> int:
-        return sum(weight.numel() for weight in self.parameters())
-
-    def flops_per_token(self, context: int) -> int:
-        """FLOPs of a forward and a backward pass, counted as PaLM and nanoGPT do: 6 per weight, plus attention."""
-        config = self.config
-        looked_up = 0 if config.tie_word_embeddings else config.embedding_rows * config.hidden_size
-        attention = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * context
-        head = 6 * config.embedding_rows * config.hidden_size
-        layers = 6 * (self.count_parameters() - looked_up) - head + attention
-        return head + layers * (2 if config.block_size else 1)  # the layers also run the clean row
-
-    def activations_per_token(self) -> int:
-        """A lower bound on the activations that an eager training pass stores for each token."""
-        config = self.config
-        block = 9 * config.hidden_size + 4 * config.intermediate_size
-        kept = config.hidden_size if self.model.grad_checkpoint else block
-        logits = 0 if self.split_head() else 3 * config.embedding_rows
-        return config.num_hidden_layers * kept * (2 if config.block_size else 1) + logits
-
-    def _load(self, folder: Path) -> None:
-        saved = read_json(folder / CONFIG_FILE)
-        stored_name = llada.tensor_name if saved.get("model_type") == llada.MODEL_TYPE else str
-        weights.load_weights(self, folder, stored_name, invert_scales=families.has_inverse_scales(saved))
-
-    def _allocate(self, device: torch.device | str) -> None:
-        self.to_empty(device=device)
-        if self.config.tie_word_embeddings:
-            self.lm_head.weight = self.model.embed_tokens.weight
 
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
@@ -466,3 +351,98 @@ class Transformer(nn.Module):
             if name.endswith(("o_proj.weight", "down_proj.weight")):  # these add up along the residual stream
                 std /= (2 * self.config.num_hidden_layers) ** 0.5
             weight.copy_(std * torch.randn(weight.shape, generator=generator, device="cpu"))
+
+    def _allocate(self, device: torch.device | str) -> None:
+        self.to_empty(device=device)
+        if self.config.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    # Saving, loading and measuring. None of this is part of a forward pass.
+
+    @classmethod
+    def from_pretrained(
+        cls, folder: str | Path, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> Transformer:
+        """Load one of our checkpoints, or a Hugging Face Llama, Mistral, Qwen, BitNet or diffusion model.
+
+        Args:
+            folder: Holds config.json and the weights. A subclass's checkpoint loads through that subclass. For
+                one with swapped modules, build the model and call `load_weights`.
+            device: On "meta", no weights are read until `fill_weights` is called.
+            dtype: Of the weights.
+        """
+        config, on_meta = weights.read_config(Path(folder)), torch.device(device).type == "meta"
+        if cls is Transformer or on_meta:
+            with torch.device("meta"):
+                model = cls(config).to(dtype)
+            model._allocate(device)
+        else:  # a subclass may compute tensors that no checkpoint holds
+            model = cls(config).to(device, dtype)
+        weights.check_modules(model, Path(folder), allow_standard=True)
+        model._origin = Path(folder)
+        if not on_meta:
+            weights.load_weights(model, Path(folder))
+        return model.eval()
+
+    @staticmethod
+    def from_weights(config: ModelConfig, weight_of: Callable[[str], Tensor]) -> Transformer:
+        """Build a model for inference around existing tensors. `weight_of` maps a parameter's name to its tensor."""
+        with torch.device("meta"):
+            model = Transformer(config)
+        state = {name: weight_of(name) for name, _ in model.named_parameters()}
+        state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
+        model.load_state_dict(state, assign=True)
+        return model.eval()
+
+    def fill_weights(self) -> None:
+        """Draw or load the weights of a model that was built on the device "meta", and has since been allocated."""
+        if isinstance(self._origin, Path):
+            weights.load_weights(self, self._origin)
+        else:
+            self._initialise(self._origin)
+
+    def save_pretrained(self, folder: str | Path, *, with_weights: bool = True) -> None:
+        """Write a Hugging Face folder. Without `with_weights`, the caller writes `stored_weights()`, as FSDP does."""
+        weights.save_model(self, Path(folder), with_weights=with_weights)
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """Return the parameters and persistent buffers, under the names that `save_pretrained` gives them."""
+        return weights.tensors_to_store(self)
+
+    def load_weights(self, folder: str | Path) -> None:
+        """Copy in the weights from `folder`, which must have this model's config and custom modules."""
+        weights.check_config(self, Path(folder))
+        weights.check_modules(self, Path(folder), allow_standard=False)
+        weights.load_weights(self, Path(folder))
+
+    def custom_modules(self) -> dict[str, str]:
+        """Describe, by name, each module that differs from what `Transformer(self.config)` builds."""
+        with torch.device("meta"):
+            standard = Transformer(self.config)
+        return custom_modules.find_custom_modules(self, standard)
+
+    def update_config(self, **changes: Any) -> None:
+        """Change fields that need no new weights, such as `max_position_embeddings` or `rope_theta`."""
+        self.config = self.model.config = replace(self.config, **changes)
+
+    def add_tokens(self, ids: Sequence[int]) -> None:
+        """Give new token `ids` a row in the embedding and the head, which grow if they are too short."""
+        weights.add_token_rows(self, ids)
+
+    def set_grad_checkpoint(self, enabled: bool) -> None:
+        """Turn on or off the recomputation of each block's activations in the backward pass."""
+        self.model.grad_checkpoint = enabled
+
+    def count_parameters(self) -> int:
+        """Count the weights. A tied head counts once."""
+        return sum(weight.numel() for weight in self.parameters())
+
+    def flops_per_token(self, context: int) -> int:
+        """Return the FLOPs of a forward and a backward pass per token, in rows of `context` tokens."""
+        return training_flops(self.config, self.count_parameters(), context)
+
+    def activations_per_token(self) -> int:
+        """Return a lower bound on the activations that an eager training pass stores per token."""
+        return training_activations(
+            self.config, self.model.grad_checkpoint, full_logits=not self.split_head()
+        )

@@ -16,10 +16,10 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture
 def products(monkeypatch):
     """Sends products of any size to oneDNN on any CPU, and lists them."""
-    seen, product = [], cpu_matmul._product
+    seen, product = [], cpu_matmul._onednn_matmul
     monkeypatch.setattr(cpu_matmul, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(cpu_matmul, "SMALLEST", 1)
-    monkeypatch.setattr(cpu_matmul, "_product", lambda *x: seen.append(x[0].shape) or product(*x))
+    monkeypatch.setattr(cpu_matmul, "_onednn_matmul", lambda *x: seen.append(x[0].shape) or product(*x))
     torch.manual_seed(0)
     return seen
 

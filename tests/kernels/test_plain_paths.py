@@ -23,7 +23,7 @@ WEIGHTS = torch.rand(3, 9, generator=torch.Generator().manual_seed(0))
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(cross_entropy, "FEWEST_ROWS", 5)
+    monkeypatch.setattr(cross_entropy, "MIN_CHUNK_ROWS", 5)
 
 
 class Operators(TorchDispatchMode):

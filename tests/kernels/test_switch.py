@@ -204,7 +204,9 @@ def test_each_kind_of_call_is_checked_once_and_only_on_telling_inputs(install):
 def test_the_loss_kernel_is_checked_on_a_few_random_rows(install, scale):
     """A kernel that scales its logits is right for a head of zeros, which the modern recipe starts with."""
     heights = []
-    install(lambda logits, *rest: heights.append(len(logits)) or cross_entropy._rows(scale * logits, *rest))
+    install(
+        lambda logits, *rest: heights.append(len(logits)) or cross_entropy._row_losses(scale * logits, *rest)
+    )
     inputs = (torch.ones(100, 4), torch.zeros(50, 4), torch.arange(100) % 50)
     torch.testing.assert_close(cross_entropy.kernel(*inputs), cross_entropy.reference(*inputs))
     assert (heights, "cross_entropy" in switch.failures) == (

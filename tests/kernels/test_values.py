@@ -142,7 +142,7 @@ def test_attention_sees_only_the_keys_of_its_mask(ends, programs):
 
 def test_large_logits_in_chunks_and_a_target_outside_the_vocabulary(monkeypatch):
     monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(cross_entropy, "FEWEST_ROWS", 4)
+    monkeypatch.setattr(cross_entropy, "MIN_CHUNK_ROWS", 4)
     case = example("cross_entropy", DEVICE, torch.float32, rows=10, width=8, vocabulary=4100)
     hidden, head, targets, _ = case.inputs
     inputs = ((100 * hidden).detach().requires_grad_(), head, targets)

@@ -230,7 +230,7 @@ def test_compiled_lora_on_a_gpu_follows_the_cpu():
 @pytest.mark.parametrize("device", DEVICES)
 def test_distillation_in_chunks_equals_that_from_full_logits(data, device, monkeypatch):
     monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(cross_entropy, "FEWEST_ROWS", 24)
+    monkeypatch.setattr(cross_entropy, "MIN_CHUNK_ROWS", 24)
 
     def updates(device, dtype, full_logits):
         teacher = small_model(seed=1, hidden_size=16)
