@@ -278,9 +278,11 @@ def test_all_three_runtimes_stop_at_the_end_token_that_training_taught(cli, llam
         assert written[0, len(prompt) :].tolist() == expected
     (tmp_path / "chat.txt").write_text(chat)
     flags = ["-bf", tmp_path / "chat.txt", "-no-cnv", "--no-display-prompt", "--temp", 0, "-n", 20, "-t", 1]
-    assert llama_cpp("completion", tmp_path / "m.gguf", chat, *flags).split() == [
-        "yes",
-        "[end",
-        "of",
-        "text]",
-    ]
+    # Its printed text is cut short at times, when it exits ahead of its logger, so read the ids that it saves.
+    session = tmp_path / "session"
+    llama_cpp(
+        "completion", tmp_path / "m.gguf", chat, *flags, "--prompt-cache", session, "--prompt-cache-all"
+    )
+    [count] = np.fromfile(session, "<i4", 1, offset=8)
+    saved = np.fromfile(session, "<i4", count, offset=12).tolist()
+    assert saved == prompt + expected[:-1]  # it stops at the end token, without reading it
