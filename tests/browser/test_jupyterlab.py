@@ -199,3 +199,30 @@ player(denoise(model, [ids], GenerateSettings(gen_length=4, block_length=4))[0],
     expect(player.locator("output")).to_have_text("4")
     assert shown() == 4
     assert_text_stayed_text(lab, panel)
+
+
+def test_the_chat_box_shows_the_models_answers_and_starts_afresh(lab, shards):
+    panel = run_cells(
+        lab,
+        "chat.ipynb",
+        f"""
+from forge_lab.data.shards import Shards
+from forge_lab.models import Transformer, named_config
+from forge_lab.recipes.chat import Chat
+from forge_lab.settings import ChatSettings
+from forge_lab.widgets.chat import ChatBox
+model = Transformer(named_config("tiny", vocab_size=400))
+ChatBox(Chat(model, Shards({str(shards.path)!r}).tokenizer, ChatSettings(gen_length=4)))""",
+    )
+    output, field = panel.locator(".jp-OutputArea"), panel.get_by_placeholder("Your message")
+    for turn in (1, 2):
+        field.fill(HOSTILE)
+        panel.get_by_role("button", name="Send").click()
+        expect(output.get_by_text("The answer was cut at gen_length.")).to_have_count(turn)
+        expect(output.locator(".mathjax_ignore div", has_text=HOSTILE)).to_have_count(turn)
+        expect(output.locator("div[style*=monospace]")).to_have_count(turn)
+        expect(field).to_have_value("")
+    assert_text_stayed_text(lab, panel)
+    panel.get_by_role("button", name="New chat").click()
+    expect(output.locator(".mathjax_ignore div")).to_have_count(0)
+    lab.shut_down_kernel()
