@@ -60,6 +60,3 @@ def _shard_model(model: Transformer, device: torch.device, parts: int) -> Transf
         if isinstance(module, Attention):
             module.kv_heads //= parts
     return model.to(device)
-
-
-load_in_parts = load_tensor_parallel

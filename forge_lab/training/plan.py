@@ -15,7 +15,6 @@ from forge_lab.storage import lock_folder
 from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after, warn_once
 from forge_lab.training.optimizers import default_schedule_steps
 from forge_lab.training.resume import check_same_run, fill_settings, record_if_used, resumes, run_of
-from forge_lab.training.resume import resumed_checkpoint as resumed_checkpoint
 from forge_lab.training.validation import validation_size
 
 
