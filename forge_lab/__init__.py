@@ -2,5 +2,5 @@
 
 from forge_lab.errors import ForgeError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ForgeError", "__version__"]
