@@ -49,14 +49,15 @@ def test_sigterm_to_a_batch_run_on_two_ranks_saves_and_starts_no_later_cell(give
 
 
 def test_07_detached_trains_its_runs_in_turn_and_then_shows_them(cli, given, tmp_path):
-    kinds = ("diffusion", "block", "autoregressive", "equal_weights")
-    *runs, variant = (Run(tmp_path / "runs" / "smoke" / f"words_{kind}") for kind in kinds)
+    kinds = ("diffusion", "block", "autoregressive")
+    runs = [Run(tmp_path / "runs" / "smoke" / f"words_{kind}") for kind in kinds]
     flags = given(detach="true", max_steps=10, problems=1)
     assert "no result yet" in cli("run", "07", *flags)
     assert ended(*runs) == ["finished"] * 3
     assert runs[0].status()["heartbeat"] < runs[1].status()["started"]
 
     assert cli("run", "07", *flags).count("Finished at step 10") == 3
+    [variant] = map(Run, (tmp_path / "runs" / "smoke").glob("words_diffusion_equal_weights_*"))
     assert ended(variant) == ["finished"]  # the closing cell left it to the background
     shown = str(outputs(tmp_path / "executed" / "07_diffusion_decoding.ipynb"))
     assert "forge-player" in shown and "ms a problem" in shown
