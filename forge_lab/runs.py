@@ -260,9 +260,8 @@ class RunWriter:
     def begin(self, record: Mapping[str, Any], step: int) -> None:
         """Write run.json, and cut the log's rows after `step`, because those steps will be trained again."""
         self._settings = record["settings"]
-        tracker_names(
-            self._settings.get("report_to")
-        )  # raises for a missing tracker before anything is written
+        # Raise for a missing tracker before anything is written.
+        tracker_names(self._settings.get("report_to"))
         if not self._launch_id():
             refuse_if_launched(self.run)
             self.run.launch_path.unlink(missing_ok=True)
@@ -354,9 +353,8 @@ def _read_state(path: Path) -> dict[str, Any] | None:
     if content["state"] in ALIVE and local and not (home.exists() and home.samefile(path.parent)):
         content["state"] = "dead"  # this is a copy, and the process writes to the original
     silent = content["state"] in ALIVE and time.time() - content.get("heartbeat", 0) > DEAD_AFTER_S
-    launched = (
-        "starter" in content or "launch" in content
-    )  # Be strict about a launched run: wrongly calling it dead would stop it, or a run queued after it.
+    # Be strict about a launched run: wrongly calling it dead would stop it, or a run queued after it.
+    launched = "starter" in content or "launch" in content
     if silent and not (launched and _is_alive_since(content.get("process"), content.get("heartbeat", 0))):
         content["state"] = "dead"
     return content

@@ -146,9 +146,8 @@ def _fill(
 ) -> None:
     """Run passes until every row is done. Tokens are chosen on the device, and read back every few passes."""
     copies, approximate = len(canvas) // len(rows), approximates(model, settings)
-    adaptive = (
-        settings.threshold is not None or settings.factor is not None
-    )  # these read after each pass anyway
+    # A threshold or a factor reads the result after each pass anyway.
+    adaptive = settings.threshold is not None or settings.factor is not None
     read_every, unread = READ_EVERY if passes.graphed and not adaptive else 1, 0
     most_passes = max(sum(block.steps for block in row.waiting) for row in rows)
     timer = CompileTimer(settings, most_passes, may_end_early=adaptive or rows[0].endings.possible)

@@ -90,10 +90,8 @@ class Passes:
         blocks, and may be padded like this to the shape of a graph.
         """
         width = next((wider for wider in self._by_width if wider >= width), width)
-        if self._windows != (
-            width,
-            *windows,
-        ):  # a copy to the GPU waits for it, so copy only when the window moves
+        # A copy to the GPU waits for it, so copy only when the window moves.
+        if self._windows != (width, *windows):
             padded = [[*window, *[window[-1]] * (width - len(window))] for window in windows]
             self._windows, self.positions = (width, *windows), torch.tensor(padded, device=self._device)
         ids = self.canvas(rows).gather(1, self.positions)

@@ -29,9 +29,7 @@ def replays(model: Transformer, settings: DrawSettings) -> bool:
     """Return whether to decode from graphs. Never under tensor parallelism, where ranks wait for each other."""
     weight = model.lm_head.weight
     wanted = (
-        getattr(settings, "graph", True)
-        and not Replayed.failed
-        and type(model).forward is Transformer.forward
+        getattr(settings, "graph", True) and not Replayed.failed and Transformer.forward_is_standard(model)
     )
     if not (wanted and _gpu_bytes(weight.device) > 0 and not hasattr(weight, "full_tensor")):
         return False
@@ -43,8 +41,9 @@ def replays(model: Transformer, settings: DrawSettings) -> bool:
 
 
 def has_own_forward(model: Transformer) -> bool:
-    """Return whether a subclass or a hook may make the logits differ from `lm_head` applied to the backbone."""
-    return type(model).forward is not Transformer.forward or not is_plain(model)
+    """Return whether a subclass, an edit or a hook may make the logits differ from `lm_head(backbone(ids))`."""
+    # Called on the class, because a wrapper may pass unknown names on to a model whose logits it changes.
+    return not Transformer.forward_is_standard(model) or not is_plain(model)
 
 
 def is_ours(module: nn.Module) -> bool:

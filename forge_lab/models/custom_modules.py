@@ -64,6 +64,23 @@ def warn_of_hooks(model: nn.Module) -> None:
                 return
 
 
+def check_initial_weights(model: nn.Module) -> None:
+    """Refuse a layer whose tensors would silently lose the values that its `__init__` gave them on "meta"."""
+    for name, module in model.named_modules():
+        buffers = dict(module.named_buffers(recurse=False))
+        if unsaved := sorted(buffers.keys() & module._non_persistent_buffers_set):
+            raise ForgeError(f"The buffer {name}.{unsaved[0]} would hold no values. Compute it in forward.")
+        is_torch_layer = type(module).__module__.startswith("torch.nn.modules.") and not isinstance(
+            module, nn.ParameterList | nn.ParameterDict
+        )
+        unset = buffers if is_torch_layer else own_tensors(module)
+        if unset and not hasattr(module, "set_initial_weights"):
+            raise ForgeError(
+                f"{name}.{next(iter(unset))} would lose the value that __init__ gives it. "
+                f"Set it in a method of {type(module).__name__} named set_initial_weights."
+            )
+
+
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Return the parameters and persistent buffers of the module itself, without those of its children."""
     buffers = module.named_buffers(recurse=False, remove_duplicate=False)

@@ -29,7 +29,7 @@ def ternarize(model: M, *, sub_norms: bool = False) -> M:
         model: Our `Transformer`, or a transformers model with a Llama's layer names. It is also returned.
         sub_norms: Put an RMSNorm before each block's two output projections, unless it has one already.
     """
-    linears = {name: layer for name, layer in model.named_modules() if name.endswith(PROJECTIONS)}
+    linears = {name: layer for name, layer in model.named_modules() if name.rpartition(".")[2] in PROJECTIONS}
     if ternary_layers(model):
         raise ForgeError("This model is ternary already. Give a dense one.")
     if {name.rpartition(".")[2] for name in linears} != set(PROJECTIONS):

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -150,9 +151,8 @@ class Attention(nn.Module):
         if cached and not causal:
             return cached_attention(q, k, v, mask)
         grouped, v = self.grouped and mask is None, contiguous_on_rocm(v)
-        if (
-            self.grouped and not grouped
-        ):  # with both a mask and enable_gqa, a GPU's SDPA may store every score
+        # Repeat the keys and values: with both a mask and enable_gqa, a GPU's SDPA may store every score.
+        if self.grouped and not grouped:
             k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
         if mask is not None and layout.parts is not None:
             return attend_in_parts(q, k, v, layout.parts)
@@ -239,9 +239,8 @@ class Backbone(nn.Module):
         layout = self._layout(positions, cache, visible, block_size)
 
         x = self.embed_tokens(input_ids)
-        if (
-            autocast_type(x) == torch.bfloat16
-        ):  # keep the residual stream in bf16, but never fp16: it overflows
+        # Keep the residual stream in bf16, but never in fp16, which overflows.
+        if autocast_type(x) == torch.bfloat16:
             x = x.bfloat16()
         blocks: Iterable[Callable[..., Tensor]] = self.layers if layers is None else layers
         for number, block in enumerate(blocks):
@@ -300,9 +299,10 @@ class Transformer(nn.Module):
         self.config = config
         self._origin: int | Path = seed  # where `fill_weights` gets the weights: a seed or a folder
         device = torch.empty(0).device  # torch 2.6's get_default_device ignores `with torch.device(...)`
-        with torch.device("meta"):  # skips the layers' own initialisation, which would be thrown away
+        with torch.device("meta"):  # holds no values, so those set in a layer's __init__ are lost
             self.model = Backbone(config)
             self.lm_head = nn.Linear(config.hidden_size, config.embedding_rows, bias=False)
+            custom_modules.check_initial_weights(self)
             if config.ternary:
                 ternarize(self, sub_norms=config.sub_norms)
             if config.ternary == "packed":
@@ -316,7 +316,7 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Map ids [batch, tokens] to logits [batch, tokens, vocabulary]. `Backbone.forward` describes the arguments.
 
-        The built-in loss does not call this method. It calls the two parts from `split_head`.
+        While `forward_is_standard`, training and decoding skip this method, and call its two parts themselves.
         """
         clean = {} if clean_ids is None else {"clean_ids": clean_ids}  # a user's backbone may not take them
         return self.lm_head(self.model(input_ids, cache=cache, **clean))
@@ -332,16 +332,35 @@ class Transformer(nn.Module):
         masked = (input_ids == self.config.mask_token_id) & (answers >= 0)
         return {"clean_ids": torch.where(masked, answers, input_ids)}
 
+    def forward_is_standard(self) -> bool:
+        """Return whether `forward` is only `lm_head` applied to the backbone: not overridden, and not edited.
+
+        An edit, such as a cap on the logits, is found by running `forward` on placeholders for the tensors.
+        """
+        if type(self).forward is not Transformer.forward:
+            return False
+        ids, hidden, logits = object(), object(), object()
+        stand_in = SimpleNamespace(
+            config=self.config, model=lambda given, **_: {ids: hidden}[given], lm_head={hidden: logits}.get
+        )
+        try:
+            return Transformer.forward(stand_in, ids) is logits  # type: ignore[arg-type]
+        except Exception:  # it computed something with a placeholder
+            return False
+
     def split_head(self) -> tuple[nn.Module, nn.Linear] | None:
         """Return the backbone and the head, or None if `forward` or the head is overridden, swapped or hooked."""
         head = self.lm_head
-        plain = type(self).forward is Transformer.forward and is_plain(self)
+        plain = self.forward_is_standard() and is_plain(self)
         bare = type(head) is nn.Linear and is_plain(head) and head.bias is None
         return (self.model, head) if plain and bare else None
 
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
-        """Draw random weights on the CPU, so that a seed gives the same model on every device."""
+        """Draw random weights on the CPU, so that a seed gives the same model on every device.
+
+        A layer that needs other values defines `set_initial_weights`, which is called afterwards.
+        """
         generator = torch.Generator().manual_seed(seed)
         for name, weight in self.named_parameters():
             if weight.ndim == 1:
@@ -351,6 +370,8 @@ class Transformer(nn.Module):
             if name.endswith(("o_proj.weight", "down_proj.weight")):  # these add up along the residual stream
                 std /= (2 * self.config.num_hidden_layers) ** 0.5
             weight.copy_(std * torch.randn(weight.shape, generator=generator, device="cpu"))
+        for module in self.modules():
+            getattr(module, "set_initial_weights", lambda: None)()
 
     def _allocate(self, device: torch.device | str) -> None:
         self.to_empty(device=device)

@@ -47,9 +47,10 @@ class Estimate(NamedTuple):
     activations: int  # of one eager pass
 
     def __str__(self) -> str:
+        unit, size = ("GB", GB) if sum(self) >= GB else ("MB", GB / 1000)
         return (
-            f"at least {sum(self) / GB:,.1f} GB: {self.state / GB:,.1f} for weights, gradients and "
-            f"optimizer, {self.activations / GB:,.1f} for activations"
+            f"at least {sum(self) / size:,.1f} {unit}: {self.state / size:,.1f} for weights, gradients and "
+            f"optimizer, {self.activations / size:,.1f} for activations"
         )
 
 
@@ -69,7 +70,10 @@ def estimate(
     state = sum(w.numel() * (16 if w.requires_grad else w.element_size()) for w in objective.parameters())
     return Estimate(
         state // (world_size() if settings.parallel == "fsdp" else 1),
-        bytes_per_value * _pass_size(settings) * context * getattr(objective, "activations_per_token", int)(),
+        bytes_per_value
+        * _pass_size(settings)
+        * context
+        * getattr(objective, "activations_per_token", lambda: 0)(),
     )
 
 

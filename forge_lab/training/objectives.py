@@ -57,7 +57,7 @@ class CrossEntropy(nn.Module):
 
     def activations_per_token(self) -> int:
         """Return a lower bound on the activations that an eager training pass stores per token; 0 if unknown."""
-        return getattr(self.model, "activations_per_token", int)()
+        return getattr(self.model, "activations_per_token", lambda: 0)()
 
 
 class Distillation(CrossEntropy):

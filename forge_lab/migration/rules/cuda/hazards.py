@@ -84,9 +84,8 @@ def check(code: Code, context: Context) -> None:
 def _is_spin_loop(code: Code, loop: Call) -> bool:
     """Return whether the `while` loop only waits for memory to change."""
     condition, after = code.mask[loop.start : loop.end], code.mask[loop.end : loop.end + 200]
-    if re.search(
-        r"\batomicExch|\batomicCAS\s*\([^,]*,\s*\d", condition
-    ):  # a lock, not a compare-and-swap retry loop
+    # These calls make it a lock, and not a compare-and-swap retry loop.
+    if re.search(r"\batomicExch|\batomicCAS\s*\([^,]*,\s*\d", condition):
         return True
     idle = re.match(r"\s*(?:;|\{\s*\}|\{?\s*(?:forge_nanosleep|__threadfence))", after)
     closes_do = after.lstrip().startswith(";") and code.mask[: loop.start].rstrip().endswith("}")

@@ -17,10 +17,8 @@ def port_warps(code: Code) -> None:
     _warp_size(code)
     _shuffles(code)
     for call in code.calls("__ballot|__any|__all"):  # the forms from before CUDA 9
-        own_half = re.match(
-            r"\s*>>\s*\(\s*__lane_id\(\)", code.mask[call.end : call.end + 40]
-        )  # already ported
-        if call.arguments and not own_half:
+        already_ported = re.match(r"\s*>>\s*\(\s*__lane_id\(\)", code.mask[call.end : call.end + 40])
+        if call.arguments and not already_ported:
             code.replace((call.start, call.arguments[0][0]), f"{call.name}_sync(0xffffffffu, ")
     code.commit()
 
