@@ -136,6 +136,7 @@ def _decode(
         rows = _continuations(model, prompts, settings.gen_length, endings, on_text)
         outputs = _extend_batches(model, rows, seeds, batches, settings, cache)
     results: dict[int, Generation] = {}
+    output: Sequence[Generation]
     for batch, output in zip(batches, outputs, strict=True):
         results.update(zip(batch, output, strict=True))
         if progress:

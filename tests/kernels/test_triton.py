@@ -34,7 +34,7 @@ def test_values_and_gradients_under_the_interpreter():
     files = [HERE / "test_values.py", HERE / "test_ternary_matmul.py"]
     options = ["-q", "-m", "not gpu", "-p", "no:cacheprovider"]
     summary = python("-m", "pytest", *options, *files, TRITON_INTERPRET="1").splitlines()[-1]
-    assert int(summary.split(" passed")[0]) > 100 and "skipped" not in summary
+    assert int(summary.split(" passed")[0].split()[-1]) > 100 and "skipped" not in summary
 
 
 def test_every_config_compiles_within_each_cards_limits():
