@@ -120,7 +120,7 @@ def _decode(
     # Longest first: little is padded, and a lack of memory shows at once.
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    outputs: Iterator[Sequence[Generation]]
+    outputs: Iterator[Any]  # a list of results for each batch
     if isinstance(model, Transformer) and model.config.bidirectional:
         given = settings.given()
         chosen = GenerateSettings(
@@ -136,7 +136,6 @@ def _decode(
         rows = _continuations(model, prompts, settings.gen_length, endings, on_text)
         outputs = _extend_batches(model, rows, seeds, batches, settings, cache)
     results: dict[int, Generation] = {}
-    output: Sequence[Generation]
     for batch, output in zip(batches, outputs, strict=True):
         results.update(zip(batch, output, strict=True))
         if progress:
