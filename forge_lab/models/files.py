@@ -119,9 +119,13 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
-    class Bar(tqdm):  # on a terminal only
+    class Bar(tqdm):  # shown on a terminal or in a notebook, and not for files that are cached
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": None, "leave": False})
+            super().__init__(*arguments, **options | {"disable": None, "leave": False, "delay": 1})
+
+        def refresh(self, *arguments: Any, **options: Any) -> None:
+            if self.total:
+                super().refresh(*arguments, **options)
 
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
