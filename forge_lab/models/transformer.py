@@ -298,6 +298,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self._origin: int | Path = seed  # where `fill_weights` gets the weights: a seed or a folder
+        self._built_edited = _forward_is_edited(config)
         device = torch.empty(0).device  # torch 2.6's get_default_device ignores `with torch.device(...)`
         with torch.device("meta"):  # holds no values, so those set in a layer's __init__ are lost
             self.model = Backbone(config)
@@ -333,20 +334,11 @@ class Transformer(nn.Module):
         return {"clean_ids": torch.where(masked, answers, input_ids)}
 
     def forward_is_standard(self) -> bool:
-        """Return whether `forward` is only `lm_head` applied to the backbone: not overridden, and not edited.
-
-        An edit, such as a cap on the logits, is found by running `forward` on placeholders for the tensors.
-        """
+        """Return whether `forward` is only `lm_head` applied to the backbone: not overridden, and not edited."""
         if type(self).forward is not Transformer.forward:
             return False
-        ids, hidden, logits = object(), object(), object()
-        stand_in = SimpleNamespace(
-            config=self.config, model=lambda given, **_: {ids: hidden}[given], lm_head={hidden: logits}.get
-        )
-        try:
-            return Transformer.forward(stand_in, ids) is logits  # type: ignore[arg-type]
-        except Exception:  # it computed something with a placeholder
-            return False
+        # torch.compile cannot trace the check, so it gets the answer from when the model was built.
+        return not (self._built_edited if torch.compiler.is_compiling() else _forward_is_edited(self.config))
 
     def split_head(self) -> tuple[nn.Module, nn.Linear] | None:
         """Return the backbone and the head, or None if `forward` or the head is overridden, swapped or hooked."""
@@ -467,3 +459,15 @@ class Transformer(nn.Module):
         return training_activations(
             self.config, self.model.grad_checkpoint, full_logits=not self.split_head()
         )
+
+
+def _forward_is_edited(config: ModelConfig) -> bool:
+    """Run `Transformer.forward` on placeholders, and return whether it does more than call its two parts."""
+    ids, hidden, logits = object(), object(), object()
+    stand_in = SimpleNamespace(
+        config=config, model=lambda given, **_: {ids: hidden}[given], lm_head={hidden: logits}.get
+    )
+    try:
+        return Transformer.forward(stand_in, ids) is not logits  # type: ignore[arg-type]
+    except Exception:  # it computed something with a placeholder, as a cap on the logits would
+        return True
