@@ -72,7 +72,7 @@ def plan_tuning(
     """Return the settings for tuning notebook 04's model in full. A very small one is trained if there is none."""
     name = f"{settings.run_name}_{tune.FULL_RUN_NAME}" if settings.run_name else tune.FULL_RUN_NAME
     folder = workspace.run_dir(name)
-    chosen = TuneSettings(**{"run_dir": folder} | settings.given(), full=True)
+    chosen = TuneSettings(**settings.given(), full=True).with_defaults({"run_dir": folder})
     if comparison.conversations:
         chosen = chosen.replace(dataset=comparison.conversations)
     if not Run(chosen.run_dir or folder).record():
