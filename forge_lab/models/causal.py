@@ -89,7 +89,7 @@ class CausalModel(nn.Module):
                 network.gradient_checkpointing_enable({"use_reentrant": False})
                 network.disable_input_require_grads()  # only the reentrant kind needs that hook
                 # Its layers set and reset a context variable, which would keep torch.compile out of them.
-                with suppress(AttributeError):
+                with suppress(AttributeError):  # torch 2.6 lacks this option, and leaves them uncompiled
                     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
             else:
                 network.gradient_checkpointing_disable()

@@ -192,6 +192,8 @@ def run_uneven_steps(engine):
 def test_lora_compiles_once_for_all_layers_and_lengths(graphs, checkpointing):
     found = run_uneven_steps(lora_engine(compiled=True, grad_checkpoint=checkpointing))
     assert found == pytest.approx(run_uneven_steps(lora_engine()), rel=1e-5)
+    if checkpointing and not hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        pytest.xfail("this torch cannot trace transformers' checkpointed layers, so they run uncompiled")
     # torch 2.6 cuts a layer into several graphs, so count those that hold its attention.
     # A checkpointed layer is a subgraph.
     codes = [getattr(module, "code", "") for graph in graphs for module in graph.modules()]
