@@ -3,6 +3,7 @@
 import atexit
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -111,8 +112,17 @@ def _init_process_group(device: torch.device) -> None:
 
 
 def _destroy_process_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    """Destroy the process group at exit, and let gloo's threads free the last collective's tensors.
+
+    They need the GIL for that. If they do not get it before the interpreter stops, the rank hangs or aborts.
+    """
+    if (group := dist.group.WORLD) is None:
+        return
+    gloo = group._get_backend(torch.device("cpu"))
+    dist.destroy_process_group()
+    del group  # before gloo: torch 2.6's group would join the threads while it holds the GIL
+    del gloo  # joins them without the GIL
+    time.sleep(0.1)  # they are not joined while a model, such as FSDP's, still refers to the group
 
 
 def _first_failure(ours: str = "") -> str | None:

@@ -104,3 +104,23 @@ def test_a_failing_rank_ends_the_job_with_its_error(pretrain, tmp_path):
     assert job.returncode and "in learning_rate" in output and "Connection" not in output
     status = Run(tmp_path / "run").status()
     assert "Process 1 failed: ArithmeticError: the second rank's own mistake" in status["error"]
+
+
+LEAVING_EARLY = """
+import time
+import torch
+from forge_lab.hardware.processes import process_group
+
+with process_group("cpu") as group:
+    group.wait()
+    time.sleep(group.rank)
+    torch.distributed.all_reduce(torch.ones(1), async_op=True)
+"""
+
+
+def test_a_rank_exits_while_gloos_thread_still_holds_a_tensor(tmp_path):
+    """After any collective, gloo's thread holds the tensor for a moment. A late peer makes that moment long."""
+    (script := tmp_path / "leaving.py").write_text(LEAVING_EARLY)
+    job = torchrun(script)
+    output = job.communicate(timeout=300)[0]
+    assert job.returncode == 0, output
