@@ -11,10 +11,11 @@ from forge_lab.decoding.continuations import Continuation, PrefixCache
 from forge_lab.decoding.graphs import warn_once
 from forge_lab.decoding.layers import CompileTimer
 from forge_lab.decoding.passes import Steps, copy_cache, kept_passes, obeys_mask
-from forge_lab.decoding.reuse import foreign_modules, has_own_forward, replays
+from forge_lab.decoding.reuse import foreign_modules, replays
 from forge_lab.decoding.sampling import Sampler
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.models import KVCache, Transformer
+from forge_lab.models.transformer import has_own_forward
 from forge_lab.settings.generate import DrawSettings
 
 CACHE_UNIT = 256  # a graph's cache is a multiple of this, so that texts of similar lengths share the graph

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from forge_lab.decoding.layers import Layers, Pass, joined_layers
-from forge_lab.decoding.reuse import has_own_forward, replays, reused
+from forge_lab.decoding.reuse import replays, reused
 from forge_lab.models import KVCache, Transformer
+from forge_lab.models.transformer import has_own_forward
 from forge_lab.settings import GenerateSettings
 
 Canvas = Tensor | Sequence[list[int]]

@@ -40,12 +40,6 @@ def replays(model: Transformer, settings: DrawSettings) -> bool:
     return hooked is None
 
 
-def has_own_forward(model: Transformer) -> bool:
-    """Return whether a subclass, an edit or a hook may make the logits differ from `lm_head(backbone(ids))`."""
-    # Called on the class, because a wrapper may pass unknown names on to a model whose logits it changes.
-    return not Transformer.forward_is_standard(model) or not is_plain(model)
-
-
 def is_ours(module: nn.Module) -> bool:
     """Return whether the module's class is one that our transformer is built from, not a user's or a library's."""
     return type(module) in _TORCH_MODULES or type(module).__module__.startswith("forge_lab.models.")

@@ -18,12 +18,12 @@ from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding.diffusion import using_block_size
-from forge_lab.decoding.reuse import has_own_forward
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.models import Transformer
 from forge_lab.models.causal import CausalModel
+from forge_lab.models.transformer import has_own_forward
 from forge_lab.settings import EvalSettings, GenerateSettings
 
 USUAL_CONTEXT = 2048  # for a model that declares none, and for shards

@@ -5,7 +5,8 @@ The record is text in config.json. It is compared with the model that is being l
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 
 from torch import Tensor, nn
 
@@ -79,6 +80,18 @@ def check_initial_weights(model: nn.Module) -> None:
                 f"{name}.{next(iter(unset))} would lose the value that __init__ gives it. "
                 f"Set it in a method of {type(module).__name__} named set_initial_weights."
             )
+
+
+def forward_is_edited(forward: Callable[..., object], config: object) -> bool:
+    """Run a model's `forward` on placeholders, and return whether it does more than `lm_head(model(ids))`."""
+    ids, hidden, logits = object(), object(), object()
+    stand_in = SimpleNamespace(
+        config=config, model=lambda given, **_: {ids: hidden}[given], lm_head={hidden: logits}.get
+    )
+    try:
+        return forward(stand_in, ids) is not logits
+    except Exception:  # it computed something with a placeholder, as a cap on the logits would
+        return True
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -298,7 +297,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self._origin: int | Path = seed  # where `fill_weights` gets the weights: a seed or a folder
-        self._built_edited = _forward_is_edited(config)
+        self._checked_forward = Transformer.forward if self.forward_is_standard() else None
         device = torch.empty(0).device  # torch 2.6's get_default_device ignores `with torch.device(...)`
         with torch.device("meta"):  # holds no values, so those set in a layer's __init__ are lost
             self.model = Backbone(config)
@@ -337,15 +336,16 @@ class Transformer(nn.Module):
         """Return whether `forward` is only `lm_head` applied to the backbone: not overridden, and not edited."""
         if type(self).forward is not Transformer.forward:
             return False
-        # torch.compile cannot trace the check, so it gets the answer from when the model was built.
-        return not (self._built_edited if torch.compiler.is_compiling() else _forward_is_edited(self.config))
+        # torch.compile cannot trace the check, so it trusts only the function that passed it in `__init__`.
+        if torch.compiler.is_compiling():
+            return Transformer.forward is self._checked_forward
+        return not custom_modules.forward_is_edited(Transformer.forward, self.config)
 
     def split_head(self) -> tuple[nn.Module, nn.Linear] | None:
         """Return the backbone and the head, or None if `forward` or the head is overridden, swapped or hooked."""
         head = self.lm_head
-        plain = self.forward_is_standard() and is_plain(self)
         bare = type(head) is nn.Linear and is_plain(head) and head.bias is None
-        return (self.model, head) if plain and bare else None
+        return (self.model, head) if bare and not has_own_forward(self) else None
 
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
@@ -461,13 +461,7 @@ class Transformer(nn.Module):
         )
 
 
-def _forward_is_edited(config: ModelConfig) -> bool:
-    """Run `Transformer.forward` on placeholders, and return whether it does more than call its two parts."""
-    ids, hidden, logits = object(), object(), object()
-    stand_in = SimpleNamespace(
-        config=config, model=lambda given, **_: {ids: hidden}[given], lm_head={hidden: logits}.get
-    )
-    try:
-        return Transformer.forward(stand_in, ids) is not logits  # type: ignore[arg-type]
-    except Exception:  # it computed something with a placeholder, as a cap on the logits would
-        return True
+def has_own_forward(model: Transformer) -> bool:
+    """Return whether a subclass, an edit or a hook may make the logits differ from `lm_head(backbone(ids))`."""
+    # Called on the class, because a wrapper may pass unknown names on to a model whose logits it changes.
+    return not Transformer.forward_is_standard(model) or not is_plain(model)

@@ -60,6 +60,13 @@ def test_an_option_in_the_models_forward_is_trained_and_decoded(monkeypatch):
     assert written.tokens == [logits[-1].argmax().item()]
 
 
+def test_a_compiled_loss_sees_an_edit_made_after_the_model_was_built(monkeypatch):
+    model, ids = small_model(), torch.tensor([[5, 6, 7]])
+    monkeypatch.setattr(Transformer, "forward", lambda self, ids: -self.lm_head(self.model(ids)))
+    compiled = torch.compile(CrossEntropy(model), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(ids, ids), F.cross_entropy(model(ids)[0], ids[0], reduction="sum"))
+
+
 @pytest.fixture
 def add_to_each_mlp(monkeypatch):
     def add(change):
