@@ -23,7 +23,8 @@ def main() -> int:
     parser.add_argument(
         "cases", nargs="*", metavar="NAME", help=f"kernels for all of those, or: {' '.join(CASES)}"
     )
-    for name, field in NotebookSettings.model_fields.items():
+    for name in ("preset", "work_dir", "seed", "device"):
+        field = NotebookSettings.model_fields[name]
         parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=field.description)
     parser.add_argument(
         "--quick", action="store_true", help=BenchmarkSettings.model_fields["quick"].description

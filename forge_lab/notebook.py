@@ -33,16 +33,17 @@ _TRAINED_IN = "_forge_lab_trained_in"
 _left_in_background: dict[Path, TrainSettings] = {}  # single runs at which this kernel has paused
 
 
-class _InBackground(Exception):
-    """Ends Run All at the training cell, because the cells below it need the trained model."""
+class _EndRunAll(Exception):
+    """Ends Run All at a training cell that has no result. It shows its message in place of a traceback."""
 
     def _render_traceback_(self) -> list[str]:
-        return [
-            "The cells below wait for the result. Once training has ended, run the cells from this one on."
-        ]
+        return list(self.args)
+
+    def __str__(self) -> str:
+        return ""  # papermill takes any text for an exit status, and reports a failure
 
 
-_InBackground.__name__ = "SystemExit"  # papermill stops at an exception of this name, and reports success
+_EndRunAll.__name__ = "SystemExit"  # papermill stops at an exception of this name, and reports success
 
 
 class Fit:
@@ -107,6 +108,7 @@ def train_variants(
 
     Each run's name ends in a hash of the settings, the calling cell's code and the notebook's definitions that it
     uses. Edited code therefore starts new runs, and unchanged code continues or shows the existing ones.
+    If the notebook's `try_your_own` is off, nothing is trained and Run All ends here.
 
     Args:
         jobs: Each variant's label and job. A job that is a function gets its own run's settings.
@@ -116,6 +118,8 @@ def train_variants(
         steps: Train this many steps, on a schedule shortened to fit. Put the unchanged code in `jobs` too, as the
             baseline. By default the variants train as many steps as the run in `settings` has, on its schedule.
     """
+    if not workspace.try_your_own:
+        raise _EndRunAll("No variant is trained, because try_your_own is off.")
     original = run_of(settings)
     record = original.record() or {}
     if steps is None:
@@ -134,7 +138,7 @@ def train_variants(
     digest = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:6]
     named = []
     for label, job in jobs.items():
-        name = f"{original.path.name}_{label}_{digest}"
+        name = f"{label}_{original.path.name}_{digest}"  # label first, so that a glob of `NAME*` skips it
         named.append((job, shared.replace(run_dir=workspace.run_dir(name), run_name=name)))
     return _run_in_turn(named, launching or LaunchSettings())
 
@@ -211,7 +215,9 @@ def _run_in_turn(jobs: Sequence[tuple[Job, TrainSettings]], launching: LaunchSet
         if len(jobs) == 1:
             _left_in_background[runs[0].path] = jobs[0][1]
         print("Training was left to the background, so there is no result yet.")
-        raise _InBackground
+        raise _EndRunAll(
+            "The cells below wait for the result. Once training has ended, run the cells from this one on."
+        )
     print(*ended, sep="\n")
     return ended
 

@@ -22,6 +22,7 @@ class Workspace:
     path: Path
     preset: str
     seed: int = 0
+    try_your_own: bool = True
 
     @classmethod
     def open(cls, settings: NotebookSettings) -> Workspace:
@@ -32,7 +33,7 @@ class Workspace:
 
             preset = pick_preset(pick_device(settings.device))
         name_runs_in(settings.work_dir / "runs" / preset)
-        return cls(settings.work_dir, preset, settings.seed)
+        return cls(settings.work_dir, preset, settings.seed, settings.try_your_own)
 
     @property
     def shards_dir(self) -> Path:

@@ -27,6 +27,9 @@ class NotebookSettings(Settings):
     )
     seed: Seed = 0
     device: Device = "auto"
+    try_your_own: bool = Field(
+        True, description="train the variant that ends a notebook; turn off for a sweep"
+    )
 
 
 def refuse_misspelt(namespace: Mapping[str, Any]) -> None:

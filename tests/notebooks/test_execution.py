@@ -103,11 +103,13 @@ def test_04_again_trains_nothing(series, cli):
     printed = cli("run", "4", "-p", "preset", "smoke", "-p", "work_dir", work, "-p", "run_name", "007")
     assert "Finished at step 30" in printed
     assert (work / "runs" / "smoke" / "007" / "train_log.jsonl").read_bytes() == log
-    assert len(list((work / "runs" / "smoke").glob("007_bilinear_*"))) == 1
+    assert len(list((work / "runs" / "smoke").glob("bilinear_007_*"))) == 1
+    assert not list((work / "runs" / "smoke").glob("007*bilinear*"))  # a sweep finds its runs by their prefix
 
 
 def test_plain_papermill_runs_04_alone_and_values_mean_what_they_say(tmp_path):
     given = {"preset": "smoke", "work_dir": tmp_path, "max_steps": "1e1", "grad_checkpoint": "false"}
+    given["try_your_own"] = "false"
     flags = [str(word) for pair in given.items() for word in ("-p", *pair)]
     command = [sys.executable, "-m", "papermill", *find_notebooks(["04"]), tmp_path / "out.ipynb"]
     subprocess.run([*command, *flags, "-y", "max_lr: 3e-4"], check=True)
@@ -116,6 +118,7 @@ def test_plain_papermill_runs_04_alone_and_values_mean_what_they_say(tmp_path):
     assert (saved["max_steps"], saved["grad_checkpoint"], saved["max_lr"]) == (10, False, 3e-4)
     assert checkpoint_step(run.latest_checkpoint()) == 10
     assert pictures(tmp_path / "out.ipynb")
+    assert list(run.path.parent.iterdir()) == [run.path]  # no variant was trained
 
 
 def test_a_mistake_inside_a_notebook_is_one_message(cli, tmp_path):
@@ -166,7 +169,7 @@ def test_05_goes_on_from_04_to_a_table_and_exports(series):
 )
 def test_a_variant_differs_from_its_baseline_in_code_alone(series, original, label):
     runs = series[0] / "runs" / "smoke"
-    [baseline], [variant] = (map(Run, runs.glob(f"{original}_{name}_*")) for name in ("baseline", label))
+    [baseline], [variant] = (map(Run, runs.glob(f"{name}_{original}_*")) for name in ("baseline", label))
     first, second = (run.record() for run in (baseline, variant))
     differing = {name for name, value in first["settings"].items() if second["settings"][name] != value}
     assert differing == {"run_dir", "run_name"} and first["data"] == second["data"]
