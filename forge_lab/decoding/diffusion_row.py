@@ -37,9 +37,10 @@ class Denoising(Generation):
     confidences: list[float]  # its untempered probability in that pass
 
     def filled(self, prompt: Sequence[int]) -> list[int]:
-        """Return `prompt` with its masks filled, followed by the new tokens."""
+        """Return `prompt` with its masks filled, followed by the new tokens. It ends where the generation did."""
         ids = dict(enumerate(prompt)) | dict(zip(self.positions, self.tokens, strict=True))
-        return list(ids.values())
+        ended_early = self.finish_reason in ("end", "stop")  # perhaps among the prompt's own last masks
+        return list(ids.values())[: self.positions[-1] + 1 if ended_early else None]
 
 
 @dataclass

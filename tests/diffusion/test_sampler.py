@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from forge_lab import ForgeError
@@ -64,6 +64,9 @@ def test_the_published_samplers_write_the_same_tokens(fixtures, cli, name):
     rule=st.sampled_from([{}, {"threshold": 0.3}, {"factor": 2.5}, {"remasking": "random"}]),
     end_ids=st.sampled_from([(), range(100, 160)]),
 )
+@example(
+    [[MASK], [MASK, MASK]], {"gen_length": 1, "block_length": 1}, {}, range(100, 160)
+)  # ends in the prompt
 def test_a_batch_gives_what_each_prompt_gives_alone(prompts, settings, rule, end_ids):
     together = denoise(MODEL, prompts, GenerateSettings(**settings, **rule), end_ids=end_ids)
     for prompt, result in zip(prompts, together, strict=True):
@@ -73,7 +76,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone(prompts, settings, rule, end
         assert result.confidences == pytest.approx(alone.confidences, abs=1e-4)
         filled = result.filled(prompt)
         assert MASK not in filled
-        assert all(token in (MASK, filled[i]) for i, token in enumerate(prompt))
+        assert all(filled[i] == token for i, token in enumerate(prompt) if token != MASK)
         assert result.finish_reason == "end" or len(filled) == len(prompt) + settings["gen_length"]
 
 
