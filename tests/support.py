@@ -53,9 +53,15 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+class _Process(subprocess.Popen):
+    def __exit__(self, *error):
+        self.kill()  # or a test that fails would wait for ever for an endless run
+        return super().__exit__(*error)
+
+
 def start(*arguments, command=COMMAND, **options):
     """The command in a process group of its own, as a shell would start it."""
-    return subprocess.Popen(
+    return _Process(
         [*command, *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

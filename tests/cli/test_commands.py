@@ -150,13 +150,10 @@ def test_doctor_reads_another_machines_topology(cli, fixtures):
 def test_ctrl_c_saves_and_a_second_trainer_is_refused(cli, shards, tmp_path):
     arguments = ["pretrain", "--run_dir", tmp_path, "--data_dir", shards.path, *QUICK]
     with start(*arguments) as process:
-        try:
-            wait_until(lambda: len(losses(tmp_path)) > 2, process)
-            assert "Another process is writing" in cli(*arguments, "--resume", status=1)
-            os.killpg(process.pid, signal.SIGINT)
-            printed = process.communicate(timeout=120)[0]
-        finally:
-            process.kill()
+        wait_until(lambda: len(losses(tmp_path)) > 2, process)
+        assert "Another process is writing" in cli(*arguments, "--resume", status=1)
+        os.killpg(process.pid, signal.SIGINT)
+        printed = process.communicate(timeout=120)[0]
     assert process.returncode == 130 and "Stopped at step" in printed and "Traceback" not in printed
     assert checkpoint_step(Run(tmp_path).latest_checkpoint()) == max(losses(tmp_path))
 
@@ -164,14 +161,11 @@ def test_ctrl_c_saves_and_a_second_trainer_is_refused(cli, shards, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_to_every_process_of_the_job_saves(tmp_path, number):
     with start("pretrain", "--run_dir", tmp_path, "--synthetic", *QUICK) as process:
-        try:
-            wait_until(lambda: len(losses(tmp_path)) > 4, process)
-            workers = psutil.Process(process.pid).children() if number == signal.SIGTERM else []
-            for target in (*workers, process):
-                target.send_signal(number)
-            printed = process.communicate(timeout=120)[0]
-        finally:
-            process.kill()
+        wait_until(lambda: len(losses(tmp_path)) > 4, process)
+        workers = psutil.Process(process.pid).children() if number == signal.SIGTERM else []
+        for target in (*workers, process):
+            target.send_signal(number)
+        printed = process.communicate(timeout=120)[0]
     assert process.returncode == 143 and "Traceback" not in printed
     assert checkpoint_step(Run(tmp_path).latest_checkpoint()) == max(losses(tmp_path))
     assert not any(worker.is_running() for worker in workers)
