@@ -43,7 +43,7 @@ class CausalModel(nn.Module):
     @property
     def unwrapped(self) -> Any:
         """The transformers model, without PEFT's wrapper."""
-        return self.network.get_base_model() if hasattr(self.network, "peft_config") else self.network
+        return self.network.get_base_model() if hasattr(self.network, "get_base_model") else self.network
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """Map ids [batch, length] to logits [batch, length, vocab]. Right padding needs no mask in a causal model."""
