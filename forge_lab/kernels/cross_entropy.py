@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from forge_lab.kernels.switch import autocast_type, enabled, operation
+from forge_lab.kernels.switch import autocast_type, enabled, failures, operation
 
 IGNORE = -100  # PyTorch's default `ignore_index`
 CHUNK_LOGITS = 2**26
@@ -59,7 +59,7 @@ def head_cross_entropy(
         weights: [rows]: a constant factor on each row's loss.
         teacher: Changes the gradient to that of distillation. The value stays the cross-entropy.
     """
-    triton = teacher is None and enabled("cross_entropy", hidden, head)
+    triton = teacher is None and enabled("cross_entropy", hidden, head) and "cross_entropy" not in failures
     return _loss(hidden, head, targets, weights, triton, teacher)
 
 

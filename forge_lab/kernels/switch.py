@@ -173,7 +173,7 @@ def _launch(
 
 
 def _call_key(inputs: tuple[Any, ...], *, every_size: bool) -> tuple[Any, ...]:
-    """Return a key for calls that share a check: the dtypes, the width, and the size to a power of two.
+    """Return a key for calls that share a check: the dtypes, the flags, the width, and the size to a power of two.
 
     With `every_size`, each dimension of each input counts too, also to a power of two.
     """
@@ -181,7 +181,7 @@ def _call_key(inputs: tuple[Any, ...], *, every_size: bool) -> tuple[Any, ...]:
     facts = [first.shape[-1], first.numel().bit_length(), *(getattr(x, "dtype", None) for x in inputs)]
     if every_size:
         facts += [tuple((n - 1).bit_length() for n in x.shape) for x in inputs if isinstance(x, Tensor)]
-    return (*facts, *(x for x in inputs if isinstance(x, torch.dtype)))
+    return (*facts, *(x for x in inputs if isinstance(x, torch.dtype | bool)))
 
 
 def _fastest_correct(

@@ -214,6 +214,25 @@ def test_the_loss_kernel_is_checked_on_a_few_random_rows(install, scale):
     )
 
 
+def test_the_loss_kernels_gradient_is_checked_even_after_a_validation(install, monkeypatch):
+    def wrong_gradient(*inputs):
+        losses, *gradient = cross_entropy._row_losses(*inputs)
+        return [losses, *(-each for each in gradient)]
+
+    install(wrong_gradient)
+    head, targets = torch.linspace(-1, 1, 250).view(50, 5), torch.arange(3)
+    cross_entropy.kernel(GATE, head, targets)
+    assert not switch.failures
+    head.requires_grad_()
+    losses = (loss(GATE, head, targets) for loss in (cross_entropy.kernel, cross_entropy.reference))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, head) for loss in losses))
+    assert "cross_entropy" in switch.failures
+    fused = []  # PyTorch needs smaller chunks than the kernel
+    monkeypatch.setattr(cross_entropy, "_chunk_logits", lambda _, **asked: fused.append(asked["fused"]) or 1)
+    cross_entropy.head_cross_entropy(GATE, head, targets)
+    assert fused == [False]
+
+
 def test_nothing_is_checked_during_a_capture_or_a_trace(install, monkeypatch):
     calls, traced = install(off_by(2)), []
     with monkeypatch.context() as patch:
