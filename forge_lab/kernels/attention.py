@@ -44,9 +44,10 @@ def reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
         # A group's heads become more queries of one head: given a mask, SDPA may copy the cache for each.
         grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
         return F.scaled_dot_product_attention(grouped, k, contiguous_on_rocm(v), mask).reshape(q.shape)
-    return F.scaled_dot_product_attention(
-        q, k, contiguous_on_rocm(v), mask, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    # Not enable_gqa: together with a mask, only cuDNN fuses it, and SDPA would store every score.
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    return F.scaled_dot_product_attention(q, k, contiguous_on_rocm(v), mask)
 
 
 def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:

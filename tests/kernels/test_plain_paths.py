@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from forge_lab.kernels import cross_entropy
+from forge_lab.kernels import attention, cross_entropy
 from forge_lab.models import Transformer
 from forge_lab.models.projections import project
 from forge_lab.models.ternary import pack, ternarize, warm_up
@@ -188,3 +188,17 @@ def test_a_shared_ternary_input_is_rounded_once(packed):
         for layer in model.modules():
             layer.register_forward_hook(lambda *_: None)
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_cached_attention_never_asks_for_a_mask_and_grouped_heads_at_once(monkeypatch, queries):
+    """On a GPU only cuDNN fuses that pair, and without it SDPA stores every score."""
+    generator, attend, asked = torch.Generator().manual_seed(0), F.scaled_dot_product_attention, []
+    q, k, v = (torch.randn(2, *shape, 8, generator=generator) for shape in ((6, queries), (2, 7), (2, 7)))
+    mask = torch.rand(2, 1, queries, 7, generator=generator) < torch.linspace(1, 0.3, 7)
+    expected = attend(q, k, v, mask, enable_gqa=True)
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda *given, **more: asked.append(more) or attend(*given, **more)
+    )
+    torch.testing.assert_close(attention.reference(q, k, v, mask), expected)
+    assert len(asked) == 1 and not asked[0].get("enable_gqa")
