@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from forge_lab.errors import first_line
-from forge_lab.kernels.timing import recording
+from forge_lab.kernels.timing import new_graph, recording
 
 logger = logging.getLogger(__name__)
 EAGER_CALLS = 4  # a capture costs several passes, so it waits until a shape has lasted this many calls
@@ -133,7 +133,7 @@ def capture(function: Callable[..., Tensor], example: tuple[Tensor, ...]) -> Cal
     """Capture the function as a graph, check one replay against an eager call, and return the replaying function."""
     held = [tensor.clone() for tensor in example]
     device = example[0].device
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    graph, stream = new_graph(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):  # the outer context restores the stream even if the capture fails
         expected = function(*held).float()  # also lets the libraries set up their memory for this stream

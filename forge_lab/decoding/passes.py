@@ -59,6 +59,8 @@ class Passes:
             variant = (visible is None, cached)
             self._whole = whole = Pass(model, layers, run, (*variant, "whole"))
             self._window = window = Pass(model, layers, run, (*variant, "window"))
+            for each in (whole, window):  # only the most repeated ones may later be compiled
+                each.use_compiled(False)
             if not cached:
                 self._most_repeated = [whole]
             elif size:

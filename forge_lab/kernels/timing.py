@@ -5,8 +5,10 @@ import hashlib
 import logging
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,9 @@ from forge_lab.storage import read_json, write_json
 logger = logging.getLogger(__name__)
 ROTATED_BYTES = 2**29  # bytes of inputs that a timing rotates through: twice an MI300X's last-level cache
 MAX_COPIES = 128
+STREAM_POOL = 32  # PyTorch hands out this many streams in turn
+
+_graph_on: dict[torch.cuda.Stream, weakref.ref[torch.cuda.CUDAGraph]] = {}  # each stream's latest graph
 
 
 def is_timed(device: torch.device) -> bool:
@@ -49,6 +54,21 @@ def measure(
     except OSError as error:
         logger.info("The kernel's times could not be stored (%s).", error)
     return times
+
+
+def new_graph(device: torch.device) -> tuple[torch.cuda.CUDAGraph, torch.cuda.Stream]:
+    """Return an empty graph, and a stream to capture it on that no other live graph uses.
+
+    Destroying a graph frees its stream's BLAS workspace, which a second graph would go on using (pytorch issue
+    193402). A stream whose graph is gone is preferred, since each new stream costs a workspace.
+    """
+    graph = torch.cuda.CUDAGraph()
+    known = [stream for stream in _graph_on if stream.device == device]
+    for stream in chain(known, (torch.cuda.Stream(device) for _ in range(STREAM_POOL))):
+        if stream not in _graph_on or _graph_on[stream]() is None:
+            _graph_on[stream] = weakref.ref(graph)
+            return graph, stream
+    raise RuntimeError("every stream already has a graph")
 
 
 @contextmanager
@@ -82,7 +102,7 @@ def _copies(inputs: tuple[Any, ...]) -> list[tuple[Any, ...]]:
 
 def _microseconds(run: Callable[..., Any], copies: list[tuple[Any, ...]]) -> float:
     """Time one call, replayed in a graph as in decoding: launching it from Python would take longer."""
-    graph, stream = torch.cuda.CUDAGraph(), _side_stream(copies[0][0].device)
+    graph, stream = new_graph(copies[0][0].device)
     stream.wait_stream(torch.cuda.current_stream())
     times = []
     with torch.cuda.stream(stream):
@@ -98,12 +118,6 @@ def _microseconds(run: Callable[..., Any], copies: list[tuple[Any, ...]]) -> flo
             end.synchronize()
             times.append(start.elapsed_time(end))
     return 1000 * min(times) / len(copies)
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return one stream for all timings, since the BLAS library keeps a workspace for each that it sees."""
-    return torch.cuda.Stream(device)
 
 
 @functools.cache

@@ -27,6 +27,7 @@ from forge_lab.decoding import (
     stream,
 )
 from forge_lab.decoding.passes import Steps
+from forge_lab.kernels import timing
 from forge_lab.models import Transformer
 from forge_lab.models.ternary import pack, ternarize
 from forge_lab.models.transformer import Attention, SwiGLU
@@ -220,6 +221,16 @@ def test_many_short_calls_add_up_to_compiling(device, captures, traced, monkeypa
     for _ in range(20):
         same(model, [5])
     assert len(traced) == 1
+
+
+@pytest.mark.parametrize("cache", ["prefix", "dual"])
+def test_compile_false_holds_for_every_kind_of_diffusion_pass(device, captures, traced, monkeypatch, cache):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(layers, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 100))
+    monkeypatch.setattr(layers, "COMPILE_SECONDS", 0.01)
+    settings = GenerateSettings(gen_length=16, block_length=2, cache=cache, compile=False)
+    denoise(lively(device, mask_token_id=2), [[5, 6]], settings)
+    assert not traced
 
 
 def test_joining_copies_nothing_and_leaves_a_model_that_trains_and_saves(device, captures, tmp_path):
@@ -485,7 +496,25 @@ def test_an_empty_graph_ends_all_capturing_and_a_diverged_model_does_not(monkeyp
     for name in ("stream", "graph"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
     monkeypatch.setattr(graphs.Replayed, "failed", False)
+    monkeypatch.setattr(timing, "_graph_on", {})
     replayed, x = graphs.Replayed(torch.neg), torch.tensor([value])
     for _ in range(graphs.EAGER_CALLS + 2):
         torch.testing.assert_close(replayed(x), -x, equal_nan=True)
     assert graphs.Replayed.failed == failed
+
+
+def test_no_two_live_graphs_share_a_stream(monkeypatch):
+    """PyTorch hands out 32 streams in turn, and destroying a graph frees its stream's cuBLAS workspace."""
+    pool = itertools.cycle([Mock(device="cuda:0") for _ in range(32)])
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: next(pool))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {}))
+    monkeypatch.setattr(timing, "_graph_on", {})
+    live = [timing.new_graph("cuda:0")]
+    brief = {timing.new_graph("cuda:0")[1] for _ in range(40)}
+    assert len(brief) == 1 and live[0][1] not in brief  # one, because each stream costs a workspace
+    for _ in range(31):
+        torch.cuda.Stream("cuda:0")  # as another library would
+        live.append(timing.new_graph("cuda:0"))
+    assert len({stream for _, stream in live}) == 32
+    with pytest.raises(RuntimeError, match="every stream"):
+        timing.new_graph("cuda:0")
