@@ -100,6 +100,8 @@ def choose_device(requested: str, view: TorchView, diagnoses: Sequence[Diagnosis
     if any(diagnosis.severity == "error" for diagnosis in diagnoses):
         lines = ["A GPU is present but cannot be used.", *findings]
     elif view.works:
+        if any(diagnosis.code == "old_rocm" for diagnosis in diagnoses):
+            torch.backends.cuda.enable_mem_efficient_sdp(False)
         return torch.device("cuda", view.current)
     elif requested == "cuda":
         reason = "this is a CPU build of torch" if view.build == "cpu" else view.failure

@@ -42,7 +42,7 @@ def diagnose(
         environ: The environment variables.
         tritons: What `installed_tritons` returned.
     """
-    found = [*_two_tritons(tritons), *_visibility(system, view, environ)]
+    found = [*_two_tritons(tritons), *_old_rocm(view), *_visibility(system, view, environ)]
     if not view.works and (hidden := _hidden_gpus(system, environ)):
         found.append(hidden)
     else:
@@ -139,6 +139,18 @@ def _integrated(system: System, view: TorchView) -> Iterator[Diagnosis]:
             "cannot use. The work runs on the CPU.",
             "None is needed; device=cpu silences this. If ROCm supports the chip, "
             "`FORGE_LAB_TORCH=rocm ./run.sh setup` installs its torch.",
+        )
+
+
+def _old_rocm(view: TorchView) -> Iterator[Diagnosis]:
+    """Report a ROCm whose memory-efficient attention is wrong when given a mask (pytorch issue 147460)."""
+    if view.works and view.rocm_version and view.rocm_version < (6, 3):
+        yield Diagnosis(
+            "old_rocm",
+            "warning",
+            f"This torch was built for ROCm {'.'.join(map(str, view.rocm_version))}, where memory-efficient "
+            "attention with a mask can give wrong results. It is turned off, so masked attention needs more memory.",
+            "Install torch 2.7 or later, built for ROCm 6.3 or later.",
         )
 
 

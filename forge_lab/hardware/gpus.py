@@ -31,6 +31,7 @@ class TorchView(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     current: int = 0
     failure: str | None = None
+    rocm_version: tuple[int, ...] = ()  # such as (7, 0), on a ROCm build
 
     @property
     def works(self) -> bool:
@@ -65,6 +66,8 @@ def query_torch(system: System) -> TorchView:
     view = TorchView(torch_build())
     if view.build == "cpu":
         return view
+    if torch.version.hip:
+        view = view._replace(rocm_version=tuple(map(int, torch.version.hip.split(".")[:2])))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the same problems are raised below, and reported

@@ -1,9 +1,11 @@
 import os
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from forge_lab import ForgeError
 from forge_lab.hardware import diagnoses, examine, peak_bf16_tflops, pick_device, pick_preset, supports_bf16
@@ -37,6 +39,18 @@ RX_7900 = ("Radeon RX 7900 XTX", "gfx1100", 25.7, 48)
 def test_a_sound_machine_gets_its_device_without_a_word(machine, make, expected):
     make(machine)
     assert pick_device() == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "safe"), [("6.2.41134-65d174c3e", False), ("6.3.42131", True), ("10.0.1", True)]
+)
+def test_efficient_attention_is_turned_off_where_it_is_known_to_be_wrong(machine, monkeypatch, version, safe):
+    machine.amd().torch("rocm", MI300X)
+    monkeypatch.setattr(torch.version, "hip", version)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # which restores the switches
+        with nullcontext() if safe else pytest.warns(UserWarning, match="ROCm 6.2"):
+            assert pick_device() == GPU
+        assert torch.backends.cuda.mem_efficient_sdp_enabled() == safe
 
 
 def test_each_of_torchruns_processes_takes_its_own_gpu(machine, monkeypatch):
