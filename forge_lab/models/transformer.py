@@ -437,6 +437,7 @@ class Transformer(nn.Module):
     def update_config(self, **changes: Any) -> None:
         """Change fields that need no new weights, such as `max_position_embeddings` or `rope_theta`."""
         self.config = self.model.config = replace(self.config, **changes)
+        self._checked_forward = Transformer.forward if self.forward_is_standard() else None
 
     def add_tokens(self, ids: Sequence[int]) -> None:
         """Give new token `ids` a row in the embedding and the head, which grow if they are too short."""

@@ -60,6 +60,35 @@ def test_an_option_in_the_models_forward_is_trained_and_decoded(monkeypatch):
     assert written.tokens == [logits[-1].argmax().item()]
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, ids, cache=None: self.lm_head(self.model(ids, cache=cache, visible=ids != 0)),
+        lambda self, ids, cache=None: self.lm_head(self.model(ids)) if cache is None else None,
+        lambda self, ids, cache=None: self.lm_head(self.model(ids)),
+        lambda self, ids, cache=None: getattr(self, "cap", lambda x: x)(
+            self.lm_head(self.model(ids, cache=cache))
+        ),
+    ],
+    ids=["another argument", "only when decoding", "drops the cache", "an optional attribute"],
+)
+def test_a_subtle_edit_of_forward_is_not_skipped(monkeypatch, forward):
+    monkeypatch.setattr(Transformer, "forward", forward)
+    assert not small_model().split_head()
+
+
+def test_a_compiled_loss_sees_an_option_that_was_turned_on_later(monkeypatch):
+    def forward(self, input_ids, *, cache=None):
+        logits = self.lm_head(self.model(input_ids, cache=cache))
+        return -logits if self.config.rope_theta == 7 else logits
+
+    monkeypatch.setattr(Transformer, "forward", forward)
+    model, ids = small_model(), torch.tensor([[5, 6, 7]])
+    model.update_config(rope_theta=7)
+    compiled = torch.compile(CrossEntropy(model), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(ids, ids), F.cross_entropy(model(ids)[0], ids[0], reduction="sum"))
+
+
 def test_a_compiled_loss_sees_an_edit_made_after_the_model_was_built(monkeypatch):
     model, ids = small_model(), torch.tensor([[5, 6, 7]])
     monkeypatch.setattr(Transformer, "forward", lambda self, ids: -self.lm_head(self.model(ids)))
