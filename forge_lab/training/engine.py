@@ -2,6 +2,7 @@
 
 import logging
 import math
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -157,13 +158,11 @@ class Engine:
             rows = self._merged_size(batch.tensors["input_ids"].shape[1]) if merging else size
             try:
                 return self._accumulate(batch, rows, target_count, step)
-            except RuntimeError as error:
+            except Exception as error:
                 if memory.is_out_of_memory(error) and rows > size:
                     logger.warning("%d rows do not fit in one pass, so passes have batch_size rows.", rows)
                     self._may_merge = False
-                elif memory.is_out_of_memory(error) or not (
-                    self.compiled and isinstance(error, TorchDynamoException)
-                ):
+                elif memory.is_out_of_memory(error) or not (self.compiled and _raised_by_compiler(error)):
                     raise
                 elif self.group.size > 1:  # the other ranks are part of the way through this step
                     raise ForgeError(
@@ -225,6 +224,12 @@ class Engine:
         own = list(batch.split(self.rank_slice.size(count), device))
         missing = self.rank_slice.passes(count) - len(own)
         return own + [next(batch.idle().split(1, device)) for _ in range(missing)]
+
+
+def _raised_by_compiler(error: Exception) -> bool:
+    """Return whether compiling failed. torch 2.6 does not wrap an error from compiling the backward pass."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return isinstance(error, TorchDynamoException) or "torch._inductor.compile_fx" in modules
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, get_wsd_schedule
@@ -117,6 +118,23 @@ def test_a_failure_to_compile_is_reported_once_and_changes_nothing(data, monkeyp
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=broken))
     assert run_steps(engine_for(compiled=True), data) == run_steps(engine_for(), data)
     assert caplog.text.count("goes on uncompiled") == 1
+
+
+def test_a_failure_to_compile_the_backward_pass_changes_nothing_either(data, monkeypatch, caplog):
+    """That graph is compiled later, inside `backward`, where torch 2.6 lets any kind of error through."""
+    from torch._inductor import compile_fx
+
+    def compile_graph(graph, *_, is_backward=False, **__):
+        if is_backward:
+            raise LookupError("no lowering")
+        return make_boxed_func(graph.forward)
+
+    torch.compiler.reset()
+    backend = functools.partial(compile_fx.compile_fx, inner_compile=compile_graph)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        assert run_steps(engine_for(compiled=True), data) == run_steps(engine_for(), data)
+    assert caplog.text.count("no lowering), so training goes on uncompiled") == 1
 
 
 @pytest.mark.parametrize(
