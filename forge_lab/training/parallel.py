@@ -93,7 +93,7 @@ class Sharded(Replicated):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
         _check_shardable(objective, accelerator)
-        self.objective, self.group, self._ddp = objective, group, None
+        self.objective, self.group, self._ddp, self._accelerator = objective, group, None, accelerator
         unfilled = [module for module in objective.children() if _is_meta(module)]
         if checkpoint and objective.model not in unfilled:
             load_model(objective.model, checkpoint)
@@ -126,7 +126,9 @@ class Sharded(Replicated):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self._root.unshard()  # the embedding and the head, for a hook that calls the model itself
-        yield
+        # Layers that are gathered in bf16 cannot take the fp32 inputs that they would get without autocast.
+        with self._accelerator.autocast() if self._accelerator.dtype == torch.bfloat16 else nullcontext():
+            yield
         self._root.reshard()  # in training, the backward pass does this
 
     def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:

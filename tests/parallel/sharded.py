@@ -109,6 +109,8 @@ def check_only_dense_layers_are_gathered_in_bf16(group):
     engine = Engine(CrossEntropy(model), SETTINGS.replace(parallel="fsdp"), accelerator, group)
     assert engine.update(batch, 0.01).loss == pytest.approx(expected, abs=0.02)
     assert seen == [torch.bfloat16, torch.float32]
+    with engine.evaluating():  # as a validation hook does
+        assert model(batch.tensors["input_ids"]).isfinite().all()
     assert {state["exp_avg"].dtype for state in engine.optimizer.state.values()} == {torch.float32}
 
 
