@@ -26,7 +26,7 @@ WINDOWS = 2000
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
-    for name in NotebookSettings.model_fields:
+    for name in ("preset", "work_dir", "seed", "device"):
         parser.add_argument(f"--{name}")
     chosen = NotebookSettings(**vars(parser.parse_args()))
     runs = plan_comparison(
