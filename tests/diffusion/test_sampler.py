@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -91,6 +92,12 @@ def test_a_cache_is_exact_for_one_layer_and_masks_anywhere(cache):
             block.remove(best := max(block, key=lambda position: confidences[position]))
             ids[best] = tokens[best]
     assert one(prompt, model, gen_length=3, block_length=3, cache=cache).filled(prompt) == ids.tolist()
+
+
+@pytest.mark.parametrize("reason", ["end", "stop"])
+def test_a_text_that_ends_among_the_prompts_masks_leaves_none(reason):
+    whole = one([7, MASK], gen_length=0)
+    assert replace(whole, finish_reason=reason).filled([7, MASK, MASK]) == [7, *whole.tokens]
 
 
 def test_infilling_reads_what_follows_the_hole():

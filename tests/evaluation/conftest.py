@@ -11,6 +11,6 @@ def pretrained(shards, tmp_path_factory):
     steps = {"max_steps": 12, "warmup_steps": 2, "max_lr": 1e-2, "grad_accum": 1, "num_workers": 0}
     folder = tmp_path_factory.mktemp("runs") / "small"
     settings = PretrainSettings(
-        run_dir=folder, data_dir=shards.path, context=64, fim_rate=0.5, **shape, **steps
+        run_dir=folder, data_dir=shards.path, context=64, fim_rate=0.5, device="cpu", **shape, **steps
     )
     return pretrain(settings).run

@@ -38,7 +38,7 @@ def tuned(pretrained, tmp_path_factory):
         "val_every": 120,
     }
     settings = TuneSettings(
-        run_dir=folder / "run", model=pretrained.path, dataset=dataset, full=True, **steps
+        run_dir=folder / "run", model=pretrained.path, dataset=dataset, full=True, device="cpu", **steps
     )
     return tune(settings).checkpoint
 

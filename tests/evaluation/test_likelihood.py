@@ -99,7 +99,9 @@ def test_block_size_overrides_the_models_own_and_the_last_block_is_whole():
 
 def test_shards_give_the_loss_of_transformers_and_the_run_keeps_it(pretrained, shards, cli, tmp_path):
     run = shutil.copytree(pretrained.path, tmp_path / "small", ignore=shutil.ignore_patterns(SCORES_FILE))
-    printed = json.loads(cli("eval", run, "--data_dir", shards.path, "--limit", 1, "--json"))
+    printed = json.loads(
+        cli("eval", run, "--data_dir", shards.path, "--limit", 1, "--json", "--device", "cpu")
+    )
     bits, loss, perplexity = (Score(**score) for score in printed["scores"])
     document = next(shards.rows("val")).input_ids.tolist()
     ids, network = (
@@ -128,7 +130,7 @@ def test_shards_of_another_tokenizer_give_the_same_scores(pretrained, shards, tm
     for theirs, ours in zip(other.rows(), own.rows(), strict=True):
         again = _retokenised(theirs, other.tokenizer, own.tokenizer)
         assert np.array_equal(again.labels, ours.labels_or_ids()) and (IGNORE in again.labels) == labelled
-    scorer = Scorer(*load_model(pretrained.path))
+    scorer = Scorer(*load_model(pretrained.path, "cpu"))
     assert [s.value for s in score_shards(scorer, other)] == [s.value for s in score_shards(scorer, own)]
 
 

@@ -122,5 +122,8 @@ def test_a_rank_exits_while_gloos_thread_still_holds_a_tensor(tmp_path):
     """After any collective, gloo's thread holds the tensor for a moment. A late peer makes that moment long."""
     (script := tmp_path / "leaving.py").write_text(LEAVING_EARLY)
     job = torchrun(script)
-    output = job.communicate(timeout=300)[0]
+    try:
+        output = job.communicate(timeout=300)[0]
+    finally:
+        job.terminate()  # torchrun then ends a rank that hangs
     assert job.returncode == 0, output

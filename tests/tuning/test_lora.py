@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
+from forge_lab.models.causal import CausalModel
 from forge_lab.recipes import tune
 from forge_lab.recipes.export import export
 from forge_lab.recipes.generate import load_model
@@ -307,3 +308,9 @@ def test_the_first_releases_import_paths_work(base, settings, tmp_path):
     )
     model = tune.LoraModel(InMemory("none", tmp_path), settings(tmp_path), torch.device("cpu"), torch.float32)
     assert model.unwrapped is network and AnswerLoss is tune.AnswerLoss
+
+
+def test_a_merged_model_is_its_own_base(base):
+    network = theirs(base)
+    network.peft_config = {}  # which PEFT 0.18 leaves behind after merging
+    assert CausalModel(network).unwrapped is network
