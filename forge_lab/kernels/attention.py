@@ -44,15 +44,23 @@ def reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
         # A group's heads become more queries of one head: given a mask, SDPA may copy the cache for each.
         grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
         return F.scaled_dot_product_attention(grouped, k, contiguous_on_rocm(v), mask).reshape(q.shape)
-    # Not enable_gqa: together with a mask, only cuDNN fuses it, and SDPA would store every score.
-    if (group := q.shape[1] // k.shape[1]) > 1:
-        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    k, v = repeat_kv(k, v, q.shape[1])
     return F.scaled_dot_product_attention(q, k, contiguous_on_rocm(v), mask)
 
 
 def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """Compute `cached_attention` with Triton, whether or not the kernel is switched on."""
     return _attend(q, k, v, mask)[0].transpose(1, 2)
+
+
+def repeat_kv(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """Repeat the heads of `k` and `v`, [batch, kv_heads, keys, head_dim], so that each query head has its own.
+
+    Masked attention uses this in place of SDPA's `enable_gqa`. Only cuDNN fuses that flag with a mask, and
+    without it SDPA stores every score.
+    """
+    group = heads // k.shape[1]
+    return (k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)) if group > 1 else (k, v)
 
 
 def contiguous_on_rocm(v: Tensor) -> Tensor:

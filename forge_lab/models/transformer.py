@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from forge_lab.kernels.attention import cached_attention, contiguous_on_rocm
+from forge_lab.kernels.attention import cached_attention, contiguous_on_rocm, repeat_kv
 from forge_lab.kernels.norm import add_rms_norm
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
@@ -150,9 +150,8 @@ class Attention(nn.Module):
         if cached and not causal:
             return cached_attention(q, k, v, mask)
         grouped, v = self.grouped and mask is None, contiguous_on_rocm(v)
-        # Repeat the keys and values: with both a mask and enable_gqa, a GPU's SDPA may store every score.
         if self.grouped and not grouped:
-            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
+            k, v = repeat_kv(k, v, q.shape[1])
         if mask is not None and layout.parts is not None:
             return attend_in_parts(q, k, v, layout.parts)
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
@@ -297,7 +296,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self._origin: int | Path = seed  # where `fill_weights` gets the weights: a seed or a folder
-        self._checked_forward = Transformer.forward if self.forward_is_standard() else None
+        self._check_forward()
         device = torch.empty(0).device  # torch 2.6's get_default_device ignores `with torch.device(...)`
         with torch.device("meta"):  # holds no values, so those set in a layer's __init__ are lost
             self.model = Backbone(config)
@@ -336,10 +335,13 @@ class Transformer(nn.Module):
         """Return whether `forward` is only `lm_head` applied to the backbone: not overridden, and not edited."""
         if type(self).forward is not Transformer.forward:
             return False
-        # torch.compile cannot trace the check, so it trusts only the function that passed it in `__init__`.
         if torch.compiler.is_compiling():
             return Transformer.forward is self._checked_forward
         return not custom_modules.forward_is_edited(Transformer.forward, self.config)
+
+    def _check_forward(self) -> None:
+        """Record `forward` if it is standard under this config, for torch.compile, which cannot trace that check."""
+        self._checked_forward = Transformer.forward if self.forward_is_standard() else None
 
     def split_head(self) -> tuple[nn.Module, nn.Linear] | None:
         """Return the backbone and the head, or None if `forward` or the head is overridden, swapped or hooked."""
@@ -437,7 +439,7 @@ class Transformer(nn.Module):
     def update_config(self, **changes: Any) -> None:
         """Change fields that need no new weights, such as `max_position_embeddings` or `rope_theta`."""
         self.config = self.model.config = replace(self.config, **changes)
-        self._checked_forward = Transformer.forward if self.forward_is_standard() else None
+        self._check_forward()
 
     def add_tokens(self, ids: Sequence[int]) -> None:
         """Give new token `ids` a row in the embedding and the head, which grow if they are too short."""
