@@ -8,6 +8,7 @@ import pytest
 from forge_lab.launch.notebooks import find_notebooks
 from forge_lab.runs import ALIVE, Run, RunWriter, checkpoint_step
 from forge_lab.widgets.dashboard import RECENT_ROWS
+from forge_lab.widgets.history import MOST_POINTS
 
 from support import losses, outputs, wait_until
 
@@ -47,6 +48,16 @@ def follow(view):
     )
 
 
+def points_up_to(step):
+    """One point a step. Past `MOST_POINTS`: the first step, the last, and every 2nd, or 4th, and so on."""
+    if step <= MOST_POINTS:
+        return step
+    spacing = 2
+    while step // spacing >= MOST_POINTS:
+        spacing *= 2
+    return len({1, *range(spacing, step, spacing), step})
+
+
 def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_reload(lab, run, shards):
     panel = lab.open(shutil.copy(find_notebooks(["04"])[0], lab.root / "04.ipynb").name)
     lab.set_parameters(preset="smoke", max_steps=None, num_workers=0, gen_length=4, fim_rate=0, log_every=1)
@@ -61,7 +72,8 @@ def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_re
 
     def keeps_up():
         table, curve, points = follow(training.locator(".forge-dashboard"))
-        assert table - 1 <= curve == points  # the trainer counts a step just before it logs it
+        assert table - 1 <= curve  # the trainer counts a step just before it logs it
+        assert points == points_up_to(curve)
         seen.add(curve)
         return curve > 2 * RECENT_ROWS and len(seen) > 5
 
