@@ -120,7 +120,9 @@ def trainer(
     with quietly():
         tokenizer = AutoTokenizer.from_pretrained(ours.base.folder, padding_side="right")
         tokenizer.pad_token = tokenizer.eos_token
-        network = AutoModelForCausalLM.from_pretrained(ours.base.folder, dtype=accelerator.dtype)
+        network = AutoModelForCausalLM.from_pretrained(
+            ours.base.folder, dtype=accelerator.dtype, use_kernels=False
+        )
         network.config.use_cache = False
         torch.manual_seed(settings.seed)
         running = InOrder(

@@ -1,4 +1,4 @@
-"""What a path refers to: a folder that has moved, a name on the Hub, or a Git LFS pointer."""
+"""What a path refers to: a folder that has moved, a name on the Hub, a Git LFS pointer, or the user's cache."""
 
 import os
 import re
@@ -17,6 +17,11 @@ def relocate(stored: str, old: str | Path, new: Path) -> str:
         return stored
     moved = os.path.normpath(new.resolve() / os.path.relpath(stored, old))
     return os.path.realpath(moved) if os.path.exists(moved) else stored  # noqa: PTH110 (Path.exists can raise)
+
+
+def cache_folder() -> Path:
+    """Return the folder for what is kept between processes, and can be computed again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "forge_lab"
 
 
 def looks_like_hub_name(source: str) -> bool:

@@ -1,7 +1,7 @@
 """Autoregressive decoding of our transformer, with a KV cache."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
@@ -37,7 +37,10 @@ def write(
     """Extend `rows`, as one batch, until each has ended. `prefix` needs a batch of one row."""
     if has_own_forward(model):
         for row, seed in zip(rows, seeds, strict=True):
-            _write_through_forward(model, row, Sampler(settings, [seed], model.lm_head.weight.device))
+            next_logits = through_forward(model, len(row.prompt) + row.limit)
+            sampler = Sampler(settings, [seed], model.lm_head.weight.device)
+            while not row.reason:
+                row.extend(sampler(next_logits(row.prompt + row.tokens))[0].tolist())
         return
     graphed, batches = replays(model, settings), [(rows, seeds)]
     if (graphed or len(rows) > 1) and foreign_modules(model) and not obeys_mask(model):
@@ -62,16 +65,17 @@ def write(
                 prefix.put(model, seen, copy_cache(steps.cache, len(seen)))
 
 
-def _write_through_forward(model: Transformer, row: Continuation, sampler: Sampler) -> None:
-    """Decode through an overridden or hooked `forward`. If it uses no cache, each call gets the full text."""
-    cache, device = KVCache(model, 1, len(row.prompt) + row.limit), model.lm_head.weight.device
+def through_forward(model: Transformer, capacity: int) -> Callable[[list[int]], torch.Tensor]:
+    """Return a function from a growing text to its next logits, through an overridden or hooked `forward`.
+
+    If that uses no cache, each call gives it the full text.
+    """
+    cache, device = KVCache(model, 1, capacity), model.lm_head.weight.device
     parameters = inspect.signature(model.forward).parameters.values()
     options = (
         {"cache": cache} if any(p.name == "cache" or p.kind == p.VAR_KEYWORD for p in parameters) else {}
     )
-    while not row.reason:
-        unseen = (row.prompt + row.tokens)[cache.length :]
-        row.extend(sampler(model(torch.tensor([unseen], device=device), **options)[:, -1])[0].tolist())
+    return lambda ids: model(torch.tensor([ids[cache.length :]], device=device), **options)[:, -1]
 
 
 def _sample_and_step(

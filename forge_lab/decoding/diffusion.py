@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from forge_lab.decoding.autoregressive import CACHE_UNIT, READ_EVERY
+from forge_lab.decoding.checks import checked
 from forge_lab.decoding.continuations import (
     Endings,
     PrefixCache,
@@ -77,7 +78,7 @@ def fill_masks(
         return [fill_masks(model, [prompt], settings, endings, [seed])[0] for prompt, seed in pairs]
     with using_block_size(model, settings.block_size):
         _check_settings(model, settings)
-        config, device, graphed = model.config, model.lm_head.weight.device, replays(model, settings)
+        config, device = model.config, model.lm_head.weight.device
         seeded = zip(prompts, seeds, strict=True)
         rows = [Row(prompt, config, settings, endings, seed, device, on_text) for prompt, seed in seeded]
         if not rows:
@@ -86,15 +87,21 @@ def fill_masks(
         unprompted = [[row.mask_id] * len(row.ids) for row in rows] if settings.cfg_scale else []
         canvases = [row.ids for row in rows] + unprompted
         lengths = tuple(map(len, canvases))
+        # cuDNN would plan anew for every shape.
+        back_ends = (
+            without_cudnn_attention if config.block_size or settings.cache == "prefix" else nullcontext
+        )
+        with back_ends():
+            settings = checked(model, settings, len(canvases))
+        graphed = replays(model, settings)
         # Extra length changes none of a block model's tokens, and lets other prompts share the graphs.
         if config.block_size and graphed:
             spare = -max(lengths) % CACHE_UNIT
             lengths = (min(max(lengths) + spare, config.max_position_embeddings),) * len(lengths)
         build = partial(Passes, model, lengths, settings)
         purpose, tokens = (lengths, settings.cache, settings.open_blocks), len(lengths) * max(lengths)
-        reshaping = config.block_size or settings.cache == "prefix"  # cuDNN would plan anew for every shape
         with (
-            without_cudnn_attention() if reshaping else nullcontext(),
+            back_ends(),
             kept_passes(model, purpose, tokens, build) if graphed else nullcontext(build()) as passes,
         ):
             # The keys of guidance's masked copy depend on where the prompt ends, so they cannot be reused.

@@ -8,6 +8,7 @@ import torch
 
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding import autoregressive, pretrained
+from forge_lab.decoding.checks import checked
 from forge_lab.decoding.continuations import (
     Continuation,
     Endings,
@@ -121,11 +122,11 @@ def _decode(
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
     outputs: Iterator[Any]  # a list of results for each batch
+    given = settings.given()
+    chosen = GenerateSettings(
+        **{name: given[name] for name in given if name in GenerateSettings.model_fields}
+    )
     if isinstance(model, Transformer) and model.config.bidirectional:
-        given = settings.given()
-        chosen = GenerateSettings(
-            **{name: given[name] for name in given if name in GenerateSettings.model_fields}
-        )
         outputs = (
             fill_masks(
                 model, [prompts[i] for i in batch], chosen, endings, [seeds[i] for i in batch], on_text, cache
@@ -134,7 +135,9 @@ def _decode(
         )
     else:
         rows = _continuations(model, prompts, settings.gen_length, endings, on_text)
-        outputs = _extend_batches(model, rows, seeds, batches, settings, cache)
+        outputs = _extend_batches(
+            model, rows, seeds, batches, chosen.replace(gen_length=settings.gen_length), cache
+        )
     results: dict[int, Generation] = {}
     for batch, output in zip(batches, outputs, strict=True):
         results.update(zip(batch, output, strict=True))
@@ -165,7 +168,7 @@ def _extend_batches(
     rows: list[Continuation],
     seeds: Sequence[int],
     batches: list[list[int]],
-    settings: DrawSettings,
+    settings: GenerateSettings,
     cache: PrefixCache | None,
 ) -> Iterator[list[Generation]]:
     """Decode token by token, and yield each batch's results. A batch is a list of indices into `rows`."""
@@ -176,10 +179,13 @@ def _extend_batches(
         timer.passes_left = sum(passes[number:])
         if settings.gen_length:
             with without_cudnn_attention():
+                chosen = checked(model, settings, len(batch))
+                if chosen.compile is False:
+                    timer.decision = False
                 if isinstance(model, CausalModel):
-                    pretrained.write(model, own_rows, own_seeds, settings, cache)
+                    pretrained.write(model, own_rows, own_seeds, chosen, cache)
                 else:
-                    autoregressive.write(model, own_rows, own_seeds, settings, cache, timer)
+                    autoregressive.write(model, own_rows, own_seeds, chosen, cache, timer)
         yield [row.result() for row in own_rows]
 
 

@@ -38,6 +38,11 @@ _compiles: dict[Hashable, bool] = {}  # whether compiling worked, for each kind 
 _seconds_spent: defaultdict[Hashable, float] = defaultdict(float)  # on each kind of pass, over all calls
 
 
+def distrust_compiled_layers() -> None:
+    """Stop using the layers that this process has compiled."""
+    _compiles.update(dict.fromkeys(_compiles, False))
+
+
 class CompileTimer:
     """A timer that decides whether the rest of a call is long enough to repay compiling.
 

@@ -1,15 +1,17 @@
 """Autoregressive decoding of a transformers model, through its own `generate`, which manages its cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from forge_lab.decoding.continuations import Continuation, PrefixCache
 from forge_lab.decoding.sampling import NOT_FINITE, Sampler
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
+from forge_lab.kernels.transformers_calls import use_equal_strides, without_hub_kernels
 from forge_lab.models.causal import CausalModel, quietly
 from forge_lab.settings.generate import DrawSettings
 
@@ -23,8 +25,6 @@ def write(
     prefix: PrefixCache | None,
 ) -> None:
     """Extend `rows`, as one batch, until each has ended. `prefix` needs a batch of one row."""
-    from transformers import GenerationConfig
-
     if len({row.limit for row in rows}) > 1:  # transformers would run the longer prompts past the context
         for limit in {row.limit for row in rows}:
             same = [i for i, row in enumerate(rows) if row.limit == limit]
@@ -43,37 +43,54 @@ def write(
             row.extend(tokens[len(row.tokens) :])
         return torch.tensor([row.reason is not None for row in rows], device=ids.device)
 
-    def padded(prompts: Sequence[list[int]]) -> Tensor:
-        return torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=network.device)
-
     known, cache = prefix.take(model, rows[0].prompt) if prefix else (0, None)
     if cache is not None and (surplus := cache.get_seq_length() - known):
         cache.crop(-surplus)
-    # A model's stored config may ask for sampling or a repetition penalty, which would spoil copied code.
-    owner = model.unwrapped
-    stored, training = owner.generation_config, model.training
-    owner.generation_config = GenerationConfig(
-        max_new_tokens=rows[0].limit,
-        do_sample=False,
-        pad_token_id=0,
-        use_cache=True,
-        return_dict_in_generate=True,
+    output = call_generate(
+        model,
+        [row.prompt for row in rows],
+        rows[0].limit,
+        logits_processor=[force_sampled_token] if settings.temperature else [],
+        stopping_criteria=[extend_and_check_ended],
+        **({"past_key_values": cache} if known else {}),
     )
-    try:
-        model.eval()
-        with quietly(), fast_cpu_matmul():
-            output = network.generate(
-                input_ids=padded([row.prompt for row in rows]),
-                attention_mask=padded([[1] * len(row.prompt) for row in rows]),
-                logits_processor=[force_sampled_token] if settings.temperature else [],
-                stopping_criteria=[extend_and_check_ended],
-                **({"past_key_values": cache} if known else {}),
-            )
-    finally:
-        owner.generation_config = stored
-        model.train(training)
     if prefix and _can_be_cropped(output.past_key_values):
         prefix.put(model, (rows[0].prompt + rows[0].tokens)[:-1], output.past_key_values)
+
+
+def call_generate(model: CausalModel, prompts: Sequence[list[int]], count: int, **options: Any) -> Any:
+    """Have transformers add up to `count` greedy tokens to the prompts, and return its output."""
+    from transformers import GenerationConfig
+
+    network, width = model.network, max(map(len, prompts))
+
+    def padded(rows: Sequence[list[int]]) -> Tensor:
+        return torch.tensor([[0] * (width - len(ids)) + ids for ids in rows], device=network.device)
+
+    use_equal_strides()
+    # A model's stored config may ask for sampling or a repetition penalty, which would spoil copied code.
+    owner = model.unwrapped
+    stored = owner.generation_config
+    owner.generation_config = GenerationConfig(
+        max_new_tokens=count, do_sample=False, pad_token_id=0, use_cache=True, return_dict_in_generate=True
+    )
+    try:
+        with evaluating(model), quietly(), without_hub_kernels(), fast_cpu_matmul():
+            mask = padded([[1] * len(prompt) for prompt in prompts])
+            return network.generate(input_ids=padded(prompts), attention_mask=mask, **options)
+    finally:
+        owner.generation_config = stored
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in evaluation mode inside the block."""
+    training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(training)
 
 
 def _can_be_cropped(cache: Any) -> bool:

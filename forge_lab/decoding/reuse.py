@@ -12,6 +12,7 @@ from forge_lab.decoding.graphs import Replayed, warn_once
 from forge_lab.kernels import switch
 from forge_lab.models import Transformer
 from forge_lab.models.projections import is_plain
+from forge_lab.selfcheck.stages import shared_stages
 from forge_lab.settings.generate import DrawSettings
 
 T = TypeVar("T")
@@ -74,7 +75,7 @@ def reused(model: Transformer, purpose: Hashable, tokens: int, build: Callable[[
 
 def _fingerprint(model: Transformer) -> Hashable:
     """Return all that a graph depends on. It reads weights by address, so they may change in value but not move."""
-    facts: list[Any] = [model.model.config, switch.chosen, len(switch.failures)]
+    facts: list[Any] = [model.model.config, switch.chosen, len(switch.failures), *shared_stages()]
     for module in model.modules():
         facts.append(id(module))
         for value in (*module.parameters(recurse=False), *vars(module).values()):

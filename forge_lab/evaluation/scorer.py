@@ -5,6 +5,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from forge_lab import decoding
+from forge_lab import decoding, selfcheck
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.tokenizer import Tokenizer
@@ -29,6 +30,7 @@ from forge_lab.settings import EvalSettings, GenerateSettings
 USUAL_CONTEXT = 2048  # for a model that declares none, and for shards
 MOST_TOKENS = 8192  # in one pass, unless a single row is longer
 LOGITS_AT_ONCE = 2**26
+CHECKED_TOKENS = 128
 CUT = "Prompts cut to fit the context"
 
 
@@ -134,6 +136,7 @@ class Scorer:
             fast_cpu_matmul(),
             without_cudnn_attention(),
         ):
+            self._check_path()
             for first in inputs:
                 size = min(self.settings.batch_size, max(MOST_TOKENS // len(first[0].ids), 1))
                 for query, scores, hits in self._run([first, *islice(inputs, size - 1)]):
@@ -249,32 +252,12 @@ class Scorer:
     @torch.inference_mode()
     def _run(self, batch: list[list[_Query]]) -> list[tuple[_Query, np.ndarray, np.ndarray]]:
         """Run one forward pass. Return each query, its targets' log-probabilities, and whether each is the argmax."""
-        device, width = next(self.model.parameters()).device, len(batch[0][0].ids)
-
-        def padded(rows: list[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.stack([np.pad(row, (0, width - len(row))) for row in rows])).to(device)
-
         queries = [query for same in batch for query in same]
-        flat = np.concatenate([n * width + q.positions for n, same in enumerate(batch) for q in same])
-        positions = torch.from_numpy(flat).to(device)
-        targets = torch.from_numpy(np.concatenate([query.targets for query in queries])).to(device)
-        ids, size = padded([same[0].ids for same in batch]), max(LOGITS_AT_ONCE // self.vocab_size, 1)
+        targets = torch.from_numpy(np.concatenate([query.targets for query in queries])).to(self._device)
+        size = max(LOGITS_AT_ONCE // self.vocab_size, 1)
+        scores, hits = [], []
         try:
-            if isinstance(self.model, CausalModel):
-                chunks = iter(_logits_at(self.model, ids, positions).split(size))
-            elif has_own_forward(self.model):
-                chunks = iter(self.model(ids).flatten(0, 1)[positions].split(size))
-            else:
-                options = {}
-                if self.bound:  # a causal model never sees the padding on its right
-                    options["visible"] = padded([np.ones(len(same[0].ids), bool) for same in batch])
-                if self.block_size:
-                    options["clean_ids"] = padded([same[0].clean for same in batch])
-                with using_block_size(self.model, self.settings.block_size):
-                    hidden = self.model.model(ids, **options).flatten(0, 1)[positions]
-                chunks = map(self.model.lm_head, hidden.split(size))
-            scores, hits = [], []
-            for logits, wanted in zip(chunks, targets.split(size), strict=True):
+            for logits, wanted in zip(self._logits(batch, size), targets.split(size), strict=True):
                 scores.append(logits.float().log_softmax(-1).gather(1, wanted[:, None])[:, 0])
                 hits.append(logits.argmax(-1) == wanted)
         except torch.OutOfMemoryError:
@@ -284,6 +267,52 @@ class Scorer:
         ends = np.cumsum([len(query.targets) for query in queries])[:-1]
         per_query = (np.split(torch.cat(parts).cpu().numpy(), ends) for parts in (scores, hits))
         return list(zip(queries, *per_query, strict=True))
+
+    def _logits(self, batch: list[list[_Query]], size: int) -> Iterator[Tensor]:
+        """Yield the logits at the queries' positions, `size` at a time. The first input is the longest."""
+        width = len(batch[0][0].ids)
+
+        def padded(rows: list[np.ndarray]) -> Tensor:
+            stacked = np.stack([np.pad(row, (0, width - len(row))) for row in rows])
+            return torch.from_numpy(stacked).to(self._device)
+
+        flat = np.concatenate([n * width + q.positions for n, same in enumerate(batch) for q in same])
+        ids, positions = padded([same[0].ids for same in batch]), torch.from_numpy(flat).to(self._device)
+        if isinstance(self.model, CausalModel):
+            return iter(_logits_at(self.model, ids, positions).split(size))
+        if has_own_forward(self.model):
+            return iter(self.model(ids).flatten(0, 1)[positions].split(size))
+        options = {}
+        if self.bound:  # a causal model never sees the padding on its right
+            options["visible"] = padded([np.ones(len(same[0].ids), bool) for same in batch])
+        if self.block_size:
+            options["clean_ids"] = padded([same[0].clean for same in batch])
+        with using_block_size(self.model, self.settings.block_size):
+            hidden = self.model.model(ids, **options).flatten(0, 1)[positions]
+        return map(self.model.lm_head, hidden.split(size))
+
+    @torch.inference_mode()
+    def _check_path(self) -> None:
+        """On a GPU, compare the logits of two random rows of different lengths with fp32's."""
+
+        def logits(seed: int, *_: object) -> dict[str, Tensor]:
+            ids = np.random.default_rng(seed).integers(
+                self.vocab_size, size=min(CHECKED_TOKENS, self.context)
+            )
+            rows = [ids, ids[len(ids) // 4 :]][: self.settings.batch_size]
+            batch = [[_Query(0, row, row, np.arange(len(row)), row, row, False)] for row in rows]
+            return selfcheck.logit_results(next(self._logits(batch, 2 * CHECKED_TOKENS)))
+
+        def trials() -> list[selfcheck.Trial]:
+            return [selfcheck.Trial(partial(logits, seed), partial(logits, seed)) for seed in range(2)]
+
+        if selfcheck.is_checked(self._device):
+            shape = (self.block_size, min(CHECKED_TOKENS, self.context), self.settings.batch_size > 1)
+            selfcheck.check("scoring", self.model, shape, trials)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
 
 
 def _logits_at(model: CausalModel, ids: Tensor, positions: Tensor) -> Tensor:

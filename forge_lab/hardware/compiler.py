@@ -5,6 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from forge_lab.paths import cache_folder
+
 logger = logging.getLogger(__name__)
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -19,7 +21,7 @@ def keep_compiler_cache() -> None:
     is_default = chosen.parent == Path(tempfile.gettempdir()) and chosen.name.startswith("torchinductor_")
     if os.environ.get(_VARIABLE) and not is_default:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "forge_lab" / "inductor"
+    folder = cache_folder() / "inductor"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -5,6 +5,7 @@ So few queries cannot keep a GPU busy, so the kernel splits the keys among progr
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,9 +44,8 @@ def reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
     if mask is None or mask.shape[2] == 1:
         # A group's heads become more queries of one head: given a mask, SDPA may copy the cache for each.
         grouped = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
-        return F.scaled_dot_product_attention(grouped, k, contiguous_on_rocm(v), mask).reshape(q.shape)
-    k, v = repeat_kv(k, v, q.shape[1])
-    return F.scaled_dot_product_attention(q, k, contiguous_on_rocm(v), mask)
+        return sdpa(grouped, k, v, mask).reshape(q.shape)
+    return sdpa(q, *repeat_kv(k, v, q.shape[1]), mask)
 
 
 def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -63,9 +63,17 @@ def repeat_kv(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     return (k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)) if group > 1 else (k, v)
 
 
-def contiguous_on_rocm(v: Tensor) -> Tensor:
-    """Make V contiguous on ROCm, where SDPA has given wrong values for a strided one (ROCm/pytorch issue 3230)."""
-    return v.contiguous() if torch.version.hip else v
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """Call PyTorch's `scaled_dot_product_attention`, with `equal_strides`."""
+    return F.scaled_dot_product_attention(q, *equal_strides(k, v), mask, **options)
+
+
+def equal_strides(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Give K and V the same strides on ROCm, where AOTriton 0.10b steps through V with K's (ROCm/pytorch 3230)."""
+    # With two dtypes, autocast would copy one of them, and might change its strides.
+    if not torch.version.hip or (k.stride() == v.stride() and k.dtype == v.dtype):
+        return k, v
+    return k.flatten().view(k.shape), v.flatten().view(v.shape)  # `contiguous` ignores dimensions of size 1
 
 
 @contextmanager

@@ -34,6 +34,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs on t
 Operation = Callable[..., list[Tensor]]
 TestInputs = Callable[..., tuple[Any, ...]]
 
+all_off = False  # overrides `chosen`. The check of the whole path sets it
 failures: dict[str, str] = {}  # the kernels that failed in this process and are now off, and why
 _passed: dict[
     tuple[Any, ...], Operation
@@ -76,6 +77,7 @@ def enabled(name: str, *tensors: Tensor) -> bool:
     # A trace would not see the launch, and would return its output uninitialised.
     return (
         on
+        and not all_off
         and not torch.jit.is_tracing()
         and all(
             (tensor.is_cuda or (INTERPRETED and tensor.device.type == "cpu"))
@@ -140,7 +142,8 @@ def _launch(
 ) -> list[Tensor]:
     """Run the kernel or its fallback. The first call of each kind checks the kernel and chooses its tiling."""
     first = inputs[0]
-    if name in failures or type(first) not in (Tensor, nn.Parameter):  # a fake tensor has nothing to check
+    # A fake tensor has nothing to check.
+    if all_off or name in failures or type(first) not in (Tensor, nn.Parameter):
         return fallback(*inputs)
     # A kernel that was asked for runs even if PyTorch is faster.
     forced = AUTO not in chosen or name in chosen

@@ -1,10 +1,10 @@
 """Timing a kernel's variants on the user's GPU, and keeping the times on disk for later processes."""
 
 import functools
+import gc
 import hashlib
 import logging
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from forge_lab.errors import ForgeError, first_line
+from forge_lab.paths import cache_folder
 from forge_lab.storage import read_json, write_json
 
 logger = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ def recording(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterato
     """
     inferring, differentiating = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     with (
+        _without_garbage_collection(),
         torch.inference_mode(False),
         # By default an allocation in another thread, such as a data loader's, would be an error.
         torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
@@ -87,6 +89,18 @@ def recording(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterato
         torch.set_grad_enabled(differentiating),
     ):
         yield
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the collector. Triton's and Inductor's finalizers unload modules, which HIP forbids during a capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _copies(inputs: tuple[Any, ...]) -> list[tuple[Any, ...]]:
@@ -135,8 +149,7 @@ def _card(device: torch.device) -> str:
 
 
 def _path(device: torch.device) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return folder / "forge_lab" / "kernel_times" / f"{_digest(_card(device).encode())}.json"
+    return cache_folder() / "kernel_times" / f"{_digest(_card(device).encode())}.json"
 
 
 def _read(device: torch.device) -> dict[str, Any]:

@@ -7,8 +7,9 @@ noised block and the clean blocks before it, which is what it will see while dec
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from forge_lab.kernels.attention import sdpa
 
 PARTS = 4  # a long row's queries are cut into this many parts
 SHORTEST_CUT = 512  # below this, the extra calls cost more than the skipped keys save
@@ -64,9 +65,7 @@ def cut_mask(mask: Tensor, block_size: int) -> Parts | None:
 def attend_in_parts(q: Tensor, k: Tensor, v: Tensor, parts: Parts) -> Tensor:
     """Run SDPA on each of the mask's `parts`. `q`, `k`, `v` and the result are [batch, heads, 2L, head_dim]."""
     mixed = [
-        F.scaled_dot_product_attention(
-            q.index_select(2, queries), k.index_select(2, keys), v.index_select(2, keys), mask
-        )
+        sdpa(q.index_select(2, queries), k.index_select(2, keys), v.index_select(2, keys), mask)
         for queries, keys, mask in zip(parts.queries, parts.keys, parts.masks, strict=True)
     ]
     return torch.cat(mixed, dim=2).index_select(2, parts.order)

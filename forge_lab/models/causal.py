@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line
+from forge_lab.kernels.transformers_calls import uncached_pass, wants_hub_kernels, without_hub_kernels
 from forge_lab.models import families, llada
 from forge_lab.models.diffusion_families import DIFFUSION_FAMILIES
 from forge_lab.models.files import ModelFiles
@@ -47,7 +48,7 @@ class CausalModel(nn.Module):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """Map ids [batch, length] to logits [batch, length, vocab]. Right padding needs no mask in a causal model."""
-        return self.network(input_ids=input_ids, use_cache=False).logits
+        return uncached_pass(self.network, input_ids).logits
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a folder that `AutoModelForCausalLM.from_pretrained` loads."""
@@ -188,6 +189,7 @@ def load_network(
             dtype=dtype,
             device_map={"": device},
             trust_remote_code=trust_remote_code,
+            use_kernels=wants_hub_kernels(),
             output_loading_info=True,
             **options,
         )
@@ -214,7 +216,7 @@ def _check_fits(files: ModelFiles, config: Any, dtype: torch.dtype) -> None:
 def _explain_errors(files: ModelFiles, trusted: bool) -> Iterator[None]:
     """Turn the errors of loading with transformers into a `ForgeError` with a remedy."""
     try:
-        with quietly():
+        with quietly(), without_hub_kernels():
             yield
     except torch.OutOfMemoryError:
         raise ForgeError(

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from forge_lab.kernels.attention import cached_attention, contiguous_on_rocm, repeat_kv
+from forge_lab.kernels.attention import cached_attention, repeat_kv, sdpa
 from forge_lab.kernels.norm import add_rms_norm
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
@@ -149,12 +149,12 @@ class Attention(nn.Module):
         causal = q.shape[2] > 1 and mask is None and not self.bidirectional
         if cached and not causal:
             return cached_attention(q, k, v, mask)
-        grouped, v = self.grouped and mask is None, contiguous_on_rocm(v)
+        grouped = self.grouped and mask is None
         if self.grouped and not grouped:
             k, v = repeat_kv(k, v, q.shape[1])
         if mask is not None and layout.parts is not None:
             return attend_in_parts(q, k, v, layout.parts)
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+        return sdpa(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
 
 
 class SwiGLU(nn.Module):

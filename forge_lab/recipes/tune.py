@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from forge_lab import hardware
 from forge_lab.data.conversations.chat import exchange, heading_template
 from forge_lab.data.conversations.end_tokens import with_taught_end_ids
-from forge_lab.data.examples import IGNORE, TrainingData
+from forge_lab.data.examples import TrainingData
 from forge_lab.data.loaders.tuning import check_embedding, settle_layout, tuning_data
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.documents import Conversation
@@ -39,6 +39,7 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import NotebookSettings, TuneSettings
 from forge_lab.training import CrossEntropy, FitResult, fit, memory
 from forge_lab.training.accelerator import Accelerator
+from forge_lab.training.batches import target_positions
 from forge_lab.training.optimizers import SHORTEST_DECAY
 from forge_lab.training.parallel import build_device
 from forge_lab.training.plan import make_plan
@@ -222,7 +223,7 @@ class AnswerLoss(CrossEntropy):
         """Return the summed loss. All three tensors are [batch, length]."""
         if not isinstance(self.model, CausalModel):
             return super().cross_entropy(input_ids, targets, weights)
-        self._selector.positions = positions = (targets.flatten() != IGNORE).nonzero()[:, 0]
+        self._selector.positions = positions = target_positions(targets)
         try:
             logits = self.model(input_ids).flatten(0, 1)
         finally:

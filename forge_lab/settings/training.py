@@ -66,9 +66,7 @@ class TrainSettings(Settings):
     grad_clip: float = Field(1.0, ge=0, description="largest gradient norm; 0 turns clipping off")
     grad_checkpoint: bool = Field(False, description="recompute activations: less memory, slower steps")
     dtype: Literal["bf16", "fp16", "fp32"] = Field("bf16", description="precision on a GPU; a CPU uses fp32")
-    compile: bool | None = Field(
-        None, description="use torch.compile; if none, only on a GPU where Triton works"
-    )
+    compile: bool | None = Field(None, description="use torch.compile; if none, on a GPU only")
     parallel: Literal["ddp", "fsdp"] = Field(
         "ddp",
         description="with several processes: ddp copies the model to each, and fsdp shards it across them",

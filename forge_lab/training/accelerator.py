@@ -10,10 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._dynamo.exc import Unsupported
+from torch._functorch import config as autograd_config
 from torch.fx.experimental import _config as symbolic_shapes
 
 from forge_lab import hardware
+from forge_lab.errors import first_line
 from forge_lab.hardware.compiler import keep_compiler_cache
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.kernels.cross_entropy import compiling_chunks
@@ -40,13 +44,11 @@ class Accelerator:
         device = hardware.pick_device(settings.device)
         if device.type == "cpu":
             return cls(device, torch.float32, bool(settings.compile))
-        dtype, compiled = _DTYPES[settings.dtype], settings.compile
+        dtype = _DTYPES[settings.dtype]
         if dtype == torch.bfloat16 and not hardware.supports_bf16(device):
             logger.warning("This GPU has no bf16, so training uses fp16 with loss scaling.")
             dtype = torch.float16
-        if compiled is None and not (compiled := hardware.triton_works(device)):
-            logger.warning("Triton does not work here, so training is not compiled. See `forge-lab doctor`.")
-        return cls(device, dtype, bool(compiled))
+        return cls(device, dtype, settings.compile is not False)
 
     def __str__(self) -> str:
         dtype = next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)
@@ -69,22 +71,26 @@ class CompiledLayers:
     the full model. It also runs faster: in one graph, RoPE's sines are computed again for every element.
     """
 
-    def __init__(self, objective: CrossEntropy) -> None:
+    def __init__(self, objective: CrossEntropy, device: torch.device) -> None:
         keep_compiler_cache()
+        self._device = device
         unlayered = [] if list(layers_of(objective.model)) else [objective.model]
         self._layers = {
             layer: any(weight.requires_grad for weight in layer.parameters())
             for layer in (*unlayered, *layers_of(objective))
         }
+        self._dropouts = [module for module in objective.modules() if type(module) is nn.Dropout and module.p]
         self._compile = functools.cache(torch.compile)
+        self._untraceable: set[type] = set()
         self.on_compile: Callable[[], None] = lambda: None
 
     @contextmanager
-    def active(self, any_length: bool) -> Iterator[None]:
+    def active(self, any_length: bool, *, dropout: bool = True) -> Iterator[None]:
         """Run the layers compiled inside this block only, so that the model is unchanged outside it.
 
         Args:
             any_length: Compile for rows of every length at once, and not for this step's shape alone.
+            dropout: If false, `nn.Dropout` drops nothing. The same compiled code runs.
         """
         callbacks = torch._dynamo.callback_handler
         with ExitStack() as stack:
@@ -95,22 +101,75 @@ class CompiledLayers:
             if any_length:  # without these, floats become symbols and equal sizes share one
                 stack.enter_context(torch._dynamo.config.patch(specialize_float=True))
                 stack.enter_context(symbolic_shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+            # Otherwise, on a GPU, dropout that a compiled checkpoint recomputes gets generators of its own, which
+            # are seeded once. A resumed run would draw other masks.
+            if hasattr(autograd_config, "graphsafe_rng_functionalization"):
+                stack.enter_context(autograd_config.patch(graphsafe_rng_functionalization=False))
+            stack.enter_context(_switched(self._dropouts, dropout, self._device))
             stack.enter_context(compiling_chunks(self._compile))
             callbacks.register_start_callback(self._on_compile_start)
             stack.callback(callbacks.remove_start_callback, self._on_compile_start)
             for layer, trains in self._layers.items():
-                compiled = self._compile(layer.forward, dynamic=any_length)
+                compiled = self._compiled_forward(layer, any_length)
                 stack.enter_context(
-                    _replace_forward(layer, _with_input_gradient(compiled) if trains else compiled)
+                    replace_forward(layer, _with_input_gradient(compiled) if trains else compiled)
                 )
             yield
+
+    def _compiled_forward(self, layer: nn.Module, any_length: bool) -> Callable[..., Any]:
+        """Compile a layer. One from transformers becomes one graph, or stays as it is.
+
+        Where torch cannot trace such a layer whole, it compiles each of transformers' many wrappers apart, and
+        again and again.
+        """
+        forward, kind = layer.forward, type(layer)
+        if not any(base.__module__.startswith("transformers.") for base in kind.__mro__):
+            return self._compile(forward, dynamic=any_length)
+        compiled = self._compile(forward, dynamic=any_length, fullgraph=True)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if kind not in self._untraceable:
+                try:
+                    return compiled(*args, **kwargs)
+                except Unsupported as error:  # raised while tracing, so nothing has run
+                    self._untraceable.add(kind)
+                    logger.info(
+                        "%s runs uncompiled: torch %s cannot trace it.", kind.__name__, torch.__version__
+                    )
+                    logger.debug("The tracer's reason: %s.", first_line(error))
+            return forward(*args, **kwargs)
+
+        return call
 
     def _on_compile_start(self, *_: object) -> None:
         self.on_compile()
 
 
+class _SwitchedDropout(nn.Dropout):
+    """Dropout that a tensor turns off. A change of `p` or `training` would compile the layer again."""
+
+    dropping: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.where(self.dropping, F.dropout(x, self.p), x) if self.training else x
+
+
 @contextmanager
-def _replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def _switched(dropouts: list[nn.Dropout], dropping: bool, device: torch.device) -> Iterator[None]:
+    """Make these modules `_SwitchedDropout`s for a while."""
+    switch = torch.full((), dropping, device=device)
+    for module in dropouts:
+        module.__class__, module.dropping = _SwitchedDropout, switch
+    try:
+        yield
+    finally:
+        for module in dropouts:
+            module.__class__ = nn.Dropout
+            del module.dropping
+
+
+@contextmanager
+def replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """Replace a layer's `forward` for a while. Its hooks, such as FSDP's, stay outside the compiled code."""
     own = layer.__dict__.get("forward")
     layer.forward = forward

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from forge_lab.data.examples import Example
 from forge_lab.errors import ForgeError
+from forge_lab.kernels.transformers_calls import uncached_pass, without_hub_kernels
 
 logger = logging.getLogger(__name__)
 _PROBE_TOKENS = 8
@@ -60,7 +61,7 @@ def logits_of(model: Any, input_ids: Tensor, **extra: Tensor) -> Tensor:
     further keyword arguments for it.
     """
     if hasattr(model, "prepare_inputs_for_generation"):  # transformers, or PEFT around it
-        output = model(input_ids=input_ids, use_cache=False)
+        output = uncached_pass(model, input_ids)
     else:
         output = model(input_ids, **extra)
     output = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
@@ -197,7 +198,10 @@ def load_model(model: Any, folder: Path) -> None:
     state = unique_state(model)
     if is_transformers_model(model) and {name for name, _ in stored_tensors(folder, "model")} != state.keys():
         # transformers renames and splits some weights as it saves them, and only its loader undoes that.
-        loaded, report = type(model).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+        with without_hub_kernels():
+            loaded, report = type(model).from_pretrained(
+                folder, dtype=torch.float32, output_loading_info=True
+            )
         if report["missing_keys"] or report["unexpected_keys"]:
             raise ForgeError(f"{folder} holds other layers than this model. Use those, or a new run_dir.")
         copy_tensors(state, unique_state(loaded), folder)

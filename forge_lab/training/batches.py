@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from forge_lab.data.examples import IGNORE, Example, Examples
 from forge_lab.errors import ForgeError
 from forge_lab.hardware.processes import Group
+
+_host_targets = WeakTensorKeyDictionary()  # for the targets of each micro-batch, their copy on the host
 
 
 class Batch(NamedTuple):
@@ -41,11 +44,18 @@ class Batch(NamedTuple):
         moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
         for start in range(0, len(moved["input_ids"]), size):
             longest = max(self.lengths[start : start + size], default=None)
+            part = (slice(start, start + size), slice(longest))
             # Copied: a compiled step would be compiled again for a view with other strides.
-            yield {
-                name: tensor[start : start + size, :longest].clone(memory_format=torch.contiguous_format)
-                for name, tensor in moved.items()
-            }
+            inputs = {name: x[part].clone(memory_format=torch.contiguous_format) for name, x in moved.items()}
+            _host_targets[inputs["targets"]] = self.tensors["targets"][part]
+            yield inputs
+
+
+def target_positions(targets: Tensor) -> Tensor:
+    """Return the flat indices of the targets that count. For those of `Batch.split`, without a wait for the GPU."""
+    unedited = targets in _host_targets and not (targets.is_inference() or targets._version)
+    found = (_host_targets[targets] if unedited else targets).flatten().ne(IGNORE).nonzero()[:, 0]
+    return found.to(targets.device, non_blocking=True)
 
 
 class RankSlice(NamedTuple):

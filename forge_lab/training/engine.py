@@ -22,6 +22,7 @@ from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator, CompiledLayers
 from forge_lab.training.any_model import set_grad_checkpoint
 from forge_lab.training.batches import Batch, RankSlice
+from forge_lab.training.checks import PathChecks
 from forge_lab.training.objectives import CrossEntropy, has_custom_loss, loss_parts
 from forge_lab.training.optimizers import OptimizerFactory, build_custom_optimizer, build_optimizer
 from forge_lab.training.parallel import Replicated, Sharded, full_tensor
@@ -63,18 +64,19 @@ class Engine:
         optimizer: OptimizerFactory | None = None,
         checkpoint: Path | None = None,
     ) -> None:
-        self.objective, self.accelerator, self._settings = objective, accelerator, settings
+        self.objective, self.accelerator, self.settings = objective, accelerator, settings
         self.group = group or Group()
         self.rank_slice = RankSlice(settings.batch_size, self.group)
         set_grad_checkpoint(objective.model, settings.grad_checkpoint)
         strategy = Sharded if settings.parallel == "fsdp" and self.group.size > 1 else Replicated
         self.strategy = strategy(objective, accelerator, self.group, checkpoint)
-        self.compiled = CompiledLayers(objective) if accelerator.compile else None
+        self.compiled = CompiledLayers(objective, accelerator.device) if accelerator.compile else None
         # Small micro-batches are merged into one pass if the GPU has room. Not with a custom loss, which may
         # depend on the split, nor with several ranks, where one rank could not retry after running out of memory.
         self._may_merge = accelerator.compile and self.group.size == 1 and not has_custom_loss(objective)
         self._merged_sizes: dict[int, int] = {}  # the rows in a merged pass, by sequence length
         self._lengths: set[int] = set()  # the sequence lengths seen so far
+        self._checks = PathChecks()
 
         self.custom_optimizer = optimizer is not None
         self.optimizer = (
@@ -102,8 +104,8 @@ class Engine:
         self.scaler.unscale_(self.optimizer)
         weights = [w for group in self.optimizer.param_groups for w in group["params"] if w.grad is not None]
         norm = get_total_norm([weight.grad for weight in weights])
-        if self._settings.grad_clip:
-            clip_grads_with_norm_(weights, self._settings.grad_clip, norm)
+        if self.settings.grad_clip:
+            clip_grads_with_norm_(weights, self.settings.grad_clip, norm)
         # This is the only point at which a step waits for the GPU.
         grad_norm, *values = torch.stack([full_tensor(norm), *totals.values()]).tolist()
         parts = self._sum_over_ranks(dict(zip(totals, values, strict=True)))
@@ -128,16 +130,14 @@ class Engine:
         self.objective.train()
         self.objective.zero_grad()
         totals: dict[str, Tensor] = {}
-        micro_batches = self._micro_batches(batch, rows, self._settings.examples_per_step)
+        micro_batches = self._micro_batches(batch, rows, self.settings.examples_per_step)
         self._lengths.update(batch.lengths or [batch.tensors["input_ids"].shape[1]])
         lengths_vary = len(self._lengths) > 1
-        with (
-            without_cudnn_attention() if lengths_vary else nullcontext(),
-            self.compiled.active(any_length=lengths_vary) if self.compiled else nullcontext(),
-        ):
+        self._checks.before_step(self, micro_batches, lengths_vary)
+        with self.fast_path(lengths_vary):
             for number, micro_batch in enumerate(micro_batches):
                 with (
-                    _seeded_rng(device, self._settings.seed, step, number * world + rank),
+                    _seeded_rng(device, self.settings.seed, step, number * world + rank),
                     self.strategy.accumulating(last=number == len(micro_batches) - 1),
                     self.accelerator.fast_matmul(),
                 ):
@@ -150,9 +150,20 @@ class Engine:
                     totals[name] = totals.get(name, 0) + mean.detach().to(device, torch.float32)
         return totals
 
+    @contextmanager
+    def fast_path(self, lengths_vary: bool, *, compiled: bool = True, dropout: bool = True) -> Iterator[None]:
+        """Choose the attention back end for these lengths, and run the layers compiled if they can be."""
+        with (
+            without_cudnn_attention() if lengths_vary else nullcontext(),
+            self.compiled.active(lengths_vary, dropout=dropout)
+            if self.compiled and compiled
+            else nullcontext(),
+        ):
+            yield
+
     def _accumulate_or_fall_back(self, batch: Batch, target_count: float, step: int) -> dict[str, Tensor]:
         """Call `_accumulate`. If merging micro-batches or compiling fails, try again without it."""
-        size = self._settings.batch_size
+        size = self.settings.batch_size
         while True:
             merging = self._may_merge and not batch.lengths  # rows of uneven length would need more padding
             rows = self._merged_size(batch.tensors["input_ids"].shape[1]) if merging else size
@@ -177,8 +188,8 @@ class Engine:
 
     def _merged_size(self, context: int) -> int:
         if context not in self._merged_sizes:
-            rows = memory.merged_batch_size(self.objective, self._settings, context, self.accelerator.device)
-            if rows > self._settings.batch_size and not self._merged_sizes:
+            rows = memory.merged_batch_size(self.objective, self.settings, context, self.accelerator.device)
+            if rows > self.settings.batch_size and not self._merged_sizes:
                 logger.info("The GPU has room, so micro-batches run together, %d rows at a time.", rows)
             self._merged_sizes[context] = rows
         return self._merged_sizes[context]
@@ -199,8 +210,10 @@ class Engine:
     def evaluate(self, batch: Batch, count: int = 0) -> float:
         """Return the summed cross-entropy. With several ranks, `batch` is this rank's slice of `count` examples."""
         total = torch.zeros((), device=self.accelerator.device, dtype=torch.float64)
-        with self.evaluating(), without_cudnn_attention() if batch.lengths else nullcontext():
-            for micro_batch in self._micro_batches(batch, self._settings.batch_size, count):
+        micro_batches = self._micro_batches(batch, self.settings.batch_size, count)
+        self._checks.before_validation(self, micro_batches, bool(batch.lengths))
+        with self.evaluating(), self.fast_path(bool(batch.lengths), compiled=False):
+            for micro_batch in micro_batches:
                 with self.accelerator.autocast():
                     total += self.strategy.cross_entropy(**micro_batch)
         return self.group.sum(total.item())[0]

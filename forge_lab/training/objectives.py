@@ -43,7 +43,7 @@ class CrossEntropy(nn.Module):
             targets: [batch, tokens]: the id to predict at each position, or `IGNORE`.
             weights: [batch, tokens], or None: a factor on each target's loss.
         """
-        extra = _extra_inputs(self.model, input_ids, targets)
+        extra = extra_inputs(self.model, input_ids, targets)
         targets, weights = targets.flatten(), None if weights is None else weights.flatten()
         parts = split_head(self.model)
         if parts is None or (weights is not None and weights.requires_grad):  # these need the full logits
@@ -80,7 +80,7 @@ class Distillation(CrossEntropy):
         if not self.training:
             return self.cross_entropy(input_ids, targets, weights)
         extra, teacher_extra = (
-            _extra_inputs(model, input_ids, targets) for model in (self.model, self.teacher)
+            extra_inputs(model, input_ids, targets) for model in (self.model, self.teacher)
         )
         targets, weights = targets.flatten(), None if weights is None else weights.flatten()
         student, teacher = split_head(self.model), split_head(self.teacher.eval())
@@ -115,7 +115,7 @@ class Distillation(CrossEntropy):
         return super().activations_per_token() + logits
 
 
-def _extra_inputs(model: Any, input_ids: Tensor, targets: Tensor) -> dict[str, Tensor]:
+def extra_inputs(model: Any, input_ids: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """Return the model's keyword arguments for training. Only block diffusion has any: the unmasked ids."""
     return model.training_inputs(input_ids, targets) if hasattr(model, "training_inputs") else {}
 

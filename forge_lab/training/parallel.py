@@ -1,6 +1,6 @@
 """An objective on one or several ranks: replicated (DDP), or sharded (FSDP2)."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,13 @@ class Replicated:
     def accumulating(self, last: bool) -> AbstractContextManager[None]:
         """Return the context for a micro-batch. DDP synchronises gradients only after the `last` of a step."""
         return self._ddp.no_sync() if self._ddp and not last else nullcontext()
+
+    def gradients(self, loss: Tensor, weights: list[nn.Parameter]) -> Sequence[Tensor | None]:
+        """Return the gradients of a loss that did not come from `forward`, and so must not reach DDP's hooks."""
+        if self._ddp:
+            return torch.autograd.grad(loss, weights, allow_unused=True)
+        loss.backward()  # FSDP computes them in no other way
+        return [weight.grad for weight in weights]
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Return the context for passes without a backward pass. Only FSDP has anything to do in it."""
@@ -191,6 +198,11 @@ def is_sharded(tensor: Tensor) -> bool:
 def full_tensor(tensor: Any) -> Tensor:
     """Gather a tensor if it is sharded, in which case every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local_part(tensor: Any) -> Tensor:
+    """Return this rank's shard of a tensor, or all of one that is not sharded."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def _cross_entropy_of(objective: Any) -> Callable[..., Tensor]:

@@ -1,0 +1,7 @@
+"""Checking a model's whole fast path on a GPU against plain fp32, and turning off the stages that are wrong."""
+
+from forge_lab.selfcheck.comparison import Trial, logit_results, sketch
+from forge_lab.selfcheck.fallback import check, is_checked
+from forge_lab.selfcheck.stages import COMPILING, GRAPHS, Stages
+
+__all__ = ["COMPILING", "GRAPHS", "Stages", "Trial", "check", "is_checked", "logit_results", "sketch"]

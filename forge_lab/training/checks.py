@@ -1,0 +1,226 @@
+"""The trials by which `selfcheck` compares a training step and a validation with fp32."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from forge_lab import selfcheck
+from forge_lab.data.examples import IGNORE
+from forge_lab.selfcheck import COMPILING, Stages, Trial, logit_results, sketch
+from forge_lab.training.accelerator import replace_forward
+from forge_lab.training.any_model import layers_of, logits_of
+from forge_lab.training.objectives import extra_inputs, has_custom_loss
+from forge_lab.training.parallel import local_part
+
+if TYPE_CHECKING:
+    from forge_lab.training.engine import Engine
+
+Inputs = dict[str, Tensor]
+SHORTEST, LONGEST = 128, 1024  # tokens of a row that the reference computes, if it has as many
+WEIGHTS_TIMES_TOKENS = 2e12  # of such a row. Its fp32 passes then take about a second on a small card
+VALIDATED_TOKENS = 256
+
+
+class PathChecks:
+    """Decides when an engine's path is checked: at first, and again when lengths begin to vary.
+
+    A short row cannot show every fault, so varying lengths are checked each time they double, up to `SHORTEST`.
+    """
+
+    def __init__(self) -> None:
+        self._reached: dict[tuple[object, bool], int] = {}  # the `_size_class` that each path was checked at
+
+    def before_step(self, engine: Engine, micro_batches: list[Inputs], any_length: bool) -> None:
+        self._check_if_due(_check_step, engine, micro_batches, any_length)
+
+    def before_validation(self, engine: Engine, micro_batches: list[Inputs], any_length: bool) -> None:
+        self._check_if_due(_check_validation, engine, micro_batches, any_length)
+
+    def _check_if_due(
+        self, check: Callable[..., None], engine: Engine, micro_batches: list[Inputs], any_length: bool
+    ) -> None:
+        if not selfcheck.is_checked(engine.accelerator.device):
+            return
+        inputs = max(micro_batches, key=lambda each: each["input_ids"].numel())
+        due = _size_class(inputs) > self._reached.get((check, any_length), 0)
+        if engine.group.sum(due)[0]:  # the ranks check together
+            with _without_zeros(engine.objective):
+                check(engine, inputs, any_length)
+            self._reached[check, any_length] = max(
+                _size_class(inputs), self._reached.get((check, any_length), 0)
+            )
+
+
+def _size_class(inputs: Inputs) -> int:
+    return min(inputs["input_ids"].shape[1], SHORTEST).bit_length()
+
+
+def _check_step(engine: Engine, inputs: Inputs, any_length: bool) -> None:
+    """Check the loss and gradients of a micro-batch like `inputs`. The model is left as it was.
+
+    The fast pass has the job's own shape, so it runs the job's compiled code. Only two of its rows have targets,
+    and the reference computes those alone. A model that mixes rows, or looks ahead, agrees on the second trial,
+    which has the whole micro-batch. One with other randomness than `nn.Dropout` is checked in evaluation mode.
+    """
+    parameters = sum(weight.numel() for weight in engine.objective.parameters())
+
+    def trials(training: bool) -> list[Trial]:
+        padded, small = _two_rows(inputs, parameters)
+        return [
+            Trial(partial(fast, given, training), partial(_gradients, engine, plain, training))
+            for given, plain in ((padded if training else small, small), (inputs, inputs))
+        ]
+
+    def fast(given: Inputs, training: bool, off: Stages) -> dict[str, Tensor]:
+        compiled = training and engine.compiled is not None and COMPILING not in off
+        with engine.fast_path(any_length, compiled=compiled, dropout=False):
+            return _gradients(engine, given, training, autocast=True, compiled=compiled)
+
+    rows, length = inputs["input_ids"].shape
+    shape = (rows, _size_class(inputs) if any_length else length, any_length, *_facts(engine))
+    off = selfcheck.check(
+        "a training step",
+        engine.objective,
+        (*shape, engine.settings.grad_checkpoint),
+        partial(trials, True),
+        partial(trials, False),
+        own_stages=[COMPILING] if engine.compiled else [],
+        group=engine.group,
+    )
+    if COMPILING in off:
+        engine.compiled = None
+
+
+def _check_validation(engine: Engine, inputs: Inputs, any_length: bool) -> None:
+    """Check the logits of two rows of `inputs`. Without gradients, they come from other kernels than a step's."""
+    model = engine.objective.model
+    small = {name: tensor[:2, :VALIDATED_TOKENS].contiguous() for name, tensor in inputs.items()}
+    other = {name: tensor[-2:].flip(1) for name, tensor in inputs.items()}  # uncut, as some models need
+
+    def logits(given: Inputs) -> dict[str, Tensor]:
+        ids = given["input_ids"]
+        with _left_as_it_was(engine.objective):
+            return logit_results(logits_of(model, ids, **extra_inputs(model, ids, given["targets"])))
+
+    def fast(given: Inputs, _: Stages) -> dict[str, Tensor]:
+        with engine.fast_path(any_length, compiled=False), engine.accelerator.autocast():
+            return logits(given)
+
+    with engine.evaluating():
+        selfcheck.check(
+            "a validation",
+            model,
+            (len(small["input_ids"]), _size_class(small), any_length, *_facts(engine)),
+            lambda: [Trial(partial(fast, given), partial(logits, given)) for given in (small, other)],
+            group=engine.group,
+        )
+
+
+def _facts(engine: Engine) -> tuple[object, ...]:
+    return engine.accelerator.dtype, type(engine.strategy).__name__
+
+
+def _two_rows(inputs: Inputs, parameters: int) -> tuple[Inputs, Inputs]:
+    """Return `inputs` with targets in two rows only, and those rows alone. Both have the same summed loss."""
+    ids, targets = inputs["input_ids"], inputs["targets"]
+    if "weights" in inputs:  # diffusion: a token sees the whole row, and some rows have few targets
+        rows, length = (targets != IGNORE).sum(1).topk(min(len(ids), 2)).indices, ids.shape[1]
+    else:  # the reference takes the rows' beginnings, whose own targets may all be masked
+        rows, targets = torch.tensor(sorted({0, len(ids) - 1}), device=ids.device), ids.roll(-1, dims=1)
+        length = max(SHORTEST, int(min(LONGEST, WEIGHTS_TIMES_TOKENS / parameters, ids.numel() / 8)))
+    kept = torch.full_like(targets, IGNORE)
+    kept[rows, :length] = targets[rows, :length]
+    padded = inputs | {"targets": kept}
+    return padded, {name: tensor[rows, :length] for name, tensor in padded.items()}
+
+
+def _gradients(
+    engine: Engine, inputs: Inputs, training: bool, *, autocast: bool = False, compiled: bool = False
+) -> dict[str, Tensor]:
+    """Return the loss, and a sketch of the gradients for each kind of weight, over all layers."""
+    objective, strategy = engine.objective, engine.strategy
+    trained = {name: weight for name, weight in objective.named_parameters() if weight.requires_grad}
+    with ExitStack() as stack:
+        stack.enter_context(_left_as_it_was(objective))
+        stack.callback(objective.zero_grad)
+        objective.zero_grad()
+        objective.train(training)
+        if not compiled:
+            stack.enter_context(_recomputing_without_dropout(objective))
+        with engine.accelerator.autocast() if autocast else nullcontext():
+            # A custom loss need not be a sum over the targets.
+            loss = (strategy.cross_entropy if has_custom_loss(objective) else objective)(**inputs)
+        sketches = defaultdict(list)
+        for name, gradient in zip(trained, strategy.gradients(loss, [*trained.values()]), strict=True):
+            if gradient is not None:
+                sketches[_kind(name, gradient)].append(sketch(torch.atleast_2d(local_part(gradient))))
+    # Beside the count of targets, the error of a loss near 0 is small.
+    count = (inputs["targets"] != IGNORE).sum().float()
+    results = {f"the gradient of {kind}": torch.cat(parts) for kind, parts in sketches.items()}
+    return {"the loss": torch.stack([loss.detach().float(), count]), **results}
+
+
+def _kind(name: str, weight: Tensor) -> str:
+    """Name a matrix without its layer's number. All vectors are one kind: some biases have only noise as gradient."""
+    return re.sub(r"^.*?\.\d+\.|\.\d+|^model\.|\.weight$", "", name) if weight.ndim > 1 else "the vectors"
+
+
+@contextmanager
+def _recomputing_without_dropout(objective: nn.Module) -> Iterator[None]:
+    """Keep only one layer's activations at a time, so that fp32 and unfused attention fit wherever the job does."""
+    with ExitStack() as stack:
+        for module in objective.modules():
+            if isinstance(module, nn.Dropout):
+                module.eval()
+        for layer in set(layers_of(objective)):
+            options: dict[str, Any] = {
+                "use_reentrant": False,
+                "preserve_rng_state": False,
+                "determinism_check": "none",
+            }
+            stack.enter_context(replace_forward(layer, partial(checkpoint, layer.forward, **options)))
+        yield
+
+
+@contextmanager
+def _without_zeros(objective: nn.Module) -> Iterator[None]:
+    """Fill each trained matrix of zeros with noise inside the block.
+
+    A new model's head or an adapter's B may be zero, and would hide every fault in the layers below it.
+    """
+    matrices = [local_part(w.detach()) for w in objective.parameters() if w.requires_grad and w.ndim > 1]
+    in_use = torch.stack([matrix.any() for matrix in matrices]).tolist() if matrices else []
+    zeros = [matrix for matrix, used in zip(matrices, in_use, strict=True) if not used]
+    try:
+        for seed, matrix in enumerate(zeros):
+            generator = torch.Generator(matrix.device).manual_seed(seed)
+            matrix.normal_(std=max(matrix.shape) ** -0.5, generator=generator)
+        yield
+    finally:
+        for matrix in zeros:
+            matrix.zero_()
+
+
+@contextmanager
+def _left_as_it_was(objective: nn.Module) -> Iterator[None]:
+    """Undo what a pass does to the modules' attributes and buffers, such as running statistics."""
+    dicts = [(each, dict(each)) for module in objective.modules() for each in (vars(module), module._buffers)]
+    buffers = [(buffer, buffer.clone()) for buffer in objective.buffers()]
+    try:
+        yield
+    finally:
+        for attributes, before in dicts:
+            attributes.clear()
+            attributes.update(before)
+        for buffer, values in buffers:
+            if not torch.equal(buffer, values):
+                buffer.detach().copy_(values)
