@@ -90,9 +90,37 @@ def cli(capsys):
     return run
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+@pytest.fixture
+def fresh_checks(monkeypatch, tmp_path):
+    """No earlier check against fp32 is remembered, and what this test's checks turn off comes back."""
+    from forge_lab.selfcheck import fallback, stages
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.environ.get("TORCHINDUCTOR_CACHE_DIR", ""))
+    monkeypatch.setattr(fallback, "_outcomes", {})
+    with stages.turned_off(frozenset()):
+        yield
+
+
+@pytest.fixture
+def pretend(request, fresh_checks, monkeypatch):
+    """A pretend MI300X, or the card that the test is parametrised with."""
+    import pretend_gpu
+
+    with pretend_gpu.installed(getattr(request, "param", pretend_gpu.MI300X)) as device:
+        yield device
+        monkeypatch.undo()  # later, it would put back the pretend GPU's own patches
+
+
+@pytest.fixture(autouse=True)
+def card_for_a_gpu_test(request):
+    """A test marked `gpu` runs on the real card, or else on the pretend one."""
+    if marker := request.node.get_closest_marker("gpu"):
         import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+        if torch.cuda.is_available():
+            request.getfixturevalue("fresh_checks")
+        elif marker.kwargs.get("real"):
+            pytest.skip("needs a real GPU")
+        else:
+            request.getfixturevalue("pretend")

@@ -1,12 +1,13 @@
 """Running the cases in a child process, so that one that crashes, hangs or fills the memory loses no other."""
 
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TextIO
@@ -35,6 +36,9 @@ def run_benchmarks(
     where: NotebookSettings,
     settings: BenchmarkSettings,
     on_case: Callable[[dict[str, Any]], object] = lambda row: None,
+    *,
+    deadline: float = math.inf,
+    first: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Run the cases, and return the report that docs/performance.md describes. It is saved after each case.
 
@@ -42,8 +46,11 @@ def run_benchmarks(
         where: The preset, the device, the seed and the work folder.
         settings: Which cases to run, and whether quickly.
         on_case: Gets each case's row as soon as it is ready.
+        deadline: A time of `time.monotonic`. The cases that have not ended by then are not measured.
+        first: Cases to run before the others, in this order.
     """
     names = _case_names(settings.cases)
+    names = [*(name for name in first if name in names), *(name for name in names if name not in first)]
     device, workspace = hardware.pick_device(where.device), Workspace.open(where)
     if workspace.preset == "gpu" and device.type != "cuda":
         raise ForgeError("The gpu preset has 7B models, and there is no GPU here. Set preset to cpu.")
@@ -70,7 +77,7 @@ def run_benchmarks(
     job |= {"device": str(device), "quick": settings.quick}
     with lock_folder(folder), (folder / "log.txt").open("a") as log:
         while left := names[len(rows) :]:
-            for answer in _run_in_child({**job, "names": left}, log):
+            for answer in _run_in_child({**job, "names": left}, log, deadline):
                 rows.append(answer["row"])
                 report |= {
                     "ceilings": answer.get("ceilings", report["ceilings"]),
@@ -89,8 +96,11 @@ def _case_names(asked: tuple[str, ...]) -> list[str]:
     return [name for name in CASES if not asked or name in asked or ("kernels" in asked and name in NAMES)]
 
 
-def _run_in_child(job: dict[str, Any], log: TextIO) -> Iterator[dict[str, Any]]:
+def _run_in_child(job: dict[str, Any], log: TextIO, deadline: float) -> Iterator[dict[str, Any]]:
     """Start a child process, and yield its results as they come. If it dies, yield a failure for its case."""
+    if time.monotonic() >= deadline:
+        yield from ({"row": unmeasured(name, "out of time", False)} for name in job["names"])
+        return
     with TemporaryDirectory() as scratch, Path(scratch, "answers.jsonl").open("w+") as file:
         command = [sys.executable, "-c", _CHILD, json.dumps(list(map(str, sys.path)))]
         child = subprocess.Popen(
@@ -102,7 +112,7 @@ def _run_in_child(job: dict[str, Any], log: TextIO) -> Iterator[dict[str, Any]]:
         )
         left, line, last_answer, ended = list(job["names"]), "", time.monotonic(), False
         try:
-            while left and time.monotonic() - last_answer < CASE_TIMEOUT_S:
+            while left and time.monotonic() < min(last_answer + CASE_TIMEOUT_S, deadline):
                 line += file.readline()
                 if line.endswith("\n"):
                     yield (answer := json.loads(line))
@@ -113,7 +123,7 @@ def _run_in_child(job: dict[str, Any], log: TextIO) -> Iterator[dict[str, Any]]:
                     break
                 elif not (ended := child.poll() is not None):  # once it has, the file is read once more
                     time.sleep(0.2)
-            if left:
+            if left and time.monotonic() < deadline:
                 yield {"row": unmeasured(left[0], _exit_reason(child.poll()), True)}
         finally:
             child.kill()

@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from forge_lab.errors import ForgeError
@@ -21,12 +22,17 @@ if TYPE_CHECKING:
     from forge_lab.training import FitResult
 
 
-def doctor(arguments: Namespace) -> None:
+def doctor(arguments: Namespace) -> int:
     """Report the GPUs, what works on them, and how to fix what does not."""
     from forge_lab.hardware import examine
 
+    if arguments.full:
+        return _checkup(arguments)
+    if arguments.preset != "auto":
+        raise ForgeError("preset sizes the jobs of --full. Add that, or leave preset out.")
     report = examine(arguments.settings.kfd_nodes)
     print(json.dumps(report.to_json(), indent=2) if arguments.json else report.to_text())
+    return 0
 
 
 def init(arguments: Namespace) -> None:
@@ -192,6 +198,20 @@ def chat(arguments: Namespace) -> None:
             print(flush=True)
             if notice:
                 print(f"[{notice}]", file=sys.stderr)
+
+
+def _checkup(arguments: Namespace) -> int:
+    """Run `doctor --full`, and return the exit status: 1 if a part failed."""
+    from forge_lab.checkup import has_failures, run_checkup
+
+    if arguments.settings.kfd_nodes:
+        raise ForgeError("--full runs jobs on this machine, and kfd_nodes describes another. Leave one out.")
+    show = partial(print, file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    report, path = run_checkup(NotebookSettings(preset=arguments.preset), as_json=arguments.json, show=show)
+    show(f"The report is in {path}. Attach it to a bug report.")
+    if arguments.json:
+        print(path.read_text(), end="")
+    return int(has_failures(report))
 
 
 def _train(job: Callable[[Any], "FitResult"], settings: Any, how: LaunchSettings) -> int:

@@ -24,6 +24,7 @@ from forge_lab.settings import (
     Settings,
     TuneSettings,
 )
+from forge_lab.settings.notebook import Preset
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +68,17 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     doctor = command(commands.doctor, DoctorSettings)
+    doctor.add_argument(
+        "--full",
+        action="store_true",
+        help="also run each job and the benchmark, for up to ten minutes, into a report",
+    )
+    doctor.add_argument(
+        "--preset",
+        default="auto",
+        choices=get_args(Preset),
+        help="the size of those jobs (default: what fits)",
+    )
 
     command(commands.init).add_argument("folder", type=Path, metavar="DIR")
 

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from forge_lab.selfcheck import COMPILING, GRAPHS, Stages, Trial, logit_results
 from forge_lab.settings import GenerateSettings
 
 Rows = list[list[int]]
-LENGTH = 96  # of a row: several of the blocks of keys that attention kernels work in
+LENGTH = 128  # of a row: several of the blocks of keys that attention kernels work in
 STEPS = EAGER_CALLS + 4  # so that the last ones are replayed
 SAMPLES = 3
 
@@ -44,7 +45,9 @@ def checked(model: Transformer | CausalModel, settings: GenerateSettings, rows: 
     rows = rows if compiled else min(rows, 2)
 
     def fast(ids: Rows, count: int, off: Stages) -> dict[str, Tensor]:
-        chosen = settings.replace(graph=GRAPHS not in off, compile=compiled and COMPILING not in off)
+        chosen = settings.replace(
+            graph=graphed and GRAPHS not in off, compile=compiled and COMPILING not in off
+        )
         return logit_results(decode(model, ids, count, chosen))
 
     def trials() -> list[Trial]:
@@ -76,7 +79,8 @@ def _random_rows(model: Transformer | CausalModel, count: int, seed: int) -> tup
     ids = torch.randint(
         vocab_size, (count, longest), generator=torch.Generator().manual_seed(seed), device="cpu"
     )
-    return [row[: max(longest - number % 2 * unit, unit)] for number, row in enumerate(ids.tolist())], unit
+    lengths = cycle((longest, max(longest // unit // 2, 1) * unit))
+    return [row[:length] for row, length in zip(ids.tolist(), lengths, strict=False)], unit
 
 
 def _uncached(model: Transformer | CausalModel, rows: Rows, count: int) -> dict[str, Tensor]:
@@ -89,7 +93,7 @@ def _uncached(model: Transformer | CausalModel, rows: Rows, count: int) -> dict[
 
 def _steps(model: Transformer, rows: Rows, count: int, settings: GenerateSettings) -> Tensor:
     together = not foreign_modules(model) or obeys_mask(model)
-    graphed, found = together and replays(model, settings), []
+    graphed, found = together and settings.graph, []
     for batch in [rows] if together else [[row] for row in rows]:
         steps = Steps(
             model, autoregressive.CACHE_UNIT if graphed else LENGTH, graphed=graphed, rows=len(batch)

@@ -54,8 +54,10 @@ def write(
         stopping_criteria=[extend_and_check_ended],
         **({"past_key_values": cache} if known else {}),
     )
-    if prefix and _can_be_cropped(output.past_key_values):
-        prefix.put(model, (rows[0].prompt + rows[0].tokens)[:-1], output.past_key_values)
+    with quietly():  # newer releases advise another name for the cache
+        cache = output.past_key_values
+    if prefix and _can_be_cropped(cache):
+        prefix.put(model, (rows[0].prompt + rows[0].tokens)[:-1], cache)
 
 
 def call_generate(model: CausalModel, prompts: Sequence[list[int]], count: int, **options: Any) -> Any:

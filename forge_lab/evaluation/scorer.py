@@ -299,7 +299,7 @@ class Scorer:
             ids = np.random.default_rng(seed).integers(
                 self.vocab_size, size=min(CHECKED_TOKENS, self.context)
             )
-            rows = [ids, ids[len(ids) // 4 :]][: self.settings.batch_size]
+            rows = [ids, ids[len(ids) // 2 :]][: self.settings.batch_size]
             batch = [[_Query(0, row, row, np.arange(len(row)), row, row, False)] for row in rows]
             return selfcheck.logit_results(next(self._logits(batch, 2 * CHECKED_TOKENS)))
 

@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from forge_lab.errors import first_line
 from forge_lab.hardware.device import supports_bf16
-from forge_lab.hardware.probes import WRONG, Probe
+from forge_lab.hardware.probes import Probe
 from forge_lab.hardware.speed import copy_rates, matmul_rates
 
 
@@ -62,57 +60,23 @@ def _verdict(errors: list[float], limit: float, detail: str) -> Probe:
     """Return a passed check with `detail` if every error is within `limit`, and otherwise a failed one."""
     for error in errors:
         if not error <= limit:  # also true of NaN
-            return Probe(False, f"{WRONG} (relative error {error:.2g})")
+            return Probe(False, f"runs, but its result is wrong (relative error {error:.2g})")
     return Probe(True, detail)
 
 
 def _attention(backend: SDPBackend, device: torch.device, dtype: torch.dtype) -> Probe:
-    """Check an SDPA back end and its gradients: causal, and in three cases that have been wrong on ROCm."""
-    cases: dict[str, dict[str, Any]] = {
-        "a causal flag": {},
-        "a mask at batch 2": {"masked": True},
-        "grouped heads": {"kv_heads": 2},
-        "a strided V": {"strided": True},
-    }
-    declined = []
-    for name, case in cases.items():
-        try:
-            with sdpa_kernel(backend):
-                errors = _attention_errors(device, dtype, **case)
-        except RuntimeError as error:
-            # Not every back end takes every case, and PyTorch then picks another.
-            if not (case and re.search("No (available|viable)", str(error))):
-                raise
-            declined.append(name)
-            continue
-        if not (verdict := _verdict(errors, 0.03, "")).works:
-            return Probe(False, f"with {name} it {verdict.detail}")
-    detail = f"forward and backward in {_dtype_name(dtype)}"
-    return Probe(True, detail + (f"; leaves {' and '.join(declined)} to other back ends" if declined else ""))
+    """Check that an SDPA back end runs, forward and backward. A job checks it on the shapes of its own model."""
+    *inputs, upstream = torch.randn(4, 2, 4, 128, 64).to(dtype)
 
+    def results(backend: SDPBackend, place: torch.device | torch.dtype) -> list[torch.Tensor]:
+        q, k, v = leaves = [x.to(place, copy=True).requires_grad_() for x in inputs]
+        with sdpa_kernel(backend):
+            output = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return [output, *torch.autograd.grad(output, leaves, upstream.to(place))]
 
-def _attention_errors(
-    device: torch.device, dtype: torch.dtype, masked: bool = False, kv_heads: int = 4, strided: bool = False
-) -> list[float]:
-    """Return the relative errors of SDPA's output and three gradients, against fp64 on the CPU."""
-    queries, upstream = torch.randn(2, 2, 4, 128, 64).to(dtype)
-    inputs = (queries, *torch.randn(2, 2, kv_heads, 128, 64).to(dtype))
-    visible = torch.ones(2, 1, 128, 128, dtype=torch.bool).tril()
-    if masked:
-        visible[1, :, :, 1:50] = False  # each row of the batch has its own mask
-
-    leaves = [x.double().requires_grad_() for x in inputs]
-    q, k, v = (x.repeat_interleave(4 // x.shape[1], dim=1) for x in leaves)
-    exact = (q @ k.mT / 64**0.5).masked_fill(~visible, -torch.inf).softmax(-1) @ v
-    expected = [exact, *torch.autograd.grad(exact, leaves, upstream.double())]
-
-    q, k, v = leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
-    if strided:  # the layout of V when it is sliced from a fused QKV projection
-        v = torch.cat([x.transpose(1, 2) for x in leaves], dim=2)[:, :, -kv_heads:].transpose(1, 2)
-    mask = visible.to(device) if masked else None
-    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=kv_heads != 4)
-    actual = [output, *torch.autograd.grad(output, leaves, upstream.to(device))]
-    return [_relative_error(*pair) for pair in zip(actual, expected, strict=True)]
+    pairs = zip(results(backend, device), results(SDPBackend.MATH, torch.float64), strict=True)
+    errors = [_relative_error(*pair) for pair in pairs]
+    return _verdict(errors, 0.03, f"forward and backward in {_dtype_name(dtype)}")
 
 
 def _triton(device: torch.device) -> Probe:

@@ -1,18 +1,19 @@
 """Running the checks in a child process, so that a library that crashes, hangs or prints does no harm."""
 
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-WRONG = "runs, but its result is wrong"  # in the detail of a check that gave wrong values
 _TIMEOUT_S = 300
 # The child gets this process's sys.path, so that it checks the same libraries that this process would load.
 _CHILD = (
@@ -30,7 +31,12 @@ class Probe(NamedTuple):
 
 
 def run_probes(
-    names: Sequence[str], device: torch.device, *, quick: bool = False, seed: int = 0
+    names: Sequence[str],
+    device: torch.device,
+    *,
+    quick: bool = False,
+    seed: int = 0,
+    seconds: float = math.inf,
 ) -> dict[str, Probe]:
     """Run the named checks in a child process. After a crash, a new child runs those that are left.
 
@@ -39,15 +45,18 @@ def run_probes(
         device: Where they run.
         quick: Measure small sizes only.
         seed: For their random inputs.
+        seconds: The time for all of them together. One child gets five minutes at most.
     """
     results: dict[str, Probe] = {}
+    deadline = time.monotonic() + seconds
     environ = {**os.environ, "TRITON_INTERPRET": "1"} if device.type == "cpu" else None
     while left := [name for name in names if name not in results]:
         with tempfile.TemporaryDirectory(prefix="forge_lab_") as folder:
             out = Path(folder, "results.jsonl")
             out.touch()
             job = {"names": left, "device": str(device), "quick": quick, "seed": seed, "out": str(out)}
-            failure = _run_child(json.dumps({**job, "path": [str(entry) for entry in sys.path]}), environ)
+            timeout = min(max(deadline - time.monotonic(), 0), _TIMEOUT_S)
+            failure = _run_child(json.dumps({**job, "path": list(map(str, sys.path))}), environ, timeout)
             rows = [json.loads(line) for line in out.read_text().splitlines()]
         for name, (works, detail, rates) in zip(left, rows, strict=False):
             results[name] = Probe(works, detail, tuple((size, rate) for size, rate in rates))
@@ -56,7 +65,7 @@ def run_probes(
     return results
 
 
-def _run_child(job: str, environ: dict[str, str] | None) -> str | None:
+def _run_child(job: str, environ: dict[str, str] | None, timeout: float) -> str | None:
     """Run a child process, and return why it failed, or None if it did not."""
     try:
         child = subprocess.run(
@@ -66,10 +75,10 @@ def _run_child(job: str, environ: dict[str, str] | None) -> str | None:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_TIMEOUT_S,
+            timeout=timeout,
         )
     except subprocess.TimeoutExpired:
-        return f"gave no answer in {_TIMEOUT_S} s"
+        return f"gave no answer in {timeout:.3g} s"
     if child.returncode == 0:
         return None
     cause = signal.strsignal(-child.returncode) if child.returncode < 0 else f"exit status {child.returncode}"

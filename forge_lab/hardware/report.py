@@ -1,6 +1,7 @@
 """The report on a machine that `forge-lab doctor` and the first notebook show."""
 
 import contextlib
+import math
 import platform
 import textwrap
 from collections import Counter
@@ -18,7 +19,7 @@ from forge_lab.hardware.device import check_device_name, choose_device, pick_pre
 from forge_lab.hardware.diagnoses import Diagnosis, installed_tritons
 from forge_lab.hardware.gpus import Gpu
 from forge_lab.hardware.peaks import Peak, amd_peak
-from forge_lab.hardware.probes import WRONG, Probe, run_probes
+from forge_lab.hardware.probes import Probe, run_probes
 from forge_lab.hardware.system import System, read_system
 
 _LABELS = {
@@ -165,7 +166,12 @@ class Report:
 
 
 def examine(
-    kfd_nodes: Path | None = None, device: str = "auto", *, quick: bool = False, seed: int = 0
+    kfd_nodes: Path | None = None,
+    device: str = "auto",
+    *,
+    quick: bool = False,
+    seed: int = 0,
+    seconds: float = math.inf,
 ) -> Report:
     """Inspect the machine, run the checks, and measure its speed. Problems are reported, not raised.
 
@@ -174,6 +180,7 @@ def examine(
         device: auto, cpu or cuda.
         quick: Measure small sizes only, which understates a GPU.
         seed: For the checks' random inputs.
+        seconds: The time for all checks and measurements together.
     """
     check_device_name(device)
     system = read_system(kfd_nodes)
@@ -185,7 +192,7 @@ def examine(
     backend = view.build if chosen.type == "cuda" else "cpu"
     absent = {"cpu": ("efficient_attention", "cudnn_attention"), "rocm": ("cudnn_attention",), "cuda": ()}
     names = [name for name in _LABELS if name not in absent[backend]]
-    probes = run_probes(["matmul", "bandwidth", *names], chosen, quick=quick, seed=seed)
+    probes = run_probes(["matmul", "bandwidth", *names], chosen, quick=quick, seed=seed, seconds=seconds)
     return Report(
         backend=backend,
         device=chosen,
@@ -220,17 +227,10 @@ def _failed_checks(probes: dict[str, Probe], device: torch.device) -> list[Diagn
             "Install bitsandbytes 0.50 or later. On AMD it needs ROCm 6.4 or later.",
         ),
     }
-    wrong = [name for name, probe in probes.items() if name.endswith("_attention") and WRONG in probe.detail]
-    for name in wrong:  # worse than a back end that refuses to run, since PyTorch will use this one
-        switch = name.removesuffix("_attention").replace("efficient", "mem_efficient")
-        costs[name] = (
-            f"{_LABELS[name]} can silently spoil training and decoding",
-            f"Upgrade torch, or call torch.backends.cuda.enable_{switch}_sdp(False) before using a model.",
-        )
     return [
         Diagnosis("check_failed", "warning", f"{cost}: {probes[name].detail}.", fix)
         for name, (cost, fix) in costs.items()
-        if not probes[name].works and (device.type == "cuda" or name in ("matmul", *wrong))
+        if not probes[name].works and (device.type == "cuda" or name == "matmul")
     ]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from forge_lab.errors import first_line
+from forge_lab.errors import ForgeError, first_line
 from forge_lab.selfcheck.reference import plain_fp32
 from forge_lab.selfcheck.stages import Stages
 
@@ -58,11 +58,11 @@ class Comparison:
         self.error = None
         try:
             differences = self._differences(self._trial.fast(off))
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, ForgeError):
             raise
         except Exception as error:  # compilers and drivers raise many kinds
             self.error = error
-            return Verdict(False, f"it fails ({first_line(error)})", raised=True)
+            return Verdict(False, f"{type(error).__name__}: {first_line(error)}", raised=True)
         shares = {
             name: differences[name] / (TOLERANCE + NOISE_FACTOR * self._noise[name]) for name in differences
         }

@@ -73,13 +73,14 @@ def check(
             if stored and stages.BACK_ENDS.keys() & stored["off"]:
                 stages.forget_compiled_code()
         else:
-            outcome = _Check(work, weight.device, group).run(builders, on, path)
+            with torch.random.fork_rng([weight.device] * weight.is_cuda, device_type="cuda"):
+                outcome = _Check(work, weight.device, group).run(builders, on, path)
         if outcome is None:
             return frozenset()
         _outcomes[path] = frozenset(outcome["off"])
         if outcome["off"]:
             logger.warning(
-                "Turned off %s: on this GPU, %s did not agree with plain fp32 (%s).",
+                "Turned off %s: on this GPU, %s failed its check against fp32 (%s).",
                 *(" and ".join(outcome["off"]), work, outcome["detail"]),
             )
     off = _outcomes[path]
@@ -139,6 +140,8 @@ class _Check:
         """Compute a trial's reference, and return whether it can show a fault."""
         try:
             size, obstacle = comparison.prepare(), None
+        except ForgeError:
+            raise
         except Exception as error:  # such as a layer that needs 16 bits, or rows of one length
             size, obstacle = math.nan, first_line(error)
         sizes, obstacles = zip(*self._group.gather((size, obstacle)), strict=True)

@@ -38,9 +38,11 @@ def plain_fp32(device: torch.device, *, rounded: bool = False) -> Iterator[None]
         sdpa_kernel(SDPBackend.MATH),  # for code that imported SDPA by name
         torch.compiler.set_stance("force_eager"),
         torch.autocast(device.type, enabled=False),
-        _Widening(rounded),
+        _Widening(rounded) as mode,
     ):
         yield
+    if mode.drew_randomly:  # only now, since FSDP may not recover from a pass that is cut short
+        raise RandomModelError("it draws random numbers")
 
 
 def textbook_attention(
@@ -70,7 +72,7 @@ class _Widening(TorchDispatchMode):
 
     def __init__(self, rounded: bool) -> None:
         super().__init__()
-        self._rounded = rounded
+        self._rounded, self.drew_randomly = rounded, False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -79,8 +81,7 @@ class _Widening(TorchDispatchMode):
         if operator._can_decompose():  # in inference mode, an operator such as `linear` arrives whole
             with self:
                 return operator.decompose(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in operator.tags:
-            raise RandomModelError("it draws random numbers")
+        self.drew_randomly |= torch.Tag.nondeterministic_seeded in operator.tags
         if operator.is_view or operator._schema.is_mutable:
             return operator(*args, **kwargs)
         if operator is aten.embedding.default:

@@ -19,6 +19,7 @@ from torch.fx.experimental import _config as symbolic_shapes
 from forge_lab import hardware
 from forge_lab.errors import first_line
 from forge_lab.hardware.compiler import keep_compiler_cache
+from forge_lab.hardware.processes import world_size
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.kernels.cross_entropy import compiling_chunks
 from forge_lab.settings import TrainSettings
@@ -48,6 +49,11 @@ class Accelerator:
         if dtype == torch.bfloat16 and not hardware.supports_bf16(device):
             logger.warning("This GPU has no bf16, so training uses fp16 with loss scaling.")
             dtype = torch.float16
+        # The check against fp32 finds a compiler that fails, but an older FSDP cannot go on after that.
+        must_know = settings.compile is None and settings.parallel == "fsdp" and world_size() > 1
+        if must_know and not hardware.triton_works(device):
+            logger.warning("Triton does not work here, so training is not compiled. See `forge-lab doctor`.")
+            return cls(device, dtype, False)
         return cls(device, dtype, settings.compile is not False)
 
     def __str__(self) -> str:

@@ -108,8 +108,9 @@ def _check_validation(engine: Engine, inputs: Inputs, any_length: bool) -> None:
 
     def logits(given: Inputs) -> dict[str, Tensor]:
         ids = given["input_ids"]
-        with _left_as_it_was(engine.objective):
-            return logit_results(logits_of(model, ids, **extra_inputs(model, ids, given["targets"])))
+        with _left_as_it_was(engine.objective), engine.strategy.recovering():
+            extra = extra_inputs(model, ids, given["targets"])
+            return logit_results(engine.strategy.call(partial(logits_of, model, ids, **extra)))
 
     def fast(given: Inputs, _: Stages) -> dict[str, Tensor]:
         with engine.fast_path(any_length, compiled=False), engine.accelerator.autocast():
@@ -152,6 +153,7 @@ def _gradients(
     with ExitStack() as stack:
         stack.enter_context(_left_as_it_was(objective))
         stack.callback(objective.zero_grad)
+        stack.enter_context(strategy.recovering())
         objective.zero_grad()
         objective.train(training)
         if not compiled:

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from forge_lab.errors import ForgeError
+from forge_lab.errors import ForgeError, first_line
 from forge_lab.hardware.processes import Group, world_size
 from forge_lab.settings import TrainSettings
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.any_model import layers_of, load_model, saves_itself
 from forge_lab.training.objectives import CrossEntropy, has_custom_loss
+
+T = TypeVar("T")
 
 
 def build_device(settings: TrainSettings) -> torch.device:
@@ -55,6 +57,14 @@ class Replicated:
     def accumulating(self, last: bool) -> AbstractContextManager[None]:
         """Return the context for a micro-batch. DDP synchronises gradients only after the `last` of a step."""
         return self._ddp.no_sync() if self._ddp and not last else nullcontext()
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Call a function that uses the objective's modules as a pass of the objective."""
+        return function()
+
+    def recovering(self) -> AbstractContextManager[None]:
+        """Return the context for a pass that may raise an error, and then be tried in another way."""
+        return nullcontext()
 
     def gradients(self, loss: Tensor, weights: list[nn.Parameter]) -> Sequence[Tensor | None]:
         """Return the gradients of a loss that did not come from `forward`, and so must not reach DDP's hooks."""
@@ -114,8 +124,9 @@ class Sharded(Replicated):
             fully_shard(layer, mesh=self._mesh, mp_policy=in_bf16 if use_bf16 else MixedPrecisionPolicy())
         self._root: Any = fully_shard(objective, mesh=self._mesh)  # the objective itself, changed in place
         root: Any = objective
-        root.validation_pass = _cross_entropy_of(objective)  # registered, so that FSDP gathers for it too
-        register_fsdp_forward_method(objective, "validation_pass")
+        root.validation_pass, root.any_pass = _cross_entropy_of(objective), super().call
+        for name in ("validation_pass", "any_pass"):  # registered, so that FSDP gathers for them too
+            register_fsdp_forward_method(objective, name)
         self.forward, self.cross_entropy = objective, root.validation_pass
 
         if unfilled:
@@ -129,6 +140,23 @@ class Sharded(Replicated):
                     load_model(module, checkpoint)
                 else:
                     module.fill_weights()  # type: ignore[operator]
+
+    def call(self, function: Callable[[], T]) -> T:
+        return self._root.any_pass(function)
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if hasattr(self._root, "reset_iter_state"):
+                self._root.reset_iter_state()
+            elif not isinstance(error, torch.OutOfMemoryError):
+                raise ForgeError(
+                    f"The check against fp32 failed ({first_line(error)}), and this torch's FSDP cannot try again. "
+                    "Set compile to false, parallel to ddp, or FORGE_LAB_CHECK=never."
+                ) from None
+            raise
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

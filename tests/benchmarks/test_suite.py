@@ -101,7 +101,7 @@ def test_the_gpu_shapes_are_those_of_llama_7b_and_llada_8b():
     assert counts == [109_529_856, 6_738_415_616, 8_015_581_184]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 def test_every_case_runs_on_a_gpu(tmp_path):
     where = NotebookSettings(preset="smoke", device="cuda", work_dir=tmp_path)
     report = run_benchmarks(where, BenchmarkSettings(quick=True))

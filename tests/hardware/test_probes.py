@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from forge_lab.hardware import checks, examine, probes, report, speed, triton_works
+from forge_lab.hardware import checks, examine, probes, speed, triton_works
 
 CPU = torch.device("cpu")
 
@@ -25,44 +25,21 @@ def test_a_hanging_library_is_given_up(monkeypatch):
     assert probes.run_probes(["triton"], CPU)["triton"] == probes.Probe(False, "gave no answer in 0.1 s")
 
 
-SDPA = torch.nn.functional.scaled_dot_product_attention
-FAULTS = {
-    "a causal flag": lambda q, k, v, mask, **named: SDPA(q, k, v, mask, **named | {"is_causal": False}),
-    "a mask at batch 2": lambda q, k, v, mask, **named: SDPA(
-        q, k, v, mask if mask is None else mask[:1], **named
-    ),
-    "grouped heads": lambda q, k, v, mask, **named: SDPA(
-        q, *(x.repeat(1, 4 // x.shape[1], 1, 1) for x in (k, v)), mask, **named
-    ),
-    "a strided V": lambda q, k, v, mask, **named: SDPA(
-        q, k, v.as_strided(k.shape, k.stride()), mask, **named
-    ),
-}
+def test_the_checks_share_one_time_limit(monkeypatch):
+    monkeypatch.setattr(probes, "_CHILD", "import signal; signal.pause()")
+    results = probes.run_probes(["triton", "nf4"], CPU, seconds=0.1)
+    assert not results["triton"].works and results["nf4"] == probes.Probe(False, "gave no answer in 0 s")
 
 
-@pytest.mark.parametrize("case", FAULTS)
-def test_wrong_attention_is_noticed_and_warned_of(monkeypatch, case):
-    right = checks._attention(checks.SDPBackend.MATH, CPU, torch.bfloat16)
-    assert right == probes.Probe(True, "forward and backward in bf16")
-    monkeypatch.setattr(checks.F, "scaled_dot_product_attention", FAULTS[case])
-    wrong = checks._attention(checks.SDPBackend.MATH, CPU, torch.float32)
-    assert not wrong.works and wrong.detail.startswith(f"with {case} it runs, but its result is wrong")
-    found = dict.fromkeys(("matmul", "flash_attention", "triton", "nf4"), right) | {
-        "efficient_attention": wrong
-    }
-    [warning] = report._failed_checks(found, torch.device("cuda"))
-    assert case in str(warning) and "enable_mem_efficient_sdp(False)" in str(warning)
+def test_wrong_attention_is_noticed(monkeypatch):
+    flash, attend = checks.SDPBackend.FLASH_ATTENTION, checks.F.scaled_dot_product_attention
+    assert checks._attention(flash, CPU, torch.bfloat16) == probes.Probe(True, "forward and backward in bf16")
 
+    def wrong(q, k, v, is_causal):
+        return attend(q, k, v, is_causal=is_causal and not torch.backends.cuda.flash_sdp_enabled())
 
-def test_a_back_end_may_decline_a_mask(monkeypatch):
-    def flash(q, k, v, mask, **named):
-        if mask is not None:
-            raise RuntimeError("No available kernel. Aborting execution.")
-        return SDPA(q, k, v, **named)
-
-    monkeypatch.setattr(checks.F, "scaled_dot_product_attention", flash)
-    found = checks._attention(checks.SDPBackend.MATH, CPU, torch.float32)
-    assert found.works and found.detail.endswith("leaves a mask at batch 2 to other back ends")
+    monkeypatch.setattr(checks.F, "scaled_dot_product_attention", wrong)
+    assert "its result is wrong" in checks._attention(flash, CPU, torch.float32).detail
 
 
 @pytest.mark.parametrize("fault", [lambda x: x.roll(32), lambda x: x * torch.nan])
@@ -106,7 +83,7 @@ def test_triton_compiles_nothing_for_a_cpu():
     assert triton_works(CPU) is False
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 def test_a_real_gpu():
     report = examine()
     assert report.require_device().type == "cuda"

@@ -153,7 +153,7 @@ def test_timing_works_without_a_cache_folder_and_may_fail(race, tmp_path):
     assert race(Failing()) == (512, 1)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 def test_a_real_card_is_timed(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(switch, "_passed", {})

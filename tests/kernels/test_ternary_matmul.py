@@ -22,7 +22,7 @@ def cases():
 
 @pytest.mark.parametrize(
     ("device", "integers"),
-    [("cpu", False), ("cpu", True), pytest.param("cuda", False, marks=pytest.mark.gpu)],
+    [("cpu", False), ("cpu", True), pytest.param("cuda", False, marks=pytest.mark.gpu(real=True))],
 )
 def test_the_layout_is_transformers_and_the_product_is_exact(monkeypatch, device, integers):
     monkeypatch.setattr(ternary, "_INT8_CPU", integers)
@@ -37,7 +37,7 @@ def test_the_layout_is_transformers_and_the_product_is_exact(monkeypatch, device
     assert "ternary_matmul" not in switch.failures
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real=True))])
 def test_without_triton_a_gpu_multiplies_in_int8(device, monkeypatch):
     def int_mm(a, b, real=torch._int_mm):
         assert len(a) > 16 and a.shape[1] % 8 == b.shape[1] % 8 == 0  # what a GPU demands

@@ -15,7 +15,7 @@ from forge_lab.training import CrossEntropy
 from support import small_model
 
 DEVICE = "cpu" if switch.INTERPRETED else "cuda"
-pytestmark = [] if switch.INTERPRETED else [pytest.mark.gpu]
+pytestmark = [] if switch.INTERPRETED else [pytest.mark.gpu(real=True)]
 # Of the largest value. The interpreter rounds bf16 towards zero.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 SIZES = {
@@ -246,7 +246,7 @@ def test_a_model_decodes_the_same_with_kernels(launched, kind, needed):
     assert {"attention.attend", *needed} <= set(launched)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 # As a mark, the skip comes before `launched`, whose teardown fails a test that launched nothing.
 @pytest.mark.skipif(
     "torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < 60e9", reason="needs 60 GB free"

@@ -1,9 +1,10 @@
-"""Decoding from graphs. On a CPU a recording of the operators stands in for one."""
+"""Decoding from graphs, on the real GPU or the pretend one."""
 
 import gc
 import itertools
 import weakref
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -11,8 +12,6 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from forge_lab import kernels
 from forge_lab.decoding import (
@@ -33,52 +32,29 @@ from forge_lab.models.ternary import pack, ternarize
 from forge_lab.models.transformer import Attention, SwiGLU
 from forge_lab.settings import GenerateSettings
 
+import pretend_gpu
 from support import small_model
 
+pytestmark = pytest.mark.gpu
+REAL = torch.cuda.is_available()
 SETTINGS = GenerateSettings(gen_length=12, temperature=1)
 
 
-class Recording(TorchDispatchMode):
-    """Like a graph, it skips all Python, and reads and writes the memory that it was recorded on."""
-
-    def __init__(self, function, example):
-        super().__init__()
-        self.calls, self.held = [], [tensor.clone() for tensor in example]
-        with self:
-            self.output = function(*self.held)
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        self.calls.append(
-            (operator, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, result)))
-        )
-        return result
-
-    def __call__(self, *inputs):
-        for target, tensor in zip(self.held, inputs, strict=True):
-            target.copy_(tensor)
-        for operator, args, kwargs, result in self.calls:
-            for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-        return self.output
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+@pytest.fixture
+def device():
+    return "cuda"
 
 
 @pytest.fixture
-def captures(device, monkeypatch):
-    made, capture = [], Recording if device == "cpu" else graphs.capture
+def captures(monkeypatch):
+    """The job's own captures. Those of the check against fp32 are tested in tests/gpu."""
+    made, capture = [], graphs.capture
+    monkeypatch.setenv("FORGE_LAB_CHECK", "never")
     monkeypatch.setattr(graphs.Replayed, "failed", False)
     monkeypatch.setattr(layers, "_compiles", {})
     layers._seconds_spent.clear()
     graphs.warn_once.cache_clear()
     monkeypatch.setattr(graphs, "capture", lambda *arguments: made.append(1) or capture(*arguments))
-    if device == "cpu":
-        monkeypatch.setattr(reuse, "_gpu_bytes", lambda _: 10**9)
     yield made
     assert not graphs.Replayed.failed
 
@@ -133,23 +109,23 @@ def tokens_of(model, prompts=PROMPTS, **changes):
 
 
 @pytest.fixture
-def traced(device, monkeypatch):
-    """The graphs that the compiler is given. A CPU only traces them."""
-    seen, compile = [], torch.compile
+def traced(request, monkeypatch):
+    """The graphs that the compiler is given. The pretend GPU only traces them."""
+    seen = []
 
     def backend(graph, inputs):
         seen.append(graph)
-        return torch._dynamo.lookup_backend("inductor" if device == "cuda" else "eager")(graph, inputs)
+        return torch._dynamo.lookup_backend("inductor" if REAL else "eager")(graph, inputs)
 
     def reset():
         layers._compiler.cache_clear()
         torch.compiler.reset()
 
+    compiler = partial(torch.compile, backend=backend)
     monkeypatch.setattr(
-        torch, "compile", lambda function, **named: compile(function, backend=backend, **named)
-    )
-    monkeypatch.setattr(
-        graphs, "capture", graphs.capture if device == "cuda" else lambda function, _: function
+        torch,
+        "compile",
+        compiler if REAL else pretend_gpu.tracing(request.getfixturevalue("pretend"), backend),
     )
     reset()
     yield seen
@@ -175,10 +151,7 @@ def test_one_compiled_layer_serves_all_layers_and_cache_lengths(
     expected = tokens_of(model)
     assert not traced  # a short call does not compile
     found = tokens_of(model, compile=True)
-    assert found == expected or (device, family) == (
-        "cuda",
-        "bitnet",
-    )  # there int8 levels may round otherwise
+    assert found == expected or (REAL and family == "bitnet")  # compiled, int8 levels may round otherwise
     tokens_of(model, [prompt + [3] * 4 for prompt in PROMPTS])
     assert len(traced) == 1 and list(layers._compiles.values()) == [True]
 
@@ -249,7 +222,9 @@ def test_joining_copies_nothing_and_leaves_a_model_that_trains_and_saves(device,
     same(model, [5])
 
 
-def test_a_kept_graph_holds_no_weights(device, captures, traced):
+def test_a_kept_graph_holds_no_weights(device, captures, monkeypatch):
+    if not REAL:  # a pretend graph holds tensors, where a real one holds addresses
+        monkeypatch.setattr(graphs, "capture", lambda function, _: function)
     same(model := lively(device), [5])
     storage = StorageWeakRef(model.model.layers[0].mlp.up_proj.weight.untyped_storage())
     model.double()
@@ -501,6 +476,28 @@ def test_an_empty_graph_ends_all_capturing_and_a_diverged_model_does_not(monkeyp
     for _ in range(graphs.EAGER_CALLS + 2):
         torch.testing.assert_close(replayed(x), -x, equal_nan=True)
     assert graphs.Replayed.failed == failed
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_no_garbage_is_collected_during_a_capture(device, collecting):
+    """A finalizer that unloads a module during one is an error on HIP."""
+    capturing = []
+
+    def litter(x):
+        for _ in range(5000):
+            cycle = []
+            cycle.append(cycle)
+        return -x
+
+    gc.callbacks.append(lambda *_: capturing.append(torch.cuda.is_current_stream_capturing()))
+    (gc.enable if collecting else gc.disable)()
+    try:
+        graphs.capture(litter, (torch.ones(1, device=device),))
+        assert gc.isenabled() == collecting
+    finally:
+        gc.callbacks.pop()
+        gc.enable()
+    assert bool(capturing) == collecting and not any(capturing)
 
 
 def test_no_two_live_graphs_share_a_stream(monkeypatch):

@@ -32,6 +32,7 @@ from forge_lab.training.optimizers import learning_rate
 from support import small_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+COMPILED = Accelerator(torch.device("cpu"), torch.float32, True)
 
 
 def engine_for(device="cpu", dtype=torch.float32, compiled=False, batch_size=2, **changes):
@@ -138,19 +139,13 @@ def test_a_failure_to_compile_the_backward_pass_changes_nothing_either(data, mon
 
 
 @pytest.mark.parametrize(
-    ("bf16", "triton", "expected"),
-    [
-        (True, True, "cuda, bf16, compiled"),
-        (False, True, "cuda, fp16, compiled"),
-        (True, False, "cuda, bf16"),
-    ],
+    ("bf16", "expected"), [(True, "cuda, bf16, compiled"), (False, "cuda, fp16, compiled")]
 )
-def test_a_gpu_gets_what_it_can_do_and_a_warning_for_the_rest(monkeypatch, caplog, bf16, triton, expected):
+def test_a_gpu_gets_what_it_can_do_and_a_warning_for_the_rest(monkeypatch, caplog, bf16, expected):
     monkeypatch.setattr(hardware, "pick_device", lambda _: torch.device("cuda:0"))
     monkeypatch.setattr(hardware, "supports_bf16", lambda _: bf16)
-    monkeypatch.setattr(hardware, "triton_works", lambda _: triton)
     assert str(Accelerator.choose(TrainSettings())) == expected
-    assert len(caplog.records) == 2 - bf16 - triton
+    assert len(caplog.records) == 1 - bf16
 
 
 @pytest.fixture
@@ -193,7 +188,7 @@ def lora_engine(device="cpu", dtype=torch.float32, compiled=False, **changes):
     shape = LlamaConfig(
         vocab_size=400, hidden_size=32, intermediate_size=64, num_hidden_layers=3, num_attention_heads=2
     )
-    settings, device = TuneSettings(batch_size=2, lora_dropout=0, **changes), torch.device(device)
+    settings, device = TuneSettings(batch_size=2, **{"lora_dropout": 0} | changes), torch.device(device)
     model = LoraModel(ModelFiles("random", Path()), settings, device, dtype, LlamaForCausalLM(shape))
     return Engine(AnswerLoss(model), settings, Accelerator(device, dtype, compiled))
 
@@ -207,16 +202,48 @@ def run_uneven_steps(engine):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_lora_compiles_once_for_all_layers_and_lengths(graphs, checkpointing):
+def test_lora_compiles_once_for_all_layers_and_lengths_or_not_at_all(graphs, caplog, checkpointing):
+    caplog.set_level("INFO", "forge_lab")
     found = run_uneven_steps(lora_engine(compiled=True, grad_checkpoint=checkpointing))
     assert found == pytest.approx(run_uneven_steps(lora_engine()), rel=1e-5)
-    if checkpointing and not hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
-        pytest.xfail("this torch cannot trace transformers' checkpointed layers, so they run uncompiled")
-    # torch 2.6 cuts a layer into several graphs, so count those that hold its attention.
-    # A checkpointed layer is a subgraph.
+    assert len(graphs) + caplog.text.count("LlamaDecoderLayer runs uncompiled") == 1
+    assert graphs or torch.__version__ < "2.11"
     codes = [getattr(module, "code", "") for graph in graphs for module in graph.modules()]
-    assert sum("scaled_dot_product_attention(" in code for code in codes) == 1
-    assert len(graphs) == 1 or torch.__version__ < "2.11"
+    assert sum("scaled_dot_product_attention(" in code for code in codes) == len(graphs)
+
+
+def test_turning_dropout_off_for_a_check_compiles_nothing_again(graphs):
+    model = small_model()
+    for layer in model.model.layers:
+        layer.mlp = torch.nn.Sequential(layer.mlp, torch.nn.Dropout(0.5))
+    engine, ids = Engine(CrossEntropy(model), TrainSettings(), COMPILED), torch.arange(16)[None]
+
+    def logits(dropout):
+        with engine.fast_path(False, dropout=dropout):
+            return model.train()(ids)
+
+    assert not torch.allclose(logits(True), logits(True))
+    torch.testing.assert_close(logits(False), model.eval()(ids))
+    assert len(graphs) == 1 and type(model.model.layers[0].mlp[1]) is torch.nn.Dropout
+
+
+def test_dropout_in_a_compiled_checkpoint_depends_on_the_step_alone(monkeypatch):
+    """Only a GPU has the private generators, so the partitioner is told that the CPU has them too."""
+    from torch._functorch import partitioners
+
+    torch.compiler.reset()
+    monkeypatch.setattr(partitioners, "supports_graphsafe_rng", lambda _: True, raising=False)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    batch = make_batch(SyntheticExamples(400, 16, [0]), range(2))
+
+    def updates(steps):
+        engine = lora_engine(compiled=True, grad_checkpoint=True, lora_dropout=0.5)
+        found = [engine.update(batch, 0.0, step).grad_norm for step in steps]
+        assert engine.compiled
+        return found
+
+    whole = updates([0, 1, 2])
+    assert len(set(whole)) == 3 and updates([2]) == whole[2:]
 
 
 def test_cudnn_attention_is_left_out_once_lengths_vary():
@@ -299,7 +326,8 @@ def test_merged_micro_batches_make_the_same_step_and_part_again_if_memory_runs_o
 
 
 @pytest.mark.gpu
-def test_a_gpu_runs_small_micro_batches_as_one(data):
+def test_a_gpu_runs_small_micro_batches_as_one(data, monkeypatch):
+    monkeypatch.setenv("FORGE_LAB_CHECK", "never")  # which makes passes of its own
     engine = engine_for("cuda", torch.bfloat16, True, batch_size=1, grad_accum=4)
     passes = rows_in_passes(engine)
     found = [update.loss for update in run_steps(engine, data, 2)]
