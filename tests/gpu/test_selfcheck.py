@@ -1,7 +1,9 @@
 """The check of the whole path, against faults that it was not told about."""
 
 import os
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from forge_lab import ForgeError
+from forge_lab.benchmarks.timing import _working_bytes
+from forge_lab.data.examples import SyntheticExamples
 from forge_lab.data.loaders.diffusion import diffusion_data
 from forge_lab.data.windows import next_token_data
 from forge_lab.decoding import generate_batch
@@ -28,6 +32,10 @@ from forge_lab.recipes.tune import AnswerLoss
 from forge_lab.selfcheck import fallback, reference, stages
 from forge_lab.settings import GenerateSettings, TrainSettings, TuneSettings
 from forge_lab.training import fit, validation_loss
+from forge_lab.training.accelerator import Accelerator
+from forge_lab.training.batches import make_batch
+from forge_lab.training.engine import Engine
+from forge_lab.training.objectives import as_objective
 
 import pretend_gpu
 from pretend_gpu import arithmetic
@@ -350,6 +358,18 @@ def test_the_reference_is_fp32_and_never_copies_a_large_weight(monkeypatch):
     torch.testing.assert_close(
         found, torch.autograd.grad(objective.float()(ids, ids), trained), atol=1e-4, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("kind", ["new", "lora"])
+def test_the_check_takes_less_memory_than_the_leanest_job(fresh_checks, checks, monkeypatch, kind):
+    """On the CPU, whose profiler counts every allocation."""
+    monkeypatch.setattr(fallback, "DEVICE_TYPES", {"cpu"})
+    cpu, batch = torch.device("cpu"), make_batch(SyntheticExamples(400, 512, [0]), [0])
+    settings = TrainSettings(batch_size=1, grad_accum=1, grad_checkpoint=True)
+    engine = Engine(as_objective(TRAINED[kind]()), settings, Accelerator(cpu, torch.bfloat16, False))
+    peak = partial(_working_bytes, SimpleNamespace(on_gpu=False))
+    checking = peak(lambda: engine._checks.before_step(engine, list(batch.split(1, cpu)), False))
+    assert checking < peak(lambda: [engine.update(batch, 0.01) for _ in range(2)]) and len(checks()) == 1
 
 
 def test_the_check_runs_the_jobs_own_compiled_code(train, fresh_checks, checks, monkeypatch):
