@@ -1,7 +1,6 @@
 """The order and the time limits of the checkup's parts, and the report that they fill."""
 
 import json
-import textwrap
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +15,7 @@ from forge_lab.benchmarks.text import case_text, closing_text
 from forge_lab.checkup.jobs import Runner
 from forge_lab.errors import first_line
 from forge_lab.hardware.report import installed_versions
+from forge_lab.selfcheck.fallback import NOT_CHECKED
 from forge_lab.settings import BenchmarkSettings, NotebookSettings
 from forge_lab.storage import atomic_write
 
@@ -50,7 +50,8 @@ def run_checkup(
     began, folder = time.monotonic(), where.work_dir.resolve() / "doctor"
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / time.strftime(f"report_%Y%m%d_%H%M%S.{'json' if as_json else 'txt'}")
-    report: dict[str, Any] = {"versions": installed_versions(), "preset": None, "machine": None, "jobs": []}
+    report: dict[str, Any] = {"versions": installed_versions(), "machine": None, "jobs": []}
+    report["preset"] = "cpu" if where.preset == "auto" else where.preset  # until the machine is known
     report |= {"benchmarks": None, "errors": [], "seconds": None}
     sections: list[str] = []
 
@@ -65,40 +66,36 @@ def run_checkup(
         report["jobs"].append(row)
         add(_job_text(row))
 
+    def examine() -> None:
+        machine = hardware.examine(quick=where.preset == "smoke", seconds=MACHINE_BY)
+        report["machine"] = machine.to_json()
+        report["preset"] = machine.preset if where.preset == "auto" else where.preset
+        add(machine.to_text())
+        machine.require_device()
+
     def run_jobs() -> None:
-        room = min(
-            (machine.gpu.memory_gb if machine.gpu else 0) // GB_FOR_A_JOB,
-            torch.get_num_threads() // CORES_FOR_A_JOB,
-        )
+        gpus = report["machine"]["gpus"] if report["machine"] else []
+        memory_gb = min((gpu["memory_gb"] for gpu in gpus), default=0)
+        at_once = max(int(min(memory_gb // GB_FOR_A_JOB, torch.get_num_threads() // CORES_FOR_A_JOB)), 1)
         with TemporaryDirectory(dir=folder, prefix="jobs_", ignore_cleanup_errors=True) as scratch:
-            Runner(Path(scratch), began + JOBS_BY, on_job).run_all(
-                preset, len(machine.gpus), max(int(room), 1)
-            )
+            Runner(Path(scratch), began + JOBS_BY, on_job).run_all(report["preset"], len(gpus), at_once)
 
     def benchmark() -> None:
         report["benchmarks"] = run_benchmarks(
-            where.replace(preset=preset),
-            BenchmarkSettings(quick=preset != "gpu"),
+            where.replace(preset=report["preset"]),
+            BenchmarkSettings(quick=report["preset"] != "gpu"),
             lambda case: add(f"Benchmark {case_text(case)}"),
             deadline=began + BENCHMARK_BY,
             first=FIRST_CASES,
         )
         add(closing_text(report["benchmarks"]))
 
-    add(
-        "forge-lab doctor --full\n"
-        + ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    )
-    machine = hardware.examine(quick=where.preset == "smoke", seconds=MACHINE_BY)
-    report["preset"] = preset = machine.preset if where.preset == "auto" else where.preset
-    report["machine"] = machine.to_json()
-    add(machine.to_text())
-    if machine.refusal:
-        report["errors"].append("The GPU cannot be used, so no job ran.")
-    for part in () if machine.refusal else (run_jobs, benchmark):
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    add(f"forge-lab doctor --full\n{versions}")
+    for part in (examine, run_jobs, benchmark):
         try:
             part()
-        except Exception as error:  # such as a full disk. The next part may still work
+        except Exception as error:  # the next part may still work
             report["errors"].append(f"{part.__name__} failed: {type(error).__name__}: {first_line(error)}.")
     report["seconds"] = round(time.monotonic() - began)
     add(_summary(report))
@@ -111,38 +108,43 @@ def has_failures(report: dict[str, Any]) -> bool:
 
 
 def _failed(report: dict[str, Any]) -> list[str]:
-    cases = report["benchmarks"]["cases"] if report["benchmarks"] else []
     jobs = [job["name"] for job in report["jobs"] if job["outcome"] != "passed"]
-    return jobs + [f"benchmark {case['name']}" for case in cases if case["failed"]]
+    return jobs + [f"benchmark {case['name']}" for case in _cases(report) if case["failed"]]
 
 
 def _job_text(job: dict[str, Any]) -> str:
     lines = [f"$ {job['command']}", *job["output"].splitlines(), *map(_check_text, job["checks"])]
-    return f"Job {job['name']}: {job['outcome']} ({job['seconds']} s)\n" + textwrap.indent(
-        "\n".join(lines), "  "
-    )
+    return _section(f"Job {job['name']}: {job['outcome']} ({job['seconds']} s)", lines)
 
 
 def _check_text(check: dict[str, Any]) -> str:
-    off = check["off"]
-    outcome = (
-        "NOTHING AGREES" if off is None else f"TURNED OFF {', '.join(off)}" if off else "nothing turned off"
-    )
-    return f"=> check of {check['work']} against fp32, {check['seconds']} s: {outcome} ({check['detail']})"
+    verdict = "NOTHING AGREES, " if check["off"] is None else ""
+    verdict += "".join(f"TURNED OFF {stage}, " for stage in check["off"] or ())
+    return f"=> check of {check['work']} against fp32, {check['seconds']} s: {verdict}{check['detail']}"
 
 
 def _summary(report: dict[str, Any]) -> str:
     checks = [check for job in report["jobs"] for check in job["checks"]]
+    skipped = sum(check["detail"].startswith(NOT_CHECKED) for check in checks)
     off = dict.fromkeys(stage for check in checks for stage in check["off"] or ())
     passed = sum(job["outcome"] == "passed" for job in report["jobs"])
     lines = [
-        f"{passed} of {len(report['jobs'])} jobs passed at the {report['preset']} preset. "
-        f"All parts took {report['seconds']} s.",
-        f"Checks against fp32: {len(checks)}. Turned off: {', '.join(off) or 'nothing'}.",
+        f"{passed} of {len(report['jobs'])} jobs passed at the {report['preset']} preset.",
+        f"Their checks against fp32: {len(checks) - skipped} made, {skipped} not possible.",
+        f"Turned off: {', '.join(off) or 'nothing'}.",
+        *(f"Benchmark {case['name']}: {warning}" for case in _cases(report) for warning in case["warnings"]),
         f"Failed or not run: {'; '.join(_failed(report)) or 'nothing'}.",
         *report["errors"],
     ]
-    return "Summary\n" + textwrap.indent("\n".join(lines), "  ")
+    return _section(f"Summary, after {report['seconds']} s", lines)
+
+
+def _cases(report: dict[str, Any]) -> list[dict[str, Any]]:
+    return report["benchmarks"]["cases"] if report["benchmarks"] else []
+
+
+def _section(heading: str, lines: list[str]) -> str:
+    return "\n  ".join([heading, *lines])
 
 
 def _without_home(text: str) -> str:

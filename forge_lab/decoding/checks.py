@@ -24,6 +24,7 @@ Rows = list[list[int]]
 LENGTH = 128  # of a row: several of the blocks of keys that attention kernels work in
 STEPS = EAGER_CALLS + 4  # so that the last ones are replayed
 SAMPLES = 3
+COMPARED_ROWS = 2
 
 
 def checked(model: Transformer | CausalModel, settings: GenerateSettings, rows: int) -> GenerateSettings:
@@ -42,13 +43,13 @@ def checked(model: Transformer | CausalModel, settings: GenerateSettings, rows: 
         rows = 1 if has_own_forward(model) else rows
     # Only a next-token step's compiled code also serves the job, whose batch size it must then have.
     compiled = graphed and bool(settings.compile) and decode is _steps
-    rows = rows if compiled else min(rows, 2)
+    rows = rows if compiled else min(rows, COMPARED_ROWS)
 
     def fast(ids: Rows, count: int, off: Stages) -> dict[str, Tensor]:
         chosen = settings.replace(
             graph=graphed and GRAPHS not in off, compile=compiled and COMPILING not in off
         )
-        return logit_results(decode(model, ids, count, chosen))
+        return logit_results(decode(model, ids, count, chosen)[-COMPARED_ROWS:])
 
     def trials() -> list[Trial]:
         samples = [_random_rows(model, rows, seed) for seed in range(SAMPLES)]
@@ -62,8 +63,7 @@ def checked(model: Transformer | CausalModel, settings: GenerateSettings, rows: 
         own_stages = [GRAPHS] * graphed + [COMPILING] * compiled
         off = selfcheck.check("decoding", model, shape, trials, own_stages=own_stages)
     if COMPILING in off:
-        layers.distrust_compiled_layers()  # which a later call would use without being asked to
-        settings = settings.replace(compile=False)
+        layers.distrust_compiled_layers()
     return settings.replace(graph=False) if GRAPHS in off else settings
 
 
@@ -84,7 +84,7 @@ def _random_rows(model: Transformer | CausalModel, count: int, seed: int) -> tup
 
 
 def _uncached(model: Transformer | CausalModel, rows: Rows, count: int) -> dict[str, Tensor]:
-    device = next(model.parameters()).device
+    device, rows = next(model.parameters()).device, rows[-COMPARED_ROWS:]
     with pretrained.evaluating(model) if isinstance(model, CausalModel) else nullcontext():
         return logit_results(
             torch.cat([model(torch.tensor([row], device=device))[:, -count:] for row in rows])

@@ -180,8 +180,6 @@ def _extend_batches(
         if settings.gen_length:
             with without_cudnn_attention():
                 chosen = checked(model, settings, len(batch))
-                if chosen.compile is False:
-                    timer.decision = False
                 if isinstance(model, CausalModel):
                     pretrained.write(model, own_rows, own_seeds, chosen, cache)
                 else:

@@ -34,13 +34,14 @@ COMPILE_SECONDS = 20.0
 COMPILED_SAVING = 0.25
 LONGEST_PASS = 1.0  # seconds. A longer gap between two passes is idle time
 TOLERANCE = 0.05  # of a layer's output. Compiled code rounds less often, which moves some int8 levels
+_ANY_KIND = "any"
 _compiles: dict[Hashable, bool] = {}  # whether compiling worked, for each kind of pass that was tried
 _seconds_spent: defaultdict[Hashable, float] = defaultdict(float)  # on each kind of pass, over all calls
 
 
 def distrust_compiled_layers() -> None:
-    """Stop using the layers that this process has compiled."""
-    _compiles.update(dict.fromkeys(_compiles, False))
+    """Use no compiled layers in this process from now on."""
+    _compiles[_ANY_KIND] = False
 
 
 class CompileTimer:
@@ -104,7 +105,8 @@ class Pass:
             _seconds_spent[kind] += now - self._last_call
         self._last_call = now
         due = self._decision or _seconds_spent[kind] * COMPILED_SAVING >= COMPILE_SECONDS
-        wanted = self._layers and self._decision is not False and _compiles.get(kind, due)
+        allowed = self._layers and self._decision is not False and _compiles.get(_ANY_KIND, True)
+        wanted = allowed and _compiles.get(kind, due)
         if (kind if wanted else None) != self._compiled and self._replayed.trusted:
             self._compiled = kind if wanted and self._compile(kind, ids, positions) else None
             call = _call_compiled if self._compiled else None

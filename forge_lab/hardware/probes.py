@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+OUT_OF_TIME = "not run: out of time"
 _TIMEOUT_S = 300
 # The child gets this process's sys.path, so that it checks the same libraries that this process would load.
 _CHILD = (
@@ -51,6 +52,8 @@ def run_probes(
     deadline = time.monotonic() + seconds
     environ = {**os.environ, "TRITON_INTERPRET": "1"} if device.type == "cpu" else None
     while left := [name for name in names if name not in results]:
+        if time.monotonic() >= deadline:
+            return results | dict.fromkeys(left, Probe(False, OUT_OF_TIME))
         with tempfile.TemporaryDirectory(prefix="forge_lab_") as folder:
             out = Path(folder, "results.jsonl")
             out.touch()

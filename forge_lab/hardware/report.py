@@ -19,7 +19,7 @@ from forge_lab.hardware.device import check_device_name, choose_device, pick_pre
 from forge_lab.hardware.diagnoses import Diagnosis, installed_tritons
 from forge_lab.hardware.gpus import Gpu
 from forge_lab.hardware.peaks import Peak, amd_peak
-from forge_lab.hardware.probes import Probe, run_probes
+from forge_lab.hardware.probes import OUT_OF_TIME, Probe, run_probes
 from forge_lab.hardware.system import System, read_system
 
 _LABELS = {
@@ -230,7 +230,9 @@ def _failed_checks(probes: dict[str, Probe], device: torch.device) -> list[Diagn
     return [
         Diagnosis("check_failed", "warning", f"{cost}: {probes[name].detail}.", fix)
         for name, (cost, fix) in costs.items()
-        if not probes[name].works and (device.type == "cuda" or name == "matmul")
+        if not probes[name].works
+        and probes[name].detail != OUT_OF_TIME
+        and (device.type == "cuda" or name == "matmul")
     ]
 
 

@@ -2,6 +2,17 @@
 
 from forge_lab.selfcheck.comparison import Trial, logit_results, sketch
 from forge_lab.selfcheck.fallback import check, is_checked
+from forge_lab.selfcheck.reference import recomputed
 from forge_lab.selfcheck.stages import COMPILING, GRAPHS, Stages
 
-__all__ = ["COMPILING", "GRAPHS", "Stages", "Trial", "check", "is_checked", "logit_results", "sketch"]
+__all__ = [
+    "COMPILING",
+    "GRAPHS",
+    "Stages",
+    "Trial",
+    "check",
+    "is_checked",
+    "logit_results",
+    "recomputed",
+    "sketch",
+]

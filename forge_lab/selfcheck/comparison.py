@@ -2,22 +2,27 @@
 
 import functools
 import math
+import traceback
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.selfcheck.reference import plain_fp32
+from forge_lab.selfcheck.reference import plain_fp32, textbook_attention
 from forge_lab.selfcheck.stages import Stages
+from forge_lab.selfcheck.state import left_as_it_was
 
 Results = dict[str, Tensor]  # by a name for messages, such as "the loss"
 # A relative difference is accepted up to TOLERANCE, plus NOISE_FACTOR times the one that rounding to bf16 causes.
 TOLERANCE = 0.02
 NOISE_FACTOR = 4
+CLEARLY = 4  # times the limit. A real fault may spoil only a part of attention
+# After a mismatch, the limit also covers COARSE_FACTOR times the effect of errors that are COARSER times bf16's.
+COARSE_FACTOR, COARSER, COARSE_GRIDS = 1.5, 3, (1.1, 1.4, 1.7)
 SKETCH_WIDTH = 4
 
 
@@ -37,38 +42,70 @@ class Verdict(NamedTuple):
 
 
 class Comparison:
-    """A trial with its reference results, which are computed once."""
+    """A trial with its reference results, which are computed once. No pass leaves a trace in the model."""
 
-    def __init__(self, trial: Trial, device: torch.device) -> None:
-        self._trial, self._device = trial, device
+    def __init__(self, trial: Trial, model: nn.Module) -> None:
+        self._trial, self._model = trial, model
         self._expected: Results = {}
-        self._noise: dict[str, float] = {}
+        self._limits: dict[str, float] = {}
+        self._found: dict[str, float] = {}  # the last fast pass's differences
+        self._grids = list(COARSE_GRIDS)  # that `reconsider` has yet to use
         self.error: Exception | None = None  # of the last fast pass
 
     def prepare(self) -> float:
-        """Run the reference, and return the size of its results. Only a finite, non-zero one proves anything."""
-        with plain_fp32(self._device):
-            self._expected = _on_host(self._trial.plain())
-        with plain_fp32(self._device, rounded=True):
-            self._noise = self._differences(self._trial.plain())
-        return sum(float(result.norm()) for result in self._expected.values())
+        """Run the reference, and return the error that it allows. Only a finite, non-zero one proves anything."""
+        self._expected = _on_host(self._plain())
+        noise = self._differences(self._plain(rounding=Tensor.bfloat16))
+        self._limits = {name: TOLERANCE + NOISE_FACTOR * noise[name] for name in noise}
+        return sum(float(result.norm()) * self._limits[name] for name, result in self._expected.items())
 
     def run(self, off: Stages) -> Verdict:
-        """Run the fast path, and describe the result that is nearest to its limit, or furthest past it."""
+        """Run the fast path without these stages."""
         self.error = None
         try:
-            differences = self._differences(self._trial.fast(off))
-        except (torch.OutOfMemoryError, ForgeError):
+            with left_as_it_was(self._model):
+                self._found = self._differences(self._trial.fast(off))
+        except ForgeError:
             raise
         except Exception as error:  # compilers and drivers raise many kinds
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
             self.error = error
             return Verdict(False, f"{type(error).__name__}: {first_line(error)}", raised=True)
-        shares = {
-            name: differences[name] / (TOLERANCE + NOISE_FACTOR * self._noise[name]) for name in differences
-        }
-        worst = max(shares, key=shares.__getitem__)
-        amount = f"off by {differences[worst]:.1%}" if math.isfinite(differences[worst]) else "not finite"
-        return Verdict(shares[worst] <= 1, f"{worst}: {amount}")
+        return self._verdict()
+
+    def reconsider(self) -> Verdict:
+        """Judge the last fast pass again, having looked for choices that rounding can flip, such as an expert's.
+
+        One pass in bf16 may flip none by chance. A few with larger errors flip more than the fast path did. For a
+        model without such choices, the limits stay about the same.
+        """
+        while self._grids:
+            noise = self._differences(self._plain(rounding=functools.partial(_coarse, self._grids.pop())))
+            for name, change in noise.items():
+                if math.isfinite(change):
+                    self._limits[name] = max(self._limits[name], TOLERANCE + COARSE_FACTOR * change)
+        return self._verdict()
+
+    def _verdict(self) -> Verdict:
+        """Describe the result that is nearest to its limit, or furthest past it."""
+        worst = max(self._found, key=lambda name: self._found[name] / self._limits[name])
+        amount = f"off by {self._found[worst]:.1%}" if math.isfinite(self._found[worst]) else "not finite"
+        return Verdict(self._found[worst] <= self._limits[worst], f"{worst}: {amount}")
+
+    def shows_attention(self) -> bool:
+        """Return whether wrong attention would clearly fail this trial. Early in training it hardly matters."""
+        calls = []
+
+        def wrong_attention(*args: Any, **kwargs: Any) -> Tensor:
+            calls.append(1)
+            return textbook_attention(*args, **kwargs).roll(1, dims=-1)
+
+        differences = self._differences(self._plain(attention=wrong_attention))
+        return not calls or any(differences[name] > CLEARLY * self._limits[name] for name in differences)
+
+    def _plain(self, **options: Any) -> Results:
+        with left_as_it_was(self._model), plain_fp32(next(self._model.parameters()).device, **options):
+            return self._trial.plain()
 
     def _differences(self, found: Results) -> dict[str, float]:
         """Return each result's relative error, in the Euclidean norm. It is infinite for a missing one, or a NaN."""
@@ -95,6 +132,14 @@ def logit_results(logits: Tensor) -> Results:
 @functools.cache
 def _directions(width: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(0).standard_normal((width, SKETCH_WIDTH), dtype=np.float32))
+
+
+def _coarse(grid: float, x: Tensor) -> Tensor:
+    """Add a multiple of the error of rounding `grid * x` to bf16. Unlike noise, a recomputed layer repeats it."""
+    if type(x) is not Tensor:  # such as one rank's partial sum
+        return x
+    error = (grid * x).bfloat16().float().div_(grid).sub_(x).nan_to_num_(0, 0, 0)
+    return error.mul_(COARSER).add_(x)
 
 
 def _on_host(results: Results) -> Results:

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ MODES = ("once", "always", "never")
 LOG_VARIABLE = (
     "FORGE_LAB_CHECK_LOG"  # `doctor --full` names a file here, which gets a line of JSON for each check
 )
+NOT_CHECKED = "not checked"
 DEVICE_TYPES = {"cuda"}
 Builder = Callable[[], Sequence[Trial]]
 _outcomes: dict[Path, Stages] = {}  # what this process's checks have turned off, by their records' paths
@@ -62,29 +63,37 @@ def check(
     if group is None:
         group = Group(processes.rank(), processes.world_size()) if hasattr(weight, "full_tensor") else Group()
 
-    def record_path() -> Path:
-        return records.path_for(model, weight.device, work, shape, stages.shared_stages(), own_stages)
+    def record_path(*more: object) -> Path:
+        return records.path_for(model, work, shape, stages.shared_stages(), own_stages, *more)
 
-    path, on = record_path(), [*stages.shared_stages(), *own_stages]
-    if not all(group.gather(path in _outcomes)):
+    def find_outcome(path: Path) -> dict[str, Any] | None:
         stored = records.read(path) if _mode() == "once" else None
-        if all(other and stored and other["off"] == stored["off"] for other in group.gather(stored)):
-            outcome = stored
-            if stored and stages.BACK_ENDS.keys() & stored["off"]:
-                stages.forget_compiled_code()
-        else:
+        if not all(other and stored and other["off"] == stored["off"] for other in group.gather(stored)):
+            return None
+        if stored and stages.BACK_ENDS.keys() & stored["off"]:
+            stages.forget_compiled_code()
+        return stored
+
+    path, outcome = record_path(), None
+    if not (all(group.gather(path in _outcomes)) or (outcome := find_outcome(path))):
+        general, path = path, record_path(records.fingerprint(model))  # for an outcome of these weights alone
+        if not (all(group.gather(path in _outcomes)) or (outcome := find_outcome(path))):
+            attempt = _Check(work, model, group)
             with torch.random.fork_rng([weight.device] * weight.is_cuda, device_type="cuda"):
-                outcome = _Check(work, weight.device, group).run(builders, on, path)
-        if outcome is None:
-            return frozenset()
+                outcome = attempt.run(builders, [*stages.shared_stages(), *own_stages])
+            if outcome is None:
+                return frozenset()
+            path = general if attempt.is_general else path
+            if attempt.is_lasting:
+                records.write(path, outcome)
+    if outcome:
         _outcomes[path] = frozenset(outcome["off"])
         if outcome["off"]:
             logger.warning(
                 "Turned off %s: on this GPU, %s failed its check against fp32 (%s).",
                 *(" and ".join(outcome["off"]), work, outcome["detail"]),
             )
-    off = _outcomes[path]
-    if off:
+    if off := _outcomes[path]:
         stages.turn_off(off)
         _outcomes[record_path()] = off  # the next call finds fewer stages on
     return off.intersection(own_stages)
@@ -93,19 +102,23 @@ def check(
 class _Check:
     """One check. The ranks of `group` make the same passes, and reach the same outcome."""
 
-    def __init__(self, work: str, device: torch.device, group: Group) -> None:
-        self._work, self._device, self._group = work, device, group
+    def __init__(self, work: str, model: nn.Module, group: Group) -> None:
+        self._work, self._model, self._group = work, model, group
         self._began = time.monotonic()
         self._comparisons: list[Comparison] = []
+        self._usable = functools.cache(self._is_usable)
         self._verdicts: dict[Stages, Verdict] = {}
         self._obstacle: str | None = None  # why a reference could not be computed
+        self.is_general = True  # whether the outcome also holds for other weights
+        self.is_lasting = (
+            False  # and in other processes. After an error it may not: a compiler can be installed
+        )
 
-    def run(self, builders: Sequence[Builder], on: list[str], path: Path) -> dict[str, Any] | None:
+    def run(self, builders: Sequence[Builder], on: list[str]) -> dict[str, Any] | None:
         """Return the outcome, or None if these weights cannot show a fault: their results are zero or not finite."""
-        usable = functools.cache(self._is_usable)
         for build in builders:
-            self._comparisons = [Comparison(trial, self._device) for trial in build()]
-            if any(map(usable, self._comparisons)):
+            self._comparisons = [Comparison(trial, self._model) for trial in build()]
+            if first := next(filter(self._usable, self._comparisons), None):
                 break
         else:
             if self._obstacle is None:
@@ -113,28 +126,33 @@ class _Check:
             logger.warning(
                 "On this GPU, %s could not be checked against fp32 (%s).", self._work, self._obstacle
             )
-            return self._outcome([], f"not checked: {self._obstacle}")
-
-        def agrees(off: Stages) -> bool:
-            if off not in self._verdicts:
-                self._verdicts[off] = self._verdict(off, filter(usable, self._comparisons))
-            return self._verdicts[off].agrees
+            return self._outcome([], f"{NOT_CHECKED}: {self._obstacle}")
 
         off: Stages = frozenset()
-        if not agrees(off):
-            # From the plainest path upwards, so that only the last attempt compiles.
-            stages.forget_compiled_code()
-            if not agrees(off := frozenset(on)):
-                raise self._error(off)
-            for name in on:
-                if agrees(off - {name}):
-                    off -= {name}
-        outcome = self._outcome([name for name in on if name in off], self._verdicts[frozenset()].text)
-        if not any(
-            verdict.raised for verdict in self._verdicts.values()
-        ):  # a missing compiler may be installed
-            records.write(path, outcome)
-        return outcome
+        if not self._agrees(off):
+            if isinstance(first.error, torch.OutOfMemoryError):  # the job's own pass does not fit
+                raise first.error
+            off = self._search(on, first)
+        elif not torch.is_grad_enabled():  # gradients always show a fault of attention, and logits may not
+            self.is_general = all(self._group.gather(first.shows_attention()))
+        self.is_lasting = not any(verdict.raised for verdict in self._verdicts.values())
+        return self._outcome([name for name in on if name in off], self._verdicts[frozenset()].text)
+
+    def _search(self, on: list[str], first: Comparison) -> Stages:
+        """Turn stages off until the path agrees, and then turn on again each one that keeps it so.
+
+        Fused attention goes last, since the math back end needs far more memory. Only the last attempt compiles.
+        """
+        stages.forget_compiled_code()
+        back_ends = [name for name in on if name in stages.BACK_ENDS]
+        others, everything = frozenset(on).difference(back_ends), frozenset(on)
+        off = next(filter(self._agrees, [others, *(others | {name} for name in back_ends), everything]), None)
+        if off is None:
+            raise self._error(everything, first)
+        for name in on:
+            if self._agrees(off - {name}):
+                off -= {name}
+        return off
 
     def _is_usable(self, comparison: Comparison) -> bool:
         """Compute a trial's reference, and return whether it can show a fault."""
@@ -148,18 +166,23 @@ class _Check:
         self._obstacle = self._obstacle or next(filter(None, obstacles), None)
         return 0 < sum(sizes) < math.inf
 
-    def _verdict(self, off: Stages, comparisons: Iterable[Comparison]) -> Verdict:
-        """Return the verdict of the first trial that agrees or raises, or else of the first."""
-        verdicts = []
-        for comparison in comparisons:
+    def _agrees(self, off: Stages) -> bool:
+        """Return whether a trial agrees on every rank. Keep its verdict, or else that of the first trial."""
+        if off in self._verdicts:
+            return self._verdicts[off].agrees
+        for comparison in filter(self._usable, self._comparisons):
             with stages.turned_off(off):
-                own = comparison.run(off)
-            verdicts.append(
-                min(self._group.gather(own), key=lambda verdict: (verdict.agrees, not verdict.raised))
-            )
-            if verdicts[-1].agrees or verdicts[-1].raised:
-                return verdicts[-1]
-        return verdicts[0]
+                verdict = self._worst(comparison.run(off))
+            if not (verdict.agrees or verdict.raised):
+                verdict = self._worst(comparison.reconsider())
+            if verdict.agrees or off not in self._verdicts:
+                self._verdicts[off] = verdict
+            if verdict.agrees or verdict.raised:
+                break
+        return self._verdicts[off].agrees
+
+    def _worst(self, own: Verdict) -> Verdict:
+        return min(self._group.gather(own), key=lambda verdict: (verdict.agrees, not verdict.raised))
 
     def _outcome(self, off: list[str] | None, detail: str) -> dict[str, Any]:
         """Return the record of this check, and add it to the doctor's log. `off` is None if nothing agreed."""
@@ -171,14 +194,14 @@ class _Check:
                 print(json.dumps(outcome), file=file)
         return outcome
 
-    def _error(self, off: Stages) -> Exception:
+    def _error(self, off: Stages, first: Comparison) -> Exception:
         """Return the error for a path that is wrong with every stage off. If it raised one, that is the job's own."""
         detail = self._verdicts[off].text
         self._outcome(None, detail)
-        return next((each.error for each in self._comparisons if each.error), None) or ForgeError(
+        return first.error or ForgeError(
             f"On this GPU, {self._work} does not agree with plain fp32 ({detail}), even without fused attention, "
-            "kernels, compiling and graphs. Use another torch or driver, or set device to cpu, and report it with "
-            f"`forge-lab doctor --full`. If the model is known to be right, set {VARIABLE}=never."
+            "kernels, compiling and graphs. Use another precision, torch or driver, or set device to cpu. Report it "
+            f"with `forge-lab doctor --full`. If the model is known to be right, set {VARIABLE}=never."
         )
 
 

@@ -29,15 +29,29 @@ _LIBRARY_VARIABLES = (
 )  # these select other kernels
 
 
-def path_for(model: nn.Module, device: torch.device, *facts: object) -> Path:
+def path_for(model: nn.Module, *facts: object) -> Path:
     """Return the file for a check of this model. The weights' values play no part in it."""
     classes = sorted({f"{kind.__module__}.{kind.__qualname__}" for kind in map(type, model.modules())})
     weights = [(name, tuple(w.shape), w.dtype, w.requires_grad) for name, w in model.named_parameters()]
     config = next((module.config for module in model.modules() if hasattr(module, "config")), None)
+    # Neither the config's text nor a weight's shape shows these.
+    attention = [getattr(config, f"_{part}_implementation", None) for part in ("attn", "experts")]
+    heads = [
+        x for module in model.modules() for key, x in vars(module).items() if "head" in key and type(x) is int
+    ]
+    device = next(model.parameters()).device
     card = describe_gpu(device.index, System()) if device.type == "cuda" else None
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_LIBRARY_VARIABLES))
-    key = repr((card, _software(), variables, switch.chosen, classes, weights, config, facts))
+    key = repr(
+        (card, _software(), variables, switch.chosen, classes, weights, config, attention, heads, facts)
+    )
     return _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+
+
+def fingerprint(model: nn.Module) -> list[float]:
+    """Return the norms of this rank's weights, which tell one set of values from another."""
+    weights = [getattr(w, "to_local", w.detach)() for w in model.parameters() if w.is_floating_point()]
+    return torch.stack([weight.detach().norm().float() for weight in weights]).tolist()
 
 
 def read(path: Path) -> dict[str, Any] | None:

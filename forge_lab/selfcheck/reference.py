@@ -1,7 +1,8 @@
 """Running any model in plain fp32, without an fp32 copy of its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -10,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from forge_lab.kernels import switch
 
+Rounding = Callable[[Tensor], Tensor]
 aten = torch.ops.aten
 HALVES = (torch.bfloat16, torch.float16)
 PRODUCTS = (aten.mm.default, aten.addmm.default)
@@ -24,21 +27,25 @@ class RandomModelError(Exception):
 
 
 @contextmanager
-def plain_fp32(device: torch.device, *, rounded: bool = False) -> Iterator[None]:
+def plain_fp32(
+    device: torch.device, *, rounding: Rounding | None = None, attention: Callable[..., Tensor] | None = None
+) -> Iterator[None]:
     """Compute in fp32, with textbook attention and without autocast, kernels or compiled code.
 
     Args:
         device: The model's.
-        rounded: Round to bf16 around each matmul and after each sum. The change in the result shows how much of
+        rounding: Is applied around each matmul and after each sum. The change in the result shows how much of
             a difference rounding explains, for this model and input.
+        attention: In place of `textbook_attention`.
     """
     with (
         patch.object(switch, "all_off", True),
-        patch.object(F, "scaled_dot_product_attention", textbook_attention),
+        patch.object(F, "scaled_dot_product_attention", attention or textbook_attention),
         sdpa_kernel(SDPBackend.MATH),  # for code that imported SDPA by name
+        _without_cudnn(),
         torch.compiler.set_stance("force_eager"),
         torch.autocast(device.type, enabled=False),
-        _Widening(rounded) as mode,
+        _Widening(rounding) as mode,
     ):
         yield
     if mode.drew_randomly:  # only now, since FSDP may not recover from a pass that is cut short
@@ -55,24 +62,56 @@ def textbook_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Compute `F.scaled_dot_product_attention` from two matmuls and a softmax."""
+    """Compute `F.scaled_dot_product_attention` from two matmuls and a softmax, for a few queries at a time."""
+    (count, width), keys = query.shape[-2:], key.shape[-2]
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], dim=-3) for x in (key, value))
-    scores = query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is not None:
-        scores = scores.where(attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    weights = scores.clamp(min=torch.finfo(scores.dtype).min).softmax(-1)  # a padding token may see no key
-    return (F.dropout(weights, dropout_p) if dropout_p else weights) @ value.float()
+        attn_mask = torch.ones(count, keys, dtype=torch.bool, device=query.device).tril()
+
+    def attend(rows: slice) -> Tensor:
+        scores = query[..., rows, :].float() @ key.float().mT * (width**-0.5 if scale is None else scale)
+        if attn_mask is not None:
+            mask = attn_mask.expand(*attn_mask.shape[:-2], count, keys)[..., rows, :]
+            scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        weights = scores.clamp(min=torch.finfo(scores.dtype).min).softmax(
+            -1
+        )  # a padding token may see no key
+        return (F.dropout(weights, dropout_p) if dropout_p else weights) @ value.float()
+
+    if count <= (size := max(4 * width, 64)):
+        return attend(slice(None))
+    parts = (slice(start, start + size) for start in range(0, count, size))
+    return torch.cat([recomputed(attend, rows) for rows in parts], dim=-2)
+
+
+def recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function whose activations are computed again in the backward pass, instead of being kept."""
+    return checkpoint(
+        partial(function, **kwargs),
+        *args,
+        use_reentrant=False,
+        preserve_rng_state=False,
+        determinism_check="none",
+    )
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its convolutions round to TF32, and its recurrent layers count as random even without dropout."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 class _Widening(TorchDispatchMode):
     """Converts 16-bit operands to fp32, one operator at a time. It is below autograd, which so stores no copies."""
 
-    def __init__(self, rounded: bool) -> None:
+    def __init__(self, rounding: Rounding | None) -> None:
         super().__init__()
-        self._rounded, self.drew_randomly = rounded, False
+        self._rounding, self.drew_randomly = rounding, False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -99,8 +138,8 @@ class _Widening(TorchDispatchMode):
         )
 
     def _widen(self, x: Tensor) -> Tensor:
-        if self._rounded and x.dtype == torch.float32:
-            x = x.bfloat16()
+        if self._rounding and x.dtype == torch.float32:
+            x = self._rounding(x)
         return x.float() if x.dtype in HALVES else x
 
 

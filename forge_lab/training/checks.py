@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from forge_lab import selfcheck
 from forge_lab.data.examples import IGNORE
@@ -28,36 +27,36 @@ Inputs = dict[str, Tensor]
 SHORTEST, LONGEST = 128, 1024  # tokens of a row that the reference computes, if it has as many
 WEIGHTS_TIMES_TOKENS = 2e12  # of such a row. Its fp32 passes then take about a second on a small card
 VALIDATED_TOKENS = 256
+FP16_SCALES = (1.0, 2.0**-7, 2.0**-14)  # the next is tried after an overflow, as the loss scaler would
 
 
 class PathChecks:
-    """Decides when an engine's path is checked: at first, and again when lengths begin to vary.
+    """Decides when an engine's step is checked: at first, and again when lengths begin to vary.
 
     A short row cannot show every fault, so varying lengths are checked each time they double, up to `SHORTEST`.
     """
 
     def __init__(self) -> None:
-        self._reached: dict[tuple[object, bool], int] = {}  # the `_size_class` that each path was checked at
+        self._reached = {False: 0, True: 0}  # the `_size_class` that was checked, by whether lengths vary
 
     def before_step(self, engine: Engine, micro_batches: list[Inputs], any_length: bool) -> None:
-        self._check_if_due(_check_step, engine, micro_batches, any_length)
-
-    def before_validation(self, engine: Engine, micro_batches: list[Inputs], any_length: bool) -> None:
-        self._check_if_due(_check_validation, engine, micro_batches, any_length)
-
-    def _check_if_due(
-        self, check: Callable[..., None], engine: Engine, micro_batches: list[Inputs], any_length: bool
-    ) -> None:
         if not selfcheck.is_checked(engine.accelerator.device):
             return
-        inputs = max(micro_batches, key=lambda each: each["input_ids"].numel())
-        due = _size_class(inputs) > self._reached.get((check, any_length), 0)
-        if engine.group.sum(due)[0]:  # the ranks check together
+        inputs = _largest(micro_batches)
+        if engine.group.sum(_size_class(inputs) > self._reached[any_length])[0]:  # the ranks check together
             with _without_zeros(engine.objective):
-                check(engine, inputs, any_length)
-            self._reached[check, any_length] = max(
-                _size_class(inputs), self._reached.get((check, any_length), 0)
-            )
+                _check_step(engine, inputs, any_length)
+            self._reached[any_length] = max(_size_class(inputs), self._reached[any_length])
+
+    def before_validation(self, engine: Engine, micro_batches: list[Inputs], any_length: bool) -> None:
+        """Ask each time, since the outcome for a new model's weights may not hold for the trained ones."""
+        if selfcheck.is_checked(engine.accelerator.device):
+            with _without_zeros(engine.objective):
+                _check_validation(engine, _largest(micro_batches), any_length)
+
+
+def _largest(micro_batches: list[Inputs]) -> Inputs:
+    return max(micro_batches, key=lambda inputs: inputs["input_ids"].numel())
 
 
 def _size_class(inputs: Inputs) -> int:
@@ -65,25 +64,33 @@ def _size_class(inputs: Inputs) -> int:
 
 
 def _check_step(engine: Engine, inputs: Inputs, any_length: bool) -> None:
-    """Check the loss and gradients of a micro-batch like `inputs`. The model is left as it was.
+    """Check the loss and gradients of a micro-batch like `inputs`.
 
-    The fast pass has the job's own shape, so it runs the job's compiled code. Only two of its rows have targets,
-    and the reference computes those alone. A model that mixes rows, or looks ahead, agrees on the second trial,
-    which has the whole micro-batch. One with other randomness than `nn.Dropout` is checked in evaluation mode.
+    The fast pass has the job's own shape, so it runs the job's compiled code. Few of its rows have targets, and the
+    reference computes those alone, a layer at a time. A model that mixes rows, looks ahead or cannot recompute its
+    layers agrees on the second trial, which has no such savings. One with other randomness than `nn.Dropout` is
+    checked in evaluation mode.
     """
     parameters = sum(weight.numel() for weight in engine.objective.parameters())
 
     def trials(training: bool) -> list[Trial]:
-        padded, small = _two_rows(inputs, parameters)
+        padded, small = _few_rows(inputs, parameters)
+        other = {
+            name: tensor.flip(1) for name, tensor in inputs.items()
+        }  # in which rounding flips other choices
         return [
-            Trial(partial(fast, given, training), partial(_gradients, engine, plain, training))
-            for given, plain in ((padded if training else small, small), (inputs, inputs))
+            Trial(partial(fast, given, training, lean), partial(_gradients, engine, plain, training, lean))
+            for given, plain, lean in ((padded if training else small, small, True), (other, other, False))
         ]
 
-    def fast(given: Inputs, training: bool, off: Stages) -> dict[str, Tensor]:
+    def fast(given: Inputs, training: bool, lean: bool, off: Stages) -> dict[str, Tensor]:
         compiled = training and engine.compiled is not None and COMPILING not in off
-        with engine.fast_path(any_length, compiled=compiled, dropout=False):
-            return _gradients(engine, given, training, autocast=True, compiled=compiled)
+        for scale in FP16_SCALES if engine.scaler.is_enabled() else FP16_SCALES[:1]:
+            with engine.fast_path(any_length, compiled=compiled, dropout=False):
+                results = _gradients(engine, given, training, lean and not compiled, scale, compiled)
+            if all(engine.group.gather(all(result.isfinite().all() for result in results.values()))):
+                break
+        return results
 
     rows, length = inputs["input_ids"].shape
     shape = (rows, _size_class(inputs) if any_length else length, any_length, *_facts(engine))
@@ -108,7 +115,7 @@ def _check_validation(engine: Engine, inputs: Inputs, any_length: bool) -> None:
 
     def logits(given: Inputs) -> dict[str, Tensor]:
         ids = given["input_ids"]
-        with _left_as_it_was(engine.objective), engine.strategy.recovering():
+        with engine.strategy.recovering():
             extra = extra_inputs(model, ids, given["targets"])
             return logit_results(engine.strategy.call(partial(logits_of, model, ids, **extra)))
 
@@ -130,11 +137,12 @@ def _facts(engine: Engine) -> tuple[object, ...]:
     return engine.accelerator.dtype, type(engine.strategy).__name__
 
 
-def _two_rows(inputs: Inputs, parameters: int) -> tuple[Inputs, Inputs]:
-    """Return `inputs` with targets in two rows only, and those rows alone. Both have the same summed loss."""
+def _few_rows(inputs: Inputs, parameters: int) -> tuple[Inputs, Inputs]:
+    """Return `inputs` with targets in one or two rows only, and those rows alone. Both have the same summed loss."""
     ids, targets = inputs["input_ids"], inputs["targets"]
     if "weights" in inputs:  # diffusion: a token sees the whole row, and some rows have few targets
-        rows, length = (targets != IGNORE).sum(1).topk(min(len(ids), 2)).indices, ids.shape[1]
+        first = min(len(ids) - 1, 1)  # a fault in indexing the batch would spare row 0
+        rows, length = first + (targets[first:] != IGNORE).sum(1).argmax(0, keepdim=True), ids.shape[1]
     else:  # the reference takes the rows' beginnings, whose own targets may all be masked
         rows, targets = torch.tensor(sorted({0, len(ids) - 1}), device=ids.device), ids.roll(-1, dims=1)
         length = max(SHORTEST, int(min(LONGEST, WEIGHTS_TIMES_TOKENS / parameters, ids.numel() / 8)))
@@ -145,26 +153,45 @@ def _two_rows(inputs: Inputs, parameters: int) -> tuple[Inputs, Inputs]:
 
 
 def _gradients(
-    engine: Engine, inputs: Inputs, training: bool, *, autocast: bool = False, compiled: bool = False
+    engine: Engine,
+    inputs: Inputs,
+    training: bool,
+    lean: bool,
+    scale: float | None = None,
+    compiled: bool = False,
 ) -> dict[str, Tensor]:
-    """Return the loss, and a sketch of the gradients for each kind of weight, over all layers."""
+    """Return the loss, and a sketch of the gradients for each kind of weight, over all layers.
+
+    Args:
+        engine: Has the objective.
+        inputs: The objective's arguments.
+        training: Its mode. `nn.Dropout` is off in both.
+        lean: Keep only one layer's activations at a time.
+        scale: The loss scale of a pass in the job's precision. None for the reference.
+        compiled: Whether the layers are compiled, and have their dropout turned off already.
+    """
     objective, strategy = engine.objective, engine.strategy
     trained = {name: weight for name, weight in objective.named_parameters() if weight.requires_grad}
+    objective.zero_grad()
+    for module in objective.train(training).modules():
+        if isinstance(module, nn.Dropout) and not compiled:
+            module.eval()
     with ExitStack() as stack:
-        stack.enter_context(_left_as_it_was(objective))
         stack.callback(objective.zero_grad)
         stack.enter_context(strategy.recovering())
-        objective.zero_grad()
-        objective.train(training)
-        if not compiled:
-            stack.enter_context(_recomputing_without_dropout(objective))
-        with engine.accelerator.autocast() if autocast else nullcontext():
+        for layer in set(layers_of(objective)) if lean else ():
+            stack.enter_context(replace_forward(layer, partial(selfcheck.recomputed, layer.forward)))
+        with engine.accelerator.autocast() if scale else nullcontext():
             # A custom loss need not be a sum over the targets.
             loss = (strategy.cross_entropy if has_custom_loss(objective) else objective)(**inputs)
-        sketches = defaultdict(list)
-        for name, gradient in zip(trained, strategy.gradients(loss, [*trained.values()]), strict=True):
+        sketches, factor = defaultdict(list), scale or 1.0
+        for name, gradient in zip(
+            trained, strategy.gradients(loss * factor, [*trained.values()]), strict=True
+        ):
             if gradient is not None:
-                sketches[_kind(name, gradient)].append(sketch(torch.atleast_2d(local_part(gradient))))
+                sketches[_kind(name, gradient)].append(
+                    sketch(torch.atleast_2d(local_part(gradient))) / factor
+                )
     # Beside the count of targets, the error of a loss near 0 is small.
     count = (inputs["targets"] != IGNORE).sum().float()
     results = {f"the gradient of {kind}": torch.cat(parts) for kind, parts in sketches.items()}
@@ -174,23 +201,6 @@ def _gradients(
 def _kind(name: str, weight: Tensor) -> str:
     """Name a matrix without its layer's number. All vectors are one kind: some biases have only noise as gradient."""
     return re.sub(r"^.*?\.\d+\.|\.\d+|^model\.|\.weight$", "", name) if weight.ndim > 1 else "the vectors"
-
-
-@contextmanager
-def _recomputing_without_dropout(objective: nn.Module) -> Iterator[None]:
-    """Keep only one layer's activations at a time, so that fp32 and unfused attention fit wherever the job does."""
-    with ExitStack() as stack:
-        for module in objective.modules():
-            if isinstance(module, nn.Dropout):
-                module.eval()
-        for layer in set(layers_of(objective)):
-            options: dict[str, Any] = {
-                "use_reentrant": False,
-                "preserve_rng_state": False,
-                "determinism_check": "none",
-            }
-            stack.enter_context(replace_forward(layer, partial(checkpoint, layer.forward, **options)))
-        yield
 
 
 @contextmanager
@@ -210,19 +220,3 @@ def _without_zeros(objective: nn.Module) -> Iterator[None]:
     finally:
         for matrix in zeros:
             matrix.zero_()
-
-
-@contextmanager
-def _left_as_it_was(objective: nn.Module) -> Iterator[None]:
-    """Undo what a pass does to the modules' attributes and buffers, such as running statistics."""
-    dicts = [(each, dict(each)) for module in objective.modules() for each in (vars(module), module._buffers)]
-    buffers = [(buffer, buffer.clone()) for buffer in objective.buffers()]
-    try:
-        yield
-    finally:
-        for attributes, before in dicts:
-            attributes.clear()
-            attributes.update(before)
-        for buffer, values in buffers:
-            if not torch.equal(buffer, values):
-                buffer.detach().copy_(values)

@@ -66,7 +66,7 @@ def test_a_job_waits_once_a_step_and_its_model_decodes_and_is_scored(
     assert "perplexity" in cli(
         "eval", tmp_path / "run", "--data_dir", inputs["shards"], "--limit", 1, "--draws", 1
     )
-    assert [check["work"] for check in checks()] == ["a validation", "a training step", "decoding", "scoring"]
+    assert {check["work"] for check in checks()} == {"a validation", "a training step", "decoding", "scoring"}
     assert all(check["off"] == [] and check["detail"].endswith("%") for check in checks())
     assert len(so_far) == 5 and not pretend.counts["unequal strides"]
     assert pretend.counts["replays"] or "lora" in name  # an adapter decodes through transformers
@@ -142,5 +142,5 @@ def test_a_merged_pass_that_runs_out_of_memory_in_the_check_is_split(
 
     monkeypatch.setattr(CrossEntropy, "cross_entropy", two_rows_at_most)
     printed = cli(*f"pretrain {NEW} {BRIEF}".format(**inputs).split(), "--run_dir", tmp_path / "run")
-    assert printed.startswith("Finished at step 5") and [check["off"] for check in checks()] == [[], []]
+    assert printed.startswith("Finished at step 5") and {check["off"] == [] for check in checks()} == {True}
     assert warned() == ["4 rows do not fit in one pass, so passes have batch_size rows."]

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from forge_lab import ForgeError
 from forge_lab.benchmarks.timing import _working_bytes
 from forge_lab.data.examples import SyntheticExamples
-from forge_lab.data.loaders.diffusion import diffusion_data
+from forge_lab.data.loaders.diffusion import MaskedExamples, diffusion_data
 from forge_lab.data.windows import next_token_data
 from forge_lab.decoding import generate_batch
 from forge_lab.evaluation import Scorer
@@ -26,14 +26,15 @@ from forge_lab.models.causal import CausalModel
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.lora import LoraModel
 from forge_lab.models.ternary import pack, ternarize
+from forge_lab.models.transformer import SwiGLU
 from forge_lab.recipes import modern
 from forge_lab.recipes.generate import load_model
 from forge_lab.recipes.tune import AnswerLoss
 from forge_lab.selfcheck import fallback, reference, stages
 from forge_lab.settings import GenerateSettings, TrainSettings, TuneSettings
-from forge_lab.training import fit, validation_loss
+from forge_lab.training import CrossEntropy, fit, validation_loss
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import make_batch
+from forge_lab.training.batches import Batch, make_batch
 from forge_lab.training.engine import Engine
 from forge_lab.training.objectives import as_objective
 
@@ -107,6 +108,10 @@ def as_in_a_new_process():
         enable(True)
 
 
+def offs_of_steps(checks):
+    return [check["off"] for check in checks() if check["work"] == "a training step"]
+
+
 def values_from_other_rows(q, k, v, mask):
     return q, k, torch.cat([v[:, :, :32], v[:, :, 32:].flip(3)], dim=2), mask
 
@@ -123,17 +128,16 @@ def wrong_gradient_of_the_keys(q, k, v, mask):
 @pytest.mark.parametrize("kind", TRAINED)
 def test_a_sound_card_is_checked_once_and_trains_as_if_unchecked(train, checks, warned, monkeypatch, kind):
     found = train(TRAINED[kind]())
-    assert [(check["work"], check["off"]) for check in checks()] == [
-        ("a validation", []),
-        ("a training step", []),
-    ]
+    made = checks()
+    assert [check["work"] for check in made[:2]] == ["a validation", "a training step"]
+    assert not any(check["off"] for check in made)
     as_in_a_new_process()
     remembered = train(TRAINED[kind]())
     monkeypatch.setenv("FORGE_LAB_CHECK", "never")
     tolerance = 0.01 if REAL else 0  # a real card's sums vary
     assert found == pytest.approx(train(TRAINED[kind]()), rel=tolerance, abs=0)
     assert found == pytest.approx(remembered, rel=tolerance, abs=0)
-    assert len(checks()) == 2 and not warned()
+    assert (REAL or checks() == made) and not warned()
 
 
 @pytest.mark.parametrize("kind", TRAINED)
@@ -215,7 +219,8 @@ def test_wrong_compiled_code_is_turned_off_alone_and_that_is_remembered(
         as_in_a_new_process()
         assert train(TRAINED[kind]()) == pytest.approx(expected, rel=1e-3)
     assert [line.partition(":")[0] for line in warned()] == ["Turned off compiling"] * 2
-    assert [check["off"] for check in checks()] == [[], [], ["compiling"]]
+    assert not pretend.counts["math attention"]  # which would need far more memory than the job
+    assert offs_of_steps(checks) == [[], ["compiling"]]
 
 
 def test_a_compiler_that_fails_is_tried_again_in_the_next_process(
@@ -231,7 +236,7 @@ def test_a_compiler_that_fails_is_tried_again_in_the_next_process(
     train(ours())
     [line] = warned()
     assert line.startswith("Turned off compiling") and "no C compiler" in line
-    assert [check["off"] for check in checks()] == [[], ["compiling"], []]
+    assert offs_of_steps(checks) == [["compiling"], []]
 
 
 def test_small_errors_of_compiled_decoding_add_up_and_are_noticed(pretend, warned, monkeypatch):
@@ -288,10 +293,12 @@ class Odd(nn.Module):
         torch.manual_seed(0)
         self.table, self.head = nn.Embedding(400, 16), nn.Linear(16, 400)
         self.places, self.norm = nn.Parameter(torch.zeros(160, 16)), nn.BatchNorm1d(16)
-        self.passes, self.noise = 0, noise
+        self.passes, self.noise, self.seen, self.total = 0, noise, [], torch.zeros(())
 
     def forward(self, ids):
         self.passes += self.training
+        self.total += self.training
+        self.seen += [1] * self.training
         x = self.norm((self.table(ids) + self.places).mT).mT
         return self.head(F.dropout(x, self.noise) if self.training and self.noise else x)
 
@@ -302,7 +309,84 @@ def test_an_odd_model_raises_no_alarm_and_keeps_its_state(pretend, shards, tmp_p
     chosen = {"max_steps": 2, "batch_size": 4, "grad_accum": 1, "val_examples": 2, "num_workers": 0}
     fit(model, data, TrainSettings(run_dir=tmp_path / "run", **chosen))
     assert all(check["detail"].endswith("%") for check in checks()) and len(checks()) == 2 and not warned()
-    assert model.passes == model.norm.num_batches_tracked == 2
+    assert model.passes == model.norm.num_batches_tracked == model.total == len(model.seen) == 2
+
+
+class Layered(nn.Module):
+    """Each layer reads the outputs of all earlier ones from a list that it extends, so it cannot be recomputed."""
+
+    class Layer(nn.Linear):
+        def forward(self, outputs):
+            outputs.append(super().forward(outputs[-1] * sum(outputs)).tanh())
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(400, 16), nn.Linear(16, 400)
+        self.layers = nn.ModuleList(self.Layer(16, 16) for _ in range(3))
+
+    def forward(self, ids):
+        outputs = [self.table(ids)]
+        for layer in self.layers:
+            layer(outputs)
+        return self.head(outputs[-1])
+
+
+def test_layers_with_side_effects_raise_no_alarm(pretend, train, warned, checks):
+    train(Layered())
+    assert offs_of_steps(checks) == [[]] and not warned()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_experts_that_rounding_flips_raise_no_alarm(pretend, train, warned, seed):
+    torch.manual_seed(seed)
+    config = transformers.MixtralConfig(**SHAPE, num_key_value_heads=2, experts_implementation="eager")
+    model = roughened(transformers.MixtralForCausalLM(config), 0.1)
+    train(model, max_steps=1)
+    tokens(CausalModel(model.to(torch.bfloat16)))
+    assert not warned()
+
+
+def test_a_gradient_that_overflows_fp16_is_scaled_down(pretend, warned, checks, monkeypatch):
+    model = ours()
+    model.model.norm.weight.data[0], model.lm_head.weight.data[:, 0] = 1.2e4, 0
+    engine = Engine(CrossEntropy(model), TrainSettings(), Accelerator(pretend_gpu.GPU, torch.float16, False))
+    engine.scaler = SimpleNamespace(is_enabled=lambda: True)  # torch's own turns itself off without a card
+    batch = Batch(dict.fromkeys(("input_ids", "targets"), torch.full((2, 64), 5)), 128)
+    check = partial(engine._checks.before_step, engine, list(batch.split(2, pretend_gpu.GPU)), False)
+    with monkeypatch.context() as patch, pytest.raises(ForgeError, match="gradient of lm_head: not finite"):
+        patch.setattr("forge_lab.training.checks.FP16_SCALES", (1.0,))
+        check()
+    check()
+    assert offs_of_steps(checks) == [None, []] and not warned()
+
+
+def test_a_table_that_a_layer_builds_on_first_use_is_not_left_in_fp32(pretend, warned):
+    class WithTable(SwiGLU):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+            return super().forward(x) @ self.table
+
+    model = ours().to("cuda", torch.bfloat16)
+    expected = tokens(model)
+    model.model.layers[0].mlp.__class__ = WithTable
+    assert tokens(model) == expected and not warned()
+
+
+def test_weights_that_hide_attention_vouch_for_no_others(pretend, warned, checks):
+    pretend.attention_faults.append(values_from_other_rows)
+    early, later = ours().to("cuda"), ours().to("cuda")
+    for layer in early.model.layers:
+        layer.self_attn.o_proj.weight.data *= 1e-3
+    for _ in range(2):
+        as_in_a_new_process()
+        tokens(early)
+    assert len(checks()) == 1 and not warned()
+    tokens(later)
+    assert [line.partition(":")[0] for line in warned()] == ["Turned off memory-efficient attention"]
 
 
 def test_a_model_that_cannot_be_checked_runs_and_one_line_says_so(pretend, warned):
@@ -325,7 +409,7 @@ def test_an_outcome_holds_for_one_card_version_and_shape(pretend, checks, monkey
     def runs_a_check(model=None):
         before = len(checks())
         as_in_a_new_process()
-        tokens((model or ours()).to("cuda"))
+        tokens(roughened(model or ours(), 0.1).to("cuda"))
         return len(checks()) > before
 
     assert runs_a_check() and not runs_a_check(ours(seed=1))
@@ -360,15 +444,18 @@ def test_the_reference_is_fp32_and_never_copies_a_large_weight(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("kind", ["new", "lora"])
+@pytest.mark.parametrize("kind", ["new", "lora", "diffusion"])
 def test_the_check_takes_less_memory_than_the_leanest_job(fresh_checks, checks, monkeypatch, kind):
     """On the CPU, whose profiler counts every allocation."""
     monkeypatch.setattr(fallback, "DEVICE_TYPES", {"cpu"})
-    cpu, batch = torch.device("cpu"), make_batch(SyntheticExamples(400, 512, [0]), [0])
-    settings = TrainSettings(batch_size=1, grad_accum=1, grad_checkpoint=True)
-    engine = Engine(as_objective(TRAINED[kind]()), settings, Accelerator(cpu, torch.bfloat16, False))
+    cpu, rows, examples = torch.device("cpu"), 1, SyntheticExamples(400, 1024, [0])
+    if kind == "diffusion":  # whose reference needs a whole row
+        rows, examples = 4, MaskedExamples(examples, 399, 0)
+    batch, model = make_batch(examples, range(rows)), (DECODED | TRAINED)[kind]()
+    settings = TrainSettings(batch_size=rows, grad_accum=1, grad_checkpoint=True)
+    engine = Engine(as_objective(model), settings, Accelerator(cpu, torch.bfloat16, False))
     peak = partial(_working_bytes, SimpleNamespace(on_gpu=False))
-    checking = peak(lambda: engine._checks.before_step(engine, list(batch.split(1, cpu)), False))
+    checking = peak(lambda: engine._checks.before_step(engine, list(batch.split(rows, cpu)), False))
     assert checking < peak(lambda: [engine.update(batch, 0.01) for _ in range(2)]) and len(checks()) == 1
 
 
@@ -387,7 +474,7 @@ def test_the_check_runs_the_jobs_own_compiled_code(train, fresh_checks, checks, 
         for kind in ("new", "lora"):
             train(TRAINED[kind]().float(), compile=True, device="cpu")
         counts.append(len(traced))
-    assert counts[0] == counts[1] > 0 and [check["off"] for check in checks()] == [[]] * 4
+    assert counts[0] == counts[1] > 0 and offs_of_steps(checks) == [[], []]
 
 
 def test_ranks_check_together(shards, tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def test_a_hanging_library_is_given_up(monkeypatch):
 def test_the_checks_share_one_time_limit(monkeypatch):
     monkeypatch.setattr(probes, "_CHILD", "import signal; signal.pause()")
     results = probes.run_probes(["triton", "nf4"], CPU, seconds=0.1)
-    assert not results["triton"].works and results["nf4"] == probes.Probe(False, "gave no answer in 0 s")
+    assert not results["triton"].works and results["nf4"] == probes.Probe(False, probes.OUT_OF_TIME)
 
 
 def test_wrong_attention_is_noticed(monkeypatch):
