@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._dynamo.exc import Unsupported
+from torch._dynamo import exc
 from torch._functorch import config as autograd_config
 from torch.fx.experimental import _config as symbolic_shapes
 
@@ -28,6 +28,7 @@ from forge_lab.training.objectives import CrossEntropy
 
 logger = logging.getLogger(__name__)
 RECOMPILE_LIMIT = 64  # per layer class and process. A notebook soon exceeds PyTorch's default of 8
+_TRACING_ERRORS = (exc.Unsupported, exc.UserError, exc.InternalTorchDynamoError, exc.FailOnRecompileLimitHit)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -137,7 +138,7 @@ class CompiledLayers:
             if kind not in self._untraceable:
                 try:
                     return compiled(*args, **kwargs)
-                except Unsupported as error:  # raised while tracing, so nothing has run
+                except _TRACING_ERRORS as error:  # raised while tracing, so nothing has run
                     self._untraceable.add(kind)
                     logger.info(
                         "%s runs uncompiled: torch %s cannot trace it.", kind.__name__, torch.__version__

@@ -259,10 +259,19 @@ def _patch_loading(patch, model_class):
     patch.setattr(model_class, "from_pretrained", classmethod(from_pretrained))
 
 
+def _in_fp16(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=torch.float16).copy_(tensor)
+
+
 def _patch_triton(patch, pretend):
     from triton.runtime.interpreter import GridExecutor
 
-    interpret = GridExecutor.__call__
+    call = GridExecutor.__call__
+
+    def interpret(kernel, *args, **kwargs):
+        if kernel.fn.__name__ == "split_kernel":  # the interpreter cannot multiply bf16 matrices
+            args = [*(_in_fp16(x) if x.dtype == torch.bfloat16 else x for x in args[:3]), *args[3:]]
+        return call(kernel, *args, **kwargs)
 
     def launch(kernel, *args, **kwargs):
         if not (pretend.in_backward or all(map(on_gpu, tensors_in(args)))):
