@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -93,12 +94,15 @@ def cli(capsys):
 @pytest.fixture
 def fresh_checks(monkeypatch, tmp_path):
     """No earlier check against fp32 is remembered, and what this test's checks turn off comes back."""
+    from forge_lab.kernels import switch
     from forge_lab.selfcheck import fallback, stages
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.environ.get("TORCHINDUCTOR_CACHE_DIR", ""))
     monkeypatch.setattr(fallback, "_outcomes", {})
-    with stages.turned_off(frozenset()):
+    with stages.turned_off(frozenset()), patch.dict(switch.failures, clear=True):
+        for _, enable in stages.BACK_ENDS.values():
+            enable(True)
         yield
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -206,7 +207,7 @@ def test_any_optimizer_state_is_restored(train, kind):
         (lambda model: torch.optim.LBFGS(model.parameters()), "needs a closure"),
         (lambda _: two_rates(small_model()), "weights of another model"),
         (lambda model: transformers.Adafactor(model.parameters()), "has none"),
-        (lambda model: Hoarder(model, extra=Path()), "could not be resumed"),
+        (lambda model: Hoarder(model, extra=Fraction(1, 3)), "could not be resumed"),
     ],
 )
 def test_an_optimizer_that_cannot_work_is_refused_at_once(train, tmp_path, optimizer, message):
