@@ -5,7 +5,7 @@ import os
 from forge_lab.errors import ForgeError
 
 # With old or unreadable firmware, RCCL needs this on gfx942 and gfx950. HIP reads it once, as it starts, so a
-# rank of torchrun sets it on import. Nothing else reads it.
+# rank of torchrun sets it on import.
 if "LOCAL_RANK" in os.environ:
     os.environ.setdefault("HSA_NO_SCRATCH_RECLAIM", "1")
 

@@ -31,7 +31,7 @@ class Job(NamedTuple):
 
     name: str
     command: str
-    needs: str | None = None
+    needs: str | None = "convert"
 
 
 def plan(preset: str, gpus: int) -> tuple[Job, Job, list[list[Job]]]:
@@ -45,34 +45,26 @@ def plan(preset: str, gpus: int) -> tuple[Job, Job, list[list[Job]]]:
     prompt = "--prompt 'def ' --gen_length 32"
     chains = [
         [
-            Job("generate", f"generate dense {prompt}", "convert"),
-            Job("eval", "eval dense --data_dir text --limit 4", "convert"),
+            Job("generate", f"generate dense {prompt}"),
+            Job("eval", "eval dense --data_dir text --limit 4"),
         ],
         [
-            Job(
-                "qat",
-                f"qat --run_dir ternary --init dense --distill 0.5 --lambda_steps 0 {windows}",
-                "convert",
-            ),
+            Job("qat", f"qat --run_dir ternary --init dense --distill 0.5 --lambda_steps 0 {windows}"),
             Job("generate, ternary", f"generate ternary {prompt}", "qat"),
         ],
         [
-            Job("tune", f"tune --run_dir adapter --model dense --grad_accum 2 {brief}", "convert"),
+            Job("tune", f"tune --run_dir adapter --model dense --grad_accum 2 {brief}"),
             Job("chat", "chat adapter --gen_length 16", "tune"),
         ],
         [
-            Job(
-                "diffusion",
-                f"pretrain --run_dir blocks --objective diffusion --block_size 16 {new}",
-                "convert",
-            ),
+            Job("diffusion", f"pretrain --run_dir blocks --objective diffusion --block_size 16 {new}"),
             Job("generate, diffusion", f"generate blocks {prompt}", "diffusion"),
         ],
     ]
     if gpus > 1:
-        chains.append([Job("two GPUs", f"pretrain --run_dir two --nproc 2 {new}", "convert")])
-    convert = Job("convert", f"convert stdlib --out text --val_fraction 0.1 {text}")
-    return convert, Job("pretrain", f"pretrain --run_dir dense {new}", "convert"), chains
+        chains.append([Job("two GPUs", f"pretrain --run_dir two --nproc 2 {new}")])
+    convert = Job("convert", f"convert stdlib --out text --val_fraction 0.1 {text}", needs=None)
+    return convert, Job("pretrain", f"pretrain --run_dir dense {new}"), chains
 
 
 class Runner:

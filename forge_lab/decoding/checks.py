@@ -1,6 +1,5 @@
 """The trials by which `selfcheck` compares cached decoding with an uncached pass in fp32."""
 
-from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -85,10 +84,9 @@ def _random_rows(model: Transformer | CausalModel, count: int, seed: int) -> tup
 
 def _uncached(model: Transformer | CausalModel, rows: Rows, count: int) -> dict[str, Tensor]:
     device, rows = next(model.parameters()).device, rows[-COMPARED_ROWS:]
-    with pretrained.evaluating(model) if isinstance(model, CausalModel) else nullcontext():
-        return logit_results(
-            torch.cat([model(torch.tensor([row], device=device))[:, -count:] for row in rows])
-        )
+    if isinstance(model, CausalModel):
+        model.eval()  # as when it decodes. The comparison restores its mode
+    return logit_results(torch.cat([model(torch.tensor([row], device=device))[:, -count:] for row in rows]))
 
 
 def _steps(model: Transformer, rows: Rows, count: int, settings: GenerateSettings) -> Tensor:

@@ -1,11 +1,10 @@
 """Autoregressive decoding of a transformers model, through its own `generate`, which manages its cache."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from forge_lab.decoding.continuations import Continuation, PrefixCache
 from forge_lab.decoding.sampling import NOT_FINITE, Sampler
@@ -72,26 +71,17 @@ def call_generate(model: CausalModel, prompts: Sequence[list[int]], count: int, 
     use_equal_strides()
     # A model's stored config may ask for sampling or a repetition penalty, which would spoil copied code.
     owner = model.unwrapped
-    stored = owner.generation_config
+    stored, training = owner.generation_config, model.training
     owner.generation_config = GenerationConfig(
         max_new_tokens=count, do_sample=False, pad_token_id=0, use_cache=True, return_dict_in_generate=True
     )
     try:
-        with evaluating(model), quietly(), without_hub_kernels(), fast_cpu_matmul():
+        model.eval()
+        with quietly(), without_hub_kernels(), fast_cpu_matmul():
             mask = padded([[1] * len(prompt) for prompt in prompts])
             return network.generate(input_ids=padded(prompts), attention_mask=mask, **options)
     finally:
         owner.generation_config = stored
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put the model in evaluation mode inside the block."""
-    training = model.training
-    model.eval()
-    try:
-        yield
-    finally:
         model.train(training)
 
 

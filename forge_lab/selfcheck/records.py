@@ -30,7 +30,7 @@ _LIBRARY_VARIABLES = (
 
 
 def path_for(model: nn.Module, *facts: object) -> Path:
-    """Return the file for a check of this model. The weights' values play no part in it."""
+    """Return the file for a check of this model. The weights' values count only if `facts` has them."""
     classes = sorted({f"{kind.__module__}.{kind.__qualname__}" for kind in map(type, model.modules())})
     weights = [(name, tuple(w.shape), w.dtype, w.requires_grad) for name, w in model.named_parameters()]
     config = next((module.config for module in model.modules() if hasattr(module, "config")), None)
@@ -45,7 +45,7 @@ def path_for(model: nn.Module, *facts: object) -> Path:
     key = repr(
         (card, _software(), variables, switch.chosen, classes, weights, config, attention, heads, facts)
     )
-    return _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+    return cache_folder() / "checks" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
 
 
 def fingerprint(model: nn.Module) -> list[float]:
@@ -69,10 +69,6 @@ def write(path: Path, record: dict[str, Any]) -> None:
         write_json(path, record)
     except OSError as error:
         logger.debug("The check's outcome could not be stored (%s).", error)
-
-
-def _folder() -> Path:
-    return cache_folder() / "checks"
 
 
 @functools.cache

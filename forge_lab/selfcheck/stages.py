@@ -10,7 +10,7 @@ from forge_lab.kernels import switch
 
 Stages = frozenset[str]
 KERNELS = "the Triton kernels"
-GRAPHS, COMPILING = "graphs", "compiling"  # the job turns these two off itself, for its own model
+GRAPHS, COMPILING = "graphs", "compiling"  # the job turns these two off itself
 # Each fused back end of SDPA, with the functions that read and set its switch.
 BACK_ENDS = {
     "flash attention": (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),

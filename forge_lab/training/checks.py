@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Inputs = dict[str, Tensor]
 SHORTEST, LONGEST = 128, 1024  # tokens of a row that the reference computes, if it has as many
-WEIGHTS_TIMES_TOKENS = 2e12  # of such a row. Its fp32 passes then take about a second on a small card
+WEIGHTS_TIMES_TOKENS = 2e12  # at most, for such a row: this bounds the reference's arithmetic
 VALIDATED_TOKENS = 256
 FP16_SCALES = (1.0, 2.0**-7, 2.0**-14)  # the next is tried after an overflow, as the loss scaler would
 
@@ -48,12 +48,6 @@ class PathChecks:
                 _check_step(engine, inputs, any_length)
             self._reached[any_length] = max(_size_class(inputs), self._reached[any_length])
 
-    def before_validation(self, engine: Engine, micro_batches: list[Inputs], any_length: bool) -> None:
-        """Ask each time, since the outcome for a new model's weights may not hold for the trained ones."""
-        if selfcheck.is_checked(engine.accelerator.device):
-            with _without_zeros(engine.objective):
-                _check_validation(engine, _largest(micro_batches), any_length)
-
 
 def _largest(micro_batches: list[Inputs]) -> Inputs:
     return max(micro_batches, key=lambda inputs: inputs["input_ids"].numel())
@@ -75,9 +69,7 @@ def _check_step(engine: Engine, inputs: Inputs, any_length: bool) -> None:
 
     def trials(training: bool) -> list[Trial]:
         padded, small = _few_rows(inputs, parameters)
-        other = {
-            name: tensor.flip(1) for name, tensor in inputs.items()
-        }  # in which rounding flips other choices
+        other = {name: x.flip(1) for name, x in inputs.items()}  # in which rounding flips other choices
         return [
             Trial(partial(fast, given, training, lean), partial(_gradients, engine, plain, training, lean))
             for given, plain, lean in ((padded if training else small, small, True), (other, other, False))
@@ -107,9 +99,14 @@ def _check_step(engine: Engine, inputs: Inputs, any_length: bool) -> None:
         engine.compiled = None
 
 
-def _check_validation(engine: Engine, inputs: Inputs, any_length: bool) -> None:
-    """Check the logits of two rows of `inputs`. Without gradients, they come from other kernels than a step's."""
-    model = engine.objective.model
+def check_validation(engine: Engine, micro_batches: list[Inputs], any_length: bool) -> None:
+    """Check the logits of two rows. Without gradients, they come from other kernels than a step's.
+
+    Call it before each validation, since the outcome for a new model's weights may not hold for the trained ones.
+    """
+    if not selfcheck.is_checked(engine.accelerator.device):
+        return
+    model, inputs = engine.objective.model, _largest(micro_batches)
     small = {name: tensor[:2, :VALIDATED_TOKENS].contiguous() for name, tensor in inputs.items()}
     other = {name: tensor[-2:].flip(1) for name, tensor in inputs.items()}  # uncut, as some models need
 
@@ -123,7 +120,7 @@ def _check_validation(engine: Engine, inputs: Inputs, any_length: bool) -> None:
         with engine.fast_path(any_length, compiled=False), engine.accelerator.autocast():
             return logits(given)
 
-    with engine.evaluating():
+    with _without_zeros(engine.objective), engine.evaluating():
         selfcheck.check(
             "a validation",
             model,

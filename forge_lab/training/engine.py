@@ -22,7 +22,7 @@ from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator, CompiledLayers
 from forge_lab.training.any_model import set_grad_checkpoint
 from forge_lab.training.batches import Batch, RankSlice
-from forge_lab.training.checks import PathChecks
+from forge_lab.training.checks import PathChecks, check_validation
 from forge_lab.training.objectives import CrossEntropy, has_custom_loss, loss_parts
 from forge_lab.training.optimizers import OptimizerFactory, build_custom_optimizer, build_optimizer
 from forge_lab.training.parallel import Replicated, Sharded, full_tensor
@@ -211,7 +211,7 @@ class Engine:
         """Return the summed cross-entropy. With several ranks, `batch` is this rank's slice of `count` examples."""
         total = torch.zeros((), device=self.accelerator.device, dtype=torch.float64)
         micro_batches = self._micro_batches(batch, self.settings.batch_size, count)
-        self._checks.before_validation(self, micro_batches, bool(batch.lengths))
+        check_validation(self, micro_batches, bool(batch.lengths))
         with self.evaluating(), self.fast_path(bool(batch.lengths), compiled=False):
             for micro_batch in micro_batches:
                 with self.accelerator.autocast():
