@@ -7,6 +7,11 @@ from pathlib import Path
 from forge_lab.errors import ForgeError
 
 
+def user_path(path: str | Path) -> Path:
+    """Return a path as the user typed it, with `~` expanded. As in a shell, an unknown `~name` is a plain name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown name)
+
+
 def relocate(stored: str, old: str | Path, new: Path) -> str:
     """Follow a stored path after the folder that stored it was moved or copied from `old` to `new`.
 
@@ -21,7 +26,7 @@ def relocate(stored: str, old: str | Path, new: Path) -> str:
 
 def cache_folder() -> Path:
     """Return the folder for what is kept between processes, and can be computed again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "forge_lab"
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "forge_lab"
 
 
 def looks_like_hub_name(source: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forge_lab.errors import ForgeError
+from forge_lab.paths import user_path
 from forge_lab.runs import Run, parse_row, runs_under
 from forge_lab.scores import Score, latest_scores, scores_in_brief
 
@@ -27,7 +28,7 @@ def list_runs(folder: str | Path) -> list[dict[str, Any]]:
             from another run of the same job and stage. A run whose files cannot be read has the state `unreadable`,
             with the reason in `error`.
     """
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     if not folder.is_dir():
         raise ForgeError(f"{folder.resolve()} is not a folder. Give one that holds runs, such as work/runs.")
     entries = [_summary(run) for run in runs_under(folder)]
@@ -50,7 +51,7 @@ def list_runs(folder: str | Path) -> list[dict[str, Any]]:
 
 def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[list[str], list[list[str]]]:
     """Return a header and a row of text for each entry of `list_runs(folder)`."""
-    root = Path(folder).expanduser().resolve()
+    root = user_path(folder).resolve()
     scored = any(entry["scores"] for entry in entries)
 
     def row(entry: dict[str, Any]) -> list[str]:

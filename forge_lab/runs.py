@@ -16,10 +16,11 @@ from typing import Any
 import psutil
 
 from forge_lab.errors import ForgeError
-from forge_lab.paths import relocate
+from forge_lab.paths import relocate, user_path
 from forge_lab.settings import NotebookSettings
 from forge_lab.storage import read_json, read_versioned, write_json
 from forge_lab.trackers import mirror, tracker_names
+from forge_lab.upgrade import upgrade
 
 FORMAT = "forge_lab.run"
 FORMAT_VERSION = 1
@@ -43,7 +44,7 @@ class Run:
     """
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         self.record_path = self.path / "run.json"
         self.status_path = self.path / "status.json"
         self.log_path = self.path / "train_log.jsonl"
@@ -80,7 +81,9 @@ class Run:
         """
         if not self.record_path.is_file():
             return None
-        record = read_versioned(self.record_path, FORMAT, FORMAT_VERSION, ("job", "settings", "data"))
+        record = upgrade(
+            read_versioned(self.record_path, FORMAT, FORMAT_VERSION, ("job", "settings", "data"))
+        )
         settings, moved = self.relocated(record["settings"])
         return record | {"settings": settings} | ({"moved": moved} if moved else {})
 
@@ -180,7 +183,7 @@ def runs_under(folder: Path) -> list[Run]:
 
 def name_runs_in(folder: Path) -> None:
     """Make `folder` the first place where `find_run` looks, in this process and in those that it starts."""
-    os.environ[RUNS_VARIABLE] = str(folder.expanduser().resolve())
+    os.environ[RUNS_VARIABLE] = str(user_path(folder).resolve())
 
 
 def find_run(source: str | Path) -> Path | None:

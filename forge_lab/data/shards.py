@@ -17,6 +17,7 @@ from forge_lab.data.formats.recognise import IN_MEMORY, open_token_file
 from forge_lab.data.formats.token_file import Row, TokenFile
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
+from forge_lab.paths import user_path
 from forge_lab.storage import read_versioned
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Shards:
     """
 
     def __init__(self, path: str | Path, tokenizer: Tokenizer | None = None) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         self.tokenizer = tokenizer
         self.manifest: dict[str, Any] | None = None
         self.paths: dict[str, list[Path]] = {split: [] for split in SPLITS}

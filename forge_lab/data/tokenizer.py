@@ -15,6 +15,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from forge_lab.errors import ForgeError, first_line
+from forge_lab.paths import user_path
 from forge_lab.storage import atomic_write, read_json, write_json
 
 DEFINITION = "tokenizer.json"
@@ -93,7 +94,7 @@ class Tokenizer:
                 name.
             trust_remote_code: Run the Python code that comes with the tokenizer.
         """
-        path = Path(name_or_path).expanduser()
+        path = user_path(name_or_path)
         if path.name == DEFINITION and (path.parent / CONFIG).is_file():
             path = path.parent
         elif (path / DEFINITION).is_file() and not (path / CONFIG).is_file():

@@ -18,6 +18,7 @@ from forge_lab.data.text.json_records import read_json_values
 from forge_lab.data.tokenizer import check_text
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.evaluation.scorer import CUT, Scorer, progress_bar
+from forge_lab.paths import user_path
 from forge_lab.scores import Score, ratio_with_error
 from forge_lab.settings import EvalSettings, FimSettings
 
@@ -66,7 +67,7 @@ class Problem(NamedTuple):
 
 def load_problems(source: str) -> list[Problem]:
     """Read `humaneval` or `infilling` from the Hub, or a file of JSON records, which may be compressed."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if source in HUB and not path.is_file():
         try:
             import datasets

@@ -19,6 +19,7 @@ from forge_lab.migration.running.build import build
 from forge_lab.migration.running.programs import Runner
 from forge_lab.migration.toolchain.compiler import Compiler, Flags, NoCompilerError, Verdict, choose_arch
 from forge_lab.migration.tree import File, read_tree
+from forge_lab.paths import user_path
 from forge_lab.settings import MigrateSettings
 from forge_lab.storage import atomic_folder
 
@@ -109,7 +110,7 @@ def check_output(out: Path) -> None:
 
 
 def _user_flags(settings: MigrateSettings) -> Flags:
-    folders = [Path(folder).expanduser().resolve() for folder in settings.include_dirs]
+    folders = [user_path(folder).resolve() for folder in settings.include_dirs]
     if absent := next((folder for folder in folders if not folder.is_dir()), None):
         raise ForgeError(f"{absent} is not a folder. Give -I a folder of headers, from the current folder.")
     return Flags(tuple(map(str, folders)), settings.defines)

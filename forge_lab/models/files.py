@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from forge_lab.data.shards import file_sha256
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.models.config import CONFIG_FILE
-from forge_lab.paths import looks_like_hub_name, refuse_pointer
+from forge_lab.paths import looks_like_hub_name, refuse_pointer, user_path
 from forge_lab.storage import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -43,7 +43,7 @@ class ModelFiles:
     @classmethod
     def open(cls, source: str | Path, revision: str | None = None) -> ModelFiles:
         """Open a folder, or fetch the small files of a name on the Hub. Weights are fetched when first needed."""
-        name, path = str(source), Path(source).expanduser()
+        name, path = str(source), user_path(source)
         if path.is_dir():
             return cls(str(path.resolve()), path.resolve())
         if path.exists() or not is_hub_name(name):

@@ -26,6 +26,7 @@ from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS, Corpus, file_st
 from forge_lab.data.text.documents import Document, texts_in
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError
+from forge_lab.paths import user_path
 from forge_lab.settings import ConvertSettings
 from forge_lab.storage import write_json
 
@@ -58,9 +59,9 @@ def convert(
         out: A new or empty folder.
         settings: The tokenizer, format and split.
     """
-    settings, out = settings or ConvertSettings(), Path(out).expanduser()
+    settings, out = settings or ConvertSettings(), user_path(out)
     sources = [sources] if isinstance(sources, (str, Path)) else sources
-    tokenised = [bool(str(source)) and holds_shards(Path(source).expanduser()) for source in sources]
+    tokenised = [bool(str(source)) and holds_shards(user_path(source)) for source in sources]
     if any(tokenised) and not all(tokenised):
         raise ForgeError(
             f"{sources[tokenised.index(True)]} holds token shards, and {sources[tokenised.index(False)]} does not. "

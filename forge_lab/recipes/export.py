@@ -21,6 +21,7 @@ from forge_lab.models.causal import CausalModel, load_network, quietly, read_con
 from forge_lab.models.families import FAMILIES, OWN_TYPE, OtherArchitectureError
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.ternary import effective_weights, pack
+from forge_lab.paths import user_path
 from forge_lab.recipes.loading import (
     adapter_tokenizer,
     add_taught_end_ids,
@@ -69,7 +70,7 @@ def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Exp
         out: A path that does not exist yet. For `hf` it may also be an empty folder.
         settings: The format, and a GGUF's type.
     """
-    out, to_gguf = Path(out).expanduser().resolve(), settings.to == "gguf"
+    out, to_gguf = user_path(out).resolve(), settings.to == "gguf"
     if not to_gguf and (settings.gguf_type or out.suffix == ".gguf"):
         raise ForgeError("gguf_type and a name that ends in .gguf are for `--to gguf`. Add that.")
     if out.exists() and (to_gguf or not out.is_dir() or any(out.iterdir())):

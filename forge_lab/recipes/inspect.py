@@ -9,6 +9,7 @@ from forge_lab.data.shards import FORMAT, SPLITS, Shards, holds_shards
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.documents import texts_in
 from forge_lab.errors import ForgeError
+from forge_lab.paths import user_path
 from forge_lab.settings import ReadSettings
 
 _EXCERPT = 100  # characters of a document that a report shows
@@ -24,7 +25,7 @@ def inspect(path: str | Path, rows: int = 3, settings: ReadSettings | None = Non
         rows: How many documents to include, training documents first.
         settings: How records are read.
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not holds_shards(path) and path.exists():
         return _inspect_corpus(Corpus([path], settings), rows)
     shards = Shards(path)

@@ -18,6 +18,7 @@ from forge_lab.models.config import OtherArchitectureError
 from forge_lab.models.files import ModelFiles, is_hub_name
 from forge_lab.models.parallel import load_tensor_parallel
 from forge_lab.models.ternary import pack
+from forge_lab.paths import user_path
 from forge_lab.runs import STAGE_2_DIR, Run, find_run
 from forge_lab.training.checkpoints import best_checkpoint
 from forge_lab.training.integrity import latest_valid_checkpoint
@@ -34,7 +35,7 @@ def find_model(source: str | Path, *, best: bool = False) -> ModelFiles:
     """
     if not str(source):
         raise ForgeError("The model's name is empty. Give a run directory, a folder or a name on the Hub.")
-    path = find_run(source) or Path(source).expanduser()
+    path = find_run(source) or user_path(source)
     if path.name == "checkpoints" and Run(path.parent).record():
         path, stages = path.parent, [Run(path.parent)]
     else:
@@ -61,7 +62,7 @@ def absolute_source(source: str | Path, recorded: str | None = None) -> str:
 
     `recorded` is what the run being resumed has. It distinguishes a deleted folder from a name on the Hub.
     """
-    path = (find_run(source) or Path(source).expanduser()).resolve()
+    path = (find_run(source) or user_path(source)).resolve()
     is_name = is_hub_name(str(source)) and not path.exists() and str(path) != recorded
     return str(source if is_name else path)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from forge_lab.data.shards import MANIFEST, UNFINISHED, Shards, has_our_file, holds_shards
 from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS, Corpus
+from forge_lab.paths import user_path
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import ConvertSettings
@@ -58,7 +59,7 @@ def preset_instructions(
         source: Instruction data in place of the preset's. Shards are returned as they are.
     """
     text = text or preset_shards(workspace)
-    if source and holds_shards(Path(source).expanduser()):
+    if source and holds_shards(user_path(source)):
         return Shards(source)  # already tokenised, by a tokenizer of their own
     if text.labelled and not source:
         return text
@@ -74,7 +75,7 @@ def preset_instructions(
 
 def _is_text(source: str, settings: ConvertSettings) -> bool:
     """Return whether the source is plain text, rather than instructions or ids without a tokenizer."""
-    if holds_shards(Path(source).expanduser()):
+    if holds_shards(user_path(source)):
         shards = Shards(source)
         return not shards.labelled and bool(shards.tokenizer or settings.tokenizer)
     return isinstance(next(iter(Corpus([source], settings)), ""), str)
@@ -88,7 +89,7 @@ def _is_complete(folder: Path) -> bool:
 def _convert(preset: _Preset, source: str | None, out: Path, settings: ConvertSettings) -> Shards:
     """Convert `source`, or else the preset's own source, with the preset's values as default settings."""
     default_source, defaults = preset
-    if source and holds_shards(Path(source).expanduser()):
+    if source and holds_shards(user_path(source)):
         defaults = {}  # their vocabulary and split are their own
     elif source not in (None, default_source):  # a preset never cuts the user's own corpus short
         defaults = {name: value for name, value in defaults.items() if name != "max_documents"}

@@ -172,13 +172,13 @@ def _preset(settings: PretrainSettings, name: str) -> dict[str, Any]:
     given, preset = settings.given(), dict(PRESETS[name])
     stored = (run_of(settings).record() or {}).get("settings")
     if stored:
-        preset["recipe"] = stored.get("recipe", "classic")
+        preset["recipe"] = stored["recipe"]
     else:
         preset["recipe"] = "classic" if settings.init or given.get("optimizer") == "adamw" else "modern"
     if given.get("recipe", preset["recipe"]) == "classic":
         preset |= CLASSIC_RATES[name]
     # Release 0.1's presets chose these by machine, and had no val_examples.
-    if stored and "recipe" not in stored:
+    if stored and "val_examples" not in stored:
         preset |= {key: stored[key] for key in ("optimizer", "max_lr", "val_steps") if key in stored}
         preset.pop("val_examples", None)
     if settings.init or settings.depth:

@@ -9,6 +9,7 @@ from forge_lab import hardware
 from forge_lab.errors import ForgeError, differences
 from forge_lab.models import ModelConfig, depth_config, named_config
 from forge_lab.models.config import CONFIG_FILE
+from forge_lab.paths import user_path
 from forge_lab.settings.training import NAMED_SIZES, ShapeSettings
 from forge_lab.storage import read_json
 
@@ -36,7 +37,7 @@ def resolve_shape(settings: T, device: str) -> T:
     if settings.depth or settings.config in NAMED_SIZES:
         return settings
     if settings.config:
-        path = Path(settings.config).expanduser()  # the file itself may be a link, as in the Hub's cache
+        path = user_path(settings.config)  # the file itself may be a link, as in the Hub's cache
         return settings.replace(config=path.parent.resolve() / path.name)
     return settings.replace(config="100M" if hardware.pick_device(device).type == "cuda" else "tiny")
 

@@ -2,8 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,30 +9,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from forge_lab import hardware
-from forge_lab.data.conversations.chat import exchange, heading_template
 from forge_lab.data.conversations.end_tokens import with_taught_end_ids
 from forge_lab.data.examples import TrainingData
-from forge_lab.data.loaders.tuning import check_embedding, settle_layout, tuning_data
-from forge_lab.data.text.corpus import Corpus
-from forge_lab.data.text.documents import Conversation
+from forge_lab.data.loaders.tuning import check_embedding
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
-from forge_lab.migration import pairs
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.adapter import Adapter
 from forge_lab.models.causal import ROTARY_CONTEXT, CausalModel, load_network, longest_context, read_config
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.lora import LoraModel
+from forge_lab.paths import user_path
 from forge_lab.recipes.generate import Answerer, answerer
 from forge_lab.recipes.loading import (
     absolute_source,
     add_taught_end_ids,
     model_folder,
     own_config,
-    tokenizer_of,
 )
 from forge_lab.recipes.modern import embedding_lr_for
 from forge_lab.recipes.tune_base import MODELS, base_for, default_model, keep_base_in, warn_if_untrained
+from forge_lab.recipes.tune_data import load_data
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import NotebookSettings, TuneSettings
 from forge_lab.training import CrossEntropy, FitResult, fit, memory
@@ -43,7 +38,7 @@ from forge_lab.training.batches import target_positions
 from forge_lab.training.optimizers import SHORTEST_DECAY
 from forge_lab.training.parallel import build_device
 from forge_lab.training.plan import make_plan
-from forge_lab.training.resume import fill_settings, resumed_checkpoint, run_of
+from forge_lab.training.resume import fill_settings, run_of
 
 __all__ = ["AnswerLoss", "Answerer", "answerer", "build_model", "load_data", "resolve", "schedule", "tune"]
 
@@ -111,7 +106,7 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
     record = run_of(settings).record()
     recorded = record["settings"].get("model") if record else None
     settings = settings.replace(model=absolute_source(str(settings.model), recorded))
-    if settings.dataset and (path := Path(settings.dataset).expanduser()).exists():
+    if settings.dataset and (path := user_path(settings.dataset)).exists():
         settings = settings.replace(dataset=path.resolve())
 
     base = base_for(settings)
@@ -132,33 +127,6 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
         rate_of_embedding = embedding_lr_for(model_folder(str(settings.model)), settings.max_lr)
         settings = settings.with_defaults({"embedding_lr": rate_of_embedding})
     return settings.replace(context=settings.context or min(longest, CONTEXT))
-
-
-def load_data(settings: TuneSettings) -> TrainingData:
-    """Tokenise `dataset`, or the kit's training pairs, with the base's tokenizer. `settings` are resolved."""
-    folder = resumed_checkpoint(settings) or base_for(settings).folder
-    if (tokenizer := tokenizer_of(folder, settings.trust_remote_code)) is None:
-        raise ForgeError(f"{settings.model} has no tokenizer. Save one in its folder.")
-    settle_layout(tokenizer, settings.chat_template)
-    if settings.full and "chat_template" not in tokenizer.config:  # other software needs one to chat
-        tokenizer.config["chat_template"] = heading_template(tokenizer)
-    resumed = (run_of(settings).record() or {}).get("data", {}).get("fingerprint")
-    if settings.dataset:
-        return tuning_data(_read_conversations(settings.dataset), tokenizer, settings, resumed=resumed)
-
-    def tokenised(chosen: list[pairs.Pair]) -> TrainingData:
-        parts = pairs.split(chosen)
-        train, val = (
-            [exchange(pair.instruction, pair.input, pair.output) for pair in parts[name]]
-            for name in ("train", "val")
-        )
-        return tuning_data(train, tokenizer, settings, validation=val, resumed=resumed)
-
-    generated = list(pairs.generate())
-    data = tokenised([*generated, *pairs.leftovers()])
-    if resumed and resumed != data.fingerprint:  # a run of the first release had no leftovers
-        return tokenised(generated)
-    return data
 
 
 def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
@@ -315,16 +283,3 @@ def _defaults_for_gpu(settings: TuneSettings, device: torch.device) -> dict[str,
         size = 8 if rows >= 8 else 4 if rows >= 4 else 2  # with 16 in one batch, much would be padding
         fitted |= {"batch_size": size, "grad_accum": settings.examples_per_step // size}
     return fitted
-
-
-def _read_conversations(dataset: str) -> Iterator[Conversation]:
-    corpus = Corpus([dataset])
-    for document in corpus:
-        if not isinstance(document, list):
-            raise ForgeError(
-                f"{dataset} holds {'plain text' if isinstance(document, str) else 'token ids'}. "
-                "Give JSON Lines with the fields instruction, input and output."
-            )
-        yield document
-    for note, count in (+corpus.notes).items():
-        logger.warning("%s: %d %s.", dataset, count, note)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from forge_lab.errors import ForgeError, suggestion
+from forge_lab.paths import user_path
 
 S = TypeVar("S", bound="Settings")
 
@@ -69,7 +70,7 @@ class Settings(BaseModel):
         if Path in types and isinstance(value, (str, int, Path)):
             if value == "":
                 raise ValueError("a path cannot be empty")
-            return Path(str(value)).expanduser()
+            return user_path(str(value))
         if str in types and isinstance(value, Path):
             return str(value)
         if int in types and isinstance(value, str):

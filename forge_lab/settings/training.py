@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from forge_lab.errors import suggestion
+from forge_lab.paths import user_path
 from forge_lab.settings.base import Settings
 from forge_lab.settings.fim import FimSettings
 from forge_lab.settings.notebook import Device, Seed
@@ -139,7 +140,7 @@ class ShapeSettings(Settings):
     def _resolve_config(cls, value: str | None) -> str | None:
         if value is None or value in NAMED_SIZES or value.lower().endswith(".json"):
             return value
-        if value and (path := Path(value).expanduser() / "config.json").is_file():
+        if value and (path := user_path(value) / "config.json").is_file():
             return str(path)
         raise ValueError(
             f"it is neither a named size nor a config.json. {suggestion(value, NAMED_SIZES)}".rstrip(".")
@@ -213,7 +214,7 @@ class PretrainSettings(FimSettings, ShapeSettings, TrainSettings):
         else:
             return value
         # Absolute, so that the run can be resumed from any directory.
-        folders = {str(Path(str(folder)).expanduser().resolve()): weight for folder, weight in pairs}
+        folders = {str(user_path(str(folder)).resolve()): weight for folder, weight in pairs}
         if len(folders) < len(pairs):
             raise ValueError("it names a folder twice")
         return folders

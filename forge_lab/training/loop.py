@@ -141,7 +141,9 @@ class _Trainer:
         self.has_updated = self.warned_of_no_target = False
         self.sum_check = SumCheck(engine.objective, quiet=self.group.rank > 0)
         self.validation = Validation(engine, data, plan.record["data"]["val_examples"])
-        if not plan.checkpoint:  # a resumed run without validation targets goes on, and logs null
+        if not plan.checkpoint and len(
+            data.val
+        ):  # a resumed run without validation targets goes on, and logs null
             self.validation.main.require_targets()
 
     def train(self) -> FitResult:
@@ -306,12 +308,13 @@ class _Trainer:
         )
 
     def _validate(self) -> None:
-        row = {"step": self.progress.step, **self.validation.measure()}
-        loss = row["val_loss"]
+        row: dict[str, Any] = {"step": self.progress.step, **self.validation.measure()}
+        loss = row.get("val_loss")
         self.progress.val_loss = loss if loss is not None and math.isfinite(loss) else None
         with self.engine.evaluating():
             metrics = as_metrics(self.hooks.on_validation(self.progress.step), row)
-        self.writer.log(row | metrics | self._totals())
+        if metrics or "val_loss" in row:
+            self.writer.log(row | metrics | self._totals())
 
     def _totals(self) -> dict[str, float]:
         tokens = self.progress.tokens

@@ -41,14 +41,14 @@ class ValidationSet:
     """A validation set: the first `count` examples, of which this rank keeps its share as one batch."""
 
     def __init__(self, engine: Engine, examples: Examples, count: int) -> None:
-        self._engine, self._count = engine, min(count, len(examples))
-        self._batch = engine.rank_slice.batch(examples, range(self._count)) if self._count else None
+        self._engine, self.count = engine, min(count, len(examples))
+        self._batch = engine.rank_slice.batch(examples, range(self.count)) if self.count else None
         [self.targets] = engine.group.sum(self._batch.target_count if self._batch else 0)
 
     def require_targets(self) -> None:
         if not self.targets:
             raise ForgeError(
-                f"The {self._count:,} validation examples have no target: every label in them is masked. "
+                f"The {self.count:,} validation examples have no target: every label in them is masked. "
                 "Raise val_examples (or val_steps) or the context, or hold out more of the data."
             )
 
@@ -56,7 +56,7 @@ class ValidationSet:
         """Return the cross-entropy in nats per target, or NaN if there is no target."""
         if not (self._batch and self.targets):
             return math.nan
-        return self._engine.evaluate(self._batch, self._count) / self.targets
+        return self._engine.evaluate(self._batch, self.count) / self.targets
 
     def target_ids(self) -> list[int]:
         """Return the targets that this rank holds."""
@@ -78,7 +78,12 @@ class Validation:
         [self._bytes] = engine.group.sum(own_bytes)
 
     def measure(self) -> dict[str, float | None]:
-        """Return `val_loss`, `val_bpb` (bits per byte), and `val_loss_NAME` for each source of a mix."""
+        """Return `val_loss`, `val_bpb` (bits per byte), and `val_loss_NAME` for each source of a mix.
+
+        With no example held out there is nothing to measure.
+        """
+        if not self.main.count:
+            return {}
         loss = self.main.loss()
         return {
             "val_loss": loss,

@@ -19,6 +19,7 @@ from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
 
 from forge_lab.errors import ForgeError
+from forge_lab.paths import user_path
 from forge_lab.run_list import list_runs, runs_table
 from forge_lab.runs import ALIVE, STAGE_2_DIR, Run, find_run
 from forge_lab.widgets.display import Table, picture, png
@@ -239,7 +240,7 @@ def compare_runs(folder: str | Path, *ticked: str | Path) -> None:
         folder: Any folder that holds runs, at any depth.
         *ticked: Folders or names of the runs to tick at first.
     """
-    folder = Path(folder).expanduser().resolve()
+    folder = user_path(folder).resolve()
     entries = list_runs(folder) if folder.exists() else []
     table = Table(*runs_table(entries, folder), [] if entries else [f"{folder} holds no run."])
     paths = [str(Run(_folder(source)).path.resolve()) for source in ticked]

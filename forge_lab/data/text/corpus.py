@@ -13,7 +13,7 @@ from forge_lab.data.text.decoding import MAX_RECORD_CHARS, NotTextError
 from forge_lab.data.text.documents import Document, document_of, texts_in
 from forge_lab.data.text.folder_contents import File, files_in, total_size
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.paths import looks_like_hub_name
+from forge_lab.paths import looks_like_hub_name, user_path
 from forge_lab.settings import ReadSettings
 
 STDLIB = "stdlib"
@@ -94,7 +94,7 @@ class Corpus:
 
     def _expand_source(self, source: str) -> Sequence[File | str]:
         """Return the files of a source, or the name of its data set."""
-        path = Path(source).expanduser()
+        path = user_path(source)
         if source in (STDLIB, STDLIB_FUNCTIONS):
             return [File(file, functions=source == STDLIB_FUNCTIONS) for file in stdlib.stdlib_files()]
         if source and path.is_dir():

@@ -13,6 +13,7 @@ from forge_lab.migration.rules.code import Code, Span
 from forge_lab.migration.toolchain.batches import compile_errors
 from forge_lab.migration.toolchain.compiler import Compiler
 from forge_lab.migration.tree import read_tree
+from forge_lab.paths import user_path
 
 logger = logging.getLogger(__name__)
 _NAME = "snippet.cu"
@@ -26,7 +27,7 @@ def mine(tree: str | Path, arch: str = "gfx90a", max_lines: int = 80) -> list[Pa
         arch: The AMD architecture to compile for.
         max_lines: The longest input or output to keep.
     """
-    files = read_tree(Path(tree).expanduser(), out=Path(os.devnull))
+    files = read_tree(user_path(tree), out=Path(os.devnull))
     compiler = Compiler.find(arch)
     found = {
         snippet: file.source

@@ -1,0 +1,60 @@
+"""The examples of a tuning run: the user's data set or the built-in pairs, in the base's tokens."""
+
+import logging
+from collections.abc import Iterator
+
+from forge_lab.data.conversations.chat import exchange, heading_template
+from forge_lab.data.examples import TrainingData
+from forge_lab.data.loaders.tuning import settle_layout, tuning_data
+from forge_lab.data.text.corpus import Corpus
+from forge_lab.data.text.documents import Conversation
+from forge_lab.errors import ForgeError
+from forge_lab.migration import pairs
+from forge_lab.recipes.loading import (
+    tokenizer_of,
+)
+from forge_lab.recipes.tune_base import base_for
+from forge_lab.settings import TuneSettings
+from forge_lab.training.resume import resumed_checkpoint, run_of
+
+logger = logging.getLogger(__name__)
+
+
+def load_data(settings: TuneSettings) -> TrainingData:
+    """Tokenise `dataset`, or the kit's training pairs, with the base's tokenizer. `settings` are resolved."""
+    folder = resumed_checkpoint(settings) or base_for(settings).folder
+    if (tokenizer := tokenizer_of(folder, settings.trust_remote_code)) is None:
+        raise ForgeError(f"{settings.model} has no tokenizer. Save one in its folder.")
+    settle_layout(tokenizer, settings.chat_template)
+    if settings.full and "chat_template" not in tokenizer.config:  # other software needs one to chat
+        tokenizer.config["chat_template"] = heading_template(tokenizer)
+    resumed = (run_of(settings).record() or {}).get("data", {}).get("fingerprint")
+    if settings.dataset:
+        return tuning_data(_read_conversations(settings.dataset), tokenizer, settings, resumed=resumed)
+
+    def tokenised(chosen: list[pairs.Pair]) -> TrainingData:
+        parts = pairs.split(chosen)
+        train, val = (
+            [exchange(pair.instruction, pair.input, pair.output) for pair in parts[name]]
+            for name in ("train", "val")
+        )
+        return tuning_data(train, tokenizer, settings, validation=val, resumed=resumed)
+
+    generated = list(pairs.generate())
+    data = tokenised([*generated, *pairs.leftovers()])
+    if resumed and resumed != data.fingerprint:  # a run of the first release had no leftovers
+        return tokenised(generated)
+    return data
+
+
+def _read_conversations(dataset: str) -> Iterator[Conversation]:
+    corpus = Corpus([dataset])
+    for document in corpus:
+        if not isinstance(document, list):
+            raise ForgeError(
+                f"{dataset} holds {'plain text' if isinstance(document, str) else 'token ids'}. "
+                "Give JSON Lines with the fields instruction, input and output."
+            )
+        yield document
+    for note, count in (+corpus.notes).items():
+        logger.warning("%s: %d %s.", dataset, count, note)

@@ -1,0 +1,13 @@
+"""Bringing what an earlier release stored up to date, as it is read."""
+
+from typing import Any
+
+# For each job, the settings that a run may be too old to have recorded, where it behaved unlike today's default.
+UNRECORDED: dict[str, dict[str, Any]] = {
+    "pretrain": {"recipe": "classic"},
+}
+
+
+def upgrade(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a run.json with what its release did not record."""
+    return record | {"settings": UNRECORDED.get(record["job"], {}) | record["settings"]}
