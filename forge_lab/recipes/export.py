@@ -1,7 +1,9 @@
 """Export a trained model for transformers or llama.cpp. The files are read back and checked before they are kept."""
 
 import hashlib
+import itertools
 import logging
+import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -85,6 +87,14 @@ def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Exp
     except (OSError, SafetensorError) as error:
         raise ForgeError(f"Cannot write {out} ({error}). Make room on the disk, and export again.") from None
     return Export(folder, out, layout)
+
+
+def unused_name(path: str | Path) -> Path:
+    """Return `path` if nothing is there, or else the first free one of `NAME-2`, `NAME-3`, … before any `.gguf`."""
+    path = user_path(path)
+    stem = path.name.removesuffix(".gguf")
+    numbered = (path.with_name(f"{stem}-{n}{path.name[len(stem) :]}") for n in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
 def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
