@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.paths import user_path
+from forge_lab.settings.cells import current_variables
 
 S = TypeVar("S", bound="Settings")
 
@@ -37,7 +38,9 @@ class Settings(BaseModel):
 
         Args:
             namespace: The notebook's `globals()`. A value of `"auto"` leaves a setting unset, except for `prompt`.
+                A variable from before the parameters cell last ran does not count.
         """
+        namespace = current_variables(namespace)
         values = {name: namespace[name] for name in cls.model_fields if name in namespace}
         return cls(**{name: value for name, value in values.items() if name == "prompt" or value != "auto"})
 

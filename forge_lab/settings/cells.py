@@ -1,0 +1,45 @@
+"""The cells that a notebook's kernel has run, and which of its variables still count as parameters."""
+
+import ast
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+_INJECTED = "# Parameters\n"  # papermill's cell, which follows the notebook's own
+
+
+def executed_cells(namespace: Mapping[str, Any]) -> list[tuple[str, ast.Module]]:
+    """Return the source and syntax tree of each cell in IPython's history, oldest first."""
+    cells = []
+    for source in namespace.get("In", []):
+        with suppress(SyntaxError):  # the history includes cells that failed
+            cells.append((source, ast.parse(source)))
+    return cells
+
+
+def assigned_names(node: ast.AST) -> set[str]:
+    """Return the variables, functions and classes that a cell or a top-level statement assigns."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return {node.name}
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return {node.id}
+    if isinstance(node, ast.comprehension):  # its variables are local
+        return set()
+    return set().union(*map(assigned_names, ast.iter_child_nodes(node)))
+
+
+def current_variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a notebook's variables, without those last assigned before its parameters cell last ran.
+
+    A kernel keeps the variable of a line that was deleted. Without those, Run All does what a fresh kernel would.
+    """
+    stale: set[str] = set()
+    seen: set[str] = set()
+    for source, tree in executed_cells(namespace):
+        names = assigned_names(tree)
+        is_parameters = source.startswith("# Parameters") or {"preset", "work_dir"} <= names
+        if is_parameters and not source.startswith(_INJECTED):
+            stale = set(seen)
+        stale -= names
+        seen |= names
+    return {name: value for name, value in namespace.items() if name not in stale}
