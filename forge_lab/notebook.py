@@ -5,7 +5,6 @@ import hashlib
 import json
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from forge_lab.launch.trainers import launch, outcome
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, Run, checkpoint_step
 from forge_lab.settings import LaunchSettings, TrainSettings
+from forge_lab.settings.cells import assigned_names, executed_cells
 from forge_lab.training import FitResult, fit
 from forge_lab.training.any_model import load_model
 from forge_lab.training.objectives import as_objective
@@ -124,7 +124,7 @@ def train_variants(
     record = original.record() or {}
     if steps is None:
         length = {"max_steps": checkpoint_step(original.latest_checkpoint())}
-        length["schedule_steps"] = record["settings"]["schedule_steps"]
+        length |= {name: record["settings"][name] for name in settings.planned()}
     else:
         length = _short_schedule(settings, steps)
     shared = settings.replace(**length, extra_steps=None, resume=True)
@@ -143,12 +143,12 @@ def train_variants(
     return _run_in_turn(named, launching or LaunchSettings())
 
 
-def _short_schedule(settings: TrainSettings, steps: int) -> dict[str, int]:
+def _short_schedule(settings: TrainSettings, steps: int) -> dict[str, Any]:
     """Return the settings that fit warm-up, decay, logging and validation into a run of `steps` steps."""
     return {
         "max_steps": steps,
         "schedule_steps": steps,
-        "warmup_steps": min(settings.warmup_steps, steps // 10),
+        "warmup_steps": settings.warmup_steps and min(settings.warmup_steps, steps // 10),
         "log_every": max(steps // 50, 1),
         "val_every": max(steps // 3, 2),
         "val_examples": min(settings.val_examples, max(steps * settings.examples_per_step // 8, 2)),
@@ -160,17 +160,14 @@ def _cell_code() -> list[str]:
 
     Comments and layout are left out. Outside IPython the code is unknown, so the result differs at every call.
     """
-    cells: list[ast.Module] = []
-    for source in shell.user_ns.get("In", []) if (shell := get_ipython()) else []:
-        with suppress(SyntaxError):  # the history includes cells that failed
-            cells.append(ast.parse(source))
+    cells = [tree for _, tree in executed_cells(shell.user_ns)] if (shell := get_ipython()) else []
     if not (cells and cells[-1].body):
         return [uuid.uuid4().hex]
     definitions: dict[str, list[ast.stmt]] = {}
     for cell in cells:
         in_cell: dict[str, list[ast.stmt]] = {}
         for statement in cell.body:
-            for name in _defined_names(statement):
+            for name in assigned_names(statement):
                 in_cell.setdefault(name, []).append(statement)
         definitions |= in_cell
     used = list(cells[-1].body)
@@ -179,17 +176,6 @@ def _cell_code() -> list[str]:
             if isinstance(node, ast.Name):
                 used += [found for found in definitions.pop(node.id, []) if found not in used]
     return [ast.unparse(statement) for statement in used]
-
-
-def _defined_names(statement: ast.AST) -> set[str]:
-    """Return the variables, functions and classes that a top-level statement assigns."""
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Name) and isinstance(statement.ctx, ast.Store):
-        return {statement.id}
-    if isinstance(statement, ast.comprehension):  # its variables are local
-        return set()
-    return set().union(*map(_defined_names, ast.iter_child_nodes(statement)))
 
 
 def _run_in_turn(jobs: Sequence[tuple[Job, TrainSettings]], launching: LaunchSettings) -> list[FitResult]:

@@ -10,4 +10,5 @@ UNRECORDED: dict[str, dict[str, Any]] = {
 
 def upgrade(record: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json with what its release did not record."""
-    return record | {"settings": UNRECORDED.get(record["job"], {}) | record["settings"]}
+    settings = {"muon_momentum": 0.95} | UNRECORDED.get(record["job"], {}) | record["settings"]
+    return {"planned": []} | record | {"settings": settings}  # it keeps its schedule, however long it gets

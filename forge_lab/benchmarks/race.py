@@ -50,9 +50,9 @@ def time_to_loss(bench: Bench) -> Result:
     def ours() -> Curve:
         yield 0.0, math.log(config.vocab_size)  # a head of zeros gives a uniform distribution
         for length in (math.ceil(share * steps) for share in LENGTHS):
-            chosen = modern.default_settings(PretrainSettings(schedule_steps=length), config)
+            chosen = modern.default_settings(recipe := PretrainSettings(schedule_steps=length), config)
             shape = replace(config, tie_word_embeddings=chosen.pop("tie_embeddings"))
-            settings = usual.replace(**chosen, schedule_steps=length)
+            settings = usual.replace(**chosen, **recipe.planned())
             yield train(engine_for(modern.initialise(random_model(bench, shape)), settings), settings)
 
     # The recipes start from different weights, so the two loops are compared on the usual ones.

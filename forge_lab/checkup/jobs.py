@@ -41,7 +41,7 @@ def plan(preset: str, gpus: int) -> tuple[Job, Job, list[list[Job]]]:
     brief = f"--max_steps {STEPS[preset]} --val_examples 8 {_flags(sizes, 'compile')}"
     windows = f"--data_dir text {brief} {_flags(sizes, 'context', 'batch_size', 'grad_accum')}"
     # Not the modern recipe: after so few steps, its attention would hardly affect what the later jobs check.
-    new = f"{windows} --config {sizes['config']} --optimizer muon --warmup_steps 2"
+    new = f"{windows} --config {sizes['config']} --recipe classic --optimizer muon"
     prompt = "--prompt 'def ' --gen_length 32"
     chains = [
         [

@@ -12,7 +12,6 @@ import torch
 
 from forge_lab.models import ModelConfig, Transformer, llada, weights
 from forge_lab.settings import PretrainSettings
-from forge_lab.training.optimizers import OPEN_ENDED_STEPS
 
 EMBEDDING_GAIN = 50  # takes the usual initial deviation, 0.02, to 1
 EMBEDDING_LR = 0.2
@@ -22,29 +21,20 @@ _ZERO = ("o_proj.weight", "down_proj.weight")
 
 
 def default_settings(settings: PretrainSettings, config: ModelConfig) -> dict[str, Any]:
-    """Return the recipe's optimizer, rates and schedule, as values of settings.
+    """Return the optimizer, rates and schedule of `settings.recipe`, as values of settings.
 
     Args:
-        settings: The run's length sets the warm-up and the momentum. If `max_lr` was given, the other rates
-            are scaled with it.
+        settings: If `max_lr` was given, the other rates are scaled with it.
         config: The model's width sets the learning rate.
     """
-    given = settings.given()
-    steps = settings.schedule_steps or settings.max_steps or OPEN_ENDED_STEPS
-    usual_lr = 0.1 / math.sqrt(config.hidden_size)
-    if given.get("optimizer") == "adamw":
-        usual_lr /= 4
+    given, classic = settings.given(), settings.recipe == "classic"
+    optimizer = given.get("optimizer", "adamw" if classic else "muon")
+    usual_lr = 0.1 / math.sqrt(config.hidden_size) / (4 if classic or optimizer == "adamw" else 1)
     max_lr = given.get("max_lr", _rounded(usual_lr / 4 if settings.init else usual_lr))
-    values = {
-        "optimizer": "muon",
-        "max_lr": max_lr,
-        "min_lr": _rounded(0.03 * max_lr),
-        "schedule": "wsd",
-        "decay_share": 0.65,
-        "warmup_steps": min(math.ceil(0.03 * steps), 300, steps - 1),
-        # Averaging gradients over more than a small part of a short run slows learning.
-        "muon_momentum": _rounded(min(max(1 - 30 / steps, 0.85), 0.95)),
-    }
+    values = {"optimizer": optimizer, "max_lr": max_lr}
+    if classic:
+        return values | {"min_lr": _rounded(0.1 * max_lr)}
+    values |= {"min_lr": _rounded(0.03 * max_lr), "schedule": "wsd", "decay_share": 0.65}
     if settings.init or settings.tie_embeddings:  # a pretrained or tied embedding keeps its scale
         return values
     return values | {"tie_embeddings": False, "embedding_lr": _rounded(EMBEDDING_LR * max_lr / usual_lr)}

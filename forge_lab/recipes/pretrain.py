@@ -28,7 +28,7 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
 from forge_lab.training import CrossEntropy, FitResult, fit, memory
 from forge_lab.training.parallel import build_device
-from forge_lab.training.resume import fill_settings, resumed_checkpoint, run_of
+from forge_lab.training.resume import fill_settings, resumed_checkpoint
 
 logger = logging.getLogger(__name__)
 RUN_NAME = "sllm"
@@ -60,12 +60,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "gpu": {"config": "100M", "max_steps": 10_000, "batch_size": 8, "grad_accum": 8, "val_examples": 160},
 }
-# What a preset adds under the classic recipe. The modern recipe sets its own rates.
-CLASSIC_RATES: dict[str, dict[str, Any]] = {
-    "smoke": {"max_lr": 2e-3, "min_lr": 1e-4, "warmup_steps": 5},
-    "cpu": {"max_lr": 1.5e-3, "min_lr": 1e-4, "warmup_steps": 40, "schedule": "wsd"},
-    "gpu": {"max_lr": 1e-3, "min_lr": 1e-4, "warmup_steps": 300},
-}
 
 
 def pretrain(settings: PretrainSettings) -> FitResult:
@@ -88,6 +82,9 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
         if settings.run_dir is None:
             settings = settings.replace(run_dir=workspace.run_dir(settings.run_name or RUN_NAME))
         preset = _preset(settings, workspace.preset)
+    # Pretrained weights mostly come from AdamW, and the modern initial weights are tuned for Muon.
+    if settings.init or settings.given().get("optimizer") == "adamw":
+        preset["recipe"] = "classic"
     given, settings = settings, fill_settings(settings, preset)
     if settings.tokenizer:
         settings = settings.replace(tokenizer=absolute_source(settings.tokenizer))
@@ -106,9 +103,8 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
             f"block_size ({settings.block_size:,}) exceeds the context ({settings.context:,}). Lower it, or set "
             "it to 0 to attend everywhere."
         )
-    if settings.recipe == "modern":
-        own = modern.default_settings(settings, config)
-        settings = settings.replace(**fill_settings(given, own | preset).model_dump(include=set(own)))
+    own = modern.default_settings(settings, config)
+    settings = settings.replace(**fill_settings(given, own | preset).model_dump(include=set(own)))
     if settings.init and "embedding_lr" not in settings.given() and not resumed_checkpoint(settings):
         settings = settings.replace(embedding_lr=modern.embedding_lr_for(_source(settings), settings.max_lr))
     if not workspace:
@@ -168,22 +164,9 @@ def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
 
 
 def _preset(settings: PretrainSettings, name: str) -> dict[str, Any]:
-    """Return a preset's values. A new run gets the modern recipe, unless it sets `init` or asks for AdamW."""
-    given, preset = settings.given(), dict(PRESETS[name])
-    stored = (run_of(settings).record() or {}).get("settings")
-    if stored:
-        preset["recipe"] = stored["recipe"]
-    else:
-        preset["recipe"] = "classic" if settings.init or given.get("optimizer") == "adamw" else "modern"
-    if given.get("recipe", preset["recipe"]) == "classic":
-        preset |= CLASSIC_RATES[name]
-    # Release 0.1's presets chose these by machine, and had no val_examples.
-    if stored and "val_examples" not in stored:
-        preset |= {key: stored[key] for key in ("optimizer", "max_lr", "val_steps") if key in stored}
-        preset.pop("val_examples", None)
-    if settings.init or settings.depth:
-        del preset["config"]
-    return preset
+    """Return a preset's sizes, without a shape if the user has chosen one."""
+    shaped = settings.init or settings.depth
+    return {key: value for key, value in PRESETS[name].items() if not (shaped and key == "config")}
 
 
 def _with_gpu_batch_size(settings: PretrainSettings) -> PretrainSettings:

@@ -34,7 +34,6 @@ _SORTING = {
     "grad_accum": 1,
     "max_lr": 1e-3,
     "min_lr": 1e-5,
-    "warmup_steps": 50,
     "log_every": 25,
     "val_every": 250,
     "val_examples": 320,
@@ -50,12 +49,11 @@ _WORDS = _SORTING | {
     "max_lr": 8e-3,
     "min_lr": 8e-5,
     "embedding_lr": 0.05,
-    "warmup_steps": 20,
     "schedule": "wsd",
     "decay_share": 0.65,
     "val_every": 200,
 }
-_SMOKE = {"warmup_steps": 10, "val_every": 50, "val_examples": 64}
+_SMOKE = {"val_every": 50, "val_examples": 64}
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "words": {"smoke": _WORDS | _SMOKE | {"max_steps": 50}, "cpu": _WORDS, "gpu": _WORDS},
     "sorting": {

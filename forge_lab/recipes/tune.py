@@ -35,7 +35,6 @@ from forge_lab.settings import NotebookSettings, TuneSettings
 from forge_lab.training import CrossEntropy, FitResult, fit, memory
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.batches import target_positions
-from forge_lab.training.optimizers import SHORTEST_DECAY
 from forge_lab.training.parallel import build_device
 from forge_lab.training.plan import make_plan
 from forge_lab.training.resume import fill_settings, run_of
@@ -131,7 +130,7 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
 
 def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
     """Return `settings` with `max_steps` from `epochs` and `data`, and a warm-up of a tenth of the schedule."""
-    shortest = SHORTEST_DECAY  # so that a short trial is the beginning of a longer run, as in pretraining
+    shortest = 2
     if settings.max_steps is None and settings.extra_steps is None:
         steps, shortest = settings.epochs * len(data.train) // settings.examples_per_step, 2
         settings = settings.replace(max_steps=steps)

@@ -1,6 +1,6 @@
 """Settings of notebook 07."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -10,6 +10,8 @@ from forge_lab.settings.training import TrainSettings
 
 class SortingSettings(TrainSettings):
     """Settings for training notebook 07's small models on one of its two tasks."""
+
+    WARMUP_SHARE: ClassVar[float] = 1 / 60
 
     task: Literal["words", "sorting"] = Field(
         "sorting",

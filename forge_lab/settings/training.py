@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -16,6 +17,8 @@ from forge_lab.settings.fim import FimSettings
 from forge_lab.settings.notebook import Device, Seed
 
 NAMED_SIZES = ("tiny", "100M", "150M", "1B", "3B", "10B")  # those of `forge_lab.models.named_config`
+OPEN_ENDED_STEPS = 100_000  # the default schedule of a run without max_steps
+LONGEST_WARMUP = 300
 
 
 class TrainSettings(Settings):
@@ -31,6 +34,7 @@ class TrainSettings(Settings):
         *("log_every", "save_every", "val_every", "keep_last"),
         *("batch_size", "grad_accum"),  # if their product stays the same
     }
+    WARMUP_SHARE: ClassVar[float] = 0.1
 
     run_dir: Path | None = Field(None, description="folder for the run's settings, log and checkpoints")
     run_name: str | None = Field(None, description="the run's label in charts; if none, the folder's name")
@@ -47,13 +51,17 @@ class TrainSettings(Settings):
     embedding_lr: float | None = Field(
         None, gt=0, description="the embedding's learning rate after the warm-up; if none, max_lr"
     )
-    muon_momentum: float = Field(0.95, ge=0, lt=1, description="the momentum of the muon optimizer")
-    warmup_steps: int = Field(100, ge=0, description="steps over which the learning rate rises")
+    muon_momentum: float | None = Field(
+        None, ge=0, lt=1, description="muon's momentum; if none, 0.85 in a short run and up to 0.95"
+    )
+    warmup_steps: int | None = Field(
+        None, ge=0, description="steps over which the learning rate rises; if none, a share of the schedule"
+    )
     schedule: Literal["cosine", "wsd"] = Field("cosine", description="cosine, or wsd (warmup-stable-decay)")
     schedule_steps: int | None = Field(
         None,
         ge=1,
-        description="the step at which the learning rate reaches min_lr; if none, max_steps of the run's first start",
+        description="the step at which the learning rate reaches min_lr; if none, the run's last step",
     )
     decay_share: float = Field(
         0.2,
@@ -93,6 +101,20 @@ class TrainSettings(Settings):
     def examples_per_step(self) -> int:
         """The global batch size: examples in one optimizer step, over all ranks."""
         return self.batch_size * self.grad_accum
+
+    def planned(self) -> dict[str, Any]:
+        """Return the settings that follow from the run's length: each as it was set, or else its default."""
+        length = self.schedule_steps or max(self.max_steps or OPEN_ENDED_STEPS, (self.warmup_steps or 0) + 1)
+        defaults = {
+            "schedule_steps": length,
+            "warmup_steps": min(math.ceil(self.WARMUP_SHARE * length), LONGEST_WARMUP, length - 1),
+            # Averaging gradients over more than a small part of a short run slows learning.
+            "muon_momentum": round(min(max(1 - 30 / length, 0.85), 0.95), 3),
+        }
+        return {
+            name: default if (value := getattr(self, name)) is None else value
+            for name, default in defaults.items()
+        }
 
     @model_validator(mode="after")
     def _check_step_limit(self) -> TrainSettings:
@@ -158,10 +180,11 @@ class PretrainSettings(FimSettings, ShapeSettings, TrainSettings):
 
     # The data and the tokenizer are identified by their content, so their paths may change on resume.
     CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "mix", "tokenizer"}
+    WARMUP_SHARE: ClassVar[float] = 0.03
 
     recipe: Literal["classic", "modern"] = Field(
-        "classic",
-        description="classic, or modern, which needs fewer steps and sets its own optimizer, rates and schedule",
+        "modern",
+        description="modern (Muon), or classic (AdamW), which is the default with init or optimizer=adamw",
     )
     objective: Literal["autoregressive", "diffusion"] = Field(
         "autoregressive", description="autoregressive predicts the next token; diffusion fills in masked ones"

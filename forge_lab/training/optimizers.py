@@ -15,31 +15,24 @@ from forge_lab.training.muon import Muon
 from forge_lab.training.objectives import CrossEntropy
 
 logger = logging.getLogger(__name__)
-SHORTEST_DECAY = 100  # steps after the warm-up, in a default schedule
-OPEN_ENDED_STEPS = 100_000  # the default schedule of a run without max_steps
 OptimizerFactory = Callable[[Any], torch.optim.Optimizer]  # from the model to its optimizer
 
 
 def learning_rate(step: int, settings: TrainSettings) -> float:
     """Return the learning rate of `step`, counted from 1: a linear warm-up, then a cosine or WSD decay.
 
-    It depends on the schedule's length, not on where the run stops. After the schedule it stays at `min_lr`.
+    After `schedule_steps` it stays at `min_lr`.
     """
-    warmup = settings.warmup_steps
+    planned = settings.planned()
+    warmup, length = planned["warmup_steps"], planned["schedule_steps"]
     if step <= warmup:
         return settings.max_lr * step / warmup
-    length = settings.schedule_steps or default_schedule_steps(settings.max_steps, warmup)
     progress = min((step - warmup) / (length - warmup), 1.0)
     if settings.schedule == "cosine":
         height = (1 + math.cos(math.pi * progress)) / 2
     else:
         height = min((1 - progress) / settings.decay_share, 1.0)
     return settings.min_lr + (settings.max_lr - settings.min_lr) * height
-
-
-def default_schedule_steps(max_steps: int | None, warmup_steps: int) -> int:
-    """Return `max_steps`, but at least 100 steps past the warm-up, so that a short trial can be continued."""
-    return max(max_steps or OPEN_ENDED_STEPS, warmup_steps + SHORTEST_DECAY)
 
 
 def build_optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
@@ -69,7 +62,8 @@ def build_optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.O
     ]
     adamw = torch.optim.AdamW(groups, lr=settings.max_lr, betas=(0.9, 0.95), fused=True)
     if hidden:
-        return _Combined(adamw, Muon(hidden, settings.max_lr, settings.weight_decay, settings.muon_momentum))
+        momentum = settings.planned()["muon_momentum"]
+        return _Combined(adamw, Muon(hidden, settings.max_lr, settings.weight_decay, momentum))
     if settings.optimizer == "muon":
         logger.warning("Muon takes the matrices inside an nn.ModuleList, and found none. AdamW trains all.")
     return adamw

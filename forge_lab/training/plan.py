@@ -13,7 +13,6 @@ from forge_lab.runs import Run, checkpoint_step
 from forge_lab.settings import TrainSettings
 from forge_lab.storage import lock_folder
 from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after, warn_once
-from forge_lab.training.optimizers import default_schedule_steps
 from forge_lab.training.resume import check_same_run, fill_settings, record_if_used, resumes, run_of
 from forge_lab.training.validation import validation_size
 
@@ -22,7 +21,7 @@ from forge_lab.training.validation import validation_size
 class Plan:
     """What one call of `fit` will do."""
 
-    settings: TrainSettings  # with extra_steps turned into max_steps, and schedule_steps filled in
+    settings: TrainSettings  # with extra_steps turned into max_steps, and the schedule filled in
     checkpoint: Path | None  # to resume from; None starts at step 0
     record: dict[str, Any]  # for run.json
     earlier: dict[str, Any] | None  # the stored run.json, if the run is being resumed
@@ -44,12 +43,7 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
     stop = settings.max_steps if settings.extra_steps is None else step + settings.extra_steps
     if settings.extra_steps and not before:
         raise ForgeError(f"{run.path} holds no run to extend. Check the path, or start one with max_steps.")
-    length = settings.schedule_steps or (before and before["settings"]["schedule_steps"])
-    resolved = settings.replace(
-        max_steps=stop,
-        extra_steps=None,
-        schedule_steps=length or default_schedule_steps(stop, settings.warmup_steps),
-    )
+    resolved, planned = _with_schedule(settings.replace(max_steps=stop, extra_steps=None), before)
     record: dict[str, Any] = {
         "job": type(settings).__name__.removesuffix("Settings").lower(),
         "settings": {
@@ -57,6 +51,7 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
             for name, value in resolved.model_dump().items()
             if name != "val_steps" or name in resolved.given()  # once given, it overrides val_examples
         },
+        "planned": planned,
         "data": {
             "fingerprint": data.fingerprint,
             "tokenizer_sha256": data.tokenizer.sha256 if data.tokenizer else None,
@@ -97,9 +92,24 @@ def lock_run(run: Run, settings: TrainSettings, data: TrainingData, group: Group
         yield plan
 
 
+def _with_schedule(settings: TrainSettings, before: dict[str, Any] | None) -> tuple[TrainSettings, list[str]]:
+    """Fill in the unset settings that follow from the run's length. Also return those that may be planned again.
+
+    A lengthened run gets the schedule of a new run of that length, or it would stay at the lowest rate.
+    """
+    values = settings.planned()
+    unset = [name for name in values if getattr(settings, name) is None]
+    if not before:
+        return settings.replace(**values), unset
+    recorded, planned = before["settings"], [name for name in unset if name in before["planned"]]
+    lengthened = "schedule_steps" in planned and values["schedule_steps"] > recorded["schedule_steps"]
+    kept = {name: recorded[name] for name in unset if not (lengthened and name in planned)}
+    return settings.replace(**values | kept), planned
+
+
 def _check_recipe_applied(settings: TrainSettings) -> None:
     """Refuse settings that name the modern recipe but lack its values: the run would silently be a classic one."""
-    set_by_recipe = {"optimizer", "max_lr", "decay_share", "muon_momentum"}
+    set_by_recipe = {"optimizer", "max_lr", "decay_share"}
     if getattr(settings, "recipe", None) == "modern" and set_by_recipe - settings.given().keys():
         raise ForgeError(
             "recipe is modern, but its optimizer and rates have not been filled in. "
@@ -110,7 +120,7 @@ def _check_recipe_applied(settings: TrainSettings) -> None:
 def _check_schedule(settings: TrainSettings) -> None:
     if settings.min_lr > settings.max_lr:
         raise ForgeError(f"min_lr ({settings.min_lr}) is above max_lr ({settings.max_lr}). Lower min_lr.")
-    if settings.schedule_steps and settings.schedule_steps <= settings.warmup_steps:
+    if settings.schedule_steps and settings.schedule_steps <= (settings.warmup_steps or 0):
         raise ForgeError(
             f"schedule_steps ({settings.schedule_steps}) leaves no step after warmup_steps "
             f"({settings.warmup_steps}). Lengthen the schedule, or shorten the warm-up."

@@ -39,6 +39,7 @@ def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
     if resumes(settings):
         record = record_if_used(run := run_of(settings))
         saved = record["settings"] if record else run.queued_settings(type(settings))
+        saved |= dict.fromkeys(record["planned"] if record else ())  # left unset, for `fit` to plan
     inherited = type(settings).model_fields.keys() - settings.PER_START
     filling = {**defaults, **{name: value for name, value in saved.items() if name in inherited}}
     if settings.extra_steps is not None:
@@ -76,15 +77,21 @@ def check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind: 
     def fixed(record: dict[str, Any]) -> dict[str, Any]:
         # A setting that did not exist when the run began counts as having had its default.
         values = {name: field.default for name, field in kind.model_fields.items()} | record["settings"]
+        free = {*kind.CHANGEABLE, *now["planned"]}
         return {
             "job": record["job"],
-            **{name: value for name, value in values.items() if name not in kind.CHANGEABLE},
+            **{name: value for name, value in values.items() if name not in free},
             "batch_size × grad_accum": values["batch_size"] * values["grad_accum"],
         }
 
     if changes := differences(fixed(before), fixed(now)):
         raise ForgeError(
             f"{run.path} holds a run with other settings:{changes}\nUse those, or choose a new {run.chosen_by}."
+            + (
+                ""
+                if now["settings"]["resume"]
+                else " With resume, the run supplies the settings that you leave out."
+            )
         )
     for key, what in (("tokenizer_sha256", "another tokenizer"), ("fingerprint", "other data")):
         if before["data"][key] != now["data"][key]:
