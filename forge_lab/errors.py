@@ -1,6 +1,5 @@
 """Exceptions for mistakes that the user can fix, and helpers that build their messages."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 
 
@@ -26,6 +25,8 @@ class PeerError(ForgeError):
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the closest of the `known` names, or lists them all if none is close."""
+    import difflib  # not with the package, when `python -m` still searches the current folder
+
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."

@@ -18,6 +18,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat.sign import NotebookNotary
 
+from forge_lab.children import python_command
 from forge_lab.errors import ForgeError, TerminatedError
 from forge_lab.launch.notebooks import assign_parameters, find_notebooks
 from forge_lab.launch.progress import show_started_runs
@@ -91,8 +92,16 @@ class _Execution:
                     self.transport, self.ip = "ipc", str(sockets)
                 execution._manager = self
 
+            def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
+                kernel = python_command("ipykernel.kernelapp:launch_new_instance", local=True)
+                flags = ["-f", self.connection_file, "--InteractiveShellApp.ignore_cwd=True"]
+                return [*kernel, *flags, *(extra_arguments or [])]
+
             async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-                await super().start_kernel(**options, env=os.environ | {STARTED_VARIABLE: str(started)})
+                # `independent` turns off ipykernel's own watch on its parent, which would exit without saving.
+                environment = os.environ | {STARTED_VARIABLE: str(started)}
+                environment.pop("JPY_PARENT_PID", None)
+                await super().start_kernel(**options, env=environment, independent=True)
 
         papermill.execute_notebook(
             *(str(path).replace("{", "{{").replace("}", "}}") for path in (self._notebook, self._copy)),
@@ -107,10 +116,11 @@ class _Execution:
         )
 
     def _forward(self, number: int, _frame: object) -> None:
-        """Handle a signal: remember it, and pass it on to the kernel."""
+        """Handle a signal: remember it, and pass it on to the kernel and the programs that it started."""
         self._signal = number
         if pid := getattr(self._manager and self._manager.provisioner, "pid", None):
-            os.kill(pid, signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+            with suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
 
     def _raise_if_signalled(self, **_: Any) -> None:
         if self._signal == signal.SIGINT:

@@ -1,4 +1,4 @@
-"""One rank of a launched job. `python -m forge_lab.launch.rank RUN_DIR` runs the job in that run's launch.json."""
+"""One rank of a launched job. `main` runs the job in the launch.json of the run that it is given."""
 
 import faulthandler
 import json
@@ -71,7 +71,6 @@ def describe_job(function: Callable[..., object], settings: Settings) -> dict[st
         "function": _import_name(function),
         "settings_class": settings_class,
         "settings": json.loads(json.dumps(settings.given(), default=lambda path: str(path.resolve()))),
-        "sys_path": [str(entry) for entry in sys.path],
     }
 
 
@@ -96,7 +95,6 @@ def save_job(function: Callable[..., object], run: Run) -> None:
 def load_job(run: Run) -> tuple[Callable[[Any], object], Any]:
     """Return the function and the settings of the job that was launched in `run`."""
     job = read_json(run.launch_path)["job"]
-    sys.path += [entry for entry in job.get("sys_path", []) if entry not in sys.path]
     module, name = job["settings_class"].split(":")
     if module.startswith("forge_lab.settings."):  # its module may have moved while the run was queued
         module = "forge_lab.settings"
@@ -124,7 +122,7 @@ class _Formatter(logging.Formatter):
         return (WARNING if record.levelno >= logging.WARNING else "") + super().format(record)
 
 
-def main(run_dir: str) -> int:
+def main() -> int:
     """Run the job. An error is recorded, not printed: the supervisor reports that of the first rank to fail."""
     faulthandler.enable()
     logger, handler = logging.getLogger("forge_lab"), logging.StreamHandler()
@@ -133,7 +131,7 @@ def main(run_dir: str) -> int:
     logger.addHandler(handler)
     try:
         with _record_error():
-            function, settings = load_job(Run(run_dir))
+            function, settings = load_job(Run(sys.argv[1]))
             with as_rank(settings.device):
                 function(settings)
     except Exception:
@@ -141,7 +139,3 @@ def main(run_dir: str) -> int:
             raise
         return 1
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))

@@ -19,6 +19,7 @@ from forge_lab.runs import ALIVE, HEARTBEAT_S, Run, describe_error, has_exited, 
 from forge_lab.storage import read_json, write_json
 
 POLL_S = 0.25
+SAVE_S = 600.0  # how long the ranks may take to save once nobody waits for them
 
 
 class Supervisor:
@@ -57,7 +58,7 @@ class Supervisor:
         if "after" not in self._launch:
             return True
         while (state := Run(self._launch["after"]).status()["state"]) in ALIVE:
-            if self._should_stop():
+            if self._should_stop() or not self._is_current():
                 return False
             self._heartbeat()
             time.sleep(POLL_S)
@@ -66,16 +67,20 @@ class Supervisor:
     def _train(self) -> dict[str, Any]:
         """Run the ranks until they exit, forwarding any stop request. Return the final state for launch.json."""
         self._publish(state="running")
-        nproc, ended_by_us = self._launch["nproc"], False
+        nproc, ended_by_us, abandoned_s = self._launch["nproc"], False, 0.0
         with tempfile.TemporaryDirectory(prefix="forge_lab_") as scratch, ThreadPoolExecutor(1) as thread:
             ranks = thread.submit(run_ranks, self._run.path, nproc, Path(scratch))
             while not wait([ranks], POLL_S).done:
+                abandoned_s = abandoned_s + POLL_S if self._is_abandoned() else 0
+                patience = SAVE_S
                 with suppress(OSError, ForgeError):  # a disk error may be temporary, so keep supervising
                     self._heartbeat()
                     # A running trainer reads the stop request itself. One that is still starting has nothing to save.
                     if self._should_stop() and self._run.status()["state"] == "starting":
-                        ended_by_us = _signal_ranks(signal.SIGTERM) or ended_by_us
-                if signal.SIGQUIT in self._signals:
+                        ended_by_us, patience = _signal_ranks(signal.SIGTERM) or ended_by_us, 0
+                    elif not self._is_current():  # the folder is gone, so no request can reach the ranks
+                        patience = 0
+                if signal.SIGQUIT in self._signals or abandoned_s > patience:
                     ended_by_us = _signal_ranks(signal.SIGKILL) or ended_by_us
         if not (failures := ranks.result()):
             return {"state": "ended"}
@@ -85,10 +90,13 @@ class Supervisor:
 
     def _should_stop(self) -> bool:
         """Return whether to stop. A signal requests a stop, as does the death of an attached job's starter."""
-        abandoned = not self._launch["detach"] and has_exited(self._launch["starter"])
-        if (self._signals or abandoned) and self._is_current():
+        if (self._signals or self._is_abandoned()) and self._is_current():
             self._run.request_stop()
         return self._run.stop_path.exists() and self._is_current()
+
+    def _is_abandoned(self) -> bool:
+        """Return whether the starter of a job that is not detached has died."""
+        return not self._launch["detach"] and has_exited(self._launch["starter"])
 
     def _is_current(self) -> bool:
         """Return whether launch.json is still ours. Another launch may replace it once the lock is released."""
@@ -116,7 +124,8 @@ def _signal_ranks(number: signal.Signals) -> bool:
     return bool(ranks)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Supervise the run whose folder is the argument."""
     supervisor = Supervisor(Run(sys.argv[1]))
     supervisor.daemonize()
     supervisor.supervise()

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forge_lab.children import python_command
 from forge_lab.launch.rank import ERROR_VARIABLE
 from forge_lab.storage import read_json
 
@@ -28,13 +29,11 @@ def run_ranks(run_dir: Path, nproc: int, scratch: Path) -> dict[int, Failure]:
 
     Call it off the main thread, so that torchrun installs no signal handlers. Error files go into `scratch`.
     """
-    command = ["-m", "forge_lab.launch.rank", str(run_dir)]
+    command = [*python_command("forge_lab.launch.rank:main"), str(run_dir)]
     if nproc > 1:
         return _torchrun(command, nproc, scratch)
     error_file = scratch / "error.json"
-    status = subprocess.call(
-        [sys.executable, "-u", *command], env=os.environ | {ERROR_VARIABLE: str(error_file)}
-    )
+    status = subprocess.call(command, env=os.environ | {ERROR_VARIABLE: str(error_file)})
     return {0: Failure(status, read_json(error_file) if error_file.exists() else {})} if status else {}
 
 
@@ -83,7 +82,7 @@ def _torchrun(command: list[str], nproc: int, scratch: Path) -> dict[int, Failur
         use_libuv=torch.__version__ >= "2.9",  # before 2.9, the libuv server cannot adopt a socket
     )
     flags = [f"--nproc-per-node={nproc}", f"--master-addr={LOOPBACK}", f"--master-port={store.port}"]
-    flags += [f"--local-addr={LOOPBACK}", f"--log-dir={scratch}"]
+    flags += [f"--local-addr={LOOPBACK}", f"--log-dir={scratch}", "--no-python"]
     try:
         # torchrun substitutes `${local_rank}` in arguments, so escape each `$` as `$$`.
         torchrun.run(torchrun.parse_args([*flags, *(word.replace("$", "$$") for word in command)]))

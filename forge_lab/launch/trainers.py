@@ -20,6 +20,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from forge_lab.children import python_command
 from forge_lab.errors import ForgeError, TerminatedError, differences
 from forge_lab.launch.progress import Progress
 from forge_lab.launch.rank import ERROR, WARNING, describe_job, save_job
@@ -134,8 +135,9 @@ class _Launcher:
                     {**request, **own, "output_from": self._output_offset, "heartbeat": time.time()},
                 )
                 # The supervisor forks and its parent exits at once, so it is neither our child nor in our session.
+                command = python_command("forge_lab.launch.supervisor:main", private=[run.path], tied=False)
                 began = subprocess.run(
-                    [sys.executable, "-m", "forge_lab.launch.supervisor", str(run.path.resolve())],
+                    [*command, str(run.path.resolve())],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
