@@ -18,8 +18,8 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat.sign import NotebookNotary
 
-from forge_lab.children import python_command
 from forge_lab.errors import ForgeError, TerminatedError
+from forge_lab.interpreter import python_command
 from forge_lab.launch.notebooks import assign_parameters, find_notebooks
 from forge_lab.launch.progress import show_started_runs
 from forge_lab.runs import STARTED_VARIABLE

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forge_lab.children import python_command
+from forge_lab.interpreter import python_command
 from forge_lab.launch.rank import ERROR_VARIABLE
 from forge_lab.storage import read_json
 

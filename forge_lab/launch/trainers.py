@@ -20,8 +20,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from forge_lab.children import python_command
 from forge_lab.errors import ForgeError, TerminatedError, differences
+from forge_lab.interpreter import python_command
 from forge_lab.launch.progress import Progress
 from forge_lab.launch.rank import ERROR, WARNING, describe_job, save_job
 from forge_lab.runs import ALIVE, LAUNCH_VARIABLE, Run, checkpoint_step, refuse_if_launched, this_process

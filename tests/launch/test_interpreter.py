@@ -49,7 +49,7 @@ def test_a_child_has_the_modules_that_the_user_imported_or_names_and_no_others(d
         "    except ImportError: print(psutil.__name__, 'only')\n"
     )
     program = (
-        "import sys; here = sys.path.pop(0); import subprocess; from forge_lab.children import python_command;"
+        "import sys; here = sys.path.pop(0); import subprocess; from forge_lab.interpreter import python_command;"
         "sys.path.insert(0, here); import mine; subprocess.run(python_command('mine:main'))"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=downloaded, capture_output=True, text=True)
