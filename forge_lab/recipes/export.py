@@ -22,6 +22,7 @@ from forge_lab.models.adapter import Adapter, merge_adapter
 from forge_lab.models.causal import CausalModel, load_network, quietly, read_config
 from forge_lab.models.families import FAMILIES, OWN_TYPE, OtherArchitectureError
 from forge_lab.models.files import ModelFiles
+from forge_lab.models.rope_spellings import add_rope_spellings
 from forge_lab.models.ternary import effective_weights, pack
 from forge_lab.paths import user_path
 from forge_lab.recipes.loading import (
@@ -32,8 +33,10 @@ from forge_lab.recipes.loading import (
     own_config,
     tokenizer_of,
 )
+from forge_lab.runs import Run
 from forge_lab.settings import ExportSettings
 from forge_lab.storage import atomic_folder
+from forge_lab.training.integrity import STATE_FILE
 
 logger = logging.getLogger(__name__)
 # The largest relative error of the logits. Rounding the weights causes a tenth of this, or less.
@@ -69,14 +72,15 @@ def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Exp
 
     Args:
         source: A run directory, a checkpoint, a model's or an adapter's folder, or a name on the Hub.
-        out: A path that does not exist yet. For `hf` it may also be an empty folder.
+        out: A path that does not exist yet, outside any run's checkpoints. For `hf` it may also be an empty folder.
         settings: The format, and a GGUF's type.
     """
-    out, to_gguf = user_path(out).resolve(), settings.to == "gguf"
+    named, to_gguf = user_path(out).absolute(), settings.to == "gguf"
+    out = Path(os.path.realpath(named))
     if not to_gguf and (settings.gguf_type or out.suffix == ".gguf"):
         raise ForgeError("gguf_type and a name that ends in .gguf are for `--to gguf`. Add that.")
-    if out.exists() and (to_gguf or not out.is_dir() or any(out.iterdir())):
-        raise ForgeError(f"{out} exists, and an export replaces nothing. Choose another path, or delete it.")
+    _refuse_in_checkpoints(Path(os.path.normpath(named)), out)
+    _refuse_existing(out, to_gguf)
     folder = model_folder(source)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -84,8 +88,9 @@ def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Exp
             layout = (
                 _to_gguf(folder, aside / out.name, settings) if to_gguf else _to_hf(folder, aside, settings)
             )
+            _refuse_existing(out, to_gguf, aside)  # again: an export may take minutes
     except (OSError, SafetensorError) as error:
-        raise ForgeError(f"Cannot write {out} ({error}). Make room on the disk, and export again.") from None
+        raise ForgeError(f"Cannot write {out} ({error}). Check the path, and the room on the disk.") from None
     return Export(folder, out, layout)
 
 
@@ -95,6 +100,24 @@ def unused_name(path: str | Path) -> Path:
     stem = path.name.removesuffix(".gguf")
     numbered = (path.with_name(f"{stem}-{n}{path.name[len(stem) :]}") for n in itertools.count(2))
     return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
+
+
+def _refuse_in_checkpoints(*spellings: Path) -> None:
+    """Raise if a path, as it was typed or with its links followed, is among the checkpoints that a run prunes."""
+    for path in spellings:
+        for folder in (path, *path.parents):
+            run = Run(folder.parent)
+            if (folder / STATE_FILE).is_file() or (folder == run.checkpoints_dir and run.exists()):
+                raise ForgeError(
+                    f"{path} is among a run's checkpoints, which training replaces and deletes. "
+                    f"Choose a path outside {folder if folder == run.checkpoints_dir else folder.parent}."
+                )
+
+
+def _refuse_existing(out: Path, to_gguf: bool, aside: Path | None = None) -> None:
+    """Raise if anything is at `out`, but for an hf export's folder that is empty or holds only `aside`."""
+    if os.path.lexists(out) and (to_gguf or not out.is_dir() or set(out.iterdir()) - {aside}):
+        raise ForgeError(f"{out} exists, and an export replaces nothing. Choose another path, or delete it.")
 
 
 def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
@@ -148,6 +171,7 @@ def _merge_to_hf(folder: Path, out: Path, trust_remote_code: bool) -> str:
     if adapter:
         model.network = merge_adapter(model.network)
     model.save_pretrained(out)
+    add_rope_spellings(out)
     if tokenizer:
         tokenizer.save_pretrained(out)
     expected = _digests(model.network.named_parameters())

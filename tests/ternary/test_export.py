@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import re
@@ -9,11 +10,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.models import Transformer, ternary_layers
 from forge_lab.models.ternary import ternarize
+from forge_lab.recipes import export
 from forge_lab.recipes.generate import load_model
 from forge_lab.recipes.qat import qat
 from forge_lab.runs import Run
@@ -218,6 +220,73 @@ def test_an_export_replaces_nothing(cli, runs, target):
     for out in (run.path, Run(run.path).log_path):
         assert "replaces nothing" in cli("export", run.path, "--to", target, "--out", out, status=1)
     assert contents(run.path) == before
+
+
+@pytest.mark.parametrize("target", ["hf", "gguf"])
+def test_nor_through_a_link_nor_what_appears_while_it_is_written(
+    cli, dense_run, tmp_path, monkeypatch, target
+):
+    out = tmp_path / "out"
+    theirs = out / "config.json" if target == "hf" else out
+
+    def write_theirs(*_):
+        theirs.parent.mkdir(exist_ok=True)
+        theirs.write_text("theirs")
+
+    monkeypatch.setattr(export, "_check_logits", write_theirs)
+    (tmp_path / "link").symlink_to(out)
+    (tmp_path / "loop").symlink_to("loop")
+    for name in ("out", "link", "loop"):
+        message = cli("export", dense_run.path, "--to", target, "--out", tmp_path / name, status=1)
+        assert "replaces nothing" in message
+    assert theirs.read_text() == "theirs" and not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_an_export_among_checkpoints_is_refused_however_it_is_named(
+    cli, dense_run, tmp_path, monkeypatch, elsewhere
+):
+    run = Run(shutil.copytree(dense_run.path, tmp_path / "run"))
+    if elsewhere:  # the checkpoints are on another disk
+        run.checkpoints_dir.symlink_to(run.checkpoints_dir.rename(tmp_path / "disk"))
+    (tmp_path / "link").symlink_to(checkpoint := run.latest_checkpoint())
+    monkeypatch.chdir(checkpoint)
+    future = run.checkpoints_dir / "step_00000900"
+    for out in ("hf", checkpoint / "a" / "hf", tmp_path / "link" / "hf", future, future / "hf"):
+        assert "among a run's checkpoints" in cli("export", run.path, "--out", out, status=1)
+    cli("export", run.path, "--out", run.path / "exports" / "checkpoints" / "hf")
+
+
+def test_a_new_export_gets_the_first_free_name(tmp_path):
+    for name in ("m.gguf", "m-2.gguf", "qwen2.5"):
+        (tmp_path / name).symlink_to("nowhere")
+    found = [export.unused_name(tmp_path / name).name for name in ("m", "m.gguf", "qwen2.5")]
+    assert found == ["m", "m-3.gguf", "qwen2.5-2"]
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LONG = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+
+
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [
+        ("qwen2", {"rope_theta": 1e6, "rope_scaling": YARN}),
+        ("phi3", {"rope_theta": 5e4, "partial_rotary_factor": 0.5, "rope_scaling": LONG}),
+        ("gpt_neox", {"rotary_emb_base": 5e4, "rotary_pct": 0.5}),
+        ("gemma3_text", {"rope_theta": 5e4, "rope_local_base_freq": 700.0, "rope_scaling": YARN}),
+    ],
+)
+def test_rope_is_exported_as_transformers_4_spells_it(cli, tmp_path, family, published):
+    shape = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": None}
+    if family == "gemma3_text":
+        shape["layer_types"] = ["sliding_attention", "full_attention"]
+    config = AutoConfig.for_model(family, **shape, **copy.deepcopy(published))
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    cli("export", tmp_path / "model", "--out", tmp_path / "out")
+    assert json.loads((tmp_path / "out" / "config.json").read_text()).items() >= published.items()
+    assert AutoConfig.from_pretrained(tmp_path / "out").rope_parameters == config.rope_parameters
 
 
 @pytest.mark.parametrize("target", ["hf", "gguf"])
