@@ -18,7 +18,7 @@ def relocate(stored: str, old: str | Path, new: Path) -> str:
     Returns the path that lies relative to `new` as `stored` did to `old`, if it exists. Otherwise the target did not
     move with the folder, or `stored` is a name on the Hub, and it is returned unchanged.
     """
-    if not (Path(stored).is_absolute() and Path(old).is_absolute()):
+    if not (Path(stored).is_absolute() and Path(old).is_absolute()) or "\0" in stored:
         return stored
     moved = os.path.normpath(new.resolve() / os.path.relpath(stored, old))
     return os.path.realpath(moved) if os.path.exists(moved) else stored  # noqa: PTH110 (Path.exists can raise)

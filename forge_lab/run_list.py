@@ -12,6 +12,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
 from forge_lab.runs import Run, parse_row, runs_under
 from forge_lab.scores import Score, latest_scores, scores_in_brief
+from forge_lab.storage import is_number
 
 _NOT_COMPARED = {"run_dir", "run_name", "resume", "extra_steps"}
 _SPEED_ROWS = 50
@@ -68,7 +69,7 @@ def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[l
             "-" if entry["best_val_loss"] is None else f"{entry['best_val_loss']:.3f}",
             "-" if entry["tok_per_sec"] is None else f"{entry['tok_per_sec']:,.0f}",
             *([_format_scores(entry)] if scored else []),
-            entry["error"] if entry["state"] == "unreadable" else " ".join(differs),
+            str(entry["error"]) if entry["state"] == "unreadable" else " ".join(differs),
         ]
 
     header = [
@@ -88,22 +89,24 @@ def _summary(run: Run) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": run.path.name, "path": str(run.path), "job": None, "state": "unreadable"}
     entry |= {"error": None, "step": 0, "max_steps": None, "settings": {}}
     entry |= {"scores": [], "scored_step": None}
+    entry |= {"best_val_loss": None, "best_step": None, "tok_per_sec": None}
     try:
         entry |= _log_summary(run)
         scored_step, scores = latest_scores(run.path)
-        entry |= {"scores": [score.to_json() for score in scores], "scored_step": scored_step}
+        shown = [score.to_json() for score in scores if is_number(score.value)]
+        entry |= {"scores": shown, "scored_step": scored_step}
         status, record = run.status(), run.record() or {"job": None, "settings": {}}
-    except (ForgeError, OSError) as error:
-        return {"best_val_loss": None, "best_step": None, "tok_per_sec": None} | entry | {"error": str(error)}
-    return entry | {
-        "name": run.name,
-        "job": record["job"],
-        "state": status["state"],
-        "error": status.get("error"),
-        "step": max(entry["step"], status.get("step", 0)),
-        "max_steps": record["settings"].get("max_steps"),
-        "settings": record["settings"] | _code_choices(record),
-    }
+        return entry | {
+            "name": run.name,
+            "job": record["job"],
+            "state": status["state"],
+            "error": status.get("error"),
+            "step": max(entry["step"], status.get("step", 0)),
+            "max_steps": record["settings"].get("max_steps"),
+            "settings": record["settings"] | _code_choices(record),
+        }
+    except Exception as error:  # whatever is wrong with one run, the others are listed
+        return entry | {"error": str(error) if isinstance(error, ForgeError) else repr(error)}
 
 
 def _code_choices(record: dict[str, Any]) -> dict[str, Any]:
@@ -125,10 +128,10 @@ def _log_summary(run: Run) -> dict[str, Any]:
     with suppress(FileNotFoundError), run.log_path.open("rb") as log:
         for line in log:
             last.append(line)
-            if b'"val_loss"' in line and (row := parse_row(line)) and _is_number(row.get("val_loss")):
+            if b'"val_loss"' in line and (row := parse_row(line)) and is_number(row.get("val_loss")):
                 validations.append((row["val_loss"], row["step"]))
     rows = [row for row in map(parse_row, last) if row]
-    speeds = [row["tok_per_sec"] for row in rows if _is_number(row.get("tok_per_sec"))]
+    speeds = [row["tok_per_sec"] for row in rows if is_number(row.get("tok_per_sec"))]
     best_loss, best_step = min(validations) if validations else (None, None)
     return {
         "step": rows[-1]["step"] if rows else 0,
@@ -145,15 +148,11 @@ def _format_scores(entry: dict[str, Any]) -> str:
     return f"{brief} (step {entry['scored_step']:,})" if earlier else brief
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, (int, float))
-
-
 def _format_setting(value: object, root: Path) -> str:
     """Format a setting's value for the table. A path near the listed folder is written relative to it."""
     if isinstance(value, float):
         return f"{value:g}"
-    if isinstance(value, str) and (path := Path(value)).is_absolute():
+    if isinstance(value, str) and value.isprintable() and (path := Path(value)).is_absolute():
         near = next(
             (up for up in (root, *list(root.parents)[:2]) if path.is_relative_to(up) and up.name), None
         )

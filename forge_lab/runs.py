@@ -18,7 +18,7 @@ import psutil
 from forge_lab.errors import ForgeError
 from forge_lab.paths import relocate, user_path
 from forge_lab.settings import NotebookSettings
-from forge_lab.storage import read_json, read_versioned, write_json
+from forge_lab.storage import check_types, is_number, read_json, read_versioned, write_json
 from forge_lab.trackers import mirror, tracker_names
 from forge_lab.upgrade import upgrade
 
@@ -34,6 +34,25 @@ STARTED_VARIABLE = "FORGE_LAB_STARTED_RUNS"  # a file to which each trainer appe
 # Settings that hold a path. They are updated when a run is moved or copied.
 PATH_SETTINGS = ("data_dir", "tokenizer", "init", "teacher", "model", "dataset", "config")
 _BLOCK = 1 << 16
+_TEXT, _COUNT = str | None, int | None
+_SETTING_TYPES: dict[str, Any] = dict.fromkeys(("run_dir", "run_name", "data_dir"), _TEXT)
+_SETTING_TYPES |= dict.fromkeys(("max_steps", "batch_size", "grad_accum", "context"), _COUNT)
+_RECORD_TYPES = {
+    "job": str,
+    "settings": _SETTING_TYPES,
+    "data": dict,
+    "model": {"class": str, "config": dict},
+    "custom_optimizer": dict | None,
+    "planned": list,
+}
+_STATE_TYPES = {  # of status.json and launch.json
+    **dict.fromkeys(("state", "run_dir", "after"), str),
+    **dict.fromkeys(("error", "traceback"), _TEXT),
+    **dict.fromkeys(("step", "output_from"), int),
+    "heartbeat": int | float,
+    "process": {"host": str, "pid": int},
+    "job": {"settings_class": str, "settings": _SETTING_TYPES},
+}
 
 
 class Run:
@@ -81,9 +100,9 @@ class Run:
         """
         if not self.record_path.is_file():
             return None
-        record = upgrade(
-            read_versioned(self.record_path, FORMAT, FORMAT_VERSION, ("job", "settings", "data"))
-        )
+        record = read_versioned(self.record_path, FORMAT, FORMAT_VERSION, ("job", "settings", "data"))
+        check_types(self.record_path, record, _RECORD_TYPES, "Restore it from a copy.")
+        record = upgrade(record)
         settings, moved = self.relocated(record["settings"])
         return record | {"settings": settings} | ({"moved": moved} if moved else {})
 
@@ -94,7 +113,7 @@ class Run:
         is_kind = job.get("settings_class", "").endswith(f":{kind.__name__}")
         if "after" not in launch or launch["state"] == "failed" or not is_kind:
             return {}
-        return self.relocated(job["settings"])[0]
+        return self.relocated(job.get("settings", {}))[0]
 
     def relocated(self, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         """Update the paths in stored settings for a moved run. Return them, and a map from old paths to new."""
@@ -174,8 +193,9 @@ class Run:
 def runs_under(folder: Path) -> list[Run]:
     """Return the runs at any depth under `folder`, sorted by path."""
     found = []
-    for parent, children, _ in os.walk(folder.resolve()):
-        if (run := Run(parent)).exists():
+    for parent, children, files in os.walk(folder.resolve()):
+        run = Run(parent)
+        if run.record_path.name in files or run.launch_path.name in files:
             found.append(run)
             children[:] = [name for name in children if not name.startswith(("checkpoints", "wandb"))]
     return sorted(found, key=lambda run: run.path)
@@ -204,7 +224,7 @@ def find_run(source: str | Path) -> Path | None:
 
 
 def _is_named(run: Run, name: str) -> bool:
-    with suppress(ForgeError):  # another run's damaged record must not stop the search
+    with suppress(ForgeError, OSError):  # another run's damaged record must not stop the search
         return str(run.path).endswith(os.sep + name) or run.name == name
     return False
 
@@ -218,11 +238,10 @@ def parse_row(line: bytes) -> dict[str, Any] | None:
     """Parse a line of the log. Returns None if it is incomplete or damaged."""
     try:
         row = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
-    return (
-        row if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int) else None
-    )
+    step = row.get("step") if line.endswith(b"\n") and isinstance(row, dict) else None
+    return row if isinstance(step, int) and is_number(step) else None
 
 
 def this_process() -> dict[str, Any]:
@@ -235,12 +254,18 @@ def this_process() -> dict[str, Any]:
 
 def has_exited(process: Mapping[str, Any] | None) -> bool:
     """Return whether a process, as `this_process` describes it, has ended. False for one on another machine."""
-    if not process or process["host"] != this_process()["host"]:
+    if not (pid := _local_pid(process)):
         return False
     try:
-        return psutil.Process(process["pid"]).status() == psutil.STATUS_ZOMBIE
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.Error:  # it has ended, or it is another user's
-        return not psutil.pid_exists(process["pid"])
+        return not psutil.pid_exists(pid)
+
+
+def _local_pid(process: Mapping[str, Any] | None) -> int | None:
+    """Return the id of a process, as `this_process` describes it, if it is one of this machine."""
+    is_local = process and process.get("host") == this_process()["host"]
+    return process["pid"] if process and is_local and 0 < process.get("pid", 0) < 2**31 else None
 
 
 def describe_error(error: BaseException) -> dict[str, str]:
@@ -344,16 +369,20 @@ def _read_state(path: Path) -> dict[str, Any] | None:
     """Read status.json or launch.json. A live state becomes dead if no process is writing this file any more."""
     if not path.is_file():
         return None
-    content = read_json(path, "Delete it.")
-    if content.get("state") in ALIVE and has_exited(content.get("process")):
-        gone, content = content["process"], read_json(path, "Delete it.")  # it may have just finished
-        if content.get("state") in ALIVE and content.get("process") == gone:
+
+    def read() -> dict[str, Any]:
+        content = read_json(path, "Delete it.")
+        check_types(path, {"state": None} | content, _STATE_TYPES, "Delete it.")
+        return content
+
+    content = read()
+    if content["state"] in ALIVE and has_exited(content.get("process")):
+        gone, content = content["process"], read()  # it may have just finished
+        if content["state"] in ALIVE and content.get("process") == gone:
             content["state"] = "dead"
-    if "state" not in content:
-        raise ForgeError(f"{path} is damaged: it lacks state. Delete it.")
-    local = (content.get("process") or {}).get("host") == this_process()["host"]
-    home = Path(content.get("run_dir", path.parent))
-    if content["state"] in ALIVE and local and not (home.exists() and home.samefile(path.parent)):
+    home = content.get("run_dir", path.parent)
+    is_home = os.path.exists(home) and path.parent.samefile(home)  # noqa: PTH110 (Path.exists can raise)
+    if content["state"] in ALIVE and _local_pid(content.get("process")) and not is_home:
         content["state"] = "dead"  # this is a copy, and the process writes to the original
     silent = content["state"] in ALIVE and time.time() - content.get("heartbeat", 0) > DEAD_AFTER_S
     # Be strict about a launched run: wrongly calling it dead would stop it, or a run queued after it.
@@ -368,10 +397,10 @@ def _is_alive_since(process: Mapping[str, Any] | None, moment: float) -> bool:
 
     A missed heartbeat alone proves little: the machine may have slept, or a large save may hold up the disk.
     """
-    if not process or process["host"] != this_process()["host"]:
+    if not (pid := _local_pid(process)):
         return False
     try:
-        return psutil.Process(process["pid"]).create_time() <= moment
+        return psutil.Process(pid).create_time() <= moment
     except psutil.Error:
         return False
 

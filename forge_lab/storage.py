@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import json
+import math
 import os
 import shutil
 import uuid
@@ -15,6 +16,7 @@ from forge_lab.errors import ForgeError, NewerFormatError
 
 PARTIAL = ".partial"
 LOCK = ".lock"
+_DEEPEST = 50  # levels of nesting; code that recurses into a value must not run out of stack
 
 
 @contextmanager
@@ -117,6 +119,32 @@ def read_versioned(path: Path, name: str, version: int, keys: Iterable[str]) -> 
     if missing := [key for key in keys if key not in content]:
         raise ForgeError(f"{path} is damaged: it lacks {', '.join(missing)}. Restore it from a copy.")
     return content
+
+
+def check_types(path: Path, content: dict[str, Any], types: Mapping[str, Any], remedy: str) -> None:
+    """Refuse the `content` of one of our files if it has a value that we would not have written.
+
+    `types` maps a key to its type, or to such a mapping for an object. Any key may be absent.
+    """
+    for key, value in content.items():
+        if not _fits(value, types.get(key, object)):
+            raise ForgeError(f"{path} is damaged: its {key!r} is not valid. {remedy}")
+
+
+def is_number(value: object) -> bool:
+    """Return whether a stored value is a finite float, or an integer that fits in 64 bits."""
+    return (isinstance(value, float) and math.isfinite(value)) or (type(value) is int and abs(value) < 2**64)
+
+
+def _fits(value: Any, kind: Any, depth: int = 0) -> bool:
+    inner = kind if isinstance(kind, dict) else {}
+    if depth > _DEEPEST or not isinstance(value, dict if inner else kind):
+        return False
+    if isinstance(value, (dict, list)):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return all(_fits(item, inner.get(key, object), depth + 1) for key, item in items)
+    is_bounded = isinstance(value, float) or (type(value) is int and kind is not object)
+    return not is_bounded or is_number(value)
 
 
 @contextmanager

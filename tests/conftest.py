@@ -81,9 +81,11 @@ def cli(capsys):
     """Runs `forge-lab` in this process. Returns what it printed: its errors, if it was to fail."""
     from forge_lab.cli import main
 
+    from support import overriding
+
     def run(*arguments, status=0):
         capsys.readouterr()
-        returned = main([str(argument) for argument in arguments])
+        returned = main(overriding(arguments))
         printed = capsys.readouterr()
         assert returned == status, printed.err
         return printed.err if status else printed.out

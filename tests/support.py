@@ -13,6 +13,7 @@ import torch
 
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.runs import Run
+from forge_lab.settings.base import LISTS
 
 COMMAND = [sys.executable, "-m", "forge_lab"]
 SHARDS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # an older torch has FSDP2 for GPUs only
@@ -53,6 +54,20 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def overriding(words):
+    """Return a command's words as text, with only the last of each repeated setting. Tests vary a base command so."""
+    groups = []
+    for word in map(str, words):
+        groups.append([word]) if word.startswith("-") or not groups else groups[-1].append(word)
+    names = [group[0].partition("=")[0] for group in groups]
+    return [
+        word
+        for place, (name, group) in enumerate(zip(names, groups, strict=True))
+        if name[2:] in (*LISTS, "stop") or name[:2] != "--" or name not in names[place + 1 :]
+        for word in group
+    ]
+
+
 class _Process(subprocess.Popen):
     def __exit__(self, *error):
         self.kill()  # or a test that fails would wait for ever for an endless run
@@ -62,7 +77,7 @@ class _Process(subprocess.Popen):
 def start(*arguments, command=COMMAND, **options):
     """The command in a process group of its own, as a shell would start it."""
     return _Process(
-        [*command, *map(str, arguments)],
+        [*command, *overriding(arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -46,10 +46,10 @@ def init(arguments: Namespace) -> None:
 def run(arguments: Namespace) -> None:
     """Execute notebooks headlessly, with parameters."""
     from forge_lab.launch.batch import run_notebooks
-    from forge_lab.launch.notebooks import read_parameter_file
+    from forge_lab.launch.notebooks import collect_parameters, read_parameter_file
 
-    pairs = [pair for path in arguments.f for pair in read_parameter_file(path).items()] + arguments.p
-    parameters = {name.replace("-", "_"): value for name, value in pairs}
+    in_files = (pair for path in arguments.f for pair in read_parameter_file(path).items())
+    parameters = collect_parameters(in_files) | collect_parameters(arguments.p)
     executed = list(run_notebooks(arguments.notebooks, parameters))
     print("\nExecuted notebooks:", *executed, sep="\n  ")
 

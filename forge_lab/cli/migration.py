@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     # In a notebook `run` and `model` mean other things, so these settings have longer names.
     parser.add_argument(
-        "--run", dest="run_programs", action="store_true", default=SUPPRESS, help="short for --run_programs"
+        "--run", dest="run_programs", nargs=0, const="true", default=SUPPRESS, help="short for --run_programs"
     )
     parser.add_argument(
         "--model", dest="endpoint_model", default=SUPPRESS, metavar="NAME", help="short for --endpoint_model"

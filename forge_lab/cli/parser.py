@@ -1,7 +1,6 @@
 """The commands and their flags. A job's flags come from its settings class."""
 
 import argparse
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -24,9 +23,8 @@ from forge_lab.settings import (
     Settings,
     TuneSettings,
 )
+from forge_lab.settings.base import combine
 from forge_lab.settings.notebook import Preset
-
-logger = logging.getLogger(__name__)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -36,16 +34,20 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         flag = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
         flags = [action.option_strings[0] for action in arguments.parser._actions if action.option_strings]
         raise ForgeError(f"{arguments.parser.prog} does not take {flag}. {suggestion(flag, flags)}")
-    if sum(word.split("=")[0] in _spellings("data_dir") for word in argv) > 1:
-        logger.warning(
-            "--data_dir is given more than once, and only the last is used. "
-            "To pretrain on several folders, use --mix a=0.7,b=0.3."
-        )
     for name, kind in (("settings", arguments.settings_class), ("launch", LaunchSettings)):
         if kind:
             values = {key: value for key, value in vars(arguments).items() if key in kind.model_fields}
             setattr(arguments, name, kind(**values))
     return arguments
+
+
+class _Store(argparse.Action):
+    """Stores a flag's value. Unlike argparse's own action, it never drops an earlier one."""
+
+    def __call__(self, _parser: object, namespace: argparse.Namespace, value: Any, *_: Any) -> None:
+        given, value = vars(namespace).setdefault("given", {}), self.const if self.nargs == 0 else value
+        given[self.dest] = combine(self.dest, given.get(self.dest, value), value)
+        setattr(namespace, self.dest, given[self.dest])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         about = function.__doc__
         # No abbreviations: a flag added later would change what they mean.
         added = group.add_parser(function.__name__, help=about, description=about, allow_abbrev=False)
+        added.register("action", None, _Store)
         added.set_defaults(command=function, parser=added, settings_class=settings)
         if settings:
             _add_settings(added, settings)

@@ -38,6 +38,8 @@ def run_notebooks(names: Sequence[str], parameters: Mapping[str, Any]) -> Iterat
     for notebook in assigned:
         if notebook.resolve().parent == folder:
             raise ForgeError(f"{notebook} would be overwritten by its executed copy. Run a copy of it.")
+        if sum(other.name == notebook.name for other in assigned) > 1:
+            raise ForgeError(f"Two notebooks would be saved as {folder / notebook.name}. Rename one.")
     folder.mkdir(parents=True, exist_ok=True)
     for notebook, values in assigned.items():
         print(f"== {notebook.stem}", flush=True)

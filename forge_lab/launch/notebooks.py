@@ -4,7 +4,7 @@ import ast
 import contextlib
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import yaml
 
 from forge_lab import settings
 from forge_lab.errors import ForgeError, first_line, suggestion
+from forge_lab.settings.base import combine
 from forge_lab.storage import read_json
 
 _PACKAGE = Path(__file__).parent.parent
@@ -52,11 +53,33 @@ def find_notebooks(names: Sequence[str]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
+def collect_parameters(pairs: Iterable[Sequence[Any]]) -> dict[str, Any]:
+    """Return pairs of name and value as parameters. A repeated name is treated as a repeated flag is."""
+    parameters: dict[str, Any] = {}
+    for spelt, value in pairs:
+        name = spelt.replace("-", "_")
+        parameters[name] = combine(name, parameters.get(name, value), value)
+    return parameters
+
+
+class _Loader(yaml.BaseLoader):
+    """Reads every value as text. Unlike PyYAML's own loaders, it never drops the value of a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            mapping.clear()
+            for key, value in ([self.construct_object(part, deep) for part in pair] for pair in node.value):
+                mapping[key] = combine(key, mapping.get(key, value), value)
+        return mapping
+
+
 def read_parameter_file(path: Path) -> dict[str, Any]:
     """Read parameters from YAML or JSON. Values stay text, so that `no`, `007` and `1.10` can be names."""
     try:
-        content = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
-    except yaml.YAMLError as error:
+        with path.open("rb") as file:
+            content = yaml.load(file, _Loader) or {}
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         raise ForgeError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise ForgeError(f"{path} should hold one `name: value` line for each parameter.")

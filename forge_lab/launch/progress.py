@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run
+from forge_lab.storage import is_number
 
 POLL_S = 0.25
 LINE_EVERY_S = 30.0
@@ -61,7 +62,7 @@ class Progress:
     def _last_loss(self) -> tuple[int, float | None]:
         """Return the step and the loss of the log's last training row."""
         start = max(self._run.log_path.stat().st_size - _TAIL_BYTES, 0)
-        rows = [row for row, _ in self._run.read_log(start) if "loss" in row]
+        rows = [row for row, _ in self._run.read_log(start) if is_number(row.get("loss"))]
         return (rows[-1]["step"], rows[-1]["loss"]) if rows else (0, None)
 
 

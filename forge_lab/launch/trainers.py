@@ -20,13 +20,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from forge_lab.checksums import read_state
 from forge_lab.errors import ForgeError, TerminatedError, differences
 from forge_lab.interpreter import python_command
 from forge_lab.launch.progress import Progress
 from forge_lab.launch.rank import ERROR, WARNING, describe_job, save_job
 from forge_lab.runs import ALIVE, LAUNCH_VARIABLE, Run, checkpoint_step, refuse_if_launched, this_process
 from forge_lab.settings import LaunchSettings, TrainSettings
-from forge_lab.storage import lock_folder, read_json, write_json
+from forge_lab.storage import lock_folder, write_json
 
 if TYPE_CHECKING:
     from forge_lab.training import FitResult
@@ -96,10 +97,9 @@ def outcome(run_dir: str | Path | None) -> FitResult | None:
         return None
 
     from forge_lab.training import FitResult
-    from forge_lab.training.checkpoints import STATE_FILE
 
     checkpoint = run.latest_checkpoint()
-    saved = read_json(checkpoint / STATE_FILE)
+    saved = read_state(checkpoint)
     return FitResult(
         run=run,
         state="finished" if status["state"] == "finished" else "stopped",

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from forge_lab.checksums import refuse_damaged
 from forge_lab.data.shards import file_sha256
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.models.config import CONFIG_FILE
@@ -45,6 +46,7 @@ class ModelFiles:
         """Open a folder, or fetch the small files of a name on the Hub. Weights are fetched when first needed."""
         name, path = str(source), user_path(source)
         if path.is_dir():
+            refuse_damaged(path)
             return cls(str(path.resolve()), path.resolve())
         if path.exists() or not is_hub_name(name):
             raise ForgeError(f"{source} is not a folder. Give a model's folder or name, or a run directory.")
@@ -77,6 +79,7 @@ class ModelFiles:
             if self.revision:
                 _download(self.name, self.revision, [pattern])
             if found := sorted(self.folder.glob(pattern)):
+                refuse_damaged(self.folder)
                 return found
         if (index := self.folder / "model.safetensors.index.json").is_file():  # shards may have any name
             names = sorted({Path(name).name for name in read_json(index).get("weight_map", {}).values()})

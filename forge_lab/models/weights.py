@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from forge_lab.checksums import refuse_damaged
 from forge_lab.errors import ForgeError, differences, first_line
 from forge_lab.models import custom_modules, families, llada
 from forge_lab.models.config import CONFIG_FILE, ModelConfig
@@ -143,6 +144,7 @@ def add_token_rows(model: Any, ids: Sequence[int]) -> None:
 
 def stored_tensors(folder: Path, only: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
     """Yield the name and value of each stored tensor, or of `only` those named. A .bin file cannot run code."""
+    refuse_damaged(folder)
     for path in _weight_files(folder):
         try:
             with path.open("rb") as raw:

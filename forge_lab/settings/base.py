@@ -15,6 +15,18 @@ from forge_lab.paths import user_path
 from forge_lab.settings.cells import current_variables
 
 S = TypeVar("S", bound="Settings")
+# The settings whose text is a list with commas.
+LISTS = ("mix", "tasks", "code", "lora_targets", "report_to", "fim_extra_tokens", "include_dirs", "defines")
+
+
+def combine(name: str, earlier: Any, later: Any) -> Any:
+    """Return the value of a setting that is given twice: both parts of a list. Refuse two values of any other."""
+    if earlier == later:
+        return later
+    if name in LISTS and all(isinstance(value, str) for value in (earlier, later)):
+        return f"{earlier},{later}"
+    hint = " To pretrain on several folders, use --mix a=0.7,b=0.3." if name == "data_dir" else ""
+    raise ForgeError(f"{name} is given twice, as {str(earlier)!r} and {str(later)!r}. Give one value.{hint}")
 
 
 class Settings(BaseModel):

@@ -41,10 +41,11 @@ class FimSettings(Settings):
             return value
         if value.lstrip().startswith("{"):
             return json.loads(value)
-        return {
-            role.strip(): token.strip()
-            for role, _, token in (pair.partition("=") for pair in value.split(","))
-        }
+        pairs = [pair.partition("=") for pair in value.split(",")]
+        tokens = {role.strip(): token.strip() for role, _, token in pairs}
+        if len(tokens) < len(pairs):
+            raise ValueError("it names a sentinel twice")
+        return tokens
 
 
 class FimDataSettings(FimSettings):

@@ -4,7 +4,9 @@ import math
 from contextlib import suppress
 from typing import Any
 
+from forge_lab.errors import ForgeError
 from forge_lab.runs import Run, parse_row
+from forge_lab.storage import is_number
 
 MOST_POINTS = 1000
 MOST_DOTS = 200  # validations are drawn as dots, and more would merge into a band
@@ -83,6 +85,13 @@ class History:
 
     def refresh(self) -> bool:
         """Read the status and the new rows. Returns whether the curves have changed."""
+        try:
+            return self._read()
+        except (ForgeError, OSError) as error:  # the other runs of the view are still shown
+            self.status = {"state": "unreadable", "error": str(error)}
+            return False
+
+    def _read(self) -> bool:
         self.status = self.run.status()
         lost = self.status["state"] in ("dead", "failed") and not self.status.get("traceback")
         explained = (self.status.get("error") or "").startswith("ForgeError")
@@ -105,8 +114,7 @@ class History:
     def _add(self, row: dict[str, Any]) -> None:
         """Add a row's finite numbers to the series that the row belongs to."""
         series = self.val if "val_loss" in row else self.train if "loss" in row else self.other
-        numbers = {key: value for key, value in row.items() if type(value) in (int, float)}
-        numbers = {key: value for key, value in numbers.items() if -math.inf < value < math.inf}
+        numbers = {key: value for key, value in row.items() if is_number(value)}
         self.metrics |= dict.fromkeys(numbers)
         series.add(numbers)
 

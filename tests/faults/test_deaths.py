@@ -12,7 +12,7 @@ import pytest
 
 from forge_lab.runs import Run
 
-from support import SHARDS_ON_CPU, edit_json, free_port, losses, torchrun, wait_until
+from support import SHARDS_ON_CPU, edit_json, free_port, losses, overriding, torchrun, wait_until
 
 
 def test_twenty_kills_change_nothing(cli, pretrain, tmp_path):
@@ -23,7 +23,7 @@ def test_twenty_kills_change_nothing(cli, pretrain, tmp_path):
     moments += [("file", draw.randint(1, 45)) for _ in range(10)]
     draw.shuffle(moments)
     harness = [sys.executable, Path(__file__).with_name("lives.py"), tmp_path / "run", json.dumps(moments)]
-    ended = subprocess.run(list(map(str, harness + command)), capture_output=True, text=True, check=True)
+    ended = subprocess.run(overriding(harness + command), capture_output=True, text=True, check=True)
     lives = [json.loads(line) for line in ended.stdout.splitlines()]
     print(*lives, sep="\n")
 

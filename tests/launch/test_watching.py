@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import json
+import math
 import os
 import subprocess
 import sys
@@ -11,7 +12,11 @@ import pytest
 
 from forge_lab import ForgeError
 from forge_lab.launch import progress
+from forge_lab.run_list import list_runs, runs_table
 from forge_lab.runs import Run, RunWriter, find_run, name_runs_in
+from forge_lab.scores import Score
+from forge_lab.widgets.history import History
+from forge_lab.widgets.training_view import status_table
 
 
 def write_run(folder, steps, start=0, job="pretrain", **settings):
@@ -62,9 +67,43 @@ def test_a_name_finds_its_run_unless_it_is_a_path_or_ambiguous(tmp_path, monkeyp
     assert find_run("sllm") == runs / "smoke/sllm" and find_run("x") == runs / "cpu/x"
 
 
-def test_data_dir_given_twice_warns(tmp_path, cli):
-    flags = ["--data_dir", tmp_path / "a", f"--data-dir={tmp_path / 'b'}", "--run_dir", tmp_path / "run"]
-    assert "use --mix" in cli("pretrain", *flags, status=1)
+DAMAGE = [None, "x\0\ud83d", "/" + "x" * 5000, -1, 10**400, math.nan, True, [], {}, {"pid": 1}, [[[]]]]
+
+
+def damaged_copies(content):
+    """Yield a JSON value with each of its parts in turn left out, or replaced by one of another kind."""
+    yield from DAMAGE
+    for key, value in content.items() if isinstance(content, dict) else ():
+        yield {name: other for name, other in content.items() if name != key}
+        yield from (content | {key: changed} for changed in damaged_copies(value))
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "status.json", "launch.json", "train_log.jsonl", "scores.jsonl"]
+)
+def test_no_damage_to_one_run_hides_another(tmp_path_factory, monkeypatch, name):
+    tmp_path = tmp_path_factory.mktemp("runs")  # where `leave_no_trainer` does not take us for a supervisor
+    write_run(tmp_path / "good", 1, run_name="wanted")
+    write_run(bad := tmp_path / "bad", 1, run_dir="/moved", run_name="b", init="/a", context=8, mix={"/a": 1})
+    live = json.loads(Run(bad).status_path.read_text()) | {"state": "running", "error": "e", "launch": "1"}
+    stored = {
+        "run.json": Run(bad).record() | {"model": {"class": "A"}, "custom_optimizer": {"class": "B"}},
+        "status.json": live,
+        "launch.json": live | {"id": "2", "output_from": 0, "starter": live["process"]},
+        "train_log.jsonl": {"step": 1, "loss": 1, "val_loss": 1, "tok_per_sec": 1, "elapsed_s": 1},
+        "scores.jsonl": {"step": 1, "scores": [Score("t", "m", 1, None, None, 1).to_json()]},
+    }[name]
+    monkeypatch.setenv("FORGE_LAB_WORK_DIR", str(tmp_path))
+    for text in ("", "{", "[" * 100_000, *map(json.dumps, damaged_copies(stored))):
+        (bad / name).write_text(text + "\n")
+        entries = list_runs(tmp_path)
+        assert json.dumps(entries, allow_nan=False) and runs_table(entries, tmp_path)[1][1][1] == "stopped"
+        assert find_run("wanted") == tmp_path / "good"
+        histories = [History(Run(folder)) for folder in (bad, tmp_path / "good")]
+        for history in histories:
+            history.refresh()
+            history.tokens_per_step()
+        assert "wanted" in status_table(histories).html()
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from support import torchrun
+from support import overriding, torchrun
 
 
 @pytest.fixture(scope="session")
@@ -12,7 +12,7 @@ def on_two(tmp_path_factory):
 
     def run(commands):
         listed = tmp_path_factory.mktemp("commands") / "commands.json"
-        listed.write_text(json.dumps({name: list(map(str, words)) for name, words in commands.items()}))
+        listed.write_text(json.dumps({name: overriding(words) for name, words in commands.items()}))
         job = torchrun(Path(__file__).with_name("commands.py"), listed)
         output = job.communicate(timeout=900)[0]
         assert job.returncode == 0, output

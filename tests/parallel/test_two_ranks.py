@@ -18,7 +18,7 @@ from forge_lab.runs import Run
 from forge_lab.settings import ConvertSettings
 from forge_lab.training.batches import RankSlice
 
-from support import SHARDS_ON_CPU, losses, small_model, torchrun, write_jsonl
+from support import SHARDS_ON_CPU, losses, overriding, small_model, torchrun, write_jsonl
 
 COMMON = "--device cpu --max_steps 6 --batch_size 2 --grad_accum 2 --log_every 1 --val_every 3 --val_steps 3"
 COMMON += " --save_every 3 --num_workers 0 --warmup_steps 2 --max_lr 1e-3"
@@ -38,7 +38,7 @@ CASES = [(job, mode) for job in JOBS for mode in ("ddp", "fsdp") if mode == "ddp
 
 
 def alone(words):
-    assert main(list(map(str, words))) == 0
+    assert main(overriding(words)) == 0
 
 
 @pytest.fixture(scope="module")
