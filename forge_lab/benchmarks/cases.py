@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -82,9 +81,9 @@ def run_case(name: str, bench: Bench, kernels: Sequence[str] = ()) -> dict[str, 
 def serve(job: str) -> None:
     """Run the cases that the JSON `job` names, and append a line to its file for each.
 
-    It ends after a failure, which can spoil a GPU's context, and when the parent process is gone.
+    It ends after a failure, which can spoil a GPU's context.
     """
-    asked, parent = json.loads(job), os.getppid()
+    asked = json.loads(job)
     workspace = Workspace(Path(asked["work_dir"]), asked["preset"], asked["seed"])
     bench = Bench(workspace, torch.device(asked["device"]), asked["quick"])
     ceilings = dict(zip(("flops", "bytes"), bench.ceilings, strict=True))
@@ -92,7 +91,7 @@ def serve(job: str) -> None:
         row = run_case(name, bench)
         with Path(asked["out"]).open("a") as file:
             file.write(json.dumps({"row": row, "ceilings": ceilings}) + "\n")
-        if row["failed"] or os.getppid() != parent:
+        if row["failed"]:
             return
         torch.compiler.reset()
         release_memory()

@@ -4,15 +4,13 @@ import json
 import math
 import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
-from forge_lab import hardware
+from forge_lab import children, hardware
 from forge_lab.benchmarks.cases import CASES, unmeasured, winners
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.hardware.gpus import describe_gpu
@@ -26,10 +24,7 @@ from forge_lab.storage import lock_folder, write_json
 FORMAT = "forge_lab.benchmarks"
 FORMAT_VERSION = 1
 CASE_TIMEOUT_S = 1200  # for one case
-_CHILD = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from forge_lab.benchmarks.cases import serve; serve(sys.argv[2])"
-)
+_CHILD = "from forge_lab.benchmarks.cases import serve; serve(sys.argv[1])"
 
 
 def run_benchmarks(
@@ -102,16 +97,10 @@ def _run_in_child(job: dict[str, Any], log: TextIO, deadline: float) -> Iterator
         yield from ({"row": unmeasured(name, "out of time", False)} for name in job["names"])
         return
     with TemporaryDirectory() as scratch, Path(scratch, "answers.jsonl").open("w+") as file:
-        command = [sys.executable, "-c", _CHILD, json.dumps(list(map(str, sys.path)))]
-        child = subprocess.Popen(
-            [*command, json.dumps({**job, "out": file.name})],
-            env={**os.environ, "HF_HUB_OFFLINE": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        )
+        command = children.python(_CHILD, json.dumps({**job, "out": file.name}))
+        environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
         left, line, last_answer, ended = list(job["names"]), "", time.monotonic(), False
-        try:
+        with children.Child(command, deadline - time.monotonic(), None, environment, log=log) as child:
             while left and time.monotonic() < min(last_answer + CASE_TIMEOUT_S, deadline):
                 line += file.readline()
                 if line.endswith("\n"):
@@ -121,17 +110,14 @@ def _run_in_child(job: dict[str, Any], log: TextIO, deadline: float) -> Iterator
                     left, line, last_answer = left[1:], "", time.monotonic()
                 elif ended:
                     break
-                elif not (ended := child.poll() is not None):  # once it has, the file is read once more
-                    time.sleep(0.2)
+                else:
+                    ended = child.wait(0.2)  # once it has, the file is read once more
             if left and time.monotonic() < deadline:
-                yield {"row": unmeasured(left[0], _exit_reason(child.poll()), True)}
-        finally:
-            child.kill()
-            child.wait()
+                yield {"row": unmeasured(left[0], _exit_reason(child.status), True)}
 
 
 def _exit_reason(status: int | None) -> str:
     if status is None:
         return f"it gave no answer in {CASE_TIMEOUT_S} s"
-    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    cause = children.describe(status)
     return f"its process ended ({cause})" + (", as when memory runs out" if status == -signal.SIGKILL else "")

@@ -3,18 +3,14 @@
 import json
 import os
 import shlex
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
+from forge_lab import children
 from forge_lab.data.shards import Shards
 from forge_lab.hardware.compiler import keep_compiler_cache
 from forge_lab.models import Transformer, named_config
@@ -86,11 +82,8 @@ class Runner:
         self._run_chain([convert, first])
         if convert.name in self._passed and first.name not in self._passed:
             self._save_untrained_model(preset)
-        with ThreadPoolExecutor(at_once) as pool:
-            try:
-                list(pool.map(self._run_chain, chains))
-            finally:
-                self._deadline = 0  # after Ctrl+C, this ends the other threads' jobs
+        with children.pool(at_once) as pool:
+            list(pool.map(self._run_chain, chains))
 
     def _run_chain(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -100,10 +93,9 @@ class Runner:
             elif began >= self._deadline:
                 outcome = "not run: out of time"
             else:
-                printed, log = (self._folder / f"{job.name}.{suffix}" for suffix in ("txt", "jsonl"))
+                log = self._folder / f"{job.name}.jsonl"
                 log.touch()
-                outcome = self._execute(job, printed, log)
-                output = "\n".join(printed.read_text(errors="replace").splitlines()[-OUTPUT_LINES:])
+                outcome, output = self._execute(job, log)
                 checks = [json.loads(line) for line in log.read_text().splitlines()]
             with self._lock:
                 if outcome == "passed":
@@ -114,30 +106,20 @@ class Runner:
                     row | {"outcome": outcome, "seconds": seconds, "checks": checks, "output": output}
                 )
 
-    def _execute(self, job: Job, printed: Path, log: Path) -> str:
-        """Run a job's command, and return its outcome."""
+    def _execute(self, job: Job, log: Path) -> tuple[str, str]:
+        """Run a job's command, and return its outcome and the end of its output."""
         began = time.monotonic()
-        with printed.open("w") as file:
-            child = subprocess.Popen(
-                [sys.executable, "-m", "forge_lab", *shlex.split(job.command)],
-                cwd=self._folder,
-                env=self._environment | {LOG_VARIABLE: str(log)},
-                stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=file,
-            )
-        try:
-            message: bytes | None = b"Port this to ROCm: cudaFree(p);\n"  # for `chat`
-            while child.poll() is None and time.monotonic() < min(began + JOB_SECONDS, self._deadline):
-                with suppress(subprocess.TimeoutExpired):
-                    child.communicate(message, timeout=0.5)
-                message = None
-            if child.returncode is None:
-                return f"FAILED: stopped after {time.monotonic() - began:.0f} s"
-            return f"FAILED: exit status {child.returncode}" if child.returncode else "passed"
-        finally:
-            if child.poll() is None:
-                _kill_with_descendants(child)
+        status, output = children.run(
+            children.python("from forge_lab.cli import main; sys.exit(main())", *shlex.split(job.command)),
+            min(JOB_SECONDS, self._deadline - began),
+            self._folder,
+            self._environment | {LOG_VARIABLE: str(log)},
+            stdin=b"Port this to ROCm: cudaFree(p);\n",  # for `chat`
+        )
+        output = "\n".join(output.splitlines()[-OUTPUT_LINES:])
+        if status is None:
+            return f"FAILED: stopped after {time.monotonic() - began:.0f} s", output
+        return f"FAILED: exit status {status}" if status else "passed", output
 
     def _save_untrained_model(self, preset: str) -> None:
         """Put random weights in the place of a pretraining that failed, so that the later jobs still run."""
@@ -152,14 +134,3 @@ class Runner:
 
 def _flags(values: dict[str, Any], *names: str) -> str:
     return " ".join(f"--{name} {str(values[name]).lower()}" for name in names if name in values)
-
-
-def _kill_with_descendants(child: subprocess.Popen[bytes]) -> None:
-    """Kill a job with its ranks and its data loader's workers, which leave its process group."""
-    with suppress(psutil.Error):
-        for process in psutil.Process(child.pid).children(recursive=True):
-            with suppress(psutil.Error):
-                process.kill()
-    child.kill()
-    with suppress(subprocess.TimeoutExpired):  # a process that hangs in a GPU's driver cannot be killed
-        child.wait(5)

@@ -15,6 +15,7 @@ from forge_lab.benchmarks.text import case_text, closing_text
 from forge_lab.checkup.jobs import Runner
 from forge_lab.errors import first_line
 from forge_lab.hardware.report import installed_versions
+from forge_lab.keys import hide_keys
 from forge_lab.selfcheck.fallback import NOT_CHECKED
 from forge_lab.settings import BenchmarkSettings, NotebookSettings
 from forge_lab.storage import atomic_write
@@ -96,7 +97,9 @@ def run_checkup(
         try:
             part()
         except Exception as error:  # the next part may still work
-            report["errors"].append(f"{part.__name__} failed: {type(error).__name__}: {first_line(error)}.")
+            report["errors"].append(
+                f"{part.__name__} failed: {type(error).__name__}: {hide_keys(first_line(error))}."
+            )
     report["seconds"] = round(time.monotonic() - began)
     add(_summary(report))
     return report, path

@@ -3,9 +3,6 @@
 import json
 import math
 import os
-import signal
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -14,12 +11,12 @@ from typing import NamedTuple
 
 import torch
 
+from forge_lab import children
+
 OUT_OF_TIME = "not run: out of time"
 _TIMEOUT_S = 300
-# The child gets this process's sys.path, so that it checks the same libraries that this process would load.
 _CHILD = (
-    "import json, sys; job = json.loads(sys.argv[1]); sys.path[:] = job.pop('path'); "
-    "from forge_lab.hardware.checks import run_checks; run_checks(**job)"
+    "import json; from forge_lab.hardware.checks import run_checks; run_checks(**json.loads(sys.argv[1]))"
 )
 
 
@@ -59,7 +56,7 @@ def run_probes(
             out.touch()
             job = {"names": left, "device": str(device), "quick": quick, "seed": seed, "out": str(out)}
             timeout = min(max(deadline - time.monotonic(), 0), _TIMEOUT_S)
-            failure = _run_child(json.dumps({**job, "path": list(map(str, sys.path))}), environ, timeout)
+            failure = _run_child(json.dumps(job), environ, timeout)
             rows = [json.loads(line) for line in out.read_text().splitlines()]
         for name, (works, detail, rates) in zip(left, rows, strict=False):
             results[name] = Probe(works, detail, tuple((size, rate) for size, rate in rates))
@@ -70,19 +67,8 @@ def run_probes(
 
 def _run_child(job: str, environ: dict[str, str] | None, timeout: float) -> str | None:
     """Run a child process, and return why it failed, or None if it did not."""
-    try:
-        child = subprocess.run(
-            [sys.executable, "-c", _CHILD, job],
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout,
-        )
-    except subprocess.TimeoutExpired:
+    status, output = children.run(children.python(_CHILD, job), timeout, environment=environ)
+    if status is None:
         return f"gave no answer in {timeout:.3g} s"
-    if child.returncode == 0:
-        return None
-    cause = signal.strsignal(-child.returncode) if child.returncode < 0 else f"exit status {child.returncode}"
-    return ": ".join([f"crashed ({cause})", *child.stderr.strip().splitlines()[-1:]])
+    crash = [f"crashed ({children.describe(status)})", *output.strip().splitlines()[-1:]]
+    return ": ".join(crash) if status else None

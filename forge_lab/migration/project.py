@@ -7,10 +7,10 @@ import os
 import re
 import tempfile
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from forge_lab import children
 from forge_lab.errors import ForgeError
 from forge_lab.migration.draft import Draft
 from forge_lab.migration.repair.repairer import Propose, Repairer
@@ -127,7 +127,7 @@ def _compile(draft: Draft, compiler: Compiler, repairer: Repairer | None) -> dic
     Compiling runs in parallel. Edits are made one unit at a time, because units share headers.
     """
     units = [unit for unit in draft.units() if draft.uses_gpu(unit)]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    with children.pool(min(os.cpu_count() or 1, 16)) as pool:
 
         def check_all() -> dict[str, Verdict]:
             verdicts = pool.map(lambda unit: draft.check(unit, compiler), units)
