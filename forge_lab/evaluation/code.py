@@ -2,21 +2,19 @@
 
 import math
 import os
-import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forge_lab import children
 from forge_lab.data.fim.sentinels import Sentinels
 from forge_lab.data.text.decoding import open_text
 from forge_lab.data.text.json_records import read_json_values
-from forge_lab.data.tokenizer import check_text
+from forge_lab.data.tokenizer import Tokenizer, check_text
 from forge_lab.errors import ForgeError, first_line
+from forge_lab.evaluation.function_body import function_body
 from forge_lab.evaluation.scorer import CUT, Scorer, progress_bar
 from forge_lab.paths import user_path
 from forge_lab.scores import Score, ratio_with_error
@@ -31,23 +29,30 @@ HUB: dict[str, dict[str, Any]] = {
         "split": "train",
     },
 }
-FUNCTION_ENDS = ("\nclass", "\ndef", "\n#", "\nif", "\nprint")
 LONGEST_LINE = 96  # tokens
 # The limit is on CPU time, so that a busy machine fails no program. This many times the limit ends one that sleeps.
 WALL_TIME_FACTOR = 5
 _PASSED = 86  # an exit status. A program that exits early with 0 has not passed its test
+# The program is a module in sys.modules, where dataclasses, pickle and inspect look for it. As in OpenAI's
+# human-eval it is not __main__, so its examples under `if __name__ == "__main__"` do not run.
 _RUNNER = f"""
-import os, resource, sys
+import os, resource, types
 seconds, memory = map(int, sys.argv[1:])
 for kind, most in (("CPU", seconds), ("AS", memory), ("FSIZE", 2**26), ("CORE", 0)):
     try:
         resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (most, most))
     except (ValueError, OSError):  # the limit is lower already, or macOS does not support it
         pass
-with open("program.py", "rb") as file:
-    source = file.read()
-exec(compile(source, "program.py", "exec"), dict(__name__="program"))
-os._exit({_PASSED})
+program = sys.modules["program"] = types.ModuleType("program")
+program.__file__ = os.path.abspath("program.py")
+sys.argv[:] = [program.__file__]
+sys.path.append(os.getcwd())
+try:
+    with open(program.__file__, encoding="utf-8-sig") as file:
+        exec(compile(file.read(), program.__file__, "exec"), vars(program))
+    os._exit({_PASSED})
+finally:
+    os._exit(1)
 """
 
 
@@ -62,7 +67,15 @@ class Problem(NamedTuple):
 
     def program(self, completion: str) -> str:
         """Return the completed source, followed by its test."""
-        return f"{self.prompt}{completion}{self.suffix or ''}\n{self.test}\ncheck({self.entry_point})\n"
+        # A worker that multiprocessing spawns imports the program again, and must not start the test again.
+        first = 'if __import__("multiprocessing").current_process().name == "MainProcess":'
+        return (
+            f"{self.prompt}{completion}{self.suffix or ''}\n{self.test}\n{first} check({self.entry_point})\n"
+        )
+
+    def answer(self, text: str) -> str:
+        """Return the part of a completion that is scored."""
+        return text if self.suffix is not None else function_body(self.prompt, text, self.entry_point)
 
 
 def load_problems(source: str) -> list[Problem]:
@@ -118,7 +131,7 @@ def score_code(scorer: Scorer, name: str, problems: Sequence[Problem], fim: FimS
         completions = _function_bodies(scorer, asked)
     else:
         completions = _masked_lines(scorer, asked) if scorer.bound else _infilled_lines(scorer, asked, fim)
-    pairs = list(zip(asked, completions, strict=True))
+    pairs = [(problem, problem.answer(text)) for problem, text in zip(asked, completions, strict=True)]
 
     def score(metric: str, outcomes: list[bool], k: int = 1) -> Score:
         right = [sum(outcomes[start : start + count]) for start in range(0, len(outcomes), count)]
@@ -129,7 +142,7 @@ def score_code(scorer: Scorer, name: str, problems: Sequence[Problem], fim: FimS
     if settings.run_code:
         passed = run_programs([problem.program(text) for problem, text in pairs], settings)
         scores = [score(f"pass@{k}", passed, k) for k in sorted({1, 10, 100, count}) if k <= count]
-    exact = [text.rstrip() == problem.canonical_solution.rstrip() for problem, text in pairs]
+    exact = [text.rstrip() == problem.answer(problem.canonical_solution).rstrip() for problem, text in pairs]
     return [*scores, score("exact_match", exact)]
 
 
@@ -139,20 +152,23 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 
 def _function_bodies(scorer: Scorer, problems: Sequence[Problem]) -> list[str]:
-    """Generate each problem's function body.
+    """Continue each problem's function, past its end, since its helpers may follow it.
 
     The prompt's last newline is left to the model, since most tokenizers merge it with the next indentation.
     """
     tokenizer = scorer.text_tokenizer()
     prompts = [tokenizer.encode_prompt(problem.prompt.removesuffix("\n")) for problem in problems]
-    sentinels: Sequence[int] = ()
-    with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
-        sentinels = Sentinels.find(tokenizer)[:3]
-    texts = [result.text or "" for result in scorer.complete(prompts, FUNCTION_ENDS, sentinels)]
+    results = scorer.complete(prompts, ["\nif __name__"], _special_ids(tokenizer))
+    texts = [result.text or "" for result in results]
     return [
         text.removeprefix("\n") if problem.prompt.endswith("\n") else text
         for problem, text in zip(problems, texts, strict=True)
     ]
+
+
+def _special_ids(tokenizer: Tokenizer) -> list[int]:
+    """Return the tokens that are not text, such as the end of a turn and FIM's sentinels. Each ends the code."""
+    return [number for number, token in tokenizer.backend.get_added_tokens_decoder().items() if token.special]
 
 
 def _infilled_lines(scorer: Scorer, problems: Sequence[Problem], fim: FimSettings) -> list[str]:
@@ -170,7 +186,7 @@ def _infilled_lines(scorer: Scorer, problems: Sequence[Problem], fim: FimSetting
     for problem in problems:
         before, after = _around_hole(scorer, problem, room)
         prompts.append(tokenizer.begin_ids + sentinels.arrange(before, [], after, fim.fim_spm_rate >= 0.5))
-    results = scorer.complete(prompts, ["\n"], sentinels, gen_length=length)
+    results = scorer.complete(prompts, ["\n"], {*sentinels, *_special_ids(tokenizer)}, gen_length=length)
     return [f"{result.text}\n" for result in results]
 
 
@@ -207,7 +223,7 @@ def run_programs(programs: Sequence[str], settings: EvalSettings) -> list[bool]:
         raise ForgeError("Even an empty program fails within memory_limit and time_limit. Raise them.")
     distinct, passed = list(dict.fromkeys(programs)), {}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(min(cores or 1, 8)) as pool, progress_bar("Running", len(distinct)) as bar:
+    with children.pool(min(cores or 1, 8)) as pool, progress_bar("Running", len(distinct)) as bar:
         for program, outcome in zip(distinct, pool.map(lambda p: _runs(p, settings), distinct), strict=True):
             passed[program] = outcome
             bar.update()
@@ -219,21 +235,14 @@ def _runs(program: str, settings: EvalSettings) -> bool:
     limits = [str(settings.time_limit), str(settings.memory_limit << 20)]
     inherited = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        Path(folder, "program.py").write_text(program, "utf-8")
-        process = subprocess.Popen(
-            [sys.executable, "-c", _RUNNER, *limits],
-            cwd=folder,
-            env=inherited | {"HOME": folder, "TMPDIR": folder, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        try:
-            return process.wait(WALL_TIME_FACTOR * settings.time_limit) == _PASSED
-        except subprocess.TimeoutExpired:
-            return False
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # and whatever it started
-            process.wait()
+        Path(folder, "program.py").write_text(program, "utf-8", "surrogatepass")
+        own = {
+            "HOME": folder,
+            "TMPDIR": folder,
+            "PYTHONHASHSEED": "0",
+            "PYTHONUTF8": "1",
+            "OMP_NUM_THREADS": "1",
+        }
+        own["MALLOC_ARENA_MAX"] = "1"  # or else each thread reserves 64 MiB of the address space
+        command, seconds = children.python(_RUNNER, *limits), WALL_TIME_FACTOR * settings.time_limit
+        return children.run(command, seconds, folder, inherited | own, log=subprocess.DEVNULL)[0] == _PASSED

@@ -1,3 +1,4 @@
+import ast
 import itertools
 import json
 import sys
@@ -33,6 +34,7 @@ def test_endless_hungry_and_exiting_programs_fail():
         "while True: pass",
         "import time; time.sleep(60)",
         "raise SystemExit(0)",
+        "raise SystemExit(86)",
         "import os; os._exit(0)",
         "input()",
     ]
@@ -41,6 +43,85 @@ def test_endless_hungry_and_exiting_programs_fail():
     assert run_programs(programs, EvalSettings(time_limit=1, memory_limit=256)) == [True] + [False] * len(
         bodies
     )
+
+
+RIGHT_PROGRAMS = [
+    "from __future__ import annotations\nimport dataclasses, typing\n"
+    "@dataclasses.dataclass\nclass P:\n    x: P\nassert typing.get_type_hints(P) == {'x': P}",
+    "import inspect, pickle\nclass P: pass\npickle.loads(pickle.dumps(P())), inspect.getsource(P)",
+    "import argparse, sys\nargparse.ArgumentParser().parse_args()\nassert sys.stdin.read() == ''",
+    "# coding: latin-1\nprint('é' * 10**7, '名前')\nassert len('é') == 1",
+    "if __name__ == '__main__':\n    input()",
+    "import threading, time\nfor _ in range(40): threading.Thread(target=lambda: time.sleep(60)).start()",
+    *(
+        FUNCTION.program(
+            f"    import multiprocessing\n    with multiprocessing.get_context({method!r}).Pool(1) as pool:\n"
+            "        return pool.apply(twice, [x])\ndef twice(x):\n    return 2 * x\n"
+        )
+        for method in ("fork", "spawn")
+    ),
+]
+
+
+@pytest.mark.parametrize("program", RIGHT_PROGRAMS, ids=range(len(RIGHT_PROGRAMS)))
+def test_a_right_program_passes_whatever_it_uses(program):
+    assert run_programs([program, f"{program}\nassert False"], EvalSettings()) == [True, False]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "    return 2 * x\n```\nThat is all.",
+        "    return 2 * x\n    ```",
+        "    return 2 * x\n\n@cache\ndef more(",
+        "    y = 2 * x\n    return y\nassert double(1) == 3\ny = input()\nimport missing\ndef double(x): pass",
+        "    y = x\n# at the margin\n    return y + x\n# the end",
+        "    text = '''\ndef é\nclass\nif\nprint\n#'''\n    return (x +\nx)\nprint(double(",
+        "    return times(x)\n\nimport math\nT = []\nT.append(2)\ndef times(x):\n    return math.prod([x, *T])\n"
+        "assert times(1) == 0\nThat's it",
+        "def double(x):\n    return 2 * x\n",
+    ],
+)
+def test_a_right_function_passes_whatever_follows_it(text):
+    problem = FUNCTION._replace(prompt='def double(x):\n    """Double it."""\n')
+    exec(problem.program(problem.answer(text)), {})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "    return x\ndef double(x):\n    return 2 * x\n",
+        "    return x\ndef check(f):\n    pass\nraise SystemExit",
+        "    return 2 * x\n# at the margin\n    return (",
+        "    return times(x)\ndef times(x):\n    return (",
+        "return 2 * x",
+        "\0",
+    ],
+)
+def test_a_wrong_function_is_not_mended(text):
+    with pytest.raises((AssertionError, NameError, SyntaxError, ValueError)):
+        exec(FUNCTION.program(FUNCTION.answer(text)), {})
+
+
+def test_every_canonical_solution_survives_the_cut(fixtures):
+    for problem in load_problems(str(fixtures / "human_eval" / "HumanEval.jsonl.gz")):
+        cut = problem.answer(f"{problem.canonical_solution}\n```\nThat is all.")
+        assert ast.dump(ast.parse(problem.prompt + cut)) == ast.dump(
+            ast.parse(problem.prompt + problem.canonical_solution)
+        )
+
+
+def test_a_special_token_ends_the_code_and_a_line_at_the_margin_does_not(shards, monkeypatch):
+    tokenizer, asked = shards.tokenizer.with_special_tokens(["<|end_of_turn|>"]), {}
+
+    def generate_batch(model, prompts, settings, **options):
+        asked.update(options)
+        return [decoding.Generation([], 0, "stop", "\n    return 2 * x\n\ndef more():\n    pass")]
+
+    monkeypatch.setattr(decoding, "generate_batch", generate_batch)
+    [score] = score_code(Scorer(small_model(vocab_size=2000), tokenizer), "a", [FUNCTION], FimSettings())
+    assert score.value == 1 and tokenizer.backend.token_to_id("<|end_of_turn|>") in asked["end_ids"]
+    assert not any(stop in "\ndef \nclass \n# \nif x\nprint" for stop in asked["stop"])
 
 
 def test_each_program_has_a_folder_of_its_own(tmp_path, monkeypatch):
