@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field, field_validator, model_validator
 
+from forge_lab.errors import ForgeError
 from forge_lab.settings.base import Settings
 from forge_lab.settings.notebook import Device
 
@@ -49,7 +50,7 @@ class MigrateSettings(Settings):
     endpoint_model: str | None = Field(
         None, min_length=1, description="the model's name on that server; or --model"
     )
-    endpoint_seconds: float = Field(120, gt=0, description="how long to wait for each answer from the server")
+    endpoint_seconds: float = Field(120, gt=0, description="the deadline for each whole answer of the server")
     repair_tries: int = Field(3, ge=1, description="answers that the model may give to each problem")
     device: Device = "auto"
 
@@ -86,7 +87,10 @@ class MigrateSettings(Settings):
         if endpoint is not None and not re.fullmatch(
             r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?(?:/\S*)?", endpoint
         ):
-            raise ValueError("it should be an address such as http://localhost:8000/v1")
+            raise ForgeError(  # the message for a ValueError quotes the value, which may hold a password
+                "endpoint should be an address such as http://localhost:8000/v1, without a login. "
+                "Put the server's key in FORGE_LAB_ENDPOINT_KEY."
+            )
         return endpoint
 
     @model_validator(mode="after")

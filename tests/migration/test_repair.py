@@ -2,12 +2,14 @@
 
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from forge_lab.errors import ForgeError
 from forge_lab.migration import migrate, migrate_text
+from forge_lab.migration.repair import endpoint
 from forge_lab.migration.repair.endpoint import Endpoint
 from forge_lab.migration.repair.repairer import ModelUnavailableError, rejection_reason
 from forge_lab.settings import MigrateSettings
@@ -99,30 +101,56 @@ def test_a_patch_may_add_helpers_macros_and_includes():
     assert rejection_reason(BROKEN, added + BROKEN) == ""
 
 
+KEY = "made-up-key-123"
+ODD_REPLIES = {
+    "empty": '{"choices": []}',
+    "page": "<html>",
+    "object": '{"choices": {"a": 1}}',
+    "number": '{"choices": [{"message": {"content": 1}}]}',
+    "null": "null",
+    "cut": '{"choices": [{"message": {"content": "a',
+    "deep": "[" * 10**5,
+    "huge": json.dumps({"choices": [{"message": {"content": "a" * 2**23}}]}),
+}
+
+
 @pytest.fixture
-def server(monkeypatch):
+def seen():
+    """The path and the key of each request to `server`."""
+    return []
+
+
+@pytest.fixture
+def server(monkeypatch, seen):
     """A mock of an OpenAI-compatible server on loopback. The model's name says how it behaves."""
-    pytest.importorskip("openai")
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("FORGE_LAB_ENDPOINT_KEY", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     ended = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            if (name := request["model"]) == "slow":
-                ended.wait()
+            seen.append(f"{self.path} {self.headers['Authorization']}")
+            with suppress(OSError):
+                self.answer(request["model"], request["messages"][-1]["content"])
+
+        def answer(self, name, prompt):
+            if name.startswith("slow"):
+                self.wfile.write(b"HTTP/1.0 200 OK\r\n" + (b"\r\n" if name == "slow body" else b"A:"))
+                while not ended.wait(0.02):
+                    self.wfile.write(b" ")
                 return
-            code = request["messages"][-1]["content"].partition("\n")[2].replace("__unknown", "__popc")
-            answer = {"choices": [{"message": {"content": f"<think>```no```</think>Here:{code}\nDone."}}]}
-            body = {"good": json.dumps(answer), "empty": '{"choices": []}', "page": "<html>"}.get(
-                name, "{}"
-            ).encode()
-            self.send_response(
-                int(name) if name.isdecimal() else 200 if self.path == "/v1/chat/completions" else 404
-            )
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(body)))
+            code = prompt.partition("\n")[2].replace("__unknown", "__popc")
+            echo = seen[-1] * (name == "echo")
+            answer = {
+                "choices": [{"message": {"content": f"<think>```no```</think>Here:{code}\nDone.{echo}"}}]
+            }
+            status = int(name) if name.isdecimal() else 503 if (name, len(seen)) == ("busy", 1) else 200
+            reply = answer if status == 200 else {"error": {"message": f"{'.' * 140}{seen[-1]}"}}
+            body = ODD_REPLIES.get(name, json.dumps(reply)).encode()
+            self.send_response(status if self.path.startswith("/v1/chat/completions") else 404)
+            self.send_header("Location", "/elsewhere")
+            self.send_header("Content-Length", str(len(body) + (name == "short")))
             self.end_headers()
             self.wfile.write(body)
 
@@ -136,6 +164,77 @@ def server(monkeypatch):
         mock.shutdown()
 
 
+@pytest.mark.parametrize(
+    ("url", "key"),
+    [
+        ("https://api.openai.com/v1", "openai"),
+        ("https://API.OpenAI.com:443/v1/", "openai"),
+        ("http://api.openai.com/v1", "own"),
+        ("https://api.openai.com:8443/v1", "own"),
+        ("https://api.openai.com.example/v1", "own"),
+        ("https://api.openai.com@other.example/v1", "own"),
+        ("https://other.example/api.openai.com", "own"),
+    ],
+)
+def test_only_openai_gets_openais_key(monkeypatch, url, key):
+    monkeypatch.setenv("OPENAI_API_KEY", "openai")
+    monkeypatch.setenv("FORGE_LAB_ENDPOINT_KEY", "own")
+    sent = []
+
+    def post(client, *_):  # in place of any connection
+        sent.append(client.headers["Authorization"])
+        return 401, None
+
+    monkeypatch.setattr(endpoint, "_post", post)
+    with pytest.raises(ModelUnavailableError, match="OPENAI_API_KEY" if key == "openai" else "ENDPOINT_KEY"):
+        Endpoint(url, "any", 60)("Fix this", BROKEN)
+    assert sent == [f"Bearer {key}"]
+
+
+def test_no_key_is_sent_unasked_and_no_redirect_is_followed(server, seen, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with pytest.raises(ModelUnavailableError, match="redirect"):
+        Endpoint(server, "307", 60)("Fix this", BROKEN)
+    assert seen == ["/v1/chat/completions Bearer none"]
+
+
+@pytest.mark.parametrize("model", ["400", "401", "404", "echo"])
+def test_a_key_that_the_server_repeats_is_hidden(server, seen, monkeypatch, model):
+    monkeypatch.setenv("FORGE_LAB_ENDPOINT_KEY", f"{KEY}\n")
+    try:
+        shown = Endpoint(f"{server}?key=made-up-too", model, 60)("Fix this", BROKEN)
+    except ForgeError as error:
+        shown = str(error)
+    assert seen == [f"/v1/chat/completions?key=made-up-too Bearer {KEY}"]
+    assert "made" not in shown and ("Bearer ***" in shown or model == "401")
+
+
+def test_a_login_in_the_address_is_refused_and_not_shown():
+    with pytest.raises(ForgeError, match="FORGE_LAB_ENDPOINT_KEY") as raised:
+        MigrateSettings(endpoint=f"http://me:{KEY}@127.0.0.1/v1", endpoint_model="any")
+    assert KEY not in str(raised.value)
+
+
+def test_a_busy_server_is_asked_again(server):
+    assert "__popc" in Endpoint(server, "busy", 60)("Fix this", BROKEN)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "__popc(n) /* \ud83d */",
+        "__popc(n) /* \0 */",
+        f"n{' ' * 10**5}",
+        f"n; {'if (i) ' * 2500}__syncthreads(); __syncthreads()",
+        None,
+    ],
+    ids=["surrogate", "nul", "huge", "deep", "exception"],
+)
+def test_no_answer_loses_the_port(hipcc, answer):
+    report = migrate_text(BROKEN, propose=lambda _, code: code.replace("__unknown(n)", answer))
+    assert report.files[0].after.endswith(BROKEN) and "model" in str(report)
+
+
 def test_a_server_patches_from_the_command_line(cli, hipcc, server, tree, tmp_path):
     source = tree({"a.cu": BROKEN})
     printed = cli("migrate", source, "--out", tmp_path / "out", "--endpoint", server, "--model", "good")
@@ -146,17 +245,18 @@ def test_a_server_patches_from_the_command_line(cli, hipcc, server, tree, tmp_pa
 @pytest.mark.parametrize(
     ("model", "remedy"),
     [
-        ("401", "OPENAI_API_KEY"),
+        ("401", "FORGE_LAB_ENDPOINT_KEY"),
         ("404", "model's name"),
         ("500", "See its log"),
-        ("slow", "did not answer in 0.2 s"),
-        ("empty", "not answer with a chat completion"),
-        ("page", "not answer with a chat completion"),
+        ("slow head", "did not answer in 0.2 s"),
+        ("slow body", "did not answer in 0.2 s"),
+        ("short", "broke off"),
+        *((name, "not answer with a chat completion") for name in ODD_REPLIES),
     ],
 )
 def test_a_servers_failure_names_its_remedy(server, model, remedy):
     with pytest.raises(ModelUnavailableError, match=remedy):
-        Endpoint(server, model, 0.2 if model == "slow" else 60)("Fix this", BROKEN)
+        Endpoint(server, model, 0.2 if "slow" in model else 60)("Fix this", BROKEN)
 
 
 def test_a_refused_prompt_does_not_end_the_questions(server):

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from forge_lab.errors import ForgeError
+from forge_lab.errors import ForgeError, first_line
+from forge_lab.keys import hide_keys
 from forge_lab.migration.draft import Draft
 from forge_lab.migration.pairs import repair_prompt
 from forge_lab.migration.repair.checks import rejection_reason
@@ -22,6 +23,7 @@ Propose = Callable[[str, str], str]  # a model: (instruction, code) -> answer
 
 _MAX_ERRORS, _MAX_FINDINGS = 12, 4  # the most problems of one unit that the model is asked about
 _MAX_LINES = 60  # a longer function is shown only around the problem
+_MAX_ADDED = 20_000  # characters that an answer may add
 _INCLUDE = f"#include <{RUNTIME}>\n"
 _INCLUDES = r"(?m)^[ \t]*#[ \t]*include[ \t]*[<\"].*\n?"
 
@@ -77,10 +79,14 @@ class Repairer:
             for unit in units:
                 try:
                     step(unit)
-                except ModelUnavailableError as error:
-                    self._notes.append(
-                        Diagnostic(unit.output, 0, "note", f"The model was not asked further: {error}")
+                except Exception as error:  # whatever a model does or writes, the rules' port is still saved
+                    why = (
+                        error
+                        if isinstance(error, ForgeError)
+                        else f"{type(error).__name__}: {first_line(error)}."
                     )
+                    note = hide_keys(f"The model was not asked further: {why}")
+                    self._notes.append(Diagnostic(unit.output, 0, "note", note))
                     return self._undo_failing_patches()
         return self._undo_failing_patches()
 
@@ -165,15 +171,20 @@ class Repairer:
                 refusal = str(error)
                 break
             answer = answer.removeprefix(_INCLUDE).strip("\n")
-            applied = self._apply(name, (start, end), answer, problem, before)
+            applied = _why_unreadable(answer, original) or self._apply(
+                name, (start, end), answer, problem, before
+            )
             if isinstance(applied, str):
                 refusal = f"The last answer {applied}."
                 shown, message = original, f"{problem.message.partition('; did you')[0]}. {refusal}"
                 continue
-            if not (refusal := self._check_patch(unit, applied, answer.count("\n"))):
-                self._applied.append(applied)
-                return True
-            self._draft.store(before)
+            try:
+                if not (refusal := self._check_patch(unit, applied, answer.count("\n"))):
+                    self._applied.append(applied)
+                    return True
+            finally:
+                if applied not in self._applied:
+                    self._draft.store(before)
             shown, message = answer, refusal
         self._asked.add((name, original))
         self._notes.append(Diagnostic(name, 0, "note", f"No patch of the model's was kept. {refusal}"))
@@ -208,15 +219,14 @@ class Repairer:
         text = add_prelude(
             head + new + tail, ported.helpers, includes, shared=not name.endswith((".hip", ".cuh"))
         )
-        self._draft.store({name: text.replace("\n", "\r\n") if crlf else text})
         diff = difflib.unified_diff(
             (head + old + tail).split("\n"), text.split("\n"), name, name, lineterm=""
         )
         offset = (added + opening).count("\n") + 1
         findings = [(max(finding.line - offset, 0), finding.reason) for finding in ported.findings]
-        return _AppliedPatch(
-            Patch(name, problem.message, "\n".join(diff), True), before, (new + tail).count("\n"), findings
-        )
+        patch = Patch(name, problem.message, "\n".join(diff), True)
+        self._draft.store({name: text.replace("\n", "\r\n") if crlf else text})
+        return _AppliedPatch(patch, before, (new + tail).count("\n"), findings)
 
     def _check_patch(self, unit: File, applied: _AppliedPatch, length: int) -> str:
         """Compile and run a patch of `length` lines, and return the error that it causes, or "".
@@ -251,6 +261,13 @@ def extract_code(text: str) -> str:
     text = re.split(r"(?m)^#{2,} (?:Instruction|Input|Response)", text)[0]
     fenced = re.search(r"(?ms)^```[^\n]*\n(.*?)(?:^```|\Z)", text)
     return (fenced[1] if fenced else text).strip("\n")
+
+
+def _why_unreadable(answer: str, shown: str) -> str:
+    """Return why `answer` is no patch for the code `shown`, before any rule or compiler reads it, or ""."""
+    if len(answer) > len(shown) + _MAX_ADDED:
+        return "was too long"
+    return "held characters that are not text" if re.search(r"[\0\ud800-\udfff]", answer) else ""
 
 
 def _snippet_around(code: Code, line: int) -> Span:
