@@ -28,14 +28,19 @@ class CausalModel(nn.Module):
         super().__init__()
         self.network = network
         self.context = longest_context(network.config)
-        self.vocab_size: int = network.get_input_embeddings().weight.shape[0]
-        self._checkpointing = False
+        # PEFT wraps a table of which some rows train.
+        tables: list[Any] = [
+            getattr(getattr(layer, "original_module", layer), "weight", None)
+            for layer in (network.get_input_embeddings(), self.head)
+        ]
+        embedding, head = tables
+        self.vocab_size: int = embedding.shape[0]
+        self._width: int = embedding.shape[1]
+        self._checkpointing, self.balance_weight = False, 0.0
         stored = network.generation_config.eos_token_id
         self.end_ids: list[int] = [] if stored is None else [stored] if isinstance(stored, int) else [*stored]
         # An embedding is only looked up, unless the head is tied to it.
-        embedding = network.get_input_embeddings().weight
-        tied = getattr(self.head, "weight", None) is embedding
-        self._matmul_weights: int = network.num_parameters() - (0 if tied else embedding.numel())
+        self._matmul_weights: int = network.num_parameters() - (0 if head is embedding else embedding.numel())
 
     @property
     def head(self) -> nn.Module:
@@ -49,6 +54,33 @@ class CausalModel(nn.Module):
     def forward(self, input_ids: Tensor) -> Tensor:
         """Map ids [batch, length] to logits [batch, length, vocab]. Right padding needs no mask in a causal model."""
         return uncached_pass(self.network, input_ids).logits
+
+    def set_balance_weight(self, weight: float | None = None) -> None:
+        """Set the weight of a mixture of experts' load-balancing loss in training. None takes the model's own."""
+        holders = (self.unwrapped, self.network.config.get_text_config())
+        names = ("router_aux_loss_coef", "aux_loss_coef")
+        own = next(
+            (getattr(holder, name) for holder in holders for name in names if hasattr(holder, name)), None
+        )
+        self.balance_weight = 0.0 if own is None else own if weight is None else weight
+
+    @contextmanager
+    def balancing(self, attention_mask: Tensor) -> Iterator[list[Tensor]]:
+        """Collect the weighted load-balancing loss of each pass in the block: a mean over the unmasked tokens."""
+        losses: list[Tensor] = []
+        options = {"attention_mask": attention_mask, "output_router_logits": True}
+
+        def collect(_module: nn.Module, _arguments: Any, output: Any) -> None:
+            if isinstance(loss := getattr(output, "aux_loss", None), Tensor):
+                losses.append(self.balance_weight * loss)
+
+        with (
+            self.network.register_forward_pre_hook(
+                lambda _, arguments, named: (arguments, named | options), with_kwargs=True
+            ),
+            self.network.register_forward_hook(collect),
+        ):
+            yield losses
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a folder that `AutoModelForCausalLM.from_pretrained` loads."""
@@ -120,7 +152,7 @@ class CausalModel(nn.Module):
 
     def _depth_and_width(self) -> tuple[int, int]:
         config = self.network.config.get_text_config()
-        return getattr(config, "num_hidden_layers", 0), self.network.get_input_embeddings().weight.shape[1]
+        return getattr(config, "num_hidden_layers", 0), self._width
 
 
 def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:

@@ -1,6 +1,7 @@
 """Training a LoRA adapter from PEFT on a transformers model."""
 
-import logging
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,18 @@ from torch import nn
 from forge_lab.errors import ForgeError, first_line, suggestion
 from forge_lab.models.adapter import ADAPTER_WEIGHTS, Adapter, record_base
 from forge_lab.models.causal import CausalModel, load_network, quietly
-from forge_lab.models.files import ModelFiles
+from forge_lab.models.files import ADAPTER_CONFIG, ModelFiles
 from forge_lab.settings import TuneSettings
+from forge_lab.storage import read_json
 
-logger = logging.getLogger(__name__)
+# The keys of PEFT's config that say which weights train.
+_PLACEMENT = (
+    "target_modules",
+    "target_parameters",
+    "rank_pattern",
+    "alpha_pattern",
+    "trainable_token_indices",
+)
 
 
 class LoraModel(CausalModel):
@@ -27,6 +36,8 @@ class LoraModel(CausalModel):
         device: Where the base is loaded.
         dtype: Of the base's weights.
         network: A transformers model that is loaded already, to use in place of loading `base`.
+        tokens: Ids whose rows of the embedding and the head train too.
+        like: A saved adapter. The new one goes on the same weights, whatever `lora_targets` and `tokens` choose.
     """
 
     def __init__(
@@ -36,12 +47,20 @@ class LoraModel(CausalModel):
         device: torch.device,
         dtype: torch.dtype,
         network: Any = None,
+        *,
+        tokens: Sequence[int] = (),
+        like: Path | None = None,
     ) -> None:
         if network is None:
             load = getattr(type(base), "load", load_network)  # a subclass of `lora_base.Base` may override it
             network = load(
                 base, device, dtype, use_4bit=settings.use_4bit, trust_remote_code=settings.trust_remote_code
             )
+        if like:
+            stored = read_json(like / ADAPTER_CONFIG)
+            placement = {key: stored[key] for key in _PLACEMENT if key in stored}
+        else:
+            placement = _layers_to_adapt(network, settings) | _rows_to_train(network, tokens)
         with quietly(), torch.random.fork_rng(devices=[]):
             from peft import LoraConfig, get_peft_model
 
@@ -50,9 +69,7 @@ class LoraModel(CausalModel):
                 r=settings.lora_rank,
                 lora_alpha=settings.lora_alpha,
                 lora_dropout=settings.lora_dropout,
-                target_modules=find_targets(
-                    network, settings.lora_targets, with_dropout=settings.lora_dropout > 0
-                ),
+                **placement,
             )
             torch.default_generator.manual_seed(settings.seed)  # PEFT draws on the CPU
             try:
@@ -62,18 +79,11 @@ class LoraModel(CausalModel):
                     f"PEFT refuses these layers ({first_line(error)}). Change lora_targets."
                 ) from None
         self.base, self._use_4bit = base, settings.use_4bit
-        experts = {w.requires_grad for name, w in self.network.named_parameters() if ".experts." in name}
-        if settings.lora_targets == "all" and experts == {False}:
-            logger.warning(
-                "lora_targets all does not cover the experts of %s, which are not linear layers. They stay "
-                "frozen. To train them too, set full.",
-                base.name,
-            )
 
     def adapter_weights(self) -> dict[str, nn.Parameter]:
         """Return the trained weights, under the names that PEFT stores them by."""
         return {
-            name.replace(".default.", "."): weight
+            name.replace(".default.", ".").removesuffix(".default"): weight
             for name, weight in self.network.named_parameters()
             if weight.requires_grad
         }
@@ -107,7 +117,36 @@ class LoraModel(CausalModel):
             weight.copy_(stored[name])
 
 
-def find_targets(network: Any, choice: str, *, with_dropout: bool = False) -> list[str]:
+def _layers_to_adapt(network: Any, settings: TuneSettings) -> dict[str, Any]:
+    """Return PEFT's `target_modules`, and for `all` the experts, which transformers stacks in one tensor a layer."""
+    stacks = {
+        name[found.start() + 1 :]
+        for name, weight in network.named_parameters()
+        if weight.ndim == 3 and (found := re.search(r"\.experts\.[^.]+$", name))
+    }
+    if settings.lora_targets != "all":
+        stacks = set()
+    if stacks and settings.lora_dropout:
+        raise ForgeError(
+            "PEFT has no dropout for the adapters of experts. Leave lora_dropout out, or set lora_targets to attention."
+        )
+    modules = find_targets(
+        network, settings.lora_targets, spare_experts=bool(stacks or settings.lora_dropout)
+    )
+    return {"target_modules": modules, "target_parameters": sorted(stacks) or None}
+
+
+def _rows_to_train(network: Any, tokens: Sequence[int]) -> dict[str, Any]:
+    """Return PEFT's `trainable_token_indices`. A head that is tied to the embedding follows it."""
+    if not tokens:
+        return {}
+    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+    tables = [embedding] if head.weight is embedding.weight else [embedding, head]
+    names = [name for name, module in network.named_modules() if module in tables]
+    return {"trainable_token_indices": {name: list(tokens) for name in names}}
+
+
+def find_targets(network: Any, choice: str, *, spare_experts: bool = False) -> list[str]:
     """Return PEFT's `target_modules` for `attention`, `all`, or names with commas between them.
 
     Attention's projections are the linear layers inside an attention module, whatever they are called and
@@ -120,7 +159,7 @@ def find_targets(network: Any, choice: str, *, with_dropout: bool = False) -> li
         if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D") and module is not head
     ]
     if choice == "all":
-        chosen = linear
+        chosen = [name for name in linear if _suits_an_adapter(name, modules)]
     elif choice == "attention":
         inside = tuple(f"{name}." for name, module in modules.items() if "Attention" in type(module).__name__)
         chosen = [name for name in linear if name.startswith(inside)]
@@ -137,12 +176,19 @@ def find_targets(network: Any, choice: str, *, with_dropout: bool = False) -> li
         names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
         raise ForgeError(f"lora_targets {choice!r} finds no layer in this model. Set it to some of: {names}.")
     taken = set(modules)
-    if with_dropout:
-        # PEFT would match a bare gate_proj to the fused experts too, and then refuse the dropout.
+    if spare_experts:  # PEFT would match a bare gate_proj to the stacked experts too
         leaves = {name.rpartition(".")[2] for name in chosen}
         taken |= {f"{name}.{leaf}" for name in modules if name.endswith(".experts") for leaf in leaves}
     others = list(taken - set(chosen))
     return sorted({_shortest_ending(name, others) for name in chosen})
+
+
+def _suits_an_adapter(name: str, modules: dict[str, nn.Module]) -> bool:
+    """Return False for a router, whose choice of experts stays, and for a layer whose weight Mamba reads directly."""
+    parent, _, leaf = name.rpartition(".")
+    if hasattr(modules[parent], "A_log") and hasattr(modules[parent], "D"):
+        return leaf.startswith("in_proj")
+    return not (leaf == "gate" or "router" in f"{name} {type(modules[name]).__name__}".lower())
 
 
 def _shortest_ending(name: str, others: list[str]) -> str:

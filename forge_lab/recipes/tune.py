@@ -1,7 +1,8 @@
 """Instruction tuning of a LoRA adapter or of every weight: builds the data, model and objective from settings."""
 
-import logging
 import math
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from forge_lab import hardware
 from forge_lab.data.conversations.end_tokens import with_taught_end_ids
 from forge_lab.data.examples import TrainingData
 from forge_lab.data.loaders.tuning import check_embedding
+from forge_lab.data.text.corpus import Corpus
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
 from forge_lab.models import ModelConfig, Transformer
@@ -28,7 +30,7 @@ from forge_lab.recipes.loading import (
     own_config,
 )
 from forge_lab.recipes.modern import embedding_lr_for
-from forge_lab.recipes.tune_base import MODELS, base_for, default_model, keep_base_in, warn_if_untrained
+from forge_lab.recipes.tune_base import MODELS, base_for, default_model, keep_base_in, untrained_tokens
 from forge_lab.recipes.tune_data import load_data
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import NotebookSettings, TuneSettings
@@ -41,25 +43,20 @@ from forge_lab.training.resume import fill_settings, run_of
 
 __all__ = ["AnswerLoss", "Answerer", "answerer", "build_model", "load_data", "resolve", "schedule", "tune"]
 
-logger = logging.getLogger(__name__)
 RUN_NAME, FULL_RUN_NAME = "lora", "tuned"
 CONTEXT = 1024
-WARM_UP_SHARE = 0.1
+LARGEST_STEP = 16  # examples
+STEPS_AN_EPOCH = 16  # steps shrink to give a small data set this many
+FEWEST_STEPS = 40  # a still smaller one gets more epochs
 ADAPTER_SETTINGS = ("use_4bit", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
-FULL_RATE_TIMES_WIDTH = 2e-5 * 4096  # the usual rate at 7B. Adam's best rate falls as the width grows.
 FULL_SAVE_EVERY = 500  # a checkpoint takes 12 bytes for each weight
 # The gpu preset's model has 15 GB of weights in bf16, and about as much of activations for 2,048 tokens.
 WEIGHTS_GB, BF16_NEEDS_GB, ACTIVATIONS_NEED_GB = 15, 23, 39
 
+# A preset chooses only how much is computed.
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {"grad_accum": 2, "val_every": 4, "val_examples": 4, "compile": False},
     "cpu": {"grad_accum": 1, "val_every": 25, "val_examples": 8},
-    "gpu": {},
-}
-ADAPTER_PRESETS: dict[str, dict[str, Any]] = {
-    "smoke": {"max_lr": 2e-3},
-    # In a few minutes, many small steps on every layer teach more than the defaults do.
-    "cpu": {"lora_targets": "all", "lora_dropout": 0, "max_lr": 1e-3, "min_lr": 1e-4},
     "gpu": {},
 }
 PRESET_STEPS = {"smoke": 8, "cpu": 100}  # a CPU has no time for an epoch
@@ -87,24 +84,26 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
             # `forge-lab run all` gives notebook 04 the same run_name.
             name = f"{settings.run_name}_{kind}" if settings.run_name else kind
             settings = settings.replace(run_dir=workspace.run_dir(name))
-        full = fill_settings(settings, {}).full
-        defaults = PRESETS[workspace.preset] | ({} if full else ADAPTER_PRESETS[workspace.preset])
+        defaults |= PRESETS[workspace.preset]
         steps = PRESET_STEPS.get(workspace.preset)
         if steps and not (settings.given().keys() & {"epochs", "max_steps"} or settings.extra_steps):
-            defaults |= {"max_steps": steps, "schedule_steps": max(steps, (settings.warmup_steps or 0) + 1)}
+            defaults["max_steps"] = steps
+    if "max_lr" in settings.given():
+        defaults["min_lr"] = settings.max_lr / 10
     if "epochs" in settings.given():
         settings = settings.with_defaults({"max_steps": None})  # rather than the resumed run's
     settings = fill_settings(settings, defaults)
-    _check_settings(settings)
+    record = run_of(settings).record()
+    recorded = record["settings"] if record else {}
+    _check_settings(settings, recorded)
+    fitted: dict[str, Any] = {}
     if settings.model is None:
         device = hardware.pick_device(settings.device)
         workspace = workspace or Workspace(NotebookSettings().work_dir, hardware.pick_preset(device))
         settings = settings.replace(model=default_model(workspace, settings))
         if settings.model == MODELS["gpu"] and not settings.full:
-            settings = settings.with_defaults(_defaults_for_gpu(settings, device))
-    record = run_of(settings).record()
-    recorded = record["settings"].get("model") if record else None
-    settings = settings.replace(model=absolute_source(str(settings.model), recorded))
+            fitted = _defaults_for_gpu(settings, device)
+    settings = settings.replace(model=absolute_source(str(settings.model), recorded.get("model")))
     if settings.dataset and (path := user_path(settings.dataset)).exists():
         settings = settings.replace(dataset=path.resolve())
 
@@ -116,12 +115,15 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
         longest, width = longest_context(theirs), getattr(theirs.get_text_config(), "hidden_size", 4096)
     if (settings.context or 0) > longest:
         raise ForgeError(f"{settings.model} takes {longest:,} tokens. Set context to that, or less.")
+    settings = settings.with_defaults({"max_lr": _default_rate(width, full=settings.full)})
+    settings = settings.with_defaults({"min_lr": settings.max_lr / 10})
     if settings.full:
-        rate = float(f"{FULL_RATE_TIMES_WIDTH / width:.1e}")
-        settings = settings.with_defaults({"max_lr": rate, "save_every": FULL_SAVE_EVERY})
-        settings = settings.with_defaults({"min_lr": settings.max_lr / 10})
+        settings = settings.with_defaults({"save_every": FULL_SAVE_EVERY})
+    if "grad_accum" not in settings.given():
+        fitted |= _default_step(settings, fitted.get("batch_size", settings.batch_size))
+    settings = settings.with_defaults(fitted)
     if record and run_of(settings).checkpoints():
-        settings = settings.with_defaults({"embedding_lr": record["settings"].get("embedding_lr")})
+        settings = settings.with_defaults({"embedding_lr": recorded.get("embedding_lr")})
     elif config:
         rate_of_embedding = embedding_lr_for(model_folder(str(settings.model)), settings.max_lr)
         settings = settings.with_defaults({"embedding_lr": rate_of_embedding})
@@ -129,18 +131,12 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
 
 
 def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
-    """Return `settings` with `max_steps` from `epochs` and `data`, and a warm-up of a tenth of the schedule."""
-    shortest = 2
-    if settings.max_steps is None and settings.extra_steps is None:
-        steps, shortest = settings.epochs * len(data.train) // settings.examples_per_step, 2
-        settings = settings.replace(max_steps=steps)
-    length = settings.schedule_steps or max(
-        settings.max_steps or 0, shortest, (settings.warmup_steps or 0) + 1
-    )
-    warmup = min(math.ceil(WARM_UP_SHARE * length), length - 1)
-    return settings.replace(
-        schedule_steps=length, warmup_steps=warmup if settings.warmup_steps is None else settings.warmup_steps
-    )
+    """Return `settings` with `max_steps` from `epochs` and `data`. `fit` plans the learning rate from that."""
+    if settings.max_steps or settings.extra_steps:
+        return settings
+    steps = len(data.train) // settings.examples_per_step
+    settings = settings.with_defaults({"epochs": max(settings.epochs, math.ceil(FEWEST_STEPS / steps))})
+    return settings.replace(max_steps=settings.epochs * steps)
 
 
 def build_model(settings: TuneSettings, data: TrainingData) -> CausalModel | Transformer:
@@ -158,18 +154,14 @@ def build_model(settings: TuneSettings, data: TrainingData) -> CausalModel | Tra
     elif settings.full:
         model = _transformers_model(base, settings)
     else:
-        if plan.checkpoint:
-            Adapter.open(plan.checkpoint).checked(base)
-        model = _lora_model(base, settings)
-    head: Any = model.head if isinstance(model, CausalModel) else model.lm_head
+        model = _lora_model(base, settings, data, plan.checkpoint)
     size = model.vocab_size if isinstance(model, CausalModel) else model.config.vocab_size
     check_embedding(data, size, settings.model)
     if isinstance(model, CausalModel):
         add_taught_end_ids(model, data.tokenizer)
+        model.set_balance_weight(settings.balance_weight)
     elif data.tokenizer:
         model.update_config(eos_token_id=with_taught_end_ids(model.config.end_ids, data.tokenizer))
-    if data.tokenizer and not plan.checkpoint:
-        warn_if_untrained(head.weight, data.tokenizer, settings)
     return model
 
 
@@ -212,12 +204,28 @@ class _PositionSelector:
         return arguments[0].flatten(0, 1).index_select(0, self.positions)[None], *arguments[1:]
 
 
-def _check_settings(settings: TuneSettings) -> None:
+def _check_settings(settings: TuneSettings, recorded: dict[str, Any]) -> None:
     if settings.use_4bit and settings.parallel == "fsdp":
         raise ForgeError("fsdp cannot divide 4-bit weights. Set parallel to ddp, or leave use_4bit off.")
     for name in ADAPTER_SETTINGS:
-        if settings.full and getattr(settings, name) != TuneSettings.model_fields[name].default:
+        default = TuneSettings.model_fields[name].default  # a full run records those of its release
+        if settings.full and getattr(settings, name) not in (default, recorded.get(name, default)):
             raise ForgeError(f"{name} is for adapters, and full trains every weight. Leave one of them out.")
+
+
+def _default_rate(width: int, *, full: bool) -> float:
+    """Return the usual rate at 7B, scaled to the model's width: Adam's best rate falls as the width grows."""
+    rate = 2e-5 * (4096 / width) if full else 2e-4 * (4096 / width) ** 0.75
+    return float(f"{rate:.1e}")
+
+
+def _default_step(settings: TuneSettings, batch_size: int) -> dict[str, int]:
+    """Return `batch_size` and `grad_accum` for steps of 2, 4, 8 or 16 examples, by the size of the data set."""
+    count = enough = LARGEST_STEP * STEPS_AN_EPOCH
+    if settings.dataset:
+        count = sum(1 for _ in islice(Corpus([settings.dataset]), enough))
+    examples = 2 ** int(math.log2(max(count / STEPS_AN_EPOCH, 2)))
+    return {"batch_size": min(batch_size, examples), "grad_accum": max(examples // batch_size, 1)}
 
 
 def _own_config(settings: TuneSettings, base: ModelFiles) -> ModelConfig | None:
@@ -258,18 +266,28 @@ def _transformers_model(base: ModelFiles, settings: TuneSettings) -> CausalModel
     return CausalModel(network.requires_grad_(True))
 
 
-def _lora_model(base: ModelFiles, settings: TuneSettings) -> LoraModel:
+def _lora_model(
+    base: ModelFiles, settings: TuneSettings, data: TrainingData, checkpoint: Path | None
+) -> LoraModel:
+    """Load the base with an adapter on the same weights as `checkpoint`'s, or else with a new one."""
+    if checkpoint:
+        Adapter.open(checkpoint).checked(base)
     accelerator = Accelerator.choose(settings.replace(compile=False))
     device, dtype = accelerator.device, accelerator.dtype
     if settings.parallel == "fsdp" and processes.world_size() > 1:
         device = torch.device("cpu")  # `fit` moves it a layer at a time
         if torch.__version__ < "2.9":  # its FSDP2 may want frozen and trained weights in one precision
             dtype = torch.float32
-    return LoraModel(keep_base_in(run_of(settings), base), settings, device, dtype)
+    base = keep_base_in(run_of(settings), base)
+    network = load_network(
+        base, device, dtype, use_4bit=settings.use_4bit, trust_remote_code=settings.trust_remote_code
+    )
+    tokens = [] if checkpoint else untrained_tokens(CausalModel(network), data)
+    return LoraModel(base, settings, device, dtype, network, tokens=tokens, like=checkpoint)
 
 
 def _defaults_for_gpu(settings: TuneSettings, device: torch.device) -> dict[str, Any]:
-    """Return defaults that suit the gpu preset's model to the GPU's memory. A step keeps its 16 examples."""
+    """Return defaults that suit the gpu preset's model to the GPU's memory."""
     if device.type != "cuda":
         return {}
     memory_gb = torch.cuda.get_device_properties(device).total_memory / 2**30
@@ -279,6 +297,5 @@ def _defaults_for_gpu(settings: TuneSettings, device: torch.device) -> dict[str,
     }
     if not settings.given().keys() & {"batch_size", "grad_accum"}:
         rows = (0.75 * memory_gb - WEIGHTS_GB) / WEIGHTS_GB * 2048 / (settings.context or CONTEXT)
-        size = 8 if rows >= 8 else 4 if rows >= 4 else 2  # with 16 in one batch, much would be padding
-        fitted |= {"batch_size": size, "grad_accum": settings.examples_per_step // size}
+        fitted["batch_size"] = 8 if rows >= 8 else 4 if rows >= 4 else 2  # with 16, much would be padding
     return fitted

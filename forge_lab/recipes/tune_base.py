@@ -1,4 +1,4 @@
-"""The base model of a tuning run: choosing the default, finding it on resume, and keeping a copy of it."""
+"""The base model of a tuning run: choosing it, finding it on resume, keeping a copy, and the tokens it lacks."""
 
 import logging
 import os
@@ -6,13 +6,15 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from forge_lab.data.conversations.chat import Layout
-from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError
 from forge_lab.models.adapter import Adapter
+from forge_lab.models.causal import CausalModel
 from forge_lab.models.files import ModelFiles, UnreachableError
 from forge_lab.recipes import pretrain
 from forge_lab.recipes.loading import base_of, find_model
@@ -25,25 +27,24 @@ from forge_lab.training.resume import run_of
 
 logger = logging.getLogger(__name__)
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M", "gpu": "Qwen/Qwen2.5-Coder-7B-Instruct"}
-# Two rows of the head count as untrained if they are this close, as a share of the median distance. The row nearest
+# Two rows of a table count as untrained if they are this close, as a share of the median distance. The row nearest
 # to <|im_end|> is at 0.016 in SmolLM2-135M, and at 0.15 in its instruct model.
 UNTRAINED_DISTANCE = 0.05
 STAND_IN = "sllm_for_tuning"
 
 
 def default_model(workspace: Workspace, settings: TuneSettings) -> str | Path:
-    """Return the preset's model on the Hub, or notebook 04's under the smoke preset or without a network."""
-    if name := MODELS.get(workspace.preset):
-        try:
-            ModelFiles.open(name).fetch_weights()
-            return name
-        except UnreachableError:
-            logger.warning(
-                "%s cannot be fetched: there is no network, or the Hub refuses it. Tuning falls back to the "
-                "small model of notebook 04, which will learn far less.",
-                name,
-            )
-    return pretrained_run(workspace, settings)
+    """Return the preset's model on the Hub, or notebook 04's under the smoke preset."""
+    if not (name := MODELS.get(workspace.preset)):
+        return pretrained_run(workspace, settings)
+    try:
+        ModelFiles.open(name).fetch_weights()
+    except UnreachableError:
+        raise ForgeError(
+            f"The default base, {name}, cannot be fetched: there is no network, or the Hub refuses it. "
+            f"Check that `hf download {name}` works, or set model to a model's folder or to one of your runs."
+        ) from None
+    return name
 
 
 def pretrained_run(workspace: Workspace, settings: TuneSettings) -> Path:
@@ -93,28 +94,36 @@ def base_for(settings: TuneSettings) -> ModelFiles:
     return base
 
 
-def warn_if_untrained(head: Tensor, tokenizer: Tokenizer, settings: TuneSettings) -> None:
-    """Warn if the base, whose output weights [vocab, width] are `head`, never learnt the token that ends an answer.
+def untrained_tokens(base: CausalModel, data: TrainingData) -> list[int]:
+    """Return the special tokens in the training examples that the base has not learnt, such as a template's.
 
-    Tokens that pretraining never saw all got the same gradient, so their rows are nearly equal. No hidden
-    state can then favour one of them, and an adapter does not change the head.
+    An adapter on the layers alone cannot teach them: no hidden state can favour one of several equal rows of the
+    head. The token that ends an answer also counts if the base does not stop at it.
     """
-    if head.is_meta:
-        return
-    end_id = Layout(tokenizer).end_id
-    row = head[end_id].detach().float()
-    distances = torch.cat([(block.float() - row).norm(dim=1) for block in head.detach().split(4096)])
-    if (twins := int((distances <= UNTRAINED_DISTANCE * distances.median()).sum()) - 1) < 2:
-        return
-    logger.warning(
-        "%s was never trained on %s, which ends an answer: it cannot tell that token from %d others. %s",
-        settings.model,
-        tokenizer.backend.id_to_token(end_id),
-        twins,
-        "It will need many steps to learn to stop."
-        if settings.full
-        else "With an adapter it may never stop. Set chat_template to false, set full, or tune its instruct model.",
-    )
+    if not data.tokenizer:
+        return []
+    used: set[int] = set()
+    for index in range(len(data.train)):
+        used.update(np.union1d(*data.train[index][:2]).tolist())
+    special = used & data.tokenizer.backend.get_added_tokens_decoder().keys()
+    tables: set[Tensor] = {base.network.get_input_embeddings().weight, base.head.weight}  # type: ignore[arg-type]
+    new_end = {Layout(data.tokenizer).end_id} - set(base.end_ids)
+    return [
+        token
+        for token in sorted(special | new_end)
+        if token < base.vocab_size and (token in new_end or any(_is_blank(table, token) for table in tables))
+    ]
+
+
+def _is_blank(table: Tensor, token: int) -> bool:
+    """Return whether a row of `table` [vocab, width] is nearly another row, the mean row or zero.
+
+    Tokens that pretraining never saw all got the same gradient. One that was added later starts at the mean or zero.
+    """
+    row = table[token].float()
+    distances = torch.cat([(block.float() - row).norm(dim=1) for block in table.split(4096)])
+    nearest = min(distances.kthvalue(2).values, (table.mean(0) - row).norm(), row.norm())
+    return bool(nearest <= UNTRAINED_DISTANCE * distances.median())
 
 
 def keep_base_in(run: Run, base: ModelFiles) -> ModelFiles:

@@ -32,19 +32,23 @@ class TuneSettings(TrainSettings):
         min_length=1,
         description="instructions or conversations: a file, folder or data set; if none, the built-in migration pairs",
     )
-    epochs: int = Field(3, ge=1, description="passes over the examples, unless max_steps is set")
-    full: bool = Field(
-        False,
-        description="train every weight instead of an adapter; the default learning rate then depends on the width",
+    epochs: int = Field(
+        3, ge=1, description="passes over the examples, unless max_steps is set; a tiny data set gets more"
     )
+    full: bool = Field(False, description="train every weight instead of an adapter")
     use_4bit: bool = Field(False, description="QLoRA: hold the base in NF4, with double quantisation")
     lora_rank: int = Field(16, ge=1, description="the rank of each adapter")
     lora_alpha: int = Field(32, ge=1, description="an adapter's output is scaled by lora_alpha / lora_rank")
-    lora_dropout: float = Field(0.05, ge=0, lt=1, description="dropout on an adapter's input")
+    lora_dropout: float = Field(0.0, ge=0, lt=1, description="dropout on an adapter's input")
     lora_targets: str = Field(
-        "attention",
+        "all",
         min_length=1,
-        description="layers that get adapters: attention (q, k, v and o), all, or names separated by commas",
+        description="layers that get adapters: all, attention (q, k, v and o), or names separated by commas",
+    )
+    balance_weight: float | None = Field(
+        None,
+        ge=0,
+        description="weight of a mixture of experts' load-balancing loss; if none, the model's own",
     )
     context: int | None = Field(
         None,
@@ -63,12 +67,18 @@ class TuneSettings(TrainSettings):
     max_steps: int | None = Field(
         None, ge=1, description="the step to stop at; if none, it is computed from epochs"
     )
-    warmup_steps: int | None = Field(  # type: ignore[assignment]
-        None, ge=0, description="steps over which the learning rate rises; if none, a tenth of the schedule"
-    )
     batch_size: int = _default("batch_size", 2, ge=1)
-    max_lr: float = _default("max_lr", 2e-4, gt=0)
-    min_lr: float = _default("min_lr", 2e-5, ge=0)
+    grad_accum: int = Field(
+        8, ge=1, description="micro-batches in one optimizer step; a small data set gets fewer"
+    )
+    max_lr: float = Field(
+        2e-4,
+        gt=0,
+        description="learning rate after the warm-up; a model narrower than 7B gets more, and full less",
+    )
+    min_lr: float = Field(
+        2e-5, ge=0, description="learning rate at the end of the schedule; unless set, a tenth of max_lr"
+    )
     weight_decay: float = _default("weight_decay", 0.01, ge=0)
     num_workers: int = _default("num_workers", 0, ge=0)
     log_every: int = _default("log_every", 1, ge=1)

@@ -32,8 +32,19 @@ class CrossEntropy(nn.Module):
         self.model: Any = model
 
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Return the training loss. The arguments are those of `cross_entropy`."""
-        return self.cross_entropy(input_ids, targets, weights)
+        """Return the training loss. The arguments are those of `cross_entropy`.
+
+        A `CausalModel` with a `balance_weight` adds its experts' load-balancing loss, once for each target.
+        """
+        if not _balances_experts(self):
+            return self.cross_entropy(input_ids, targets, weights)
+        is_target = targets != IGNORE
+        # Padding is the run of zeros without a target at a row's end.
+        unpadded = (is_target | (input_ids != 0)).flip(1).cumsum(1).flip(1) > 0
+        unpadded[:, 0] = True
+        with self.model.balancing(unpadded.long()) as balance:
+            loss = self.cross_entropy(input_ids, targets, weights)
+        return loss + sum(balance) * is_target.sum()
 
     def cross_entropy(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         """Return the summed cross-entropy. Validation calls this, whatever `forward` computes.
@@ -144,8 +155,14 @@ def as_objective(module: Any) -> CrossEntropy:
 
 
 def has_custom_loss(objective: nn.Module) -> bool:
-    """Return whether the objective's `forward` is a user's own."""
-    return type(objective).forward not in (CrossEntropy.forward, Distillation.forward)
+    """Return whether the loss may be other than a sum over the rows: a user's own, or one that balances experts."""
+    own = type(objective).forward not in (CrossEntropy.forward, Distillation.forward)
+    return own or _balances_experts(objective)
+
+
+def _balances_experts(objective: nn.Module) -> bool:
+    model = objective.model
+    return hasattr(model, "balancing") and bool(getattr(model, "balance_weight", 0))
 
 
 def loss_parts(output: Any) -> dict[str, Tensor]:

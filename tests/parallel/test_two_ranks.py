@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration, MixtralConfig, MixtralForCausalLM
 
 from forge_lab.cli import main
 from forge_lab.data.examples import SyntheticExamples
@@ -31,6 +31,8 @@ JOBS = {
     # Nine rows: the third step has one, and leaves the second process idle.
     "stage_2": "qat --stage 2 --init {ternary} --data_dir {rows}",
     "lora": "tune --model {dense} --dataset {pairs} --lora_dropout 0.3 --val_fraction 0.3 --max_lr 0.01",
+    # Its experts get adapters, and the rows of its end token train.
+    "experts": "tune --model {mixtral} --dataset {pairs} --val_fraction 0.3",
     # Text never reaches the adapter of its vision tower.
     "multimodal": "tune --model {gemma} --dataset {pairs} --val_fraction 0.3",
 }
@@ -59,6 +61,11 @@ def runs(on_two, shards, tmp_path_factory):
     torch.manual_seed(0)
     Gemma3ForConditionalGeneration(config).save_pretrained(places["gemma"])
     shards.tokenizer.save_pretrained(places["gemma"])
+    places["mixtral"] = root / "mixtral"
+    shape |= {"num_key_value_heads": 1, "num_local_experts": 3, "tie_word_embeddings": True}
+    config = MixtralConfig(vocab_size=shards.vocab_size, eos_token_id=None, **shape)
+    MixtralForCausalLM(config).save_pretrained(places["mixtral"])
+    shards.tokenizer.save_pretrained(places["mixtral"])
     pairs = [{"instruction": "a", "output": "self " * (1 + n % 4) + str(n)} for n in range(10)]
     places["pairs"] = write_jsonl(root / "pairs.jsonl", pairs)
     convert([places["pairs"]], places["rows"], ConvertSettings(tokenizer=shards.path, val_fraction=0))

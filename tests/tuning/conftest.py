@@ -69,6 +69,14 @@ def make_base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def make_experts(make_base):
+    """Saves a tiny mixture of experts."""
+    sizes = dict.fromkeys(("num_experts", "num_local_experts"), 4) | {"num_experts_per_tok": 2}
+    sizes |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "num_key_value_heads": 2}
+    return lambda kind, **changes: make_base(kind, **sizes | changes)
+
+
+@pytest.fixture(scope="session")
 def base(make_base):
     """Shaped like CodeLlama: bf16 in several files, an untied head with spare rows, and its rotary base."""
     return make_base(rope_theta=1e6)
@@ -86,5 +94,5 @@ def settings(base, dataset):
 @pytest.fixture(scope="session")
 def tuned(settings, tmp_path_factory):
     """A run that knows its examples by heart."""
-    chosen = {"epochs": 80, "batch_size": 7, "grad_accum": 1, "lora_targets": "all", "lora_dropout": 0}
+    chosen = {"epochs": 80, "batch_size": 7, "grad_accum": 1}
     return tune(settings(tmp_path_factory.mktemp("tuned"), **chosen))

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
 from forge_lab.recipes import tune
+from forge_lab.recipes.loading import tokenizer_of
 from forge_lab.runs import Run
 from forge_lab.training.batches import make_batch
 
@@ -81,7 +82,7 @@ def test_either_stage_of_qat_starts_from_it_and_keeps_its_template(chat_run, sha
     assert shares[0] < shares[-1] == 1
     for stage in "12":
         saved = Run(tmp_path / stage).latest_checkpoint()
-        assert tune.tokenizer_of(saved).config["chat_template"] == TEMPLATE
+        assert tokenizer_of(saved).config["chat_template"] == TEMPLATE
         assert 6 in json.loads((saved / "generation_config.json").read_text())["eos_token_id"]
 
 
@@ -114,7 +115,7 @@ def test_loss_and_gradients_are_those_of_transformers_on_each_example_alone(
     [("llama", {}), ("gpt2", {}), ("mixtral", {"num_key_value_heads": 2, "num_local_experts": 3})],
 )
 def test_a_resumed_run_is_the_same_and_needs_no_base(kind, changes, make_base, settings, tmp_path):
-    chosen = {"model": make_base(kind, **changes), "full": True}
+    chosen = {"model": make_base(kind, **changes), "full": True, "schedule_steps": 4}
     whole = tune.tune(settings(tmp_path / "whole", max_steps=4, **chosen))
     tune.tune(settings(tmp_path / "parts", max_steps=2, **chosen))
     chosen["model"].rename(tmp_path / "gone")
@@ -124,6 +125,34 @@ def test_a_resumed_run_is_the_same_and_needs_no_base(kind, changes, make_base, s
     assert losses(parts.run.path) == losses(whole.run.path)
     stored = [load_file(result.checkpoint / "model.safetensors") for result in (whole, parts)]
     torch.testing.assert_close(*stored, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("mixtral", {}), ("qwen3_moe", {"output_router_logits": True}), ("jetmoe", {"aux_loss_coef": 0.5})],
+)
+def test_a_mixture_of_experts_trains_on_transformers_loss_and_validates_on_cross_entropy(
+    kind, changes, make_experts, settings, tmp_path
+):
+    from transformers import AutoModelForCausalLM
+
+    folder = make_experts(kind, **changes or {"router_aux_loss_coef": 0.5})
+    chosen = tune.resolve(settings(tmp_path, model=folder, full=True))
+    data = tune.load_data(chosen)
+    objective, batch = tune.AnswerLoss(tune.build_model(chosen, data)), make_batch(data.train, range(4))
+    ids, targets = batch.tensors["input_ids"], batch.tensors["targets"]
+    mask = torch.arange(ids.shape[1]) < torch.tensor(batch.lengths)[:, None]
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = reference(ids, mask.long(), labels=targets, shift_labels=targets, output_router_logits=True)
+    loss = objective(**batch.tensors) / batch.target_count
+    torch.testing.assert_close(loss, expected.loss)
+    (loss + expected.loss).backward()
+    ours = dict(objective.model.network.named_parameters())
+    for name, weight in reference.named_parameters():
+        torch.testing.assert_close(ours[name].grad, weight.grad, atol=1e-5, rtol=1e-3)
+    plain = torch.nn.functional.cross_entropy(expected.logits.transpose(1, 2), targets)
+    torch.testing.assert_close(objective.cross_entropy(**batch.tensors) / batch.target_count, plain)
+    assert loss > plain + 1e-3 and objective(**batch.idle().tensors) == 0
 
 
 def test_its_rate_follows_the_width_and_adapter_settings_are_refused(base, tmp_path):

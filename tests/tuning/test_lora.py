@@ -1,6 +1,5 @@
 import functools
 import json
-import shutil
 
 import pytest
 import torch
@@ -10,24 +9,34 @@ from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
 from forge_lab.models.causal import CausalModel
+from forge_lab.models.files import ModelFiles
+from forge_lab.models.lora import LoraModel, find_targets
 from forge_lab.recipes import tune
 from forge_lab.recipes.export import export
 from forge_lab.recipes.generate import load_model
+from forge_lab.recipes.loading import tokenizer_of
 from forge_lab.settings import ExportSettings
 from forge_lab.training.accelerator import CompiledLayers
 from forge_lab.training.batches import make_batch
 
-from support import losses
+from support import edit_json, losses
 
-SEPARATE = ["k_proj", "o_proj", "q_proj", "v_proj"]
+ATTENTION = ["k_proj", "o_proj", "q_proj", "v_proj"]
+SEPARATE = sorted([*ATTENTION, "down_proj", "gate_proj", "up_proj"])
 ARCHITECTURES = {
     "llama": ({}, SEPARATE),
-    "gpt2": ({}, ["attn.c_proj", "c_attn"]),
-    "phi3": ({}, ["o_proj", "qkv_proj"]),
-    "gpt_neox": ({}, ["dense", "query_key_value"]),
+    "gpt2": ({}, ["c_attn", "c_fc", "c_proj"]),
+    "phi3": ({}, ["down_proj", "gate_up_proj", "o_proj", "qkv_proj"]),
+    "gpt_neox": ({}, ["dense", "dense_4h_to_h", "dense_h_to_4h", "query_key_value"]),
     "gemma2": ({"num_key_value_heads": 2, "head_dim": 16, "final_logit_softcapping": 1.0}, SEPARATE),
     "granite": ({"logits_scaling": 8.0}, SEPARATE),
+    "mamba": ({}, ["in_proj"]),
 }
+# CodeLlama's tokenizer has these special tokens, and no test's base declares the second as an end token.
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}▁<PRE>{{ m.content }}▁<EOT>{% endfor %}"
+    "{{ '<s>assistant▁<PRE>' if add_generation_prompt else '' }}"
+)
 
 
 def prepared(settings):
@@ -58,7 +67,7 @@ def test_loss_and_gradients_are_those_of_plain_peft_on_each_example_alone(
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     assert sorted(config["target_modules"]) == targets
-    assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (16, 32, 0.05)
+    assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (16, 32, 0)
 
     reference, expected = PeftModel.from_pretrained(theirs(folder), tmp_path, is_trainable=True).eval(), 0
     for ids, wanted in zip(batch["input_ids"], batch["targets"], strict=True):
@@ -73,6 +82,11 @@ def test_loss_and_gradients_are_those_of_plain_peft_on_each_example_alone(
         torch.testing.assert_close(ours[name].grad, weight.grad, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "expected"), [("llama", ATTENTION), ("gpt2", ["attn.c_proj", "c_attn"])])
+def test_attention_means_its_projections_alone(make_base, kind, expected):
+    assert find_targets(theirs(make_base(kind)), "attention") == expected
+
+
 def test_a_row_without_targets_gives_every_adapter_a_zero_gradient(settings, tmp_path):
     model, batch = prepared(settings(tmp_path))
     loss = tune.AnswerLoss(model)(batch["input_ids"][:1], torch.full_like(batch["targets"][:1], IGNORE))
@@ -82,8 +96,6 @@ def test_a_row_without_targets_gives_every_adapter_a_zero_gradient(settings, tmp
 
 
 def test_a_gpus_kind_of_step_compiles_with_a_bf16_base_and_fp32_adapters(settings, tmp_path, monkeypatch):
-    from forge_lab.models.lora import LoraModel
-
     model, batch = prepared(chosen := settings(tmp_path, lora_dropout=0))
     half = LoraModel(model.base, chosen, torch.device("cpu"), torch.bfloat16)
     kinds = {(weight.requires_grad, weight.dtype) for weight in half.parameters()}
@@ -109,7 +121,7 @@ def test_a_gpus_kind_of_step_compiles_with_a_bf16_base_and_fp32_adapters(setting
 
 def test_dropout_changes_the_losses_and_recomputing_activations_does_not(settings, tmp_path):
     for name in ("false", "true"):
-        tune.tune(settings(tmp_path / name, grad_checkpoint=name, epochs=2))
+        tune.tune(settings(tmp_path / name, grad_checkpoint=name, lora_dropout=0.05, epochs=2))
     assert losses(tmp_path / "true") == pytest.approx(losses(tmp_path / "false"), rel=1e-5)
     tune.tune(settings(tmp_path / "without", lora_dropout=0, epochs=2))
     assert losses(tmp_path / "without") != pytest.approx(losses(tmp_path / "false"), rel=1e-4)
@@ -135,7 +147,7 @@ def test_qlora_holds_nf4_and_a_validation_leaves_its_gradients_alone(settings, t
 def test_a_resumed_run_is_the_same_bit_for_bit_dropout_included(settings, tmp_path, use_4bit):
     if use_4bit:
         pytest.importorskip("bitsandbytes")
-    chosen = {"use_4bit": use_4bit, "lora_dropout": 0.3}
+    chosen = {"use_4bit": use_4bit, "lora_dropout": 0.3, "schedule_steps": 6, "val_fraction": 0.3}
     whole = tune.tune(settings(tmp_path / "whole", max_steps=6, **chosen))
     tune.tune(settings(tmp_path / "parts", max_steps=3, **chosen))
     parts = tune.tune(tune.TuneSettings(run_dir=tmp_path / "parts", extra_steps=3, device="cpu"))
@@ -163,8 +175,13 @@ def test_an_export_is_the_adapter_merged_into_its_base(make_base, settings, tmp_
     [
         ("llama", {"lora_targets": "q_prj"}, "Did you mean q_proj"),
         ("gpt2", {"context": 129}, "takes 128 tokens"),
+        ("mixtral", {"lora_dropout": 0.1}, "no dropout for the adapters of experts"),
         ("bert", {}, "is an encoder"),
-        ("mamba", {}, "finds no layer in this model. Set it to some of: .*in_proj"),
+        (
+            "mamba",
+            {"lora_targets": "attention"},
+            "finds no layer in this model. Set it to some of: .*in_proj",
+        ),
     ],
 )
 def test_what_cannot_be_tuned_is_refused_and_nothing_is_written(
@@ -241,35 +258,98 @@ def test_a_base_may_be_pickled_or_store_its_tied_weight_as_the_head(make_base, s
     torch.testing.assert_close(prepared(settings(tmp_path, model=folder))[0].eval()(ids), expected)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "qwen2_moe"])
-def test_all_says_that_it_leaves_experts_out(make_base, settings, tmp_path, caplog, kind):
-    sizes = {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16,
-        "num_key_value_heads": 2,
-    }
-    folder = make_base(kind, shared_expert_intermediate_size=16, **sizes)
-    result = tune.tune(settings(tmp_path, model=folder, lora_targets="all", max_steps=1))
-    assert not any(".experts." in name for name in load_file(result.checkpoint / "adapter_model.safetensors"))
-    assert "does not cover the experts" in caplog.text
+@pytest.mark.parametrize("kind", ["qwen2_moe", "phimoe"])  # one has a shared expert, one a linear router
+def test_experts_are_adapted_and_balanced_and_their_router_is_not_adapted(
+    make_experts, settings, tmp_path, kind
+):
+    from peft import PeftModel
+
+    chosen = {"model": (folder := make_experts(kind, router_aux_loss_coef=0.5)), "schedule_steps": 2}
+    whole = tune.tune(settings(tmp_path / "whole", max_steps=2, **chosen))
+    tune.tune(settings(tmp_path / "parts", max_steps=1, grad_checkpoint=True, **chosen))
+    tune.tune(settings(tmp_path / "parts", extra_steps=1, **chosen))
+    tune.tune(settings(tmp_path / "unbalanced", max_steps=1, balance_weight=0, **chosen))
+    assert losses(tmp_path / "parts") == pytest.approx(losses(whole.run.path), rel=1e-5)
+    assert losses(whole.run.path)[1] > losses(tmp_path / "unbalanced")[1] + 0.5
+
+    export(whole.run.path, tmp_path / "merged", ExportSettings())
+    before, merged, ids = theirs(folder), theirs(tmp_path / "merged"), torch.arange(3, 20)[None]
+    weights = merged.model.layers[0].mlp.state_dict()
+    same = [name for name, w in before.model.layers[0].mlp.state_dict().items() if w.equal(weights[name])]
+    assert same in (["gate.weight"], ["router.weight"])
+    expected = PeftModel.from_pretrained(before, whole.checkpoint)(ids).logits
+    torch.testing.assert_close(merged(ids).logits, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_an_end_token_that_the_base_never_trained_is_warned_of(base, settings, tmp_path, caplog):
-    prepared(settings(tmp_path / "run"))
-    assert "never trained" not in caplog.text
-    network, folder = (
-        theirs(base),
-        shutil.copytree(base, tmp_path / "base", ignore=shutil.ignore_patterns("model*")),
+@pytest.fixture
+def make_untrained(make_base):
+    """Saves a base whose template ends a turn with a token that is one of several equal rows. Also returns ids."""
+
+    def make(tied):
+        folder = make_base(tokenizer={"chat_template": TEMPLATE}, tie_word_embeddings=tied)
+        network, ids = (
+            theirs(folder),
+            [*map(tokenizer_of(folder).backend.token_to_id, ("▁<PRE>", "▁<EOT>"))],
+        )
+        for table in (network.lm_head, network.model.embed_tokens):
+            table.weight.data[[3, 4, *ids]] = 0.05  # greedy decoding would take the first
+        network.generation_config.eos_token_id = [2, ids[1]]
+        network.save_pretrained(folder)
+        return folder, sorted(ids)
+
+    return make
+
+
+@pytest.mark.parametrize(("tied", "use_4bit"), [(True, False), (False, False), (True, True)])
+def test_tokens_that_the_base_never_trained_are_learnt(
+    make_untrained, settings, records, cli, tmp_path, tied, use_4bit
+):
+    from peft import PeftModel
+
+    if use_4bit:
+        pytest.importorskip("bitsandbytes")
+    folder, tokens = make_untrained(tied)
+    chosen = {"model": folder, "use_4bit": use_4bit, "batch_size": 7, "grad_accum": 1}
+    tune.tune(settings(tmp_path / "run", max_steps=1, **chosen))
+    result = tune.tune(settings(tmp_path / "run", max_steps=60, resume=True, **chosen))
+    asked = ["--prompt", records[0]["instruction"], "--input", records[0]["input"], "--json"]
+    answer = json.loads(cli("generate", result.run.path, *asked))
+    assert (answer["text"], answer["finish_reason"]) == (records[0]["output"], "end")
+
+    export(result.run.path, tmp_path / "merged", ExportSettings())
+    before, merged, ids = theirs(folder), theirs(tmp_path / "merged"), torch.tensor([[1, 300, *tokens, 301]])
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        assert (before.state_dict()[name] != merged.state_dict()[name]).any(1).nonzero()[
+            :, 0
+        ].tolist() == tokens
+    expected = PeftModel.from_pretrained(before, result.checkpoint)(ids).logits
+    torch.testing.assert_close(merged(ids).logits, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_their_rows_train_in_fp32_beside_a_bf16_base(base, settings, tmp_path):
+    model = LoraModel(
+        ModelFiles.open(base), settings(tmp_path), torch.device("cpu"), torch.bfloat16, tokens=[2]
     )
-    network.lm_head.weight.data[[2, 510, 511]] = 0.05 + 1e-3 * torch.randn(3, 64)
+    assert {weight.dtype for weight in model.adapter_weights().values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("kind", ["learnt", "undeclared", "mean", "zero"])
+def test_which_tokens_count_as_untrained(make_base, settings, tmp_path, kind):
+    folder = make_base(tokenizer={"chat_template": TEMPLATE})
+    network, end = theirs(folder), tokenizer_of(folder).backend.token_to_id("▁<EOT>")
+    if kind in ("mean", "zero"):
+        network.lm_head.weight.data += 0.1
+        network.lm_head.weight.data[end] = network.lm_head.weight.data.mean(0) if kind == "mean" else 0
     network.save_pretrained(folder)
-    prepared(settings(tmp_path / "run", model=folder))
-    assert "never trained on </s>" in caplog.text
+    edit_json(folder / "generation_config.json", eos_token_id=2 if kind == "undeclared" else [2, end])
+    rows = (
+        prepared(settings(tmp_path, model=folder))[0].network.peft_config["default"].trainable_token_indices
+    )
+    assert rows == (None if kind == "learnt" else {"model.embed_tokens": [end], "lm_head": [end]})
 
 
 def test_an_unused_id_beyond_the_embedding_is_no_reason_to_refuse(base, make_base, settings, tmp_path):
-    tokenizer = tune.tokenizer_of(base)
+    tokenizer = tokenizer_of(base)
     folder = make_base(vocab_size=tokenizer.backend.token_to_id("<FILL_ME>"))
     assert tune.tune(settings(tmp_path, model=folder, max_steps=1)).step == 1
 

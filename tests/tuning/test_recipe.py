@@ -14,7 +14,7 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run
 from forge_lab.settings import PretrainSettings, TuneSettings
 
-from support import contents, edit_json, losses, small_model
+from support import contents, edit_json, losses, small_model, write_jsonl
 
 OWN_CODE = """
 import pathlib
@@ -50,30 +50,64 @@ def served(monkeypatch, tmp_path):
     return commits
 
 
-def test_the_defaults_are_three_epochs_of_a_cosine_with_a_tenth_of_warm_up(base, dataset, tmp_path, cli):
-    chosen = TuneSettings()
-    assert (chosen.epochs, chosen.batch_size, chosen.grad_accum) == (3, 2, 8)
-    assert (chosen.weight_decay, chosen.grad_clip) == (0.01, 1)
-    flags = ["--model", base, "--dataset", dataset, "--batch_size", 1, "--grad_accum", 1]
-    assert "Finished at step 21" in cli("tune", "--run_dir", tmp_path, *flags)
+def test_a_tiny_data_set_gets_forty_steps_and_more_epochs_plan_the_cosine_again(base, dataset, tmp_path, cli):
+    assert "Finished at step 40" in cli("tune", "--run_dir", tmp_path, "--model", base, "--dataset", dataset)
     run = Run(tmp_path)
-    rates = [row["lr"] for row in run.rows("loss")]
-    cosine = [2e-5 + 1.8e-4 * (1 + math.cos(math.pi * step / 18)) / 2 for step in range(19)]
-    assert rates == pytest.approx([2e-4 / 3, 4e-4 / 3, *cosine])
+
+    def cosine(warmup, length):
+        shares = [
+            (1 + math.cos(math.pi * step / (length - warmup))) / 2 for step in range(length - warmup + 1)
+        ]
+        return [4.5e-3 * step / warmup for step in range(1, warmup)] + [4.5e-4 + 4.05e-3 * s for s in shares]
+
+    assert [row["lr"] for row in run.rows("loss")] == pytest.approx(cosine(4, 40))
+    assert losses(run.path)[40] < losses(run.path)[1] / 2
     assert run.record()["settings"]["context"] == 1024
-    assert "Finished at step 28" in cli("tune", "--run_dir", tmp_path, "--resume", "--epochs", 4)
+    assert "Finished at step 48" in cli("tune", "--run_dir", tmp_path, "--resume", "--epochs", 12)
+    assert [row["lr"] for row in run.rows("loss")][40:] == pytest.approx(cosine(5, 48)[40:])
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"),
-    [({"extra_steps": None}, (100, 100, 10)), ({"epochs": 5}, (20, 20, 2)), ({"max_steps": 5}, (5, 100, 10))],
+    ("count", "given", "expected"),
+    [
+        (12, {}, (2, 1, 42)),
+        (12, {"epochs": 3}, (2, 1, 18)),
+        (48, {}, (2, 1, 72)),
+        (200, {}, (2, 4, 75)),
+        (800, {}, (2, 8, 150)),
+        (800, {"batch_size": 8}, (8, 2, 150)),
+        (48, {"batch_size": 8}, (8, 1, 42)),
+        (48, {"grad_accum": 8}, (2, 8, 42)),
+    ],
+)
+def test_a_step_and_a_run_suit_the_data(base, tmp_path, count, given, expected):
+    records = [{"instruction": str(number), "output": "x"} for number in range(count)]
+    dataset = write_jsonl(tmp_path / "a.jsonl", records)
+    chosen = tune.resolve(
+        TuneSettings(run_dir=tmp_path / "run", model=base, dataset=dataset, val_fraction=0, **given)
+    )
+    chosen = tune.schedule(chosen, tune.load_data(chosen))
+    assert (chosen.batch_size, chosen.grad_accum, chosen.max_steps) == expected
+    assert tune.resolve(chosen) == chosen
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("preset", tune.PRESETS)
+def test_a_preset_chooses_only_a_size(base, tmp_path, preset, full):
+    given = TuneSettings(run_dir=tmp_path / "run", model=base, full=full)
+    command, notebook = tune.resolve(given), tune.resolve(given, Workspace(tmp_path, preset))
+    differing = {name for name, value in command if getattr(notebook, name) != value}
+    assert differing <= {"max_steps", "grad_accum", "val_every", "val_examples", "compile"}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [({"extra_steps": None}, 100), ({"epochs": 5}, 20), ({"max_steps": 5}, 5)]
 )
 def test_a_presets_length_gives_way_to_the_users(base, dataset, tmp_path, given, expected):
     chosen = TuneSettings(model=base, dataset=dataset, run_name="a", **given)
     chosen = tune.resolve(chosen, Workspace(tmp_path, "cpu"))
     chosen = tune.schedule(chosen, tune.load_data(chosen))
-    assert (chosen.max_steps, chosen.schedule_steps, chosen.warmup_steps) == expected
-    assert chosen.run_dir.name == "a_lora"
+    assert (chosen.max_steps, chosen.schedule_steps, chosen.run_dir.name) == (expected, None, "a_lora")
 
 
 def test_the_tuned_model_answers_alone_and_in_batches_and_its_base_cannot(tuned, base, records):
@@ -174,19 +208,26 @@ def test_the_gpu_preset_fits_its_model_to_the_card(
     assert (chosen.use_4bit, chosen.grad_checkpoint) == expected
     if gb == 16:
         pytest.importorskip("bitsandbytes")
-        result = tune.tune(chosen)
-        assert result.step == 3 and result.val_loss < result.run.rows("val_loss")[0]["val_loss"]
+        result = tune.tune(chosen.replace(max_steps=3, max_lr=2e-4, min_lr=0, val_fraction=0.3))
+        assert result.val_loss < result.run.rows("val_loss")[0]["val_loss"]
         assert tune.answerer(result.run.path, "cpu", gen_length=2)("Port to HIP.", "x")
 
 
-def test_with_no_network_notebook_04s_model_is_tuned_and_outlives_its_run(
-    served, shards, dataset, tmp_path, caplog
-):
-    workspace = Workspace(tmp_path / "work", "cpu")
+def test_no_toy_stands_in_for_a_default_base_that_cannot_be_fetched(served, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    message = cli("tune", "--run_dir", "run", "--device", "cpu", status=1)
+    assert "SmolLM2-135M, cannot be fetched" in message and "set model" in message
+    with pytest.raises(ForgeError, match=r"Qwen.*cannot be fetched"):
+        tune.resolve(TuneSettings(device="cpu"), Workspace(tmp_path, "gpu"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_under_smoke_notebook_04s_model_is_tuned_and_outlives_its_run(served, shards, dataset, tmp_path):
+    workspace = Workspace(tmp_path / "work", "smoke")
     small = {"data_dir": shards.path, "max_steps": 1, "context": 16, "val_steps": 1, "num_workers": 0}
     own = pretrain.pretrain(pretrain.resolve(PretrainSettings(device="cpu", **small), workspace))
     chosen = tune.resolve(TuneSettings(dataset=dataset, max_steps=1, device="cpu"), workspace)
-    assert chosen.model == str(own.run.path) and "there is no network" in caplog.text
+    assert chosen.model == str(own.run.path)
     tune.tune(chosen)
     shutil.rmtree(own.run.path)
     run = chosen.run_dir.rename(tmp_path / "elsewhere")
@@ -198,12 +239,12 @@ def test_with_no_network_notebook_04s_model_is_tuned_and_outlives_its_run(
         tune.resolve(TuneSettings(model="owner/model"), workspace)
 
 
-def test_with_no_network_and_no_notebook_04_a_small_base_is_pretrained_once(
+def test_under_smoke_with_no_notebook_04_a_small_base_is_pretrained_once(
     served, shards, tmp_path, monkeypatch
 ):
     monkeypatch.setitem(pretrain.PRESETS["smoke"], "max_steps", 1)
-    workspace = Workspace(tmp_path, "cpu")
-    shutil.copytree(shards.path, Workspace(tmp_path, "smoke").shards_dir)
+    workspace = Workspace(tmp_path, "smoke")
+    shutil.copytree(shards.path, workspace.shards_dir)
     chosen = tune.resolve(TuneSettings(device="cpu"), workspace)
     made = contents(Run(chosen.model).checkpoints_dir)
     assert made and chosen.context == 1024 and not workspace.run_dir(pretrain.RUN_NAME).exists()
@@ -240,14 +281,16 @@ def test_a_base_that_would_not_fit_in_main_memory_is_refused(settings, base, tmp
 def test_a_tuning_run_exports_to_gguf_if_its_base_is_a_plain_llama(shards, settings, tmp_path, cli):
     from gguf import GGUFReader
 
-    small_model(max_position_embeddings=256).save_pretrained(tmp_path / "base")
+    small_model(max_position_embeddings=256, eos_token_id=shards.tokenizer.eos_id).save_pretrained(
+        tmp_path / "base"
+    )
     shards.tokenizer.save_pretrained(tmp_path / "base")
     run = tune.tune(settings(tmp_path / "run", model=tmp_path / "base", epochs=1)).run.path
     cli("export", run, "--to", "gguf", "--out", tmp_path / "tuned.gguf")
     cli("export", tmp_path / "base", "--to", "gguf", "--out", tmp_path / "base.gguf")
     pairs = zip(*(GGUFReader(tmp_path / f"{name}.gguf").tensors for name in ("base", "tuned")), strict=True)
     changed = {one.name.split(".")[-2] for one, other in pairs if (one.data != other.data).any()}
-    assert changed == {"attn_q", "attn_k", "attn_v", "attn_output"}
+    assert changed == {"attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"}
 
 
 def test_mistakes_get_one_message(tuned, base, dataset, tmp_path, cli):
