@@ -20,22 +20,23 @@ from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.ternary import calibrate_sub_norms, ternarize, unpack, warm_up
+from forge_lab.recipes import origins
 from forge_lab.recipes.loading import absolute_source, find_model, model_folder
 from forge_lab.recipes.modern import embedding_lr_for
 from forge_lab.recipes.pretrain import VERIFY_UP_TO, tokenizer_for
 from forge_lab.recipes.shape import check_config_file, model_config, resolve_shape
 from forge_lab.runs import STAGE_2_DIR, Run
 from forge_lab.settings import QatSettings
-from forge_lab.storage import read_json, write_json
 from forge_lab.training import CrossEntropy, Distillation, FitResult, fit, memory
 from forge_lab.training.parallel import build_device
-from forge_lab.training.resume import fill_settings, resumed_checkpoint, run_of
+from forge_lab.training.resume import fill_settings, record_if_used, resumed_checkpoint, resumes, run_of
 
 logger = logging.getLogger(__name__)
 LONGEST_CONTEXT = 2048
 LONGEST_WARM_UP = 1000
-TEACHER_FILE = "teacher.json"  # in the run directory: the fingerprint of the teacher's weights
-_STAGE_1_RATES = ("max_lr", "warmup_steps", "lambda_steps")
+STAGE_2_LR = 3e-4  # up to a width of STAGE_2_WIDTH. It falls in proportion for a wider model.
+STAGE_2_WIDTH = 256
+_STAGE_1_RATES = ("warmup_steps", "lambda_steps")
 _BATCH_SETTINGS = {"batch_size", "grad_accum", "val_steps"}  # val_steps counts batches
 _OTHER_ORDER = 2**63  # added to the seed, or stage 1 would replay the windows that pretraining just saw
 
@@ -63,6 +64,7 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
             init=absolute_source(settings.init, _recorded_settings(settings).get("init"))
         )
     if (filled := fill_settings(settings, {})).stage == 2:
+        _refuse_outdated(settings)
         if (source := _weights_folder(filled)) and not _read_config(source).ternary:
             # A tuned dense model still has to become ternary, which takes stage 1's rates and λ's warm-up.
             defaults = {k: v for k, v in settings.STAGE_2.items() if k not in _STAGE_1_RATES} | defaults
@@ -71,7 +73,9 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
                 "lambda_steps"
             ):
                 raise ForgeError("In stage 2, λ is 1 throughout. Leave lambda_steps out.")
-            defaults = {**settings.STAGE_2, **defaults}
+            shape = _read_config(source) if source else model_config(resolve_shape(filled, filled.device))
+            rate = float(f"{STAGE_2_LR * min(STAGE_2_WIDTH / shape.hidden_size, 1):.3g}")
+            defaults = {**settings.STAGE_2, "max_lr": rate, **defaults}
             defaults["min_lr"] = settings.given().get("max_lr", defaults["max_lr"])  # a constant rate
         if "epochs" in settings.given():
             settings = settings.with_defaults({"max_steps": None})  # rather than the resumed run's
@@ -129,7 +133,7 @@ def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
     """Build the ternary model and its loss. One that cannot fit in memory is refused before it is allocated."""
     source, device = _weights_folder(settings), hardware.pick_device(settings.device)
     config = _student_config(settings, data, source)
-    teacher = starting_point(settings.teacher) if settings.teacher else None
+    teacher = _origin(settings, "teacher")
     if teacher:
         _check_same_teacher(settings, teacher)
         tokenizer_for(teacher, data.tokenizer)
@@ -159,6 +163,7 @@ def build_objective(settings: QatSettings, data: TrainingData) -> CrossEntropy:
         if new_norms:
             calibrate_sub_norms(model, torch.tensor(data.train[0].input_ids)[None])
     dense = Transformer.from_pretrained(teacher, device=build_device(settings)) if teacher else None
+    _pin_origins(settings, source, teacher)
     return Distillation(model, dense, settings.distill) if dense else CrossEntropy(model)
 
 
@@ -185,27 +190,54 @@ def train(objective: CrossEntropy, data: TrainingData, settings: QatSettings) ->
         if settings.max_steps is None and settings.extra_steps is None:
             settings = settings.replace(max_steps=settings.epochs * data.train.steps_per_epoch)
         settings = _with_lambda_steps(settings)
-    set_lambda = warm_up(objective, settings.lambda_steps or 0)
-    teacher = find_model(settings.teacher, best=True).fingerprint if settings.teacher else None
-
-    def before_step(step: int) -> Mapping[str, float]:
-        nonlocal teacher
-        if teacher and processes.rank() == 0:  # by now `fit` has accepted and locked the run directory
-            write_json(run_of(settings).path / TEACHER_FILE, {"fingerprint": teacher})
-            teacher = None
-        return set_lambda(step)
 
     def is_milestone(step: int) -> bool:
         if isinstance(data.train, InstructionExamples):
             return data.train.ends_shard(step)
         return step % settings.val_every == 0
 
-    return fit(objective, data, settings, before_step=before_step, is_milestone=is_milestone)
+    return fit(
+        objective,
+        data,
+        settings,
+        before_step=warm_up(objective, settings.lambda_steps or 0),
+        is_milestone=is_milestone,
+    )
 
 
 def starting_point(source: str | Path) -> Path:
     """Return a run's best checkpoint, or the folder of any other model."""
     return model_folder(source, best=True)
+
+
+def _origin(settings: QatSettings, role: origins.Role) -> Path | None:
+    """Return the folder of `init` or `teacher`. A run that has begun reads its own copy of a checkpoint."""
+    if not (source := getattr(settings, role)):
+        return None
+    record = record_if_used(run := run_of(settings))
+    unchanged = record and record["settings"].get(role) == source
+    return (origins.kept(run, role) if unchanged else None) or starting_point(source)
+
+
+def _pin_origins(settings: QatSettings, source: Path | None, teacher: Path | None) -> None:
+    """Keep the weights that a run begins from and learns from, which their own runs may prune."""
+    run = run_of(settings)
+    if processes.rank():
+        return
+    if source and not run.checkpoints():
+        origins.pin(run, "init", source)
+    if teacher and (not run.checkpoints() or _recorded_settings(settings).get("teacher")):
+        origins.pin(run, "teacher", teacher)
+
+
+def _refuse_outdated(settings: QatSettings) -> None:
+    """Raise if this stage 2 began from earlier weights of its stage 1. One from an earlier release still resumes."""
+    run = run_of(settings)
+    if origins.is_outdated(run) and (origins.pinned(run, "init") or not resumes(settings)):
+        raise ForgeError(
+            f"{run.path} began from earlier weights: its stage 1 has been trained further since. Rename that "
+            "folder, and give this command again for a new stage 2. The renamed run can still be resumed."
+        )
 
 
 def _recorded_settings(settings: QatSettings) -> dict[str, Any]:
@@ -227,9 +259,7 @@ def _with_gpu_batch_size(settings: QatSettings, source: Path | None) -> QatSetti
     if (device := hardware.pick_device(settings.device)).type != "cuda":
         return settings
     config = replace(_read_config(source) if source else model_config(settings), ternary="latent")
-    outline = _meta_objective(
-        config, starting_point(settings.teacher) if settings.teacher else None, settings
-    )
+    outline = _meta_objective(config, _origin(settings, "teacher"), settings)
     size = memory.largest_batch_size(outline, settings, int(settings.context or 0), device)
     return settings.replace(batch_size=size, grad_accum=settings.examples_per_step // size)
 
@@ -248,7 +278,9 @@ def _pinned_teacher(settings: QatSettings) -> str:
     teacher = absolute_source(str(settings.teacher or settings.init), before)
     if not Path(teacher).is_absolute():  # a name on the Hub
         return teacher
-    # The run may have moved since, and its best checkpoint may have changed.
+    if before and (teacher == before or Path(before).parent == Run(teacher).checkpoints_dir):
+        return before  # even if it has been pruned: the run has a copy
+    # The teacher's run may have moved since, and its best checkpoint may have changed.
     if before and (same_step := Run(teacher).checkpoints_dir / Path(before).name).is_dir():
         return str(same_step)
     return str(starting_point(teacher))
@@ -259,10 +291,8 @@ def _check_same_teacher(settings: QatSettings, teacher: Path) -> None:
     run, before = run_of(settings), _recorded_settings(settings).get("teacher")
     if not before:
         return
-    if (run.path / TEACHER_FILE).is_file():
-        expected = read_json(run.path / TEACHER_FILE).get("fingerprint")
-    else:  # the first release recorded only the path
-        expected = find_model(before, best=True).fingerprint
+    # Earlier releases did not always record more than the path.
+    expected = origins.pinned(run, "teacher") or find_model(before, best=True).fingerprint
     if find_model(teacher).fingerprint != expected:
         raise ForgeError(
             f"{run.path} was trained with another teacher than {teacher}. Give the one that it began with, "
@@ -279,7 +309,7 @@ def _weights_folder(settings: QatSettings) -> Path | None:
     """Return the folder to read the weights from: the resumed run's checkpoint, else `init`, else None."""
     if checkpoint := resumed_checkpoint(settings):
         return checkpoint
-    source = starting_point(settings.init) if settings.init else None
+    source = _origin(settings, "init")
     if settings.stage == 2 and not settings.random_init and not (source and _can_begin_stage_2(source)):
         raise ForgeError(
             f"Stage 2 starts from stage 1, and {source or settings.run_dir} holds no ternary model. Run stage 1 "

@@ -17,7 +17,6 @@ class QatSettings(ShapeSettings, TrainSettings):
     STAGE_2: ClassVar[dict[str, float]] = {
         "batch_size": 2,
         "grad_accum": 5,
-        "max_lr": 2e-5,
         "warmup_steps": 0,
         "weight_decay": 1e-4,
         "save_every": 1000,
@@ -60,7 +59,9 @@ class InstructionSettings(Settings):
     instruction_steps: int | None = Field(
         None, ge=1, description="stage 2's max_steps; if none, the preset's"
     )
-    instruction_lr: float | None = Field(None, gt=0, description="stage 2's constant learning rate")
+    instruction_lr: float | None = Field(
+        None, gt=0, description="stage 2's constant learning rate; if none, 3e-4, and less for a wide model"
+    )
 
 
 class ExportSettings(Settings):

@@ -14,6 +14,7 @@ from forge_lab.runs import Run, checkpoint_step
 from forge_lab.settings import ConvertSettings, QatSettings
 from forge_lab.training import CrossEntropy, Distillation, memory, validation_loss
 from forge_lab.training.checkpoints import best_checkpoint
+from forge_lab.training.integrity import read_state
 
 from support import edit_json, losses, small_model
 
@@ -54,7 +55,13 @@ def test_training_wins_back_what_rounding_cost(stage_1, dense_run, device):
 
 
 def test_a_run_resumed_inside_the_warm_up_logs_the_same_losses(stage_1, dense_run):
-    chosen = {"init": dense_run.path, "distill": 0.5, "sub_norms": True, "lambda_steps": 5}
+    chosen = {
+        "init": dense_run.path,
+        "distill": 0.5,
+        "sub_norms": True,
+        "lambda_steps": 5,
+        "schedule_steps": 7,
+    }
     whole = stage_1("whole", max_steps=7, **chosen)
     stage_1("parts", max_steps=3, **chosen)
     assert losses(stage_1("parts", max_steps=7, resume=True).path) == losses(whole.path)
@@ -154,3 +161,29 @@ def test_the_same_command_resumes_after_its_teacher_has_trained_on(stage_1, dens
     stage_1(max_steps=1, **chosen)
     edit_json(shutil.copytree(first, first.with_name("step_00009999")) / "training_state.json", val_loss=0.1)
     assert stage_1(extra_steps=1, **chosen).record()["settings"]["teacher"] == str(first)
+
+
+def test_a_run_outlives_the_checkpoint_that_it_began_from(stage_1, dense_run, tmp_path):
+    dense = Run(shutil.copytree(dense_run.path, tmp_path / "dense"))
+    chosen = {"init": dense.path, "teacher": dense.path, "distill": 0.5, "schedule_steps": 5}
+    whole = stage_1("whole", max_steps=3, **chosen)
+    stage_1(max_steps=1, **chosen)
+    shutil.rmtree(dense.checkpoints_dir)
+    small_model().save_pretrained(dense.checkpoints_dir / "step_00009999")
+    stage_1(extra_steps=1, **chosen)
+    assert losses(stage_1(extra_steps=1).path) == losses(whole.path)
+
+
+def test_a_checkpoint_inside_the_warm_up_of_lambda_has_its_ternary_loss(stage_1, dense_run):
+    run = stage_1(init=dense_run.path, max_steps=2, lambda_steps=100)
+    settings, best = QatSettings(**run.record()["settings"]), best_checkpoint(run)
+    packed = validation_loss(pack(Transformer.from_pretrained(best)), qat.load_data(settings), settings)
+    assert read_state(best)["val_loss"] == pytest.approx(packed, rel=1e-3)
+
+
+def test_a_short_run_leaves_both_warm_ups_and_a_lengthened_one_learns_on(stage_1):
+    chosen = {"depth": 1, "context": 16, "warmup_steps": "none"}
+    rows = stage_1(max_steps=10, **chosen).rows("loss")
+    assert max(row["lr"] for row in rows[:2]) == 1e-3 and rows[2]["lambda"] == 1
+    longer, new = stage_1(max_steps=100, resume=True, **chosen), stage_1("new", max_steps=100, **chosen)
+    assert longer.rows("val_loss")[-1]["val_loss"] < new.rows("val_loss")[-1]["val_loss"] + 0.1

@@ -14,9 +14,9 @@ from forge_lab.data.shards import Shards
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
 from forge_lab.models.ternary import ternarize
-from forge_lab.recipes import qat
+from forge_lab.recipes import origins, qat
 from forge_lab.recipes.loading import model_folder
-from forge_lab.recipes.qat_comparison import plan_comparison, plan_stage_2
+from forge_lab.recipes.qat_comparison import STAGE_1, STAGE_2, plan_comparison, plan_stage_2
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run, checkpoint_step
 from forge_lab.settings import InstructionSettings, QatSettings
@@ -138,7 +138,7 @@ def test_it_starts_from_the_best_of_stage_1_and_equals_a_plain_loop(cli, first, 
     assert contents(first.checkpoints_dir) == before and model_folder(first.path) == run.latest_checkpoint()
     assert [checkpoint_step(folder) for folder in run.checkpoints()] == [5, 6, 8]
     assert [row["step"] for row in run.rows("val_loss")] == [0, 5, 6, 8]
-    assert {(row["lambda"], row["lr"]) for row in run.rows("loss")} == {(1.0, 2e-5)}
+    assert {(row["lambda"], row["lr"]) for row in run.rows("loss")} == {(1.0, 3e-4)}
     saved = run.record()["settings"]
     assert [saved[name] for name in ("batch_size", "grad_accum", "weight_decay", "save_every")] == [
         2,
@@ -150,7 +150,7 @@ def test_it_starts_from_the_best_of_stage_1_and_equals_a_plain_loop(cli, first, 
 
     model, examples = Transformer.from_pretrained(first.checkpoints()[0]), examples_of(rows)
     stored = {tuple(row.input_ids[:2].tolist()): row for row in Shards(rows).rows()}
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, betas=(0.9, 0.95), weight_decay=1e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, betas=(0.9, 0.95), weight_decay=1e-4)
 
     def mean_loss(chosen):
         pairs = [map(torch.tensor, stored[name]) for name in names(chosen)]
@@ -176,6 +176,46 @@ def test_resume_continues_inside_a_shard_and_needs_no_stage_1(first, rows, tmp_p
     assert {row["lr"] for row in parts.rows("loss")} == {1e-3}
     with pytest.raises(ForgeError, match="other data"):
         stage_2(first.path, write_shards(tmp_path / "other", {2: 45}), resume=True)
+
+
+def train_further(cli, run):
+    cli("qat", "--run_dir", run.path, "--extra_steps", 1)
+    edit_json(run.latest_checkpoint() / "training_state.json", val_loss=0.01)
+
+
+def test_it_is_refused_once_stage_1_has_better_weights(cli, first, rows):
+    second = stage_2(first.path, rows, max_steps=1)
+    cli("qat", "--run_dir", first.path, "--extra_steps", 1)
+    assert not origins.is_outdated(second)  # the best checkpoint is still the one that it began from
+    train_further(cli, first)
+    for folder, changes in (
+        (first.path, {}),
+        (first.path, {"resume": True}),
+        (second.path, {"resume": True}),
+    ):
+        with pytest.raises(ForgeError, match=r"earlier weights.*Rename"):
+            stage_2(folder, rows, max_steps=1, **changes)
+    renamed = second.path.rename(first.path / "earlier")
+    assert "Finished at step 2" in cli("qat", "--run_dir", renamed, "--extra_steps", 1)
+    assert not origins.is_outdated(stage_2(first.path, rows, max_steps=1))
+    assert losses(second.path)[1] != losses(renamed)[1]
+
+
+def test_one_of_an_earlier_release_is_known_to_be_outdated_and_still_resumes(cli, first, rows):
+    second = stage_2(first.path, rows, max_steps=1)
+    (second.path / "init.json").unlink()
+    assert not origins.is_outdated(second)
+    train_further(cli, first)
+    assert origins.is_outdated(second)
+    assert len(losses(stage_2(first.path, rows, extra_steps=1).path)) == 2
+
+
+def test_the_rate_falls_with_the_width_and_no_preset_changes_how_a_run_learns(rows, tmp_path):
+    for width, rate in ((256, 3e-4), (768, 1e-4)):
+        chosen = QatSettings(stage=2, random_init=True, run_dir=tmp_path / "run", depth=width // 64)
+        assert (qat.resolve(chosen).max_lr, qat.resolve(chosen).min_lr) == (rate, rate)
+    sizes = {"max_steps", "batch_size", "grad_accum", "log_every", "val_every", "val_examples", "compile"}
+    assert all(preset.keys() <= sizes for preset in (*STAGE_1.values(), *STAGE_2.values()))
 
 
 def test_random_weights_on_request(rows, tmp_path):
