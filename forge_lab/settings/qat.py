@@ -14,6 +14,7 @@ class QatSettings(ShapeSettings, TrainSettings):
 
     # The data and the teacher are identified by their content, so their paths may change on resume.
     CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "epochs", "teacher"}
+    WARMUP_SHARE: ClassVar[float] = 1 / 30
     STAGE_2: ClassVar[dict[str, float]] = {
         "batch_size": 2,
         "grad_accum": 5,
@@ -42,6 +43,7 @@ class QatSettings(ShapeSettings, TrainSettings):
         gt=0,
         description="learning rate after the warm-up; ternary weights need a high one to change value",
     )
+    min_lr: float = Field(2e-5, ge=0, description=TrainSettings.model_fields["min_lr"].description)
     lambda_steps: int | None = Field(
         None,
         ge=0,
