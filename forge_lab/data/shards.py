@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from forge_lab.data.formats.folders import find_token_files, held_out, partition_entries
+from forge_lab.data.formats.folders import find_token_files, legacy_validation, partition_entries
 from forge_lab.data.formats.recognise import IN_MEMORY, open_token_file
+from forge_lab.data.formats.splits import splits_of
 from forge_lab.data.formats.token_file import Row, TokenFile
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
@@ -26,6 +27,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"  # exists while a conversion is unfinished
 SPLITS = ("train", "val")
+TEST_SHARDS = "shards of the test split left out"
 LARGEST_VOCABULARY = 2**31  # ids are stored as i32 at most
 
 
@@ -37,9 +39,10 @@ class Shards:
     Args:
         path: A folder of shards, or one shard.
         tokenizer: For shards that came without one. If they have their own, it must be the same.
+        legacy: Split other tools' shards as runs of earlier releases did, which validate on the test split too.
     """
 
-    def __init__(self, path: str | Path, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, path: str | Path, tokenizer: Tokenizer | None = None, *, legacy: bool = False) -> None:
         self.path = user_path(path)
         self.tokenizer = tokenizer
         self.manifest: dict[str, Any] | None = None
@@ -53,10 +56,15 @@ class Shards:
         if has_our_file(self.path, MANIFEST):
             self._open_ours()
         else:
-            self._open_foreign()
+            self._open_foreign(legacy)
 
     def __repr__(self) -> str:
         return f"Shards({str(self.path)!r})"
+
+    @property
+    def sources(self) -> list[str]:
+        """What they were converted from. Empty for other tools' shards."""
+        return list(self.manifest["origin"].get("sources", [])) if self.manifest else []
 
     def files(self, split: str | None = None) -> Iterator[TokenFile]:
         """Yield the shards of a split. One that cannot be memory-mapped is loaded again each time."""
@@ -161,8 +169,8 @@ class Shards:
             self._mapped[path] = file
         return file
 
-    def _open_foreign(self) -> None:
-        """Open shards without our manifest. File and folder names decide which are for validation."""
+    def _open_foreign(self, legacy: bool) -> None:
+        """Open shards without our manifest. File and folder names decide their splits."""
         if has_our_file(self.path, UNFINISHED):
             raise ForgeError(
                 f"The conversion into {self.path} has not finished. Run it again to continue it."
@@ -172,9 +180,14 @@ class Shards:
             raise ForgeError(
                 f"{self.path} {found}. Make shards with `forge-lab convert SRC --out DIR` or notebook 02."
             )
-        validation = held_out(paths)
-        for path in paths:
-            self._add(path, "val" if path in validation else "train")
+        splits = splits_of({path: self.path if self.path.is_dir() else path for path in paths}, set(paths))
+        if legacy:
+            splits = dict.fromkeys(paths, "train") | dict.fromkeys(legacy_validation(paths), "val")
+        for path, split in splits.items():
+            if split == "test":
+                self.notes[TEST_SHARDS] = self.notes.get(TEST_SHARDS, 0) + 1
+            else:
+                self._add(path, split)
         if self.path.is_dir() and (others := partition_entries(self.path)[1]):
             self.notes["files and folders beside the shards left out"] = len(others)
         self.tokenizer = self.tokenizer or tokenizer_in(paths[0].parent)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, tee
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,11 @@ from forge_lab.data.conversion.shard_folder import ShardFolder, check_same_conve
 from forge_lab.data.conversion.shard_writer import ShardWriter
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats import flat
-from forge_lab.data.formats.folders import held_out, one_of_each
+from forge_lab.data.formats.folders import one_of_each
 from forge_lab.data.formats.recognise import open_token_file
+from forge_lab.data.formats.splits import splits_of
 from forge_lab.data.formats.token_file import PAD_ID, Row, check_row
-from forge_lab.data.shards import MANIFEST, SPLITS, Shards, has_our_file, holds_shards
+from forge_lab.data.shards import MANIFEST, SPLITS, TEST_SHARDS, Shards, has_our_file, holds_shards
 from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS, Corpus, file_state, fingerprint_of
 from forge_lab.data.text.documents import Document, texts_in
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer
@@ -103,6 +104,8 @@ def _reopen(
     named = before["settings"].get("tokenizer")
     if named and named != settings.tokenizer and _has_tokenizer(shards, settings):  # its folder was moved
         origin = origin | {"settings": origin["settings"] | {"tokenizer": named}}
+    elif named == settings.tokenizer and named and user_path(named).exists():
+        origin = origin | {"other_tokenizer": not _has_tokenizer(shards, settings)}
     if before["fingerprint"] != origin["fingerprint"]:
         check_same_conversion(shards.path, before, origin | {"fingerprint": before["fingerprint"]})
         if before["sources"] == origin["sources"] and set(origin["sources"]) <= {STDLIB, STDLIB_FUNCTIONS}:
@@ -122,10 +125,13 @@ def _holds_rows(shards: Shards, source: _Rows) -> bool:
     stored = {split: shards.rows(split) for split in SPLITS}
     heads = {split: next(rows, None) for split, rows in stored.items()}
     total = shards.count_documents()
-    for row, _ in tqdm(source.rows, "Comparing the source with the shards", total, leave=False, disable=None):
+    for row, own in tqdm(
+        source.rows, "Comparing the source with the shards", total, leave=False, disable=None
+    ):
         for split, head in heads.items():
             if (
                 head is not None
+                and own in (None, split)
                 and np.array_equal(head.input_ids, row.input_ids)
                 and np.array_equal(head.labels_or_ids(), row.labels_or_ids())
             ):
@@ -184,8 +190,9 @@ class _FromCorpus:
         if (first := next(iter(corpus), None)) is None:
             notes = "".join(f" {reason.capitalize()}: {count}." for reason, count in corpus.notes.items())
             raise ForgeError(f"There is no text in {', '.join(corpus.sources)}.{notes} Give text or records.")
+        own_split = next(corpus.validation(), None) is not None
         if isinstance(first, Row):
-            return self._prepare_rows(done)
+            return self._prepare_rows(done, own_split)
         if tokenizer_folder and (tokenizer_folder / DEFINITION).is_file():
             tokenizer = _load_tokenizer(tokenizer_folder, settings)
         elif settings.tokenizer:
@@ -196,38 +203,43 @@ class _FromCorpus:
                 chain.from_iterable(map(texts_in, sample)), settings.vocab_size or 32_000
             )
         encoder = Encoder(tokenizer, settings)
-        rows = ((row, None) for row in encoder.rows(islice(self._count_bytes(tokenizer), done, None)))
+        documents, splits = tee(islice(self._count_bytes(tokenizer), done, None))
+        encoded = encoder.rows(document for document, _ in documents)
+        rows = ((row, split if own_split else None) for row, (_, split) in zip(encoded, splits, strict=True))
         fraction = TEXT_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+        fraction = 0 if own_split else fraction
         return _Rows(rows, tokenizer, tokenizer.vocab_size, isinstance(first, list), fraction, encoder.notes)
 
     def report(self) -> dict[str, Any]:
         return {"formats": self._corpus.formats, "text_bytes": self._text_bytes, "notes": self._corpus.notes}
 
-    def _count_bytes(self, tokenizer: Tokenizer) -> Iterator[Document]:
-        """Yield the documents, counting their bytes and those that the tokenizer drops."""
+    def _count_bytes(self, tokenizer: Tokenizer) -> Iterator[tuple[Document, str]]:
+        """Yield (document, split), counting their bytes and those that the tokenizer drops."""
         missing = tokenizer.missing_bytes
-        for document in self._corpus:
+        for document, split in self._corpus.with_splits():
             for data in map(str.encode, texts_in(document)):
                 self._text_bytes += len(data)
                 if missing and (lost := len(data) - len(data.translate(None, missing))):
                     self._corpus.notes["bytes that the tokenizer has no token for left out"] += lost
-            yield document
+            yield document, split
 
-    def _prepare_rows(self, done: int) -> _Rows:
+    def _prepare_rows(self, done: int, own_split: bool) -> _Rows:
         """Prepare records that are already tokenised. This pass finds their largest id, and a second writes them."""
         settings, place = self._settings, ", ".join(self._corpus.sources)
         tokenizer = Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
         limit = tokenizer.vocab_size if tokenizer else settings.vocab_size
         largest, labelled = 0, False
-        for row in self._token_rows():
+        for row, _ in self._token_rows():
             largest = max(largest, check_row(row, limit or 2**63, place))
             labelled |= row.labels is not None
         notes: Counter[str] = Counter()
-        rows = islice(_trim_padding(((row, None) for row in self._token_rows()), settings, notes), done, None)
-        return _Rows(rows, tokenizer, limit or largest + 1, labelled, settings.val_fraction or 0, notes)
+        rows = ((row, split if own_split else None) for row, split in self._token_rows())
+        remaining = islice(_trim_padding(rows, settings, notes), done, None)
+        fraction = 0 if own_split else settings.val_fraction or 0
+        return _Rows(remaining, tokenizer, limit or largest + 1, labelled, fraction, notes)
 
-    def _token_rows(self) -> Iterator[Row]:
-        return (row for row in self._corpus if isinstance(row, Row))
+    def _token_rows(self) -> Iterator[tuple[Row, str]]:
+        return ((row, split) for row, split in self._corpus.with_splits() if isinstance(row, Row))
 
 
 class _FromShards:
@@ -247,10 +259,16 @@ class _FromShards:
         self._paths = {
             s: one_of_each(path for shards in self._sets for path in shards.paths[s]) for s in SPLITS
         }
-        named = held_out([p for shards in self._sets if not shards.manifest for p in shards.paths["train"]])
+        foreign = {
+            path: shards.path if shards.path.is_dir() else path
+            for shards in self._sets
+            for path in ([] if shards.manifest else shards.paths["train"])
+        }
+        named = splits_of(foreign, foreign)  # each source was opened alone, and now they are compared
+        self._tests = sum(named.get(path) == "test" for path in self._paths["train"])
         self._paths = {
-            "train": [path for path in self._paths["train"] if path not in named],
-            "val": one_of_each([*self._paths["val"], *named]),
+            "train": [path for path in self._paths["train"] if named.get(path, "train") == "train"],
+            "val": one_of_each([*self._paths["val"], *(path for path in named if named[path] == "val")]),
         }
         self.paths = [path for paths in self._paths.values() for path in paths]
         self.fingerprint = fingerprint_of(map(file_state, self.paths))
@@ -276,11 +294,12 @@ class _FromShards:
     def report(self) -> dict[str, Any]:
         formats = Counter(name for shards in self._sets for name in shards.formats)
         notes = sum((Counter(shards.notes) for shards in self._sets if not shards.manifest), Counter[str]())
+        notes += Counter({TEST_SHARDS: self._tests})
         return {"formats": formats, "text_bytes": None, "notes": notes}
 
     def _rows(self) -> Iterator[tuple[Row, str | None]]:
-        """Yield (row, split). An existing split is kept, unless val_fraction is 0."""
-        keep = bool(self._paths["val"]) and self._settings.val_fraction != 0
+        """Yield (row, split). An existing split is kept."""
+        keep = bool(self._paths["val"])
         for split, paths in self._paths.items():
             for file in map(open_token_file, paths):
                 rows: Iterable[Row] = file

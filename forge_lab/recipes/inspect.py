@@ -41,6 +41,7 @@ def summary(shards: Shards) -> dict[str, Any]:
     ours = shards.manifest is not None and shards.formats == {"megatron"}
     return {
         "format": FORMAT if ours else ", ".join(sorted(shards.formats)),
+        "sources": shards.sources,
         "documents": shards.count_documents(),
         "tokens": shards.count_tokens(),
         "labelled": shards.labelled,
@@ -58,6 +59,8 @@ def summary(shards: Shards) -> dict[str, Any]:
 def describe(report: dict[str, Any]) -> str:
     """Format the result of `inspect` or `summary` as text."""
     lines = [("format", report["format"] + (", labelled" if report["labelled"] else ""))]
+    if sources := report.get("sources"):
+        lines.append(("source", ", ".join(sources[:5]) + ", ..." * (len(sources) > 5)))
     for name, counts in {"all": report, **report.get("splits", {})}.items():
         tokens = "not tokenised yet" if counts["tokens"] is None else f"{counts['tokens']:,} tokens"
         lines.append((name, f"{counts['documents']:,} documents, {tokens}"))
@@ -73,7 +76,7 @@ def describe(report: dict[str, Any]) -> str:
 
 def _inspect_corpus(corpus: Corpus, count: int) -> dict[str, Any]:
     report: dict[str, Any] = {"documents": 0, "tokens": None, "labelled": False, "rows": [], "excerpts": []}
-    for document in corpus:
+    for document, _ in corpus.with_splits():
         if isinstance(document, Row):
             report["tokens"] = (report["tokens"] or 0) + len(document.input_ids)
         report["labelled"] |= (

@@ -1,13 +1,15 @@
 """The examples of a tuning run: the user's data set or the built-in pairs, in the base's tokens."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from forge_lab.data.conversations.chat import exchange, heading_template
 from forge_lab.data.examples import TrainingData
 from forge_lab.data.loaders.tuning import settle_layout, tuning_data
 from forge_lab.data.text.corpus import Corpus
-from forge_lab.data.text.documents import Conversation
+from forge_lab.data.text.documents import Conversation, Document
+from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.migration import pairs
 from forge_lab.recipes.loading import (
@@ -29,8 +31,25 @@ def load_data(settings: TuneSettings) -> TrainingData:
     if settings.full and "chat_template" not in tokenizer.config:  # other software needs one to chat
         tokenizer.config["chat_template"] = heading_template(tokenizer)
     resumed = (run_of(settings).record() or {}).get("data", {}).get("fingerprint")
-    if settings.dataset:
-        return tuning_data(_read_conversations(settings.dataset), tokenizer, settings, resumed=resumed)
+    if resumed:  # find the way of reading that the run began with
+        for legacy in (False, True):
+            with suppress(ForgeError):
+                if (data := _tokenise(settings, tokenizer, resumed, legacy)).fingerprint == resumed:
+                    return data
+    return _tokenise(settings, tokenizer, None, legacy=False)
+
+
+def _tokenise(
+    settings: TuneSettings, tokenizer: Tokenizer, resumed: str | None, legacy: bool
+) -> TrainingData:
+    """Tokenise the data set or the pairs. `resumed` and `legacy` are as in `tuning_data`."""
+    if dataset := settings.dataset:
+        corpus = Corpus([dataset], legacy=legacy)
+        train = list(_conversations(corpus, dataset))
+        val = list(_conversations(corpus.validation(), dataset))
+        for note, count in (+corpus.notes).items():
+            logger.warning("%s: %d %s.", dataset, count, note)
+        return tuning_data(train, tokenizer, settings, val, resumed=resumed, legacy=legacy)
 
     def tokenised(chosen: list[pairs.Pair]) -> TrainingData:
         parts = pairs.split(chosen)
@@ -38,23 +57,20 @@ def load_data(settings: TuneSettings) -> TrainingData:
             [exchange(pair.instruction, pair.input, pair.output) for pair in parts[name]]
             for name in ("train", "val")
         )
-        return tuning_data(train, tokenizer, settings, validation=val, resumed=resumed)
+        return tuning_data(train, tokenizer, settings, val, resumed=resumed, legacy=legacy)
 
     generated = list(pairs.generate())
     data = tokenised([*generated, *pairs.leftovers()])
-    if resumed and resumed != data.fingerprint:  # a run of the first release had no leftovers
+    if legacy and resumed != data.fingerprint:  # a run of the first release had no leftovers
         return tokenised(generated)
     return data
 
 
-def _read_conversations(dataset: str) -> Iterator[Conversation]:
-    corpus = Corpus([dataset])
-    for document in corpus:
+def _conversations(documents: Iterable[Document], dataset: str) -> Iterator[Conversation]:
+    for document in documents:
         if not isinstance(document, list):
             raise ForgeError(
                 f"{dataset} holds {'plain text' if isinstance(document, str) else 'token ids'}. "
                 "Give JSON Lines with the fields instruction, input and output."
             )
         yield document
-    for note, count in (+corpus.notes).items():
-        logger.warning("%s: %d %s.", dataset, count, note)

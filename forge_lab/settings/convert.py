@@ -19,8 +19,12 @@ class ReadSettings(Settings):
         None, description="encoding of files without a byte order mark; if none, UTF-8"
     )
     dataset_config: str | None = Field(None, description="configuration (subset) of a Hub data set")
-    dataset_split: str = Field("train", description="split of a Hub data set")
-    max_documents: int | None = Field(None, ge=1, description="stop after this many documents")
+    dataset_split: str = Field("train", description="the split of a Hub data set to train on")
+    max_documents: int | None = Field(
+        None,
+        ge=1,
+        description="stop after this many documents, and as many of a source's own validation split",
+    )
 
     @field_validator("encoding")
     @classmethod
@@ -57,7 +61,7 @@ class ConvertSettings(ReadSettings):
         None,
         ge=0,
         lt=1,
-        description="share of documents for validation; if none, 0.02 of text, and token ids keep their split",
+        description="share for validation, if the source has no such split; if none, 0.02 of text and no token ids",
     )
     shard_tokens: int = Field(100_000_000, ge=1, description="start new shard files after this many tokens")
     shard_name: str = Field(

@@ -89,6 +89,27 @@ def test_validation_examples_are_not_trained_on(settings, tmp_path):
     assert (len(train), len(val), len(train | val)) == (95, 5, 100)
 
 
+def answers_of(data):
+    layout = Layout(data.tokenizer)
+    return [sorted(layout.decode(parts(e)[1][:-1]) for e in part) for part in (data.train.examples, data.val)]
+
+
+def test_duplicates_are_never_in_both_splits_and_too_few_examples_give_no_validation(settings, tmp_path):
+    rows = [{"instruction": "Say", "output": str(n)} for n in range(20)]
+    train, val = answers_of(load(settings(tmp_path, dataset=write_jsonl(tmp_path / "a.jsonl", rows * 3))))
+    assert (len(train), len(val)) == (57, 1) and val[0] not in train
+    run = tune.tune(settings(tmp_path / "run", max_steps=1)).run
+    assert len(run.rows("loss")) == 1 and not run.rows("val_loss")
+
+
+def test_a_folders_own_validation_is_used_and_its_test_and_bad_answers_are_not(settings, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for name in ("train", "dev", "test"):
+        rows = [{"prompt": "Say", "completion": f"{name} {label}", "label": label} for label in (True, False)]
+        write_jsonl(folder / f"{name}.jsonl", rows)
+    assert answers_of(load(settings(tmp_path, dataset=folder))) == [["train True"], ["dev True"]]
+
+
 def test_the_kits_pairs_are_the_default_and_test_families_stay_out(settings, tmp_path, monkeypatch):
     few = pairs.generate(per_family=1)
     monkeypatch.setattr(pairs, "generate", lambda: few)

@@ -15,10 +15,14 @@ from forge_lab.settings import ConvertSettings
 from forge_lab.storage import LOCK, PARTIAL, lock_folder, read_versioned, write_json
 
 # Increase this whenever the same sources would give different rows, so that a resumed conversion cannot mix the two.
-_ROWS_VERSION = 2
+_ROWS_VERSION = 3
 _OUR_FILES = re.compile(
     r"(.+_\d+(\.labels)?\.(bin|idx|ndlist|pt\.(ids|lbl)\.npy)|tokenizer(_config)?\.json|manifest\.json)(\.partial)?"
 )
+
+
+class OtherConversionError(ForgeError):
+    """The folder holds shards of other sources or settings."""
 
 
 class ShardFolder:
@@ -106,7 +110,7 @@ class ShardFolder:
 def check_same_conversion(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     """Raise, listing the differences, unless the origins `before` and `now` have the same files and settings."""
     if changes := _changes(before, now):
-        raise ForgeError(
+        raise OtherConversionError(
             f"{folder} holds the shards of another conversion:{changes}\n"
             "Choose another folder, or delete that one if no run needs it."
         )
@@ -116,6 +120,8 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
     """List the differences between two conversions' settings and sources, or return "" if there are none."""
     defaults = ConvertSettings().model_dump()  # for settings that are newer than the shards
     changes = differences(defaults | before["settings"], now["settings"])
+    if now.get("other_tokenizer"):
+        changes += "\n  the tokenizer's files have changed"
     if before["fingerprint"] != now["fingerprint"]:
         other = differences({"sources": before["sources"]}, {"sources": now["sources"]})
         changes += other or "\n  the source's files have changed, or an earlier release read them differently"

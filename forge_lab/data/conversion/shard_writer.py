@@ -44,6 +44,7 @@ class ShardWriter:
         self._dtype = megatron.token_type(vocab_size)
         self._labelled, self._val_fraction = labelled, val_fraction
         self._key = str(settings.seed).encode()
+        self._trained: set[float] = set()  # the draws of the rows written before any was held out
         self._lengths, self._draws, self._tokens, self._widest = array("q"), array("d"), 0, 0
 
     def add(self, row: Row, split: str | None = None) -> None:
@@ -72,7 +73,7 @@ class ShardWriter:
             if "train" not in written and held_out.all():
                 held_out = draws < draws.max()
             elif "val" not in written and not held_out.any() and ("train" in written or np.ptp(draws)):
-                held_out = draws == draws.min()
+                held_out = draws == min(set(self._draws) - self._trained, default=-1)
         self._flush(held_out)
 
     def _held_out(self) -> np.ndarray:
@@ -90,6 +91,8 @@ class ShardWriter:
         """Write the spooled rows as a training and a validation shard, and empty the spool."""
         splits = {"train": np.flatnonzero(~held_out), "val": np.flatnonzero(held_out)}
         self._folder.commit([self._write(split, chosen) for split, chosen in splits.items() if len(chosen)])
+        if self._val_fraction and all(entry["split"] == "train" for entry in self._folder.entries):
+            self._trained.update(self._draws)
         self._spool.seek(0)
         self._spool.truncate()
         self._lengths, self._draws, self._tokens, self._widest = array("q"), array("d"), 0, 0

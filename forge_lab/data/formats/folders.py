@@ -74,8 +74,8 @@ def one_of_each(paths: Iterable[Path]) -> list[Path]:
     ]
 
 
-def held_out(paths: list[Path]) -> set[Path]:
-    """Return the paths whose name or folder marks them as validation or test, unless all are marked."""
+def legacy_validation(paths: list[Path]) -> set[Path]:
+    """Return the shards on which runs of earlier releases validate: those named for validation or for test."""
     named = {path for path in paths if _HELD_OUT.search(path.name) or _HELD_OUT.fullmatch(path.parent.name)}
     if len(named) == len(paths):
         named = {path for path in paths if _HELD_OUT.search(path.name)}

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from forge_lab.data.examples import EMPTY, IGNORE, Example, shuffled
 from forge_lab.data.formats.recognise import open_token_file
-from forge_lab.data.formats.token_file import Row, TokenFile
+from forge_lab.data.formats.token_file import Row, TokenFile, check_row
 from forge_lab.errors import ForgeError
 
 logger = logging.getLogger(__name__)
@@ -23,9 +23,9 @@ VAL_SHARE, VAL_SEED = 0.05, 42
 class InstructionExamples:
     """The training rows of labelled shards, with one shard open at a time.
 
-    `val` holds 5% of the first shard, which is never trained on. No step spans two shards: a shard's last step is
-    filled with empty examples. `cut` counts the rows that were truncated, and `left_out` those that then had no
-    target.
+    `val` holds the rows of `validation`, or else 5% of the first shard. Neither they nor their duplicates are trained
+    on. No step spans two shards: a shard's last step is filled with empty examples. `cut` counts the rows that were
+    truncated, and `left_out` those that then had no target.
 
     Args:
         paths: The shards, in order.
@@ -33,16 +33,29 @@ class InstructionExamples:
         vocab_size: An id at or above this raises `ForgeError`.
         step_size: Examples in one optimizer step.
         seed: Decides the order within each shard.
+        validation: The rows of the shards' own validation split.
+        legacy: Ignore `validation` and train on duplicates, as runs of earlier releases do.
     """
 
     def __init__(
-        self, paths: Sequence[Path], *, context: int, vocab_size: int, step_size: int, seed: int
+        self,
+        paths: Sequence[Path],
+        *,
+        context: int,
+        vocab_size: int,
+        step_size: int,
+        seed: int,
+        validation: Iterable[Row] = (),
+        legacy: bool = False,
     ) -> None:
+        if not paths:
+            raise ForgeError("The shards have only validation and test splits. Add the training split.")
         self._paths, self._context, self._step_size, self._seed = paths, context, step_size, seed
         self._open: dict[int, TokenFile] = {}
-        self.val: list[Example] = []
+        self._legacy = legacy
         self.cut = self.left_out = 0
-        digest = hashlib.sha256()
+        self.val = [] if legacy else _own_validation(validation, context, vocab_size)
+        digest = hashlib.sha256(b"".join(map(content_of, self.val)))
         self._rows = [self._scan(shard, vocab_size, digest) for shard in range(len(paths))]
         self.fingerprint = digest.hexdigest()
         self._ends = list(itertools.accumulate(math.ceil(len(rows) / step_size) for rows in self._rows))
@@ -87,22 +100,42 @@ class InstructionExamples:
 
     def _scan(self, shard: int, vocab_size: int, digest: Any) -> np.ndarray:
         """Return the indices of a shard's training rows. The first shard that has any also supplies `val`."""
-        file, usable = self._file(shard), []
+        file, usable = self._file(shard), {}
         if file.labels is None:
             raise ForgeError(f"{file.path} has no labels, so its prompts would be trained on. Move it away.")
         file.check(vocab_size)
         for number, row in enumerate(file):
             example = next_token_example(row, self._context)
             if (example.targets != IGNORE).any():
-                usable.append(number)
+                usable[number] = content_of(example)
                 self.cut += len(row.input_ids) > self._context + 1
                 digest.update(b"%d %b %b" % (shard, example.input_ids.tobytes(), example.targets.tobytes()))
         self.left_out += len(file) - len(usable)
-        held_out = []
         if usable and not self.val:
-            held_out = validation_indices(max(int(VAL_SHARE * len(usable)), 1), len(usable))
-            self.val = [next_token_example(file[usable[place]], self._context) for place in held_out]
-        return np.delete(np.array(usable, np.int64), held_out)
+            numbers = list(usable)
+            for place in validation_indices(max(int(VAL_SHARE * len(numbers)), 1), len(numbers)):
+                self.val.append(next_token_example(file[numbers[place]], self._context))
+                del usable[numbers[place]]
+        held_out = set() if self._legacy else set(map(content_of, self.val))
+        rows = [number for number, content in usable.items() if content not in held_out]
+        if duplicates := len(usable) - len(rows):
+            digest.update(b"%d duplicates" % duplicates)
+        return np.array(rows, np.int64)
+
+
+def _own_validation(rows: Iterable[Row], context: int, vocab_size: int) -> list[Example]:
+    """Return the examples that have a target, shuffled, because a run may validate on only the first ones."""
+    examples = []
+    for row in rows:
+        check_row(row, vocab_size, "The validation split")
+        if row.labels is not None and ((example := next_token_example(row, context)).targets != IGNORE).any():
+            examples.append(example)
+    return [examples[place] for place in validation_indices(len(examples), len(examples))]
+
+
+def content_of(example: Example) -> bytes:
+    """Return a digest that duplicates share."""
+    return hashlib.blake2b(example.input_ids.tobytes() + example.targets.tobytes(), digest_size=12).digest()
 
 
 def next_token_example(row: Row, context: int) -> Example:

@@ -4,14 +4,14 @@ import hashlib
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from datetime import date
 from itertools import islice
 
 from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.conversations.chat_template import TRAIN_OPENINGS
 from forge_lab.data.examples import EMPTY, IGNORE, Example, TrainingData, shuffled
-from forge_lab.data.loaders.instructions import next_token_example, validation_indices
+from forge_lab.data.loaders.instructions import content_of, next_token_example, validation_indices
 from forge_lab.data.text.documents import Conversation
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
@@ -88,6 +88,7 @@ def tuning_data(
     validation: Iterable[Conversation] = (),
     *,
     resumed: str | None = None,
+    legacy: bool = False,
 ) -> TrainingData:
     """Tokenise conversations into examples. Those longer than `settings.context` are left out, never cut.
 
@@ -97,17 +98,20 @@ def tuning_data(
         settings: Resolved settings.
         validation: The validation conversations. If there are none, a share of `conversations` is held out.
         resumed: The data fingerprint of the run being resumed. A run of release 0.1 keeps its labels.
+        legacy: Hold out examples as runs of earlier releases did: with their duplicates left in training, and with
+            training examples standing in if there are too few.
     """
     layout = Layout(tokenizer)
     if layout.templated:
         tokenizer.config[TRAIN_OPENINGS] = True
     if not (resumed and layout.templated):
-        return _tuning_data(conversations, validation, layout, settings)
+        return _tuning_data(conversations, validation, layout, settings, legacy)
     conversations, validation = list(conversations), list(validation)
-    data = _tuning_data(conversations, validation, layout, settings)
+    data = _tuning_data(conversations, validation, layout, settings, legacy)
     if data.fingerprint != resumed:
         tokenizer.config[TRAIN_OPENINGS] = False
-        if (older := _tuning_data(conversations, validation, layout, settings)).fingerprint == resumed:
+        older = _tuning_data(conversations, validation, layout, settings, legacy)
+        if older.fingerprint == resumed:
             return older
         tokenizer.config[TRAIN_OPENINGS] = True
     return data
@@ -118,6 +122,7 @@ def _tuning_data(
     validation: Iterable[Conversation],
     layout: Layout,
     settings: TuneSettings,
+    legacy: bool,
 ) -> TrainingData:
     """Tokenise the conversations with `layout`, hold out validation examples, and fingerprint the result."""
     tokenizer, context = layout.tokenizer, int(settings.context or 0)
@@ -140,19 +145,30 @@ def _tuning_data(
             "%d validation examples are longer than the context, and are left out.", len(val_too_long)
         )
     if not val:
-        count = min(int(settings.val_fraction * len(examples)), MAX_VAL_EXAMPLES)
-        val = [
-            examples.pop(place) for place in sorted(validation_indices(count, len(examples)), reverse=True)
-        ]
-    if not val:
-        logger.warning("No example is held out, so the validation loss is that of training examples.")
+        keys = range(len(examples)) if legacy else [content_of(example) for example in examples]
+        examples, val = _hold_out(examples, keys, settings.val_fraction)
+    if not val and legacy:
         val = examples
+    elif not val:
+        logger.info("No example is held out, so there is no validation loss.")
     val = [val[place] for place in validation_indices(min(len(val), MAX_VAL_EXAMPLES), len(val))]
     digest = hashlib.sha256()
     for ids, targets, _weights in (*examples, EMPTY, *val):
         digest.update(b"%d %b %b" % (len(ids), ids.tobytes(), targets.tobytes()))
     train = BucketedExamples(examples, settings.examples_per_step, settings.seed, len(too_long))
     return TrainingData(train, val, tokenizer.vocab_size, tokenizer, digest.hexdigest())
+
+
+def _hold_out(
+    examples: list[Example], keys: Sequence[Hashable], share: float
+) -> tuple[list[Example], list[Example]]:
+    """Return the training and the validation examples. Those with equal keys are duplicates, and never in both."""
+    distinct = list(dict(zip(keys, examples, strict=True)).items())
+    places = validation_indices(min(int(share * len(distinct)), MAX_VAL_EXAMPLES), len(distinct))
+    val = dict(distinct[place] for place in sorted(places, reverse=True))
+    return [example for key, example in zip(keys, examples, strict=True) if key not in val], list(
+        val.values()
+    )
 
 
 def _encode(

@@ -3,15 +3,27 @@
 import hashlib
 import io
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from forge_lab.data.formats.splits import split_named, splits_of
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.text import files, stdlib
 from forge_lab.data.text.decoding import MAX_RECORD_CHARS, NotTextError
-from forge_lab.data.text.documents import Document, document_of, texts_in
-from forge_lab.data.text.folder_contents import File, files_in, total_size
+from forge_lab.data.text.documents import (
+    Document,
+    document_of,
+    field_name,
+    has_bad_answer,
+    is_preference,
+    texts_in,
+)
+from forge_lab.data.text.folder_contents import File, files_in, names_of, total_size, without_credentials
+from forge_lab.data.text.private import holds_private_key
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.paths import looks_like_hub_name, user_path
 from forge_lab.settings import ReadSettings
@@ -20,10 +32,28 @@ STDLIB = "stdlib"
 STDLIB_FUNCTIONS = "stdlib_functions"
 DATASET_PREFIX = "hf:"
 _KINDS = {str: "plain text", list: "instruction data", Row: "token ids"}
+_RULES_VERSION = (
+    2  # increase it when the same files give other documents, so that older shards are compared again
+)
+
+
+class _Stream(NamedTuple):
+    """One split of a data set: `name` is the data set's word for it, and `split` is ours."""
+
+    source: str
+    name: str
+    rows: Iterable[dict[str, Any]]
+    split: str
+
+
+_Part = File | _Stream
 
 
 class Corpus:
-    """Iterates over the documents of some sources in a fixed order, reading them again on each pass.
+    """Iterates over the training documents of some sources in a fixed order, reading them again on each pass.
+
+    The sources' own validation split comes from `validation`. Their test split, copies of held-out documents,
+    answers marked as bad, private keys and what Git ignores are left out.
 
     All documents must be of one kind: text, conversations or rows of ids. After a pass, `formats` counts the
     files read, and `notes` counts what was left out or cut.
@@ -32,39 +62,136 @@ class Corpus:
         sources: Files, folders, `stdlib`, `stdlib_functions`, or data sets (`owner/name`, or `hf:` followed by
             anything that `datasets.load_dataset` takes).
         settings: How records are read.
+        legacy: Leave none of that out, and hold nothing out. Runs of earlier releases began on such data.
     """
 
-    def __init__(self, sources: Sequence[str | Path], settings: ReadSettings | None = None) -> None:
+    def __init__(
+        self, sources: Sequence[str | Path], settings: ReadSettings | None = None, *, legacy: bool = False
+    ) -> None:
         self.sources, self._settings = [str(source) for source in sources], settings or ReadSettings()
         self.formats: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
-        self._unlisted: Counter[str] = Counter()
+        self._legacy = legacy
+        self._unlisted: Counter[str] = Counter()  # the notes that every pass begins with
         self._unreadable: dict[Path, NotTextError] = {}
-        self._parts = [part for source in self.sources for part in self._expand_source(source)]
+        self._first: tuple[type, Path | str] | None = None
+        self._listed = self._list_sources()
 
     def __iter__(self) -> Iterator[Document]:
+        held_out = self._held_out
         self.formats, self.notes = Counter(), self._unlisted.copy()
-        self._unreadable = {}
-        return islice(self._documents(), self._settings.max_documents)
+        self._unreadable, self._first = {}, None
+        return islice(self._documents("train", held_out), self._settings.max_documents)
+
+    def validation(self) -> Iterator[Document]:
+        """Yield the sources' own validation split. It adds to the notes of the pass that it follows."""
+        return islice(self._documents("val", set()), self._settings.max_documents)
+
+    def with_splits(self) -> Iterator[tuple[Document, str]]:
+        """Yield each training document with "train", and then each validation document with "val"."""
+        yield from ((document, "train") for document in self)
+        yield from ((document, "val") for document in self.validation())
 
     @property
     def paths(self) -> list[Path]:
         """The files that a pass reads."""
-        return [part.path for part in self._parts if isinstance(part, File)]
+        return [part.path for part in self._listed if isinstance(part, File)]
 
     def fingerprint(self) -> str:
-        """Hash the files' names, sizes and modification times, and the data sets' names."""
+        """Hash the files' names, sizes, modification times and splits, and the data sets' names."""
         parts = (
-            part if isinstance(part, str) else (*file_state(part.path), part.functions)
-            for part in self._parts
+            part if isinstance(part, str) else (*file_state(part.path), part.functions, part.split)
+            for part in self._listed
         )
-        return fingerprint_of(parts)
+        return fingerprint_of([_RULES_VERSION, *parts])
 
-    def _documents(self) -> Iterator[Document]:
-        first: tuple[type, Path | str] | None = None
-        for part in self._parts:
-            name = part if isinstance(part, str) else part.path
-            for document in self._stream_dataset(part) if isinstance(part, str) else self._read_file(part):
+    def _list_sources(self) -> list[File | str]:
+        """Return the sources' files, each with its split, and the names of their data sets."""
+        found = [(source, part) for source in self.sources for part in self._expand_source(source)]
+        own = {
+            part: user_path(source)
+            for source, part in found
+            if isinstance(part, File) and source not in (STDLIB, STDLIB_FUNCTIONS)
+        }
+        if self._legacy or not own:
+            return [part for _, part in found]
+        records = {file.path for file in own if not file.among_code and _is_named_like_records(file.path)}
+        splits = splits_of({file.path: source for file, source in own.items()}, records)
+        if "train" not in splits.values():
+            raise ForgeError(
+                f"{', '.join(self.sources)} has only validation and test splits ({names_of(splits)}). "
+                "Add the training split, or name one file alone to read it anyway."
+            )
+        if tests := [path for path, split in splits.items() if split == "test"]:
+            self._unlisted[f"files of the test split left out ({names_of(tests)})"] = len(tests)
+        return [
+            part._replace(split=splits[part.path]) if isinstance(part, File) and part in own else part
+            for _, part in found
+        ]
+
+    def _expand_source(self, source: str) -> Sequence[File | str]:
+        """Return the files of a source, or the name of its data set."""
+        path = user_path(source)
+        if source in (STDLIB, STDLIB_FUNCTIONS):
+            return [File(file, functions=source == STDLIB_FUNCTIONS) for file in stdlib.stdlib_files()]
+        if source and path.is_dir():
+            return files_in(path, self._settings, self._unlisted, private=self._legacy)
+        if path.is_file():  # one of several may come from a shell's *
+            wanted = len(self.sources) == 1 or without_credentials([path], self._unlisted)
+            return [File(path, among_code=False)] if wanted else []
+        if source.startswith(DATASET_PREFIX) or looks_like_hub_name(source):
+            return [source]
+        raise ForgeError(
+            f"{source!r} is not a file or a folder. Check the path; for a data set on the Hub write "
+            f"{DATASET_PREFIX}NAME, and for the embedded corpus {STDLIB}."
+        )
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        """The files, and each data set's splits. Finding those needs the network, so it waits for the first pass."""
+        nested = ([part] if isinstance(part, File) else self._open_dataset(part) for part in self._listed)
+        return [part for parts in nested for part in parts]
+
+    @cached_property
+    def _mixed(self) -> set[_Part]:
+        """The training parts whose records each name their split in a column, unless all are held out."""
+        training = [] if self._legacy else [part for part in self._parts if part.split == "train"]
+        tables = (part for part in training if isinstance(part, _Stream) or _is_named_like_records(part.path))
+        mixed = {part for part in tables if _split_column(next(self._records(part), [None])[0])}
+        named = (_split_column(record) for part in training for record, _ in self._records(part))
+        return mixed if mixed and any(split in (None, "train") for split in named) else set()
+
+    @cached_property
+    def _held_out(self) -> set[bytes]:
+        """The digests of the validation and test documents."""
+        digests = set()
+        for split in ("val", "test"):
+            for part in self._parts_of(split):
+                with suppress(ForgeError):  # a test split may lack its answers, and nothing else reads it
+                    for record, place in self._records_of(part, split):
+                        if split == "test":
+                            self._unlisted["documents of the test split left out"] += 1
+                        digests.add(_digest(document_of(record, place, self._settings.text_key)))
+        return digests
+
+    def _parts_of(self, split: str) -> list[_Part]:
+        return [part for part in self._parts if part.split == split or part in self._mixed]
+
+    def _records_of(self, part: _Part, split: str) -> Iterator[tuple[Any, str]]:
+        """Yield the records of `part` that belong to `split`, each with its place."""
+        records = self._records(part, counted=part.split == split)
+        if (
+            isinstance(part, _Stream) and split != "train"
+        ):  # a stream may be far longer than what is wanted of it
+            records = islice(records, self._settings.max_documents)
+        if part not in self._mixed:
+            return records
+        return (pair for pair in records if (_split_column(pair[0]) or "train") == split)
+
+    def _documents(self, split: str, held_out: set[bytes]) -> Iterator[Document]:
+        for part in self._parts_of(split):
+            name = part.path if isinstance(part, File) else part.source
+            for document in self._read(part, split):
                 length = sum(map(len, texts_in(document)))
                 if length > MAX_RECORD_CHARS:  # Parquet and Arrow skip the check on a line's length
                     raise ForgeError(
@@ -73,7 +200,10 @@ class Corpus:
                 if reason := _reason_to_skip(document, length):
                     self.notes[reason] += 1
                     continue
-                first = first or (type(document), name)
+                if held_out and _digest(document) in held_out:
+                    self.notes["copies of validation or test documents left out"] += 1
+                    continue
+                first = self._first = self._first or (type(document), name)
                 if type(document) is not first[0]:
                     raise ForgeError(
                         f"{name} holds {_KINDS[type(document)]}, and {first[1]} {_KINDS[first[0]]}. "
@@ -85,6 +215,40 @@ class Corpus:
                     yield document
         self._check_text_was_read()
 
+    def _read(self, part: _Part, split: str) -> Iterator[Document]:
+        """Yield the documents of `part` that belong to `split`, without bad answers and private keys."""
+        key = self._settings.text_key
+        for record, place in self._records_of(part, split):
+            document = document_of(record, place, key)
+            if isinstance(part, File) and part.functions:
+                try:
+                    yield from stdlib.function_pairs(str(document))
+                except SyntaxError:
+                    self.notes["files that this Python cannot parse left out"] += 1
+            elif self._legacy:
+                yield document
+            elif has_bad_answer(record, place, key):
+                self.notes["answers marked as bad left out"] += 1
+            elif isinstance(part, File) and isinstance(record, str) and self._is_table_with_bad_answers(part):
+                self.notes["JSON and CSV files with answers marked as bad left out"] += 1
+            elif any(map(holds_private_key, texts_in(document))):
+                self.notes["documents with a private key left out"] += 1
+            elif isinstance(document, list) and (bad := sum(turn.bad for turn in document)):
+                self.notes["turns marked as bad, kept only as context"] += bad
+                yield [turn._replace(trained=False) if turn.bad else turn for turn in document]
+            else:
+                yield document
+
+    def _is_table_with_bad_answers(self, file: File) -> bool:
+        """Return whether a file among code, which would be read as one text, is a table of good and bad answers."""
+        if file.among_code and (format := files.RECORD_ENDINGS.get(files.ending_of(file.path))):
+            with suppress(ForgeError):
+                records = files.read_records(file.path, format, self._settings, Counter())
+                return any(
+                    has_bad_answer(record, place, None) or is_preference(record) for record, place in records
+                )
+        return False
+
     def _check_text_was_read(self) -> None:
         """Raise if the text files that were left out for their encoding are larger than all that was read."""
         if lost := [path for path in self._unreadable if files.ending_of(path) in (".txt", ".text", ".md")]:
@@ -92,60 +256,75 @@ class Corpus:
             if total_size(lost) > total_size(read):
                 raise self._unreadable[lost[0]]
 
-    def _expand_source(self, source: str) -> Sequence[File | str]:
-        """Return the files of a source, or the name of its data set."""
-        path = user_path(source)
-        if source in (STDLIB, STDLIB_FUNCTIONS):
-            return [File(file, functions=source == STDLIB_FUNCTIONS) for file in stdlib.stdlib_files()]
-        if source and path.is_dir():
-            return files_in(path, self._settings, self._unlisted)
-        if path.is_file():
-            return [File(path, among_code=False)]
-        if source.startswith(DATASET_PREFIX) or looks_like_hub_name(source):
-            return [source]
-        raise ForgeError(
-            f"{source!r} is not a file or a folder. Check the path; for a data set on the Hub write "
-            f"{DATASET_PREFIX}NAME, and for the embedded corpus {STDLIB}."
-        )
-
-    def _read_file(self, file: File) -> Iterator[Document]:
+    def _records(self, part: _Part, counted: bool = False) -> Iterator[tuple[Any, str]]:
+        """Yield each record or plain text of `part`, with its place. Only a `counted` reading adds to the report."""
+        formats, notes = (self.formats, self.notes) if counted else (Counter[str](), Counter[str]())
+        if isinstance(part, _Stream):
+            formats["datasets"] += 1
+            with _streaming(part.source):
+                for number, row in enumerate(part.rows, 1):
+                    yield files.drop_null_keys(row), f"{part.source}, {part.name} row {number}"
+            return
         started = False
         try:
-            format = files.format_of(file.path, self._settings, among_code=file.among_code)
-            if format == "text" and files.ending_of(file.path) in files.RECORD_ENDINGS:
-                self.notes["JSON and CSV files among other files, read as plain text"] += 1
-            for document in files.read_documents(file.path, format, self._settings, self.notes):
-                self.formats[format] += not started
+            format = files.format_of(part.path, self._settings, among_code=part.among_code)
+            if format == "text" and files.ending_of(part.path) in files.RECORD_ENDINGS:
+                notes["JSON and CSV files among other files, read as plain text"] += 1
+            for record in files.read_records(part.path, format, self._settings, notes):
+                formats[format] += not started
                 started = True
-                yield from stdlib.function_pairs(str(document)) if file.functions else [document]
+                yield record
         except NotTextError as error:
-            if started or not file.among_code:
+            if started or not part.among_code:
                 raise
-            self._unreadable[file.path] = NotTextError(str(error))  # without the traceback and its buffers
+            self._unreadable[part.path] = NotTextError(str(error))  # without the traceback and its buffers
             example = next(iter(self._unreadable)).name
-            self.notes[f"binary files, or files in another encoding, left out (such as {example})"] += 1
-        except SyntaxError:
-            self.notes["files that this Python cannot parse left out"] += 1
+            notes[f"binary files, or files in another encoding, left out (such as {example})"] += 1
 
-    def _stream_dataset(self, source: str) -> Iterator[Document]:
-        name, settings = source.removeprefix(DATASET_PREFIX), self._settings
-        self.formats["datasets"] += 1
-        try:
+    def _open_dataset(self, source: str) -> list[_Stream]:
+        """Return a data set's `dataset_split` and, if that is for training, its held-out splits."""
+        wanted = self._settings.dataset_split
+        with _streaming(source):
             import datasets
 
-            rows = datasets.load_dataset(
-                name, settings.dataset_config, split=settings.dataset_split, streaming=True
-            )
-            for number, row in enumerate(rows, 1):
-                yield document_of(files.drop_null_keys(row), f"{name}, row {number}", settings.text_key)
-        except ForgeError:
-            raise
-        except Exception as error:  # datasets passes on whatever its readers and the network raise
-            also = "" if source != name else "no such file or folder exists, and "
-            raise ForgeError(
-                f"Cannot read {name}: {also}streaming it as a data set failed ({first_line(error)}). Check the "
-                f"name, dataset_config, dataset_split and the network, or use the source {STDLIB}, which needs none."
-            ) from None
+            name = source.removeprefix(DATASET_PREFIX)
+            splits = datasets.load_dataset(name, self._settings.dataset_config, streaming=True)
+            if wanted not in splits:
+                raise ValueError(f"it has no split {wanted}, only {', '.join(splits)}")
+        streams = [_Stream(source, wanted, splits[wanted], "train")]
+        if split_named(wanted) == "train" and not self._legacy:
+            others = (_Stream(source, str(name), rows, split_named(name)) for name, rows in splits.items())
+            streams += [stream for stream in others if stream.split != "train"]
+        return streams
+
+
+@contextmanager
+def _streaming(source: str) -> Iterator[None]:
+    """Turn a failure to read a data set into a `ForgeError`."""
+    try:
+        yield
+    except Exception as error:  # datasets passes on whatever its readers and the network raise
+        name = source.removeprefix(DATASET_PREFIX)
+        also = "" if source != name else "no such file or folder exists, and "
+        raise ForgeError(
+            f"Cannot read {name}: {also}streaming it as a data set failed ({first_line(error)}). Check the "
+            f"name, dataset_config, dataset_split and the network, or use the source {STDLIB}, which needs none."
+        ) from None
+
+
+def _is_named_like_records(path: Path) -> bool:
+    return files.ending_of(path) in files.RECORD_ENDINGS
+
+
+def _split_column(record: Any) -> str | None:
+    """Return the split that a record's field `split` names, or None if it has no such field."""
+    items = record.items() if isinstance(record, Mapping) else ()
+    return next((split_named(str(value)) for key, value in items if field_name(key) == "split"), None)
+
+
+def _digest(document: Document) -> bytes:
+    content = document.input_ids.tobytes() if isinstance(document, Row) else repr(texts_in(document)).encode()
+    return hashlib.blake2b(content, digest_size=12).digest()
 
 
 def file_state(path: Path) -> tuple[str, int, int]:

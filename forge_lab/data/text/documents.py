@@ -11,16 +11,19 @@ import numpy as np
 
 from forge_lab.data.formats.token_file import Row, check_row
 from forge_lab.data.shards import LARGEST_VOCABULARY
+from forge_lab.data.text.marks import is_marked_bad
 from forge_lab.errors import ForgeError
 
 TEXT_KEYS = ("text", "content", "code")
 _TURN_KEYS = ("conversations", "messages")
+_QUESTION_KEYS = ("prompt", "question", "query", "input")
 _ANSWER_KEYS = ("output", "response", "completion", "answer")
 # The (question, answer) field names of layouts other than Alpaca's. The first pair that a record has is used.
 _PAIRS = (
-    *product(("prompt", "question", "query", "input"), ("completion", "response", "answer", "output")),
+    *product(_QUESTION_KEYS, ("completion", "response", "answer", "output")),
     ("problem", "solution"),
 )
+_PREFERENCE = ("chosen", "rejected")
 _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -43,12 +46,14 @@ class Turn(NamedTuple):
         content: The text.
         trained: Whether its tokens count in the loss.
         fields: Other fields for the chat template, such as `tool_calls` and `reasoning_content`.
+        bad: The data marks it as not to be learnt. `Corpus` then turns `trained` off.
     """
 
     role: str
     content: str
     trained: bool = False
     fields: dict[str, Any] | None = None
+    bad: bool = False
 
 
 Conversation = list[Turn]
@@ -67,7 +72,7 @@ def has_known_fields(keys: Iterable[str], text_key: str | None) -> bool:
     if text_key:
         return field_name(text_key) in names
     single = ("input_ids", "instruction", "conversation", *_TURN_KEYS, *TEXT_KEYS)
-    return not names.isdisjoint(single) or any(map(names.issuperset, _PAIRS))
+    return not names.isdisjoint(single) or any(map(names.issuperset, (*_PAIRS, _PREFERENCE)))
 
 
 def is_turn(value: Any) -> bool:
@@ -88,7 +93,7 @@ def wanted_fields(text_key: str | None) -> str:
     """Describe the fields that a record needs, for an error message."""
     return text_key or (
         "text, content, code, messages, conversations, instruction, prompt and completion, question and answer, "
-        "or input_ids"
+        "chosen and rejected, or input_ids"
     )
 
 
@@ -114,6 +119,9 @@ def document_of(record: Any, place: str, text_key: str | None) -> Document:
         return _as_text(fields[field_name(text_key)], place)
     if "input_ids" in fields:
         return _token_row(fields, place)
+    other_answers = (*_ANSWER_KEYS, *TEXT_KEYS, *_TURN_KEYS, "conversation", "solution")
+    if is_preference(fields) and not any(map(fields.get, other_answers)):
+        return _chosen(fields, place)
     if turns := next((key for key in _TURN_KEYS if fields.get(key)), None):
         return _preamble(fields, place) + _parse_turns(fields[turns], turns, place)
     if "instruction" in fields:
@@ -134,6 +142,20 @@ def document_of(record: Any, place: str, text_key: str | None) -> Document:
         return _preamble(fields, place) + _parse_turns(fields["conversation"], "conversation", place)
     pairs = [pair for pair in _PAIRS if fields.keys() >= set(pair)]
     return _exchange(fields, *next((p for p in pairs if fields[p[1]]), pairs[0]), place) if pairs else ""
+
+
+def is_preference(record: Any) -> bool:
+    """Return whether a record has a chosen and a rejected answer."""
+    return isinstance(record, Mapping) and set(map(field_name, record)) >= set(_PREFERENCE)
+
+
+def has_bad_answer(record: Any, place: str, text_key: str | None) -> bool:
+    """Return whether a record has an answer and marks it as bad. Beside plain text, a `label` is only a class."""
+    if not isinstance(record, Mapping) or field_name(text_key) in (*_QUESTION_KEYS, "instruction", "problem"):
+        return False
+    fields = _fields(record, place)
+    answers = (*_ANSWER_KEYS, *_TURN_KEYS, "conversation", "completions", "solution")
+    return not fields.keys().isdisjoint(answers) and is_marked_bad(fields)
 
 
 def texts_in(document: Document) -> list[str]:
@@ -202,6 +224,17 @@ def _exchange(fields: dict[str, Any], question: str, answer: str, place: str) ->
     return [*turns, Turn("assistant", text, True, extra)] if text.strip() else turns
 
 
+def _chosen(fields: dict[str, Any], place: str) -> Document:
+    """Build the document of a preference pair's better answer, which may include its prompt."""
+    question = next((key for key in ("instruction", *_QUESTION_KEYS, "problem") if fields.get(key)), None)
+    if _holds_turns(chosen := _parse_json_cell(fields["chosen"])):
+        turns = _parse_turns(chosen, "chosen", place)
+        if any(turn.role == "user" for turn in turns):
+            return _preamble(fields, place) + turns
+        fields = fields | {"chosen": chosen}
+    return _exchange(fields, question, "chosen", place) if question else _as_text(fields["chosen"], place)
+
+
 def _holds_turns(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_turn(value[0])
 
@@ -235,7 +268,7 @@ def _parse_turn(turn: Any, place: str) -> Turn:
     extra["tool_calls"] = _tool_calls(calls, place) or None if calls else None
     extra["reasoning_content"] = _message_text(reasoning, place) or None
     trained = role == "assistant" and fields.get("weight") != 0 and bool(text.strip() or extra["tool_calls"])
-    return Turn(role, text, trained, _template_fields(extra, place))
+    return Turn(role, text, trained, _template_fields(extra, place), trained and is_marked_bad(fields))
 
 
 def _tool_calls(value: Any, place: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Detecting one file's format from its content, and reading its documents."""
+"""Detecting one file's format from its content, and reading its records."""
 
 import io
 import itertools
@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from forge_lab.data.text.csv_records import find_header, read_csv
 from forge_lab.data.text.decoding import open_text
-from forge_lab.data.text.documents import Document, document_of, has_known_fields, is_record, is_turn
+from forge_lab.data.text.documents import has_known_fields, is_record, is_turn
 from forge_lab.data.text.json_records import read_json_lines, read_json_values
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.paths import refuse_pointer
@@ -113,18 +113,18 @@ def _format_of_content(path: Path, settings: ReadSettings, *, tables: bool) -> s
     return None
 
 
-def read_documents(
+def read_records(
     path: Path, format: str, settings: ReadSettings, notes: Counter[str]
-) -> Iterator[Document]:
-    """Yield the documents of a file in `format`, and count in `notes` what is left out or cut."""
+) -> Iterator[tuple[Any, str]]:
+    """Yield each record or plain text of a file in `format`, with its place. `notes` counts what is left out or cut."""
     key = settings.text_key
     if format in _COLUMNAR:
         rows = enumerate(_columnar_rows(path, format), 1)
-        yield from (document_of(drop_null_keys(row), f"{path}, row {number}", key) for number, row in rows)
+        yield from ((drop_null_keys(row), f"{path}, row {number}") for number, row in rows)
         return
     with open_text(path, settings.encoding) as text:
         if format == "text":
-            yield from split_long_text(text, notes, "files")
+            yield from ((piece, str(path)) for piece in split_long_text(text, notes, "files"))
             return
         if format == "csv":
             records = read_csv(text, path, key, notes)
@@ -132,7 +132,7 @@ def read_documents(
             records = _unwrap_records(
                 (read_json_lines if format == "jsonl" else read_json_values)(text, path), key
             )
-        yield from (document_of(record, f"{path}, line {line}", key) for line, record in records)
+        yield from ((record, f"{path}, line {line}") for line, record in records)
 
 
 def _json_format(head: str) -> str:

@@ -7,10 +7,12 @@ from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from forge_lab.data.formats.folders import held_out, is_clutter, is_documentation
+from forge_lab.data.formats.folders import is_clutter, is_documentation
+from forge_lab.data.formats.splits import split_named
 from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
 from forge_lab.data.text import files
 from forge_lab.data.text.decoding import NotTextError, open_text
+from forge_lab.data.text.private import GitIgnore, is_credentials
 from forge_lab.errors import ForgeError
 from forge_lab.paths import refuse_pointer
 from forge_lab.settings import ReadSettings
@@ -35,19 +37,25 @@ class File(NamedTuple):
         path: The file.
         among_code: Read a .json or .csv as plain text, and skip a binary file rather than refuse it.
         functions: Read its Python functions as documents, each with its docstring as the question.
+        split: The data set's own split that it belongs to: train, val or test.
     """
 
     path: Path
     among_code: bool = True
     functions: bool = False
+    split: str = "train"
 
 
-def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[File]:
+def files_in(
+    folder: Path, settings: ReadSettings, notes: Counter[str], *, private: bool = False
+) -> list[File]:
     """Return the files to read under `folder`, in order, and count the others in `notes`.
 
     Raises if its data cannot be read, so that a README or metadata is never converted in the data's place.
+    With `private`, credentials and the files that Git ignores are read too.
     """
-    found = list(_walk(folder, notes))
+    ignored = dict(_walk(folder, notes, GitIgnore.above(folder.resolve()), folder.resolve()))
+    found = list(ignored) if private else _public(ignored, settings, notes)
     content = [path for path in found if not is_documentation(path)]
     endings = _record_endings(content, settings)
     tables = [path for path in content if files.ending_of(path) in endings]
@@ -88,19 +96,48 @@ def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[
             return [File(max(binary, key=lambda path: path.stat().st_size), among_code=False)]
         if found and all(path in objects and _METADATA.fullmatch(path.name) for path in tables):
             raise ForgeError(
-                f"{folder} holds no data, only {_names(found)}. To convert such a file, name it."
+                f"{folder} holds no data, only {names_of(found)}. To convert such a file, name it."
             )
         records = set(tables)
     chosen = records.union(path for path in others if has_prose and path.suffix not in _CONFIG_ENDINGS)
     if any(path.suffix in (".md", ".rst") for path in prose) and not mostly_records:
         chosen.update(path for path in found if path.suffix in (".md", ".rst"))  # a README is one more page
     if left_out := [path for path in found if path not in chosen]:
-        notes[f"files beside the data left out ({_names(left_out)})"] += len(left_out)
-    if named := held_out(sorted(records)):
-        notes["files named for validation or test, but split like the rest"] += len(named)
+        notes[f"files beside the data left out ({names_of(left_out)})"] += len(left_out)
     return [
         File(path, among_code=path not in records and len(chosen) > 1) for path in found if path in chosen
     ]
+
+
+def without_credentials(paths: list[Path], notes: Counter[str]) -> list[Path]:
+    """Return the paths that are not named like files of passwords or keys, and count the others in `notes`."""
+    if secret := list(filter(is_credentials, paths)):
+        notes[f"files of credentials left out ({names_of(secret)})"] += len(secret)
+    return [path for path in paths if not is_credentials(path)]
+
+
+def _public(ignored: dict[Path, bool], settings: ReadSettings, notes: Counter[str]) -> list[Path]:
+    """Return the files that are neither credentials nor ignored by Git, and count the others in `notes`.
+
+    A data set's folder often keeps the data itself out of Git. That is read if nothing else would be, or if it is
+    a training split with only a few small scripts beside it.
+    """
+    listed = {path for path in ignored if ignored[path]}
+    rest = [path for path in ignored if path not in listed and not is_documentation(path)]
+    rest = [path for path in rest if not _is_data(path) or split_named(path.name) == "train"]
+    if not rest:
+        listed = {path for path in listed if not _is_data(path)}
+    elif len(rest) <= MAX_SCRIPTS and not any(map(_is_data, rest)):
+        tables = [path for path in listed if files.ending_of(path) in files.RECORD_ENDINGS]
+        if any("train" in path.name.lower() for path in tables) and _records_outweigh(tables, rest, settings):
+            listed.difference_update(tables)
+    if listed:
+        notes[f"files that .gitignore lists left out ({names_of(listed)})"] += len(listed)
+    return without_credentials([path for path in ignored if path not in listed], notes)
+
+
+def _is_data(path: Path) -> bool:
+    return files.is_prose(path) or files.ending_of(path) in files.RECORD_ENDINGS
 
 
 def _record_endings(paths: list[Path], settings: ReadSettings) -> set[str]:
@@ -123,9 +160,14 @@ def _has_records(path: Path, settings: ReadSettings) -> bool:
         return False
 
 
-def _walk(folder: Path, notes: Counter[str], above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield the files under `folder`, without hidden ones, clutter and folders of shards."""
-    above = (*above, folder.resolve())
+def _walk(
+    folder: Path, notes: Counter[str], rules: GitIgnore, place: Path, above: tuple[Path, ...] = ()
+) -> Iterator[tuple[Path, bool]]:
+    """Yield each file under `folder` and whether Git ignores it. Skip hidden ones, clutter and folders of shards.
+
+    `place` is the folder's absolute path, as `rules` know it.
+    """
+    above, rules = (*above, folder.resolve()), rules.inside(place)
     listed = _saved_dataset_files(folder)
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
@@ -135,13 +177,15 @@ def _walk(folder: Path, notes: Counter[str], above: tuple[Path, ...] = ()) -> It
         elif listed and path.suffix == ".arrow" and path not in listed:
             notes["Arrow files of an earlier save_to_disk, which state.json does not list, left out"] += 1
         elif path.is_file():
-            yield path
+            yield path, rules.lists(place / path.name)
         elif not path.is_dir() or path.resolve() in above:
             notes["special files, and broken or circular links, left out"] += 1
         elif has_our_file(path, MANIFEST) or has_our_file(path, UNFINISHED):
             notes["folders of shards left out"] += 1
         else:
-            yield from _walk(path, notes, above)
+            all_ignored = rules.lists(place / path.name)  # no rule can bring back a file in an ignored folder
+            inner = _walk(path, notes, GitIgnore() if all_ignored else rules, place / path.name, above)
+            yield from ((file, all_ignored or ignored) for file, ignored in inner)
 
 
 def _saved_dataset_files(folder: Path) -> set[Path]:
@@ -166,6 +210,7 @@ def total_size(paths: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
-def _names(paths: list[Path]) -> str:
+def names_of(paths: Iterable[Path]) -> str:
+    """List the first few file names, for a note or an error."""
     names = sorted({path.name for path in paths})
     return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
