@@ -12,6 +12,7 @@ from forge_lab.data.conversion import encoding
 from forge_lab.data.shards import Shards
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.recipes.convert import convert
+from forge_lab.recipes.inspect import describe, summary
 from forge_lab.recipes.preset_data import preset_instructions, preset_shards
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import ConvertSettings
@@ -261,3 +262,49 @@ def test_a_manifest_that_we_cannot_read_is_refused(copy, changes, message):
     edit_json(copy / "manifest.json", **changes)
     with pytest.raises(ForgeError, match=message):
         Shards(copy)
+
+
+def test_a_notebooks_shards_follow_its_source_and_settings_and_none_are_replaced(tmp_path):
+    workspace, own = (
+        Workspace(tmp_path / "work", "smoke"),
+        write_jsonl(tmp_path / "a.jsonl", [{"text": "mine"}]),
+    )
+    first = preset_shards(workspace, None, str(own), ConvertSettings())
+    before = contents(first.path)
+    assert preset_shards(workspace).path == first.path  # as a later notebook asks
+    write_jsonl(own, [{"text": "edited"}])
+    edited = preset_shards(workspace)
+    assert texts_of(edited) == ["edited"] and f"source      {own}" in describe(summary(edited))
+    assert preset_shards(workspace, None, str(own), ConvertSettings()).path == edited.path
+
+    small = preset_shards(workspace, None, None, ConvertSettings(vocab_size=300, max_documents=2))
+    usual = preset_shards(workspace, None, None, ConvertSettings(seed=0))
+    assert (small.vocab_size, usual.vocab_size, usual.sources) == (300, 1024, ["stdlib"])
+    assert preset_shards(workspace).path == usual.path == workspace.shards_dir
+    assert contents(first.path) == before
+
+
+def test_own_text_in_the_presets_folder_or_a_data_dir_does_not_pass_as_current(tmp_path):
+    workspace, own = (
+        Workspace(tmp_path / "work", "smoke"),
+        write_jsonl(tmp_path / "a.jsonl", [{"text": "mine"}]),
+    )
+    old = convert([own], workspace.shards_dir)  # where earlier releases put it
+    assert preset_shards(workspace, None, None, ConvertSettings()).sources == ["stdlib"]
+    assert texts_of(preset_shards(workspace, old.path)) == ["mine"]
+    write_jsonl(own, [{"text": "edited"}])
+    with pytest.raises(ForgeError, match="files have changed"):
+        preset_shards(workspace, old.path)
+
+
+def test_shards_do_not_outlive_their_tokenizer(source, tmp_path):
+    settings = ConvertSettings(tokenizer=tmp_path / "tokenizer")
+    (tmp_path / "tokenizer").mkdir()
+    Tokenizer.train(TEXTS, 300).save_pretrained(tmp_path / "tokenizer")
+    assert (
+        convert([source], tmp_path / "out", settings).path
+        == convert([source], tmp_path / "out", settings).path
+    )
+    Tokenizer.train(TEXTS, 280).save_pretrained(tmp_path / "tokenizer")
+    with pytest.raises(ForgeError, match="tokenizer's files have changed"):
+        convert([source], tmp_path / "out", settings)
