@@ -83,7 +83,7 @@ def splits_of(files: Mapping[Path, Path], records: Collection[Path]) -> dict[Pat
 def _marks(files: Mapping[Path, Path]) -> dict[Path, list[_Mark]]:
     """Mark each file's folders and then its own name. Folders that all share, or above a source, say nothing."""
     absolute = {path: Path(os.path.abspath(path)) for path in files}  # noqa: PTH100 (links keep their names)
-    shared = len(Path(os.path.commonpath([path.parent for path in absolute.values()] or ["/"])).parts)
+    shared = len(Path(os.path.commonpath([path.parent for path in absolute.values()] or [Path("/")])).parts)
     marks = {}
     for path, source in files.items():
         depth = max(len(path.relative_to(source).parts), 1) + 1

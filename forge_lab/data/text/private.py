@@ -1,13 +1,17 @@
 """What must stay out of shards: the files that Git ignores, files of credentials, and private keys."""
 
+from __future__ import annotations
+
 import base64
 import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from pathspec import GitIgnoreSpec
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 _CREDENTIALS = re.compile(
     r".*\.env(\.(local|dev\w*|prod\w*|stag\w*|test|bak|backup|old|txt))*|env\.(local|development|production)"
@@ -49,7 +53,7 @@ class GitIgnore:
     specs: tuple[tuple[Path, GitIgnoreSpec], ...] = ()
 
     @classmethod
-    def above(cls, folder: Path) -> "GitIgnore":
+    def above(cls, folder: Path) -> GitIgnore:
         """Return the rules that a repository gives its subfolder. If they list that folder, the user overrode them."""
         chain, rules = [folder, *folder.parents], cls()
         top = next((number for number, path in enumerate(chain) if (path / ".git").exists()), 0)
@@ -59,7 +63,7 @@ class GitIgnore:
                 return cls()
         return rules
 
-    def inside(self, folder: Path) -> "GitIgnore":
+    def inside(self, folder: Path) -> GitIgnore:
         """Return these rules with those of `folder` added."""
         files = (folder / ".gitignore", folder / ".git" / "info" / "exclude")
         return GitIgnore((*((folder, _read_spec(file)) for file in files if file.is_file()), *self.specs))
@@ -74,7 +78,10 @@ class GitIgnore:
 
 
 def _read_spec(file: Path) -> GitIgnoreSpec:
-    content, patterns = file.read_bytes(), []
+    from pathspec import GitIgnoreSpec  # the benchmarks run on GPU machines that have little but torch
+
+    content = file.read_bytes()
+    patterns: list[Any] = []
     for line in content.decode(json.detect_encoding(content), "replace").splitlines():
         with suppress(ValueError, re.error):  # Git skips an invalid pattern too
             patterns += GitIgnoreSpec.from_lines([line]).patterns
