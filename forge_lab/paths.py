@@ -1,5 +1,6 @@
 """What a path refers to: a folder that has moved, a name on the Hub, a Git LFS pointer, or the user's cache."""
 
+import errno
 import os
 import re
 from pathlib import Path
@@ -8,8 +9,18 @@ from forge_lab.errors import ForgeError
 
 
 def user_path(path: str | Path) -> Path:
-    """Return a path as the user typed it, with `~` expanded. As in a shell, an unknown `~name` is a plain name."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown name)
+    """Return a path as the user typed it, with `~` expanded. As in a shell, an unknown `~name` is a plain name.
+
+    Raises `ForgeError` for one that no file can have, since pathlib would raise something else wherever it is used.
+    """
+    try:
+        expanded = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown name)
+        expanded.stat()
+    except (ValueError, OSError) as error:
+        if isinstance(error, ValueError) or error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+            reason = getattr(error, "strerror", error)
+            raise ForgeError(f"{str(path)[:200]!r} cannot be a path ({reason}). Give another.") from None
+    return expanded
 
 
 def relocate(stored: str, old: str | Path, new: Path) -> str:

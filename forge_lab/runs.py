@@ -24,6 +24,7 @@ from forge_lab.upgrade import upgrade
 
 FORMAT = "forge_lab.run"
 FORMAT_VERSION = 1
+RECORD_FILE, LAUNCH_FILE = "run.json", "launch.json"  # either makes a folder a run
 HEARTBEAT_S = 2.0
 DEAD_AFTER_S = 60.0
 ALIVE = ("waiting", "starting", "running")
@@ -64,12 +65,12 @@ class Run:
 
     def __init__(self, path: str | Path) -> None:
         self.path = user_path(path)
-        self.record_path = self.path / "run.json"
+        self.record_path = self.path / RECORD_FILE
         self.status_path = self.path / "status.json"
         self.log_path = self.path / "train_log.jsonl"
         self.checkpoints_dir = self.path / "checkpoints"
         self.stop_path = self.path / "stop_requested"
-        self.launch_path = self.path / "launch.json"
+        self.launch_path = self.path / LAUNCH_FILE
         self.job_path = self.path / "job.pickle"
         self.output_path = self.path / "output.log"
 
@@ -194,9 +195,8 @@ def runs_under(folder: Path) -> list[Run]:
     """Return the runs at any depth under `folder`, sorted by path."""
     found = []
     for parent, children, files in os.walk(folder.resolve()):
-        run = Run(parent)
-        if run.record_path.name in files or run.launch_path.name in files:
-            found.append(run)
+        if RECORD_FILE in files or LAUNCH_FILE in files:
+            found.append(Run(parent))
             children[:] = [name for name in children if not name.startswith(("checkpoints", "wandb"))]
     return sorted(found, key=lambda run: run.path)
 
@@ -212,7 +212,7 @@ def find_run(source: str | Path) -> Path | None:
     A name is a `run_name`, or the end of a run's path, such as `sllm` or `smoke/sllm`. It is looked for among the
     running notebook's runs, and then in all of the work folder. A name that fits several runs is refused.
     """
-    if not str(source) or os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111 (Path can raise)
+    if not str(source) or "\0" in str(source) or os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111
         return None
     named = os.environ.get(RUNS_VARIABLE)
     for folder in (Path(named), Path(named).parent) if named else (NotebookSettings().work_dir,):
