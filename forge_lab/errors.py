@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+HIDDEN = "***"  # stands for an API key in what is shown or saved
+
 
 class ForgeError(Exception):
     """An error whose message gives the cause and the remedy. It is shown without a traceback."""
@@ -39,9 +41,12 @@ def first_line(error: BaseException) -> str:
 
 
 def differences(before: Mapping[str, object], now: Mapping[str, object]) -> str:
-    """Return an indented "was ..., now ..." line for each value that changed, or "" if none did."""
+    """Return an indented "was ..., now ..." line for each value that changed, or "" if none did.
+
+    A key was not stored, so it is not compared.
+    """
     return "".join(
         f"\n  {name}: was {before[name]}, now {value}"
         for name, value in now.items()
-        if name in before and before[name] != value
+        if name in before and before[name] != value and HIDDEN not in str(before[name])
     )

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from forge_lab.errors import ForgeError
+from forge_lab.keys import hide_keys, keys_in, storable
 from forge_lab.paths import relocate, user_path
 from forge_lab.settings import NotebookSettings
 from forge_lab.storage import check_types, is_number, read_json, read_versioned, write_json
@@ -268,12 +269,12 @@ def _local_pid(process: Mapping[str, Any] | None) -> int | None:
     return process["pid"] if process and is_local and 0 < process.get("pid", 0) < 2**31 else None
 
 
-def describe_error(error: BaseException) -> dict[str, str]:
+def describe_error(error: BaseException, *keys: str) -> dict[str, str]:
     """Return an exception's `error` line for a status file, and its `traceback` unless it is a `ForgeError`."""
     described = {"error": f"{type(error).__name__}: {error}"}
     if not isinstance(error, ForgeError):
         described["traceback"] = "".join(traceback.format_exception(error))
-    return described
+    return hide_keys(described, *keys)
 
 
 class RunWriter:
@@ -283,11 +284,13 @@ class RunWriter:
         self.run = run
         self.status: dict[str, Any] = {}
         self._settings: Mapping[str, Any] = {}
+        self._keys: list[str] = []
         self._mirror: Callable[[Mapping[str, Any]], None] | None = None
 
     def begin(self, record: Mapping[str, Any], step: int) -> None:
         """Write run.json, and cut the log's rows after `step`, because those steps will be trained again."""
-        self._settings = record["settings"]
+        self._settings, self._keys = storable(record["settings"]), keys_in(record["settings"])
+        record = {**record, "settings": self._settings}
         # Raise for a missing tracker before anything is written.
         tracker_names(self._settings.get("report_to"))
         if not self._launch_id():
@@ -329,7 +332,7 @@ class RunWriter:
             with mirror(self.run.path, self._settings, status.get("step", 0), self.run.rows) as self._mirror:
                 yield
         except BaseException as error:
-            self.status.update(state="failed", **describe_error(error))
+            self.status.update(state="failed", **describe_error(error, *self._keys))
             raise
         finally:
             self._mirror = None

@@ -95,7 +95,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar=("NAME", "VALUE"),
         help="a parameter; overrides FILE",
     )
-    run.add_argument("-f", action="append", default=[], type=user_path, metavar="FILE", help="parameters in YAML")
+    run.add_argument(
+        "-f", action="append", default=[], type=user_path, metavar="FILE", help="parameters in YAML"
+    )
 
     listing = command(commands.runs)
     listing.add_argument(
@@ -124,7 +126,9 @@ def _parser() -> argparse.ArgumentParser:
 
     export = command(commands.export, ExportSettings)
     export.add_argument("model", metavar="RUN_DIR", help="a run directory, a checkpoint, or a model's folder")
-    export.add_argument("--out", required=True, type=user_path, metavar="PATH", help="a new folder, or a new file")
+    export.add_argument(
+        "--out", required=True, type=user_path, metavar="PATH", help="a new folder, or a new file"
+    )
 
     generate = command(commands.generate, GenerateSettings)
     scoring, chat = command(commands.eval, EvalSettings), command(commands.chat, ChatSettings)

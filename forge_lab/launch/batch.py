@@ -1,5 +1,6 @@
 """Executing notebooks headlessly through papermill."""
 
+import json
 import logging
 import os
 import signal
@@ -17,15 +18,19 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat.sign import NotebookNotary
+from papermill.iorw import papermill_io
 
 from forge_lab.errors import ForgeError, TerminatedError
 from forge_lab.interpreter import python_command
+from forge_lab.keys import Hiding, hide_keys, keys_in
 from forge_lab.launch.notebooks import assign_parameters, find_notebooks
 from forge_lab.launch.progress import show_started_runs
 from forge_lab.runs import STARTED_VARIABLE
 from forge_lab.settings import NotebookSettings
+from forge_lab.storage import atomic_write
 
 _MAX_SOCKET_PATH = 100
+_SCHEME = "forge-lab:"  # papermill hands a path that begins with this to `_Writer`
 
 # papermill knows only the names in the parameters cell. We check against all of a notebook's settings.
 logging.getLogger("papermill").addFilter(lambda record: "unknown parameter" not in record.getMessage())
@@ -45,6 +50,20 @@ def run_notebooks(names: Sequence[str], parameters: Mapping[str, Any]) -> Iterat
         print(f"== {notebook.stem}", flush=True)
         _Execution(notebook, folder / notebook.name).run(values)
         yield folder / notebook.name
+
+
+class _Writer:
+    """Saves an executed notebook for papermill, without the keys in its parameters, cells and outputs."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+
+    def write(self, text: str, path: str) -> None:
+        with atomic_write(Path(self.pretty_path(path))) as file:
+            file.write(json.dumps(hide_keys(json.loads(text), *self._keys), indent=1).encode() + b"\n")
+
+    def pretty_path(self, path: str) -> str:
+        return path.removeprefix(_SCHEME)
 
 
 class _Execution:
@@ -73,7 +92,8 @@ class _Execution:
                 self._execute(parameters, Path(private) / "kernel", started)
         except (papermill.PapermillExecutionError, DeadKernelError) as error:
             self._raise_if_signalled()
-            raise ForgeError(f"{_describe(error)}\n{self._notebook.stem} failed: see {self._copy}") from None
+            cause = hide_keys(_describe(error), *keys_in(parameters))
+            raise ForgeError(f"{cause}\n{self._notebook.stem} failed: see {self._copy}") from None
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
@@ -105,16 +125,18 @@ class _Execution:
                 environment.pop("JPY_PARENT_PID", None)
                 await super().start_kernel(**options, env=environment, independent=True)
 
+        keys, paths = keys_in(parameters), (str(self._notebook), f"{_SCHEME}{self._copy}")
+        papermill_io.register(_SCHEME, _Writer(keys))
         papermill.execute_notebook(
-            *(str(path).replace("{", "{{").replace("}", "}}") for path in (self._notebook, self._copy)),
+            *(path.replace("{", "{{").replace("}", "}}") for path in paths),
             parameters,
             kernel_name="python3",
             language="python",
             kernel_manager_class=ThisInterpreter,
             on_cell_start=self._raise_if_signalled,
             progress_bar=False,
-            stdout_file=sys.stdout,
-            stderr_file=sys.stderr,
+            stdout_file=Hiding(sys.stdout, *keys),
+            stderr_file=Hiding(sys.stderr, *keys),
         )
 
     def _forward(self, number: int, _frame: object) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,9 +14,10 @@ import yaml
 from forge_lab import settings
 from forge_lab.errors import ForgeError, first_line, suggestion
 from forge_lab.settings.base import combine
-from forge_lab.storage import read_json
+from forge_lab.storage import check_types, read_json
 
 _PACKAGE = Path(__file__).parent.parent
+_UNPARSABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)  # what `ast` raises
 
 
 def shipped_notebooks() -> list[Path]:
@@ -83,6 +85,7 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
         raise ForgeError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise ForgeError(f"{path} should hold one `name: value` line for each parameter.")
+    check_types(path, content, {}, "Nest its values less deeply.")
     return {name: "null" if value in ("", "~") else value for name, value in content.items()}
 
 
@@ -91,10 +94,9 @@ def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> di
     assigned: dict[Path, dict[str, Any]] = {}
     known = {"work_dir"}  # always allowed: it sets where the executed copies go
     for path in notebooks:
-        notebook = read_json(path, "Give the path of a notebook.")
-        classes = _settings_classes(notebook)
+        classes, cell = _read_notebook(path)
         declared = {name for kind in classes for name in kind.model_fields}
-        names = _parameter_names(notebook, path) | declared  # the cell lists only the most used settings
+        names = _parameter_names(cell, path) | declared  # the cell lists only the most used settings
         known |= names
         values = {name: value for name, value in given.items() if name in names}
         for kind in classes:
@@ -111,25 +113,32 @@ def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> di
     return assigned
 
 
-def _parameter_names(notebook: dict[str, Any], path: Path) -> set[str]:
-    """Return the names that the notebook's parameters cell assigns."""
-    if "cells" not in notebook:
-        raise ForgeError(f"{path} is not a notebook. Give the path of an .ipynb file.")
-    cells = [cell for cell in notebook["cells"] if "parameters" in cell.get("metadata", {}).get("tags", [])]
-    lines = "".join(cells[0]["source"]).splitlines() if cells else []
+def _read_notebook(path: Path) -> tuple[list[type[settings.Settings]], str]:
+    """Return the settings classes that a notebook's metadata names, and the code of its parameters cell."""
+    from papermill.iorw import load_notebook_node
+
+    read_json(path, "Give the path of a notebook.")
     try:
-        tree = ast.parse("\n".join(line for line in lines if not line.startswith(("%", "!"))))
-    except SyntaxError as error:
+        notebook = load_notebook_node(str(path))
+        names = notebook.metadata.get("forge_lab", {}).get("settings", [])
+        cells = [(cell.cell_type, "".join(cell.source), list(cell.metadata.tags)) for cell in notebook.cells]
+        code = next((source for _, source, tags in cells if "parameters" in tags), "")
+        return [getattr(settings, name) for name in names if name in settings.__all__], code
+    except Exception as error:  # nbformat raises nearly anything for JSON of another shape
+        raise ForgeError(
+            f"{path} is not a notebook ({first_line(error)}). Give the path of an .ipynb file."
+        ) from None
+
+
+def _parameter_names(cell: str, path: Path) -> set[str]:
+    """Return the names that a parameters cell assigns."""
+    try:
+        tree = ast.parse("\n".join(line for line in cell.splitlines() if not line.startswith(("%", "!"))))
+    except _UNPARSABLE as error:
         raise ForgeError(f"The parameters cell of {path} is not valid Python: {first_line(error)}.") from None
     return {
         node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     }
-
-
-def _settings_classes(notebook: dict[str, Any]) -> list[type[settings.Settings]]:
-    """Return the settings classes that the notebook's metadata names."""
-    names = notebook.get("metadata", {}).get("forge_lab", {}).get("settings", [])
-    return [getattr(settings, name) for name in names if name in settings.__all__]
 
 
 def _literal(value: Any) -> Any:
@@ -145,7 +154,8 @@ def _literal(value: Any) -> Any:
         return words[value.lower()]
     if re.fullmatch(r"-?[1-9]\d*[eE]\+?\d\d?", value):
         return int(float(value))
-    with contextlib.suppress(ValueError, SyntaxError):
+    with contextlib.suppress(*_UNPARSABLE):
         if isinstance(parsed := ast.literal_eval(value), (int, float, list, dict)):
+            json.dumps(parsed)  # papermill stores it in the notebook's metadata
             return parsed
     return value

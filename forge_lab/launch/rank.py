@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from forge_lab.errors import ForgeError, PeerError, TerminatedError, first_line
+from forge_lab.keys import Hiding, keys_in
 from forge_lab.runs import Run, describe_error
 from forge_lab.settings import Settings
 from forge_lab.storage import atomic_write, read_json, write_json
 
 ERROR_VARIABLE = "TORCHELASTIC_ERROR_FILE"  # torchrun names a file for each rank's error
+SECRET_VARIABLE = "FORGE_LAB_SECRET_SETTINGS"  # JSON: the settings that launch.json may not hold
 ERROR, WARNING = "Error: ", "Warning: "  # prefixes of error and warning lines in output.log
 
 
@@ -49,13 +51,17 @@ def _record_error() -> Iterator[None]:
     except Exception as error:
         path = os.environ.get(ERROR_VARIABLE)
         if path and not Path(path).exists():
-            recorded: dict[str, Any] = dict(describe_error(error))
+            recorded: dict[str, Any] = dict(describe_error(error, *keys_in(_secret_settings())))
             recorded["follows"] = isinstance(error, PeerError)  # caused by another rank's failure
             recorded["terminated"] = isinstance(error, TerminatedError)
             recorded |= {"message": recorded["error"], "timestamp": int(time.time())}  # what torchrun reads
             with suppress(OSError):
                 write_json(Path(path), recorded)
         raise
+
+
+def _secret_settings() -> dict[str, Any]:
+    return json.loads(os.environ.get(SECRET_VARIABLE, "{}"))
 
 
 def describe_job(function: Callable[..., object], settings: Settings) -> dict[str, Any]:
@@ -77,13 +83,14 @@ def describe_job(function: Callable[..., object], settings: Settings) -> dict[st
 def save_job(function: Callable[..., object], run: Run) -> None:
     """Pickle a job with what it refers to: a notebook's models, data, classes and functions.
 
-    Only the ranks of the launch that wrote the file read it, and it is deleted when they end.
+    It may hold a key, so only this user can read it, and it is deleted as soon as the ranks have.
     """
     import cloudpickle
     import torch
 
     try:
         with atomic_write(run.job_path) as file:
+            os.fchmod(file.fileno(), 0o600)
             torch.save(function, file, pickle_module=cloudpickle, pickle_protocol=pickle.DEFAULT_PROTOCOL)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise ForgeError(
@@ -98,7 +105,7 @@ def load_job(run: Run) -> tuple[Callable[[Any], object], Any]:
     module, name = job["settings_class"].split(":")
     if module.startswith("forge_lab.settings."):  # its module may have moved while the run was queued
         module = "forge_lab.settings"
-    settings = pkgutil.resolve_name(f"{module}:{name}")(**job["settings"])
+    settings = pkgutil.resolve_name(f"{module}:{name}")(**job["settings"] | _secret_settings())
     if job["function"]:
         return pkgutil.resolve_name(job["function"]), settings
 
@@ -124,15 +131,21 @@ class _Formatter(logging.Formatter):
 
 def main() -> int:
     """Run the job. An error is recorded, not printed: the supervisor reports that of the first rank to fail."""
+    from forge_lab.hardware import processes
+
     faulthandler.enable()
+    keys = keys_in(_secret_settings())
+    sys.stdout, sys.stderr = Hiding(sys.stdout, *keys), Hiding(sys.stderr, *keys)
     logger, handler = logging.getLogger("forge_lab"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
         with _record_error():
-            function, settings = load_job(Run(sys.argv[1]))
+            function, settings = load_job(run := Run(sys.argv[1]))
             with as_rank(settings.device):
+                processes.Group(processes.rank(), processes.world_size()).wait()
+                run.job_path.unlink(missing_ok=True)
                 function(settings)
     except Exception:
         if not Path(os.environ[ERROR_VARIABLE]).exists():

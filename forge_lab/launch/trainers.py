@@ -6,6 +6,7 @@ ranks. From then on they communicate only through files in that directory.
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import os
@@ -23,8 +24,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from forge_lab.checksums import read_state
 from forge_lab.errors import ForgeError, TerminatedError, differences
 from forge_lab.interpreter import python_command
+from forge_lab.keys import storable
 from forge_lab.launch.progress import Progress
-from forge_lab.launch.rank import ERROR, WARNING, describe_job, save_job
+from forge_lab.launch.rank import ERROR, SECRET_VARIABLE, WARNING, describe_job, save_job
 from forge_lab.runs import ALIVE, LAUNCH_VARIABLE, Run, checkpoint_step, refuse_if_launched, this_process
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.storage import lock_folder, write_json
@@ -121,6 +123,10 @@ class _Launcher:
             raise ForgeError(
                 f"This process is training in {run.path}. Stop that, or choose a new {run.chosen_by}."
             )
+        given = request["job"]["settings"]
+        stored = storable(given)
+        secret = json.dumps({name: value for name, value in given.items() if value != stored[name]})
+        request = {**request, "job": request["job"] | {"settings": stored}}
         with lock_folder(run.path):
             refuse_if_launched(run)
             if request["job"]["function"] is None:
@@ -141,7 +147,7 @@ class _Launcher:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    env=os.environ | {LAUNCH_VARIABLE: self._id},
+                    env=os.environ | {LAUNCH_VARIABLE: self._id, SECRET_VARIABLE: secret},
                     start_new_session=True,
                 )
             if began.returncode:

@@ -43,6 +43,8 @@ class Settings(BaseModel):
             super().__init__(**values)
         except ValidationError as error:
             raise ForgeError("\n".join(self._explain(problem) for problem in error.errors())) from None
+        except RecursionError:
+            raise ForgeError("A setting's value is nested too deeply. Check its brackets.") from None
 
     @classmethod
     def from_notebook(cls: type[S], namespace: Mapping[str, Any]) -> S:
@@ -88,10 +90,11 @@ class Settings(BaseModel):
             return user_path(str(value))
         if str in types and isinstance(value, Path):
             return str(value)
-        if int in types and isinstance(value, str):
+        if int in types and isinstance(value, (str, int, float)):
             with contextlib.suppress(InvalidOperation):
-                if abs(number := Decimal(value)) < 2**63:
-                    return number
+                if (number := Decimal(value)).copy_abs() >= 2**63:
+                    raise ValueError("it is too large")
+                return number if isinstance(value, str) else value
         return value
 
     @classmethod
@@ -103,4 +106,4 @@ class Settings(BaseModel):
         name = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
             return f"There is no setting {name}. {suggestion(name, cls.model_fields)}"
-        return f"{name} cannot be {str(problem['input'])!r}: {reason.replace('Input should', 'it should')}."
+        return f"{name} cannot be {str(problem['input'])[:200]!r}: {reason.replace('Input should', 'it should')}."

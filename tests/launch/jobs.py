@@ -5,7 +5,13 @@ import time
 
 from forge_lab.hardware import processes
 from forge_lab.recipes import pretrain
+from forge_lab.settings import PretrainSettings
 from forge_lab.training import CrossEntropy, fit
+
+
+class WithKeys(PretrainSettings):
+    api_key: str = ""
+    server: str = ""
 
 
 def fails_before_training(settings):
