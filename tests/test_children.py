@@ -28,7 +28,7 @@ import signal, sys
 from forge_lab import children
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with children.pool(1) as pool:
-    pool.submit(children.run, children.python(sys.argv[1], "stays"), float(sys.argv[2])).result()
+    pool.submit(children.run, [sys.executable, "-c", sys.argv[1], "stays"], float(sys.argv[2])).result()
 """
 
 
@@ -70,7 +70,7 @@ def test_a_child_and_its_own_die_with_the_parent_or_in_time(tmp_path, living, nu
 
 
 def test_what_a_child_leaves_behind_is_killed(tmp_path, living):
-    assert children.run(children.python(FAMILY, "leaves"), math.inf, tmp_path) == (0, "")
+    assert children.run([sys.executable, "-c", FAMILY, "leaves"], math.inf, tmp_path) == (0, "")
     assert not living()
 
 
@@ -96,5 +96,5 @@ def test_a_python_child_imports_nothing_from_the_current_folder(tmp_path, monkey
         (tmp_path / f"{name}.py").write_text("print('imported')")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", ["", str(tmp_path), *sys.path])
-    status, output = children.run(children.python("import json, forge_lab.keys, own"), 60)
+    status, output = children.run(children.python("own:main"), 60)
     assert status == 1 and "No module named 'own'" in output and "imported" not in output

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -78,12 +79,12 @@ def run_case(name: str, bench: Bench, kernels: Sequence[str] = ()) -> dict[str, 
     return row | {"elapsed_s": round(time.monotonic() - began, 1)}
 
 
-def serve(job: str) -> None:
-    """Run the cases that the JSON `job` names, and append a line to its file for each.
+def serve() -> None:
+    """Run the cases that the JSON job in `sys.argv` names, and append a line to its file for each.
 
     It ends after a failure, which can spoil a GPU's context.
     """
-    asked = json.loads(job)
+    asked = json.loads(sys.argv[1])
     workspace = Workspace(Path(asked["work_dir"]), asked["preset"], asked["seed"])
     bench = Bench(workspace, torch.device(asked["device"]), asked["quick"])
     ceilings = dict(zip(("flops", "bytes"), bench.ceilings, strict=True))

@@ -24,7 +24,7 @@ from forge_lab.storage import lock_folder, write_json
 FORMAT = "forge_lab.benchmarks"
 FORMAT_VERSION = 1
 CASE_TIMEOUT_S = 1200  # for one case
-_CHILD = "from forge_lab.benchmarks.cases import serve; serve(sys.argv[1])"
+_CHILD = "forge_lab.benchmarks.cases:serve"
 
 
 def run_benchmarks(

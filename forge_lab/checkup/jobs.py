@@ -110,7 +110,7 @@ class Runner:
         """Run a job's command, and return its outcome and the end of its output."""
         began = time.monotonic()
         status, output = children.run(
-            children.python("from forge_lab.cli import main; sys.exit(main())", *shlex.split(job.command)),
+            children.python("forge_lab.cli:main", *shlex.split(job.command)),
             min(JOB_SECONDS, self._deadline - began),
             self._folder,
             self._environment | {LOG_VARIABLE: str(log)},

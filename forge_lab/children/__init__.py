@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from forge_lab.interpreter import python_command
 from forge_lab.keys import hide_keys, without_keys
 
 _GUARDIAN = Path(__file__).resolve().with_name("guardian.py")
@@ -118,11 +119,9 @@ def run(*arguments: Any, **options: Any) -> tuple[int | None, str]:
     return child.status, child.output
 
 
-def python(code: str, *arguments: str) -> list[str]:
-    """Return the command that runs `code` with our libraries, and imports nothing from the current folder."""
-    root = _GUARDIAN.parents[2]  # it holds this package, so it stays even if it is the current folder
-    path = [str(p) for entry in sys.path if (p := Path(entry).resolve()) == root or p != Path().resolve()]
-    return [sys.executable, "-c", f"import sys; sys.path[:] = {path!a}\n{code}", *arguments]
+def python(function: str, *arguments: str) -> list[str]:
+    """Return the command for a `Child` that calls `module:function`, with `arguments` as `sys.argv[1:]`."""
+    return [*python_command(function, tied=False), *arguments]
 
 
 @contextmanager

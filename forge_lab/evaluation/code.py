@@ -5,10 +5,12 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from forge_lab import children
+from forge_lab.children.program import PASSED
 from forge_lab.data.fim.sentinels import Sentinels
 from forge_lab.data.text.decoding import open_text
 from forge_lab.data.text.json_records import read_json_values
@@ -32,28 +34,6 @@ HUB: dict[str, dict[str, Any]] = {
 LONGEST_LINE = 96  # tokens
 # The limit is on CPU time, so that a busy machine fails no program. This many times the limit ends one that sleeps.
 WALL_TIME_FACTOR = 5
-_PASSED = 86  # an exit status. A program that exits early with 0 has not passed its test
-# The program is a module in sys.modules, where dataclasses, pickle and inspect look for it. As in OpenAI's
-# human-eval it is not __main__, so its examples under `if __name__ == "__main__"` do not run.
-_RUNNER = f"""
-import os, resource, types
-seconds, memory = map(int, sys.argv[1:])
-for kind, most in (("CPU", seconds), ("AS", memory), ("FSIZE", 2**26), ("CORE", 0)):
-    try:
-        resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (most, most))
-    except (ValueError, OSError):  # the limit is lower already, or macOS does not support it
-        pass
-program = sys.modules["program"] = types.ModuleType("program")
-program.__file__ = os.path.abspath("program.py")
-sys.argv[:] = [program.__file__]
-sys.path.append(os.getcwd())
-try:
-    with open(program.__file__, encoding="utf-8-sig") as file:
-        exec(compile(file.read(), program.__file__, "exec"), vars(program))
-    os._exit({_PASSED})
-finally:
-    os._exit(1)
-"""
 
 
 class Problem(NamedTuple):
@@ -219,20 +199,22 @@ def run_programs(programs: Sequence[str], settings: EvalSettings) -> list[bool]:
 
     The limits on time and memory guard against mistakes. This is no sandbox: a program has the user's rights.
     """
-    if not _runs("", settings):
+    limits = str(settings.time_limit), str(settings.memory_limit << 20)
+    command = children.python("forge_lab.children.program:main", *limits)
+    runs = partial(_runs, command, WALL_TIME_FACTOR * settings.time_limit)
+    if not runs(""):
         raise ForgeError("Even an empty program fails within memory_limit and time_limit. Raise them.")
     distinct, passed = list(dict.fromkeys(programs)), {}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with children.pool(min(cores or 1, 8)) as pool, progress_bar("Running", len(distinct)) as bar:
-        for program, outcome in zip(distinct, pool.map(lambda p: _runs(p, settings), distinct), strict=True):
+        for program, outcome in zip(distinct, pool.map(runs, distinct), strict=True):
             passed[program] = outcome
             bar.update()
     return [passed[program] for program in programs]
 
 
-def _runs(program: str, settings: EvalSettings) -> bool:
+def _runs(command: list[str], seconds: float, program: str) -> bool:
     """Run one program in a subprocess, and return whether it reached its end within the limits."""
-    limits = [str(settings.time_limit), str(settings.memory_limit << 20)]
     inherited = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "program.py").write_text(program, "utf-8", "surrogatepass")
@@ -244,5 +226,4 @@ def _runs(program: str, settings: EvalSettings) -> bool:
             "OMP_NUM_THREADS": "1",
         }
         own["MALLOC_ARENA_MAX"] = "1"  # or else each thread reserves 64 MiB of the address space
-        command, seconds = children.python(_RUNNER, *limits), WALL_TIME_FACTOR * settings.time_limit
-        return children.run(command, seconds, folder, inherited | own, log=subprocess.DEVNULL)[0] == _PASSED
+        return children.run(command, seconds, folder, inherited | own, log=subprocess.DEVNULL)[0] == PASSED

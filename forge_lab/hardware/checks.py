@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -15,6 +16,11 @@ from forge_lab.errors import first_line
 from forge_lab.hardware.device import supports_bf16
 from forge_lab.hardware.probes import Probe
 from forge_lab.hardware.speed import copy_rates, matmul_rates
+
+
+def serve() -> None:
+    """Run the JSON job in `sys.argv`, which holds the arguments of `run_checks`."""
+    run_checks(**json.loads(sys.argv[1]))
 
 
 def run_checks(names: list[str], device: str, quick: bool, seed: int, out: str) -> None:

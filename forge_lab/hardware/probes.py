@@ -15,9 +15,7 @@ from forge_lab import children
 
 OUT_OF_TIME = "not run: out of time"
 _TIMEOUT_S = 300
-_CHILD = (
-    "import json; from forge_lab.hardware.checks import run_checks; run_checks(**json.loads(sys.argv[1]))"
-)
+_CHILD = "forge_lab.hardware.checks:serve"
 
 
 class Probe(NamedTuple):

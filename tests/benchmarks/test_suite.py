@@ -67,9 +67,9 @@ def test_the_chart_and_the_table_show_every_case(smoke):
 def test_a_crash_loses_no_other_case_and_jupyter_is_not_needed(tmp_path, monkeypatch):
     absent = "sys.modules.update(dict.fromkeys(['ipywidgets', 'IPython', 'matplotlib', 'transformers']))"
     crash = "from forge_lab.benchmarks import cases; cases.CASES['qat'] = lambda _: os.kill(os.getpid(), 9)"
-    monkeypatch.setattr(
-        suite, "_CHILD", suite._CHILD.replace("from forge", f"import os; {absent}; {crash}; from forge")
-    )
+    (tmp_path / "crashing.py").write_text(f"import os, sys; {absent}; {crash}; serve = cases.serve")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(suite, "_CHILD", "crashing:serve")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     where = NotebookSettings(preset="smoke", device="cpu", work_dir=tmp_path)
     report = run_benchmarks(where, BenchmarkSettings(cases="dashboard, decode qat, rope"))

@@ -20,13 +20,13 @@ def test_a_crashing_or_noisy_library_harms_nothing(tmp_path, monkeypatch, capfd)
 
 
 def test_a_hanging_library_is_given_up(monkeypatch):
-    monkeypatch.setattr(probes, "_CHILD", "import signal; signal.pause()")
+    monkeypatch.setattr(probes, "_CHILD", "signal:pause")
     monkeypatch.setattr(probes, "_TIMEOUT_S", 0.1)
     assert probes.run_probes(["triton"], CPU)["triton"] == probes.Probe(False, "gave no answer in 0.1 s")
 
 
 def test_the_checks_share_one_time_limit(monkeypatch):
-    monkeypatch.setattr(probes, "_CHILD", "import signal; signal.pause()")
+    monkeypatch.setattr(probes, "_CHILD", "signal:pause")
     results = probes.run_probes(["triton", "nf4"], CPU, seconds=0.1)
     assert not results["triton"].works and results["nf4"] == probes.Probe(False, probes.OUT_OF_TIME)
 

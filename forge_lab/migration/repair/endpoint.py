@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import threading
 import time
 from concurrent import futures
 from contextlib import suppress
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import unquote
 
 import httpx
 
@@ -46,8 +47,10 @@ class Endpoint:
         self._key = os.environ.get(self._variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ForgeError(f"{self._variable} holds a character that no key has. Set it again.")
-        query = base.query.decode()
-        self._keys = [self._key, query, *(value for _, value in parse_qsl(query) if len(value) > 3)]
+        parts = re.findall(
+            r"[^/?&=]{8,}", base.raw_path.decode()
+        )  # a gateway may take its key in the address
+        self._keys = [self._key, *parts, *map(unquote, parts)]
         self._model, self._seconds = model, min(seconds, 1e6)  # a socket's timeout can overflow
 
     def __call__(self, instruction: str, code: str) -> str:
