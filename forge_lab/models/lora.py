@@ -130,10 +130,10 @@ def _layers_to_adapt(network: Any, settings: TuneSettings) -> dict[str, Any]:
         raise ForgeError(
             "PEFT has no dropout for the adapters of experts. Leave lora_dropout out, or set lora_targets to attention."
         )
-    modules = find_targets(
-        network, settings.lora_targets, spare_experts=bool(stacks or settings.lora_dropout)
-    )
-    return {"target_modules": modules, "target_parameters": sorted(stacks) or None}
+    return {
+        "target_modules": find_targets(network, settings.lora_targets),
+        "target_parameters": sorted(stacks) or None,
+    }
 
 
 def _rows_to_train(network: Any, tokens: Sequence[int]) -> dict[str, Any]:
@@ -146,7 +146,7 @@ def _rows_to_train(network: Any, tokens: Sequence[int]) -> dict[str, Any]:
     return {"trainable_token_indices": {name: list(tokens) for name in names}}
 
 
-def find_targets(network: Any, choice: str, *, spare_experts: bool = False) -> list[str]:
+def find_targets(network: Any, choice: str) -> list[str]:
     """Return PEFT's `target_modules` for `attention`, `all`, or names with commas between them.
 
     Attention's projections are the linear layers inside an attention module, whatever they are called and
@@ -175,11 +175,10 @@ def find_targets(network: Any, choice: str, *, spare_experts: bool = False) -> l
     if not chosen:
         names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
         raise ForgeError(f"lora_targets {choice!r} finds no layer in this model. Set it to some of: {names}.")
-    taken = set(modules)
-    if spare_experts:  # PEFT would match a bare gate_proj to the stacked experts too
-        leaves = {name.rpartition(".")[2] for name in chosen}
-        taken |= {f"{name}.{leaf}" for name in modules if name.endswith(".experts") for leaf in leaves}
-    others = list(taken - set(chosen))
+    # PEFT would match a bare gate_proj to the stacked experts too.
+    leaves = {name.rpartition(".")[2] for name in chosen}
+    experts = {f"{name}.{leaf}" for name in modules if name.endswith(".experts") for leaf in leaves}
+    others = list({*modules, *experts} - set(chosen))
     return sorted({_shortest_ending(name, others) for name in chosen})
 
 
