@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 from forge_lab.data.conversations.chat import exchange, heading_template
 from forge_lab.data.examples import TrainingData
@@ -15,9 +14,10 @@ from forge_lab.migration import pairs
 from forge_lab.recipes.loading import (
     tokenizer_of,
 )
+from forge_lab.recipes.resumed_data import as_the_run_began, recorded_fingerprint
 from forge_lab.recipes.tune_base import base_for
 from forge_lab.settings import TuneSettings
-from forge_lab.training.resume import resumed_checkpoint, run_of
+from forge_lab.training.resume import resumed_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +30,8 @@ def load_data(settings: TuneSettings) -> TrainingData:
     settle_layout(tokenizer, settings.chat_template)
     if settings.full and "chat_template" not in tokenizer.config:  # other software needs one to chat
         tokenizer.config["chat_template"] = heading_template(tokenizer)
-    resumed = (run_of(settings).record() or {}).get("data", {}).get("fingerprint")
-    if resumed:  # find the way of reading that the run began with
-        for legacy in (False, True):
-            with suppress(ForgeError):
-                if (data := _tokenise(settings, tokenizer, resumed, legacy)).fingerprint == resumed:
-                    return data
-    return _tokenise(settings, tokenizer, None, legacy=False)
+    resumed = recorded_fingerprint(settings)
+    return as_the_run_began(settings, lambda legacy: _tokenise(settings, tokenizer, resumed, legacy))
 
 
 def _tokenise(
