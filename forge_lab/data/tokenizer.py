@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ from forge_lab.storage import atomic_write, read_json, write_json
 DEFINITION = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 _OLDER_CONFIG = "special_tokens_map.json"
+# A key of the config. If it is false, `begin_ids` holds at most the `bos_token`, as in the shards and checkpoints
+# that were written without this key. Their models never saw the other tokens.
+WHOLE_PREFIX = "whole_prefix"
 END_OF_TEXT = "<|endoftext|>"
 # A trained BPE gives these the first ids, in this order.
 RESERVED = (
@@ -37,6 +41,9 @@ _BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 _VOCABULARY_FILES = (DEFINITION, "tokenizer.model", "spiece.model", "vocab.json")
 # At most 256 characters, ending where a word ends if one does. BPE training is quadratic in a word's length.
 _TRAINING_PIECE = re.compile(r".{1,256}(?:\Z|(?<=\S)(?=[ \n]))|.{1,256}", re.DOTALL)
+INCOMPLETE = "\ufffd"  # what a tokenizer gives for part of a character's bytes
+_CONTEXT_TOKENS = 8
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the class that loads tokenizer.json unchanged
 
 
@@ -103,6 +110,8 @@ class Tokenizer:
             if path.is_file():
                 return cls._with_end_token(tokenizers.Tokenizer.from_file(str(path)), {})
             config = read_json(path / CONFIG) if (path / CONFIG).is_file() else {}
+            if _is_ours(path):
+                config.setdefault(WHOLE_PREFIX, False)
             if _loads_without_transformers(path, config):
                 return cls((path / DEFINITION).read_text("utf-8"), _completed_config(path, config))
             return cls._through_transformers(
@@ -185,7 +194,9 @@ class Tokenizer:
         """Write to `folder` the two files that `transformers.AutoTokenizer` loads."""
         with atomic_write(folder / DEFINITION) as file:
             file.write(self._definition.encode())
-        write_json(folder / CONFIG, {**self.config, "tokenizer_class": _TRANSFORMERS_CLASS})
+        write_json(
+            folder / CONFIG, {WHOLE_PREFIX: True, **self.config, "tokenizer_class": _TRANSFORMERS_CLASS}
+        )
 
     @cached_property
     def sha256(self) -> str:
@@ -202,9 +213,14 @@ class Tokenizer:
 
     @cached_property
     def begin_ids(self) -> list[int]:
-        """The begin token, if this tokenizer puts one before every text as Llama's does. Otherwise empty."""
-        bos_id = self.backend.token_to_id(self.config.get("bos_token") or "")
-        return [token for token in self.backend.encode("").ids[:1] if token == bos_id]
+        """The tokens that this tokenizer puts before every text, such as Llama's <s> or GLM's [gMASK]<sop>."""
+        encoding = self.backend.encode("a")
+        ids = encoding.ids[
+            : next((n for n, added in enumerate(encoding.special_tokens_mask) if not added), 0)
+        ]
+        if self.config.get(WHOLE_PREFIX, True):
+            return ids
+        return [token for token in ids[:1] if self.backend.id_to_token(token) == self.config.get("bos_token")]
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of `text`, without a begin or an end token."""
@@ -245,11 +261,34 @@ class Tokenizer:
         }
         return _build_backend(definition | steps, self.config["eos_token"])
 
-    def count_bytes(self, ids: Sequence[int]) -> int:
-        """Count the UTF-8 bytes of the text that `ids` encode. Special tokens count as none."""
+    def text_after(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """Return the text that `ids` add to `prompt`. Decoded alone, they could lose their first space."""
+        start = max(len(prompt) - _CONTEXT_TOKENS, 0)
+        while (before := self.decode(prompt[start:])).startswith(INCOMPLETE) and start:
+            start -= 1
+        whole = self.decode([*prompt[start:], *ids])
+        return whole[len(before) :] if whole.startswith(before) else self.decode_piece(ids)
+
+    def count_bytes(self, ids: Sequence[int], previous: int | None = None) -> int:
+        """Count the UTF-8 bytes of the text that `ids` encode. Special tokens count as none.
+
+        Args:
+            ids: Tokens, which may begin or end inside a character.
+            previous: The token before them, if they do not begin a text.
+        """
         added = self.backend.get_added_tokens_decoder()
         if not isinstance(self.backend.decoder, decoders.ByteLevel):
-            return len(self.backend.decode(list(ids), skip_special_tokens=True).encode())
+            special = {number for number, token in added.items() if token.special}
+            # Any token for one byte stands for all of them, since part of a character cannot be decoded.
+            letter, count = self.backend.token_to_id("<0x41>"), 0
+            decode = self.decode if previous is None or previous in special else self.decode_piece
+            for is_special, run in groupby(ids, special.__contains__):
+                same = [
+                    letter if _BYTE_TOKEN.fullmatch(self.backend.id_to_token(i) or "") else i for i in run
+                ]
+                count += 0 if is_special else len(decode(same).encode())
+                decode = self.decode  # a text begins after a special token
+            return count
         # One letter of a byte-level token is one byte, so ids that stop inside a character count exactly.
         plain = sum(len(self.backend.id_to_token(i) or "") for i in ids if i not in added)
         return plain + sum(len(added[i].content.encode()) for i in ids if i in added and not added[i].special)
@@ -283,11 +322,16 @@ def bytes_of(token: str) -> bytes:
     return token.translate(_BYTE_OF_LETTER).encode("latin-1", errors="replace")
 
 
+def _is_ours(folder: Path) -> bool:
+    """Return whether a folder holds shards or a checkpoint."""
+    return (folder / "manifest.json").exists() or (folder / "training_state.json").exists()
+
+
 def _loads_without_transformers(folder: Path, config: dict[str, Any]) -> bool:
     """Return whether transformers would use the folder's tokenizer.json unchanged, so that we need not import it."""
     if config.get("tokenizer_class") != _TRANSFORMERS_CLASS or not isinstance(config.get("eos_token"), str):
         return False
-    if (folder / "manifest.json").exists() or (folder / "training_state.json").exists():
+    if _is_ours(folder):
         return True  # shards and checkpoints record this file's hash, so it must load unchanged
     if any((folder / name).exists() for name in ("additional_chat_templates", "added_tokens.json")):
         return False

@@ -1,5 +1,6 @@
-"""The trials by which `selfcheck` compares cached decoding with an uncached pass in fp32."""
+"""Checks of decoding: a batch against each of its rows alone, and cached passes against an uncached one in fp32."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from forge_lab import selfcheck
 from forge_lab.decoding import autoregressive, layers, pretrained
+from forge_lab.decoding.batching import LAST, is_standard, rows_are_independent
 from forge_lab.decoding.graphs import EAGER_CALLS
 from forge_lab.decoding.passes import Passes, Steps, obeys_mask
 from forge_lab.decoding.reuse import foreign_modules, replays
+from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.switch import autocast_type
 from forge_lab.models import Transformer
 from forge_lab.models.causal import CausalModel
@@ -24,6 +27,35 @@ LENGTH = 128  # of a row: several of the blocks of keys that attention kernels w
 STEPS = EAGER_CALLS + 4  # so that the last ones are replayed
 SAMPLES = 3
 COMPARED_ROWS = 2
+FURTHEST = 4096  # new tokens that `decodes_together` allows for. Few texts reach a larger `gen_length`
+
+
+def decodes_together(
+    model: Transformer | CausalModel,
+    settings: GenerateSettings,
+    prompts: Sequence[Sequence[int]],
+    gen_length: int,
+) -> bool:
+    """Return whether each of these prompts gets in a batch what it gets alone."""
+    if is_standard(model):
+        return True
+    decode: Any
+    if isinstance(model, CausalModel):
+        decode, context, block = _through_transformers, model.context, None
+    elif has_own_forward(model):  # it takes no padding mask
+        return False
+    else:
+        decode = _passes if model.config.bidirectional else _steps
+        context, block = model.config.max_position_embeddings, model.config.block_size
+    longest = min(max(map(len, prompts)) + min(gen_length, FURTHEST), context)
+    eager = settings.replace(graph=False, compile=False)
+    with (
+        torch.inference_mode() if isinstance(model, Transformer) else torch.no_grad(),
+        without_cudnn_attention(),
+    ):
+        return rows_are_independent(
+            model, lambda rows: decode(model, rows, block or LAST, eager), longest, block
+        )
 
 
 def checked(model: Transformer | CausalModel, settings: GenerateSettings, rows: int) -> GenerateSettings:
@@ -94,7 +126,10 @@ def _steps(model: Transformer, rows: Rows, count: int, settings: GenerateSetting
     graphed, found = together and settings.graph, []
     for batch in [rows] if together else [[row] for row in rows]:
         steps = Steps(
-            model, autoregressive.CACHE_UNIT if graphed else LENGTH, graphed=graphed, rows=len(batch)
+            model,
+            autoregressive.CACHE_UNIT if graphed else max(map(len, batch)),
+            graphed=graphed,
+            rows=len(batch),
         )
         steps.use_compiled(settings.compile)
         logits = [steps.begin([row[: len(row) - count + 1] for row in batch])]

@@ -7,13 +7,11 @@ from typing import Any, Literal
 
 from torch import nn
 
-from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.data.tokenizer import INCOMPLETE, Tokenizer
 from forge_lab.decoding.sampling import NOT_FINITE
 from forge_lab.errors import ForgeError
 
 FinishReason = Literal["end", "stop", "gen_length", "context"]
-_INCOMPLETE = "\ufffd"  # what a tokenizer gives for part of a character's bytes
-_CONTEXT_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,15 @@ class Generation:
 
 @dataclass(frozen=True)
 class Endings:
-    """The end tokens and stop strings that end a continuation early. Stop strings need the tokenizer."""
+    """The end tokens and stop strings that end a continuation early. Stop strings need the tokenizer.
+
+    `read` maps the text written so far to the part that counts: the result's text, in which stop strings are sought.
+    """
 
     end_ids: Collection[int] = ()
     stop: Sequence[str] = ()
     tokenizer: Tokenizer | None = None
+    read: Callable[[str], str] = str
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
@@ -113,7 +115,7 @@ class Continuation:
         text = self._decode(len(self.tokens) - (self.reason == "end"))
         if self.reason:
             return text[: self._first_stop(text)]
-        text = text.rstrip(_INCOMPLETE)
+        text = text.rstrip(INCOMPLETE)
         begun = (n for stop in self.endings.stop for n in range(len(stop)) if text.endswith(stop[:n]))
         return text[: len(text) - max(begun, default=0)]
 
@@ -122,7 +124,7 @@ class Continuation:
 
     def _decode(self, count: int) -> str:
         assert self.endings.tokenizer
-        return text_after(self.endings.tokenizer, self.prompt, self.tokens[:count])
+        return self.endings.read(self.endings.tokenizer.text_after(self.prompt, self.tokens[:count]))
 
 
 class PrefixCache:
@@ -154,15 +156,6 @@ class PrefixCache:
 
     def put(self, model: nn.Module, tokens: list[int], state: Any) -> None:
         self._model, self._tokens, self._state = weakref.ref(model), tokens, state
-
-
-def text_after(tokenizer: Tokenizer, prompt: list[int], tokens: list[int]) -> str:
-    """Return the text that `tokens` add to `prompt`. Decoded alone, they could lose their first space."""
-    start = max(len(prompt) - _CONTEXT_TOKENS, 0)
-    while (before := tokenizer.decode(prompt[start:])).startswith(_INCOMPLETE) and start:
-        start -= 1
-    whole = tokenizer.decode(prompt[start:] + tokens)
-    return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tokens)
 
 
 def check_prompt(prompt: Sequence[int], vocab_size: int, longest: int) -> None:

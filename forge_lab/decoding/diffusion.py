@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from forge_lab.decoding.autoregressive import CACHE_UNIT, READ_EVERY
-from forge_lab.decoding.checks import checked
+from forge_lab.decoding.checks import checked, decodes_together
 from forge_lab.decoding.continuations import (
     Endings,
     PrefixCache,
@@ -73,11 +73,11 @@ def fill_masks(
     """
     if not model.config.bidirectional:
         raise ForgeError("This model is autoregressive. Use generate, or train with objective=diffusion.")
-    if has_own_forward(model) and len(prompts) > 1:  # a custom forward takes no padding mask
-        pairs = zip(prompts, seeds, strict=True)
-        return [fill_masks(model, [prompt], settings, endings, [seed])[0] for prompt, seed in pairs]
     with using_block_size(model, settings.block_size):
         _check_settings(model, settings)
+        if len(prompts) > 1 and not decodes_together(model, settings, prompts, settings.gen_length):
+            pairs = zip(prompts, seeds, strict=True)
+            return [fill_masks(model, [prompt], settings, endings, [seed])[0] for prompt, seed in pairs]
         config, device = model.config, model.lm_head.weight.device
         seeded = zip(prompts, seeds, strict=True)
         rows = [Row(prompt, config, settings, endings, seed, device, on_text) for prompt, seed in seeded]

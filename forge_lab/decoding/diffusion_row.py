@@ -17,7 +17,6 @@ from forge_lab.decoding.continuations import (
     Endings,
     Generation,
     check_prompt,
-    text_after,
 )
 from forge_lab.decoding.sampling import draw
 from forge_lab.errors import ForgeError
@@ -212,7 +211,7 @@ class Row:
     def _begin_text(self) -> Continuation:
         first, given = min(self.masks[0], self.tail), self.ids[: self.tail]
         if self.endings.tokenizer:
-            self._holes_text = text_after(self.endings.tokenizer, given[:first], given[first:])
+            self._holes_text = self.endings.tokenizer.text_after(given[:first], given[first:])
         if self._on_text and self._holes_text:
             self._on_text(self._holes_text)
         room = self.length - self.tail

@@ -8,7 +8,7 @@ import torch
 
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding import autoregressive, pretrained
-from forge_lab.decoding.checks import checked
+from forge_lab.decoding.checks import checked, decodes_together
 from forge_lab.decoding.continuations import (
     Continuation,
     Endings,
@@ -54,6 +54,7 @@ def generate_batch(
     seeds: Sequence[int] | None = None,
     batch_size: int = 16,
     progress: Callable[[int], Any] | None = None,
+    read: Callable[[str], str] = str,
 ) -> list[Generation]:
     """Decode any number of prompts in batches. Batching changes a result only by floating-point rounding.
 
@@ -65,13 +66,15 @@ def generate_batch(
         tokenizer: If given, each result has its `text`.
         stop: Strings that end a continuation. They are looked for in the new text only, across tokens.
         seeds: One for each prompt, in place of `settings.seed`. Without them, equal prompts get equal samples.
-        batch_size: The most prompts in one pass. Those of similar lengths go together.
+        batch_size: The most prompts in one pass. Those of similar lengths go together. If a batch would
+            change the model's logits, as padding does in a recurrent one, each prompt runs alone.
         progress: Called after each batch with its number of prompts.
+        read: Maps the text written so far to the part that is the result's `text`, and in which `stop` is sought.
 
     Returns:
         A result for each prompt, in their order. For a diffusion model each is a `Denoising`.
     """
-    endings = Endings(end_ids, stop, tokenizer)
+    endings = Endings(end_ids, stop, tokenizer, read)
     seeds = [settings.seed] * len(prompts) if seeds is None else seeds
     if len(seeds) != len(prompts):
         raise ForgeError(f"There are {len(seeds)} seeds for {len(prompts)} prompts. Give one for each.")
@@ -92,6 +95,7 @@ def stream(
     end_ids: Collection[int] = (),
     stop: Sequence[str] = (),
     cache: PrefixCache | None = None,
+    read: Callable[[str], str] = str,
 ) -> Generation:
     """Decode one prompt, and call `on_text` with each new piece of its text. See `generate_batch` for the rest.
 
@@ -100,7 +104,7 @@ def stream(
     A diffusion model gives each piece once no mask is left before it. It uses `cache` only if it is a block model,
     decoding with its exact cache and without guidance.
     """
-    endings = Endings(end_ids, stop, tokenizer)
+    endings = Endings(end_ids, stop, tokenizer, read)
     _refuse_diffusion_settings(model, settings)
     with _explain_out_of_memory(1):
         return _decode(model, [prompt], settings, endings, [settings.seed], 1, on_text, cache)[0]
@@ -120,12 +124,14 @@ def _decode(
     """Decode the prompts a batch at a time, and return the results in the prompts' order."""
     # Longest first: little is padded, and a lack of memory shows at once.
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
-    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    outputs: Iterator[Any]  # a list of results for each batch
     given = settings.given()
     chosen = GenerateSettings(
         **{name: given[name] for name in given if name in GenerateSettings.model_fields}
     )
+    if min(batch_size, len(prompts)) > 1 and not _is_diffusion(model):  # `fill_masks` checks for itself
+        batch_size = batch_size if decodes_together(model, chosen, prompts, settings.gen_length) else 1
+    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    outputs: Iterator[Any]  # a list of results for each batch
     if isinstance(model, Transformer) and model.config.bidirectional:
         outputs = (
             fill_masks(

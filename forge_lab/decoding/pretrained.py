@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from forge_lab.decoding.continuations import Continuation, PrefixCache
-from forge_lab.decoding.sampling import NOT_FINITE, Sampler
-from forge_lab.errors import ForgeError
+from forge_lab.decoding.sampling import Sampler
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.kernels.transformers_calls import use_equal_strides, without_hub_kernels
 from forge_lab.models.causal import CausalModel, quietly
@@ -29,17 +28,17 @@ def write(
             same = [i for i, row in enumerate(rows) if row.limit == limit]
             write(model, [rows[i] for i in same], [seeds[i] for i in same], settings, None)
         return
-    network, width = model.network, max(len(row.prompt) for row in rows)
-    sampler = Sampler(settings, seeds, network.device)
+    sampler, unread = Sampler(settings, seeds, model.network.device), []
 
     def force_sampled_token(_: Tensor, logits: Tensor) -> Tensor:
-        if (drawn := sampler(logits)).min() == NOT_FINITE:
-            raise ForgeError("The model's logits are not finite. Use another checkpoint.")
-        return torch.full_like(logits, -torch.inf).scatter(-1, drawn, 0.0)
+        unread.append(drawn := sampler(logits))
+        return torch.full_like(logits, -torch.inf).scatter(
+            -1, drawn.clamp(min=0), 0.0
+        )  # NOT_FINITE is negative
 
     def extend_and_check_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        for row, tokens in zip(rows, ids[:, width:].tolist(), strict=True):
-            row.extend(tokens[len(row.tokens) :])
+        for row, tokens in zip(rows, unread.pop().tolist(), strict=True):
+            row.extend(tokens)
         return torch.tensor([row.reason is not None for row in rows], device=ids.device)
 
     known, cache = prefix.take(model, rows[0].prompt) if prefix else (0, None)
@@ -49,7 +48,7 @@ def write(
         model,
         [row.prompt for row in rows],
         rows[0].limit,
-        logits_processor=[force_sampled_token] if settings.temperature else [],
+        logits_processor=[force_sampled_token],
         stopping_criteria=[extend_and_check_ended],
         **({"past_key_values": cache} if known else {}),
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from forge_lab.settings.generate import DrawSettings
 
-NOT_FINITE = -1  # what `Sampler` gives for logits that it cannot sample from
+NOT_FINITE = -1  # what `Sampler` gives for logits with a NaN, or without a finite maximum
 
 
 class Sampler:
@@ -20,10 +20,11 @@ class Sampler:
     def __call__(self, logits: Tensor) -> Tensor:
         """Map logits, [rows, vocabulary], to ids, [rows, 1]."""
         if self._settings.temperature == 0:
-            return logits.argmax(-1, keepdim=True)
-        noise = {seed: _noise(logits[0], generator) for seed, generator in self._generators.items()}
-        rows = torch.stack([noise[seed] for seed in self._seeds] if len(noise) > 1 else [*noise.values()])
-        ids = _pick(logits, self._settings.temperature, self._settings.top_p, rows)
+            ids = logits.argmax(-1, keepdim=True)
+        else:
+            noise = {seed: _noise(logits[0], generator) for seed, generator in self._generators.items()}
+            rows = torch.stack([noise[seed] for seed in self._seeds] if len(noise) > 1 else [*noise.values()])
+            ids = _pick(logits, self._settings.temperature, self._settings.top_p, rows)
         return ids.where(logits.amax(-1, keepdim=True).isfinite(), NOT_FINITE)
 
 

@@ -5,6 +5,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
@@ -15,9 +16,11 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from forge_lab import decoding, selfcheck
+from forge_lab.data.conversations.answers import AnswerReader, opens_thinking
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.decoding.batching import LAST, is_standard, rows_are_independent
 from forge_lab.decoding.diffusion import using_block_size
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.attention import without_cudnn_attention
@@ -32,6 +35,7 @@ MOST_TOKENS = 8192  # in one pass, unless a single row is longer
 LOGITS_AT_ONCE = 2**26
 CHECKED_TOKENS = 128
 CUT = "Prompts cut to fit the context"
+UNANSWERED = "Answers that are empty, because the model was still thinking (raise gen_length)"
 
 
 class Likelihood(NamedTuple):
@@ -81,6 +85,10 @@ class Scorer:
     ) -> None:
         self.model, self.tokenizer, self.settings = model, tokenizer, settings or EvalSettings()
         self.notes: Counter[str] = Counter()
+        self._batches = (
+            0,
+            True,
+        )  # the longest row that was tried in a batch, and whether the batch was exact
         if isinstance(model, CausalModel):
             self.vocab_size, longest, self.end_ids = model.vocab_size, model.context, model.end_ids
             # Rotary positions may go on past the declared context, but only `settings.context` asks for that.
@@ -137,8 +145,9 @@ class Scorer:
             without_cudnn_attention(),
         ):
             self._check_path()
+            most = self._most_rows([len(row.input_ids) for row in rows])
             for first in inputs:
-                size = min(self.settings.batch_size, max(MOST_TOKENS // len(first[0].ids), 1))
+                size = min(most, max(MOST_TOKENS // len(first[0].ids), 1))
                 for query, scores, hits in self._run([first, *islice(inputs, size - 1)]):
                     log_probs[query.row] += float(scores @ query.weights)
                     greedy[query.row] &= bool(hits.all()) or not query.decides_greedy
@@ -157,14 +166,18 @@ class Scorer:
         prompts: Sequence[Sequence[int]],
         stop: Sequence[str] = (),
         end_ids: Collection[int] = (),
+        reader: AnswerReader | None = None,
         **draw: Any,
     ) -> list[decoding.Generation]:
         """Continue each prompt, each with its own seed. A prompt that is too long loses its start.
+
+        A result's `text` is the answer without the thinking before it, and only the answer can hold a stop string.
 
         Args:
             prompts: Lists of ids.
             stop: Strings that end a continuation.
             end_ids: Tokens that end it, besides the model's own.
+            reader: Finds the answer, if the prompts are in a chat template.
             **draw: The task's `gen_length`, `temperature` or `top_p`. The user's settings override them, except
                 for a `gen_length` of 0, with which a diffusion model only fills the masks in its prompts.
         """
@@ -178,18 +191,46 @@ class Scorer:
         prompts = [ids[-room:] or [tokenizer.eos_id] for ids in prompts]
         if self.bound or self.settings.context:  # otherwise decoding stops each row at the context's end
             settings = settings.replace(gen_length=min(settings.gen_length, self.context - room))
+        seeds, results = _seeds(settings.seed, prompts), {}
+        readers = [
+            replace(reader or AnswerReader(), opened=opens_thinking(tokenizer.decode(ids))) for ids in prompts
+        ]
         with progress_bar("Generating", len(prompts)) as bar:
-            return decoding.generate_batch(
-                self.model,
-                prompts,
-                settings,
-                end_ids={*self.end_ids, tokenizer.eos_id, *end_ids},
-                tokenizer=tokenizer,
-                stop=stop,
-                seeds=[(settings.seed * 1_000_003 + number) % 2**63 for number in range(len(prompts))],
-                batch_size=self.settings.batch_size,
-                progress=bar.update,
-            )
+            for read in dict.fromkeys(readers):
+                chosen_rows = [number for number, own in enumerate(readers) if own == read]
+                generated = decoding.generate_batch(
+                    self.model,
+                    [prompts[number] for number in chosen_rows],
+                    settings,
+                    end_ids={*self.end_ids, tokenizer.eos_id, *end_ids},
+                    tokenizer=tokenizer,
+                    stop=stop,
+                    seeds=[seeds[number] for number in chosen_rows],
+                    batch_size=self.settings.batch_size,
+                    progress=bar.update,
+                    read=read,
+                )
+                for number, result in zip(chosen_rows, generated, strict=True):
+                    results[number] = result
+                    self.notes[UNANSWERED] += read.still_thinks(tokenizer.decode(result.tokens))
+        return [results[number] for number in range(len(prompts))]
+
+    @torch.inference_mode()
+    def _most_rows(self, lengths: list[int]) -> int:
+        """Return `batch_size`, or 1 if a batch of rows of these lengths would change a row's logits."""
+        if self.settings.batch_size == 1 or is_standard(self.model):
+            return self.settings.batch_size
+        count = self.block_size or LAST
+
+        def last_logits(rows: list[list[int]]) -> Tensor:
+            arrays = [(np.array(row), np.arange(len(row) - count, len(row))) for row in rows]
+            batch = [[_Query(0, ids, ids, last, ids, ids, False)] for ids, last in arrays]
+            return next(self._logits(batch, count * len(rows))).unflatten(0, (len(rows), count))
+
+        longest = min(max(lengths, default=0) - (not self.bound), MOST_TOKENS // 2)  # longer rows run alone
+        if longest > self._batches[0] and self._batches[1]:
+            self._batches = longest, rows_are_independent(self.model, last_logits, longest, self.block_size)
+        return self.settings.batch_size if self._batches[1] else 1
 
     def _fit_to_context(self, row: Row) -> Row:
         """Check a row's ids, and cut unscored tokens from its start until it fits in the context."""
@@ -313,6 +354,15 @@ class Scorer:
     @property
     def _device(self) -> torch.device:
         return next(self.model.parameters()).device
+
+
+def _seeds(seed: int, prompts: Sequence[Sequence[int]]) -> list[int]:
+    """Return a seed for each prompt. It depends on no other prompt, but differs for each repeat of the same one."""
+    seen, seeds = Counter[int](), []
+    for ids in prompts:
+        seen[key := zlib.crc32(np.array(ids, np.int64).tobytes())] += 1
+        seeds.append(int(np.random.default_rng([seed, key, seen[key]]).integers(2**63)))
+    return seeds
 
 
 def _logits_at(model: CausalModel, ids: Tensor, positions: Tensor) -> Tensor:

@@ -72,6 +72,7 @@ class Chat:
             tokenizer=self.layout.tokenizer,
             end_ids=self._end_ids,
             cache=self.cache,
+            read=self.layout.message,
         )
         notices = []
         if len(turns) <= len(self.turns):

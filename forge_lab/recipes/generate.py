@@ -57,13 +57,17 @@ def complete(
         ids = Layout(tokenizer).prompt(prompt, input)[0]
     else:
         ids = prompt_ids(model, tokenizer, prompt, chat=chosen.chat)
-    end_ids = stop_ids(model, tokenizer, chat=chosen.chat or input is not None)
+    chat = chosen.chat or input is not None
+    end_ids = stop_ids(model, tokenizer, chat=chat)
     if tokenizer and isinstance(prompt, str):
         with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
             end_ids = [*end_ids, *Sentinels.find(tokenizer)[:3]]
+    options: dict[str, Any] = {"tokenizer": tokenizer, "end_ids": end_ids, "stop": stop}
+    if chat and tokenizer:
+        options["read"] = Layout(tokenizer).message
     if on_text and tokenizer:
-        return decoding.stream(model, ids, chosen, on_text, tokenizer=tokenizer, end_ids=end_ids, stop=stop)
-    return decoding.generate_batch(model, [ids], chosen, end_ids=end_ids, tokenizer=tokenizer, stop=stop)[0]
+        return decoding.stream(model, ids, chosen, on_text, **options)
+    return decoding.generate_batch(model, [ids], chosen, **options)[0]
 
 
 def stop_ids(
@@ -101,7 +105,7 @@ def prompt_ids(
 
 
 class Answerer:
-    """A model that answers instructions greedily. Prompts are formatted as in tuning.
+    """A model that answers instructions greedily. Prompts are formatted as in tuning, and thinking is left out.
 
     Args:
         model: A tuned model or a base.
@@ -149,7 +153,8 @@ class Answerer:
             results = decoding.generate_batch(
                 self.model, prompts, self._settings, end_ids=self._end_ids, batch_size=batch_size
             )
-        return [self._layout.decode(r.tokens[:-1] if r.finish_reason == "end" else r.tokens) for r in results]
+        written = (r.tokens[:-1] if r.finish_reason == "end" else r.tokens for r in results)
+        return list(map(self._layout.decode, written, prompts))
 
 
 def answerer(

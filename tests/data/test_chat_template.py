@@ -192,7 +192,7 @@ def test_a_run_that_did_not_train_the_empty_think_block_resumes_so(tmp_path):
     ours, _ = save_tokenizer(tmp_path, THINKING)
     settings, conversations = TuneSettings(run_dir=tmp_path, context=99), [exchange("Hi", "", "Yes")]
     released = "b65e3681d0232a13a378606f9f6c22c54e95203d7b584e5096dd6be9db5ad0f1"  # what release 0.1 computes
-    older = tuning_data(conversations, ours, settings, resumed=released)
+    older = tuning_data(conversations, ours, settings, resumed=released, legacy=True)
     targets = older.train[0].targets
     assert older.fingerprint == released and ours.decode(targets[targets != -100].tolist()) == "Yes</s>"
     assert tuning_data(conversations, ours, settings).fingerprint != released

@@ -151,12 +151,42 @@ def test_the_length_is_the_users_or_else_the_tasks(shards, monkeypatch, task, us
 
     def generate_batch(model, prompts, settings, **_):
         lengths.append(settings.gen_length)
-        return [SimpleNamespace(tokens=[])]
+        return [SimpleNamespace(tokens=[], text="")]
 
     monkeypatch.setattr("forge_lab.decoding.generate_batch", generate_batch)
     model = HarnessModel(Scorer(small_model(), shards.tokenizer, EvalSettings(**user)))
     model.generate_until([SimpleNamespace(args=("def", {"until": ["\n"]} | task))])
     assert lengths == [expected]
+
+
+def test_the_seed_decides_the_examples_and_what_a_task_draws(shards, folder, tmp_path, monkeypatch):
+    """Like GPQA's, this task shuffles each document's choices in `datasets.map`, which caches."""
+    from forge_lab.evaluation.harness import Tasks
+
+    (tmp_path / "drawn.py").write_text(
+        "import random\n"
+        "def shuffle(docs): return docs.map(lambda doc: {'choices': [str(random.random()), 'b']})\n"
+    )
+    (tmp_path / "shuffled.yaml").write_text(
+        f"include: {folder / 'choose.yaml'}\ntask: shuffled\nprocess_docs: !function drawn.shuffle\n"
+    )
+    outputs, simple_evaluate = [], lm_eval.simple_evaluate
+    monkeypatch.setattr(
+        lm_eval, "simple_evaluate", lambda *a, **k: outputs.append(simple_evaluate(*a, **k)) or outputs[-1]
+    )
+
+    def asked(seed, **task):
+        settings = EvalSettings(seed=seed, **task)
+        Tasks(settings).score(Scorer(small_model(), shards.tokenizer, settings))
+        [samples] = outputs[-1]["samples"].values()
+        assert all(s["arguments"][0][1] == " " + s["doc"]["choices"][0] for s in samples)
+        return [sample["arguments"] for sample in samples]
+
+    for task in (
+        {"tasks": "shuffled", "include_path": tmp_path},
+        {"tasks": "choose", "include_path": folder, "num_fewshot": 2},
+    ):
+        assert asked(0, **task) == asked(0, **task) != asked(2**62, **task)
 
 
 def test_run_code_is_the_consent_that_the_harnesss_code_tasks_ask_for(folder, tmp_path, monkeypatch):

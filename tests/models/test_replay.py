@@ -13,7 +13,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from forge_lab import kernels
+from forge_lab import ForgeError, kernels
 from forge_lab.decoding import (
     PrefixCache,
     denoise,
@@ -402,7 +402,8 @@ def test_a_kept_graph_follows_the_model(device, captures, change, count):
 def test_a_nan_in_one_text_does_not_reach_the_next(device, captures):
     same(model := lively(device), [5])
     model.model.embed_tokens.weight.data[399] = torch.nan
-    generate(model, [399] * 20, GenerateSettings(gen_length=2))
+    with pytest.raises(ForgeError, match="not finite"):
+        generate(model, [399] * 20, GenerateSettings(gen_length=2))
     same(model, [5])
 
 

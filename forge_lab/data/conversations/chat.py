@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from forge_lab.data.conversations.answers import AnswerReader, opens_thinking, without_space
 from forge_lab.data.conversations.chat_template import TemplateFormat
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
@@ -29,7 +30,6 @@ _HEADING_TEMPLATE = (
     "{% if message['role'] != 'assistant' or not loop.last or add_generation_prompt %}{{ '\\n\\n' }}{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}{{ headings['assistant'] }}{% endif %}"
 )
-_BEGIN = "{{ bos_token }}"
 _TEMPLATE_ONLY_FIELDS = {"tools", "documents", "tool_calls", "function_calls", "reasoning_content"}
 
 
@@ -42,7 +42,7 @@ class Layout:
     def __init__(self, tokenizer: Tokenizer) -> None:
         template = tokenizer.config.get("chat_template")
         self.tokenizer = tokenizer
-        self.templated = bool(template) and template not in (_HEADING_TEMPLATE, _BEGIN + _HEADING_TEMPLATE)
+        self.templated = bool(template) and template not in (_HEADING_TEMPLATE, _with_begin(tokenizer))
         self.format = TemplateFormat(tokenizer) if self.templated else HeadingFormat(tokenizer)
 
     @cached_property
@@ -51,6 +51,14 @@ class Layout:
         [row] = self.format.encode_batch([exchange("Hello", "", "Hello")])
         last = int(row.input_ids[row.labels_or_ids() != IGNORE][-1])
         return last if last in self.tokenizer.backend.get_added_tokens_decoder() else self.tokenizer.eos_id
+
+    @cached_property
+    def answer_space(self) -> str:
+        """The white space that the template or the tokenizer puts before an answer, and that a model writes too."""
+        [row] = self.format.encode_batch([exchange("Hello", "", "Hello")])
+        ids, start = row.input_ids.tolist(), int((row.labels_or_ids() != IGNORE).argmax())
+        text = self.tokenizer.text_after(ids[:start], ids[start:])
+        return text[: len(text) - len(text.lstrip())]
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """Return the prompt for the conversation's next answer: the ids that precede it in training."""
@@ -62,9 +70,16 @@ class Layout:
         """Return `prompt_ids` for a single instruction and its input, and `end_id`."""
         return self.prompt_ids(exchange(instruction, input, "")[:-1]), self.end_id
 
-    def decode(self, answer: Sequence[int]) -> str:
-        """Decode the ids of a generated answer."""
-        return self.tokenizer.decode(answer) if self.templated else self.tokenizer.decode_piece(answer)
+    def message(self, written: str) -> str:
+        """Return what a model wrote as a message's content. The template would add `answer_space` a second time."""
+        return without_space(self.answer_space, written)
+
+    def decode(self, answer: Sequence[int], prompt: Sequence[int] = ()) -> str:
+        """Decode the ids of a generated answer, without the thinking that it or its `prompt` opens."""
+        reader = AnswerReader(self.answer_space, opens_thinking(self.tokenizer.decode(prompt)), chat=True)
+        return reader(
+            self.tokenizer.text_after(prompt, answer) if prompt else self.tokenizer.decode_piece(answer)
+        )
 
 
 class HeadingFormat:
@@ -127,6 +142,13 @@ def answer_end_id(tokenizer: Tokenizer) -> int:
         return tokenizer.eos_id
 
 
+def _with_begin(tokenizer: Tokenizer) -> str:
+    """Return the template of the headings, after the tokens that begin every text."""
+    begin = "".join(map(tokenizer.backend.id_to_token, tokenizer.begin_ids))
+    spelled = "bos_token" if begin == tokenizer.config.get("bos_token") else repr(begin)
+    return (f"{{{{ {spelled} }}}}" if begin else "") + _HEADING_TEMPLATE
+
+
 def heading_template(tokenizer: Tokenizer) -> str:
     """Return the heading layout as a chat template, so that transformers and llama.cpp can use a checkpoint.
 
@@ -135,7 +157,7 @@ def heading_template(tokenizer: Tokenizer) -> str:
     Tokenizers that put a space before a text give other ids. For them the template ends in a comment, so
     that `Layout` applies it like any other template. Put it in the tokenizer's config before training.
     """
-    template = (_BEGIN if tokenizer.begin_ids else "") + _HEADING_TEMPLATE
+    template = _with_begin(tokenizer)
     templated = Tokenizer(tokenizer.backend.to_str(), tokenizer.config | {"chat_template": template})
     sample = [[Turn("system", "Be brief."), *exchange("Hello", "", "Yes."), *exchange("Add 1", "", "2")]]
     [ours], [theirs] = (

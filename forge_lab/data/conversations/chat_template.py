@@ -21,7 +21,7 @@ import tokenizers
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
 from forge_lab.data.text.documents import Conversation, Turn
-from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.data.tokenizer import WHOLE_PREFIX, Tokenizer
 from forge_lab.errors import ForgeError, first_line
 
 Message = dict[str, Any]
@@ -77,12 +77,21 @@ class TemplateFormat:
         return self._encode([self._render_with_spans(conversation) for conversation in conversations])
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
-        """Return the ids that precede the conversation's next answer in training."""
+        """Return the ids that precede the conversation's next answer in training.
+
+        Some generation prompts add what no rendered answer has, such as DeepSeek-R1's <think>. A published model
+        expects that, and one that was trained here never saw it. Only the latter's config has our keys.
+        """
         turns = [*conversation, Turn("assistant", "Hello")]
         text, trained, spelled = self._render_with_spans(
             [turn._replace(trained=turn.role == "assistant") for turn in turns]
         )
-        return self._encode([_Rendered(text[: trained[-1][0]], [], spelled)])[0].input_ids.tolist()
+        prompt = text[: trained[-1][0]]
+        if not self._tokenizer.config.keys() & {TRAIN_OPENINGS, WHOLE_PREFIX}:
+            whole, before, _ = self._plain_frames
+            added = whole.removeprefix(before.removesuffix(self._opening))
+            prompt += added if added != whole and added.strip() else ""
+        return self._encode([_Rendered(prompt, [], spelled)])[0].input_ids.tolist()
 
     def _render_with_spans(self, conversation: Conversation) -> _Rendered:
         """Render a conversation, and find the characters of its trained answers."""
