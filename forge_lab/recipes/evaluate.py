@@ -9,10 +9,11 @@ from forge_lab.data.shards import Shards
 from forge_lab.errors import ForgeError
 from forge_lab.evaluation import Scorer
 from forge_lab.evaluation.code import load_problems, score_code
-from forge_lab.evaluation.text import score_shards
+from forge_lab.evaluation.text import Text, score_text, split_of
+from forge_lab.paths import user_path
+from forge_lab.recipes.held_out import held_out_by, unseen_text
 from forge_lab.recipes.infill import fim_settings_of
 from forge_lab.recipes.loading import find_model, load_model, run_holding
-from forge_lab.runs import checkpoint_step
 from forge_lab.scores import Score, record_scores
 from forge_lab.settings import EvalSettings, FimSettings
 
@@ -34,13 +35,17 @@ def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
 
     Args:
         source: Anything that `load_model` takes.
-        settings: What to score on (`data_dir`, `tasks`, `code`), and how.
+        settings: What to score on (`data_dir`, `tasks`, `code`), and how. With none of them, a run is scored on
+            what it held out.
     """
-    if not (settings.data_dir or settings.tasks or settings.code):
-        raise ForgeError("There is nothing to score on. Give data_dir, tasks or code.")
     # The data comes first, so that a mistake shows before a large model is loaded.
     files = find_model(source)
-    shards = Shards(settings.data_dir) if settings.data_dir else None
+    run = run_holding(files.folder)
+    shards, texts = Shards(settings.data_dir) if settings.data_dir else None, list[Text]()
+    if not (shards or settings.tasks or settings.code):
+        if not run or settings.split in ("train", "all"):
+            raise ForgeError("There is nothing to score on. Give data_dir, tasks or code.")
+        texts = held_out_by(run)
     names = filter(None, map(str.strip, (settings.code or "").split(",")))
     problems = {name: load_problems(name) for name in names}
     if settings.tasks:
@@ -48,32 +53,37 @@ def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
 
         tasks = Tasks(settings)
     # A run that is still training may write a newer checkpoint meanwhile.
-    run = run_holding(files.folder)
     source = files.folder if run else source
     model, tokenizer = load_model(source, settings.device, trust_remote_code=settings.trust_remote_code)
     scorer, evaluation = Scorer(model, tokenizer, settings), Evaluation(str(source))
+    if shards and settings.split in ("train", "all"):
+        texts = [split_of(shards, settings.split)]
+    elif shards:
+        texts = unseen_text(files, tokenizer, shards, whole=not settings.split)
     infills = not scorer.bound and any(some[0].suffix is not None for some in problems.values())
     fim = fim_settings_of(source) if infills else FimSettings()
 
-    def keep(scores: list[Score]) -> None:
+    def keep(scores: list[Score], data: list[Path]) -> None:
         """Save the scores of one part at once, so that a later failure does not lose them."""
         evaluation.scores += scores
         if run:
             given = settings.model_dump(mode="json", exclude_unset=True)
             try:
-                record_scores(run.path, checkpoint_step(files.folder), scores, given)
+                record_scores(run.path, files.folder, scores, given, data)
             except OSError as error:
                 logger.warning("The scores cannot be kept in %s (%s).", run.path, error.strerror)
 
     for name, some in problems.items():
-        keep(score_code(scorer, Path(name).name.partition(".json")[0], some, fim))
-    if shards:
-        keep(score_shards(scorer, shards))
+        keep(score_code(scorer, Path(name).name.partition(".json")[0], some, fim), [user_path(name)])
+    for text in texts:
+        keep(score_text(scorer, text), text.files)
+        limited = f"the first {settings.limit:,} of " if (settings.limit or text.count) < text.count else ""
+        evaluation.notes.append(f"{text.name} is {limited}{text.description}.")
     if settings.tasks:
         scores, evaluation.results = tasks.score(scorer)
-        keep(scores)
+        keep(scores, tasks.files())
 
-    evaluation.notes = [f"{note}: {count:,}." for note, count in (+scorer.notes).items()]
+    evaluation.notes += [f"{note}: {count:,}." for note, count in (+scorer.notes).items()]
     if any(score.bound for score in evaluation.scores):
         evaluation.notes.append(
             "A diffusion model gives a bound on the likelihood: ≤ marks an upper bound, and * a score from bounds."

@@ -33,10 +33,13 @@ class TaskSettings(Settings):
 class EvalSettings(TaskSettings, GenerateSettings):
     """Settings of `forge-lab eval`. Decoding settings that are set explicitly override a task's own."""
 
-    data_dir: Path | None = Field(None, description="shards to measure loss, perplexity and bits per byte on")
+    data_dir: Path | None = Field(
+        None,
+        description="shards to measure loss, perplexity and bits per byte on; if none and no task, a run's own data",
+    )
     split: Literal["val", "train", "all"] | None = Field(
         None,
-        description="which documents of data_dir to score: val, train or all; if none, val if there are any",
+        description="which documents of data_dir to score: val, train or all; if none, what training held out",
     )
     context: int | None = Field(
         None,

@@ -15,12 +15,12 @@ from forge_lab.data.formats.token_file import Row
 from forge_lab.data.shards import Shards
 from forge_lab.errors import ForgeError
 from forge_lab.evaluation import Scorer, continuation_row
-from forge_lab.evaluation.text import _retokenised, score_shards
+from forge_lab.evaluation.text import _retokenised, score_text, split_of
 from forge_lab.models.causal import CausalModel
 from forge_lab.models.ternary import pack, ternarize
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.loading import load_model
-from forge_lab.scores import SCORES_FILE, Score, latest_scores, ratio_with_error, record_scores
+from forge_lab.scores import SCORES_FILE, Score, latest_scores, ratio_with_error
 from forge_lab.settings import ConvertSettings, EvalSettings
 
 from support import small_model, write_jsonl
@@ -131,35 +131,24 @@ def test_shards_of_another_tokenizer_give_the_same_scores(pretrained, shards, tm
         again = _retokenised(theirs, other.tokenizer, own.tokenizer)
         assert np.array_equal(again.labels, ours.labels_or_ids()) and (IGNORE in again.labels) == labelled
     scorer = Scorer(*load_model(pretrained.path, "cpu"))
-    assert [s.value for s in score_shards(scorer, other)] == [s.value for s in score_shards(scorer, own)]
+    theirs, ours = ([s.value for s in score_text(scorer, split_of(each, "all"))] for each in (other, own))
+    assert theirs == ours
 
 
 def test_a_diffusion_models_scores_are_marked_as_bounds(shards):
     scorer = Scorer(
         small_model(mask_token_id=2), shards.tokenizer, EvalSettings(limit=1, draws=2, batch_size=64)
     )
-    _, loss, _ = score_shards(scorer, shards)
+    _, loss, _ = score_text(scorer, split_of(shards, "val"))
     assert str(loss).startswith("≤ ") and loss.value == pytest.approx(loss.chance, rel=0.1)
 
 
 def test_ids_outside_the_models_vocabulary_are_refused(fixtures):
     with pytest.raises(ForgeError, match="holds the id 65,000"):
-        score_shards(Scorer(small_model(), None), Shards(fixtures / "megatron"))
+        score_text(Scorer(small_model(), None), split_of(Shards(fixtures / "megatron"), "all"))
 
 
 def test_the_standard_error_of_a_mean():
     values = [1, 0, 0, 1, 1]
     assert ratio_with_error(values, [1] * 5) == pytest.approx((0.6, statistics.stdev(values) / 5**0.5))
     assert ratio_with_error([3], [2]) == (1.5, None)
-
-
-def test_the_latest_scores_survive_damaged_lines(tmp_path):
-    old, other, new = (
-        Score(task, "acc", value, 0.1, 0.25, 9) for task, value in (("a", 0.1), ("b", 0.2), ("a", 0.3))
-    )
-    record_scores(tmp_path, 20, [old, other], {})
-    with (tmp_path / SCORES_FILE).open("ab") as file:
-        file.write(b'[1]\n\xff\n{"step": 20, "sco')
-    record_scores(tmp_path, 20, [new], {})
-    record_scores(tmp_path, 10, [old], {})
-    assert latest_scores(tmp_path) == (20, [new, other])

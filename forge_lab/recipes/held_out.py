@@ -1,0 +1,224 @@
+"""Choosing the text that `eval` scores by default: what a run held out, and never what it trained on."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from forge_lab.data.examples import IGNORE, Example, TrainingData
+from forge_lab.data.formats.token_file import Row
+from forge_lab.data.loaders.mix import mixed_data
+from forge_lab.data.shards import Shards
+from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.errors import ForgeError
+from forge_lab.evaluation.text import Text, held_out_of, same_ids, split_of
+from forge_lab.models.files import ModelFiles
+from forge_lab.recipes import qat, tune_data
+from forge_lab.recipes.loading import run_holding
+from forge_lab.runs import Run
+from forge_lab.settings import QatSettings, TuneSettings
+from forge_lab.training.resume import fill_settings
+
+SAMPLE = 32  # documents that are looked for in a run's training data
+REPEATED_SHARE = 0.25  # of them. Unrelated corpora share fewer, such as licences
+DISTINCT_ANSWER = 40  # characters. An answer this long identifies its conversation, whatever the layout
+
+
+def held_out_by(run: Run) -> list[Text]:
+    """Return the text that a run held out: one part for each folder of a mix."""
+    return _data_of(run).held_out()
+
+
+def unseen_text(files: ModelFiles, tokenizer: Tokenizer | None, shards: Shards, *, whole: bool) -> list[Text]:
+    """Return what to score of `shards`, or instead of them if they repeat the model's training text.
+
+    Args:
+        files: The model. If it is a run's checkpoint, the runs that it continues count too.
+        tokenizer: The model's tokenizer.
+        shards: What the user named.
+        whole: Score all of the shards if they have no validation split and the model has not seen them.
+    """
+    chosen = split_of(shards, "val" if shards.count_tokens("val") > 1 else "all")
+    run, doubt = run_holding(files.folder), ""
+    # An export has no record of its training, but it has the tokenizer of its shards.
+    if not (run or files.revision) and same_ids(shards.tokenizer, tokenizer):
+        doubt = f"{files.name} is not a run, so there is no record of what it trained on."
+    for trained in _lineage(run):
+        try:
+            data = _data_of(trained, shards)
+        except ForgeError as error:
+            doubt = doubt or str(error)
+            continue
+        if own := data.held_out(shards):
+            return own
+        if data.repeats(chosen):
+            reason = f"{shards.path} repeats the training text of {trained.path}, so this is scored instead"
+            return [text._replace(description=f"{text.description}. {reason}") for text in data.held_out()]
+    if shards.count_tokens("val") > 1 or (whole and not doubt):
+        return [chosen]
+    if shards.labelled:  # each job holds out other rows
+        raise ForgeError(
+            f"{shards.path} has no validation split. {doubt} Set split to all to score every row."
+        )
+    return [held_out_of(shards)]
+
+
+@dataclass
+class _Windows:
+    """The shards of pretraining, or of ternary training's stage 1."""
+
+    folders: list[Shards]
+    diffusion: bool
+
+    def held_out(self, given: Shards | None = None) -> list[Text]:
+        """Return the held-out text. With `given` shards, only theirs, and none unless the run trained on them."""
+        folders = self.folders
+        if given:
+            folders = [given] if given.fingerprint in (shards.fingerprint for shards in folders) else []
+        texts = [held_out_of(shards, rows=self.diffusion and shards.labelled) for shards in folders]
+        if len({shards.path.name for shards in folders}) == len(folders):
+            return texts
+        return [t._replace(name=f"{s.path.parent}/{t.name}") for s, t in zip(folders, texts, strict=True)]
+
+    def repeats(self, text: Text) -> bool:
+        """Return whether the run trained on much of `text`."""
+        sample = _sample(text)
+        return _much_of(sample, (key for shards in self.folders for key in _keys_like(sample, text, shards)))
+
+
+@dataclass
+class _Conversations:
+    """The examples of tuning, or of ternary training's stage 2."""
+
+    run: Run
+    data: TrainingData
+    source: str
+    fingerprint: str | None  # of the source, if it is shards
+
+    def held_out(self, given: Shards | None = None) -> list[Text]:
+        """Return the held-out text. With `given` shards, none unless the run trained on them."""
+        if given and given.fingerprint != self.fingerprint:
+            return []
+        # Runs of earlier releases may validate on training examples.
+        trained = {hash(row.input_ids.tobytes()) for row in self._trained()}
+        rows = [row_of(self.data.val[index]) for index in range(len(self.data.val))]
+        if not (rows := [row for row in rows if hash(row.input_ids.tobytes()) not in trained]):
+            raise ForgeError(
+                f"{self.run.path} trained on all of {self.source}, and held nothing out. Give data_dir other "
+                "shards, or set split to all to score the training text."
+            )
+        description = f"the {len(rows):,} examples of {self.source} that {self.run.path} held out"
+        name, files = f"{Path(self.source).name}/held_out", [Path(self.source)]
+        return [Text(name, description, rows.__iter__, len(rows), True, self.data.tokenizer, files)]
+
+    def repeats(self, text: Text) -> bool:
+        """Return whether the run trained on much of `text`."""
+        tokenizer = text.tokenizer and self.data.tokenizer
+        return _much_of(_sample(text), (_key(row, tokenizer, labelled=True) for row in self._trained()))
+
+    def _trained(self) -> Iterator[Row]:
+        examples = (self.data.train[index] for index in range(len(self.data.train)))
+        return (row_of(example) for example in examples if len(example.input_ids))
+
+
+def row_of(example: Example) -> Row:
+    """Return a next-token example as a labelled row, which ends with its last target."""
+    ids = np.r_[example.input_ids, example.targets[-1:][example.targets[-1:] != IGNORE]]
+    return Row(ids, np.r_[IGNORE, example.targets][: len(ids)])
+
+
+def _lineage(run: Run | None) -> Iterator[Run]:
+    """Yield a run, the run that it began from, and so on."""
+    seen = set()
+    while run and run.path.resolve() not in seen:
+        seen.add(run.path.resolve())
+        yield run
+        settings = (run.record() or {})["settings"]
+        source = Path(settings.get("init") or settings.get("model") or "")
+        # It is a run, or a checkpoint of one, which may have been deleted since.
+        runs = map(Run, (source, source.parent.parent) if source.parent.name == "checkpoints" else [source])
+        run = next((run for run in runs if source.is_absolute() and run.record_path.is_file()), None)
+
+
+def _data_of(run: Run, given: Shards | None = None) -> _Windows | _Conversations:
+    """Open the data that a run trained on, or raise if it is gone or has changed. `given` may be a copy of it."""
+    record = run.record() or {}
+    stored, expected = record["settings"], record["data"]["fingerprint"]
+    diffusion = stored.get("objective") == "diffusion"
+    if given and given.fingerprint == expected:
+        return _Windows([given], diffusion)
+    if record["job"] == "tune" or stored.get("stage") == 2:
+        if given and not given.labelled:
+            return _Windows([], diffusion)  # plain text repeats no conversation
+        if (examples := _conversations(run, record["job"], given)).data.fingerprint == expected:
+            return examples
+    elif stored.get("mix") or stored.get("data_dir"):
+        for legacy in (False, True):
+            folders = [Shards(path, legacy=legacy) for path in stored.get("mix") or [stored["data_dir"]]]
+            if _fingerprint(folders, stored.get("mix")) == expected:
+                return _Windows(folders, diffusion)
+    else:
+        raise ForgeError(f"{run.path} records no shards that it trained on. Give data_dir, tasks or code.")
+    raise ForgeError(
+        f"The data that {run.path} trained on has changed since. Restore it, or score on other shards."
+    )
+
+
+def _fingerprint(folders: list[Shards], mix: dict[str, float] | None) -> str:
+    """Return what a run on these shards records."""
+    if not mix:
+        return folders[0].fingerprint
+    parts = {shards.path: TrainingData([], [], 0, None, shards.fingerprint) for shards in folders}
+    return mixed_data(parts, dict(zip(parts, mix.values(), strict=True))).fingerprint
+
+
+def _conversations(run: Run, job: str, given: Shards | None) -> _Conversations:
+    """Load a run's examples as its trainer does."""
+    if job == "tune":
+        tuning = fill_settings(TuneSettings(run_dir=run.path, resume=True), {})
+        return _Conversations(run, tune_data.load_data(tuning), tuning.dataset or "migration_pairs", None)
+    settings = fill_settings(QatSettings(run_dir=run.path, resume=True), {})
+    shards = given if given and not Path(settings.data_dir or "").exists() else Shards(str(settings.data_dir))
+    data = qat.load_data(settings.replace(data_dir=shards.path))
+    return _Conversations(run, data, str(shards.path), shards.fingerprint)
+
+
+def _key(row: Row, tokenizer: Tokenizer | None, *, labelled: bool) -> str:
+    """Return a text that identifies a document, whichever tokenizer encoded it."""
+    if tokenizer is None:
+        return str(row.input_ids.tolist())
+    if labelled:
+        answer = tokenizer.backend.decode(row.input_ids[row.labels_or_ids() != IGNORE].tolist()).strip()
+        if len(answer) >= DISTINCT_ANSWER:
+            return answer
+    text = tokenizer.backend.decode(row.input_ids.tolist())
+    return text.strip() if labelled else text
+
+
+def _sample(text: Text) -> list[str]:
+    """Return the keys of documents from all parts of `text`."""
+    rows = islice(text.rows(), 0, None, -(-text.count // SAMPLE) or 1)
+    return [_key(row, text.tokenizer, labelled=text.labelled) for row in rows]
+
+
+def _keys_like(sample: list[str], text: Text, shards: Shards) -> Iterator[str]:
+    """Yield the keys of the training documents that could be in `sample`. Of plain text, few have the right length."""
+    if shards.labelled != text.labelled:
+        return
+    tokenizer, lengths = text.tokenizer and shards.tokenizer, None
+    if tokenizer and not shards.labelled:
+        added = range(len(tokenizer.begin_ids) + 2)  # begin and end tokens
+        lengths = [len(ids) + count for ids in tokenizer.encode_batch(sample) for count in added]
+    elif not shards.labelled:
+        lengths = [key.count(",") + 1 for key in sample]
+    for file in shards.files("train"):
+        fits = np.isin(np.diff(file.boundaries), lengths) if lengths else np.ones(len(file), bool)
+        for number in np.flatnonzero(fits).tolist():
+            yield _key(file[number], tokenizer, labelled=shards.labelled)
+
+
+def _much_of(sample: list[str], trained: Iterable[str]) -> bool:
+    found = set(sample).intersection(trained)
+    return sum(key in found for key in sample) >= max(REPEATED_SHARE * len(sample), 1)
