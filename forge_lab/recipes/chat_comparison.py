@@ -2,26 +2,29 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from forge_lab.data.conversations.chat import Layout
-from forge_lab.data.examples import IGNORE, Examples, TrainingData
+from forge_lab.data.examples import Examples, TrainingData
 from forge_lab.data.shards import MANIFEST, Shards
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
-from forge_lab.recipes import qat, qat_comparison, tune
+from forge_lab.recipes import origins, qat, qat_comparison, tune
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.evaluate import evaluate
+from forge_lab.recipes.export import unused_name
+from forge_lab.recipes.held_out import held_out_by, row_of
 from forge_lab.recipes.loading import find_model, model_folder
 from forge_lab.recipes.preset_data import INSTRUCTIONS
 from forge_lab.recipes.tune_base import pretrained_run
 from forge_lab.recipes.workspace import Workspace
-from forge_lab.runs import Run
+from forge_lab.runs import ALIVE, Run
 from forge_lab.scores import Score
 from forge_lab.settings import (
     ComparisonSettings,
@@ -32,7 +35,8 @@ from forge_lab.settings import (
     TuneSettings,
 )
 from forge_lab.storage import atomic_write
-from forge_lab.training.resume import fill_settings
+from forge_lab.training.integrity import STATE_FILE
+from forge_lab.training.resume import fill_settings, record_if_used, run_of
 
 SHORTEST_CONTEXT = 256  # for tuning, because few conversations fit in the smoke model's context
 
@@ -69,30 +73,48 @@ PRESETS = {
 def plan_tuning(
     settings: TrainSettings, comparison: ComparisonSettings, workspace: Workspace
 ) -> TuneSettings:
-    """Return the settings for tuning notebook 04's model in full. A very small one is trained if there is none."""
+    """Return the settings for tuning notebook 04's model in full. A very small one is trained if there is none.
+
+    A run that was tuned from earlier weights of that model is renamed, so that a new one takes its place.
+    """
     name = f"{settings.run_name}_{tune.FULL_RUN_NAME}" if settings.run_name else tune.FULL_RUN_NAME
     folder = workspace.run_dir(name)
     chosen = TuneSettings(**settings.given(), full=True).with_defaults({"run_dir": folder})
     if comparison.conversations:
         chosen = chosen.replace(dataset=comparison.conversations)
-    if not Run(chosen.run_dir or folder).record():
-        base = pretrained_run(workspace, chosen)
+    record = record_if_used(run := run_of(chosen))
+    base = Path(record["settings"]["model"]) if record else pretrained_run(workspace, chosen)
+    if Run(base).exists() and (state := Run(base).status()["state"]) != "finished":
+        raise ForgeError(f"The base, {base}, has not finished: it is {state}. Finish it with notebook 04.")
+    if record and chosen.resume and _is_outdated(run, base):
+        _set_aside(run)
+        record = None
+    if not record:
         context = min(max(_trained_with(base)["context"], SHORTEST_CONTEXT), tune.CONTEXT)
         defaults = {"model": base, "context": context} | PRESETS[workspace.preset].tuning
         chosen = fill_settings(chosen, defaults)
         chosen = chosen.replace(dataset=chosen.dataset or _preset_conversations(base, context, workspace))
+    if Run(base).checkpoints() and (chosen.resume or not record):
+        origins.pin(run, "init", find_model(base).folder)
     return tune.resolve(chosen, workspace)
 
 
 def ternary_model(settings: TuneSettings, workspace: Workspace) -> Path:
-    """Return notebook 05's ternary run of the tuned model's base. A short one is trained if there is none."""
-    base = Path(str(settings.model))
+    """Return the best checkpoint of notebook 05's stage 1, if that has finished and began from the base as it is now.
+
+    Otherwise a short ternary run is trained, once for each state of the base.
+    """
+    if _is_outdated(run_of(settings), base := Path(str(settings.model))):
+        raise ForgeError(
+            f"{base} has changed since {settings.run_dir} was tuned from it. Run all cells again."
+        )
+    start = find_model(base, best=True)
     for name in (f"{settings.run_name}_{qat_comparison.RUN_NAME}", qat_comparison.RUN_NAME):
         run = Run(workspace.run_dir(name) / "qat")
-        if run.checkpoints() and Path(_trained_with(run.path).get("init") or "").is_relative_to(base):
-            return run.path
+        if run.status()["state"] == "finished" and origins.pinned(run, "init") == start.fingerprint:
+            return qat.starting_point(run.path)
     chosen = QatSettings(
-        run_dir=workspace.run_dir(f"{base.name}_short_{qat_comparison.RUN_NAME}"),
+        run_dir=workspace.run_dir(f"{base.name}_{start.fingerprint[:8]}_short_{qat_comparison.RUN_NAME}"),
         init=base,
         data_dir=_text_of(base),
         max_steps=PRESETS[workspace.preset].ternary_steps,
@@ -102,7 +124,7 @@ def ternary_model(settings: TuneSettings, workspace: Workspace) -> Path:
     result = qat.qat(qat.resolve(chosen, qat_comparison.STAGE_1[workspace.preset]))
     if result.state != "finished":
         raise ForgeError(f"Ternary training stopped at step {result.step}. Run this cell again to continue.")
-    return result.run.path
+    return qat.starting_point(result.run.path)
 
 
 def held_out(settings: TuneSettings, data: TrainingData, workspace: Workspace) -> list[Path]:
@@ -114,7 +136,11 @@ def held_out(settings: TuneSettings, data: TrainingData, workspace: Workspace) -
     text = next_token_data(Shards(_text_of(base)), _trained_with(base)["context"], seed=0).val
     tokenizer = find_model(base).folder
     sets = {"text": text, "answers": data.val}
-    return [_as_shards(examples, count, tokenizer, name, workspace) for name, examples in sets.items()]
+    return [
+        _as_shards(examples, count, tokenizer, name, workspace)
+        for name, examples in sets.items()
+        if len(examples)
+    ]
 
 
 def compare(
@@ -161,8 +187,26 @@ def compare(
                     jobs.remove(job)
                 continue
             scores.setdefault(name, []).extend(evaluation.scores)
-            notes += [f"{name}: {note}" for note in evaluation.notes]
+            # The first note on shards says which text they are, and the notebook has said that.
+            notes += [f"{name}: {note}" for note in evaluation.notes[bool(job.data_dir) :]]
     return scores, notes
+
+
+def _is_outdated(run: Run, base: Path) -> bool:
+    """Return whether `run` was tuned from other weights than those that `base` has now."""
+    if not Run(base).checkpoints():
+        return False
+    if began := origins.pinned(run, "init"):
+        return began != find_model(base).fingerprint
+    # Earlier releases pinned nothing.
+    return (find_model(base).folder / STATE_FILE).stat().st_mtime > run.status().get("started", math.inf)
+
+
+def _set_aside(run: Run) -> None:
+    if run.status()["state"] in ALIVE:
+        raise ForgeError(f"{run.path} is still tuning earlier weights. Stop it, and run this cell again.")
+    aside = run.path.rename(unused_name(run.path.with_name(f"{run.path.name}_outdated")))
+    print(f"The base has other weights now, so tuning begins again. The earlier run is kept as {aside}.")
 
 
 def _trained_with(run_dir: Path) -> dict[str, Any]:
@@ -175,6 +219,7 @@ def _trained_with(run_dir: Path) -> dict[str, Any]:
 def _text_of(base: Path) -> Path:
     """Return the shards that a run was pretrained on, or the largest part of its mix."""
     settings = _trained_with(base)
+    held_out_by(Run(base))  # raises if they have changed since
     return Path(settings.get("data_dir") or max(settings["mix"], key=settings["mix"].get))
 
 
@@ -196,14 +241,13 @@ def _preset_conversations(base: Path, context: int, workspace: Workspace) -> Pat
 
 def _as_shards(examples: Examples, count: int, tokenizer: Path, name: str, workspace: Workspace) -> Path:
     """Store the first `count` examples as labelled shards, in a folder named after their content."""
-    lines = []
-    for index in range(min(count, len(examples))):
-        ids, targets = (part.tolist() for part in examples[index][:2])
-        if targets[-1] != IGNORE:  # the last token is only a target
-            ids.append(targets[-1])
-        lines.append(json.dumps({"input_ids": ids, "labels": [IGNORE, *targets][: len(ids)]}) + "\n")
+    rows = (row_of(examples[index]) for index in range(min(count, len(examples))))
+    lines = [
+        json.dumps({"input_ids": row.input_ids.tolist(), "labels": row.labels_or_ids().tolist()}) + "\n"
+        for row in rows
+    ]
     content = "".join(lines).encode()
-    digest = hashlib.sha256(content).hexdigest()[:8]
+    digest = hashlib.sha256(content + Tokenizer.from_pretrained(tokenizer).sha256.encode()).hexdigest()[:8]
     folder = workspace.shards_dir.with_name(f"{workspace.preset}_held_out_{digest}") / name
     if not (folder / MANIFEST).exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
