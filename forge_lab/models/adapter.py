@@ -144,6 +144,7 @@ def merge_adapter(network: Any) -> Any:
     """Add the adapter of a PEFT model into its weights, in place, and return the transformers model.
 
     An adapter on a tied head or embedding changes only that one of the two, so they are untied first.
+    Trained rows (`trainable_token_indices`) change both alike, and they stay tied.
     """
     if not can_merge(network):
         raise ForgeError(
@@ -151,7 +152,9 @@ def merge_adapter(network: Any) -> Any:
             "merged. Use it as it is."
         )
     inner = network.get_base_model()
-    if any(type(layer).__module__.startswith("peft.") for layer in _vocabulary_layers(inner)):
+    layers = _vocabulary_layers(inner)
+    shares_rows = getattr(getattr(layers[1], "token_adapter", None), "tied_adapter", None) is not None
+    if not shares_rows and any(type(layer).__module__.startswith("peft.") for layer in layers):
         for module in inner.get_output_embeddings().modules():
             if isinstance(weight := module._parameters.get("weight"), nn.Parameter):
                 module.weight = nn.Parameter(weight.clone(), requires_grad=False)

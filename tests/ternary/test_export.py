@@ -7,6 +7,7 @@ import subprocess
 
 import gguf
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,6 +160,22 @@ def test_llama_cpp_gives_smollm2s_ids_with_a_padded_untied_head(cli, hub, llama_
     cli("export", saved(model, tokenizer, tmp_path / "model"), "--to", "gguf", "--out", tmp_path / "m.gguf")
     assert json.loads(llama_cpp("tokenize", tmp_path / "m.gguf", text, "--ids")) == tokenizer.encode(text)
     assert "output.weight" in [tensor.name for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_gguf_has_the_rows_that_an_adapter_trained(cli, shards, tmp_path, tied):
+    base = saved(small_model(tie_word_embeddings=tied), shards.tokenizer, tmp_path / "base")
+    rows = {name: [7] for name in ("embed_tokens", "lm_head")[: 2 - tied]}
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=rows)
+    adapter = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for name, weight in adapter.named_parameters():
+        if "trainable_tokens_delta" in name:
+            weight.data.fill_(0.5)
+    adapter.save_pretrained(tmp_path / "adapter")
+    cli("export", tmp_path / "adapter", "--to", "gguf", "--out", tmp_path / "m.gguf")
+    tensors = gguf.GGUFReader(tmp_path / "m.gguf").tensors
+    tables = [tensor.data for tensor in tensors if tensor.name in ("token_embd.weight", "output.weight")]
+    assert [np.flatnonzero((table == 0.5).all(1)).tolist() for table in tables] == [[7]] * len(rows)
 
 
 def with_value(value):

@@ -79,7 +79,7 @@ def stop_at(monkeypatch):
 def test_unequal_runs_get_no_table_and_a_best_checkpoint_has_its_own_step(notebook, stop_at):
     notebook.table(val_every=1)
     stop_at("distilled", 4)
-    with pytest.raises(Exception, match=r"^$|stopped"):
+    with pytest.raises(ForgeError, match="stopped at step"):
         notebook.run(PLAN, TRAIN, max_steps=7)
     with pytest.raises(ForgeError, match="qat is at step 7, distilled is at step 5, dense_twin is at step 3"):
         notebook.run(TABLE)
@@ -96,7 +96,7 @@ def test_unequal_runs_get_no_table_and_a_best_checkpoint_has_its_own_step(notebo
 
 def test_runs_that_were_planned_for_different_lengths_are_no_fair_comparison(notebook, stop_at):
     stop_at("qat", 1)
-    with pytest.raises(Exception, match=r"^$|stopped"):
+    with pytest.raises(ForgeError, match="stopped at step"):
         notebook.table(max_steps=1000)
     notebook.table(max_steps=3)
     assert notebook.variables["notes"][0].startswith("Not a fair comparison")
@@ -106,8 +106,7 @@ def test_stage_2_and_the_exports_are_made_again_from_new_weights(notebook, stop_
     notebook.table()
     second = Run(notebook.folder / "distilled" / "stage2")
     stop_at("stage2", 0)
-    with pytest.raises(Exception, match=r"^$|stopped|not finished"):
-        notebook.run(STAGE_2, EXPORT)
+    notebook.run(STAGE_2)
     with pytest.raises(ForgeError, match="stage2 has not finished"):
         notebook.run(EXPORT)
     notebook.run(STAGE_2, EXPORT, STAGE_2, EXPORT)
@@ -131,7 +130,7 @@ def test_stage_2_and_the_exports_are_made_again_from_new_weights(notebook, stop_
 def test_it_goes_on_after_04_has_pruned_the_dense_model(notebook, cli, stop_at, init):
     began_from = best_checkpoint(notebook.dense)
     stop_at("qat", 1)  # so that two runs begin only afterwards
-    with pytest.raises(Exception, match=r"^$|stopped"):
+    with pytest.raises(ForgeError, match="stopped at step"):
         notebook.table(init=init)
     loss = notebook.variables["before"]
     cli("pretrain", "--run_dir", notebook.dense.path, "--extra_steps", 5, "--keep_last", 1)
