@@ -20,7 +20,7 @@ from support import small_model, write_jsonl
 
 BRIEF = "--max_steps 5 --batch_size 2 --grad_accum 2 --val_examples 2 --log_every 1 --num_workers 0"
 NEW = "--data_dir {shards} --depth 1 --context 48"
-TUNED = "tune --model {base} --dataset {chats}"
+TUNED = "tune --model {base} --dataset {chats} --val_fraction 0.25"
 JOBS = {
     "pretrain": f"pretrain {NEW} --fim_rate 0.5",
     "modern": f"pretrain {NEW} --recipe modern --grad_checkpoint",
