@@ -35,7 +35,8 @@ def python_command(
         tied: End the child, and its process group if it leads one, when this process dies. It must be a direct child.
         local: Let the user's code import from those folders even if this process cannot, as a notebook expects.
     """
-    path = [os.path.realpath(entry) for entry in sys.path]
+    # An entry that is no file may be an editable install's marker.
+    path = [os.path.realpath(entry) if os.access(entry or ".", os.F_OK) else str(entry) for entry in sys.path]
     hidden = [os.path.realpath(folder) for folder in (".", *private)]
     inherited = [folder for finder in sys.meta_path for folder in getattr(finder, "user_folders", ())]
     folders = [*inherited, *(folder for folder in hidden if local or folder in path)]

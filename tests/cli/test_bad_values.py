@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from forge_lab.cli import commands, main
 
@@ -53,9 +54,8 @@ def test_a_path_that_cannot_exist_gets_a_message(cli, line):
         (f"inspect file --max_documents {'9' * 30}", "too large"),
         ("inspect file --max_documents 1e9999999", "too large"),
         ("pretrain --mix " + '{"a":' * 5000, "nested too deeply"),
-        ("export model --out caf\udce9", "not UTF-8"),
     ],
-    ids=range(4),
+    ids=range(3),
 )
 def test_an_absurd_value_gets_a_message(cli, line, message):
     assert message in cli(*line.split(), status=1)
@@ -73,6 +73,14 @@ def test_json_of_another_shape_is_not_a_notebook(cli, cells):
         json.dumps({"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": cells})
     )
     assert "is not a notebook" in cli("run", "n.ipynb", status=1)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"), [("caf\udce9".encode, "not UTF-8"), (lambda: torch.empty(2**60), "too large")]
+)
+def test_a_value_that_a_library_cannot_take_gets_a_message(cli, monkeypatch, call, message):
+    monkeypatch.setattr(commands, "list_runs", lambda _folder: call())
+    assert message in cli("runs", status=1)
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):
