@@ -38,11 +38,13 @@ PATH_SETTINGS = ("data_dir", "tokenizer", "init", "teacher", "model", "dataset",
 _BLOCK = 1 << 16
 _TEXT, _COUNT = str | None, int | None
 _SETTING_TYPES: dict[str, Any] = dict.fromkeys(("run_dir", "run_name", "data_dir"), _TEXT)
-_SETTING_TYPES |= dict.fromkeys(("max_steps", "batch_size", "grad_accum", "context"), _COUNT)
+_SETTING_TYPES |= dict.fromkeys(
+    ("max_steps", "schedule_steps", "batch_size", "grad_accum", "context"), _COUNT
+)
 _RECORD_TYPES = {
     "job": str,
     "settings": _SETTING_TYPES,
-    "data": dict,
+    "data": {"val_examples": int},
     "model": {"class": str, "config": dict},
     "custom_optimizer": dict | None,
     "planned": list,

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 from forge_lab import __version__
@@ -65,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         # No abbreviations: a flag added later would change what they mean.
         added = group.add_parser(function.__name__, help=about, description=about, allow_abbrev=False)
         added.register("action", None, _Store)
+        added.register("type", Path, user_path)
         added.set_defaults(command=function, parser=added, settings_class=settings)
         if settings:
             _add_settings(added, settings)
@@ -83,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the size of those jobs (default: what fits)",
     )
 
-    command(commands.init).add_argument("folder", type=user_path, metavar="DIR")
+    command(commands.init).add_argument("folder", type=Path, metavar="DIR")
 
     run = command(commands.run)
     run.add_argument("notebooks", nargs="+", metavar="NOTEBOOK", help="a path, a number such as 04, or all")
@@ -95,13 +97,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar=("NAME", "VALUE"),
         help="a parameter; overrides FILE",
     )
-    run.add_argument(
-        "-f", action="append", default=[], type=user_path, metavar="FILE", help="parameters in YAML"
-    )
+    run.add_argument("-f", action="append", default=[], type=Path, metavar="FILE", help="parameters in YAML")
 
     listing = command(commands.runs)
     listing.add_argument(
-        "folder", nargs="?", type=user_path, metavar="FOLDER", help="(default: $FORGE_LAB_WORK_DIR or ./work)"
+        "folder", nargs="?", type=Path, metavar="FOLDER", help="(default: $FORGE_LAB_WORK_DIR or ./work)"
     )
 
     convert = command(commands.convert, ConvertSettings)
@@ -111,10 +111,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SRC",
         help="a file, a folder, a data set's name, stdlib or stdlib_functions",
     )
-    convert.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder")
+    convert.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
 
     inspect = command(commands.inspect, ReadSettings)
-    inspect.add_argument("path", type=user_path, metavar="PATH")
+    inspect.add_argument("path", type=Path, metavar="PATH")
     inspect.add_argument("--rows", type=_count, default=3, metavar="N", help="documents to show (default: 3)")
 
     for trainer in (
@@ -126,9 +126,7 @@ def _parser() -> argparse.ArgumentParser:
 
     export = command(commands.export, ExportSettings)
     export.add_argument("model", metavar="RUN_DIR", help="a run directory, a checkpoint, or a model's folder")
-    export.add_argument(
-        "--out", required=True, type=user_path, metavar="PATH", help="a new folder, or a new file"
-    )
+    export.add_argument("--out", required=True, type=Path, metavar="PATH", help="a new folder, or a new file")
 
     generate = command(commands.generate, GenerateSettings)
     scoring, chat = command(commands.eval, EvalSettings), command(commands.chat, ChatSettings)

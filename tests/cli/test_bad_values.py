@@ -20,6 +20,7 @@ WITH_A_PATH = [
         "run 01 -p work_dir {}",
         "inspect {}",
         "migrate {} --out o",
+        "migrate file --out {}",
     ),
     *(
         "convert {} --out o",
