@@ -47,7 +47,7 @@ def with_rope_spellings(config: dict[str, Any]) -> dict[str, Any]:
 
 def _older_keys(rope: dict[str, Any], family: str) -> dict[str, Any]:
     """Split one RoPE's parameters into `rope_theta`, `partial_rotary_factor` and, for the rest, `rope_scaling`."""
-    older = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    older: dict[str, Any] = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     scaling = {key: value for key, value in rope.items() if key not in older}
     if not scaling.keys() - {"rope_type", "type"}:
         return older
