@@ -214,10 +214,10 @@ class Tokenizer:
     @cached_property
     def begin_ids(self) -> list[int]:
         """The tokens that this tokenizer puts before every text, such as Llama's <s> or GLM's [gMASK]<sop>."""
-        encoding = self.backend.encode("a")
-        ids = encoding.ids[
-            : next((n for n, added in enumerate(encoding.special_tokens_mask) if not added), 0)
-        ]
+        text = self.backend.encode("", add_special_tokens=False)
+        text.pad(1, pad_id=self.vocab_size)  # an id that no token has stands for the text
+        ids = self.backend.post_process(text).ids
+        ids = ids[: ids.index(self.vocab_size)]
         if self.config.get(WHOLE_PREFIX, True):
             return ids
         return [token for token in ids[:1] if self.backend.id_to_token(token) == self.config.get("bos_token")]
@@ -280,7 +280,7 @@ class Tokenizer:
         if not isinstance(self.backend.decoder, decoders.ByteLevel):
             special = {number for number, token in added.items() if token.special}
             # Any token for one byte stands for all of them, since part of a character cannot be decoded.
-            letter, count = self.backend.token_to_id("<0x41>"), 0
+            letter, count = self.backend.token_to_id("<0x41>") or 0, 0
             decode = self.decode if previous is None or previous in special else self.decode_piece
             for is_special, run in groupby(ids, special.__contains__):
                 same = [

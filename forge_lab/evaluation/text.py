@@ -26,7 +26,7 @@ class Text(NamedTuple):
         name: The task's name in a score.
         description: Which text this is, for the reader of the scores.
         rows: Yields the documents.
-        count: How many there are.
+        documents: How many there are.
         labelled: Whether each is scored on its own, and only on its labels.
         tokenizer: The one that encoded them, if it is known.
         files: What they are read from.
@@ -36,7 +36,7 @@ class Text(NamedTuple):
     name: str
     description: str
     rows: Callable[[], Iterator[Row]]
-    count: int
+    documents: int
     labelled: bool
     tokenizer: Tokenizer | None
     files: list[Path]
@@ -77,7 +77,7 @@ def held_out_of(shards: Shards, *, rows: bool = False) -> Text:
         name=f"{shards.path.resolve().name}/held_out",
         description=f"the last {what} of {shards.path}, which training holds out for lack of a validation split",
         rows=partial(_rows_from, shards, "train", first, skipped),
-        count=len(ends) - first,
+        documents=len(ends) - first,
         cut=skipped > 0,
     )
 
@@ -112,7 +112,7 @@ def score_text(scorer: Scorer, text: Text) -> list[Score]:
     added = tokenizer_used.backend.get_added_tokens_decoder() if tokenizer_used and not scorer.bound else {}
     special = [number for number, token in added.items() if token.special]
     losses, text_losses, tokens, sizes = list[float](), list[float](), list[int](), list[int]()
-    with progress_bar(f"Scoring {text.name}", min(text.count, settings.limit or text.count)) as bar:
+    with progress_bar(f"Scoring {text.name}", min(text.documents, settings.limit or text.documents)) as bar:
         if text.labelled:
             windows: Iterator[Row] = (
                 part for row in documents() for part in _windows([_to_last_label(row)], width)

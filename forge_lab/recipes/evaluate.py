@@ -77,7 +77,9 @@ def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
         keep(score_code(scorer, Path(name).name.partition(".json")[0], some, fim), [user_path(name)])
     for text in texts:
         keep(score_text(scorer, text), text.files)
-        limited = f"the first {settings.limit:,} of " if (settings.limit or text.count) < text.count else ""
+        limited = (
+            f"the first {settings.limit:,} of " if (settings.limit or text.documents) < text.documents else ""
+        )
         evaluation.notes.append(f"{text.name} is {limited}{text.description}.")
     if settings.tasks:
         scores, evaluation.results = tasks.score(scorer)

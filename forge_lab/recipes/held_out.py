@@ -28,7 +28,13 @@ DISTINCT_ANSWER = 40  # characters. An answer this long identifies its conversat
 
 def held_out_by(run: Run) -> list[Text]:
     """Return the text that a run held out: one part for each folder of a mix."""
-    return _data_of(run).held_out()
+    try:
+        data = _data_of(run)
+    except ForgeError as error:
+        raise ForgeError(
+            f"Cannot find what {run.path} held out. {error} Or give data_dir, tasks or code."
+        ) from None
+    return data.held_out()
 
 
 def unseen_text(files: ModelFiles, tokenizer: Tokenizer | None, shards: Shards, *, whole: bool) -> list[Text]:
@@ -160,10 +166,8 @@ def _data_of(run: Run, given: Shards | None = None) -> _Windows | _Conversations
             if _fingerprint(folders, stored.get("mix")) == expected:
                 return _Windows(folders, diffusion)
     else:
-        raise ForgeError(f"{run.path} records no shards that it trained on. Give data_dir, tasks or code.")
-    raise ForgeError(
-        f"The data that {run.path} trained on has changed since. Restore it, or score on other shards."
-    )
+        raise ForgeError(f"{run.path} records no shards that it trained on.")
+    raise ForgeError(f"The data that {run.path} trained on has changed since. Restore it.")
 
 
 def _fingerprint(folders: list[Shards], mix: dict[str, float] | None) -> str:
@@ -199,7 +203,7 @@ def _key(row: Row, tokenizer: Tokenizer | None, *, labelled: bool) -> str:
 
 def _sample(text: Text) -> list[str]:
     """Return the keys of documents from all parts of `text`."""
-    rows = islice(text.rows(), 0, None, -(-text.count // SAMPLE) or 1)
+    rows = islice(text.rows(), 0, None, -(-text.documents // SAMPLE) or 1)
     return [_key(row, text.tokenizer, labelled=text.labelled) for row in rows]
 
 

@@ -144,7 +144,7 @@ def answer_end_id(tokenizer: Tokenizer) -> int:
 
 def _with_begin(tokenizer: Tokenizer) -> str:
     """Return the template of the headings, after the tokens that begin every text."""
-    begin = "".join(map(tokenizer.backend.id_to_token, tokenizer.begin_ids))
+    begin = "".join(tokenizer.backend.id_to_token(token) or "" for token in tokenizer.begin_ids)
     spelled = "bos_token" if begin == tokenizer.config.get("bos_token") else repr(begin)
     return (f"{{{{ {spelled} }}}}" if begin else "") + _HEADING_TEMPLATE
 
