@@ -37,7 +37,7 @@ def python_command(
     """
     # An entry that is no file may be an editable install's marker.
     path = [os.path.realpath(entry) if os.access(entry or ".", os.F_OK) else str(entry) for entry in sys.path]
-    hidden = [os.path.realpath(folder) for folder in (".", *private)]
+    hidden = [os.path.realpath(folder) for folder in (Path(), *private)]
     inherited = [folder for finder in sys.meta_path for folder in getattr(finder, "user_folders", ())]
     folders = [*inherited, *(folder for folder in hidden if local or folder in path)]
     imported = {

@@ -106,7 +106,7 @@ def _summary(run: Run) -> dict[str, Any]:
             "settings": record["settings"] | _code_choices(record),
         }
     except Exception as error:  # whatever is wrong with one run, the others are listed
-        return entry | {"error": str(error) if isinstance(error, ForgeError) else repr(error)}
+        return entry | {"error": str(error) if isinstance(error, (ForgeError, OSError)) else repr(error)}
 
 
 def _code_choices(record: dict[str, Any]) -> dict[str, Any]:
