@@ -30,7 +30,8 @@ from forge_lab.recipes.loading import (
     own_config,
 )
 from forge_lab.recipes.modern import embedding_lr_for
-from forge_lab.recipes.tune_base import MODELS, base_for, default_model, keep_base_in, untrained_tokens
+from forge_lab.recipes.origins import keep_base_in
+from forge_lab.recipes.tune_base import MODELS, base_for, default_model, untrained_tokens
 from forge_lab.recipes.tune_data import load_data
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import NotebookSettings, TuneSettings

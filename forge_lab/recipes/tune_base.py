@@ -1,8 +1,6 @@
-"""The base model of a tuning run: choosing it, finding it on resume, keeping a copy, and the tokens it lacks."""
+"""The base model of a tuning run: choosing it, finding it on resume, and the tokens that it never learnt."""
 
 import logging
-import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,8 +19,7 @@ from forge_lab.recipes.loading import base_of, find_model
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run
 from forge_lab.settings import PretrainSettings, TuneSettings
-from forge_lab.storage import atomic_folder
-from forge_lab.training.integrity import STATE_FILE, latest_valid_checkpoint
+from forge_lab.training.integrity import latest_valid_checkpoint
 from forge_lab.training.resume import run_of
 
 logger = logging.getLogger(__name__)
@@ -124,28 +121,3 @@ def _is_blank(table: Tensor, token: int) -> bool:
     distances = torch.cat([(block.float() - row).norm(dim=1) for block in table.split(4096)])
     nearest = min(distances.kthvalue(2).values, (table.mean(0) - row).norm(), row.norm())
     return bool(nearest <= UNTRAINED_DISTANCE * distances.median())
-
-
-def keep_base_in(run: Run, base: ModelFiles) -> ModelFiles:
-    """Hard-link or copy `base` into `run` if it is a checkpoint, which its own run may delete later."""
-    if not (base.folder / STATE_FILE).is_file():
-        return base
-    folder = run.path / f"base_{base.fingerprint[:8]}"
-    try:
-        if not folder.exists():
-            with atomic_folder(folder) as aside:
-                ignore = shutil.ignore_patterns("optimizer*", "objective*", STATE_FILE)
-                shutil.copytree(
-                    base.folder, aside, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True
-                )
-    except OSError as error:
-        if not folder.exists():  # else another rank came first
-            raise ForgeError(f"Cannot copy the base to {folder} ({error}). Make room on the disk.") from None
-    return ModelFiles.open(folder)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)

@@ -318,6 +318,7 @@ def test_tokens_that_the_base_never_trained_are_learnt(
 
     export(result.run.path, tmp_path / "merged", ExportSettings())
     before, merged, ids = theirs(folder), theirs(tmp_path / "merged"), torch.tensor([[1, 300, *tokens, 301]])
+    assert merged.config.tie_word_embeddings == tied
     for name in ("lm_head.weight", "model.embed_tokens.weight"):
         assert (before.state_dict()[name] != merged.state_dict()[name]).any(1).nonzero()[
             :, 0
