@@ -230,7 +230,10 @@ def _failure(run: Run, status: Mapping[str, Any]) -> ForgeError:
 
 def _check_same_job(run: Run, now: Mapping[str, Any]) -> None:
     """Raise `ForgeError` if the settings `now` differ from those of the live run, as given or as resolved."""
-    settled = (run.record() or {}).get("settings", {})
+    record = run.record() or {"settings": {}, "planned": []}
+    settled = record["settings"]
+    # An unset schedule stands for the one that the trainer planned.
+    now = {name: value for name, value in now.items() if value is not None or name not in record["planned"]}
     given = (run.launch() or {}).get("job", {}).get("settings", {})
     changed = {name: value for name, value in now.items() if name not in settled or settled[name] != value}
     if changes := differences(settled | given, changed):
