@@ -9,7 +9,6 @@ from its folder. Each folder contributes its first per_folder programs, ordered 
 import argparse
 import hashlib
 import shutil
-import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from forge_lab.migration import migrate
 from forge_lab.migration.rules.code import Code
+from forge_lab.migration.toolchain import process
 from forge_lab.migration.toolchain.compiler import Compiler
 from forge_lab.migration.toolchain.hipify import hipify_perl
 from forge_lab.migration.tree import File, read_tree
@@ -60,7 +60,7 @@ def programs(folder: Path, work: Path) -> Iterator[tuple[File, Path]]:
             shutil.copyfile(part.path, place / "cuda" / part.source)
         flags = ["-std=c++17", "-arch=sm_80", *(f"-I{path}" for path in file.include_folders())]
         command = ["nvcc", *flags, "-c", f"./{file.source}", "-o", "../nvcc.o"]
-        if subprocess.run(command, cwd=place / "cuda", capture_output=True, check=False).returncode == 0:
+        if process.run(command, place / "cuda", 600)[0] == 0:
             yield file, place
         else:
             shutil.rmtree(place)

@@ -82,8 +82,9 @@ class Child:
         """Wait up to `seconds`, and return whether it has ended."""
         until = time.monotonic() + seconds
         with selectors.DefaultSelector() as selector:
-            for pipe in filter(None, (self._status_fd, self._guardian.stdout)):
-                selector.register(pipe, selectors.EVENT_READ)
+            selector.register(self._status_fd, selectors.EVENT_READ)
+            if self._guardian.stdout:
+                selector.register(self._guardian.stdout, selectors.EVENT_READ)
             while not self._ended and time.monotonic() < until:
                 if hasattr(_thread, "cancelled") and _thread.cancelled.is_set():
                     raise CancelledError

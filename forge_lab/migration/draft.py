@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import posixpath
 import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+from forge_lab.migration.diff import Matcher
 from forge_lab.migration.report import Diagnostic
 from forge_lab.migration.rules import port
 from forge_lab.migration.rules.builds.nvcc import links_device_code
-from forge_lab.migration.rules.code import Code
+from forge_lab.migration.rules.code import Code, Function
 from forge_lab.migration.rules.context import Context
 from forge_lab.migration.rules.cuda.error_fixes import fix_errors, missing_library
 from forge_lab.migration.toolchain.compiler import Compiler, Verdict
@@ -112,7 +113,7 @@ class Draft:
         """Map each line number of the input to its line number in the current text of the file `name`."""
         old, new = (re.split(r"\r\n?|\n", text) for text in (self.ported[name].aligned, self.texts[name]))
         moved: dict[int, int] = {}
-        for tag, start, end, to, until in difflib.SequenceMatcher(None, old, new).get_opcodes():
+        for tag, start, end, to, until in Matcher(old, new).get_opcodes():
             if tag != "insert":
                 moved |= {line + 1: max(until - (end - line), to) + 1 for line in range(start, end)}
         return moved
@@ -192,14 +193,18 @@ def _verdict_with_stubs(
 ) -> Verdict:
     """Keep only the errors that stubbed headers cannot explain: those in device code that uses no library."""
 
+    read = cache(lambda name: Code(texts[name]))
+
+    @cache
+    def self_contained(name: str, function: Function) -> bool:
+        return function.device and not read(name).has(_LIBRARY_WORD, (function.head[0], function.body[1]))
+
     def certain(error: Diagnostic) -> bool:
         if "file not found" in error.message:
             return True
         if error.file not in texts or not re.search(_KERNEL_ERROR, error.message):
             return False
-        code = Code(texts[error.file])
-        around = (f for f in code.functions if code.line(f.head[0]) <= error.line <= code.line(f.body[1] - 1))
-        return any(f.device and not code.has(_LIBRARY_WORD, (f.head[0], f.body[1])) for f in around)
+        return any(self_contained(error.file, f) for f in read(error.file).functions_on(error.line))
 
     errors = [diagnostic for diagnostic in verdict.diagnostics if certain(diagnostic)]
     return Verdict(False if errors else None, [*errors, *dict.fromkeys(missing.values())], "")

@@ -155,7 +155,7 @@ class _Tree:
         self.given_dirs = {Path(folder) for folder in given.include_dirs}
         cxx17 = any(re.search(r"\b(?:thrust|cub)\s*(?:::|/)", f.text or "") for f in files if f.kind == "c++")
         for file in (file for file in files if file.kind == "c++"):
-            flags = Flags(given.include_dirs) + builds.of(file.source) + given
+            flags = Flags.merged([Flags(given.include_dirs), builds.of(file.source), given])
             paths = [Path(os.path.realpath(self.root / folder)) for folder in flags.include_dirs]
             paths = [
                 p

@@ -1,7 +1,6 @@
 """Notebook views of a migration: side-by-side diffs, the report, and a box for pasted code."""
 
 import base64
-import difflib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from html import escape
@@ -13,6 +12,7 @@ from IPython.display import HTML
 
 from forge_lab.errors import ForgeError
 from forge_lab.migration import FileReport, Report, migrate_text
+from forge_lab.migration.diff import Matcher
 from forge_lab.migration.report import Patch
 from forge_lab.migration.rules import kind_of
 from forge_lab.settings import MigrateSettings
@@ -161,7 +161,7 @@ def _whole_file(file: FileReport, unfold: bool) -> str:
 
 def _rows(old: list[str], new: list[str]) -> Iterator[str]:
     """Yield the cells of each row of the side-by-side diff. Long unchanged or added stretches become one fold."""
-    for tag, start, end, to, until in difflib.SequenceMatcher(None, old, new).get_opcodes():
+    for tag, start, end, to, until in Matcher(old, new).get_opcodes():
         pairs = _paired(old, new, range(start, end), range(to, until))
         shown = _NEAR if tag == "equal" else _LONGEST // 2
         folds = tag == "equal" or until - to > end - start + _LONGEST
@@ -191,7 +191,7 @@ def _paired(
     """Pair a change's old and new line numbers. Unequal sides are aligned at whichever end is more alike."""
 
     def likeness(end: int) -> float:
-        return difflib.SequenceMatcher(None, old[lefts[end]], new[rights[end]]).ratio()
+        return Matcher(old[lefts[end]], new[rights[end]]).ratio()
 
     if lefts and rights and len(lefts) != len(rights) and likeness(-1) > likeness(0):
         return list(zip_longest(reversed(lefts), reversed(rights)))[::-1]
@@ -206,7 +206,7 @@ def _side(index: int | None, line: str, other: str, tag: str, colour: str) -> st
     if tag == "replace" and other:
         mine, theirs = (re.findall(r"\w+|\W", side) for side in (line, other))
         text = ""
-        for change, start, end, _, _ in difflib.SequenceMatcher(None, mine, theirs).get_opcodes():
+        for change, start, end, _, _ in Matcher(mine, theirs).get_opcodes():
             words = escape("".join(mine[start:end]))
             text += (
                 words

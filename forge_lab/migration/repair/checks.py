@@ -1,6 +1,7 @@
 """Reject a model's patch that drops work. Compiling is not enough, because an empty kernel compiles too."""
 
 import re
+from collections import Counter, defaultdict
 
 from forge_lab.migration.rules.code import COMMENT, Code, Function
 
@@ -21,13 +22,14 @@ def rejection_reason(before: str, after: str, rearranged: bool = False) -> str:
     than `before`, as when a barrier is moved out of two branches.
     """
     old, new = Code(before), Code(after)
-    remaining, pairs = list(new.functions), []
+    unpaired, pairs = defaultdict(list), []
+    for function in reversed(new.functions):
+        unpaired[function.name, function.kernel].append(function)
     for function in old.functions:
-        same = next((f for f in remaining if (f.name, f.kernel) == (function.name, function.kernel)), None)
-        if same is None:
+        if not (same := unpaired[function.name, function.kernel]):
             return f"lost the function {function.name}"
-        remaining.remove(same)
-        pairs.append((function, same))
+        pairs.append((function, same.pop()))
+    remaining = [function for same in unpaired.values() for function in same]
     if any(not new.has(r"\w", f.body) or _dropped_variable(new, f, f, new) for f in remaining):
         return "added a function that ignores its arguments"
     if _protected_directives(old, old) != _protected_directives(new, old):
@@ -59,11 +61,11 @@ def _dropped_variable(old: Code, was: Function, now: Function, new: Code) -> str
     """
     parameters = re.findall(r"[\s*&](\w+)\s*(?:\[\w*\]\s*)*[,)]", old.mask[slice(*was.head)])
     variables = [name[1] for name in old.find(r"\b(\w+)\s*[=;,\[]", was.body) if old.declares(name.start())]
+    counts = [
+        Counter(re.findall(r"\w+", code.mask[f.head[0] : f.body[1]])) for code, f in ((old, was), (new, now))
+    ]
     for name in [*parameters, *(variables if was is not now else ())]:
-        before, after = (
-            len(list(code.find(rf"\b{name}\b", (f.head[0], f.body[1]))))
-            for code, f in ((old, was), (new, now))
-        )
+        before, after = (count[name] for count in counts)
         dropped = after == 1 or (not after and name in parameters)
         if dropped and (before > 1 or was is now):
             return name

@@ -1,12 +1,12 @@
 """Ask a model about the errors and findings that the rules leave, and keep the patches that compile and run."""
 
-import difflib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.keys import hide_keys
+from forge_lab.migration.diff import unified
 from forge_lab.migration.draft import Draft
 from forge_lab.migration.pairs import repair_prompt
 from forge_lab.migration.repair.checks import rejection_reason
@@ -219,12 +219,9 @@ class Repairer:
         text = add_prelude(
             head + new + tail, ported.helpers, includes, shared=not name.endswith((".hip", ".cuh"))
         )
-        diff = difflib.unified_diff(
-            (head + old + tail).split("\n"), text.split("\n"), name, name, lineterm=""
-        )
         offset = (added + opening).count("\n") + 1
         findings = [(max(finding.line - offset, 0), finding.reason) for finding in ported.findings]
-        patch = Patch(name, problem.message, "\n".join(diff), True)
+        patch = Patch(name, problem.message, unified(head + old + tail, text, name), True)
         self._draft.store({name: text.replace("\n", "\r\n") if crlf else text})
         return _AppliedPatch(patch, before, (new + tail).count("\n"), findings)
 

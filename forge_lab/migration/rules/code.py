@@ -1,14 +1,20 @@
 """Search and edit C++ text with regular expressions, ignoring comments and strings and keeping line numbers.
 
 There is no parser: CUDA sources do not parse without their headers and macros, and a port must keep both.
+
+Porting takes time in proportion to a file's size. So a rule may search the whole file once, but not once for each
+thing that it finds: for that, `Code` keeps indexes of lines, words, brackets and functions.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, groupby
 
 from forge_lab.migration.report import Finding
 
@@ -26,6 +32,8 @@ _LEXEME = re.compile(
 _DIRECTIVE = re.compile(r"^[ \t\ufeff]*#[ \t]*(\w+)((?:\\\r?\n|[^\n])*)", re.M)
 _HIP_MACROS = re.compile(r"\b(?:__HIP_PLATFORM_\w+|USE_ROCM|USE_HIP|__HIP__|__HIPCC__)\b")
 _TEMPLATE_ARGUMENTS = re.compile(r"(?<=\w)<(?:[\w\s,:*]|<[\w\s,:*]*>)*>(?=\s*(?:\(|::|\{))")
+_CONTROL = re.compile(r"[\s\\]*(?:(if|for|while|switch)\b[^(]*\(|(\{)|(do)\b)?")
+_REACH = 500  # characters of a statement that a rule sees, on each side of a position
 _BEFORE_EXPRESSION = frozenset(
     ["return", "else", "case", "do", "throw", "sizeof", "new", "not", "and", "or", "goto", "delete"]
 )
@@ -82,18 +90,60 @@ class Code:
     def _read(self, text: str) -> None:
         self.text, self.mask = text, _LEXEME.sub(_blank_lexeme, text)
         self.full_mask = self.mask
-        self.__dict__.pop("functions", None)
+        for index in ("functions", "macro_names", "_line_starts", "_places", "_brackets", "_statement_ends"):
+            self.__dict__.pop(index, None)
+        ported = []
         for branches in self.conditionals():
             conditions = " ".join(self.mask[slice(*branch.condition)] for branch in branches)
             known = set(_HIP_MACROS.findall(conditions))
             two_sided = "__CUDACC__" in conditions or (self._has_no_nvcc_test and len(branches) > 1)
             if known - {"__HIPCC__"} or (known and two_sided):
                 if len(branches) == 1 and "__CUDACC__" in conditions:
-                    start, end = branches[0].condition
+                    ported.append(branches[0].condition)
                 else:
-                    start, end = branches[0].condition[0], branches[-1].body[1]
+                    ported.append((branches[0].condition[0], branches[-1].body[1]))
+        pieces, done = [], 0
+        for start, end in sorted(ported):
+            if start >= done:
                 kept = re.sub(r"(?m)(^[ \t]*#[ \t]*\w+)|.", lambda m: m[1] or " ", self.mask[start:end])
-                self.mask = self.mask[:start] + kept + self.mask[end:]
+                pieces += [self.mask[done:start], kept]
+                done = end
+        self.mask = "".join(pieces) + self.mask[done:]
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(end.end() for end in re.finditer("\n", self.text))]
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        """Map each word to its positions."""
+        places = defaultdict(list)
+        for word in self.find(r"\w+"):
+            places[word[0]].append(word.start())
+        return places
+
+    @cached_property
+    def _brackets(self) -> dict[int, int]:
+        """Map the position of each opening bracket to that of its closing one, or to the end of the text."""
+        pairs = {}
+        for left, pattern in (("(", r"[()]"), ("[", r"[\[\]]"), ("{", r"[{}]")):
+            opened = []
+            for bracket in self.find(pattern):
+                if bracket[0] == left:
+                    opened.append(bracket.start())
+                    pairs[bracket.start()] = len(self.mask)
+                elif opened:
+                    pairs[opened.pop()] = bracket.start()
+        return pairs
+
+    @cached_property
+    def _statement_ends(self) -> dict[int, int]:
+        return {}
+
+    @cached_property
+    def macro_names(self) -> set[str]:
+        """Return the names that the code gives to `#define`."""
+        return {match[1] for match in self.find(r"#\s*define\s+(\w+)")}
 
     def find(self, pattern: str, span: Span | None = None) -> Iterator[re.Match[str]]:
         """Yield the matches of `pattern` in the mask, optionally only within `span`."""
@@ -113,7 +163,17 @@ class Code:
 
     def line(self, position: int) -> int:
         """Return the line number of `position`, counting from 1."""
-        return self.text.count("\n", 0, position) + 1
+        return bisect_right(self._line_starts, position)
+
+    def skip_back(self, position: int, characters: str = " \t\r\n") -> int:
+        """Return the position before the run of `characters` that ends at `position`."""
+        while position and self.mask[position - 1] in characters:
+            position -= 1
+        return position
+
+    def follows(self, position: int, *endings: str) -> bool:
+        """Return whether the code before `position` ends in one of `endings`, white space aside."""
+        return self.mask.endswith(endings, 0, self.skip_back(position))
 
     def flag(self, position: int, reason: str) -> None:
         """Record a finding for the user to review at `position`."""
@@ -141,15 +201,21 @@ class Code:
 
     def closing(self, opening: int) -> int:
         """Return the position of the bracket that closes the one at `opening`, or the end of the text."""
-        left = self.mask[opening]
-        depth = 0
-        for bracket in self.find(
-            {"(": r"[()]", "[": r"[\[\]]", "{": r"[{}]"}[left], (opening, len(self.mask))
-        ):
-            depth += 1 if bracket[0] == left else -1
-            if not depth:
-                return bracket.start()
-        return len(self.mask)
+        return self._brackets[opening]
+
+    def enclosing(self, positions: Iterable[int], bracket: str) -> dict[int, Span]:
+        """Map each of `positions` that lies inside brackets of the kind `bracket` to the innermost pair's span."""
+        found = {}
+        opened: list[Span] = []
+        wanted = set(positions)
+        for position in sorted(wanted.union(self._brackets) if wanted else ()):
+            while opened and opened[-1][1] <= position:
+                opened.pop()
+            if opened and position in wanted:
+                found[position] = opened[-1]
+            if self.mask[position] == bracket:
+                opened.append((position, self._brackets[position]))
+        return found
 
     def split(self, span: Span, separator: str = ",") -> list[Span]:
         """Split `span` at the separators outside brackets, and trim each part."""
@@ -168,27 +234,46 @@ class Code:
 
     def calls(self, names: str) -> Iterator[Call]:
         """Yield the calls, but not declarations, of free functions whose name matches the pattern `names`."""
-        for match in self.find(rf"(?<![\w.])(?<!->)(?<!\w::)({names})\s*\("):
+        before = r"(?<![\w.])(?<!->)(?<!\w::)"
+        if names.isidentifier():
+            call = re.compile(rf"{before}(\w+)\s*\(")
+            matches: Iterable[re.Match[str]] = filter(
+                None, (call.match(self.mask, at) for at in self._places.get(names, ()))
+            )
+        else:
+            matches = self.find(rf"{before}({names})\s*\(")
+        for match in matches:
             end = self.closing(match.end() - 1)
             if end < len(self.mask) and not self.declares(match.start()):
                 yield Call(match[1], match.start(), self.split((match.end(), end)), end + 1)
 
+    def parameters(self, function: Function) -> list[str]:
+        """Return the names of a function's parameters, in order."""
+        for name in self.find(r"\b(\w+)\s*\(", function.head):
+            if name[1] == function.name:
+                declared = self.split((name.end(), self.closing(name.end() - 1)))
+                return ["".join(re.findall(r"\w+", self[part].partition("=")[0])[-1:]) for part in declared]
+        return []
+
     def declares(self, position: int) -> bool:
         """Return whether the name at `position` is being declared: it follows a type or `#define`."""
-        line = self.mask[self.mask.rfind("\n", 0, position) + 1 : position]
-        if re.fullmatch(r"\s*#\s*define\s+\w+\s+", line):
+        line = self._line_starts[self.line(position) - 1], position
+        if re.compile(r"\s*#\s*define\s+\w+\s+").fullmatch(self.mask, *line):
             return False
-        if line.lstrip().startswith("#"):
-            return re.search(r"\b(?:define|int|float|double|unsigned|void)\s+$", line) is not None
+        if re.compile(r"\s*#").match(self.mask, *line):
+            return self.has(
+                r"\b(?:define|int|float|double|unsigned|void)\s+$", (max(line[0], position - 200), position)
+            )
         before = self.mask[max(0, position - 200) : position].rstrip()
-        word = re.search(r"\w+$", before)
+        word = re.match(r"\w+", before[::-1])
         after_directive = before[before.rfind("\n") + 1 :].lstrip().startswith("#")
-        return word is not None and word[0] not in _BEFORE_EXPRESSION and not after_directive
+        return word is not None and word[0][::-1] not in _BEFORE_EXPRESSION and not after_directive
 
     def statement(self, position: int) -> Span:
         """Return the span around `position` between the nearest semicolons or braces."""
-        start = max(self.mask.rfind(mark, 0, position) for mark in ";{}") + 1
-        end = re.compile(r"[;{}]|\Z").search(self.mask, position)
+        first = max(position - _REACH, 0)
+        start = max(first - 1, *(self.mask.rfind(mark, first, position) for mark in ";{}")) + 1
+        end = re.compile(r"[;{}]|\Z").search(self.mask, position, position + _REACH)
         return start, end.start() if end else position
 
     def directives(self) -> Iterator[re.Match[str]]:
@@ -227,9 +312,9 @@ class Code:
             if mark.start() < start:
                 continue
             head = plain[start : mark.start()]
-            names = re.findall(r"(\w+|operator\W+?)\s*(?:<[^()]*>\s*)?\(", head)
+            names = re.findall(r"\b(\w+|operator\W+?)\s*(?:<[^()]*>\s*)?\(", head) if mark[0] == "{" else []
             names = [name for name in names if not re.fullmatch(r"__\w+__|alignas|enable_if|decltype", name)]
-            if mark[0] == "{" and names and not re.match(r"\s*(?:typedef|struct|class|union)\b[^()]*$", head):
+            if names and not re.match(r"\s*(?:typedef|struct|class|union)\b[^()]*$", head):
                 end = min(self.closing(mark.start()) + 1, len(plain))
                 kernel = "__global__" in head
                 spans = (mark.start() - len(head.lstrip()), mark.start()), (mark.start(), end)
@@ -241,16 +326,26 @@ class Code:
 
     def statement_end(self, start: int) -> int:
         """Return the position just after the statement or block that begins at or after `start`."""
-        first = re.compile(r"[\s\\]*(?:(if|for|while|switch)\b[^(]*\(|(\{)|(do)\b)?").match(self.mask, start)
-        assert first
-        if first[2]:
-            return self.closing(first.end() - 1) + 1
-        if first[3]:
-            return self.statement_end(self.statement_end(first.end()))
-        if first[1]:
-            end = self.statement_end(self.closing(first.end() - 1) + 1)
-            other = re.compile(r"\s*else\b").match(self.mask, end) if first[1] == "if" else None
-            return self.statement_end(other.end()) if other else end
+        chain, end = [], None  # the arms of an `else if` chain end together
+        while end is None and (end := self._statement_ends.get(start)) is None:
+            chain.append(start)
+            first = _CONTROL.match(self.mask, start)
+            assert first
+            if first[2]:
+                end = self.closing(first.end() - 1) + 1
+            elif first[3]:
+                end = self.statement_end(self.statement_end(first.end()))
+            elif first[1]:
+                end = self.statement_end(self.closing(first.end() - 1) + 1)
+                if first[1] == "if" and (other := re.compile(r"\s*else\b").match(self.mask, end)):
+                    start, end = other.end(), None
+            else:
+                end = self._semicolon_after(start)
+        self._statement_ends.update(dict.fromkeys(chain, end))
+        return end
+
+    def _semicolon_after(self, start: int) -> int:
+        """Return the position after the next semicolon that is outside brackets."""
         while mark := re.compile(r"[;({]").search(self.mask, start):
             if mark[0] == ";":
                 return mark.end()
@@ -258,12 +353,37 @@ class Code:
         return len(self.mask)
 
     def function_at(self, position: int) -> Function | None:
-        return next((f for f in self.functions if f.head[0] <= position < f.body[1]), None)
+        after = bisect_right(self.functions, position, key=lambda function: function.head[0])
+        return self.functions[after - 1] if after and position < self.functions[after - 1].body[1] else None
+
+    def functions_on(self, line: int) -> list[Function]:
+        """Return the functions that have a part on the line numbered `line`."""
+        first = bisect_right(self.functions, line - 1, key=lambda function: self.line(function.body[1] - 1))
+        return self.functions[first : bisect_right(self.functions, line, key=lambda f: self.line(f.head[0]))]
 
     def on_device(self, position: int) -> bool:
         """Return whether `position` is inside a kernel or a device function."""
         function = self.function_at(position)
         return function is not None and function.device
+
+
+def within(spans: Iterable[Span]) -> Callable[[int], bool]:
+    """Return a quick test of whether a position lies in one of `spans`."""
+    ordered = sorted(spans)
+    starts, reach = [start for start, _ in ordered], [0, *accumulate((end for _, end in ordered), max)]
+    return lambda position: position < reach[bisect_right(starts, position)]
+
+
+def any_of(words: Iterable[str], depth: int = 0) -> str:
+    """Return a regex for `words`. They share their beginnings, since `re` would try them one by one."""
+    options = []
+    for first, group in groupby(sorted(set(words), reverse=True), lambda word: word[:1]):
+        rests = [word[1:] for word in group]
+        shared = len(rests) > 1 and depth < 50
+        options += (
+            [re.escape(first) + any_of(rests, depth + 1)] if shared else [re.escape(first + r) for r in rests]
+        )
+    return f"(?:{'|'.join(options)})" if options else "(?!)"
 
 
 def parenthesized(expression: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -60,8 +61,7 @@ class Context:
                     if code.has(BARRIER, body) or re.search(_PTX_BARRIER, code[body]):
                         with_barrier.add(name)
             wide = wide or _rocm_branch_uses_64_lanes(code)
-        while more := {name for name, used in callers if used & with_barrier} - with_barrier:
-            with_barrier |= more
+        with_barrier = spread(with_barrier, callers)
         return cls(
             arch, frozenset(words), frozenset(defined), frozenset(with_barrier), wide, "\n".join(scripts)
         )
@@ -75,6 +75,18 @@ class Context:
         mention = r"(?<![\w.+-])[\w.+-]*\.cu(?![\w(]|\.\w)"
         text = re.sub(r"^\.cu(?=\.\w+ *:)", ".hip", text)  # a suffix rule of make
         return re.sub(mention, lambda name: self.renamed.get(name[0], f"{name[0][:-3]}.hip"), text)
+
+
+def spread(names: Iterable[str], definitions: Iterable[tuple[str, Iterable[str]]]) -> set[str]:
+    """Return `names`, and all that depend on them. Each of `definitions` is a name and the words that it uses."""
+    users = defaultdict(list)
+    for name, words in definitions:
+        for word in words:
+            users[word].append(name)
+    reached = list(names)
+    for name in reached:
+        reached += users.pop(name, [])
+    return set(reached)
 
 
 def macros(code: Code) -> list[tuple[str, Span]]:

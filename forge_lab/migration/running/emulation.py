@@ -105,7 +105,7 @@ def _rewrite_launch(code: Code, launch: re.Match[str]) -> None:
     Arguments are captured, so they are evaluated once, as on a GPU. Literals stay inline, so 0 can still be a
     pointer.
     """
-    start = len(code.mask[: launch.start()].rstrip(" \t\r\n\\"))
+    start = code.skip_back(launch.start(), " \t\r\n\\")
     while start and code.mask[start - 1] in ">)]":  # back over template arguments, an index or parentheses
         depth = 0
         while start and (depth := depth + (code.mask[start - 1] in ">)]") - (code.mask[start - 1] in "<([")):
@@ -113,7 +113,7 @@ def _rewrite_launch(code: Code, launch: re.Match[str]) -> None:
         start = max(start - 1, 0)
         if code.mask[start] == "(":
             break
-        start = len(code.mask[:start].rstrip())
+        start = code.skip_back(start)
     if code.mask[start] != "(":
         name = re.search(r"(?:\w|::|\s*##\s*|\.|->)*$", code.mask[max(start - 300, 0) : start])
         start -= len(name[0]) if name else 0

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -42,11 +42,14 @@ class Flags:
     defines: tuple[str, ...] = ()
     standard: str | None = None
 
-    def __add__(self, later: Flags) -> Flags:
-        """Merge two sets of flags. `later` wins where both set a macro or the standard."""
-        defines = {define.partition("=")[0]: define for define in self.defines + later.defines}
-        folders = dict.fromkeys(self.include_dirs + later.include_dirs)
-        return Flags(tuple(folders), tuple(defines.values()), later.standard or self.standard)
+    @classmethod
+    def merged(cls, parts: Iterable[Flags]) -> Flags:
+        """Merge sets of flags. The last wins where several set a macro or the standard."""
+        parts = list(parts)
+        defines = {define.partition("=")[0]: define for part in parts for define in part.defines}
+        folders = dict.fromkeys(folder for part in parts for folder in part.include_dirs)
+        standard = next((part.standard for part in reversed(parts) if part.standard), None)
+        return cls(tuple(folders), tuple(defines.values()), standard)
 
 
 NO_FLAGS = Flags()
@@ -210,14 +213,19 @@ def _relative_to(root: Path, path: Path) -> str:
 def _parse_diagnostics(output: str, name: str, failed: bool) -> list[Diagnostic]:
     found = []
     lines = output.split("\n")
+    places = [
+        m if (m := _WITHIN.match(line)) and not m[1].startswith(("/", "unit.", "<")) else None
+        for line in lines
+    ]
+    latest = None
     for index, line in enumerate(lines):
+        latest = places[index] or latest
         if not (message := _MESSAGE.fullmatch(line)):
             continue
         file, number, severity, text = message.groups()
         if severity == "error":
             if Path(file).is_absolute():  # in a system header: report the user's line that led there
-                around = (_WITHIN.match(other) for other in [*lines[index:][:30], *reversed(lines[:index])])
-                own = next((m for m in around if m and not m[1].startswith(("/", "unit.", "<"))), None)
+                own = next(filter(None, places[index : index + 30]), latest)
                 file, number = own.groups() if own else (name, "0")
             found.append(Diagnostic(name if file.startswith("unit.") else file, int(number), "error", text))
         elif "shorten-64-to-32" in text and re.search(r"__(?:ballot|activemask|lanemask_)", lines[index + 1]):

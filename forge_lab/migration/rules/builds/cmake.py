@@ -79,7 +79,8 @@ def commands(text: str) -> Iterator[Command]:
     depth = 0
     for token in _TOKEN.finditer(text):
         if not token["comment"]:
-            words = [*words, token] if depth or token[0] == "(" else [token]
+            words = words if depth or token[0] == "(" else []
+            words.append(token)
             depth += (token[0] == "(") - (token[0] == ")" and depth > 0)
             if token[0] == ")" and not depth and len(words) > 2:
                 name = words[0][0].lstrip("\ufeff")
@@ -91,20 +92,34 @@ def commands(text: str) -> Iterator[Command]:
 
 def port_cmake(text: str, context: Context) -> tuple[str, str, list[Finding]]:
     """Return the ported text, the same without its added lines, and the findings at the input's lines."""
-    ported, aligned, findings, done = "", "", [], 0
+    ported: list[str] = []
+    aligned, findings, done, number = [], [], 0, 1
     scripts = f"{context.scripts}\n{text}"
+    enabling, finding = _added_lines(scripts, context)
+    own = set(
+        re.findall(r"(?i:set|option|function|macro|GLOB\w*|APPEND|find_\w+)[\s(]+(?=([\w:-]+))", scripts)
+    )
+    targets = set(re.findall(r"(?i:add_library)\s*\(\s*(\w+)\s", context.scripts))
+    libraries = {old: new for old, new in LIBRARIES.items() if old not in targets}
+    indent = ""
     for command in commands(text):
-        old = text[command.start : command.end]
-        new = _port_command(command, old, context)
+        gap, old, done = text[done : command.start], text[command.start : command.end], command.end
+        new = _port_command(command, old, libraries, context)
         new += "\n" * (old.count("\n") - new.count("\n"))
-        before, after = _added_lines(command, scripts, context)
-        line = "\n" + re.sub(r"\S.*", "", text[text.rfind("\n", 0, command.start) + 1 : command.start])
-        gap, done = text[done : command.start], command.end
-        ported += gap + line.join([*before, new, *after])
-        aligned += gap + new
-        number = text.count("\n", 0, command.start) + 1
-        findings += [Finding(number, reason) for reason in _review_reasons(command, new, scripts)]
-    return ported + text[done:], aligned + text[done:], findings
+        before, after = finding if _finds_cuda(command) else enabling if _enables_cuda(command) else ([], [])
+        indent = re.sub(r"\S.*", "", gap.rpartition("\n")[2]) if "\n" in gap or not ported else indent
+        ported += [gap, f"\n{indent}".join([*before, new, *after])]
+        aligned += [gap, new]
+        number += gap.count("\n")
+        findings += [Finding(number, reason) for reason in _review_reasons(command, new, own)]
+        number += old.count("\n")
+    return "".join(ported) + text[done:], "".join(aligned) + text[done:], findings
+
+
+def _enables_cuda(command: Command) -> bool:
+    return command.name in ("project", "enable_language") and not {"CUDA", '"CUDA"'}.isdisjoint(
+        command.arguments
+    )
 
 
 def _finds_cuda(command: Command) -> bool:
@@ -116,7 +131,7 @@ def _finds_cuda(command: Command) -> bool:
     )
 
 
-def _port_command(command: Command, text: str, context: Context) -> str:
+def _port_command(command: Command, text: str, libraries: dict[str, str], context: Context) -> str:
     name, arguments = command.name, command.arguments
     first = "".join(arguments[:1])
     if _finds_cuda(command):
@@ -140,11 +155,11 @@ def _port_command(command: Command, text: str, context: Context) -> str:
     # An option and its value may be separate quoted arguments, so split the text only at comments.
     pieces = re.split(r"\0", "".join(f"\0{part}\0" if part.startswith("#") else part for part in parts))
     return "".join(
-        piece if piece.startswith("#") else _port_code(command, piece, context) for piece in pieces
+        piece if piece.startswith("#") else _port_code(command, piece, libraries, context) for piece in pieces
     )
 
 
-def _port_code(command: Command, text: str, context: Context) -> str:
+def _port_code(command: Command, text: str, libraries: dict[str, str], context: Context) -> str:
     if command.name == "message":
         return re.sub(r"\$\{\w+\}", lambda variable: _renamed(variable[0]), text)
     if command.name in ("project", "enable_language", "check_language"):
@@ -164,7 +179,7 @@ def _port_code(command: Command, text: str, context: Context) -> str:
     if command.name == "target_link_libraries":  # a library's bare name
         text = re.sub(
             rf"(?<=\s)(?:{'|'.join(LIBRARIES)})(?=[\s)])",
-            lambda bare: _port_library_name(bare[0], context),
+            lambda bare: libraries.get(bare[0], bare[0]),
             text,
         )
     text = _renamed(context.with_new_names(re.sub(_LIBRARY, _target, text)))
@@ -175,11 +190,6 @@ def _renamed(text: str) -> str:
     for old, new in _NAMES.items():
         text = re.sub(old, new, text)
     return text
-
-
-def _port_library_name(name: str, context: Context) -> str:
-    own_target = re.search(rf"(?i:add_library)\s*\(\s*{name}\s", context.scripts)
-    return name if own_target else LIBRARIES[name]
 
 
 def _package(use: re.Match[str]) -> str:
@@ -194,8 +204,8 @@ def _target(use: re.Match[str]) -> str:
     return target if target in ("hip::host", use[0]) else f"$<TARGET_NAME_IF_EXISTS:{target}>"
 
 
-def _added_lines(command: Command, scripts: str, context: Context) -> tuple[list[str], list[str]]:
-    """Return the lines to add before and after a command that enables or finds CUDA."""
+def _added_lines(scripts: str, context: Context) -> list[tuple[list[str], list[str]]]:
+    """Return the lines to add before and after a command that enables CUDA, and those for one that finds it."""
     before = [f'set(CMAKE_HIP_ARCHITECTURES {context.arch} CACHE STRING "The AMD GPUs to compile for")']
     language = [
         "# As nvcc does, optimize device code in every build type, and default to C++17.",
@@ -209,20 +219,17 @@ def _added_lines(command: Command, scripts: str, context: Context) -> tuple[list
     if re.search(r"\b(?:CUDA|CUDAToolkit|CMAKE_CUDA_COMPILER)_VERSION", scripts):
         parts = {"": "11.8", "_MAJOR": "11", "_MINOR": "8"}
         versions = [f"set(FORGE_CUDA_VERSION{part} {value})" for part, value in parts.items()]
-    if command.name in ("project", "enable_language") and {"CUDA", '"CUDA"'} & set(command.arguments):
-        return before, language + versions
-    if not _finds_cuda(command):
-        return [], []
     packages = sorted({_package(use) for use in re.finditer(_LIBRARY, scripts)} - {"", "amdhip64"})
     after = [f"find_package({package} QUIET)" for package in packages] + versions
     if re.search(r"(?i)\bcuda_add_(?:executable|library)", scripts):
         enabled = (f"  {line}" for line in (*before, "enable_language(HIP)", *language))
         after += ["if(hip_FOUND)", *enabled, "endif()", *_ADD_TARGET.split("\n")]
-    return ["enable_language(CXX)", "list(APPEND CMAKE_PREFIX_PATH $ENV{ROCM_PATH} /opt/rocm)"], after
+    search = ["enable_language(CXX)", "list(APPEND CMAKE_PREFIX_PATH $ENV{ROCM_PATH} /opt/rocm)"]
+    return [(before, language + versions), (search, after)]
 
 
-def _review_reasons(command: Command, ported: str, scripts: str) -> Iterator[str]:
-    """Yield a reason for each CUDA setting that is left in the `ported` command."""
+def _review_reasons(command: Command, ported: str, own: set[str]) -> Iterator[str]:
+    """Yield a reason for each CUDA setting that is left in the `ported` command. The project defines `own`."""
     code = re.sub(rf"({_QUOTED})|#[^\n]*", lambda match: "" if " " in match[0] else match[1] or "", ported)
     if command.name in ("message", "option", "project") or command.name.startswith("end"):
         return
@@ -233,12 +240,9 @@ def _review_reasons(command: Command, ported: str, scripts: str) -> Iterator[str
     )
     left += re.findall(r"(?<![\w-])(?:-gencode|-Xptxas|-Xcompiler|-dlink|sm_\d+)\b", ported)
     for name in left:
-        own = re.search(
-            rf"(?i:set|option|function|macro|GLOB\w*|APPEND|find_\w+)[\s(]+{re.escape(name)}\b", scripts
-        )
         if (
             "SEPARABLE_COMPILATION" not in name
             and "RESOLVE_DEVICE" not in name
-            and (not own or "CMAKE_" in name)
+            and (name not in own or "CMAKE_" in name)
         ):
             yield f"No rule ports {name} in CMake. Port it to the HIP language or find_package(hip)."

@@ -15,7 +15,7 @@ DEVICES = "--device=/dev/kfd --device=/dev/dri --group-add video"
 # Matches what may precede a program's name in a command.
 COMMAND_START = (
     r"(?:^[\s@+-]*|[;&|]\s*|\b(?:RUN|then|do|else|time|exec|sudo|ccache)\s+|\brun:\s+)"
-    r"""(?:\w+=(?:"[^"]*"|[^\s"])*\s+)*"""
+    r"""(?:\w+=(?:"[^"]*"|[^\s";&|])*\s+)*"""
 )
 _NEEDS_REVIEW = {
     r"\bnvidia-smi\b": "amd-smi takes other options than nvidia-smi, and prints another format. Port this call.",
@@ -45,11 +45,12 @@ _PRINTED_TEXT = re.compile(
 )
 # Options that other programs have too, such as `gzip -dc`, and URLs of .cu files.
 _AMBIGUOUS = re.compile(
-    r"(?<![\w-])(?:(-dc|-G|--threads|-arch(?= +[\"']?\$))|--gpus)(?![\w-])|(\w+://\S+\.cu\b)"
+    r"(?<![\w-])(?:(-dc|-G|--threads|-arch(?= +[\"']?\$))|--gpus)(?![\w-])|(\b\w+://\S+\.cu\b)"
 )
 _PROGRAM = re.compile(
     r"""[\s@"']*(?:-\s+)?(?:(?:RUN|CMD|run:)\s+)?(?:[A-Z_]+=\w*\s+)*[a-z./][\w./+-]*\s+(?![\s:+?]*=)"""
 )
+_REACH = 500  # characters
 _COMPILES, _RUNS_CONTAINER = (
     r"(?i)nvcc|hipcc|flags|\.cu\b",
     r"(?i)docker|podman|nerdctl|^\s*(?:export|alias)\b",
@@ -62,7 +63,7 @@ def port_lines(text: str, rule: LineRule, context: Context) -> tuple[str, list[F
     for number, line in enumerate(text.split("\n"), 1):
         code, comment = split_comment(line)
         ported, reasons = rule(code, replace(context, continued=continued))
-        continued = continued + code.rstrip()[:-1] if code.rstrip().endswith("\\") else ""
+        continued = _ends(continued + code.rstrip()[:-1]) if code.rstrip().endswith("\\") else ""
         lines.append(ported + comment)
         findings += [Finding(number, reason) for reason in reasons]
     return "\n".join(lines), findings
@@ -102,12 +103,18 @@ def port_command(line: str, context: Context) -> tuple[str, list[str]]:
                 if ambiguous[2]:
                     reasons.append("The CUDA that is fetched here is not ported. Fetch it, and port it.")
                 if ambiguous[2] or _belongs_to_another_program(
-                    context.continued + part[: ambiguous.start()], ambiguous
+                    context.continued + _ends(part, ambiguous.start()), ambiguous
                 ):
                     parts[index] += _port(part[done : ambiguous.start()], context, reasons) + ambiguous[0]
                     done = ambiguous.end()
             parts[index] += _port(part[done:], context, reasons)
     return "".join(parts), reasons
+
+
+def _ends(text: str, end: int | None = None) -> str:
+    """Return `text` up to `end`, without its middle if it is long. The program's name is near one of its ends."""
+    end = len(text) if end is None else end
+    return text[:end] if end <= 2 * _REACH else text[:_REACH] + text[end - _REACH : end]
 
 
 def _belongs_to_another_program(before: str, option: re.Match[str]) -> bool:
@@ -137,7 +144,9 @@ def _port(text: str, context: Context, reasons: list[str]) -> str:
     text = re.sub(r"\bnvidia-smi (?:-L|--list-gpus)(?=\s*(?:$|[;&]))", "amd-smi list", text)
     text = re.sub(r"""--gpus[= ]["']?all\b["']?|--runtime[= ]nvidia\b""", DEVICES, text)
     text = text.replace(f"{DEVICES} {DEVICES}", DEVICES)
-    if re.search(r"\b(?:docker|podman)\b.*--gpus\b", context.continued + text) and "--gpus" in text:
+    if "--gpus" in text and re.search(
+        r"\b(?:docker|podman)\b", context.continued + text.rpartition("--gpus")[0]
+    ):
         reasons.append(f"Pass {DEVICES} in place of --gpus, and choose GPUs with HIP_VISIBLE_DEVICES.")
     image = r"(?:docker\.io/|nvcr\.io/)?(?:nvidia/(?:cuda|pytorch):[^\s\"']+|pytorch/pytorch:[^\s\"']*cuda[^\s\"']*)"
     text, images = re.subn(image, "rocm/pytorch:latest", text)

@@ -8,7 +8,8 @@ import posixpath
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from forge_lab.migration.rules.builds import cmake, make
 from forge_lab.migration.rules.builds.nvcc import split_lists
@@ -18,11 +19,17 @@ _COMPILER = r"(?:nvcc|hipcc|[gc]\+\+|g?cc|clang(?:\+\+)?|mpic\w+)(?:-\d+)?\"?\s"
 _ON = ("ON", "TRUE", "YES", "1")
 
 
-class _Step(NamedTuple):
-    """Flags, and glob patterns for the sources that they apply to. No patterns means all sources."""
+@dataclass
+class _Step:
+    """Options given in `folder`, and glob patterns for the sources that they apply to. No patterns means all."""
 
     sources: list[str]
-    flags: Flags
+    words: list[str]
+    folder: str
+
+    @cached_property
+    def flags(self) -> Flags:
+        return _parse(self.words, self.folder)
 
 
 class BuildFlags:
@@ -48,7 +55,7 @@ class BuildFlags:
         if self._scripts[nearest][0] in ("cmake", "python"):  # flags accumulate from the top folder down
             lists = [name for name in reversed(above) if self._scripts[name][0] == self._scripts[nearest][0]]
             steps = [step for name in lists for step in self._steps[name]]
-            return sum((s.flags for s in steps if not s.sources or _matches(base, s.sources)), Flags())
+            return Flags.merged(s.flags for s in steps if not s.sources or _matches(base, s.sources))
         steps = [step for name in above for step in self._steps[name]]
         named = (step for step in steps if base in step.sources)
         matched = (step for step in steps if _matches(base, step.sources))
@@ -65,7 +72,7 @@ class BuildFlags:
             for listed in re.findall(r"define_macros\s*\+?=\s*\[([^\]]*)", text):
                 pairs = re.findall(r"""\(\s*["'](\w+)["']\s*,\s*["']?([^"')]*)""", listed)
                 words += [f"-D{macro}={'1' if value == 'None' else value}" for macro, value in pairs]
-            yield _Step([], _parse(words, folder))
+            yield _Step([], words, folder)
         elif kind == "commands":
 
             def included(path: str) -> str:
@@ -74,10 +81,12 @@ class BuildFlags:
             for command in make.commands(text, make.is_makefile(name), included):
                 words = _words(split_lists(command.text) if "nvcc" in command.text else command.text)
                 sources = [
-                    posixpath.basename(w).replace("%", "*") for w in words if re.search(r"\.(?:c\w*|hip)$", w)
+                    posixpath.basename(w).replace("%", "*")
+                    for w in words
+                    if "." in w and re.search(r"\.(?:c\w*|hip)$", w)
                 ]
                 if sources and re.search(_COMPILER, command.text):
-                    yield _Step(sources, _parse(words, folder))
+                    yield _Step(sources, words, folder)
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
@@ -86,24 +95,25 @@ def _matches(name: str, patterns: list[str]) -> bool:
 
 def _words(text: str) -> list[str]:
     with contextlib.suppress(ValueError):
-        return shlex.split(text)
+        if re.search(r"""["'\\]""", text):  # shlex is slow
+            return shlex.split(text)
     return text.split()
 
 
 def _parse(words: list[str], folder: str) -> Flags:
-    flags = Flags()
+    flags = []
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if option := re.fullmatch(r"(-I|-isystem|-D)(.*)", word):
             value = option[2] or following
             if option[1] != "-D":
-                flags += Flags(include_dirs=(posixpath.normpath(posixpath.join(folder, value)),))
+                flags.append(Flags(include_dirs=(posixpath.normpath(posixpath.join(folder, value)),)))
             elif re.fullmatch(r"[A-Za-z_]\w*(?:=.*)?", value):
-                flags += Flags(defines=(value,))
+                flags.append(Flags(defines=(value,)))
         elif standard := re.fullmatch(r"--?std=(?:c|gnu)\+\+(\d\d)", word):
-            flags += Flags(standard=standard[1])
+            flags.append(Flags(standard=standard[1]))
         elif word in ("-Xcompiler", "--compiler-options"):
-            flags += _parse(re.split(r"[\s,]+", following), folder)
-    return flags
+            flags.append(_parse(re.split(r"[\s,]+", following), folder))
+    return Flags.merged(flags)
 
 
 def _cmake_steps(text: str, folder: str) -> Iterator[_Step]:
@@ -122,8 +132,11 @@ def _cmake_steps(text: str, folder: str) -> Iterator[_Step]:
         return variables.get(reference[1], "")
 
     for name, arguments, _, _ in cmake.commands(text):
+        appends = re.match(r'(\w+) "?\$\{\1\}(?="?$|"?[\s;])', " ".join(arguments)) if name == "set" else None
+        if appends:  # `set(A ${A} b)` need not read A again
+            name, arguments = "list", ["APPEND", appends[1], appends.string[appends.end() :]]
         expanded = (re.sub(r"\$\{(\w+)\}", value_of, word) for word in arguments)
-        plain = re.sub(r"\$<\$<COMPILE_LANGUAGE:\w+>:([^<>]*)>", r"\1", " ".join(expanded))[:100_000]
+        plain = re.sub(r"\$<\$<COMPILE_LANGUAGE:\w+>:([^<>]*)>", r"\1", " ".join(expanded))[: make.LONGEST]
         words = [word for word in re.split(r'[\s;]+|(?<!\\)"', plain) if word and "$<" not in word]
         words = [word.replace('\\"', '"') for word in words]
         first, rest = (
@@ -144,7 +157,7 @@ def _cmake_steps(text: str, folder: str) -> Iterator[_Step]:
         elif False in branches:
             continue
         elif name in ("include_directories", "cuda_include_directories", "target_include_directories"):
-            yield _Step([], _parse([f"-I{word}" for word in (rest if "target" in name else words)], folder))
+            yield _Step([], [f"-I{word}" for word in (rest if "target" in name else words)], folder)
         elif None in branches:
             continue
         elif name == "project":
@@ -154,18 +167,20 @@ def _cmake_steps(text: str, folder: str) -> Iterator[_Step]:
         elif name in ("set", "list", "string", "file"):
             variable, values = (first, rest) if name == "set" else ("".join(rest[:1]), rest[1:])
             values = values[: values.index("CACHE")] if "CACHE" in values else values
-            variables[variable] = " ".join([variables.get(variable, "")] * (first == "APPEND") + values)
+            variables[variable] = " ".join([variables.get(variable, "")] * (first == "APPEND") + values)[
+                : make.LONGEST
+            ]
             if re.fullmatch(r"CMAKE_(?:CUDA|CXX)_FLAGS|CUDA_NVCC_FLAGS", variable):
-                yield _Step([], _parse(values, folder))
+                yield _Step([], values, folder)
             elif variable == "CMAKE_CUDA_STANDARD":
-                yield _Step([], _parse([f"-std=c++{variables[variable]}"], folder))
+                yield _Step([], [f"-std=c++{variables[variable]}"], folder)
         elif name.endswith(("add_executable", "add_library")):
             sources[first] = [posixpath.basename(word) for word in rest if "." in word]
-            yield _Step(sources[first], _parse(rest, folder))
+            yield _Step(sources[first], rest, folder)
         elif name.endswith(("_definitions", "compile_options")):
             private = "PRIVATE" in words and "PUBLIC" not in words
             values = rest if name.startswith("target") else words
             values = (
                 [f"-D{v.removeprefix('-D')}" for v in values] if "compile_definitions" in name else values
             )
-            yield _Step(sources.get(first, []) if private else [], _parse(values, folder))
+            yield _Step(sources.get(first, []) if private else [], values, folder)

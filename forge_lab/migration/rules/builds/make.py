@@ -4,15 +4,17 @@ Nothing is executed. Variables, simple conditionals and make's commonest functio
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from forge_lab.migration.rules.builds.commands import COMMAND_START, split_comment
 from forge_lab.migration.rules.builds.nvcc import links_device_code
+from forge_lab.migration.rules.code import any_of
 from forge_lab.migration.rules.context import Context
 
 UNKNOWN = "0"  # stands for the output of $(shell ...), since it is valid in a number, a string and a name
-_LONGEST = 100_000  # characters of one expansion
+LONGEST = 100_000  # characters of one expansion
 _ASSIGNMENT = re.compile(r"\s*(?:(?:export|override|local|ENV)\s+)*([\w.-]+)\s*([:?+!]*)=\s*(.*)", re.S)
 _SOURCE, _OBJECT = r"\.(?:hip|cpp|cc|cxx|c)(?!\S)", r"\.(?:o|a|so)(?!\S)"
 
@@ -42,7 +44,9 @@ def commands(text: str, makefile: bool, read: Callable[[str], str] = lambda name
             if kind == ":" or not makefile:
                 value = _expand(value if makefile else _braced(value).strip("\"' "), variables)
             if kind != "?" or name not in variables:
-                variables[name] = f"{variables.get(name, '')} {value}" if kind == "+" else value.strip()
+                variables[name] = (
+                    f"{variables.get(name, '')} {value}"[:LONGEST] if kind == "+" else value.strip()
+                )
         elif not makefile:
             found.append((number, _expand(_braced(line), variables), {}))
         elif ":" in (rule := _expand(line, variables)):
@@ -57,7 +61,8 @@ def commands(text: str, makefile: bool, read: Callable[[str], str] = lambda name
             automatic = {"@": targets, "^": needed, "+": needed, "<": "".join(needed.split()[:1]), "*": "%"}
     return [
         Command(
-            number, _expand(line, variables | specific.get(automatic.get("@", "").strip(), {}) | automatic)
+            number,
+            _expand(line, ChainMap(automatic, specific.get(automatic.get("@", "").strip(), {}), variables)),
         )
         for number, line, automatic in found
     ]
@@ -72,15 +77,18 @@ def add_hipcc_flags(text: str, makefile: bool, context: Context) -> str:
     if links_device_code(context) or "-fgpu-rdc" in text:
         flags["-fgpu-rdc"] = "-fgpu-rdc"
     # A Makefile's `NVCC = hipcc` takes the flags itself. Any other such variable gets them where it is used.
-    assignments = re.findall(r"(?m)^\s*(?:export\s+)?(\w+)\s*[:?]?=(.*\bhipcc\b.*)", text)
+    assignments = re.findall(r"(?m)^[ \t]*(?:export\s+)?(\w+)\s*[:?]?=(.*\bhipcc\b.*)", text)
     names = [name for name, value in assignments if not (makefile and value.lstrip().startswith("hipcc"))]
-    program = "|".join(["hipcc", *(rf'"?\$[({{]?{name}\b[)}}]?"?' for name in names)])
+    program = rf'hipcc|"?\$[({{]?{any_of(names)}\b[)}}]?"?'
     start = rf"{COMMAND_START}|^\s*(?:export\s+)?\w+\s*[:?]?=\s*(?=hipcc)" if makefile else COMMAND_START
+    call = re.compile(rf"(?:{start})(?:{program})(?=\s|$)(?!\s*(?:--version|-V|--help|-h)\b)")
     lines = text.split("\n")
     mixed = {
         c.line
         for c in compiles
-        if re.search(rf"{_SOURCE}.*(?<!-o)\s\S*{_OBJECT}", c.text) and " -c" not in c.text
+        if " -c" not in c.text
+        and (source := re.search(_SOURCE, c.text))
+        and re.compile(rf"(?<!-o)\s\S*{_OBJECT}").search(c.text, source.end())
     }
     for number, whole in _logical_lines(text):
         if number in mixed:
@@ -89,13 +97,12 @@ def add_hipcc_flags(text: str, makefile: bool, context: Context) -> str:
         missing = "".join(f" {flag}" for sign, flag in flags.items() if sign not in whole)
         for row in range(number, number + whole.count("\n") + 1):
             code, comment = split_comment(lines[row])
-            call = rf"(?:{start})(?:{program})(?=\s|$)(?!\s*(?:--version|-V|--help|-h)\b)"
             if (
                 row == number
                 or re.search(r"(?:[;|&]|\b(?:do|then))\s*\\\s*$", lines[row - 1])
                 or "&&" in code
             ):
-                lines[row] = re.sub(call, rf"\g<0>{missing}", code) + comment
+                lines[row] = call.sub(rf"\g<0>{missing}", code) + comment
     return "\n".join(lines)
 
 
@@ -139,15 +146,15 @@ def _condition_holds(kind: str, operands: str, variables: dict[str, str]) -> boo
 
 
 def _only_assigns(value: str) -> bool:
-    return re.fullmatch(r"""(?:"[^"]*"|'[^']*'|\$\([^)]*\)|[^\s"'])*\s*""", value) is not None
+    return not re.sub(r"""^(?:"[^"]*"|'[^']*'|\$\([^)]*\)|[^\s"'])*""", "", value, count=1).strip()
 
 
 def _braced(line: str) -> str:
     return re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", line)
 
 
-def _expand(text: str, variables: dict[str, str], depth: int = 0) -> str:
-    """Expand the variables and function calls in `text`, as make would."""
+def _expand(text: str, variables: Mapping[str, str], outer: tuple[str, ...] = ()) -> str:
+    """Expand the variables and function calls in `text`, as make would. It is the value of the variables `outer`."""
 
     def value(match: re.Match[str]) -> str:
         inside = match[1] or match[2] or match[3] or ""
@@ -155,8 +162,8 @@ def _expand(text: str, variables: dict[str, str], depth: int = 0) -> str:
         if arguments:
             return _call_make_function(function, arguments)
         name, _, change = inside.partition(":")
-        others = {other: held for other, held in variables.items() if other != name}  # stops recursion
-        held = _expand(variables.get(name, ""), others, depth + 1) if depth < 8 else ""
+        deeper = name not in outer and len(outer) < 8
+        held = _expand(variables.get(name, ""), variables, (*outer, name)) if deeper else ""
         return (
             _call_make_function("patsubst", f"{change.replace('=', ',', 1)},{held}")
             if "=" in change
@@ -168,14 +175,14 @@ def _expand(text: str, variables: dict[str, str], depth: int = 0) -> str:
         r"\$\(foreach +(\w+) *,((?:[^(),]|\([^()]*\))*),((?:[^()]|\([^()]*\))*)\)",
         lambda loop: " ".join(
             loop[3].replace(f"$({loop[1]})", word).replace(f"${loop[1]}", word)
-            for word in _expand(loop[2], variables, depth + 1).split()
+            for word in _expand(loop[2], variables, outer).split()
         ),
         text,
     )
     count = 1
-    while count and len(text) < _LONGEST:  # innermost first
+    while count and len(text) < LONGEST:  # innermost first
         text, count = re.subn(r"\$(?:\(([^()$]*)\)|\{([^{}$]*)\}|([@<^+*]))", value, text)
-    return text[:_LONGEST].replace("$", "")
+    return text[:LONGEST].replace("$", "")
 
 
 def _call_make_function(function: str, arguments: str) -> str:

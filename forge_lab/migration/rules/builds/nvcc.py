@@ -93,9 +93,14 @@ def needs_cxx17(context: Context) -> bool:
 def links_device_code(context: Context) -> bool:
     """Return whether the build compiles device code separately. hipcc then needs -fgpu-rdc to link it."""
     separate = (
-        r"(?:rdc|relocatable-device-code)[= ]true|--device-c\b|(?i:nvcc|flags).*\s-dc\b|\s-dc\s.*(?:\.cu|\$<)"
+        r"(?:rdc|relocatable-device-code)[= ]true|--device-c\b|SEPARABLE_COMPILATION\s+(?i:ON|TRUE|YES|1)\b"
     )
-    return re.search(rf"{separate}|SEPARABLE_COMPILATION\s+(?i:ON|TRUE|YES|1)\b", context.scripts) is not None
+    # Other programs have -dc too. Each line is scanned once for what must precede it, and once for what must follow.
+    after_nvcc, before_source = (
+        r"^(?=(.*?(?i:nvcc|flags)))\1.*\s-dc\b",
+        r"^(?=(.*?(?<!\S)-dc\s))\2.*(?:\.cu|\$<)",
+    )
+    return re.search(rf"(?m){separate}|{after_nvcc}|{before_source}", context.scripts) is not None
 
 
 def _unwrap_host_flags(option: re.Match[str]) -> str:

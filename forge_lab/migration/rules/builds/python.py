@@ -3,7 +3,6 @@
 import ast
 import re
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 
 from forge_lab.migration.report import Finding
@@ -40,6 +39,13 @@ def port_python(text: str, context: Context) -> tuple[str, list[Finding]]:
     return mark + porter.result(), porter.findings
 
 
+def _dotted(node: ast.AST, parts: int = 4) -> str:
+    """Return a name such as `torch.version.cuda`, with "?" for what is no name and for all but its last `parts`."""
+    if isinstance(node, ast.Attribute) and parts:
+        return f"{_dotted(node.value, parts - 1)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else "?"
+
+
 class _PythonPorter:
     """Visits a syntax tree and collects edits to the source text, so that its formatting is kept."""
 
@@ -49,8 +55,16 @@ class _PythonPorter:
             line.encode(errors="surrogatepass") for line in re.split(r"(?<=\n)|(?<=\r)(?!\n)", text)
         ]
         self.parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+        # For each node: the name of the innermost call around it, and whether any call around it runs a command.
+        self.calls: dict[ast.AST, tuple[str, bool]] = {tree: ("", False)}
+        for node in ast.walk(tree):
+            name, runs = self.calls[node]
+            name = _dotted(node.func) if isinstance(node, ast.Call) else name
+            self.calls |= dict.fromkeys(
+                ast.iter_child_nodes(node), (name, runs or bool(_RUNS.fullmatch(name)))
+            )
         self.knows_hip = any(
-            isinstance(node, ast.Attribute) and ast.unparse(node).endswith("version.hip")
+            isinstance(node, ast.Attribute) and _dotted(node).endswith("version.hip")
             for node in self.parents
             if getattr(node, "attr", None) == "hip"
         )
@@ -61,10 +75,15 @@ class _PythonPorter:
         self.findings: list[Finding] = []
 
     def result(self) -> str:
-        for (row, start, end), new in sorted(self.edits.items(), reverse=True):
-            line = self.lines[row]
-            self.lines[row] = line[:start] + new.encode(errors="surrogatepass") + line[end:]
-        return b"".join(self.lines).decode(errors="surrogatepass")
+        pieces: list[list[bytes]] = [[] for _ in self.lines]
+        done = [0] * len(self.lines)
+        for (row, start, end), new in sorted(self.edits.items()):
+            pieces[row] += [self.lines[row][done[row] : start], new.encode(errors="surrogatepass")]
+            done[row] = end
+        rows = (
+            b"".join(edited) + line[end:] for edited, line, end in zip(pieces, self.lines, done, strict=True)
+        )
+        return b"".join(rows).decode(errors="surrogatepass")
 
     def visit(self, node: ast.AST) -> None:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -76,7 +95,8 @@ class _PythonPorter:
         elif (
             isinstance(node, ast.Compare)
             and self.builds
-            and re.match(r"[\w.]*CUDA_HOME is", ast.unparse(node))
+            and _dotted(node.left).endswith("CUDA_HOME")
+            and isinstance(node.ops[0], (ast.Is, ast.IsNot))
         ):
             if not self.knows_hip and not self.knows_rocm_home:
                 self._flag(
@@ -97,11 +117,6 @@ class _PythonPorter:
         elif old != new:
             self._flag(node, f"Write {new!r} here for ROCm.")
 
-    def _ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self.parents and not isinstance(node, ast.stmt):
-            node = self.parents[node]
-            yield node
-
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
         if isinstance(node, ast.ImportFrom) and node.level:
             return
@@ -115,24 +130,25 @@ class _PythonPorter:
             return
         if node.attr == "get_device_capability":
             self._flag(node, "AMD GPUs report their gfx number as the capability: gfx90a is (9, 0).")
-        if node.attr != "cuda" or ast.unparse(node) != "torch.version.cuda":
+        if node.attr != "cuda" or _dotted(node) != "torch.version.cuda":
             return
         parent = self.parents[node]
-        with_none = isinstance(parent, ast.Compare) and ast.unparse(parent.comparators[0]) == "None"
+        with_none = isinstance(parent, ast.Compare) and getattr(parent.comparators[0], "value", "") is None
         tested = getattr(parent, "test", None) is node or isinstance(parent, (ast.UnaryOp, ast.BoolOp))
-        if with_none or tested or (isinstance(parent, ast.Call) and ast.unparse(parent.func) == "bool"):
+        called = _dotted(parent.func) if isinstance(parent, ast.Call) else ""
+        if with_none or tested or called == "bool":
             self._replace(node, "torch.version.cuda", _EITHER)
-        elif not isinstance(parent, ast.FormattedValue) and not ast.unparse(parent).startswith("print("):
+        elif not isinstance(parent, ast.FormattedValue) and called != "print":
             self._flag(node, "torch.version.cuda is None on ROCm, and torch.version.hip counts differently.")
 
     def _string(self, node: ast.Constant, value: str) -> None:
         parent = self.parents[node]
-        calls = [call for call in self._ancestors(node) if isinstance(call, ast.Call)]
+        called, runs = self.calls[node]
         if value == "TORCH_CUDA_ARCH_LIST":
             self._architectures(node, parent)
-        elif isinstance(parent, ast.Expr) or (calls and ast.unparse(calls[0].func) == "print"):
+        elif isinstance(parent, ast.Expr) or called == "print":
             return
-        elif any(_RUNS.fullmatch(ast.unparse(call.func)) for call in calls) or (
+        elif runs or (
             isinstance(parent, (ast.List, ast.Tuple)) and parent.elts[0] is node and value == "nvidia-smi"
         ):
             self._command(node, value, parent)
@@ -162,8 +178,12 @@ class _PythonPorter:
 
     def _options(self, node: ast.List) -> None:
         """Port a list of nvcc's options. Architectures are dropped: PyTorch passes PYTORCH_ROCM_ARCH's itself."""
-        texts = [item for item in node.elts if isinstance(item, ast.Constant) and isinstance(item.value, str)]
-        if not texts or not str(texts[0].value).startswith("-"):
+        texts = {
+            item: item.value
+            for item in node.elts
+            if isinstance(item, ast.Constant) and isinstance(item.value, str)
+        }
+        if not next(iter(texts.values()), "").startswith("-"):
             return
         for item, following in zip(node.elts, [*node.elts[1:], None], strict=True):
             if item not in texts or item in self.ported or item.lineno != item.end_lineno:
@@ -193,8 +213,8 @@ class _PythonPorter:
         """Replace one list item with the strings `words`. If there are none, remove the item and its comma."""
         row, start, end = item.lineno - 1, item.col_offset, item.end_col_offset or 0
         quote = "'" if self.lines[row][start:end].endswith(b"'") else '"'
-        if not words and (comma := re.match(rb"\s*, ?", self.lines[row][end:])):
-            end += comma.end()
+        if not words and (comma := re.compile(rb"\s*, ?").match(self.lines[row], end)):
+            end = comma.end()
         self.edits[row, start, end] = ", ".join(f"{quote}{word}{quote}" for word in words)
 
     def _command(self, node: ast.Constant, value: str, parent: ast.AST) -> None:

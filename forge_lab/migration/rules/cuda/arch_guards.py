@@ -2,7 +2,7 @@
 
 import re
 
-from forge_lab.migration.rules.code import Branch, Code
+from forge_lab.migration.rules.code import Branch, Code, within
 from forge_lab.migration.rules.cuda import ptx
 
 # Volta: it has the *_sync intrinsics, and none of the later instructions that AMD's GPUs lack.
@@ -22,25 +22,25 @@ def port_guards(code: Code) -> None:
         for branches in code.conditionals()
         if any(code.has("__CUDA_ARCH__", a.condition) for a in branches)
     ]
-    kept = [branches[0].condition for branches in groups if _has_portable_fallback(code, branches)]
+    kept = within(branches[0].condition for branches in groups if _has_portable_fallback(code, branches))
     capability = max([_CAPABILITY, *(_required_capability(code, branches) for branches in groups)])
-    conditions = [branch.condition for branches in groups for branch in branches]
+    tested = within(branch.condition for branches in groups for branch in branches)
     for use in code.find(r"(\bdefined\s*\(?\s*|#\s*ifn?def\s+)?\b(__CUDA_ARCH__)\b"):
         position = use.start(2)
-        if any(start <= position < end for start, end in kept):
+        if kept(position):
             code.flag(position, "The PTX under this test is left out on AMD GPUs. Check the other branch.")
         elif use[1]:
             code.replace(use.span(2), "__HIP_DEVICE_COMPILE__")
         elif not code.declares(position):
-            tested = any(start <= position < end for start, end in conditions)
             code.replace(
-                use.span(2), f"(__HIP_DEVICE_COMPILE__ * {capability})" if tested else str(capability)
+                use.span(2),
+                f"(__HIP_DEVICE_COMPILE__ * {capability})" if tested(position) else str(capability),
             )
             code.flag(
                 position, f"HIP has no __CUDA_ARCH__. The code for {capability} is used: check that it suits."
             )
     for use in code.find(rf"\b(?:{'|'.join(_VERSIONS)})\b"):
-        if not code.has(rf"#\s*define\s+{use[0]}\b"):
+        if use[0] not in code.macro_names:
             code.replace(use.span(), _VERSIONS[use[0]])
             code.flag(
                 use.start(), f"HIP has no {use[0]}. The code for CUDA 11.8 is used: check that it suits."

@@ -1,11 +1,12 @@
 """Fixes that are applied only after a compiler error, because they depend on types or on the HIP release."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from forge_lab.migration.report import Diagnostic
-from forge_lab.migration.rules.code import Code
+from forge_lab.migration.rules.code import Code, any_of
 from forge_lab.migration.rules.cuda.names import default_hip_name
 from forge_lab.migration.rules.cuda.prelude import add_prelude
 from forge_lab.migration.toolchain.compiler import Verdict
@@ -98,18 +99,18 @@ def fix_errors(files: Mapping[str, str], name: str, verdict: Verdict) -> dict[st
     """
     errors = "\n".join(diagnostic.message for diagnostic in verdict.diagnostics)
     texts = dict(files)
-    for file, line, column, word in sorted(
-        set(_CLANG_FIX_IT.findall(verdict.output)), key=lambda fix: -int(fix[2])
-    ):
-        if file in texts:
-            rows = texts[file].encode(errors="surrogateescape").split(b"\n")
+    fix_its = sorted(set(_CLANG_FIX_IT.findall(verdict.output)), key=lambda fix: -int(fix[2]))
+    for file in {fix[0] for fix in fix_its}.intersection(texts):
+        rows = texts[file].encode(errors="surrogateescape").split(b"\n")
+        for _, line, column, word in (fix for fix in fix_its if fix[0] == file):
             row, at = rows[int(line) - 1], int(column) - 1
             rows[int(line) - 1] = row[:at] + word.encode() + row[at:]
-            texts[file] = b"\n".join(rows).decode(errors="surrogateescape")
-    for error in verdict.diagnostics:
-        if error.file in texts and error.line:
-            texts[error.file] = _fix_line(texts[error.file], error)
-            texts |= _unify_execution_spaces(texts, error)
+        texts[file] = b"\n".join(rows).decode(errors="surrogateescape")
+    placed = [error for error in verdict.diagnostics if error.file in texts and error.line]
+    for file in {error.file for error in placed}:
+        own = [error for error in placed if error.file == file]
+        texts[file] = _fix_expressions(_fix_lines(texts[file], own), own)
+    texts |= _unify_execution_spaces(texts, placed)
     if re.search(r"non-scalar arg to printf|__HIP_Coordinates", verdict.output):
         texts = {file: _cast_thread_indices(text) for file, text in texts.items()}
     if library := _LIBRARY.search(errors):
@@ -130,7 +131,8 @@ def fix_errors(files: Mapping[str, str], name: str, verdict: Verdict) -> dict[st
     # The project's own #if branch for ROCm is compiled only if its macro is defined first.
     switches = set(
         re.findall(
-            r"(?m)^\s*#\s*(?:el)?if.*\b(USE_ROCM|USE_HIP|__HIP_PLATFORM_AMD__)\b", "\n".join(texts.values())
+            r"(?m)^[^\S\n]*#\s*(?:el)?if.*\b(USE_ROCM|USE_HIP|__HIP_PLATFORM_AMD__)\b",
+            "\n".join(texts.values()),
         )
     )
     if "file not found" in errors or "identifier 'cuda" in errors:
@@ -143,58 +145,62 @@ def fix_errors(files: Mapping[str, str], name: str, verdict: Verdict) -> dict[st
     return {file: text for file, text in texts.items() if text != files[file]}
 
 
-def _fix_line(text: str, error: Diagnostic) -> str:
-    """Return `text` with the fix for one `error` applied, if there is one."""
-    # A HIP that is newer than names.txt may have the name. Clang's suggestion shows that it is declared.
-    guess = re.search(r"(?:identifier|name) '((?:cu|CU)\w+)'; did you mean '(\w+)'", error.message)
-    if guess and default_hip_name(guess[1]) == guess[2]:
-        code = Code(text)
-        for use in code.find(rf"\b{guess[1]}\b"):
-            code.replace(use.span(), guess[2])
-        code.commit()
-        return code.text
-    if _SHARED_CONSTRUCTOR in error.message:
-        return _shared_as_raw_bytes(text, error.line)
-    for message, old, new in _LINE_FIXES:
-        if re.search(message, error.message):
-            rows = text.split("\n")
+def _fix_lines(text: str, errors: list[Diagnostic]) -> str:
+    """Return `text` with `_LINE_FIXES` applied at its `errors`."""
+    rows = text.split("\n")
+    for error in errors:
+        for _, old, new in [fix for fix in _LINE_FIXES if re.search(fix[0], error.message)][:1]:
             # An error about a pragma is reported at the statement below it.
             first = max(error.line - 4, 0) if "pragma" in old else error.line - 1
             for row in reversed(range(first, min(error.line, len(rows)))):
                 if len(re.findall(old, rows[row])) == 1:
                     rows[row] = re.sub(old, new, rows[row])
                     break
-            return "\n".join(rows)
-    dependent = re.search(r"missing 'typename' prior to dependent type name '.*::(\w+)'", error.message)
-    if not dependent and not re.search(
-        r"__(?:HIP_Coordinates<\w+>|hip_builtin_\w+)' to '(?:const )?uint3", error.message
-    ):
-        return text
+    return "\n".join(rows)
+
+
+def _fix_expressions(text: str, errors: list[Diagnostic]) -> str:
+    """Return `text` with the names, types and declarations fixed that its `errors` point at."""
+
+    def matching(pattern: str) -> list[tuple[int, re.Match[str]]]:
+        return [(error.line, match) for error in errors if (match := re.search(pattern, error.message))]
+
     code = Code(text)
-    if dependent:
-        for use in code.find(rf"(?<!typename )(?<![\w:])(?:\w+(?:<[^;()]*?>)?::)+{dependent[1]}\b"):
-            if code.line(use.start()) == error.line:
-                code.insert(use.start(), "typename ")
-    else:
-        for use in code.find(r"\b(?:threadIdx|blockIdx|blockDim|gridDim)\b(?!\s*\.)"):
-            if code.line(use.start()) == error.line and code.has(r"\buint3\b", code.statement(use.start())):
-                code.replace(use.span(), "make_uint3({0}.x, {0}.y, {0}.z)".format(use[0]))
+    # A HIP that is newer than names.txt may have the name. Clang's suggestion shows that it is declared.
+    guesses = matching(r"(?:identifier|name) '((?:cu|CU)\w+)'; did you mean '(\w+)'")
+    for use in code.find(rf"\b{any_of(m[1] for _, m in guesses if default_hip_name(m[1]) == m[2])}\b"):
+        code.replace(use.span(), default_hip_name(use[0]))
     code.commit()
+    dependent = {
+        (line, m[1]) for line, m in matching(r"missing 'typename' prior to dependent type name '.*::(\w+)'")
+    }
+    qualified = (
+        rf"(?<!typename )(?<![\w:])(?:\w+(?:<[^;()]*?>)?::)+({any_of(name for _, name in dependent)})\b"
+    )
+    for use in code.find(qualified) if dependent else ():
+        if (code.line(use.start()), use[1]) in dependent:
+            code.insert(use.start(), "typename ")
+    converted = dict(matching(r"__(?:HIP_Coordinates<\w+>|hip_builtin_\w+)' to '(?:const )?uint3"))
+    for use in code.find(r"\b(?:threadIdx|blockIdx|blockDim|gridDim)\b(?!\s*\.)"):
+        if code.line(use.start()) in converted and code.has(r"\buint3\b", code.statement(use.start())):
+            code.replace(use.span(), "make_uint3({0}.x, {0}.y, {0}.z)".format(use[0]))
+    code.commit()
+    _shared_as_raw_bytes(code, {line for line, _ in matching(_SHARED_CONSTRUCTOR)})
     return code.text
 
 
-def _shared_as_raw_bytes(text: str, line: int) -> str:
-    """Redeclare the `__shared__` objects at `line` as raw bytes plus a reference.
+def _shared_as_raw_bytes(code: Code, lines: set[int]) -> None:
+    """Redeclare the `__shared__` objects at `lines` as raw bytes plus a reference.
 
     nvcc accepts a shared variable with a constructor and never runs the constructor. Clang rejects it.
     """
-    code = Code(text)
+    copying = {code.function_at(capture.start()) for capture in code.find(r"\[\s*=")}
     names = r"\w+\s*(?:\[[^\];]+\]\s*)*"
     declaration = rf"(?:\bstatic\s+)?\b__shared__\s+([\w:]+(?:\s*<[^;]*>)?)\s+({names}(?:,\s*{names})*);"
     for match in code.find(declaration):
         function = code.function_at(match.start())
-        here = code.line(match.start()) <= line <= code.line(match.end() - 1)
-        if not here or not function or match[1].startswith("forge_") or code.has(r"\[\s*=", function.body):
+        here = lines.intersection(range(code.line(match.start()), code.line(match.end() - 1) + 1))
+        if not here or not function or match[1].startswith("forge_") or function in copying:
             continue  # a [=] lambda would copy the object through the reference
         parts = [re.split(r"(?=\[)|$", code[part], maxsplit=1) for part in code.split(match.span(2))]
         code.replace(
@@ -206,7 +212,6 @@ def _shared_as_raw_bytes(text: str, line: int) -> str:
             ),
         )
     code.commit()
-    return code.text
 
 
 def _make_include_optional(text: str, header: str) -> str:
@@ -228,48 +233,46 @@ def _cast_thread_indices(text: str) -> str:
 @dataclass(frozen=True)
 class _Declaration:
     file: str
+    name: str
     start: int  # of its name, including any `Class::` prefix
     signature: tuple[str, int]  # its class, and the number of its parameters
     spaces: frozenset[str]
 
 
-def _unify_execution_spaces(files: Mapping[str, str], error: Diagnostic) -> dict[str, str]:
-    """Put the same `__host__` and `__device__` on every declaration of the function that `error` names.
+def _unify_execution_spaces(files: Mapping[str, str], errors: list[Diagnostic]) -> dict[str, str]:
+    """Put the same `__host__` and `__device__` on every declaration of the functions that `errors` name.
 
-    nvcc merges the execution spaces of all declarations, but Clang requires them to match. Returns the texts of the
-    files that mention the function. Line numbers do not change.
+    nvcc merges the execution spaces of all declarations, but Clang requires them to match. Returns the new texts.
+    Line numbers do not change.
     """
-    match = _MISMATCH.search(error.message)
-    if not match:
-        return {}
-    name = (match[1] or match[2]).partition("<")[0]
-    codes = {file: Code(text) for file, text in files.items() if name in text}
-    found = [one for file, code in codes.items() for one in _declarations(file, code, name)]
-    blamed = {
-        d.signature for d in found if d.file == error.file and codes[d.file].line(d.start) == error.line
-    }
-    same = [declaration for declaration in found if declaration.signature in blamed]
-    spaces = {space for declaration in same for space in declaration.spaces}
-    if len(blamed) != 1 or ("__global__" in spaces and len(spaces) > 1):
-        return {}
-    for one in same:
-        codes[one.file].insert(one.start, "".join(f"{s} " for s in _SPACES if s in spaces - one.spaces))
+    mismatches = ((error, _MISMATCH.search(error.message)) for error in errors)
+    blamed = {(e.file, e.line, (m[1] or m[2]).partition("<")[0]) for e, m in mismatches if m}
+    codes = {file: Code(text) for file, text in files.items() if blamed}
+    names, functions, at_place = any_of(name for _, _, name in blamed), defaultdict(list), defaultdict(set)
+    for file, code in codes.items():
+        for one in _declarations(file, code, names):
+            functions[one.name, one.signature].append(one)
+            at_place[file, code.line(one.start), one.name].add((one.name, one.signature))
+    for function in {key for place in blamed if len(at_place[place]) == 1 for key in at_place[place]}:
+        spaces = {space for one in functions[function] for space in one.spaces}
+        for one in functions[function] if "__global__" not in spaces or len(spaces) == 1 else ():
+            codes[one.file].insert(one.start, "".join(f"{s} " for s in _SPACES if s in spaces - one.spaces))
     for code in codes.values():
         code.commit()
     return {file: code.text for file, code in codes.items()}
 
 
-def _declarations(file: str, code: Code, name: str) -> Iterator[_Declaration]:
-    classes = [
-        (match[1], match.end(), code.closing(match.end() - 1))
-        for match in code.find(r"\b(?:struct|class)\s+(\w+)\b(?!\s*[,>=])[^;(){}]*\{")
-    ]
-    for match in code.find(rf"(?<![\w~:.])(?:(\w+)(?:<[^;(){{}}<>]*>)?::)?{re.escape(name)}\s*\("):
+def _declarations(file: str, code: Code, names: str) -> Iterator[_Declaration]:
+    heads = code.find(r"\b(?:struct|class)\s+(\w+)\b(?!\s*[,>=])[^;(){}]*\{")
+    classes = {head.end() - 1: head[1] for head in heads}
+    matches = list(code.find(rf"(?<![\w~:.])(?:(\w+)(?:<[^;(){{}}<>]*>)?::)?({names})\s*\("))
+    blocks = code.enclosing((match.start() for match in matches), "{")
+    for match in matches:
         start, function = match.start(), code.function_at(match.start())
         before = code.mask[code.statement(start)[0] : start]
         called = (function and start > function.body[0]) or re.search(r"[=(,]\s*$|#\s*define\b.*$", before)
         if not called:
-            inside = [owner for owner, left, right in classes if left <= start < right]
+            owner = classes.get(blocks[start][0], "") if start in blocks else ""
             parameters = [code[part] for part in code.split((match.end(), code.closing(match.end() - 1)))]
-            signature = match[1] or "".join(inside[-1:]), len(parameters) - (parameters == ["void"])
-            yield _Declaration(file, start, signature, frozenset(s for s in _SPACES if s in before))
+            signature = match[1] or owner, len(parameters) - (parameters == ["void"])
+            yield _Declaration(file, match[2], start, signature, frozenset(s for s in _SPACES if s in before))

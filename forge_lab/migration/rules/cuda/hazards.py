@@ -12,7 +12,7 @@ _FLAG_FIRST_USE = {
     "launch sizes change with it, and the shapes depend on the GPU.",
     r"\bhipblas(?:Gemm\w*Ex|Lt\w+)\b": "hipBLAS has fewer combinations of data type and compute type than cuBLAS, "
     "and refuses the others when it is called. Check that it has this one.",
-    r"\bhipblasSetMathMode\b|\w+_FAST_TF32\b": "TF32 and tensor-core modes differ on AMD GPUs. Check the precision.",
+    r"\bhipblasSetMathMode\b|\b\w+_FAST_TF32\b": "TF32 and tensor-core modes differ on AMD GPUs. Check the precision.",
     r"\bhiprand(?:_init|CreateGenerator)\b": "hipRAND gives other numbers than cuRAND for the same seed.",
     r"\bhipProfilerSt(?:art|op)\b": "HIP's profiler calls return hipErrorNotSupported. Use rocprof and ROCTx.",
     r"\bhip(?:rtcCreateProgram|ModuleLoad\w*)\b": "Code that is loaded or compiled at run time is not ported. "
@@ -43,7 +43,7 @@ _FLAG_EVERY_USE = {
 _TEXTURES = r"\b(?:tex(?:[123]D|Cubemap)\w*|surf[123]D\w+)\s*[(<]|\bhipCreate(?:Texture|Surface)Object\b"
 # A loop whose one statement tries a lock or reads a flag.
 _POLLS = (
-    r"\b(?:do\b|(?:while|for(?=\s*\(\s*;))\s*\([^(){}]*\))\s*(?:\{\s*)?[^;{}]*"
+    r"\b(?:do\b|(?:while|for(?=\s*\(\s*;))\s*\([^(){}]*\))(?:\s*\{)?\s*(?!\s)[^;{}]{0,500}"
     r"(?:\batomicExch\b|\batomicCAS\s*\([^,;]*,\s*\d|\batomic(?:Add|Or)\s*\([^,;]*,\s*0\s*\)|\(\s*volatile\b)"
     r"[^;{}]*(?:;|\{\s*break\s*;\s*\})\s*(?:\}|while\b)"
 )
@@ -88,7 +88,7 @@ def _is_spin_loop(code: Code, loop: Call) -> bool:
     if re.search(r"\batomicExch|\batomicCAS\s*\([^,]*,\s*\d", condition):
         return True
     idle = re.match(r"\s*(?:;|\{\s*\}|\{?\s*(?:forge_nanosleep|__threadfence))", after)
-    closes_do = after.lstrip().startswith(";") and code.mask[: loop.start].rstrip().endswith("}")
+    closes_do = after.lstrip().startswith(";") and code.follows(loop.start, "}")
     works = re.search(r"\+\+|--|(?<![=!<>])=(?!=)|\bclock|\batomicCAS", condition)
     return bool(idle and not works and (not closes_do or re.search(r"volatile|atomic", condition)))
 

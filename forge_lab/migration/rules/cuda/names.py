@@ -121,24 +121,23 @@ def table() -> dict[str, str]:
 
 def rename(code: Code, context: Context) -> None:
     """Replace CUDA's names in `code` with HIP's, except for macros that the file defines itself."""
-    macros = {match[1] for match in code.find(r"#\s*define\s+(\w+)")}
     for word in code.find(r"\b[A-Za-z_]\w*"):
         name = word[0]
         if name in _ONLY_IN_HIP and name in context.defined:
             code.replace(word.span(), f"own_{name[2:]}")
-        elif name in macros:
+        elif name in code.macro_names:
             continue
         elif name in table():
             code.replace(word.span(), table()[name])
         elif fp8 := FP8.fullmatch(name):
             code.replace(word.span(), f"forge_{fp8[1]}")
-    for call in code.calls("__hadd"):  # the integer overload, which HIP 5 gets wrong
-        first = re.escape(code[call.arguments[0]]) if call.arguments else ""
-        of_ints = re.match(r"(?:\\\()?int\b", first) or code.has(rf"\bint\s+{first}\s*[=,;)]")
+    calls = list(code.calls("__hadd"))  # the integer overload, which HIP 5 gets wrong
+    ints = {name[1] for name in code.find(r"\bint\s+([^\s=,;()]+)\s*[=,;)]")} if calls else set()
+    has_halves = calls and any(re.search("(?i)half|bfloat", word) for word in context.words)
+    for call in calls:
+        first = code[call.arguments[0]] if call.arguments else ""
         in_helper = (function := code.function_at(call.start)) and function.name == "forge_int_hadd"
-        if not in_helper and (
-            of_ints or not any(re.search("(?i)half|bfloat", word) for word in context.words)
-        ):
+        if not in_helper and (re.match(r"\(?int\b", first) or first in ints or not has_halves):
             code.replace((call.start, call.start + len(call.name)), "forge_int_hadd")
     for use in code.find(r"\bcub(?=\s*::)|(?<=namespace )cub\b"):
         code.replace(use.span(), "hipcub")

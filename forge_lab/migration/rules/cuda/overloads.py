@@ -2,7 +2,7 @@
 
 import re
 
-from forge_lab.migration.rules.code import Code
+from forge_lab.migration.rules.code import Code, any_of
 from forge_lab.migration.rules.context import Context
 
 # CUDA has templates for these, which take any pointer as the first argument.
@@ -46,9 +46,10 @@ def port_overloads(code: Code, context: Context) -> None:
             code.replace((call.start, call.start + len(call.name)), _OVERLOADS[key])
         elif key in _DEFAULTS:
             code.insert(call.arguments[-1][1], _DEFAULTS[key])
-    for field in code.find(rf"(?:\.|->)\s*({'|'.join(_PROPERTIES)})\b"):
-        if not any(code.declares(use.start()) for use in code.find(rf"\b{field[1]}\b")):
-            code.replace(field.span(1), _PROPERTIES[field[1]])
+    for old, new in _PROPERTIES.items():
+        if not any(code.declares(use.start()) for use in code.find(rf"\b{old}\b")):
+            for field in code.find(rf"(?:\.|->)\s*({old})\b"):
+                code.replace(field.span(1), new)
     for words in code.find(r"\b(__device__\s+)__shared__|__shared__(\s+__device__)\b"):
         code.replace(words.span(1 if words[1] else 2), "")
     for words in code.find(
@@ -63,27 +64,33 @@ def port_overloads(code: Code, context: Context) -> None:
 
 def needs_min_max(code: Code) -> bool:
     """Return whether `min` or `max` may be called on anything but ints, which HIP's might convert to int."""
-    others = r"\b(?:float|double|long|unsigned|auto|u?int\d*_t|uint|size_t|[A-Z]\w*)\b[\s*&]+(?:int\s+)?"
-    for call in code.calls("min|max"):
-        if code.has(rf"#\s*define\s+{call.name}\b") or len(call.arguments) != 2:
-            continue
-        inside = code.mask[call.start : call.end]
-        if re.search(r"\.|->|\d[uUlLeE]|0[xX]|\d{10}", inside):
-            return True
-        for word in set(re.findall(r"\b[A-Za-z_]\w*", inside)) - {"min", "max", "int"}:
-            integer = code.has(rf"\bint\b[^;(){{}}]*\b{word}\b|#\s*define\s+{word}\s+\d+\s*$")
-            if not integer or code.has(rf"{others}(?:[^;(){{}}]*,\s*)?{word}\b"):
-                return True
-    return False
+    calls = [c for c in code.calls("min|max") if c.name not in code.macro_names and len(c.arguments) == 2]
+    ints = _only_ints(code) | {"min", "max", "int"} if calls else set()
+    return any(
+        re.search(r"\.|->|\d[uUlLeE]|0[xX]|\d{10}", inside)
+        or not ints.issuperset(re.findall(r"\b[A-Za-z_]\w*", inside))
+        for inside in (code.mask[call.start : call.end] for call in calls)
+    )
+
+
+def _only_ints(code: Code) -> set[str]:
+    """Return the names that are declared as int or defined as a number, and are nowhere declared otherwise."""
+    ints = {match[1] for match in code.find(r"#\s*define\s+(\w+)\s+\d+\s*$")}
+    ints.update(word for match in code.find(r"\bint\b([^;(){}]*)") for word in re.findall(r"\w+", match[1]))
+    other = r"\b(?:float|double|long|unsigned|auto|u?int\d*_t|uint|size_t|[A-Z]\w*)\b[\s*&]+"
+    ints -= {match[1] for match in code.find(rf"{other}(?=(?:int\s+)?(\w+))")}
+    return ints.difference(
+        *(re.findall(r",\s*(\w+)", rest[1]) for rest in code.find(rf"{other}([^;(){{}}]*)"))
+    )
 
 
 def _fix_launch_syntax(code: Code) -> None:
     """Join `<< <` and `>> >`, which formatters write and only nvcc accepts, and turn `{x, y}` into `dim3`."""
-    for launch in code.find(r"(?<!operator)(?<!operator )(<\s*<\s*<)[^;]*?(>\s*>\s*>)(?=\s*\()"):
+    for launch in code.find(r"(?<!operator)(?<!operator )(<\s*<\s*<)(?:(?!<<<)[^;])*?(>\s*>\s*>)(?=\s*\()"):
         for group, tight in ((1, "<<<"), (2, ">>>")):
             if launch[group] != tight:
                 code.replace(launch.span(group), tight)
-    for launch in code.find(r"<\s*<\s*<([^;]*?)>\s*>\s*>\s*\("):
+    for launch in code.find(r"<\s*<\s*<((?:(?!<<<)[^;])*?)>\s*>\s*>\s*\("):
         for start, end in code.split(launch.span(1))[:2]:
             if code.mask[start] + code.mask[end - 1] == "{}":
                 code.replace((start, start + 1), "dim3(")
@@ -108,7 +115,7 @@ def _with_aliases(code: Code, types: str) -> str:
         rf"\btypedef\s+(?:{types})\s+(\w+)\s*;|\busing\s+(\w+)\s*=\s*(?:{types})\s*;"
         rf"|#\s*define\s+(\w+)[ \t]+(?:{types})\s*$"
     )
-    return "|".join([types, *(alias[1] or alias[2] or alias[3] for alias in aliases)])
+    return f"{types}|{any_of(alias[1] or alias[2] or alias[3] for alias in aliases)}"
 
 
 def _cast(code: Code, arguments: list[tuple[int, int]], pointer: str) -> None:

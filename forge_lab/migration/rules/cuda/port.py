@@ -54,7 +54,7 @@ def port_cuda(text: str, name: str, context: Context) -> tuple[str, str, list[Fi
     # The rules skip such an #if as already ported, so make sure that its ROCm branch is compiled.
     if not name.endswith(".hip") and (name.endswith(DEVICE_SUFFIXES) or "__global__" in context.words):
         for switch in sorted(
-            set(re.findall(r"(?m)^\s*#\s*(?:el)?if.*?\b(USE_ROCM|USE_HIP)\b", Code(text).full_mask))
+            set(re.findall(r"(?m)^[^\S\n]*#\s*(?:el)?if.*?\b(USE_ROCM|USE_HIP)\b", Code(text).full_mask))
         ):
             ported = prelude.define_macro(ported, switch, "selects the program's own arm for ROCm")
     return ported, code.text, code.findings
@@ -64,7 +64,7 @@ def port_code(text: str, name: str, context: Context) -> PortedCode:
     """Apply the rules to `text`, which is the file `name` or some of its functions."""
     code = Code(text)
     included = [header for _, header in code.includes()]
-    already_hip = name.endswith(".hip") or re.search(r'(?m)^\s*#\s*include\s*[<"]hip/', text) is not None
+    already_hip = name.endswith(".hip") or re.search(r'(?m)^[^\S\n]*#\s*include\s*[<"]hip/', text) is not None
     device = name.endswith(DEVICE_SUFFIXES) or code.has(_DEVICE_CODE)
     keeps_64_lanes = already_hip and (not code.has(_CUDA_MASK) or code.has(r"0x[fF]{16}|\b__popcll\b"))
 

@@ -49,7 +49,7 @@ def use_helpers(code: Code, defined: frozenset[str]) -> None:
         helper = f"forge_{use[1] or use[2]}"
         if definition(helper) and not (use[2] and use[0] in defined):
             # If the program defines __x itself, for an older CUDA, rename that definition to avoid a clash.
-            own = code.declares(use.start()) and not code.has(rf"#\s*define\s+{use[0]}\b")
+            own = code.declares(use.start()) and use[0] not in code.macro_names
             if not code.declares(use.start()) or own:
                 code.replace(use.span(), f"own_{use[1]}" if own else helper)
     for use in code.find(r"(?<![\w.])(?:h2?tanh|make_bfloat162)(?=\s*\()"):
@@ -63,7 +63,7 @@ def named_helpers(code: Code, groups: bool) -> set[str]:
     words = code.words()
     names = {word for word in words if _HELPER.fullmatch(word) and definition(word)}
     names |= {"forge_fp8" for word in words if _FP8.fullmatch(word)}
-    names -= {match[1] for match in code.find(r"#\s*define\s+(\w+)")}
+    names -= code.macro_names
     if groups:
         if "cooperative_groups/" not in code.text and not code.has(r"::reduce\b"):
             words.discard("reduce")  # a common name for a program's own kernel

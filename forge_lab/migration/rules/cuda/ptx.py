@@ -122,7 +122,7 @@ def statements(code: Code, within: Span | None = None) -> Iterator[tuple[Span, s
     """Yield the span, instructions and C++ translation (or None) of each `asm` statement that holds PTX."""
     for match in code.find(r"\b(?:asm|__asm__|__asm)\s*(?:(?:volatile|__volatile__)\s*)?\(", within):
         end = code.closing(match.end() - 1)
-        parts = code.split((match.end(), end), ":")
+        parts = code.split((match.end(), end), ":") if end < len(code.mask) else []
         if not parts:
             continue
         literals = re.findall(r'"((?:\\.|[^"\\])*)"', code[parts[0]])

@@ -5,11 +5,12 @@ A block's threads fill wavefronts in the same order as warps, so each half of a 
 """
 
 import re
+from collections.abc import Iterator
 
-from forge_lab.migration.rules.code import Call, Code, Span, parenthesized
+from forge_lab.migration.rules.code import Call, Code, Span, parenthesized, within
 
 SYNC_INTRINSICS = r"__(?:shfl(?:_up|_down|_xor)?|ballot|any|all|uni|match_a(?:ny|ll)|reduce_[a-z]+)_sync"
-MEMBER = r"\b\w+(?:\[[^\[\]]*\]|\(\))*(?:\s*(?:\.|->|::)\s*\w+(?:\[[^\[\]]*\]|\(\))*)*?\s*(?:\.|->)\s*"
+MEMBER = r"\b\w+(?:\[[^\[\]]*\]|\(\))*(?:\s*(?:\.|->|::)\s*\w+(?:\[[^\[\]]*\]|\(\))*){0,16}?\s*(?:\.|->)\s*"
 
 
 def port_warps(code: Code) -> None:
@@ -70,9 +71,9 @@ def _wrap_source_lane(code: Code, arguments: list[Span]) -> None:
 def _warp_size(code: Code) -> None:
     """Replace the built-in `warpSize`, and the host's queries of it, with 32."""
     uses = code.find(r"(?<![.>])\bwarpSize\b(\s*=(?!=))?")
-    own = [_scope(code, use.start()) for use in uses if use[1] or code.declares(use.start())]
+    own = within(_scopes(code, [use.start() for use in uses if use[1] or code.declares(use.start())]))
     for use in code.find(r"(?<![\w.])(?<!->)(?<!\w::)(?:::)?warpSize\b"):
-        if not any(start <= use.start() < end for start, end in own):
+        if not own(use.start()):
             code.replace(use.span(), "32")
     # If a struct of the program also has a member warpSize, replace it only on hipDeviceProp_t variables.
     fields = code.find(r"\bwarpSize\b")
@@ -81,7 +82,7 @@ def _warp_size(code: Code) -> None:
     for use in code.find(rf"{MEMBER}warpSize\b(?!\s*(?:[-+*/]?=[^=]|\(|\+\+|--))"):
         if member and not devices.intersection(re.findall(r"\w+", use[0])):
             continue
-        chained = code.mask[: use.start()].rstrip().endswith((".", "->", "::", "(&", ", &"))
+        chained = code.follows(use.start(), ".", "->", "::", "(&", ", &")
         if not chained and not only_printed(code, use.span()) and not use[0].startswith("this"):
             code.replace(use.span(), "32")
     code.commit()
@@ -98,14 +99,15 @@ def _warp_size_attribute(code: Code, call: Call) -> None:
         code.replace((call.start, call.start + len(call.name)), "forge_warp_size")
 
 
-def _scope(code: Code, declaration: int) -> Span:
-    """Return the span in which the variable declared at `declaration` shadows the built-in `warpSize`."""
-    function = code.function_at(declaration)
-    if function and declaration < function.body[0]:
-        return declaration, function.body[1]
-    if code.mask.count("(", 0, declaration) > code.mask.count(")", 0, declaration) and not function:
-        return declaration, declaration + 1  # a parameter of a prototype
-    for brace in reversed(list(code.find(r"\{", (0, declaration)))):
-        if (end := code.closing(brace.start())) > declaration:
-            return declaration if function else brace.start(), end
-    return declaration, len(code.mask)
+def _scopes(code: Code, declarations: list[int]) -> Iterator[Span]:
+    """Yield the span in which each variable declared at `declarations` shadows the built-in `warpSize`."""
+    parentheses, blocks = (code.enclosing(declarations, bracket) for bracket in "({")
+    for declaration in declarations:
+        function = code.function_at(declaration)
+        if function and declaration < function.body[0]:
+            yield declaration, function.body[1]
+        elif declaration in parentheses and not function:
+            yield declaration, declaration + 1  # a parameter of a prototype
+        else:
+            start, end = blocks.get(declaration, (declaration, len(code.mask)))
+            yield declaration if function else start, end
