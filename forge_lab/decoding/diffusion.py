@@ -75,9 +75,6 @@ def fill_masks(
         raise ForgeError("This model is autoregressive. Use generate, or train with objective=diffusion.")
     with using_block_size(model, settings.block_size):
         _check_settings(model, settings)
-        if len(prompts) > 1 and not decodes_together(model, settings, prompts, settings.gen_length):
-            pairs = zip(prompts, seeds, strict=True)
-            return [fill_masks(model, [prompt], settings, endings, [seed])[0] for prompt, seed in pairs]
         config, device = model.config, model.lm_head.weight.device
         seeded = zip(prompts, seeds, strict=True)
         rows = [Row(prompt, config, settings, endings, seed, device, on_text) for prompt, seed in seeded]
@@ -93,6 +90,9 @@ def fill_masks(
         )
         with back_ends():
             settings = checked(model, settings, len(canvases))
+        if len(prompts) > 1 and not decodes_together(model, settings, prompts, settings.gen_length):
+            pairs = zip(prompts, seeds, strict=True)
+            return [fill_masks(model, [prompt], settings, endings, [seed])[0] for prompt, seed in pairs]
         graphed = replays(model, settings)
         # Extra length changes none of a block model's tokens, and lets other prompts share the graphs.
         if config.block_size and graphed:

@@ -128,7 +128,14 @@ def _decode(
     chosen = GenerateSettings(
         **{name: given[name] for name in given if name in GenerateSettings.model_fields}
     )
-    if min(batch_size, len(prompts)) > 1 and not _is_diffusion(model):  # `fill_masks` checks for itself
+    rows_at_once = min(batch_size, len(prompts))
+    if (
+        rows_at_once > 1 and settings.gen_length and not _is_diffusion(model)
+    ):  # `fill_masks` checks for itself
+        with without_cudnn_attention():
+            checked(
+                model, chosen, rows_at_once
+            )  # first, so that a faulty kernel is not taken for the model's way
         batch_size = batch_size if decodes_together(model, chosen, prompts, settings.gen_length) else 1
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
     outputs: Iterator[Any]  # a list of results for each batch
