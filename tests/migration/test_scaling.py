@@ -28,8 +28,10 @@ def growth(monkeypatch):
         return find(code, pattern, span)
 
     def step(frame, *_):
-        if not frame.f_globals.get("__name__", "").startswith(("forge_lab", "difflib", "shlex", "ast")):
-            return None  # such as `re`, whose work depends on what earlier tests left in its cache
+        if (module := frame.f_globals.get("__name__", "")) == "re":
+            work[1] += len(frame.f_locals.get("string", ""))
+        if not module.startswith(("forge_lab", "difflib", "shlex", "ast")):
+            return None  # the steps of `re` depend on what earlier tests left in its cache
         work[0] += 1
         return step
 
