@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from IPython.core.getipython import get_ipython
+from IPython.core.interactiveshell import ExecutionResult
 from torch import nn
 
 from forge_lab import hardware
@@ -79,8 +80,8 @@ def run_jobs(
     """Train runs one after another under one live dashboard, and return their results.
 
     It returns only when every run has ended. While detached runs are still training, it ends the cell and Run All
-    instead. An interrupt saves the current run. A single run then returns its result, and a series raises
-    `ForgeError`, since its runs would no longer be comparable.
+    instead. An interrupt saves the current run. A single run then returns its result, and Run All ends after
+    the cell. A series raises `ForgeError`, since its runs would no longer be comparable.
 
     Args:
         jobs: Each run's job and settings. A job is a `Fit`, or a function of the settings that builds a model and
@@ -205,7 +206,26 @@ def _run_in_turn(jobs: Sequence[tuple[Job, TrainSettings]], launching: LaunchSet
             "The cells below wait for the result. Once training has ended, run the cells from this one on."
         )
     print(*ended, sep="\n")
+    if any(result.state == "stopped" or result.interrupted for result in ended):
+        _end_run_all_after_this_cell(
+            "Training was interrupted, so the cells below have not run. Run this cell again to go on training, "
+            "or run them to use the model as it is."
+        )
     return ended
+
+
+def _end_run_all_after_this_cell(message: str) -> None:
+    """Let the running cell finish, so that it assigns its result, and then have Jupyter skip the queued cells."""
+    if not (shell := get_ipython()):
+        return
+
+    def fail(cell: ExecutionResult) -> None:
+        shell.events.unregister("post_run_cell", fail)
+        if cell.success:
+            cell.error_in_exec = error = _EndRunAll(message)
+            shell.showtraceback((_EndRunAll, error, None))
+
+    shell.events.register("post_run_cell", fail)
 
 
 def _run_job(job: Job, settings: TrainSettings, how: LaunchSettings, before: Run | None) -> FitResult | None:

@@ -2,6 +2,8 @@
 
 import inspect
 import io
+import logging
+import math
 import pickle
 import shutil
 from collections.abc import Mapping
@@ -42,6 +44,7 @@ from forge_lab.training.integrity import (
 )
 from forge_lab.training.parallel import Sharded
 
+logger = logging.getLogger(__name__)
 PART_BYTES = 4 * 10**9  # the largest safetensors file, which bounds the memory that saving needs
 OTHER_STATE_FILE = "optimizer.pt"  # what a user's optimizer keeps besides tensors for each weight
 
@@ -57,7 +60,13 @@ class Progress:
     tokens: int | None = 0  # trained on so far; None if the run began before they were counted
 
 
-def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progress: Progress) -> Path:
+def save_checkpoint(
+    run: Run,
+    engine: Engine,
+    tokenizer: Tokenizer | None,
+    progress: Progress,
+    code: Mapping[str, str] | None = None,
+) -> Path:
     """Write the checkpoint of `progress.step` atomically, and return its folder.
 
     Every rank calls it, and rank 0 writes.
@@ -67,6 +76,7 @@ def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progr
         engine: Holds the model, the optimizer and the loss scaler.
         tokenizer: Saved beside the weights, if there is one.
         progress: The step and the totals so far.
+        code: The description of the user's own code that trained these weights.
     """
     folder, writes = run.checkpoints_dir / f"step_{progress.step:08d}", engine.group.rank == 0
     moments, other_state = _optimizer_state(engine)
@@ -85,7 +95,10 @@ def save_checkpoint(run: Run, engine: Engine, tokenizer: Tokenizer | None, progr
                 if tokenizer:
                     tokenizer.save_pretrained(staging)
                     record_end_ids(staging, tokenizer)
-                write_json(staging / STATE_FILE, state | asdict(progress) | {"files": list_files(staging)})
+                write_json(
+                    staging / STATE_FILE,
+                    state | asdict(progress) | {"files": list_files(staging), "code": code},
+                )
                 fsync(run.log_path)  # so that the log reaches this step even after a power cut
     except (OSError, SafetensorError) as error:
         raise ForgeError(
@@ -228,11 +241,28 @@ def _load_optimizer(folder: Path, engine: Engine) -> None:
 
 
 def prune_checkpoints(run: Run, keep_last: int) -> None:
-    """Delete all checkpoints but the newest `keep_last`, the best by validation loss, and unreadable ones."""
+    """Delete old checkpoints. Keep the newest `keep_last` and the best. Never delete one that cannot be read."""
     losses = _val_losses(run)
     for folder in run.checkpoints()[: -keep_last or 0]:
         if folder in losses and folder not in _by_val_loss(losses)[:1]:
+            _rescue_added_files(folder, run.path / f"from_{folder.name}")
             shutil.rmtree(folder.rename(folder.with_name(folder.name + PARTIAL)))
+
+
+def _rescue_added_files(checkpoint: Path, refuge: Path) -> None:
+    """Move what the user has put into a checkpoint, such as an export, to the folder `refuge`."""
+    listed = read_state(checkpoint).get("files")  # version 1 has no list
+    own = listed or [path.name for path in checkpoint.iterdir() if path.suffix in (".json", ".safetensors")]
+    for path in sorted(checkpoint.iterdir()):
+        if path.name not in (*own, STATE_FILE):
+            refuge.mkdir(exist_ok=True)
+            logger.warning("%s is deleted, so %s moves to %s.", checkpoint, path.name, refuge)
+            path.rename(refuge / path.name)
+
+
+def lowest_val_loss(run: Run) -> float:
+    """Return the lowest validation loss of any checkpoint, or infinity if none was validated."""
+    return min((loss for loss in _val_losses(run).values() if loss is not None), default=math.inf)
 
 
 def best_checkpoint(run: Run) -> Path:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from forge_lab.errors import ForgeError, first_line
@@ -25,6 +26,7 @@ from forge_lab.training.batches import Batch, RankSlice
 from forge_lab.training.checks import PathChecks, check_validation
 from forge_lab.training.objectives import CrossEntropy, has_custom_loss, loss_parts
 from forge_lab.training.optimizers import OptimizerFactory, build_custom_optimizer, build_optimizer
+from forge_lab.training.own_code import has_own_code
 from forge_lab.training.parallel import Replicated, Sharded, full_tensor
 
 logger = logging.getLogger(__name__)
@@ -71,9 +73,9 @@ class Engine:
         strategy = Sharded if settings.parallel == "fsdp" and self.group.size > 1 else Replicated
         self.strategy = strategy(objective, accelerator, self.group, checkpoint)
         self.compiled = CompiledLayers(objective, accelerator.device) if accelerator.compile else None
-        # Small micro-batches are merged into one pass if the GPU has room. Not with a custom loss, which may
-        # depend on the split, nor with several ranks, where one rank could not retry after running out of memory.
-        self._may_merge = accelerator.compile and self.group.size == 1 and not has_custom_loss(objective)
+        # Small micro-batches are merged into one pass if the GPU has room. Not if the result may depend on the
+        # split, nor with several ranks, where one rank could not retry after running out of memory.
+        self._may_merge = accelerator.compile and self.group.size == 1 and not _may_mix_rows(objective)
         self._merged_sizes: dict[int, int] = {}  # the rows in a merged pass, by sequence length
         self._lengths: set[int] = set()  # the sequence lengths seen so far
         self._checks = PathChecks()
@@ -237,6 +239,15 @@ class Engine:
         own = list(batch.split(self.rank_slice.size(count), device))
         missing = self.rank_slice.passes(count) - len(own)
         return own + [next(batch.idle().split(1, device)) for _ in range(missing)]
+
+
+def _may_mix_rows(objective: CrossEntropy) -> bool:
+    """Return whether one row's loss may depend on the other rows of its pass, as with any code of the user's."""
+    return (
+        has_custom_loss(objective)
+        or has_own_code(objective)
+        or any(isinstance(module, _BatchNorm) for module in objective.modules())
+    )
 
 
 def _raised_by_compiler(error: Exception) -> bool:

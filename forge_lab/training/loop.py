@@ -33,8 +33,10 @@ from forge_lab.training.any_model import check_model, saves_itself
 from forge_lab.training.batches import Batch, make_batch, step_batches
 from forge_lab.training.checkpoints import (
     Progress,
+    best_checkpoint,
     check_optimizer_state,
     load_training_state,
+    lowest_val_loss,
     prune_checkpoints,
     record_validation,
     save_checkpoint,
@@ -42,8 +44,9 @@ from forge_lab.training.checkpoints import (
 from forge_lab.training.engine import Engine, Update
 from forge_lab.training.objectives import SumCheck, as_objective, has_custom_loss
 from forge_lab.training.optimizers import OptimizerFactory, learning_rate
+from forge_lab.training.own_code import Description, describe_code, unchanged
 from forge_lab.training.plan import Plan, lock_run, make_plan
-from forge_lab.training.resume import check_same_method, describe_method, run_of
+from forge_lab.training.resume import check_same_code, check_same_method, describe_method, run_of
 from forge_lab.training.validation import Validation, as_metrics
 
 logger = logging.getLogger(__name__)
@@ -65,7 +68,10 @@ class FitResult:
     def __str__(self) -> str:
         loss = "" if self.val_loss is None else f", validation loss {self.val_loss:.3f}"
         dropped = f", {self.dropped_steps} non-finite updates dropped" if self.dropped_steps else ""
-        return f"{self.state.capitalize()} at step {self.step}{loss}{dropped}. Checkpoint: {self.checkpoint}"
+        ended = f"{self.state.capitalize()} at step {self.step}{loss}{dropped}. Checkpoint: {self.checkpoint}"
+        if self.val_loss is None or (lowest := lowest_val_loss(self.run)) >= self.val_loss:
+            return ended
+        return f"{ended}\nThe lowest validation loss, {lowest:.3f}, is that of {best_checkpoint(self.run)}"
 
 
 def fit(
@@ -80,8 +86,9 @@ def fit(
 ) -> FitResult:
     """Train until `max_steps`, Ctrl+C or a stop request, then save a checkpoint.
 
-    A finished run is loaded and not trained again. After SIGTERM, `fit` saves and raises `TerminatedError`.
-    Under torchrun every rank calls it with the same arguments, and they share each step.
+    A finished run is loaded and not trained again, and one whose model or loss was edited is refused. After
+    SIGTERM, `fit` saves and raises `TerminatedError`. Under torchrun every rank calls it with the same arguments,
+    and they share each step.
 
     Args:
         objective: `CrossEntropy` or a subclass around a model, or a bare model: any `nn.Module` from ids
@@ -105,11 +112,20 @@ def fit(
         needed = memory.check_fits(objective, plan.settings, context, accelerator.device)
         try:
             with lock_run(run, settings, data, group) as plan:
+                code = describe_code(objective, optimizer)
+                if plan.earlier and plan.checkpoint:  # before the model is given the run's weights
+                    code = check_same_code(run, plan.earlier, plan.checkpoint, objective, code)
+                describe = partial(describe_code, objective, optimizer)
                 build = partial(Engine, optimizer=optimizer, checkpoint=plan.checkpoint)
                 # Do not keep the Engine in a variable: after an out-of-memory error, that would keep the
                 # optimizer state allocated.
                 return _Trainer(
-                    run, plan, build(objective, plan.settings, accelerator, group), data, hooks
+                    run,
+                    plan,
+                    build(objective, plan.settings, accelerator, group),
+                    data,
+                    hooks,
+                    lambda: unchanged(code, describe()),
                 ).train()
         except (RuntimeError, MemoryError) as error:
             if not memory.is_out_of_memory(error):
@@ -123,9 +139,18 @@ def fit(
 class _Trainer:
     """The state of one call of `fit`, and its loop over the steps."""
 
-    def __init__(self, run: Run, plan: Plan, engine: Engine, data: TrainingData, hooks: _Hooks) -> None:
+    def __init__(
+        self,
+        run: Run,
+        plan: Plan,
+        engine: Engine,
+        data: TrainingData,
+        hooks: _Hooks,
+        code: Callable[[], Description],
+    ) -> None:
         self.run, self.engine, self.data, self.hooks, self.settings = run, engine, data, hooks, plan.settings
-        self.group, self.checkpoint = engine.group, plan.checkpoint
+        self.group, self.checkpoint, self.code = engine.group, plan.checkpoint, code
+        self.lowest_saved = lowest_val_loss(run)
         self.record = plan.record | describe_method(engine)
         if plan.earlier and plan.checkpoint:
             check_same_method(run, plan.earlier, self.record, own_format=saves_itself(engine.objective.model))
@@ -230,7 +255,8 @@ class _Trainer:
                 if last and progress.val_loss is None and self.validation.main.targets:
                     raise self._divergence_error("the validation loss is not finite")
                 save_due = milestone or step % settings.save_every == 0
-                if last or stopping or (save_due and not self.consecutive_drops):
+                is_best = progress.val_loss is not None and progress.val_loss < self.lowest_saved
+                if last or stopping or is_best or (save_due and not self.consecutive_drops):
                     self._save()
                 if stopping:
                     return
@@ -322,7 +348,11 @@ class _Trainer:
 
     def _save(self) -> None:
         self.progress.elapsed_s = self._elapsed()
-        self.checkpoint = save_checkpoint(self.run, self.engine, self.data.tokenizer, self.progress)
+        self.checkpoint = save_checkpoint(
+            self.run, self.engine, self.data.tokenizer, self.progress, self.code()
+        )
+        if self.progress.val_loss is not None:
+            self.lowest_saved = min(self.lowest_saved, self.progress.val_loss)
         if not self.group.rank:
             prune_checkpoints(self.run, self.settings.keep_last)
         self.group.wait()

@@ -65,7 +65,7 @@ def build_optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.O
         momentum = settings.planned()["muon_momentum"]
         return _Combined(adamw, Muon(hidden, settings.max_lr, settings.weight_decay, momentum))
     if settings.optimizer == "muon":
-        logger.warning("Muon takes the matrices inside an nn.ModuleList, and found none. AdamW trains all.")
+        logger.info("Muon takes the matrices inside an nn.ModuleList, and found none. AdamW trains all.")
     return adamw
 
 

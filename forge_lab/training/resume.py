@@ -1,18 +1,19 @@
 """Resuming a run: the settings that it inherits from run.json, and the changes that are refused."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+
+from torch import nn
 
 from forge_lab.errors import ForgeError, differences
 from forge_lab.runs import Run
 from forge_lab.settings import TrainSettings
 from forge_lab.training.any_model import as_json, describe_model
 from forge_lab.training.engine import Engine
-from forge_lab.training.integrity import latest_valid_checkpoint
+from forge_lab.training.integrity import STATE_FILE, latest_valid_checkpoint, read_state
+from forge_lab.training.own_code import Description, edits
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T", bound=TrainSettings)
 
 
@@ -112,7 +113,7 @@ def describe_method(engine: Engine) -> dict[str, Any]:
         optimizer = as_json({"class": type(engine.optimizer).__name__, "groups": groups})
     return {
         "model": describe_model(engine.objective.model),
-        "objective": type(engine.objective).__name__.removeprefix("FSDP"),
+        "objective": _class_name(engine.objective),
         "custom_optimizer": optimizer,
     }
 
@@ -120,7 +121,7 @@ def describe_method(engine: Engine) -> dict[str, Any]:
 def check_same_method(
     run: Run, before: Mapping[str, Any], now: Mapping[str, Any], *, own_format: bool
 ) -> None:
-    """Refuse to resume with another optimizer or model, and warn of another objective. See `describe_method`.
+    """Refuse to resume with another optimizer or model. See `describe_method`.
 
     Args:
         run: The run that is continued.
@@ -137,11 +138,37 @@ def check_same_method(
             {"class": was["class"], **was["config"]}, {"class": model["class"], **model["config"]}
         )
     if changes:
+        raise _trained_otherwise(run, changes)
+
+
+def check_same_code(
+    run: Run, before: Mapping[str, Any], checkpoint: Path, objective: nn.Module, code: Description
+) -> Description:
+    """Refuse to resume with another objective, or with edited code. Return the entries of `code` to store again.
+
+    Args:
+        run: The run that is continued.
+        before: Its stored run.json.
+        checkpoint: Holds the description of the code that has trained it so far.
+        objective: The objective of this call of `fit`.
+        code: Its description.
+    """
+    if changes := differences(before, {"objective": _class_name(objective)}):
+        raise _trained_otherwise(run, changes)
+    stored = read_state(checkpoint).get("code") or {}
+    if changes := edits(stored, code):
         raise ForgeError(
-            f"{run.path} was trained in another way:{changes}\nUse the same, or choose a new {run.chosen_by}."
+            f"{run.path} was trained with other code:{changes}\nUndo that, or choose a new {run.chosen_by}. If the "
+            f'edit changes no result, delete the entry "code" from {checkpoint / STATE_FILE}.'
         )
-    if (objective := before.get("objective", now["objective"])) != now["objective"]:
-        logger.warning(
-            "%s was trained with %s, not %s. To compare them, choose a new %s.",
-            *(run.path, objective, now["objective"], run.chosen_by),
-        )
+    return {name: text for name, text in code.items() if not stored or name in stored}
+
+
+def _class_name(objective: nn.Module) -> str:
+    return type(objective).__name__.removeprefix("FSDP")
+
+
+def _trained_otherwise(run: Run, changes: str) -> ForgeError:
+    return ForgeError(
+        f"{run.path} was trained in another way:{changes}\nUse the same, or choose a new {run.chosen_by}."
+    )

@@ -67,7 +67,7 @@ MODELS = {
 def test_any_model_trains_and_resumes_exactly(train, data, kind):
     model, more = MODELS[kind](), {"grad_checkpoint": kind == "gpt2"}
     whole = train("whole", objective=model, max_steps=6, **more)
-    train(objective=MODELS[kind](), max_steps=3, **more)
+    train(objective=MODELS[kind](), max_steps=3, schedule_steps=6, **more)
     halves = train(objective=MODELS[kind](seed=9), extra_steps=3, **more)
     assert losses(halves.run.path) == losses(whole.run.path)
     assert halves.val_loss == whole.val_loss < whole.run.rows("val_loss")[0]["val_loss"]
@@ -84,7 +84,7 @@ def test_any_model_trains_and_resumes_exactly(train, data, kind):
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
-        (Recurrent, lambda: Recurrent(width=8), r"embedding.weight: was \[400, 16\], now \[400, 8\]"),
+        (Recurrent, lambda: Recurrent(width=8), "embedding_dim: was 16, now 8"),
         (MODELS["gpt2"], lambda: pretrained("gpt2", activation_function="relu"), "was gelu_new, now relu"),
     ],
 )
@@ -250,10 +250,10 @@ def test_a_custom_loss_logs_its_parts_resumes_and_leaves_val_loss_alone(train, d
     ids, targets = make_batch(data.val, range(6)).tensors.values()
     assert whole.val_loss == pytest.approx(F.cross_entropy(objective.model(ids).mT, targets).item())
 
-    train(objective=Penalised(), max_steps=2)
+    train(objective=Penalised(), max_steps=2, schedule_steps=4)
     assert losses(train(objective=Penalised(), extra_steps=2).run.path) == losses(whole.run.path)
-    train("plain", objective=Penalised(), max_steps=1)
-    assert "trained with CrossEntropy, not Penalised" in caplog.text
+    with pytest.raises(ForgeError, match="objective: was CrossEntropy, now Penalised"):
+        train("plain", objective=Penalised(), max_steps=1)
 
 
 class MeanInTraining(CrossEntropy):
@@ -345,9 +345,14 @@ def test_steps_without_a_target_change_nothing_and_log_no_loss(train, data, capl
 
 def test_a_validation_without_a_target_is_refused_or_null(train, data):
     empty = replace(data, val=[masked(data.val[0])])
-    for refused in (empty, replace(data, val=[])):
-        with pytest.raises(ForgeError, match="have no target"):
-            train(data=refused, max_steps=1)
+    with pytest.raises(ForgeError, match="have no target"):
+        train(data=empty, max_steps=1)
+    unvalidated = train("none held out", data=replace(data, val=[]), max_steps=1)
+    assert (unvalidated.state, unvalidated.val_loss, unvalidated.run.rows("val_loss")) == (
+        "finished",
+        None,
+        [],
+    )
     with pytest.raises(ForgeError, match="have no target"):
         validation_loss(small_model(), empty, TrainSettings(device="cpu"))
     train(max_steps=1)

@@ -15,7 +15,7 @@ from forge_lab.errors import TerminatedError
 from forge_lab.runs import Run, RunWriter, checkpoint_step
 from forge_lab.training import CrossEntropy, checkpoints
 
-from support import losses, small_model
+from support import contents, losses, small_model
 
 
 class Meddling(CrossEntropy):
@@ -75,9 +75,8 @@ def test_workers_and_the_shape_of_micro_batches_change_nothing(train, tmp_path):
 
 def test_an_interrupt_finishes_the_step_saves_and_restores_the_handler(train, tmp_path):
     handler = signal.getsignal(signal.SIGINT)
-    result = train(
-        objective=Meddling(lambda call, _: os.kill(os.getpid(), signal.SIGINT) if call == 7 else None)
-    )
+    interrupt = {"before_step": lambda step: (step == 4 and os.kill(os.getpid(), signal.SIGINT)) or {}}
+    result = train(fit_with=interrupt)
     assert (result.state, result.step, checkpoint_step(result.checkpoint)) == ("stopped", 4, 4)
     assert result.run.rows("val_loss")[-1]["step"] == 4
     assert json.loads((result.checkpoint / "training_state.json").read_text())["val_loss"] == result.val_loss
@@ -113,7 +112,7 @@ def test_sigterm_saves_and_raises(train, tmp_path):
 def test_a_stop_request_stops_one_start_only(train, tmp_path):
     objective = Meddling(lambda call, _: Run(tmp_path / "run").request_stop() if call == 5 else None)
     assert train(objective=objective).step == 3
-    assert train(extra_steps=2).step == 5
+    assert train(objective=objective, extra_steps=2).step == 5
 
 
 def poison_gradient(loss):
@@ -186,6 +185,23 @@ def test_the_last_and_the_best_checkpoints_are_kept(train):
     run = train(objective=objective, max_steps=24, save_every=2, val_every=2, keep_last=2).run
     best = min(run.rows("val_loss"), key=lambda row: row["val_loss"])["step"]
     assert [checkpoint_step(folder) for folder in run.checkpoints()] == [best, 22, 24]
+
+
+def test_the_lowest_validation_is_saved_between_two_saves_and_named(train):
+    objective = Meddling(lambda call, loss: -loss if call > 16 else None)
+    train(objective=objective, max_steps=16, val_every=2, keep_last=1)
+    result = train(objective=objective, extra_steps=4)
+    best = min(result.run.rows("val_loss"), key=lambda row: row["val_loss"])["step"]
+    assert [checkpoint_step(folder) for folder in result.run.checkpoints()] == [best, 20] and best < 16
+    assert str(result).endswith(f"is that of {result.run.checkpoints()[0]}")
+
+
+def test_what_a_user_put_into_a_checkpoint_outlives_it(train, tmp_path):
+    old = train(max_steps=1, keep_last=1).checkpoint
+    (old / "model.gguf").write_text("mine")
+    train(extra_steps=5)
+    assert not old.exists()
+    assert list(contents(tmp_path / "run" / f"from_{old.name}").values()) == [b"mine"]
 
 
 def test_a_failed_save_leaves_the_last_checkpoint_whole(train, tmp_path, monkeypatch):

@@ -1,4 +1,3 @@
-import itertools
 import shutil
 from dataclasses import replace
 
@@ -7,6 +6,7 @@ import torch
 
 from forge_lab import ForgeError
 from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.runs import Run
 from forge_lab.settings import TrainSettings
 from forge_lab.training import CrossEntropy
 from forge_lab.training.accelerator import Accelerator
@@ -19,7 +19,7 @@ from support import contents, edit_json, losses, small_model
 @pytest.mark.parametrize("again", [{"max_steps": 20, "resume": True}, {"extra_steps": 10, "num_workers": 2}])
 def test_ten_steps_and_ten_more_are_twenty(train, tmp_path, again):
     whole = train("whole", max_steps=20)
-    train("halves", max_steps=10)
+    train("halves", max_steps=10, schedule_steps=20)
     halves = train("halves", objective=CrossEntropy(small_model(seed=9)), **again)
     assert list(losses(tmp_path / "halves")) == list(range(1, 21))
     assert losses(tmp_path / "halves") == losses(tmp_path / "whole")
@@ -46,12 +46,29 @@ def test_fp16_resumes_with_its_loss_scale(train, tmp_path, monkeypatch):
     assert train(extra_steps=12).dropped_steps == 12  # more in a row than would stop a run that diverges
 
 
-def test_extending_a_run_never_raises_the_rate(train):
-    train(max_steps=110, batch_size=1, grad_accum=1)
-    run = train(max_steps=130, resume=True, batch_size=1, grad_accum=1).run
-    rates = [row["lr"] for row in run.rows("lr")][2:]
-    assert all(later <= earlier for earlier, later in itertools.pairwise(rates))
-    assert rates[-21:] == pytest.approx([3e-5] * 21)
+def rates(result):
+    return [row["lr"] for row in result.run.rows("lr")]
+
+
+@pytest.mark.parametrize("longer", [{"max_steps": 40, "resume": True}, {"extra_steps": 37}])
+def test_a_lengthened_run_gets_the_schedule_of_a_new_one(train, longer):
+    new = train("new", max_steps=40, warmup_steps=None)
+    assert rates(train(max_steps=3, warmup_steps=None)) == pytest.approx([0.01, 0.005015, 3e-5])
+    assert rates(train(**longer, warmup_steps=None))[3:] == rates(new)[3:]
+    assert rates(train(extra_steps=10, warmup_steps=None))[40] > 10 * rates(new)[-1]  # and once more
+
+
+def test_a_schedule_that_the_user_set_stays(train):
+    train(max_steps=6, schedule_steps=6)
+    for _ in range(2):
+        assert rates(train(extra_steps=2))[-3:] == pytest.approx([3e-5] * 3)
+
+
+def test_a_run_that_pauses_before_its_end_keeps_its_schedule(train, tmp_path):
+    whole, stop = train("whole", max_steps=12), Run(tmp_path / "run").request_stop
+    train(max_steps=12, fit_with={"before_step": lambda step: (step == 4 and stop()) or {}})
+    assert train(extra_steps=3).step == 7
+    assert losses(train(extra_steps=5).run.path) == losses(whole.run.path)
 
 
 def test_rows_after_the_checkpoint_are_logged_once(train, tmp_path):
@@ -95,7 +112,7 @@ def test_other_settings_are_refused_with_the_difference(train, tmp_path, changes
 
 def test_smaller_micro_batches_may_continue_a_run(train):
     whole = train("whole", max_steps=6)
-    train(max_steps=3)
+    train(max_steps=3, schedule_steps=6)
     assert train(extra_steps=3, batch_size=1, grad_accum=4).val_loss == pytest.approx(
         whole.val_loss, rel=1e-5
     )
