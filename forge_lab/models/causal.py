@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.kernels.transformers_calls import uncached_pass, wants_hub_kernels, without_hub_kernels
-from forge_lab.models import families, llada
+from forge_lab.models import custom_modules, families, llada
 from forge_lab.models.diffusion_families import DIFFUSION_FAMILIES
 from forge_lab.models.files import ModelFiles
 
@@ -166,6 +166,11 @@ def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:
         raise ForgeError(
             f"{files.name} has an architecture that transformers lacks, and adapters need transformers. "
             "Set full to tune all of its weights."
+        )
+    if stored.get(custom_modules.KEY):
+        raise ForgeError(
+            f"{files.name} was trained with modules of your own, which transformers would leave out. "
+            "Build that model in Python, and load the weights into it."
         )
     if trust_remote_code:
         files.fetch_code()

@@ -4,10 +4,12 @@ The record is text in config.json. It is compared with the model that is being l
 """
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import NoReturn
+from unittest.mock import patch
 
+import torch
 from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError
@@ -53,17 +55,27 @@ def check_same_modules(recorded: object, found: Mapping[str, str], folder: objec
     )
 
 
-def warn_of_hooks(model: nn.Module) -> None:
-    """Warn of a user's forward hook. Hooks are not recorded, since most do not change the output."""
-    for name, module in model.named_modules():
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-            if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_STANDARD_CODE):
-                warnings.warn(
-                    f"{name or 'The model'} has a forward hook, which a checkpoint does not record. If the hook "
-                    "changes the output, make it a module, or the checkpoint will load as another model.",
-                    stacklevel=4,
-                )
-                return
+def find_hooks(model: nn.Module) -> dict[str, str]:
+    """Describe, by name, each module that has a forward hook of the user's."""
+    return {
+        f"the forward hook of {name or 'the model'}": "your own"
+        for name, module in model.named_modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_STANDARD_CODE)
+    }
+
+
+@torch.no_grad()
+def hooks_change_output(model: nn.Module, ids: Tensor) -> bool:
+    """Return whether the logits for `ids` differ without the model's forward hooks. Most hooks only watch."""
+    modules = list(model.modules())
+    with ExitStack() as restore:
+        for module in modules:
+            restore.enter_context(patch.object(module, "training", False))
+        hooked = model(ids)
+        for module in modules:
+            restore.enter_context(patch.multiple(module, _forward_hooks={}, _forward_pre_hooks={}))
+        return not torch.equal(hooked, model(ids))
 
 
 def check_initial_weights(model: nn.Module) -> None:

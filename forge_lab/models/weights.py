@@ -32,8 +32,11 @@ _TIED = ("model.embed_tokens.weight", "lm_head.weight")
 def save_model(model: Any, folder: Path, *, with_weights: bool) -> None:
     """Write the model's weights and its config.json, which also records any custom modules."""
     folder.mkdir(parents=True, exist_ok=True)
-    custom_modules.warn_of_hooks(model)
-    model.config.save_pretrained(folder, model.custom_modules())
+    hooks = custom_modules.find_hooks(model)
+    if hooks and with_weights:  # a sharded model cannot be run by one rank, so all of its hooks count
+        ids = torch.arange(8, device=model.lm_head.weight.device).view(2, 4) % model.config.vocab_size
+        hooks = hooks if custom_modules.hooks_change_output(model, ids) else {}
+    model.config.save_pretrained(folder, model.custom_modules() | hooks)
     if with_weights:
         on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in model.stored_weights().items()}
         save_file(on_cpu, folder / WEIGHTS_FILE, metadata={"format": "pt"})
@@ -74,7 +77,12 @@ def check_modules(model: Any, folder: Path, *, allow_standard: bool) -> None:
     """
     recorded = read_json(folder / CONFIG_FILE).get(custom_modules.KEY)
     if recorded or (recorded is not None and not allow_standard):
-        custom_modules.check_same_modules(recorded, model.custom_modules(), folder)
+        hooks = {
+            name: text
+            for name, text in custom_modules.find_hooks(model).items()
+            if isinstance(recorded, dict) and name in recorded
+        }
+        custom_modules.check_same_modules(recorded, model.custom_modules() | hooks, folder)
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import json
 import logging
 import math
 import pickle
@@ -21,7 +22,7 @@ from forge_lab.data.conversations.end_tokens import record_end_ids
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run
-from forge_lab.storage import PARTIAL, atomic_folder, fsync, write_json
+from forge_lab.storage import PARTIAL, atomic_folder, fsync, read_json, write_json
 from forge_lab.training.any_model import (
     copy_tensors,
     is_transformers_model,
@@ -42,6 +43,7 @@ from forge_lab.training.integrity import (
     read_state,
     warn_once,
 )
+from forge_lab.training.own_code import own_methods
 from forge_lab.training.parallel import Sharded
 
 logger = logging.getLogger(__name__)
@@ -118,6 +120,9 @@ def _save_model(engine: Engine, folder: Path) -> None:
             model.save_pretrained(folder, with_weights=False)
     else:
         engine.strategy.save_pretrained(folder)
+        if not engine.group.rank and is_transformers_model(model) and (methods := own_methods(model)):
+            config = folder / "config.json"  # so that no command loads it as the standard architecture
+            config.write_text(json.dumps(read_json(config) | {"custom_modules": methods}, indent=2))
 
 
 def _save_tensors(engine: Engine, tensors: Mapping[str, Tensor], folder: Path, stem: str) -> None:

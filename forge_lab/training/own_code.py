@@ -25,6 +25,10 @@ _TORCH_STATE = frozenset(vars(nn.Module()))
 _SCALARS = (int, float, str, type(None))
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _LONGEST = 1000  # members of a container that are read
+# These may lie outside the installed packages. `transformers_modules` is the code that comes with a model.
+_LIBRARIES = frozenset(
+    {"forge_lab", "torch", "transformers", "transformers_modules", *sys.stdlib_module_names}
+)
 _SHOWN = 5  # edits that an error lists
 
 
@@ -64,6 +68,13 @@ def has_own_code(model: nn.Module) -> bool:
     walk = _Walk()
     walk.module("model", model, with_options=False)
     return any(text.startswith(_CODE) for text in walk.found.values())
+
+
+def own_methods(model: nn.Module) -> list[str]:
+    """Return the names of the methods that the user wrote for the model's modules."""
+    walk = _Walk()
+    walk.module("model", model, with_options=False)
+    return sorted(walk.methods)
 
 
 class _Walk:
@@ -153,7 +164,7 @@ def _class_of(module: nn.Module) -> type:
 def _is_own(module_name: str | None) -> bool:
     """Return whether a Python module is the user's: a notebook, a script, or a file outside the installed packages."""
     name = module_name or "__main__"
-    if (package := name.partition(".")[0]) in ("forge_lab", "torch") or package in sys.stdlib_module_names:
+    if name.partition(".")[0] in _LIBRARIES:
         return False
     path = getattr(sys.modules.get(name), "__file__", None) or ""
     return name == "__main__" or not re.search("(site|dist)-packages", path)

@@ -83,7 +83,9 @@ def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_re
     expect(training.get_by_text("No chart above?")).to_be_hidden()
 
     lab.command("notebook:interrupt-kernel")
-    expect(panel.get_by_text("─── sample 3 ───")).to_be_attached()
+    expect(panel.get_by_text("the cells below have not run")).to_be_attached()
+    expect(panel.locator(".jp-InputPrompt", has_text="[*]")).to_have_count(0)
+    assert not panel.get_by_text("─── sample 1 ───").count() and not list(lab.root.glob("work/runs/*/*"))
     saved = checkpoint_step(run.latest_checkpoint())
     assert saved == max(losses(run.path))
     expect(panel.get_by_text(f"Stopped at step {saved},")).to_be_attached()

@@ -94,11 +94,20 @@ def test_a_subclass_loads_its_own_checkpoints_and_standard_ones(tmp_path):
         Transformer.from_pretrained(tmp_path / "scaled")
 
 
-def test_a_hook_is_warned_of(tmp_path):
-    model = small_model()
-    first(model).mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
-    with pytest.warns(UserWarning, match="model.layers.0.mlp has a forward hook"):
-        model.save_pretrained(tmp_path)
+def test_a_hook_is_recorded_if_it_changes_the_output(tmp_path):
+    def hooked(hook):
+        first(model := small_model()).mlp.register_forward_hook(hook)
+        return model
+
+    doubled, seen = hooked(lambda module, inputs, output: 2 * output), []
+    expected = doubled(IDS)
+    doubled.save_pretrained(tmp_path / "doubled")
+    assert doubled.training and torch.equal(doubled(IDS), expected)
+    doubled.load_weights(tmp_path / "doubled")
+    with pytest.raises(ForgeError, match=r"the forward hook of model\.layers\.0\.mlp"):
+        Transformer.from_pretrained(tmp_path / "doubled")
+    hooked(lambda module, inputs, output: seen.append(output)).save_pretrained(tmp_path / "watched")
+    assert torch.equal(Transformer.from_pretrained(tmp_path / "watched")(IDS), small_model()(IDS))
 
 
 @pytest.mark.parametrize("target", ["hf", "gguf"])

@@ -17,6 +17,24 @@ from forge_lab.settings.notebook import refuse_misspelt
 from support import global_names
 
 
+@pytest.mark.parametrize("heading", ["# Parameters. Edit them.", "# Mine"])
+def test_a_deleted_parameter_no_longer_counts(heading):
+    namespace = {"In": []}
+
+    def given_after(*cells):
+        for cell in cells:
+            namespace["In"].append(cell)
+            exec(cell, namespace)
+        return settings.PretrainSettings.from_notebook(namespace).given()
+
+    cell = f"{heading}\npreset = work_dir = 'auto'\nresume = True"
+    assert given_after(cell + "\noptimizer = 'adamw'") == {"resume": True, "optimizer": "adamw"}
+    assert given_after("max_lr = 0.5")["max_lr"] == 0.5  # from a scratch cell, until the next Run All
+    assert given_after(cell) == {"resume": True}
+    injected = "# Parameters\npreset = 'smoke'\nwork_dir = 'w'\nmax_steps = 3\n"
+    assert given_after(cell, injected) == {"resume": True, "max_steps": 3}
+
+
 @pytest.mark.parametrize("path", shipped_notebooks(), ids=lambda path: path.stem)
 def test_a_notebooks_parameters_are_its_declared_settings(path):
     notebook = nbformat.read(path, 4)

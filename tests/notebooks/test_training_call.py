@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from IPython.core.interactiveshell import InteractiveShell
 
 from forge_lab import ForgeError, notebook
 from forge_lab.data.examples import SyntheticExamples, TrainingData
@@ -94,6 +95,15 @@ def test_a_stop_ends_a_series_and_running_it_again_completes_it(named):
         run_jobs(jobs)
     assert not named("b").run_dir.exists()
     assert [(result.state, result.step) for result in run_jobs(jobs)] == [("finished", 3)] * 2
+
+
+def test_an_interrupted_cell_has_its_result_and_ends_run_all(named, monkeypatch):
+    shell, settings = InteractiveShell(), named("a")
+    monkeypatch.setattr(notebook, "get_ipython", lambda: shell)
+    stop = lambda step: (step == 2 and Run(settings.run_dir).request_stop()) or {}  # noqa: E731
+    shell.user_ns["go"] = lambda: train(small_model(), DATA, settings, before_step=stop)
+    assert not shell.run_cell("result = go()").success and shell.user_ns["result"].step == 2
+    assert shell.run_cell("result = go()").success and shell.user_ns["result"].state == "finished"
 
 
 @pytest.fixture

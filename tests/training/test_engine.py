@@ -325,6 +325,24 @@ def test_merged_micro_batches_make_the_same_step_and_part_again_if_memory_runs_o
     assert caplog.text.count("do not fit in one pass") == 1
 
 
+class Centred(torch.nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+@pytest.mark.parametrize("layer", [Centred, lambda: torch.nn.BatchNorm1d(32)])
+def test_a_layer_that_mixes_rows_keeps_its_micro_batches(data, graphs, monkeypatch, layer):
+    def losses(compiled):
+        model = small_model()
+        model.model.layers[0].mlp = torch.nn.Sequential(model.model.layers[0].mlp, layer())
+        accelerator = Accelerator(torch.device("cpu"), torch.float32, compiled)
+        engine = Engine(CrossEntropy(model), TrainSettings(batch_size=2), accelerator)
+        return [update.loss for update in run_steps(engine, data, 2)]
+
+    monkeypatch.setattr(memory, "merged_batch_size", lambda *_: 4)
+    assert losses(compiled=True) == pytest.approx(losses(compiled=False), rel=1e-5)
+
+
 @pytest.mark.gpu
 def test_a_gpu_runs_small_micro_batches_as_one(data, monkeypatch):
     monkeypatch.setenv("FORGE_LAB_CHECK", "never")  # which makes passes of its own

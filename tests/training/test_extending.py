@@ -96,6 +96,28 @@ def test_a_run_is_not_continued_with_another_model(train, tmp_path, first, secon
     assert contents(tmp_path / "run") == before
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_transformers_model_with_a_swapped_layer_resumes_and_never_loads_as_the_standard_one(
+    train, cli, family
+):
+    class Square(nn.Module):
+        def forward(self, x):
+            return x * x
+
+    def swapped():
+        model = pretrained(family)
+        for module in list(model.modules()):
+            for name in {"act", "act_fn"} & module._modules.keys():
+                setattr(module, name, Square())
+        return model
+
+    train(objective=swapped(), max_steps=1)
+    run = train(objective=swapped(), extra_steps=1).run
+    assert "modules" in cli("generate", run.path, "--prompt", "a", status=1)
+    with pytest.raises(ForgeError, match=r"your methods: was Square\.forward, now none"):
+        train(objective=pretrained(family), extra_steps=1)
+
+
 class Stateful(Recurrent):
     def get_extra_state(self):
         return {"seen": 1}
