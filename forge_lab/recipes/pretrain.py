@@ -23,6 +23,7 @@ from forge_lab.models.ternary import unpack
 from forge_lab.recipes import modern
 from forge_lab.recipes.loading import absolute_source, model_folder
 from forge_lab.recipes.preset_data import preset_shards
+from forge_lab.recipes.resumed_data import as_the_run_began
 from forge_lab.recipes.shape import check_config_file, model_config, resolve_shape
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
@@ -123,7 +124,11 @@ def load_data(settings: PretrainSettings) -> TrainingData:
     settings = resolve(settings)
     if len(sources := [name for name in ("data_dir", "mix", "synthetic") if getattr(settings, name)]) > 1:
         raise ForgeError(f"Give {sources[0]} or {sources[1]}, not both.")
-    data = _synthetic_data(settings) if settings.synthetic else _shard_data(settings)
+    return as_the_run_began(settings, lambda legacy: _load_data(settings, legacy))
+
+
+def _load_data(settings: PretrainSettings, legacy: bool) -> TrainingData:
+    data = _synthetic_data(settings) if settings.synthetic else _shard_data(settings, legacy)
     if settings.objective == "autoregressive":
         return data
     known = _config(settings).mask_token_id
@@ -254,8 +259,8 @@ def _synthetic_data(settings: PretrainSettings) -> TrainingData:
     )
 
 
-def _shard_data(settings: PretrainSettings) -> TrainingData:
-    folders = _open_shards(settings)
+def _shard_data(settings: PretrainSettings, legacy: bool) -> TrainingData:
+    folders = _open_shards(settings, legacy)
     for shards in folders:
         shards.verify(up_to=VERIFY_UP_TO)
     tokenizer = _tokenizer(settings, folders)
@@ -297,13 +302,13 @@ def _examples_of(shards: Shards, settings: PretrainSettings, tokenizer: Tokenize
     return data
 
 
-def _open_shards(settings: PretrainSettings) -> list[Shards]:
+def _open_shards(settings: PretrainSettings, legacy: bool = False) -> list[Shards]:
     if not (settings.data_dir or settings.mix):
         raise ForgeError(
             "There is no data_dir. Give a folder of shards from `forge-lab convert`, a mix, or set synthetic."
         )
     named = Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
-    return [Shards(folder, named) for folder in settings.mix or [str(settings.data_dir)]]
+    return [Shards(folder, named, legacy=legacy) for folder in settings.mix or [str(settings.data_dir)]]
 
 
 def _tokenizer(settings: PretrainSettings, folders: list[Shards]) -> Tokenizer | None:

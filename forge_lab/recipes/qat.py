@@ -24,6 +24,7 @@ from forge_lab.recipes import origins
 from forge_lab.recipes.loading import absolute_source, find_model, model_folder
 from forge_lab.recipes.modern import embedding_lr_for
 from forge_lab.recipes.pretrain import VERIFY_UP_TO, tokenizer_for
+from forge_lab.recipes.resumed_data import as_the_run_began
 from forge_lab.recipes.shape import check_config_file, model_config, resolve_shape
 from forge_lab.runs import STAGE_2_DIR, Run
 from forge_lab.settings import QatSettings
@@ -102,9 +103,14 @@ def resolve(settings: QatSettings, defaults: Mapping[str, Any] | None = None) ->
 
 def load_data(settings: QatSettings) -> TrainingData:
     """Return stage 1's windows of text, or stage 2's rows. Shards without a tokenizer get the model's."""
+    return as_the_run_began(settings, lambda legacy: _load_data(settings, legacy))
+
+
+def _load_data(settings: QatSettings, legacy: bool) -> TrainingData:
     if settings.data_dir is None:
         raise ForgeError("There is no data_dir. Give a folder of shards from `forge-lab convert`.")
-    shards, source, context = Shards(settings.data_dir), _weights_folder(settings), int(settings.context or 0)
+    shards = Shards(settings.data_dir, legacy=legacy)
+    source, context = _weights_folder(settings), int(settings.context or 0)
     tokenizer = tokenizer_for(source, shards.tokenizer) if source else shards.tokenizer
     size = _read_config(source).vocab_size if source else shards.vocab_size
     if settings.stage == 1:
@@ -125,6 +131,8 @@ def load_data(settings: QatSettings) -> TrainingData:
         vocab_size=size,
         step_size=settings.examples_per_step,
         seed=settings.seed,
+        validation=shards.rows("val"),
+        legacy=legacy,
     )
     return TrainingData(rows, rows.val, size, tokenizer, rows.fingerprint)
 

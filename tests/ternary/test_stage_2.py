@@ -278,3 +278,11 @@ def test_the_gpu_preset_goes_through_both_stages(shards, rows, tmp_path):
     second = plan_stage_2(first, chosen, InstructionSettings(instructions_dir=rows), workspace)
     assert (second.max_steps, second.parallel) == (10_000, "fsdp")
     assert qat.qat(second.replace(max_steps=1)).checkpoint.is_relative_to(first.run_dir / "stage2")
+
+
+def test_the_shards_own_validation_split_is_used(first, rows):
+    (rows / "slimorca_data_9.pt").rename(rows / "val.pt")
+    (rows / "slimorca_data_10.pt").rename(rows / "test.pt")
+    data = qat.load_data(qat.resolve(QatSettings(stage=2, run_dir=first.path, data_dir=rows, device="cpu")))
+    assert sorted(names(data.train[i] for i in range(len(data.train)))) == [(2, row) for row in range(45)]
+    assert sorted(names(data.val)) == [(9, row) for row in range(7)]
