@@ -19,9 +19,10 @@ from forge_lab.models.files import ModelFiles, is_hub_name
 from forge_lab.models.parallel import load_tensor_parallel
 from forge_lab.models.ternary import pack
 from forge_lab.paths import user_path
+from forge_lab.recipes.origins import is_outdated
 from forge_lab.runs import STAGE_2_DIR, Run, find_run
 from forge_lab.training.checkpoints import best_checkpoint
-from forge_lab.training.integrity import latest_valid_checkpoint
+from forge_lab.training.integrity import latest_valid_checkpoint, warn_once
 
 
 def find_model(source: str | Path, *, best: bool = False) -> ModelFiles:
@@ -30,7 +31,7 @@ def find_model(source: str | Path, *, best: bool = False) -> ModelFiles:
     Args:
         source: A run's directory or name, a checkpoint, a model's or an adapter's folder, or a name on the Hub
             such as `gpt2`. What is on this machine comes before the Hub. A run means its newest undamaged
-            checkpoint, or that of its stage 2 if it has one.
+            checkpoint, or that of its stage 2 if it has one that is not outdated.
         best: Take the run's checkpoint with the lowest validation loss, and stage 1 before stage 2, as `qat` does.
     """
     if not str(source):
@@ -40,6 +41,10 @@ def find_model(source: str | Path, *, best: bool = False) -> ModelFiles:
         path, stages = path.parent, [Run(path.parent)]
     else:
         stages = [Run(path), Run(path / STAGE_2_DIR)]
+        if not best and is_outdated(stages[1]):
+            warn_once(
+                f"{stages.pop().path} began from earlier weights, so stage 1 is used. Train stage 2 again."
+            )
     for run in stages if best else reversed(stages):
         if run.checkpoints():
             checkpoint = best_checkpoint(run) if best else latest_valid_checkpoint(run, weights_only=True)

@@ -188,6 +188,8 @@ def test_it_is_refused_once_stage_1_has_better_weights(cli, first, rows):
     cli("qat", "--run_dir", first.path, "--extra_steps", 1)
     assert not origins.is_outdated(second)  # the best checkpoint is still the one that it began from
     train_further(cli, first)
+    assert model_folder(first.path) == first.latest_checkpoint()
+    assert model_folder(second.path) == second.latest_checkpoint()
     for folder, changes in (
         (first.path, {}),
         (first.path, {"resume": True}),
