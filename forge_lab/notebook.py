@@ -16,6 +16,7 @@ from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError
 from forge_lab.launch.trainers import launch, outcome
+from forge_lab.recipes import origins
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, Run, checkpoint_step
 from forge_lab.settings import LaunchSettings, TrainSettings
@@ -133,6 +134,7 @@ def train_variants(
         _cell_code(),
         shared.model_dump(exclude=set(shared.CHANGEABLE) - {"max_steps"}),
         shared.examples_per_step,
+        origins.pinned(original, "init"),
         record.get("data", {}).get("fingerprint"),
         [job.data.fingerprint for job in jobs.values() if isinstance(job, Fit)],
     ]

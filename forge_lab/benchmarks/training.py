@@ -197,7 +197,7 @@ def lora(bench: Bench) -> Result:
     """Time a LoRA step against PEFT. Rows have one length, and dropout is off so that the results can be compared."""
     rows, length = bench.size.tuned_tokens
     frozen = random_model(bench, bench.size.large, bench.dtype)
-    settings = TuneSettings(**step_settings(bench, rows).given(), lora_dropout=0)
+    settings = TuneSettings(**step_settings(bench, rows).given(), lora_targets="attention")
     examples = SyntheticExamples(frozen.config.vocab_size, length, [settings.seed])
     batches = first_batches(Shiftable(examples), rows, 4)
     multiplied = frozen.count_parameters() - frozen.model.embed_tokens.weight.numel()

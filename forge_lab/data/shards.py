@@ -147,7 +147,7 @@ class Shards:
             logger.warning(
                 "The documents in %s do not start with %s, which their tokenizer puts before every prompt. A new "
                 "model would never learn that token. Convert the text again, into a new folder.",
-                *(self.path, self.tokenizer.config["bos_token"]),
+                *(self.path, self.tokenizer.decode(self.tokenizer.begin_ids)),
             )
 
     def _paths_of(self, split: str | None) -> list[Path]:

@@ -15,6 +15,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from forge_lab.checksums import refuse_damaged
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.paths import user_path
 from forge_lab.storage import atomic_write, read_json, write_json
@@ -101,7 +102,7 @@ class Tokenizer:
                 name.
             trust_remote_code: Run the Python code that comes with the tokenizer.
         """
-        path = user_path(name_or_path)
+        refuse_damaged(path := user_path(name_or_path))
         if path.name == DEFINITION and (path.parent / CONFIG).is_file():
             path = path.parent
         elif (path / DEFINITION).is_file() and not (path / CONFIG).is_file():

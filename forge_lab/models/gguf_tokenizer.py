@@ -176,7 +176,12 @@ def _add_begin_and_ends(
     writer: gguf.GGUFWriter, tokenizer: Tokenizer, end_ids: Sequence[int], tokens: Sequence[str]
 ) -> None:
     named = tokenizer.config.get("bos_token")  # a chat template may write it, even if plain text has none
-    writer.add_bos_token_id(tokens.index(named) if named in tokens else tokenizer.eos_id)
+    begin, *more = tokenizer.begin_ids or [tokens.index(named) if named in tokens else tokenizer.eos_id]
+    if more:
+        raise ForgeError(
+            "This tokenizer begins a text with several tokens, and a GGUF holds one. Export to hf."
+        )
+    writer.add_bos_token_id(begin)
     writer.add_add_bos_token(bool(tokenizer.begin_ids))
     writer.add_eos_token_id(tokenizer.eos_id)
     others = [token for token in dict.fromkeys(end_ids) if token != tokenizer.eos_id]

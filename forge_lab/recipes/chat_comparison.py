@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forge_lab.checksums import STATE_FILE
 from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.examples import Examples, TrainingData
 from forge_lab.data.shards import MANIFEST, Shards
@@ -35,7 +36,6 @@ from forge_lab.settings import (
     TuneSettings,
 )
 from forge_lab.storage import atomic_write
-from forge_lab.training.integrity import STATE_FILE
 from forge_lab.training.resume import fill_settings, record_if_used, run_of
 
 SHORTEST_CONTEXT = 256  # for tuning, because few conversations fit in the smoke model's context

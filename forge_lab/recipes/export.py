@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from forge_lab.checksums import STATE_FILE
 from forge_lab.data.conversations.end_tokens import CONFIG_FILE, GENERATION_FILE, with_taught_end_ids
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
@@ -36,7 +37,6 @@ from forge_lab.recipes.loading import (
 from forge_lab.runs import Run
 from forge_lab.settings import ExportSettings
 from forge_lab.storage import atomic_folder
-from forge_lab.training.integrity import STATE_FILE
 
 logger = logging.getLogger(__name__)
 # The largest relative error of the logits. Rounding the weights causes a tenth of this, or less.

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from forge_lab.checksums import STATE_FILE
 from forge_lab.errors import ForgeError
 from forge_lab.models.files import ModelFiles
 from forge_lab.runs import STAGE_2_DIR, Run
 from forge_lab.storage import atomic_folder, read_json, write_json
 from forge_lab.training.checkpoints import best_checkpoint
-from forge_lab.training.integrity import STATE_FILE
 from forge_lab.training.resume import record_if_used
 
 Role = Literal["init", "teacher"]

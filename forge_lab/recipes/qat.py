@@ -200,9 +200,7 @@ def train(objective: CrossEntropy, data: TrainingData, settings: QatSettings) ->
         settings = _with_lambda_steps(settings)
 
     def is_milestone(step: int) -> bool:
-        if isinstance(data.train, InstructionExamples):
-            return data.train.ends_shard(step)
-        return step % settings.val_every == 0
+        return isinstance(data.train, InstructionExamples) and data.train.ends_shard(step)
 
     return fit(
         objective,

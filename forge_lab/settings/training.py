@@ -42,7 +42,9 @@ class TrainSettings(Settings):
     max_steps: int | None = Field(None, ge=1, description="the step to stop at; if none, train until stopped")
     extra_steps: int | None = Field(None, ge=1, description="resume, and train this many steps more")
     batch_size: int = Field(4, ge=1, description="examples in one forward pass (a micro-batch)")
-    grad_accum: int = Field(8, ge=1, description="micro-batches in one optimizer step, over all processes")
+    grad_accum: int = Field(
+        8, ge=1, le=2**20, description="micro-batches in one optimizer step, over all processes"
+    )
     optimizer: Literal["adamw", "muon"] = Field(
         "adamw", description="adamw, or muon for the matrices inside the layers"
     )

@@ -6,6 +6,7 @@ With G examples in a step, step s + 1 takes examples [sG, (s + 1)G), however man
 import math
 import os
 import signal
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
@@ -134,6 +135,8 @@ def step_batches(
         batch_size=None,
         sampler=steps,
         num_workers=min(num_workers, os.cpu_count() or 1),
+        # A spawned worker would import from the current folder. Python 3.14 no longer forks by default.
+        multiprocessing_context="fork" if num_workers and sys.platform == "linux" else None,
         pin_memory=pin_memory,
         worker_init_fn=_leave_process_group,
         generator=torch.Generator(),  # leaves the global generator alone

@@ -18,6 +18,15 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from forge_lab.checksums import (
+    FORMAT,
+    FORMAT_VERSION,
+    OPTIMIZER_FILE,
+    STATE_FILE,
+    find_damage,
+    list_files,
+    read_state,
+)
 from forge_lab.data.conversations.end_tokens import record_end_ids
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
@@ -32,17 +41,7 @@ from forge_lab.training.any_model import (
     unique_state,
 )
 from forge_lab.training.engine import Engine
-from forge_lab.training.integrity import (
-    FORMAT,
-    FORMAT_VERSION,
-    OPTIMIZER_FILE,
-    STATE_FILE,
-    find_damage,
-    latest_valid_checkpoint,
-    list_files,
-    read_state,
-    warn_once,
-)
+from forge_lab.training.integrity import latest_valid_checkpoint, warn_once
 from forge_lab.training.own_code import own_methods
 from forge_lab.training.parallel import Sharded
 

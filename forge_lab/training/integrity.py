@@ -5,13 +5,7 @@ import itertools
 import logging
 from pathlib import Path
 
-from forge_lab.checksums import FORMAT as FORMAT
-from forge_lab.checksums import FORMAT_VERSION as FORMAT_VERSION
-from forge_lab.checksums import OPTIMIZER_FILE as OPTIMIZER_FILE
-from forge_lab.checksums import STATE_FILE as STATE_FILE
-from forge_lab.checksums import find_damage as find_damage
-from forge_lab.checksums import list_files as list_files
-from forge_lab.checksums import read_state as read_state
+from forge_lab.checksums import find_damage
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run
 

@@ -6,15 +6,17 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from forge_lab.checksums import STATE_FILE, read_state
 from forge_lab.errors import ForgeError, differences
 from forge_lab.runs import Run
 from forge_lab.settings import TrainSettings
 from forge_lab.training.any_model import as_json, describe_model
 from forge_lab.training.engine import Engine
-from forge_lab.training.integrity import STATE_FILE, latest_valid_checkpoint, read_state
+from forge_lab.training.integrity import latest_valid_checkpoint
 from forge_lab.training.own_code import Description, edits
 
 T = TypeVar("T", bound=TrainSettings)
+_ALWAYS_RECORDED = ("schedule_steps", "warmup_steps", "muon_momentum")
 
 
 def run_of(settings: TrainSettings) -> Run:
@@ -62,7 +64,17 @@ def record_if_used(run: Run) -> dict[str, Any] | None:
                     f"{run.path} holds {path.name} but no run.json. Choose a new {run.chosen_by}."
                 )
     used = run.checkpoints() or any(row["step"] for row, _ in run.read_log())
-    return record if used else None
+    if not (record and used):
+        return None
+    missing = [
+        key for key in ("fingerprint", "tokenizer_sha256", "val_examples") if key not in record["data"]
+    ]
+    missing += [key for key in _ALWAYS_RECORDED if record["settings"].get(key) is None]
+    if missing:
+        raise ForgeError(
+            f"{run.record_path} is damaged: it lacks {', '.join(missing)}. Restore it from a copy."
+        )
+    return record
 
 
 def check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind: type[TrainSettings]) -> None:

@@ -143,7 +143,7 @@ def test_a_run_resumes_only_as_the_model_that_it_trained(cli, shards, tmp_path):
     train(edited("swapped"), "swapped", 2)
     train(small_model(), "standard", 2)
     for model, name in ((small_model(), "swapped"), (edited("activation"), "standard")):
-        with pytest.raises(ForgeError, match="other modules"):
+        with pytest.raises(ForgeError, match=r"other (code|modules)"):
             train(model, name, 4)
     assert train(edited("swapped"), "swapped", 4).checkpoint.name == "step_00000004"
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from forge_lab.checksums import read_state
 from forge_lab.data.examples import IGNORE
 from forge_lab.models import Transformer, named_config
 from forge_lab.models.ternary import pack, ternarize, ternary_layers
@@ -14,7 +15,6 @@ from forge_lab.runs import Run, checkpoint_step
 from forge_lab.settings import ConvertSettings, QatSettings
 from forge_lab.training import CrossEntropy, Distillation, memory, validation_loss
 from forge_lab.training.checkpoints import best_checkpoint
-from forge_lab.training.integrity import read_state
 
 from support import edit_json, losses, small_model
 

@@ -216,7 +216,7 @@ def test_any_optimizer_state_is_restored(train, kind):
     whole = train("whole", fit_with=given, max_steps=6)
     train(fit_with=given, max_steps=3)
     for other in ({}, {"optimizer": two_rates}):
-        with pytest.raises(ForgeError, match="trained in another way:\n  optimizer"):
+        with pytest.raises(ForgeError, match=r"(in another way|with other code):\n  optimizer"):
             train(fit_with=other, extra_steps=3)
     assert losses(train(fit_with=given, extra_steps=3).run.path) == losses(whole.run.path)
 
