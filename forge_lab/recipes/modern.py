@@ -12,10 +12,10 @@ import torch
 
 from forge_lab.models import ModelConfig, Transformer, llada, weights
 from forge_lab.settings import PretrainSettings
+from forge_lab.training.plan import LARGE_EMBEDDING
 
 EMBEDDING_GAIN = 50  # takes the usual initial deviation, 0.02, to 1
 EMBEDDING_LR = 0.2
-LARGE_EMBEDDING = 0.5  # a deviation far above the usual 0.02 to 0.2, and below this recipe's
 _EMBEDDING = "model.embed_tokens.weight"
 _ZERO = ("o_proj.weight", "down_proj.weight")
 

@@ -186,7 +186,7 @@ def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:
 def train(objective: CrossEntropy, data: TrainingData, settings: QatSettings) -> FitResult:
     """Call `fit` while λ, the share of the ternary weights in the forward pass, rises to 1.
 
-    Stage 1 saves at each validation, to keep the best checkpoint. Stage 2 saves after each shard.
+    Stage 2 also saves after each shard.
 
     Args:
         objective: The result of `build_objective`.

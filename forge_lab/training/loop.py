@@ -45,7 +45,7 @@ from forge_lab.training.engine import Engine, Update
 from forge_lab.training.objectives import SumCheck, as_objective, has_custom_loss
 from forge_lab.training.optimizers import OptimizerFactory, learning_rate
 from forge_lab.training.own_code import Description, describe_code, unchanged
-from forge_lab.training.plan import Plan, lock_run, make_plan
+from forge_lab.training.plan import Plan, lock_run, make_plan, with_suitable_embedding_rate
 from forge_lab.training.resume import check_same_code, check_same_method, describe_method, run_of
 from forge_lab.training.validation import Validation, as_metrics
 
@@ -104,6 +104,7 @@ def fit(
     """
     objective, hooks = as_objective(objective), _Hooks(before_step, on_validation, is_milestone)
     with process_group(settings.device) as group:
+        settings = with_suitable_embedding_rate(settings, objective.model)
         run, accelerator = run_of(settings), Accelerator.choose(settings)
         plan = make_plan(settings, data)  # refuse bad settings before the run directory is created
         example = data.train[0]

@@ -1,10 +1,13 @@
 """Deciding whether `fit` starts a run, resumes it or refuses, and locking the run directory."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError, differences
@@ -15,6 +18,9 @@ from forge_lab.storage import lock_folder
 from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after, warn_once
 from forge_lab.training.resume import check_same_run, fill_settings, record_if_used, resumes, run_of
 from forge_lab.training.validation import validation_size
+
+logger = logging.getLogger(__name__)
+LARGE_EMBEDDING = 0.5  # a deviation far above the usual 0.02 to 0.2, and below the modern recipe's
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,25 @@ def lock_run(run: Run, settings: TrainSettings, data: TrainingData, group: Group
         if plan.checkpoint and not group.rank:
             set_aside_after(run, plan.checkpoint)
         yield plan
+
+
+def with_suitable_embedding_rate(settings: TrainSettings, model: nn.Module) -> TrainSettings:
+    """Unset the modern recipe's `embedding_lr` for a model that lacks the recipe's large embedding.
+
+    Each step would move a usual embedding by several times its own size. A stored run keeps the rate that it had.
+    """
+    rate = settings.embedding_lr
+    if getattr(settings, "recipe", None) != "modern" or getattr(settings, "init", None) or not rate:
+        return settings
+    tables = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
+    too_small = any(not table.is_meta and table.std() < min(rate, LARGE_EMBEDDING) for table in tables)
+    before = record_if_used(run_of(settings))
+    if not too_small or (before and before["settings"].get("embedding_lr")):
+        return settings
+    logger.info(
+        "This model's embedding is too small for an embedding_lr of %g, so it trains at max_lr.", rate
+    )
+    return settings.replace(embedding_lr=None)
 
 
 def _with_schedule(settings: TrainSettings, before: dict[str, Any] | None) -> tuple[TrainSettings, list[str]]:
