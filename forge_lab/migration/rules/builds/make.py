@@ -170,6 +170,8 @@ def _expand(text: str, variables: Mapping[str, str], outer: tuple[str, ...] = ()
             else held
         )
 
+    if "$" not in text:
+        return text[:LONGEST]
     # The body of a foreach is written out for each word before its references are expanded.
     text = re.sub(
         r"\$\(foreach +(\w+) *,((?:[^(),]|\([^()]*\))*),((?:[^()]|\([^()]*\))*)\)",
@@ -180,7 +182,7 @@ def _expand(text: str, variables: Mapping[str, str], outer: tuple[str, ...] = ()
         text,
     )
     count = 1
-    while count and len(text) < LONGEST:  # innermost first
+    while count and "$" in text and len(text) < LONGEST:  # innermost first
         text, count = re.subn(r"\$(?:\(([^()$]*)\)|\{([^{}$]*)\}|([@<^+*]))", value, text)
     return text[:LONGEST].replace("$", "")
 
