@@ -39,7 +39,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     shared = vars(parser.parse_args())
     model, steps = shared.pop("model"), shared["max_steps"]
-    shared |= {"grad_accum": 1, "num_workers": 0, "val_every": steps, "save_every": steps}
+    shared |= {
+        "recipe": "classic",
+        "grad_accum": 1,
+        "num_workers": 0,
+        "val_every": steps,
+        "save_every": steps,
+    }
     shared |= {"min_lr": shared["max_lr"] / 10, "warmup_steps": steps // 10, "schedule": "wsd"}
     try:
         starts: dict[str, dict[str, Any]] = {

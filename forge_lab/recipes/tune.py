@@ -51,6 +51,7 @@ STEPS_AN_EPOCH = 16  # steps shrink to give a small data set this many
 FEWEST_STEPS = 40  # a still smaller one gets more epochs
 ADAPTER_SETTINGS = ("use_4bit", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
 FULL_SAVE_EVERY = 500  # a checkpoint takes 12 bytes for each weight
+WIDE = 2048  # about a billion weights
 # The gpu preset's model has 15 GB of weights in bf16, and about as much of activations for 2,048 tokens.
 WEIGHTS_GB, BF16_NEEDS_GB, ACTIVATIONS_NEED_GB = 15, 23, 39
 
@@ -119,7 +120,8 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
     settings = settings.with_defaults({"max_lr": _default_rate(width, full=settings.full)})
     settings = settings.with_defaults({"min_lr": settings.max_lr / 10})
     if settings.full:
-        settings = settings.with_defaults({"save_every": FULL_SAVE_EVERY})
+        rarely = {"val_every": FULL_SAVE_EVERY} if width >= WIDE else {}  # each new lowest loss is saved too
+        settings = settings.with_defaults({"save_every": FULL_SAVE_EVERY, **rarely})
     if "grad_accum" not in settings.given():
         fitted |= _default_step(settings, fitted.get("batch_size", settings.batch_size))
     settings = settings.with_defaults(fitted)
