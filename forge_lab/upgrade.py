@@ -12,4 +12,14 @@ UNRECORDED: dict[str, dict[str, Any]] = {
 def upgrade(record: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json with what its release did not record."""
     settings = {"muon_momentum": 0.95} | UNRECORDED.get(record["job"], {}) | record["settings"]
-    return {"planned": []} | record | {"settings": settings}  # it keeps its schedule, however long it gets
+    if "planned" not in record:  # it keeps its schedule, however long it gets
+        record = record | {"planned": [], "other_defaults": True}
+    return record | {"settings": settings}
+
+
+def others_may_rely_on(state: dict[str, Any]) -> bool:
+    """Return whether a checkpoint's state is from a release whose runs kept no copy of the weights they began from.
+
+    They began from a run's best checkpoint, so the best of these is never pruned.
+    """
+    return "code" not in state

@@ -35,11 +35,15 @@ def current_variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
     """
     stale: set[str] = set()
     seen: set[str] = set()
+    parameters: set[str] = set()
     for source, tree in executed_cells(namespace):
         names = assigned_names(tree)
-        is_parameters = source.startswith("# Parameters") or {"preset", "work_dir"} <= names
-        if is_parameters and not source.startswith(_INJECTED):
-            stale = set(seen)
+        # Without its heading, the cell is known by assigning most of what it did before.
+        again = (
+            2 * len(names & parameters) > len(parameters) if parameters else {"preset", "work_dir"} <= names
+        )
+        if (again or source.startswith("# Parameters")) and not source.startswith(_INJECTED):
+            stale, parameters = set(seen), names
         stale -= names
         seen |= names
     return {name: value for name, value in namespace.items() if name not in stale}

@@ -42,8 +42,9 @@ from forge_lab.training.any_model import (
 )
 from forge_lab.training.engine import Engine
 from forge_lab.training.integrity import latest_valid_checkpoint, warn_once
-from forge_lab.training.own_code import own_methods
+from forge_lab.training.own_code import own_changes
 from forge_lab.training.parallel import Sharded
+from forge_lab.upgrade import others_may_rely_on
 
 logger = logging.getLogger(__name__)
 PART_BYTES = 4 * 10**9  # the largest safetensors file, which bounds the memory that saving needs
@@ -119,9 +120,9 @@ def _save_model(engine: Engine, folder: Path) -> None:
             model.save_pretrained(folder, with_weights=False)
     else:
         engine.strategy.save_pretrained(folder)
-        if not engine.group.rank and is_transformers_model(model) and (methods := own_methods(model)):
+        if not engine.group.rank and is_transformers_model(model) and (changes := own_changes(model)):
             config = folder / "config.json"  # so that no command loads it as the standard architecture
-            config.write_text(json.dumps(read_json(config) | {"custom_modules": methods}, indent=2))
+            config.write_text(json.dumps(read_json(config) | {"custom_modules": changes}, indent=2))
 
 
 def _save_tensors(engine: Engine, tensors: Mapping[str, Tensor], folder: Path, stem: str) -> None:
@@ -230,6 +231,11 @@ def _load_optimizer(folder: Path, engine: Engine) -> None:
         state_dict = torch.load(folder / OTHER_STATE_FILE, engine.accelerator.device, weights_only=True)
     for label, tensor in stored_tensors(folder, "optimizer"):
         name, key = label.rsplit("/", 1)
+        if name not in weights:
+            raise ForgeError(
+                f"{folder} was saved while {name} trained, and now it does not. Let it train again, or start a "
+                "new run from these weights."
+            )
         state_dict["state"].setdefault(numbers[name], {})[key] = engine.strategy.shard_like(
             tensor, weights[name]
         )
@@ -247,8 +253,10 @@ def _load_optimizer(folder: Path, engine: Engine) -> None:
 def prune_checkpoints(run: Run, keep_last: int) -> None:
     """Delete old checkpoints. Keep the newest `keep_last` and the best. Never delete one that cannot be read."""
     losses = _val_losses(run)
+    ranked = _by_val_loss(losses)
+    kept = ranked[:1] + [folder for folder in ranked if others_may_rely_on(read_state(folder))][:1]
     for folder in run.checkpoints()[: -keep_last or 0]:
-        if folder in losses and folder not in _by_val_loss(losses)[:1]:
+        if folder in losses and folder not in kept:
             _rescue_added_files(folder, run.path / f"from_{folder.name}")
             shutil.rmtree(folder.rename(folder.with_name(folder.name + PARTIAL)))
 

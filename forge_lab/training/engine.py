@@ -26,7 +26,7 @@ from forge_lab.training.batches import Batch, RankSlice
 from forge_lab.training.checks import PathChecks, check_validation
 from forge_lab.training.objectives import CrossEntropy, has_custom_loss, loss_parts
 from forge_lab.training.optimizers import OptimizerFactory, build_custom_optimizer, build_optimizer
-from forge_lab.training.own_code import has_own_code
+from forge_lab.training.own_code import has_foreign_code
 from forge_lab.training.parallel import Replicated, Sharded, full_tensor
 
 logger = logging.getLogger(__name__)
@@ -245,7 +245,7 @@ def _may_mix_rows(objective: CrossEntropy) -> bool:
     """Return whether one row's loss may depend on the other rows of its pass, as with any code of the user's."""
     return (
         has_custom_loss(objective)
-        or has_own_code(objective)
+        or has_foreign_code(objective)
         or any(isinstance(module, _BatchNorm) for module in objective.modules())
     )
 

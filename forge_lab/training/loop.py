@@ -113,10 +113,10 @@ def fit(
         needed = memory.check_fits(objective, plan.settings, context, accelerator.device)
         try:
             with lock_run(run, settings, data, group) as plan:
-                code = describe_code(objective, optimizer)
+                describe = partial(describe_code, objective, optimizer, before_step)
+                code = describe()
                 if plan.earlier and plan.checkpoint:  # before the model is given the run's weights
                     code = check_same_code(run, plan.earlier, plan.checkpoint, objective, code)
-                describe = partial(describe_code, objective, optimizer)
                 build = partial(Engine, optimizer=optimizer, checkpoint=plan.checkpoint)
                 # Do not keep the Engine in a variable: after an out-of-memory error, that would keep the
                 # optimizer state allocated.

@@ -3,46 +3,66 @@
 The description maps names to text. It is stored with each checkpoint and compared, and never imported or run.
 """
 
+import copy
 import dis
 import functools
 import hashlib
 import inspect
+import numbers
 import re
 import sys
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import is_dataclass
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from enum import Enum
+from itertools import pairwise
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from forge_lab.kernels.transformers_calls import without_hub_kernels
+from forge_lab.training.any_model import is_transformers_model
 
 Description = dict[str, str]
 _CODE = "bytecode of Python "
 _THIS_PYTHON = f"{_CODE}{sys.version_info.major}.{sys.version_info.minor}:"
 _TORCH_STATE = frozenset(vars(nn.Module()))
-_SCALARS = (int, float, str, type(None))
+_SCALARS = (int, float, str, Enum, type(None))
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_LAYOUT = frozenset({"NOP", "EXTENDED_ARG", "PUSH_NULL"})
 _LONGEST = 1000  # members of a container that are read
 # These may lie outside the installed packages. `transformers_modules` is the code that comes with a model.
 _LIBRARIES = frozenset(
     {"forge_lab", "torch", "transformers", "transformers_modules", *sys.stdlib_module_names}
 )
+_ROW_WISE = frozenset({"forge_lab", "torch", "transformers", "peft", "bitsandbytes"})
+_READS_EVERY_KEY = frozenset({"items", "values", "DICT_MERGE", "getattr", "vars", "asdict"})
+_RETURNS_NONE = frozenset({"append", "extend", "update", "__setitem__"})
+_SMALL_TENSOR = 16  # numbers
 _SHOWN = 5  # edits that an error lists
 
 
-def describe_code(objective: nn.Module, optimizer: object = None) -> Description:
+def describe_code(objective: nn.Module, optimizer: object = None, before_step: object = None) -> Description:
     """Describe each function that no installed library defines, and the numbers, text and functions that it reads.
 
-    Comments, layout and tensors are left out. Of a standard objective and model, only the objective's options remain.
+    Comments, layout and weights are left out. Of a standard objective and model, only the objective's options remain.
     """
-    walk = _Walk()
-    walk.module("objective", objective, with_options=True)
-    walk.found["your methods"] = ", ".join(sorted(walk.methods)) or "none"
-    if optimizer:
-        walk.value("optimizer", optimizer)
-    return walk.found
+    swapped = _swapped_layers(getattr(objective, "model", objective))
+
+    def walk_with(named: set[str], unread: set[str]) -> _Walk:
+        walk = _Walk(named, unread)
+        walk.module("objective", objective, with_options=True)
+        walk.found["your changes"] = ", ".join(sorted(walk.changes) + swapped) or "none"
+        if optimizer:
+            walk.value("optimizer", optimizer)
+        if _own_function(before_step):
+            walk.value("before_step", before_step)
+        return walk
+
+    walk = walk_with(set(), set())  # to learn which attributes and keys the code names
+    return walk_with(walk.words, walk.assigned - walk.words).found
 
 
 def unchanged(first: Description, last: Description) -> Description:
@@ -63,50 +83,66 @@ def edits(before: Description, now: Description) -> str:
     return "".join(lines[:_SHOWN])
 
 
-def has_own_code(model: nn.Module) -> bool:
-    """Return whether any of the model's modules has a method or a forward hook that the user wrote."""
-    walk = _Walk()
+def has_foreign_code(model: nn.Module) -> bool:
+    """Return whether any module has a class, method or forward hook that the kit and its libraries did not write."""
+    walk = _Walk(set(), set())
     walk.module("model", model, with_options=False)
-    return any(text.startswith(_CODE) for text in walk.found.values())
+    packages = {type(module).__module__.partition(".")[0] for module in model.modules()}
+    return bool(packages - _ROW_WISE) or any(text.startswith(_CODE) for text in walk.found.values())
 
 
-def own_methods(model: nn.Module) -> list[str]:
-    """Return the names of the methods that the user wrote for the model's modules."""
-    walk = _Walk()
+def own_changes(model: nn.Module) -> list[str]:
+    """Name the methods, forward hooks and swapped layers that make `model` compute other than its libraries do."""
+    walk = _Walk(set(), set())
     walk.module("model", model, with_options=False)
-    return sorted(walk.methods)
+    return sorted(walk.changes) + _swapped_layers(model)
 
 
 class _Walk:
-    """Collects a description in `found`, and the names of the user's methods in `methods`."""
+    """Collects a description in `found`.
 
-    def __init__(self) -> None:
+    Args:
+        named: The attributes and keys that the user's code names. Options that it never names do not count.
+        unread: The attributes that it assigns and never reads, such as a start time.
+    """
+
+    def __init__(self, named: set[str], unread: set[str]) -> None:
         self.found: Description = {}
-        self.methods: set[str] = set()
-        self._seen: dict[tuple[int, object], object] = {}  # holds each object, so that its id stays its own
+        self.changes: set[str] = set()  # the user's methods and hooks that take the place of a library's code
+        self.words: set[str] = set()  # the names and text in the functions walked
+        self.assigned: set[str] = set()
+        self._named, self._unread = named, unread
+        self._seen: dict[int, object] = {}  # holds each object, so that its id stays its own
 
     def module(self, name: str, module: nn.Module, *, with_options: bool) -> None:
         """Describe a tree of modules: the user's own, the torch layers in those, and what is patched into others."""
         kind = _class_of(module)
         if with_options := with_options or _is_own(kind.__module__):
             self.found[name] = kind.__name__
+            if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+                self.found[f"the length of {name}"] = str(len(module))
         self._class(kind)
         for key, value in vars(module).items():
-            if key not in _TORCH_STATE and (with_options or _holds_own_function(value)):
+            if key not in _TORCH_STATE | self._unread and (with_options or _own_function(value)):
                 self.value(f"{name}.{key}", value)
-                if key == "forward" and _holds_own_function(value):
-                    self.methods.add(f"{name}.{key}")
+                if key == "forward" and _own_function(value):
+                    self.changes.add(f"{name}.{key}")
         for number, hook in enumerate((*module._forward_pre_hooks.values(), *module._forward_hooks.values())):
-            self.value(f"hook {number} of {name}", hook, words=())
+            function = _own_function(hook) or _own_function(type(hook).__call__)
+            if function and _returns_value(function.__code__):  # the others only watch
+                self.changes.add(f"a hook of {name}")
+                self.value(f"hook {number} of {name}", hook)
+            elif function:
+                self.found[f"hook {number} of {name}"] = _THIS_PYTHON + _digest(_text(function.__code__))
         for key, child in module.named_children():
             of_torch = _class_of(child).__module__.startswith("torch.nn.")
             self.module(
                 f"{name}.{key}".removeprefix("objective."), child, with_options=with_options and of_torch
             )
 
-    def value(self, name: str, value: Any, words: Collection[str] | None = None) -> None:
-        """Describe a value. Of an object, only the attributes in `words` are read, if those are given."""
-        if _is_plain(value):
+    def value(self, name: str, value: Any) -> None:
+        """Describe a value, with the members and attributes that code may read."""
+        if _is_plain(value := _as_python(value)):
             text = _text(value)  # a long one is stored as a digest, because it may be a secret
             self.found[name] = text if len(text) <= 16 or isinstance(value, float) else f"#{_digest(text)}"
         elif isinstance(value, functools.partial):
@@ -118,20 +154,44 @@ class _Walk:
             self._function(name, function)
         elif inspect.isroutine(value):
             self.found[name] = getattr(value, "__name__", "a function")
-        elif self._is_new(value, words):
+        elif self._is_new(value):
             if _is_own(type(value).__module__):
                 self._class(type(value))
-            for key, part in _parts(value, words):
-                self.value(f"{name}.{key}", part, words)
+            for key, part in self._parts(value):
+                self.value(f"{name}.{key}", part)
+
+    def _parts(self, value: Any) -> list[tuple[Any, Any]]:
+        """Return the members of a container, or the attributes of an object, that code may read."""
+        if isinstance(value, list | tuple):
+            return list(enumerate(value[:_LONGEST]))
+        if isinstance(value, ModuleType) and not _is_own(value.__name__):
+            return []
+        members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        parts = [
+            (key, part)
+            for key, part in list(members.items())[:_LONGEST]
+            if _is_plain(key) and key not in _TORCH_STATE | self._unread
+        ]
+        named = [(key, part) for key, part in parts if key in self._named]
+        if isinstance(value, nn.Module):
+            return parts
+        # Keys may also be computed. An object from a library may hold anything, so only named attributes count.
+        is_options = isinstance(value, dict) or _is_own(type(value).__module__)
+        return parts if is_options and (not named or self._named & _READS_EVERY_KEY) else named
 
     def _class(self, kind: type) -> None:
         for base in filter(self._is_new, kind.__mro__):
-            for key, member in list(vars(base).items()):
-                name = f"{base.__name__}.{key}"
+            is_own = _is_own(base.__module__)
+            members = {f"{base.__name__}.{key}": member for key, member in vars(base).items()}
+            if not is_own and self._is_new(file := sys.modules.get(base.__module__)):  # it may be patched
+                members |= {f"{base.__module__}.{key}": part for key, part in vars(file or base).items()}
+            for name, member in members.items():
+                key = name.rpartition(".")[2]
                 if function := _own_function(member):
-                    self.methods.add(name)
                     self._function(name, function)
-                elif _is_own(base.__module__) and not key.startswith("_"):
+                    if not is_own or _has_library_method(base, key):
+                        self.changes.add(name)
+                elif is_own and not key.startswith("_"):
                     self.value(name, member)
 
     def _function(self, name: str, function: FunctionType) -> None:
@@ -140,7 +200,10 @@ class _Walk:
         if not self._is_new(function):
             return
         steps = list(_instructions(code))
-        words = frozenset(step.argval for step in steps if isinstance(step.argval, str))
+        for step in steps:
+            words = step.argval if isinstance(step.argval, tuple | frozenset) else (step.argval, step.opname)
+            known = self.assigned if step.opname == "STORE_ATTR" else self.words
+            known.update(word for word in words if isinstance(word, str))
         read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         variables = {key: function.__globals__[key] for key in sorted(read & function.__globals__.keys())}
         for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -148,12 +211,43 @@ class _Walk:
                 variables[key] = cell.cell_contents
         variables["the defaults"] = [function.__defaults__, function.__kwdefaults__]
         for key, value in variables.items():
-            self.value(f"{key} in {name}", value, words)
+            self.value(f"{key} in {name}", value)
 
-    def _is_new(self, value: object, words: object = None) -> bool:
-        is_new = (id(value), words) not in self._seen
-        self._seen[id(value), words] = value
+    def _is_new(self, value: object) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen[id(value)] = value
         return is_new
+
+
+def _swapped_layers(model: Any) -> list[str]:
+    """Name the layers of a transformers model that are another of torch's or transformers' than its config builds."""
+    kind = _class_of(model)
+    if not is_transformers_model(model) or _is_own(kind.__module__) or getattr(model, "is_quantized", False):
+        return []
+    with torch.device("meta"), without_hub_kernels():
+        standard = dict(kind(copy.deepcopy(model.config)).named_modules())
+    found = {name: _class_of(module) for name, module in model.named_modules() if name in standard}
+    return [
+        f"{name} as {kind.__name__}"
+        for name, kind in found.items()
+        if kind is not type(standard[name]) and kind.__module__.startswith(("torch.nn.", "transformers."))
+    ]
+
+
+def _has_library_method(kind: type, name: str) -> bool:
+    return any(name in vars(base) for base in kind.__mro__[:-1] if not _is_own(base.__module__))
+
+
+def _returns_value(code: CodeType) -> bool:
+    """Return whether a function may return other than None. `lambda *_: seen.append(…)` does not."""
+    steps = list(dis.get_instructions(code))
+    first_method = next((step.argval for step in steps if step.opname in ("LOAD_METHOD", "LOAD_ATTR")), None)
+    if code.co_name == "<lambda>" and first_method in _RETURNS_NONE:
+        return False
+    return any(
+        step.opname == "RETURN_VALUE" and (before.opname, before.argval) != ("LOAD_CONST", None)
+        for before, step in pairwise(steps)
+    )
 
 
 def _class_of(module: nn.Module) -> type:
@@ -176,30 +270,23 @@ def _own_function(value: Any) -> FunctionType | None:
         return value
     if inspect.ismethod(value) or isinstance(value, staticmethod | classmethod):
         return _own_function(value.__func__)
+    if isinstance(value, functools.partial):
+        return _own_function(value.func)
     if isinstance(value, property):
         return _own_function(value.fget)
     wrapped = inspect.getattr_static(value, "__wrapped__", None) if callable(value) else None
     return wrapped and _own_function(wrapped)
 
 
-def _holds_own_function(value: Any) -> bool:
-    return _own_function(value.func if isinstance(value, functools.partial) else value) is not None
-
-
-def _parts(value: Any, words: Collection[str] | None) -> list[tuple[Any, Any]]:
-    """Return the members of a container, or the attributes of an object, that code may read."""
-    if isinstance(value, list | tuple):
-        return list(enumerate(value[:_LONGEST]))
-    if isinstance(value, dict):
-        return [(key, part) for key, part in list(value.items())[:_LONGEST] if _is_plain(key)]
-    if isinstance(value, ModuleType) and not _is_own(value.__name__):
-        return []
-    attributes = getattr(value, "__dict__", {}).items()
-    is_options = is_dataclass(value) or isinstance(value, SimpleNamespace) or _is_own(type(value).__module__)
-    if words is None or (words and isinstance(value, nn.Module)):
-        is_read = is_options or isinstance(value, nn.Module)
-        return [(key, part) for key, part in attributes if is_read and key not in _TORCH_STATE]
-    return [(key, part) for key, part in attributes if key in words]
+def _as_python(value: Any) -> Any:
+    """Turn numpy's numbers and a small constant tensor into Python's. A tensor is rounded, as devices differ."""
+    if (
+        type(value) is Tensor
+        and value.numel() <= _SMALL_TENSOR
+        and not (value.is_meta or value.requires_grad)
+    ):
+        return [f"{number:.4g}" for number in value.flatten().tolist()]
+    return value.item() if isinstance(value, numbers.Number) and hasattr(value, "item") else value
 
 
 def _is_plain(value: Any) -> bool:
@@ -211,9 +298,11 @@ def _is_plain(value: Any) -> bool:
 def _text(value: Any) -> str:
     """Spell a constant or a function's code in the same way in every process."""
     if isinstance(value, CodeType):
-        steps = [step for step in dis.get_instructions(value) if step.opname not in ("NOP", "EXTENDED_ARG")]
+        # Python compiles `F.relu(x)` differently in a file that imports F than in a cell that does not.
+        steps = [step for step in dis.get_instructions(value) if step.opname not in _LAYOUT]
         offsets = [step.offset for step in steps]
-        return " ".join(f"{step.opname} {_text(_argument(value, step, offsets))}" for step in steps)
+        text = " ".join(f"{step.opname} {_text(_argument(value, step, offsets))}" for step in steps)
+        return text.replace("LOAD_METHOD ", "LOAD_ATTR ")
     return repr(sorted(map(repr, value))) if isinstance(value, set | frozenset) else repr(value)
 
 

@@ -16,7 +16,7 @@ from forge_lab.runs import Run, checkpoint_step
 from forge_lab.settings import TrainSettings
 from forge_lab.storage import lock_folder
 from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after, warn_once
-from forge_lab.training.resume import check_same_run, fill_settings, record_if_used, resumes, run_of
+from forge_lab.training.resume import check_same_run, fill_settings, job_name, record_if_used, resumes, run_of
 from forge_lab.training.validation import validation_size
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
         raise ForgeError(f"{run.path} holds no run to extend. Check the path, or start one with max_steps.")
     resolved, planned = _with_schedule(settings.replace(max_steps=stop, extra_steps=None), before)
     record: dict[str, Any] = {
-        "job": type(settings).__name__.removesuffix("Settings").lower(),
+        "job": job_name(settings),
         "settings": {
             name: str(value.resolve()) if isinstance(value, Path) else value
             for name, value in resolved.model_dump().items()
@@ -104,7 +104,8 @@ def with_suitable_embedding_rate(settings: TrainSettings, model: nn.Module) -> T
     Each step would move a usual embedding by several times its own size. A stored run keeps the rate that it had.
     """
     rate = settings.embedding_lr
-    if getattr(settings, "recipe", None) != "modern" or getattr(settings, "init", None) or not rate:
+    keeps_scale = getattr(settings, "init", None) or getattr(settings, "tie_embeddings", None)
+    if getattr(settings, "recipe", None) != "modern" or keeps_scale or not rate:  # the recipe set no rate
         return settings
     tables = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
     too_small = any(not table.is_meta and table.std() < min(rate, LARGE_EMBEDDING) for table in tables)

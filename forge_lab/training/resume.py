@@ -39,7 +39,7 @@ def resumed_checkpoint(settings: TrainSettings) -> Path | None:
 def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
     """Return `settings` with each unset value taken from the run that is being resumed, or else from `defaults`."""
     saved: dict[str, Any] = {}
-    if resumes(settings):
+    if resumes(settings) or _began_under_other_defaults(settings):
         record = record_if_used(run := run_of(settings))
         saved = record["settings"] if record else run.queued_settings(type(settings))
         saved |= dict.fromkeys(record["planned"] if record else ())  # left unset, for `fit` to plan
@@ -52,6 +52,16 @@ def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
         floor = filling.get("min_lr", settings.min_lr)
         filling["min_lr"] = floor if floor <= settings.max_lr else settings.max_lr / 10
     return settings.with_defaults(filling)
+
+
+def _began_under_other_defaults(settings: TrainSettings) -> bool:
+    """Return whether the command that made the run would now get other settings, and so be refused."""
+    record = record_if_used(run_of(settings)) if settings.run_dir else None
+    return bool(record and record.get("other_defaults") and record["job"] == job_name(settings))
+
+
+def job_name(settings: TrainSettings) -> str:
+    return type(settings).__name__.removesuffix("Settings").lower()
 
 
 def record_if_used(run: Run) -> dict[str, Any] | None:
@@ -171,7 +181,7 @@ def check_same_code(
     if changes := edits(stored, code):
         raise ForgeError(
             f"{run.path} was trained with other code:{changes}\nUndo that, or choose a new {run.chosen_by}. If the "
-            f'edit changes no result, delete the entry "code" from {checkpoint / STATE_FILE}.'
+            f'edit changes no result, set "code" to null in {checkpoint / STATE_FILE}.'
         )
     return {name: text for name, text in code.items() if not stored or name in stored}
 

@@ -27,10 +27,11 @@ def test_a_deleted_parameter_no_longer_counts(heading):
             exec(cell, namespace)
         return settings.PretrainSettings.from_notebook(namespace).given()
 
-    cell = f"{heading}\npreset = work_dir = 'auto'\nresume = True"
+    cell = f"{heading}\npreset = work_dir = 'auto'\nresume = True\nseed = max_steps = 'auto'"
     assert given_after(cell + "\noptimizer = 'adamw'") == {"resume": True, "optimizer": "adamw"}
     assert given_after("max_lr = 0.5")["max_lr"] == 0.5  # from a scratch cell, until the next Run All
     assert given_after(cell) == {"resume": True}
+    assert given_after(cell, "preset, work_dir = 'cpu', 'w'") == {"resume": True}
     injected = "# Parameters\npreset = 'smoke'\nwork_dir = 'w'\nmax_steps = 3\n"
     assert given_after(cell, injected) == {"resume": True, "max_steps": 3}
 
@@ -46,7 +47,7 @@ def test_a_notebooks_parameters_are_its_declared_settings(path):
     classes = [getattr(settings, name) for name in notebook.metadata.forge_lab.settings]
     declared = {name for kind in classes for name in kind.model_fields}
     assert literals.keys() <= declared
-    assert code[0].source.startswith("# Parameters") and len(code[0].source.splitlines()) <= 25
+    assert code[0].source.startswith("# Parameters. ") and len(code[0].source.splitlines()) <= 25
     assert "refuse_misspelt(globals())" in code[1].source
     assert {"preset", "work_dir", "seed"} <= literals.keys()
     for kind in classes:

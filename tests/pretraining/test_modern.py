@@ -12,6 +12,7 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
 from forge_lab.training import fit, memory
 from forge_lab.training.optimizers import learning_rate
+from forge_lab.training.plan import with_suitable_embedding_rate
 
 from support import losses, small_model
 
@@ -76,6 +77,11 @@ def test_a_tied_embedding_keeps_the_scale_and_the_rate_of_a_head():
     model = pretrain.build_model(settings, pretrain.load_data(settings))
     assert settings.embedding_lr is None
     assert model.lm_head.weight.std().item() == pytest.approx(0.02, rel=0.03)
+
+
+def test_a_tied_embedding_gets_the_rate_that_the_user_gives():
+    settings = pretrain.resolve(MODERN.replace(tie_embeddings=True, embedding_lr=0.05, run_dir="unused"))
+    assert with_suitable_embedding_rate(settings, small_model()).embedding_lr == 0.05
 
 
 @pytest.mark.parametrize("recipe", ["classic", "modern"])

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from forge_lab.runs import Run
+from forge_lab.runs import Run, checkpoint_step
+from forge_lab.training.checkpoints import best_checkpoint
 
 STORED = Path(__file__).parent
 
@@ -30,3 +31,16 @@ def test_a_run_continues_past_its_schedule_as_it_would_have(cli, work, name):
     close = 0.1 if name == "modern" else 1e-4
     assert rows[-1]["loss"] == pytest.approx(expected["last_loss"], rel=close)
     assert run.rows("val_loss")[-1]["val_loss"] == pytest.approx(expected["val_loss"], rel=close)
+
+
+def test_the_command_that_made_a_run_still_finds_it_finished(cli, work):
+    run = Run(work / "pretrain")
+    before = run.log_path.read_text()
+    cli("pretrain", "--run_dir", run.path, "--max_steps", checkpoint_step(run.latest_checkpoint()))
+    assert run.log_path.read_text() == before
+
+
+def test_the_best_checkpoint_outlives_better_ones_since_a_stored_run_may_have_begun_from_it(cli, work):
+    began = best_checkpoint(run := Run(work / "pretrain"))
+    cli("pretrain", "--run_dir", run.path, "--extra_steps", 20, "--keep_last", 1, "--device", "cpu")
+    assert run.checkpoints() == [began, best_checkpoint(run)]

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -114,8 +115,26 @@ def test_a_transformers_model_with_a_swapped_layer_resumes_and_never_loads_as_th
     train(objective=swapped(), max_steps=1)
     run = train(objective=swapped(), extra_steps=1).run
     assert "modules" in cli("generate", run.path, "--prompt", "a", status=1)
-    with pytest.raises(ForgeError, match=r"your methods: was Square\.forward, now none"):
+    with pytest.raises(ForgeError, match=r"your changes: was Square\.forward, now none"):
         train(objective=pretrained(family), extra_steps=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_standard"),
+    [
+        (lambda mlp: setattr(mlp, "act", nn.ReLU()), False),
+        (lambda mlp: mlp.register_forward_hook(lambda _, inputs, output: 2 * output), False),
+        (lambda mlp: mlp.register_forward_hook(lambda _, inputs, output: [].append(output)), True),
+    ],
+)
+def test_a_transformers_model_is_standard_unless_a_hook_or_library_layer_changes_it(
+    train, change, is_standard
+):
+    change((model := pretrained("gpt2")).transformer.h[0].mlp)
+    config = json.loads((train(objective=model, max_steps=1).checkpoint / "config.json").read_text())
+    assert ("custom_modules" not in config) == is_standard
+    with nullcontext() if is_standard else pytest.raises(ForgeError, match=r"your changes: .*mlp"):
+        assert train(objective=pretrained("gpt2"), extra_steps=1).step == 2
 
 
 class Stateful(Recurrent):
