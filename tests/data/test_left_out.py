@@ -18,6 +18,7 @@ from forge_lab.data.text import corpus as corpus_module
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.documents import Turn
 from forge_lab.recipes.convert import convert
+from forge_lab.recipes.inspect import describe, inspect
 from forge_lab.settings import ConvertSettings, ReadSettings
 
 from support import rows_of, texts_of, write_jsonl
@@ -45,7 +46,14 @@ def by_name(folder, names):
     [
         ("train.jsonl", "dev.jsonl", "test.jsonl.gz"),
         ("data/train-00000-of-00001.jsonl", "data/valid-00000-of-00001.jsonl", "data/test_sft-0.jsonl"),
-        ("alpaca.jsonl", "myValSet.jsonl", "eval.jsonl holdout.jsonl testset.jsonl"),
+        ("alpaca.jsonl", "ValSet.jsonl", "eval.jsonl holdout.jsonl testset.jsonl test_1k.jsonl"),
+        ("myTrainSet.jsonl", "myValSet.jsonl", ""),
+        ("train.jsonl web_dev.jsonl", "dev_matched.jsonl", "tests.jsonl evals.jsonl"),
+        ("a.jsonl", "c4-validation.00000-of-00002.jsonl", "test_sft-00000-of-00002.jsonl"),
+        ("README.md train/a.md", "", "test/b.md"),
+        ("LICENSE README.md prep.py train/a.py train/x/test/b.py", "val/c.py", "test/d.py"),
+        ("train.md", "validation.md", "test.md"),
+        ("corpus.txt prep.py", "valid.txt", "test.txt"),
         ("dev_gpt_train.jsonl", "", "dev_gpt_test.jsonl"),
         ("a.jsonl", "validation/0.jsonl", "test/deep/0.jsonl"),
         ("train/test_cases.jsonl", "", "test/train_cases.jsonl"),
@@ -60,6 +68,11 @@ def by_name(folder, names):
         ("evaluation.md testing.md training.md", "", ""),
         ("the_train_robbery.txt the_turing_test.txt", "", ""),
         ("contest.jsonl interval.jsonl latest.jsonl", "", ""),
+        ("a.jsonl unit_test_generation.jsonl web_dev.jsonl", "", ""),
+        ("book.txt requirements-dev.txt requirements-test.txt", "", ""),
+        ("a.py requirements-dev.txt requirements.txt requirements/dev.txt", "", ""),
+        ("docs/eval.md docs/train.md eval/a.py src/a_long_module.py src/another.py train/a.py", "", ""),
+        ("README.md dev/setup.md validation.md", "", ""),
         ("test-0.jsonl test-1.jsonl", "", ""),
     ],
 )
@@ -69,6 +82,27 @@ def test_a_folders_splits_are_found_by_name(tmp_path, train, val, test):
         corpus = Corpus(sources)
         assert (sorted(corpus), list(corpus.validation())) == (train.split(), val.split())
         assert corpus.notes["documents of the test split left out"] == len(test.split())
+
+
+def test_the_report_names_the_held_out_files(tmp_path):
+    folder = by_name(tmp_path / "set", ["train/0.jsonl", "val/0.jsonl", "test/0.jsonl"])
+    report = describe(inspect(folder))
+    assert "files taken for validation (set/val/0.jsonl): 1" in report
+    assert "files of the test split left out (set/test/0.jsonl): 1" in report
+
+
+def test_a_lock_file_does_not_make_a_repository_a_data_set(tmp_path):
+    by_name(tmp_path, ["a.js", "b.js", "c.js", "d.js", "config/dev.json", "test/a.js", "test/fixture.txt"])
+    assert len(list(Corpus([write(tmp_path, {"package-lock.json": json.dumps({"a": "b" * 999})})]))) == 8
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "part-00000"])
+def test_a_split_column_counts_wherever_it_first_appears(tmp_path, name):
+    rows = [{"text": "a"}] * 300 + [{"text": "b", "split": "test"}, {"text": "c", "Split": "dev"}]
+    corpus = Corpus([write_jsonl(tmp_path / name, rows)])
+    assert (list(corpus), list(corpus.validation())) == (["a"] * 300, ["c"])
+    assert list(Corpus([write_jsonl(tmp_path / name, rows[300:])])) == []
+    assert list(Corpus([write_jsonl(tmp_path / name, rows[300:301])])) == ["b"]
 
 
 def test_a_split_named_alone_is_read_and_held_out_splits_alone_are_refused(tmp_path):
@@ -265,12 +299,21 @@ def test_a_code_folder_gives_the_files_that_git_would_add(tmp_path):
     assert list(Corpus([tmp_path / "build"])) == ["build/keep.gen"]
 
 
-@pytest.mark.parametrize("beside", ["README.md", "prepare.py", "test.jsonl"])
-def test_a_data_folder_that_keeps_its_data_out_of_git_is_read(tmp_path, beside):
+@pytest.mark.parametrize("beside", ["", "README.md", "my_test.jsonl"])
+def test_a_folder_whose_data_git_ignores_is_refused_until_the_data_is_named(tmp_path, beside):
+    by_name(tmp_path, ["my_train.jsonl", *beside.split()])
+    with pytest.raises(ForgeError, match=r"Git ignores \(my_train.jsonl\).* name them as sources"):
+        Corpus([write(tmp_path, {".gitignore": "*train*\n"})])
+    assert list(Corpus([tmp_path / "my_train.jsonl"])) == ["my_train.jsonl"]
+    assert "my_train.jsonl" in list(Corpus([tmp_path], legacy=True))
+
+
+def test_ignored_records_are_not_read_beside_a_script_nor_is_their_test_split(tmp_path):
+    by_name(tmp_path, ["test.jsonl"])
     write(
-        by_name(tmp_path, [beside]), {".gitignore": "/train.jsonl\n", "train.jsonl": '{"text": "a"}\n' * 99}
+        tmp_path, {".gitignore": "train.jsonl\n", "train.jsonl": '{"text": "a"}\n' * 99, "prepare.py": "pass"}
     )
-    assert list(Corpus([tmp_path])) == ["a"] * 99
+    assert list(Corpus([tmp_path])) == ["pass"]
 
 
 def pem(kind, body="QQQQ" * 16):

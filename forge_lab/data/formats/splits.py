@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from forge_lab.data.formats.folders import is_documentation
 
 # The words of the `datasets` library, and a few more. The splits are ordered from least to most held out.
 _WORDS = {
     "train": "train|training",
     "val": "val|valid|validation|dev",
-    "test": "test|testing|devtest|eval|evaluation|hold[-_]?out|held[-_]?out",
+    "test": "tests?|testing|devtest|evals?|evaluation|hold[-_]?out|held[-_]?out",
 }
 _WORD = re.compile(
     f"(?<![a-z])(?:{'|'.join(f'(?P<{split}>{words})' for split, words in _WORDS.items())})"
@@ -21,90 +22,121 @@ _WORD = re.compile(
 _ENDING = re.compile(
     rf"(\.(?!({'|'.join(_WORDS.values())})\b)[a-z]\w*)?(\.(gz|zstd?|xz|bz2))?$", re.IGNORECASE
 )
-# train.py and test.py, or training.md and evaluation.md, are named after their subject.
-_CODE_OR_PAGE = re.compile(
+_CODE = re.compile(
     r"\.(py[ix]?|ipynb|(ba|z)?sh|bat|ps1|slurm|sbatch|[ch](c|pp|xx)?|cuh?|hip|[cm]?[jt]sx?|rs|go|java|kt|scala|cs|swift"
-    r"|rb|php|pl|lua|r|jl|m|sql|cmake|mk|ya?ml|toml|ini|cfg|conf|gin|log|mdx?|rst)",
+    r"|rb|php|pl|lua|r|jl|m|hs|exs?|erl|clj|dart|zig|vue|sol|f90|sql|cmake|mk|ya?ml|toml|ini|cfg|conf|gin|log)",
     re.IGNORECASE,
 )
+_PAGES = (".md", ".mdx", ".rst")
+_SHARD = re.compile(r"\d+-of-\d+")
 
 
-class _Mark(NamedTuple):
-    """The split that a name mentions, and the name's other letters: ("val", "wiki") for wiki.valid.01."""
+class _Name(NamedTuple):
+    """The name of a file or folder, taken apart. The examples are for wiki.valid_hard.01.
 
-    split: str
-    rest: str
+    Attributes:
+        folder: The folders above it.
+        split: The split that it mentions, or "": "val".
+        head: Its letters before the split's word: "wiki".
+        rest: All its letters but that word: "wikihard".
+        shard: It is numbered like test-00000-of-00002.
+    """
+
+    folder: tuple[str, ...]
+    split: str = ""
+    head: str = ""
+    rest: str = ""
+    shard: bool = False
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Of a path's names, one that is only a split's word decides, and then the most held out."""
+        return bool(self.split and not self.rest), ["", *_WORDS].index(self.split)
 
 
 def split_named(name: str) -> str:
     """Return the split that a name such as validation_matched mentions: "val", "test", or else "train"."""
-    return _mark(name).split or "train"
+    return _parse(name).split or "train"
 
 
-def is_code_or_page(path: Path) -> bool:
-    """Return whether the name is that of source code, its configuration or a page of documentation."""
-    return bool(_CODE_OR_PAGE.fullmatch(path.suffix))
-
-
-def splits_of(files: Mapping[Path, Path], records: Collection[Path]) -> dict[Path, str]:
+def splits_of(
+    files: Mapping[Path, Path],
+    shards: Collection[Path] = (),
+    records: Collection[Path] = (),
+    unread: Collection[Path] = (),
+) -> dict[Path, str]:
     """Return "train", "val" or "test" for each file. If all are of one split, that is what the user asked for.
 
-    A word such as test or dev in a name is enough for a file of records. Other names use those words too, so plain
-    text must have no other name (dev.txt) or a counterpart (wiki.train.txt). Beside code, only a counterpart for
-    training counts. Code itself is split only if every file lies in a folder such as train/ or test/.
+    A file or folder is held out if its training counterpart lies beside it: test/ and train/. Data needs less: a
+    name that is only the split's word, a shard's number, or a counterpart anywhere. In a software project those
+    words have other meanings, so its data needs the counterpart beside it, and its code and pages are never split.
 
     Args:
         files: Each file, with the source that the user named for it: itself, or a folder above it.
-        records: The files that are known to be data: records or token shards.
+        shards: The files that are token shards. For them the word is enough, in any name.
+        records: The files that are read as records, and so are no part of a project.
+        unread: The files that serve only as counterparts.
     """
-    marks = _marks(files)
-    folders = {path: max(marked[:-1], key=_strength, default=_Mark("", "")) for path, marked in marks.items()}
-    if all(mark.split and not mark.rest for mark in folders.values()) and "train" in dict(folders.values()):
-        splits = {path: mark.split for path, mark in folders.items()}
-    else:
-        named = {
-            path: max(marked[::-1], key=_strength)
-            for path, marked in marks.items()
-            if not is_code_or_page(path)
-        }
-        has_code = any(is_code_or_page(path) and path.suffix not in (".md", ".rst") for path in files)
-        kin: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # the splits of otherwise equal names
-        for path, mark in named.items():
-            kin[mark.rest, _ending(path)].add(mark.split)
-        splits = dict.fromkeys(files, "train")
-        for path, (split, rest) in named.items():
-            others = kin[rest, _ending(path)] - {split}
-            paired = "train" in others | kin["", _ending(path)]
-            if paired or path in records or (not has_code and (others or not rest)):
-                splits[path] = split or "train"
+    names = _names(files)
+    data = {path for path in files if not (_CODE.fullmatch(path.suffix) or path.suffix.lower() in _PAGES)}
+    project = _is_project({path: names[path] for path in files if path not in unread}, data)
+    usable = {path: names[path] for path in (data if project else files)}
+    known = [name for path in usable if not is_documentation(path) for name in usable[path]]
+    beside = {(name.folder, name.rest) for name in known if name.split == "train"}
+    trained = {rest for _, rest in beside}
+    counterparts = {"", *trained, *(name.rest for name in known if not name.split)}
+
+    def counts(name: _Name, path: Path) -> bool:
+        if name.split == "train" or (name.folder, name.rest) in beside or path in shards:
+            return True
+        is_free_data = path in records or (path in data and not project)
+        return is_free_data and (name.shard or name.rest in counterparts or name.head in trained)
+
+    splits = dict.fromkeys(files, "train")
+    for path, parts in usable.items():
+        if marked := [name for name in parts if name.split and counts(name, path)]:
+            splits[path] = max(marked, key=lambda name: name.rank).split
     return splits if len(set(splits.values())) > 1 else dict.fromkeys(files, "train")
 
 
-def _marks(files: Mapping[Path, Path]) -> dict[Path, list[_Mark]]:
-    """Mark each file's folders and then its own name. Folders that all share, or above a source, say nothing."""
+def _is_project(names: Mapping[Path, list[_Name]], data: Collection[Path]) -> bool:
+    """Return whether the code outside any split is larger than the training split and the other data together."""
+    balance = 0
+    for path, parts in names.items():
+        split = max(parts, key=lambda name: name.rank).split
+        if not split and _CODE.fullmatch(path.suffix):
+            balance += path.stat().st_size
+        elif split == "train" or (
+            not split and path in data and path.suffix != ".json"
+        ):  # a lock file is none
+            balance -= 0 if is_documentation(path) else path.stat().st_size
+    return balance > 0
+
+
+def _names(files: Mapping[Path, Path]) -> dict[Path, list[_Name]]:
+    """Parse each file's folders and then its own name. Folders that all share, or above a source, say nothing."""
     absolute = {path: Path(os.path.abspath(path)) for path in files}  # noqa: PTH100 (links keep their names)
     shared = len(Path(os.path.commonpath([path.parent for path in absolute.values()] or [Path("/")])).parts)
-    marks = {}
+    names = {}
     for path, source in files.items():
         depth = max(len(path.relative_to(source).parts), 1) + 1
         *folders, name = absolute[path].parts[shared:][-depth:]
-        marks[path] = [*map(_mark, folders), _mark(_ENDING.sub("", name))]
-    return marks
+        # train.py, test.py and training.md are named after their subject.
+        subject = _CODE.fullmatch(path.suffix) or (path.suffix in _PAGES and path.stem.lower() == "training")
+        parts = [*folders, "" if subject else _ENDING.sub("", name)]
+        names[path] = [_parse(part, tuple(parts[:level])) for level, part in enumerate(parts)]
+    return names
 
 
-def _mark(name: str) -> _Mark:
-    """Mark a name by the last word for a split in it. Without one, the split is ""."""
+def _parse(name: str, folder: tuple[str, ...] = ()) -> _Name:
+    """Take a name apart at the last word for a split in it."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    split = ""
-    if found := list(_WORD.finditer(name)):
-        split, name = str(found[-1].lastgroup), name[: found[-1].start()] + name[found[-1].end() :]
-    return _Mark(split, re.sub(r"\d+-of-\d+|[\W\d_]", "", name))
+    if not (found := list(_WORD.finditer(name))):
+        return _Name(folder, rest=_letters(name))
+    head, tail = _letters(name[: found[-1].start()]), _letters(name[found[-1].end() :])
+    return _Name(folder, str(found[-1].lastgroup), head, head + tail, bool(_SHARD.search(name)))
 
 
-def _strength(mark: _Mark) -> tuple[bool, int]:
-    """Rank a path's marks: a name that is only a split's word comes first, and then the most held out."""
-    return bool(mark.split and not mark.rest), ["", *_WORDS].index(mark.split)
-
-
-def _ending(path: Path) -> str:
-    return path.name.removeprefix(_ENDING.sub("", path.name)).lower()
+def _letters(name: str) -> str:
+    """Remove punctuation and numbers, such as 01-of-02 and 10k."""
+    return re.sub(rf"{_SHARD.pattern}|\d+k(?![a-z])|[\W\d_]", "", name)

@@ -22,7 +22,14 @@ from forge_lab.data.text.documents import (
     is_preference,
     texts_in,
 )
-from forge_lab.data.text.folder_contents import File, files_in, names_of, total_size, without_credentials
+from forge_lab.data.text.folder_contents import (
+    File,
+    files_in,
+    names_of,
+    records_among,
+    total_size,
+    without_credentials,
+)
 from forge_lab.data.text.private import holds_private_key
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.paths import looks_like_hub_name, user_path
@@ -32,9 +39,9 @@ STDLIB = "stdlib"
 STDLIB_FUNCTIONS = "stdlib_functions"
 DATASET_PREFIX = "hf:"
 _KINDS = {str: "plain text", list: "instruction data", Row: "token ids"}
-_RULES_VERSION = (
-    2  # increase it when the same files give other documents, so that older shards are compared again
-)
+# Increase it when the same files give other documents, so that older shards are compared again.
+_RULES_VERSION = 3
+_SURVEY = 10_000  # records
 
 
 class _Stream(NamedTuple):
@@ -115,15 +122,18 @@ class Corpus:
         }
         if self._legacy or not own:
             return [part for _, part in found]
-        records = {file.path for file in own if not file.among_code and _is_named_like_records(file.path)}
-        splits = splits_of({file.path: source for file, source in own.items()}, records)
+        sources = {file.path: source for file, source in own.items()}
+        splits = splits_of(sources, records=records_among(own))
+        splits |= {file.path: file.split for file in own if file.split != "train"}
         if "train" not in splits.values():
             raise ForgeError(
                 f"{', '.join(self.sources)} has only validation and test splits ({names_of(splits)}). "
                 "Add the training split, or name one file alone to read it anyway."
             )
-        if tests := [path for path, split in splits.items() if split == "test"]:
-            self._unlisted[f"files of the test split left out ({names_of(tests)})"] = len(tests)
+        for split, fate in (("val", "taken for validation"), ("test", "of the test split left out")):
+            if held := [path for path in splits if splits[path] == split]:
+                shown = (path.relative_to(sources[path].parent).as_posix() for path in held)
+                self._unlisted[f"files {fate} ({names_of(shown)})"] = len(held)
         return [
             part._replace(split=splits[part.path]) if isinstance(part, File) and part in own else part
             for _, part in found
@@ -153,13 +163,32 @@ class Corpus:
         return [part for parts in nested for part in parts]
 
     @cached_property
-    def _mixed(self) -> set[_Part]:
-        """The training parts whose records each name their split in a column, unless all are held out."""
-        training = [] if self._legacy else [part for part in self._parts if part.split == "train"]
-        tables = (part for part in training if isinstance(part, _Stream) or _is_named_like_records(part.path))
-        mixed = {part for part in tables if _split_column(next(self._records(part), [None])[0])}
-        named = (_split_column(record) for part in training for record, _ in self._records(part))
-        return mixed if mixed and any(split in (None, "train") for split in named) else set()
+    def _mixed(self) -> set[_Part] | None:
+        """The training parts in which a record names its split. None if that field is not to be followed."""
+        if self._legacy:
+            return None
+        training = [part for part in self._parts if part.split == "train"]
+        if not (mixed := set(filter(self._has_split_column, training))):
+            return mixed
+        named = (_split_column(record) or "train" for part in training for record, _ in self._records(part))
+        first = next(named)  # records that are all of one held-out split are what the user asked for
+        return mixed if first == "train" or any(split != first for split in named) else None
+
+    def _has_split_column(self, part: _Part) -> bool:
+        """Return whether a record has the field `split`. A table's first row tells, but JSON has no schema."""
+        format = "datasets"
+        if isinstance(part, File):
+            try:
+                format = files.format_of(part.path, self._settings, among_code=part.among_code)
+            except NotTextError:
+                return False
+        count = {"text": 0, "json": None, "jsonl": None}.get(format, 1)
+        return any(map(_split_column, islice(self._survey(part), count)))
+
+    def _survey(self, part: _Part) -> Iterator[Any]:
+        """Yield the records from which the meaning of a field is judged: all, unless only a few are wanted."""
+        limit = self._settings.max_documents
+        return (record for record, _ in islice(self._records(part), limit and max(limit, _SURVEY)))
 
     @cached_property
     def _held_out(self) -> set[bytes]:
@@ -175,7 +204,7 @@ class Corpus:
         return digests
 
     def _parts_of(self, split: str) -> list[_Part]:
-        return [part for part in self._parts if part.split == split or part in self._mixed]
+        return [part for part in self._parts if part.split == split or part in (self._mixed or ())]
 
     def _records_of(self, part: _Part, split: str) -> Iterator[tuple[Any, str]]:
         """Yield the records of `part` that belong to `split`, each with its place."""
@@ -184,7 +213,7 @@ class Corpus:
             isinstance(part, _Stream) and split != "train"
         ):  # a stream may be far longer than what is wanted of it
             records = islice(records, self._settings.max_documents)
-        if part not in self._mixed:
+        if part.split != "train" or self._mixed is None:
             return records
         return (pair for pair in records if (_split_column(pair[0]) or "train") == split)
 
@@ -310,10 +339,6 @@ def _streaming(source: str) -> Iterator[None]:
             f"Cannot read {name}: {also}streaming it as a data set failed ({first_line(error)}). Check the "
             f"name, dataset_config, dataset_split and the network, or use the source {STDLIB}, which needs none."
         ) from None
-
-
-def _is_named_like_records(path: Path) -> bool:
-    return files.ending_of(path) in files.RECORD_ENDINGS
 
 
 def _split_column(record: Any) -> str | None:

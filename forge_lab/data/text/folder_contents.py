@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forge_lab.data.formats.folders import is_clutter, is_documentation
-from forge_lab.data.formats.splits import split_named
+from forge_lab.data.formats.splits import splits_of
 from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
 from forge_lab.data.text import files
 from forge_lab.data.text.decoding import NotTextError, open_text
@@ -55,7 +55,32 @@ def files_in(
     With `private`, credentials and the files that Git ignores are read too.
     """
     ignored = dict(_walk(folder, notes, GitIgnore.above(folder.resolve()), folder.resolve()))
-    found = list(ignored) if private else _public(ignored, settings, notes)
+    if private:
+        return _choose(folder, list(ignored), settings, notes)
+    found = without_credentials([path for path in ignored if not ignored[path]], notes)
+    if not (listed := [path for path in ignored if ignored[path]]):
+        return _choose(folder, found, settings, notes)
+    notes[f"files that .gitignore lists left out ({names_of(listed)})"] += len(listed)
+    chosen = [] if all(map(is_documentation, found)) else _choose(folder, found, settings, notes)
+    # A test split is no training data, even if Git ignores its counterpart.
+    unread = set(filter(_is_data, listed))
+    sources = dict.fromkeys([*(file.path for file in chosen), *unread], folder)
+    splits = splits_of(sources, records=records_among(chosen), unread=unread)
+    if not any(splits[file.path] == "train" for file in chosen):
+        raise ForgeError(
+            f"{folder} has nothing to train on but files that Git ignores ({names_of(listed)}), and those may be "
+            "private. To read them, name them as sources, or remove them from .gitignore."
+        )
+    return [file._replace(split=splits[file.path]) for file in chosen]
+
+
+def records_among(chosen: Iterable[File]) -> set[Path]:
+    """Return the files that are named like records and read as such."""
+    return {f.path for f in chosen if not f.among_code and files.ending_of(f.path) in files.RECORD_ENDINGS}
+
+
+def _choose(folder: Path, found: list[Path], settings: ReadSettings, notes: Counter[str]) -> list[File]:
+    """Return the data among the files `found` in `folder`."""
     content = [path for path in found if not is_documentation(path)]
     endings = _record_endings(content, settings)
     tables = [path for path in content if files.ending_of(path) in endings]
@@ -114,26 +139,6 @@ def without_credentials(paths: list[Path], notes: Counter[str]) -> list[Path]:
     if secret := list(filter(is_credentials, paths)):
         notes[f"files of credentials left out ({names_of(secret)})"] += len(secret)
     return [path for path in paths if not is_credentials(path)]
-
-
-def _public(ignored: dict[Path, bool], settings: ReadSettings, notes: Counter[str]) -> list[Path]:
-    """Return the files that are neither credentials nor ignored by Git, and count the others in `notes`.
-
-    A data set's folder often keeps the data itself out of Git. That is read if nothing else would be, or if it is
-    a training split with only a few small scripts beside it.
-    """
-    listed = {path for path in ignored if ignored[path]}
-    rest = [path for path in ignored if path not in listed and not is_documentation(path)]
-    rest = [path for path in rest if not _is_data(path) or split_named(path.name) == "train"]
-    if not rest:
-        listed = {path for path in listed if not _is_data(path)}
-    elif len(rest) <= MAX_SCRIPTS and not any(map(_is_data, rest)):
-        tables = [path for path in listed if files.ending_of(path) in files.RECORD_ENDINGS]
-        if any("train" in path.name.lower() for path in tables) and _records_outweigh(tables, rest, settings):
-            listed.difference_update(tables)
-    if listed:
-        notes[f"files that .gitignore lists left out ({names_of(listed)})"] += len(listed)
-    return without_credentials([path for path in ignored if path not in listed], notes)
 
 
 def _is_data(path: Path) -> bool:
@@ -210,7 +215,7 @@ def total_size(paths: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
-def names_of(paths: Iterable[Path]) -> str:
+def names_of(paths: Iterable[Path | str]) -> str:
     """List the first few file names, for a note or an error."""
-    names = sorted({path.name for path in paths})
+    names = sorted({path if isinstance(path, str) else path.name for path in paths})
     return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
