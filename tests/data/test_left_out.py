@@ -16,7 +16,7 @@ from forge_lab.data.loaders.instructions import InstructionExamples
 from forge_lab.data.shards import Shards
 from forge_lab.data.text import corpus as corpus_module
 from forge_lab.data.text.corpus import Corpus
-from forge_lab.data.text.documents import Turn
+from forge_lab.data.text.documents import Turn, texts_in
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.inspect import describe, inspect
 from forge_lab.settings import ConvertSettings, ReadSettings
@@ -91,8 +91,10 @@ def test_the_report_names_the_held_out_files(tmp_path):
     assert "files of the test split left out (set/test/0.jsonl): 1" in report
 
 
-def test_a_lock_file_does_not_make_a_repository_a_data_set(tmp_path):
+def test_a_lock_file_and_a_library_do_not_make_a_repository_a_data_set(tmp_path):
     by_name(tmp_path, ["a.js", "b.js", "c.js", "d.js", "config/dev.json", "test/a.js", "test/fixture.txt"])
+    for name in ("a.so", "a_tests.so", "logo.png"):
+        (tmp_path / name).write_bytes(bytes(999))
     assert len(list(Corpus([write(tmp_path, {"package-lock.json": json.dumps({"a": "b" * 999})})]))) == 8
 
 
@@ -197,7 +199,7 @@ def test_shards_that_an_earlier_release_filled_with_bad_answers_are_refused(tmp_
     clean, marked = write_jsonl(tmp_path / "a.jsonl", rows[:1]), write_jsonl(tmp_path / "b.jsonl", rows)
     with monkeypatch.context() as patch:
         patch.setattr(corpus_module, "_RULES_VERSION", 1)
-        patch.setattr(corpus_module, "has_bad_answer", lambda *_: False)
+        patch.setattr(corpus_module, "marks_on", lambda *_: set())
         for source in (clean, marked):
             convert([source], tmp_path / source.stem, SMALL)
     assert convert([clean], tmp_path / "a", SMALL).count_documents() == 1
@@ -226,6 +228,8 @@ def trained(corpus):
         {"instruction": "q", "output": "bad", "kto_tag": False},
         {"prompt": "q", "completion": "bad", "labels": [True, False]},
         {"prompt": "q", "response": "bad", "rejected": True},
+        {"prompt": "q", "response": "bad", "chosen": False, "rejected": True},
+        {"prompt": "q", "response": "bad", "chosen": "0", "rejected": "1"},
         {"text": "q bad", "prompt": "q", "completion": "bad", "label": False},
         *(
             {"messages": [ASKED, BAD | mark]}
@@ -266,11 +270,83 @@ def test_a_bad_turn_stays_as_context(tmp_path):
         {"prompt": "q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"chosen": json.dumps([ASKED, GOOD]), "rejected": json.dumps([ASKED, BAD])},
         {"messages": [ASKED, GOOD], "chosen": "no", "rejected": "1"},
+        {"prompt": "q", "response": "bad", "chosen": "good", "rejected": "bad"},
+        {"instruction": "q", "output": "other", "text": "q bad", "chosen": "good", "rejected": "bad"},
+        {"prompt": "q", "response": "good", "chosen": None, "rejected": None},
+        {"messages": [ASKED, BAD], "chosen": "good", "rejected": "bad"},
+        {"messages": [ASKED, BAD], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+        {"messages": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
+        {"prompt": "q", "chosen": GOOD, "rejected": BAD},
+        {
+            "conversations": [{"from": "human", "value": "q"}],
+            "chosen": {"from": "gpt", "value": "good"},
+            "rejected": {"from": "gpt", "value": "bad"},
+        },
     ],
 )
 def test_a_preference_pair_gives_its_chosen_answer(tmp_path, record):
     expected = [Turn("user", "q"), Turn("assistant", "good", True)]
     assert list(Corpus([write_jsonl(tmp_path / "a.jsonl", [record])])) == [expected]
+
+
+def test_an_earlier_releases_run_keeps_the_response_beside_a_pair(tmp_path):
+    record = {"prompt": "q", "response": "bad", "chosen": "good", "rejected": "bad"}
+    assert trained(Corpus([write_jsonl(tmp_path / "a.jsonl", [record])], legacy=True)) == ["bad"]
+
+
+@pytest.mark.parametrize(
+    ("field", "good", "bad"),
+    [
+        *((name, True, False) for name in ("kto_tag", "is_correct", "is_good", "accepted", "preferred")),
+        *((name, False, True) for name in ("rejected", "is_bad", "is_rejected")),
+        ("isCorrect", 1, 0),
+        ("is_bad", "no", "yes"),
+    ],
+)
+def test_a_verdict_counts_in_every_layout(tmp_path, field, good, bad):
+    for layout in (
+        lambda answer: {"text": answer},
+        lambda answer: {"prompt": "q", "response": answer},
+        lambda answer: {"messages": [ASKED, GOOD | {"content": answer}]},
+    ):
+        rows = [layout("good") | {field: good}, layout("bad") | {field: bad}] * 4
+        corpus = Corpus([write_jsonl(tmp_path / "a.jsonl", rows)])
+        assert [texts_in(document)[-1] for document in corpus] == ["good"] * 4
+
+
+@pytest.mark.parametrize(
+    ("labels", "answers", "kept"),
+    [
+        ([0, 1] * 3, "negative positive " * 3, None),
+        (["no", "yes"] * 3, "No. Yes. " * 3, None),
+        ([0] * 3, "negative " * 3, None),
+        ([0, 0, 1, 2, 3, 4], "a b c d e f", None),
+        ([-1, 0, 1], "a b c", None),
+        ([0, 1] * 3, "a b c d e f", "b d f"),
+        (["no", "yes"] * 4, "A B B A " * 2, "B A B A"),
+        ([0, 1] * 5, "rude a rude b rude c rude d rude e", "a b c d e"),
+        ([False, True] * 3, "bad good " * 3, "good good good"),
+    ],
+)
+def test_a_label_is_a_mark_only_if_binary_and_not_spelled_out_by_the_answer(tmp_path, labels, answers, kept):
+    pairs = list(zip(labels, answers.split(), strict=True))
+    rows = [{"instruction": "q", "output": answer, "label": label} for label, answer in pairs]
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "a.csv")
+    turns = [{"messages": [ASKED, GOOD | {"content": answer, "label": label}]} for label, answer in pairs]
+    chats = [{"messages": [ASKED, GOOD | {"content": answer}], "label": label} for label, answer in pairs]
+    paths = [write_jsonl(tmp_path / f"{n}.jsonl", records) for n, records in enumerate((rows, turns, chats))]
+    for path in (tmp_path / "a.csv", *paths):
+        assert trained(Corpus([path])) == (kept or answers).split()
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_judging_a_streams_labels_loses_no_row(tmp_path, classes):
+    rows = [{"prompt": "q", "completion": str(n), "label": (n + 1) % classes} for n in range(60)]
+    for shard in range(3):
+        part = datasets.Dataset.from_list(rows[20 * shard :][:20])
+        part.to_parquet(tmp_path / f"train-{shard}.parquet", batch_size=4)
+    kept = [row["completion"] for row in rows if row["label"] or classes > 2]
+    assert trained(Corpus([f"hf:{tmp_path}"])) == kept
 
 
 def test_a_class_label_beside_plain_text_is_no_mark(tmp_path):

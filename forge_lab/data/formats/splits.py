@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Mapping
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,9 @@ _CODE = re.compile(
     r"|rb|php|pl|lua|r|jl|m|hs|exs?|erl|clj|dart|zig|vue|sol|f90|sql|cmake|mk|ya?ml|toml|ini|cfg|conf|gin|log)",
     re.IGNORECASE,
 )
+_BUILT = re.compile(
+    r"\.(json|so|dylib|dll|a|\d+)"
+)  # a project's lock files and libraries can outweigh its code
 _PAGES = (".md", ".mdx", ".rst")
 _SHARD = re.compile(r"\d+-of-\d+")
 
@@ -100,17 +104,20 @@ def splits_of(
 
 
 def _is_project(names: Mapping[Path, list[_Name]], data: Collection[Path]) -> bool:
-    """Return whether the code outside any split is larger than the training split and the other data together."""
-    balance = 0
-    for path, parts in names.items():
-        split = max(parts, key=lambda name: name.rank).split
+    """Return whether the code outside any split is larger than what would be the training data.
+
+    That is the training split, and the data with the same ending as a held-out file.
+    """
+    splits = {path: max(parts, key=lambda name: name.rank).split for path, parts in names.items()}
+    endings = {path.suffix for path in names if path in data and splits[path]}
+    endings = set(filterfalse(_BUILT.fullmatch, endings))
+    code = training = 0
+    for path, split in splits.items():
         if not split and _CODE.fullmatch(path.suffix):
-            balance += path.stat().st_size
-        elif split == "train" or (
-            not split and path in data and path.suffix != ".json"
-        ):  # a lock file is none
-            balance -= 0 if is_documentation(path) else path.stat().st_size
-    return balance > 0
+            code += path.stat().st_size
+        elif (split == "train" or (not split and path.suffix in endings)) and not is_documentation(path):
+            training += path.stat().st_size
+    return code > training
 
 
 def _names(files: Mapping[Path, Path]) -> dict[Path, list[_Name]]:

@@ -4,7 +4,7 @@ import hashlib
 import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -18,8 +18,10 @@ from forge_lab.data.text.documents import (
     Document,
     document_of,
     field_name,
-    has_bad_answer,
     is_preference,
+    is_record,
+    labelled_answers,
+    marks_on,
     texts_in,
 )
 from forge_lab.data.text.folder_contents import (
@@ -30,6 +32,7 @@ from forge_lab.data.text.folder_contents import (
     total_size,
     without_credentials,
 )
+from forge_lab.data.text.marks import MAYBE_CLASSES, holds_classes
 from forge_lab.data.text.private import holds_private_key
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.paths import looks_like_hub_name, user_path
@@ -82,6 +85,7 @@ class Corpus:
         self._unlisted: Counter[str] = Counter()  # the notes that every pass begins with
         self._unreadable: dict[Path, NotTextError] = {}
         self._first: tuple[type, Path | str] | None = None
+        self._classes: dict[tuple[_Part, str, bool], bool] = {}
         self._listed = self._list_sources()
 
     def __iter__(self) -> Iterator[Document]:
@@ -188,7 +192,9 @@ class Corpus:
     def _survey(self, part: _Part) -> Iterator[Any]:
         """Yield the records from which the meaning of a field is judged: all, unless only a few are wanted."""
         limit = self._settings.max_documents
-        return (record for record, _ in islice(self._records(part), limit and max(limit, _SURVEY)))
+        # A file's fault is reported by the pass, after the shards before it are written. A stream's may not recur.
+        with suppress(ForgeError) if isinstance(part, File) else nullcontext():
+            yield from (record for record, _ in islice(self._records(part), limit and max(limit, _SURVEY)))
 
     @cached_property
     def _held_out(self) -> set[bytes]:
@@ -248,7 +254,7 @@ class Corpus:
         """Yield the documents of `part` that belong to `split`, without bad answers and private keys."""
         key = self._settings.text_key
         for record, place in self._records_of(part, split):
-            document = document_of(record, place, key)
+            document = document_of(record, place, key, legacy=self._legacy)
             if isinstance(part, File) and part.functions:
                 try:
                     yield from stdlib.function_pairs(str(document))
@@ -256,25 +262,39 @@ class Corpus:
                     self.notes["files that this Python cannot parse left out"] += 1
             elif self._legacy:
                 yield document
-            elif has_bad_answer(record, place, key):
+            elif self._is_bad(part, marks_on(record, place, key)):
                 self.notes["answers marked as bad left out"] += 1
             elif isinstance(part, File) and isinstance(record, str) and self._is_table_with_bad_answers(part):
                 self.notes["JSON and CSV files with answers marked as bad left out"] += 1
             elif any(map(holds_private_key, texts_in(document))):
                 self.notes["documents with a private key left out"] += 1
-            elif isinstance(document, list) and (bad := sum(turn.bad for turn in document)):
-                self.notes["turns marked as bad, kept only as context"] += bad
-                yield [turn._replace(trained=False) if turn.bad else turn for turn in document]
+            elif isinstance(document, list) and any(
+                bad := [self._is_bad(part, turn.marks, on_turns=True) for turn in document]
+            ):
+                self.notes["turns marked as bad, kept only as context"] += sum(bad)
+                yield [t._replace(trained=False) if off else t for t, off in zip(document, bad, strict=True)]
             else:
                 yield document
 
+    def _is_bad(self, part: _Part, marks: Iterable[str], on_turns: bool = False) -> bool:
+        """Return whether one of these fields, of a record in `part` or of its turn, is a mark and not a class."""
+        for name in marks:
+            if (key := (part, name, on_turns)) not in self._classes:
+                pairs = (pair for record in self._survey(part) for pair in labelled_answers(record, *key[1:]))
+                self._classes[key] = name in MAYBE_CLASSES and holds_classes(pairs)
+            if not self._classes[key]:
+                return True
+        return False
+
     def _is_table_with_bad_answers(self, file: File) -> bool:
         """Return whether a file among code, which would be read as one text, is a table of good and bad answers."""
-        if file.among_code and (format := files.RECORD_ENDINGS.get(files.ending_of(file.path))):
+        if file.among_code and files.ending_of(file.path) in files.RECORD_ENDINGS:
             with suppress(ForgeError):
-                records = files.read_records(file.path, format, self._settings, Counter())
+                table = file._replace(among_code=False)
                 return any(
-                    has_bad_answer(record, place, None) or is_preference(record) for record, place in records
+                    is_preference(record) or self._is_bad(table, marks_on(record, place, None))
+                    for record, place in self._records(table)
+                    if is_record(record, None)
                 )
         return False
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 
 from forge_lab.data.formats.token_file import Row, check_row
 from forge_lab.data.shards import LARGEST_VOCABULARY
-from forge_lab.data.text.marks import is_marked_bad
+from forge_lab.data.text.marks import bad_marks, is_flag
 from forge_lab.errors import ForgeError
 
 TEXT_KEYS = ("text", "content", "code")
@@ -24,6 +24,7 @@ _PAIRS = (
     ("problem", "solution"),
 )
 _PREFERENCE = ("chosen", "rejected")
+_ANSWERED_IN = (*_TURN_KEYS, *_ANSWER_KEYS, "conversation", "completions", "solution")
 _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -46,14 +47,14 @@ class Turn(NamedTuple):
         content: The text.
         trained: Whether its tokens count in the loss.
         fields: Other fields for the chat template, such as `tool_calls` and `reasoning_content`.
-        bad: The data marks it as not to be learnt. `Corpus` then turns `trained` off.
+        marks: Its fields that mark it as not to be learnt. `Corpus` then turns `trained` off.
     """
 
     role: str
     content: str
     trained: bool = False
     fields: dict[str, Any] | None = None
-    bad: bool = False
+    marks: frozenset[str] = frozenset()
 
 
 Conversation = list[Turn]
@@ -97,13 +98,14 @@ def wanted_fields(text_key: str | None) -> str:
     )
 
 
-def document_of(record: Any, place: str, text_key: str | None) -> Document:
+def document_of(record: Any, place: str, text_key: str | None, *, legacy: bool = False) -> Document:
     """Convert one record to a document.
 
     Args:
         record: A parsed JSON value, or a table's row as a dict.
         place: The record's file and line, for error messages.
         text_key: A field to read as plain text, whatever else the record has.
+        legacy: Pass over `chosen` and `rejected`, as earlier releases did.
     """
     if isinstance(record, list) and record and isinstance(record[0], Mapping):
         return _parse_turns(record, "the record", place)
@@ -119,8 +121,7 @@ def document_of(record: Any, place: str, text_key: str | None) -> Document:
         return _as_text(fields[field_name(text_key)], place)
     if "input_ids" in fields:
         return _token_row(fields, place)
-    other_answers = (*_ANSWER_KEYS, *TEXT_KEYS, *_TURN_KEYS, "conversation", "solution")
-    if is_preference(fields) and not any(map(fields.get, other_answers)):
+    if not legacy and is_preference(fields):
         return _chosen(fields, place)
     if turns := next((key for key in _TURN_KEYS if fields.get(key)), None):
         return _preamble(fields, place) + _parse_turns(fields[turns], turns, place)
@@ -145,17 +146,37 @@ def document_of(record: Any, place: str, text_key: str | None) -> Document:
 
 
 def is_preference(record: Any) -> bool:
-    """Return whether a record has a chosen and a rejected answer."""
-    return isinstance(record, Mapping) and set(map(field_name, record)) >= set(_PREFERENCE)
-
-
-def has_bad_answer(record: Any, place: str, text_key: str | None) -> bool:
-    """Return whether a record has an answer and marks it as bad. Beside plain text, a `label` is only a class."""
-    if not isinstance(record, Mapping) or field_name(text_key) in (*_QUESTION_KEYS, "instruction", "problem"):
+    """Return whether a record's `chosen` and `rejected` are two answers, and not flags on another one."""
+    fields = {field_name(key): value for key, value in record.items()} if isinstance(record, Mapping) else {}
+    if not fields.keys() >= set(_PREFERENCE):
         return False
+    other = any(map(fields.get, (*_ANSWERED_IN, *TEXT_KEYS)))
+    return not (other and all(_is_missing(fields[key]) or is_flag(fields[key]) for key in _PREFERENCE))
+
+
+def marks_on(record: Any, place: str, text_key: str | None) -> set[str]:
+    """Return the fields that mark a record as bad. Beside plain text or token ids, only a verdict does."""
+    if not isinstance(record, Mapping) or field_name(text_key) in (*_QUESTION_KEYS, "instruction", "problem"):
+        return set()
     fields = _fields(record, place)
-    answers = (*_ANSWER_KEYS, *_TURN_KEYS, "conversation", "completions", "solution")
-    return not fields.keys().isdisjoint(answers) and is_marked_bad(fields)
+    if "input_ids" in fields:  # these have a value for each token
+        fields |= dict.fromkeys(("labels", "loss_mask", "mask"))
+    if is_preference(fields):  # either answer may be "No" or "0"
+        fields |= dict.fromkeys(_PREFERENCE)
+    return bad_marks(fields, has_answer=not fields.keys().isdisjoint(_ANSWERED_IN))
+
+
+def labelled_answers(record: Any, name: str, on_turns: bool) -> Iterator[tuple[Any, str]]:
+    """Yield the field `name` with the answer that it belongs to: a record's own, or those of the record's turns."""
+    fields = _fields(record, "A record") if isinstance(record, Mapping) else {"messages": record}
+    answer = next((fields[key] for key in (*_ANSWERED_IN, *TEXT_KEYS) if fields.get(key)), "")
+    turns = listed if _holds_turns(listed := _parse_json_cell(answer)) else []
+    turns = [_fields(turn, "A turn") for turn in turns if is_turn(turn)]
+    said = [str(turn.get("content") or turn.get("value")) for turn in turns]
+    if not on_turns:
+        yield fields.get(name), said[-1] if said else str(answer)
+    else:
+        yield from ((turn.get(name), text) for turn, text in zip(turns, said, strict=True))
 
 
 def texts_in(document: Document) -> list[str]:
@@ -226,13 +247,29 @@ def _exchange(fields: dict[str, Any], question: str, answer: str, place: str) ->
 
 def _chosen(fields: dict[str, Any], place: str) -> Document:
     """Build the document of a preference pair's better answer, which may include its prompt."""
-    question = next((key for key in ("instruction", *_QUESTION_KEYS, "problem") if fields.get(key)), None)
-    if _holds_turns(chosen := _parse_json_cell(fields["chosen"])):
-        turns = _parse_turns(chosen, "chosen", place)
-        if any(turn.role == "user" for turn in turns):
-            return _preamble(fields, place) + turns
-        fields = fields | {"chosen": chosen}
-    return _exchange(fields, question, "chosen", place) if question else _as_text(fields["chosen"], place)
+    chosen = _as_turns(fields["chosen"], "chosen", place)
+    if any(turn.role == "user" for turn in chosen):
+        return _preamble(fields, place) + chosen
+    if key := next((key for key in (*_TURN_KEYS, "conversation") if fields.get(key)), None):
+        turns = _parse_turns(fields[key], key, place)
+        if turns and turns[-1].role == "assistant":
+            rejected = _as_turns(fields["rejected"], "rejected", place)[-1:]
+            if turns[-1].content.strip() not in (turn.content.strip() for turn in rejected):
+                return _preamble(fields, place) + turns
+            turns.pop()
+        return _preamble(fields, place) + [turn._replace(trained=False) for turn in turns] + chosen
+    if key := next((key for key in ("instruction", *_QUESTION_KEYS, "problem") if fields.get(key)), None):
+        return _exchange(fields | {"chosen": None}, key, "chosen", place) + chosen
+    return _as_text(fields["chosen"], place)
+
+
+def _as_turns(answer: Any, name: str, place: str) -> Conversation:
+    """Return the turns of an answer that is a text, one message or a list of messages."""
+    parsed = _parse_json_cell(answer)
+    if _holds_turns(messages := [parsed] if is_turn(parsed) else parsed):
+        return _parse_turns(messages, name, place)
+    text = _message_text(answer, place)
+    return [Turn("assistant", text, True)] if text.strip() else []
 
 
 def _holds_turns(value: Any) -> bool:
@@ -268,7 +305,8 @@ def _parse_turn(turn: Any, place: str) -> Turn:
     extra["tool_calls"] = _tool_calls(calls, place) or None if calls else None
     extra["reasoning_content"] = _message_text(reasoning, place) or None
     trained = role == "assistant" and fields.get("weight") != 0 and bool(text.strip() or extra["tool_calls"])
-    return Turn(role, text, trained, _template_fields(extra, place), trained and is_marked_bad(fields))
+    marks = frozenset(bad_marks(fields) if trained else ())
+    return Turn(role, text, trained, _template_fields(extra, place), marks)
 
 
 def _tool_calls(value: Any, place: str) -> list[Any]:

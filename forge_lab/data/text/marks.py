@@ -1,40 +1,82 @@
 """Recognising the marks with which a data set says that an answer is bad, or is not to be trained on."""
 
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-# TRL's unpaired and stepwise preferences, LLaMA-Factory's, and the switches that trainers read on a turn.
-_FALSE_IF_BAD = frozenset(
-    {"label", "labels", "kto_tag", "chosen", "desirable", "correct", "is_correct"}
-    | {"weight", "train", "training", "trainable", "train_detail", "loss", "loss_mask", "step_loss_mask"}
-)
-_TRUE_IF_BAD = frozenset({"rejected", "mask", "masked"})
-_BAD_WORDS = ("false", "no", "bad", "rejected", "undesirable", "incorrect", "wrong")
+# Each of these may also follow "is_". A verdict judges any record, even one of plain text.
+_GOOD = ("kto_tag", "chosen", "desirable", "correct", "good", "accepted", "preferred")
+_BAD = ("rejected", "undesirable", "incorrect", "wrong", "bad")
+# These say something only about an answer: TRL's unpaired and stepwise preferences, and trainers' switches.
+_ON = ("label", "labels", "weight", "train", "training", "trainable", "train_detail")
+_ON_LOSS = ("loss", "loss_mask", "step_loss_mask")
+_OFF = ("mask", "masked")
+_MARK = re.compile(f"(?:is_?)?({'|'.join((*_GOOD, *_BAD, *_ON, *_ON_LOSS, *_OFF))})")
+# These may hold a class, the number of an option or a count of votes instead.
+MAYBE_CLASSES = frozenset({"label", "labels", "correct", "incorrect", "wrong", "good", "bad"})
+_WORDINGS = 3  # the most ways in which the answers of one class may name it
 
 
-def is_marked_bad(fields: Mapping[str, Any]) -> bool:
-    """Return whether a record or a turn, with normalised keys, has such a mark. A missing value is none."""
-    marks = fields.keys() & (_FALSE_IF_BAD | _TRUE_IF_BAD)
-    if marks >= {"chosen", "rejected"}:  # a pair of answers, either of which may be "No" or "0"
-        marks -= {"chosen", "rejected"}
-    if "input_ids" in fields:
-        marks -= {"labels", "loss_mask", "mask"}  # these have a value for each token
-    return any(
-        str(fields[name]).strip().lower() in ("true", "1") if name in _TRUE_IF_BAD else _is_bad(fields[name])
-        for name in marks
-    )
+def bad_marks(fields: Mapping[str, Any], *, has_answer: bool = True) -> set[str]:
+    """Return the fields of a record or a turn, with normalised keys, that mark it as bad. A missing value does not."""
+    return {
+        key
+        for key, value in fields.items()
+        if (name := _MARK.fullmatch(key))
+        and (has_answer or name[1] in (*_GOOD, *_BAD))
+        and any(map(_is_true if name[1] in (*_BAD, *_OFF) else _is_false, _values(value)))
+    }
 
 
-def _is_bad(value: Any) -> bool:
-    """Return whether a value is false, 0 or below, or says so as text. A list is bad if any of its steps is."""
-    if isinstance(value, list):
-        return any(map(_is_bad, value))
+def is_flag(value: Any) -> bool:
+    """Return whether a value is true, false, 1, 0 or missing, also as a table spells those."""
+    return _value(value) in ("true", "false", 1, 0, "")
+
+
+def holds_classes(labelled: Iterable[tuple[Any, str]]) -> bool:
+    """Return whether a field holds classes and not marks, given its value and the answer in each record.
+
+    Booleans are marks. Numbers and words are classes if there are more than two of them, or if the answers only
+    spell them out: each value has a few answers of its own, which recur.
+    """
+    answers: defaultdict[float | str, set[str]] = defaultdict(set)
+    count = 0
+    for label, answer in labelled:
+        for value in set(_values(label)) - {""}:
+            if value in ("true", "false"):
+                return False
+            count += 1
+            if len(answers[value]) <= _WORDINGS:
+                answers[value].add(answer.strip().lower())
+        if len(answers) > 2:
+            return True
+    sizes = [len(group) for group in answers.values()]
+    distinct = len(set().union(*answers.values()))
+    return 0 < distinct == sum(sizes) <= count / 2 and max(sizes) <= _WORDINGS
+
+
+def _values(value: Any) -> Collection[float | str]:
+    """Return a field's value, or those of a list's steps."""
     if isinstance(value, Mapping):  # one span of Axolotl's train_detail
-        return _is_bad(value.get("train"))
+        return _values(value.get("train"))
     if isinstance(value, str) and value.startswith("["):  # a list in a table's cell
-        return any(map(_is_bad, value.strip("[]").replace("[", "").split(",")))
-    word = str(value).strip().lower()
+        value = re.sub(r"[\[\]]", "", value).split(",")
+    return [one for step in value for one in _values(step)] if isinstance(value, list) else [_value(value)]
+
+
+def _value(value: Any) -> float | str:
+    """Return a number, or else a word in lower case. A missing value gives ""."""
+    word = "" if value is None else str(value).strip().lower()
     try:
-        return float(word.replace(",", ".")) <= 0
+        return float(word.replace(",", "."))
     except ValueError:
-        return word in _BAD_WORDS
+        return word
+
+
+def _is_true(value: float | str) -> bool:
+    return value in ("true", "yes", 1)
+
+
+def _is_false(value: float | str) -> bool:
+    return value <= 0 if isinstance(value, float) else value in ("false", "no", *_BAD)
