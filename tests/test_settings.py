@@ -15,7 +15,7 @@ def test_the_defaults_are_the_published_ones():
         "grad_accum": 8,
         "max_lr": 3e-4,
         "min_lr": 3e-5,
-        "warmup_steps": 100,
+        "warmup_steps": None,
         "weight_decay": 0.1,
         "grad_clip": 1.0,
         "grad_checkpoint": False,

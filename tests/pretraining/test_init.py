@@ -53,7 +53,7 @@ def test_a_run_that_added_sentinels_resumes_loads_and_goes_on_with_the_same_shar
     pretrained, cli, plain, tmp_path
 ):
     saved(tmp_path / "init", plain.tokenizer)
-    flags = ["--init", tmp_path / "init", "--data_dir", plain.path, "--fim_rate", 0.5]
+    flags = ["--init", tmp_path / "init", "--data_dir", plain.path, "--fim_rate", 0.5, "--schedule_steps", 4]
     whole = pretrained("whole", *flags, "--max_steps", 4)
     pretrained("parts", *flags, "--max_steps", 2)
     assert losses(pretrained("parts", "--extra_steps", 2).path) == losses(whole.path)

@@ -41,7 +41,7 @@ def test_each_source_gives_its_share_in_order_and_skips_nothing(weights, count):
 
 
 def test_a_mix_logs_each_folders_own_loss_and_resumes_exactly(pretrained, cli, shards, numbers, tmp_path):
-    mix = ["--mix", f"{shards.path}=0.7,{numbers.path}=0.3", "--fim_rate", 0.5, *SMALL]
+    mix = ["--mix", f"{shards.path}=0.7,{numbers.path}=0.3", "--fim_rate", 0.5, "--schedule_steps", 6, *SMALL]
     whole = pretrained("whole", *mix, "--max_steps", 6)
     pretrained("parts", *mix, "--max_steps", 2)
     pretrained("parts", "--extra_steps", 2, "--num_workers", 1)

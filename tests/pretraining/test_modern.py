@@ -25,7 +25,9 @@ def test_it_learns_sooner_than_adamw_and_stays_a_llama(pretrained, shards):
     first, last = (row["val_loss"] for row in run.rows("val_loss"))
     assert first == pytest.approx(math.log(shards.vocab_size))  # the head starts at zero
     for rate in (3e-3, 1e-2):
-        classic = pretrained(f"adamw_{rate}", *flags, "--max_lr", rate, "--warmup_steps", 6)
+        classic = pretrained(
+            f"adamw_{rate}", *flags, "--recipe", "classic", "--max_lr", rate, "--warmup_steps", 6
+        )
         assert last < classic.rows("val_loss")[-1]["val_loss"] - 0.1
     theirs = transformers.AutoModelForCausalLM.from_pretrained(run.latest_checkpoint())
     assert type(theirs) is transformers.LlamaForCausalLM
@@ -100,11 +102,11 @@ def test_init_keeps_its_weights_and_only_a_large_embedding_gets_its_own_rate(tmp
         torch.testing.assert_close(built.state_dict(), model.state_dict())
 
 
-def test_the_presets_use_it_for_a_new_run_and_the_command_does_not(tmp_path):
+def test_it_is_the_default_with_and_without_a_preset(tmp_path):
     given, workspace = PretrainSettings(synthetic=True, device="cpu"), Workspace(tmp_path, "smoke")
     chosen = pretrain.resolve(given, workspace)
     assert (chosen.recipe, chosen.optimizer, chosen.compile) == ("modern", "muon", False)
-    assert (pretrain.resolve(given).recipe, pretrain.resolve(given).optimizer) == ("classic", "adamw")
+    assert (pretrain.resolve(given).recipe, pretrain.resolve(given).optimizer) == ("modern", "muon")
     adamw = pretrain.resolve(given.replace(optimizer="adamw"), workspace)
     assert (adamw.recipe, adamw.max_lr) == ("classic", 2e-3)
 
@@ -137,6 +139,7 @@ def test_a_preset_leaves_a_run_of_release_0_1_as_it_was(tmp_path, resume, optimi
         *([] if optimizer else ["optimizer"]),
     ):
         del record["settings"][name]
+    del record["planned"]
     (first.run.path / "run.json").write_text(json.dumps(record))
     again = pretrain.resolve(given.replace(resume=resume), workspace)
     assert (again.recipe, again.optimizer) == ("classic", optimizer or "adamw")

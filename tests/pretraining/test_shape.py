@@ -72,7 +72,7 @@ def test_a_config_file_gives_the_shape_and_may_be_deleted_once_the_run_has_begun
         tmp_path / "qwen"
     )
     monkeypatch.chdir(tmp_path)
-    flags = ["--num_layers", 1, "--data_dir", shards.path]
+    flags = ["--num_layers", 1, "--data_dir", shards.path, "--schedule_steps", 4]
     whole = pretrained("whole", "--config", "qwen", *flags, "--max_steps", 4)
     pretrained("parts", "--config", "qwen/config.json", *flags, "--max_steps", 2)
     (tmp_path / "qwen/config.json").unlink()
