@@ -20,7 +20,7 @@ from forge_lab.settings import PretrainSettings
 from support import COMMAND, losses, start, wait_until
 
 QUICK = ["--config", "tiny", "--context", 16, "--batch_size", 2, "--grad-accum", 1, "--log_every", 1]
-QUICK += ["--val_steps", 2, "--warmup_steps", 2, "--device", "cpu"]
+QUICK += ["--val_steps", 2, "--warmup_steps", 2, "--schedule_steps", 100, "--device", "cpu"]
 
 
 def test_from_text_to_a_model_that_transformers_loads(cli, tmp_path):

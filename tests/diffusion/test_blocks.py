@@ -127,7 +127,7 @@ def test_text_is_learnt_and_a_resumed_run_logs_the_same_losses(cli, shards, tmp_
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     chosen = ["--data_dir", shards.path, "--block_size", 4, "--context", 30, "--num_layers", 1, *QUICK]
     cli("pretrain", "--run_dir", whole, "--max_steps", 12, *chosen)
-    cli("pretrain", "--run_dir", parts, "--max_steps", 5, *chosen)
+    cli("pretrain", "--run_dir", parts, "--max_steps", 5, "--schedule_steps", 12, *chosen)
     cli("pretrain", "--run_dir", parts, "--extra_steps", 7, "--device", "cpu")
     assert losses(parts) == losses(whole)
     first, last = (row["val_loss"] for row in Run(whole).rows("val_loss"))

@@ -40,7 +40,8 @@ def instructions(tmp_path):
 def test_text_is_learnt_and_a_resumed_run_logs_the_same_losses(cli, shards, tmp_path):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     cli("pretrain", "--run_dir", whole, "--data_dir", shards.path, "--max_steps", 12, *QUICK)
-    cli("pretrain", "--run_dir", parts, "--data_dir", shards.path, "--max_steps", 5, *QUICK)
+    start = ["--max_steps", 5, "--schedule_steps", 12]
+    cli("pretrain", "--run_dir", parts, "--data_dir", shards.path, *start, *QUICK)
     cli("pretrain", "--run_dir", parts, "--extra_steps", 7, "--device", "cpu", "--num_workers", 1)
     assert losses(parts) == losses(whole)
     first, last = (row["val_loss"] for row in Run(whole).rows("val_loss"))

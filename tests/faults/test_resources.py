@@ -15,7 +15,7 @@ from support import contents, losses, start
 
 
 def test_a_save_that_runs_out_of_room_leaves_the_last_checkpoint_whole(cli, pretrain, tmp_path):
-    run = Run(tmp_path / "run")
+    run, pretrain = Run(tmp_path / "run"), [*pretrain, "--schedule_steps", 4]
     cli(*pretrain, "--run_dir", run.path, "--max_steps", 2, "--keep_last", 1)
     before = contents(run.checkpoints_dir)
     room = (run.latest_checkpoint() / "optimizer.safetensors").stat().st_size - 1000  # the weights fit

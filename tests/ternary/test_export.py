@@ -253,9 +253,13 @@ def test_nor_through_a_link_nor_what_appears_while_it_is_written(
     monkeypatch.setattr(export, "_check_logits", write_theirs)
     (tmp_path / "link").symlink_to(out)
     (tmp_path / "loop").symlink_to("loop")
-    for name in ("out", "link", "loop"):
+    for name, cause in {
+        "out": "replaces nothing",
+        "link": "replaces nothing",
+        "loop": "symbolic links",
+    }.items():
         message = cli("export", dense_run.path, "--to", target, "--out", tmp_path / name, status=1)
-        assert "replaces nothing" in message
+        assert cause in message
     assert theirs.read_text() == "theirs" and not list(tmp_path.rglob("*.partial"))
 
 
