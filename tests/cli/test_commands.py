@@ -94,7 +94,7 @@ def test_generate_fills_a_hole_only_with_a_model_that_learnt_to(cli, shards, tmp
 
 
 def test_synthetic_data_needs_no_shards_and_gives_no_text(cli, tmp_path):
-    cli("pretrain", "--run_dir", tmp_path, "--synthetic", "--max_steps", 15, *QUICK)
+    cli("pretrain", "--run_dir", tmp_path, "--synthetic", "--recipe", "classic", "--max_steps", 15, *QUICK)
     first, last = (row["val_loss"] for row in Run(tmp_path).rows("val_loss"))
     assert last < first - 0.3
     result = json.loads(cli("generate", tmp_path, "--prompt_ids", "1,2,3", "--gen_length", 4, "--json"))

@@ -54,6 +54,7 @@ def by_name(folder, names):
         ("LICENSE README.md prep.py train/a.py train/x/test/b.py", "val/c.py", "test/d.py"),
         ("train.md", "validation.md", "test.md"),
         ("corpus.txt prep.py", "valid.txt", "test.txt"),
+        ("alpaca_train.jsonl", "", "gsm8k_test.jsonl"),
         ("dev_gpt_train.jsonl", "", "dev_gpt_test.jsonl"),
         ("a.jsonl", "validation/0.jsonl", "test/deep/0.jsonl"),
         ("train/test_cases.jsonl", "", "test/train_cases.jsonl"),
@@ -347,6 +348,12 @@ def test_judging_a_streams_labels_loses_no_row(tmp_path, classes):
         part.to_parquet(tmp_path / f"train-{shard}.parquet", batch_size=4)
     kept = [row["completion"] for row in rows if row["label"] or classes > 2]
     assert trained(Corpus([f"hf:{tmp_path}"])) == kept
+
+
+def test_the_bad_grade_of_three_is_left_out(tmp_path):
+    grades = {"a": "good", "b": "fair", "c": "bad"}
+    rows = [{"prompt": "q", "completion": answer, "label": grade} for answer, grade in grades.items()]
+    assert trained(Corpus([write_jsonl(tmp_path / "a.jsonl", rows)])) == ["a", "b"]
 
 
 def test_a_class_label_beside_plain_text_is_no_mark(tmp_path):

@@ -87,14 +87,19 @@ def splits_of(
     usable = {path: names[path] for path in (data if project else files)}
     known = [name for path in usable if not is_documentation(path) for name in usable[path]]
     beside = {(name.folder, name.rest) for name in known if name.split == "train"}
-    trained = {rest for _, rest in beside}
+    training_folders, trained = {folder for folder, _ in beside}, {rest for _, rest in beside}
     counterparts = {"", *trained, *(name.rest for name in known if not name.split)}
 
     def counts(name: _Name, path: Path) -> bool:
         if name.split == "train" or (name.folder, name.rest) in beside or path in shards:
             return True
         is_free_data = path in records or (path in data and not project)
-        return is_free_data and (name.shard or name.rest in counterparts or name.head in trained)
+        is_paired = name.rest in counterparts or name.head in trained
+        # Records from two data sets, such as gsm8k_test beside alpaca_train. Prose has titles that end so.
+        is_benchmark = path in records and (name.split, name.head) == ("test", name.rest)
+        return is_free_data and (
+            name.shard or is_paired or (is_benchmark and name.folder in training_folders)
+        )
 
     splits = dict.fromkeys(files, "train")
     for path, parts in usable.items():

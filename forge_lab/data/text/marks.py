@@ -15,6 +15,7 @@ _OFF = ("mask", "masked")
 _MARK = re.compile(f"(?:is_?)?({'|'.join((*_GOOD, *_BAD, *_ON, *_ON_LOSS, *_OFF))})")
 # These may hold a class, the number of an option or a count of votes instead.
 MAYBE_CLASSES = frozenset({"label", "labels", "correct", "incorrect", "wrong", "good", "bad"})
+_GRADES = 10  # the most values that a scale such as good, fair and bad may have
 _WORDINGS = 3  # the most ways in which the answers of one class may name it
 
 
@@ -37,8 +38,8 @@ def is_flag(value: Any) -> bool:
 def holds_classes(labelled: Iterable[tuple[Any, str]]) -> bool:
     """Return whether a field holds classes and not marks, given its value and the answer in each record.
 
-    Booleans are marks. Numbers and words are classes if there are more than two of them, or if the answers only
-    spell them out: each value has a few answers of its own, which recur.
+    Booleans are marks. Numbers and words are classes if there are more than two and none says "bad", or if the
+    answers only spell them out: each value has a few answers of its own, which recur.
     """
     answers: defaultdict[float | str, set[str]] = defaultdict(set)
     count = 0
@@ -49,8 +50,10 @@ def holds_classes(labelled: Iterable[tuple[Any, str]]) -> bool:
             count += 1
             if len(answers[value]) <= _WORDINGS:
                 answers[value].add(answer.strip().lower())
-        if len(answers) > 2:
+        if len(answers) > _GRADES:
             return True
+    if len(answers) > 2 and not answers.keys() & set(_BAD):
+        return True
     sizes = [len(group) for group in answers.values()]
     distinct = len(set().union(*answers.values()))
     return 0 < distinct == sum(sizes) <= count / 2 and max(sizes) <= _WORDINGS
