@@ -8,26 +8,32 @@ from typing import Any, TextIO, TypeVar
 from forge_lab.errors import HIDDEN
 
 T = TypeVar("T")
-_NAME = re.compile(r"(?i)(?:(?:^|_)(?:(?:API)?KEY|TOKEN|SECRET)|PASSWORD)$")
 _SHORTEST = 8  # a shorter value, as in SORT_KEY=2, is a setting
+# Names that say that their value is a key. Those in a URL's query begin with their `?` or `&`.
+_KEY_NAME = re.compile(
+    r"(?i)(?:(?:api|access|auth|endpoint|private|secret|hf|hub|wandb|openai)[_-]?(?:key|token)"
+    r"|secret|password|^[?&](?:token|[\w-]*signature))$"
+)
+_POSSIBLE_NAME = re.compile(r"(?i)(?:key|token)$")  # `text_key` and `pad_token` hold text
 _LOGIN = re.compile(r"(?<=://)[^\s/@]+(?=@)")
-_QUERY = re.compile(r"(?i)([?&][\w-]{0,30}(?:key|token|secret|signature|password)=)[\w%.~+/-]{8,}")
+_QUERY = re.compile(r"([?&][\w-]{1,40})=([\w%.~+/-]+)")
 # Keys that no variable need hold: those of OpenAI, Anthropic, the Hub and GitHub.
-_KEY = re.compile(r"\b(?:sk-[\w-]{20,}|(?:hf|gh[pos])_[A-Za-z0-9]{30,})")
-# `text_key` and `mask_token` are settings, so one counts as a key only with a telling name or a random value.
-_KEY_SETTING = re.compile(r"(?i)(?:api|access|auth|hf|hub|wandb|openai)_?(?:key|token)$|secret|password")
-_RANDOM = re.compile(r"(?=.*\d)[\w.~+/=-]{16,}")
+_KNOWN_FORM = re.compile(r"\b(?:sk-[\w-]{20,}|(?:hf|gh[pos])_[A-Za-z0-9]{30,})")
 
 
 def without_keys(environment: Mapping[str, str]) -> dict[str, str]:
-    """Return `environment` without the variables that hold a key, such as OPENAI_API_KEY and HF_TOKEN."""
-    return {name: value for name, value in environment.items() if not _is_key(name, value)}
+    """Return `environment` without the variables that may hold a key, such as OPENAI_API_KEY and HF_TOKEN."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if len(value.strip()) < _SHORTEST or not (_KEY_NAME.search(name) or _POSSIBLE_NAME.search(name))
+    }
 
 
 def hide_keys(content: T, *more: str) -> T:
     """Replace the keys in a text, or in each text of a JSON value.
 
-    Those are the keys of this process's environment, the keys `more`, those of a known form, and a URL's login.
+    Those are the keys of this process's environment, the keys `more`, those of a known form, and those in a URL.
     """
     found = [value.strip() for name, value in os.environ.items() if _is_key(name, value)]
     keys = sorted(filter(None, [*found, *more]), key=len, reverse=True)
@@ -41,19 +47,22 @@ def hide_keys(content: T, *more: str) -> T:
             return value
         for key in keys:
             value = value.replace(key, HIDDEN)
-        return _KEY.sub(HIDDEN, _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub(HIDDEN, value)))
+        value = _LOGIN.sub(lambda m: HIDDEN if ":" in m[0] or _random_length(m[0]) else m[0], value)
+        value = _QUERY.sub(lambda m: f"{m[1]}={HIDDEN}" if _is_key(m[1], m[2]) else m[0], value)
+        # A run's name may begin with `sk-` too, and hold a short hash.
+        return _KNOWN_FORM.sub(lambda m: HIDDEN if _random_length(m[0]) >= 20 else m[0], value)
 
     return hide(content)
 
 
 def keys_in(settings: Mapping[str, Any]) -> list[str]:
-    """Return the values, at any depth, of the settings that are named as keys are, such as `api_key`."""
+    """Return the values, at any depth, of the settings that hold a key, such as `api_key`."""
     keys = []
     for name, value in settings.items():
         if isinstance(value, dict):
             keys += keys_in(value)
         elif isinstance(value, str) and _is_key(str(name), value):
-            keys += [value] if _KEY_SETTING.search(name) or _RANDOM.fullmatch(value) else []
+            keys.append(value)
     return keys
 
 
@@ -81,4 +90,20 @@ class Hiding:
 
 
 def _is_key(name: str, value: str) -> bool:
-    return len(value.strip()) >= _SHORTEST and _NAME.search(name) is not None
+    """Return whether a variable, a setting or a URL's parameter holds a key, by its name or else by its value."""
+    if len(value.strip()) < _SHORTEST:
+        return False
+    return bool(_KEY_NAME.search(name) or (_POSSIBLE_NAME.search(name) and _random_length(value)))
+
+
+def _random_length(text: str) -> int:
+    """Count the characters in runs of letters and digits that are not words.
+
+    Those are very long, or hexadecimal, or change often between digits, small letters and capitals.
+    """
+    return sum(
+        len(run)
+        for run in re.findall(r"[A-Za-z0-9]{8,}", text)
+        if re.fullmatch(r".{24,}|[0-9a-fA-F]{12,}", run)
+        or len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", run)) ** 2 > len(run)
+    )
