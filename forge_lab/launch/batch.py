@@ -5,12 +5,13 @@ import logging
 import os
 import signal
 import sqlite3
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import nbformat
 import papermill
@@ -88,8 +89,9 @@ class _Execution:
             with (
                 tempfile.TemporaryDirectory(prefix="forge_lab_") as private,
                 show_started_runs(started := Path(private) / "runs"),
+                self._kernel_log(Path(private) / "log", keys_in(parameters)) as log,
             ):
-                self._execute(parameters, Path(private) / "kernel", started)
+                self._execute(parameters, Path(private) / "kernel", started, log)
         except (papermill.PapermillExecutionError, DeadKernelError) as error:
             self._raise_if_signalled()
             cause = hide_keys(_describe(error), *keys_in(parameters))
@@ -101,7 +103,22 @@ class _Execution:
                 _trust(self._copy)
         self._raise_if_signalled()
 
-    def _execute(self, parameters: dict[str, Any], sockets: Path, started: Path) -> None:
+    @staticmethod
+    @contextmanager
+    def _kernel_log(path: Path, keys: Sequence[str]) -> Iterator[IO[bytes]]:
+        """Yield a file for the kernel's own stderr, and show its end only if the kernel dies.
+
+        The kernel's streams hold ipykernel's banner, and a second copy of what programs print, with any keys in it.
+        """
+        with path.open("wb") as log:
+            try:
+                yield log
+            except RuntimeError:  # a DeadKernelError, or a plain one if it died as it started
+                lines = hide_keys(path.read_text(errors="replace"), *keys).splitlines(keepends=True)
+                sys.stderr.writelines(lines[-20:])
+                raise
+
+    def _execute(self, parameters: dict[str, Any], sockets: Path, started: Path, log: IO[bytes]) -> None:
         """Call papermill. `sockets` prefixes the kernel's socket files, and trainers list their runs in `started`."""
         execution = self
 
@@ -123,6 +140,7 @@ class _Execution:
                 # `independent` turns off ipykernel's own watch on its parent, which would exit without saving.
                 environment = os.environ | {STARTED_VARIABLE: str(started)}
                 environment.pop("JPY_PARENT_PID", None)
+                options |= {"stdout": subprocess.DEVNULL, "stderr": log}
                 await super().start_kernel(**options, env=environment, independent=True)
 
         keys, paths = keys_in(parameters), (str(self._notebook), f"{_SCHEME}{self._copy}")
