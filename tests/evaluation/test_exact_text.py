@@ -193,6 +193,7 @@ def test_thinking_is_not_scored_and_holds_no_stop_string(template, start):
     ("text", "answer"),
     [
         ("<think>a</think>\n\n    return", "    return"),
+        ('<think>a</think>s.split("</think>")', 's.split("</think>")'),
         ("[THINK]a[/THINK] b", "b"),
         ('    return s.split("</think>")', '    return s.split("</think>")'),
     ],

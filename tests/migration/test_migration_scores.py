@@ -58,6 +58,10 @@ def test_a_base_model_is_not_marked_down_for_its_manners(text):
     assert migration_scores.extract_code(text) == "# a\nb"
 
 
+def test_the_first_closing_tag_ends_the_thinking():
+    assert migration_scores.extract_code('<think>a</think>puts("</think>");') == 'puts("</think>");'
+
+
 def test_an_unknown_part_is_refused():
     with pytest.raises(ForgeError, match="Did you mean test"):
         migration_scores.held_out(part="tests")

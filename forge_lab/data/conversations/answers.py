@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 _OPEN = r"(?:<(?:\w+:)?(?:think|thinking|thought)>|\[THINK\]|<\|channel\|>analysis<\|message\|>)"
 _CLOSE = r"(?:</(?:\w+:)?(?:think|thinking|thought)>|\[/THINK\]|<\|channel\|>final<\|message\|>)"
-# Up to the closing tag and the blank lines or the one space after it. The first line's indentation stays.
-_THINKING = re.compile(rf"(?s:.*){_CLOSE}(?:\s*\n| (?! ))?")
+# Up to the first closing tag and the blank lines or the one space after it. The first line's indentation stays.
+_THINKING = re.compile(rf"(?s:.*?){_CLOSE}(?:\s*\n| (?! ))?")
 
 
 def opens_thinking(prompt: str) -> bool:

@@ -254,7 +254,7 @@ class Repairer:
 
 def extract_code(text: str) -> str:
     """Return the code in a model's answer, without reasoning, code fences or an invented next example."""
-    text = text.rpartition("</think>")[2].replace("\r\n", "\n")
+    text = text.split("</think>", 1)[-1].replace("\r\n", "\n")
     text = re.split(r"(?m)^#{2,} (?:Instruction|Input|Response)", text)[0]
     fenced = re.search(r"(?ms)^```[^\n]*\n(.*?)(?:^```|\Z)", text)
     return (fenced[1] if fenced else text).strip("\n")
