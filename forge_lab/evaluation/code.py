@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,7 @@ from forge_lab.data.text.decoding import open_text
 from forge_lab.data.text.json_records import read_json_values
 from forge_lab.data.tokenizer import Tokenizer, check_text
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.evaluation.function_body import function_body
+from forge_lab.evaluation.function_body import BUILTINS, function_body
 from forge_lab.evaluation.scorer import CUT, Scorer, progress_bar
 from forge_lab.paths import user_path
 from forge_lab.scores import Score, ratio_with_error
@@ -34,6 +35,15 @@ HUB: dict[str, dict[str, Any]] = {
 LONGEST_LINE = 96  # tokens
 # The limit is on CPU time, so that a busy machine fails no program. This many times the limit ends one that sleeps.
 WALL_TIME_FACTOR = 5
+# The test gets a copy of the program's names, so its `check` replaces no helper, and no helper replaces its builtins.
+# A worker that multiprocessing spawns imports the program again, and must not start the test again.
+_RUN_TEST = """
+import builtins as _builtins, multiprocessing as _multiprocessing
+if _multiprocessing.current_process().name == "MainProcess":
+    _names = {{name: value for name, value in _builtins.globals().items() if name not in {hidden!r}}}
+    _builtins.exec({test!r}, _names)
+    _names["check"]({entry_point})
+"""
 
 
 class Problem(NamedTuple):
@@ -47,11 +57,11 @@ class Problem(NamedTuple):
 
     def program(self, completion: str) -> str:
         """Return the completed source, followed by its test."""
-        # A worker that multiprocessing spawns imports the program again, and must not start the test again.
-        first = 'if __import__("multiprocessing").current_process().name == "MainProcess":'
-        return (
-            f"{self.prompt}{completion}{self.suffix or ''}\n{self.test}\n{first} check({self.entry_point})\n"
+        helpers = set(re.findall(r"\n(?:async def |def |class )?(\w+)", completion)) - {self.entry_point}
+        test = _RUN_TEST.format(
+            hidden=sorted(helpers & BUILTINS), test=self.test, entry_point=self.entry_point
         )
+        return f"{self.prompt}{completion}{self.suffix or ''}\n{test}"
 
     def answer(self, text: str) -> str:
         """Return the part of a completion that is scored."""

@@ -80,10 +80,23 @@ def test_a_right_program_passes_whatever_it_uses(program):
         "    return times(x)\n\nimport math\nT = []\nT.append(2)\ndef times(x):\n    return math.prod([x, *T])\n"
         "assert times(1) == 0\nThat's it",
         "def double(x):\n    return 2 * x\n",
+        "    return check(x)\ndef check(x):\n    return 2 * x\n",
+        "    return sum(x, x)\ndef sum(a, b):\n    return a + b\n",
+        "    return abs(x, x)\nabs = lambda a, b: a + b\n",
+        "    return exec(x)\ndef exec(x):\n    return 2 * x\n",
+        "    return sum([x, x])\nsum = 5\nfrom missing import *\n",
+        "    return T[x]\nT = []\nfor i in range(3):\n    T.append(2 * i)\nfor i in range(9):\n    print(T[i])\n",
+        "    return T[x]\nT, n = [], 0\nwhile n < 3:\n    T.append(2 * n)\n    n += 1\nn = input()\n",
+        "    return T[x]\nT = {2: 4}\nfor n in range(9):\n    T[n] = double(n)\n",
+        "    return 2 * math.floor(x)\nimport math\nfor n in ['a']:\n    math.sqrt(double(n))\n",
+        "    return times(x)\n\nIt's got a helper:\n\ndef times(x):\n    return 2 * x\n",
+        "    return times(x)\n```\n1. Add (it:\n  - so\n```python\nN = 2\n```\nAnd:\ndef times(x):\n    return N * x",
+        "    return times(x)\ndef times(x):\n    return 2 * x\nTo triple it:\ndef times(x):\n    return 3 * x\n",
     ],
 )
 def test_a_right_function_passes_whatever_follows_it(text):
-    problem = FUNCTION._replace(prompt='def double(x):\n    """Double it."""\n')
+    test = "def check(f):\n    assert abs(f(2) - sum([2, 2])) == 0\n"
+    problem = FUNCTION._replace(prompt='def double(x):\n    """Double it."""\n', test=test)
     exec(problem.program(problem.answer(text)), {})
 
 
@@ -94,6 +107,8 @@ def test_a_right_function_passes_whatever_follows_it(text):
         "    return x\ndef check(f):\n    pass\nraise SystemExit",
         "    return 2 * x\n# at the margin\n    return (",
         "    return times(x)\ndef times(x):\n    return (",
+        "    return check(x)\ndef check(x):\n    return x\n",
+        "    return times(x)\ndef times(x):\n    return x\nOr:\ndef times(x):\n    return 2 * x\n",
         "return 2 * x",
         "\0",
     ],
