@@ -20,7 +20,7 @@ from forge_lab.recipes import origins, qat, qat_comparison, tune
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.evaluate import evaluate
 from forge_lab.recipes.export import unused_name
-from forge_lab.recipes.held_out import held_out_by, row_of
+from forge_lab.recipes.held_out import row_of, text_of
 from forge_lab.recipes.loading import find_model, model_folder
 from forge_lab.recipes.preset_data import INSTRUCTIONS
 from forge_lab.recipes.tune_base import pretrained_run
@@ -219,7 +219,7 @@ def _trained_with(run_dir: Path) -> dict[str, Any]:
 def _text_of(base: Path) -> Path:
     """Return the shards that a run was pretrained on, or the largest part of its mix."""
     settings = _trained_with(base)
-    held_out_by(Run(base))  # raises if they have changed since
+    text_of(Run(base))  # raises if they have changed since
     return Path(settings.get("data_dir") or max(settings["mix"], key=settings["mix"].get))
 
 

@@ -11,7 +11,7 @@ from forge_lab.evaluation import Scorer
 from forge_lab.evaluation.code import load_problems, score_code
 from forge_lab.evaluation.text import Text, score_text, split_of
 from forge_lab.paths import user_path
-from forge_lab.recipes.held_out import held_out_by, unseen_text
+from forge_lab.recipes.held_out import text_of, unseen_text
 from forge_lab.recipes.infill import fim_settings_of
 from forge_lab.recipes.loading import find_model, load_model, run_holding
 from forge_lab.scores import Score, record_scores
@@ -43,9 +43,9 @@ def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
     run = run_holding(files.folder)
     shards, texts = Shards(settings.data_dir) if settings.data_dir else None, list[Text]()
     if not (shards or settings.tasks or settings.code):
-        if not run or settings.split in ("train", "all"):
+        if not run:
             raise ForgeError("There is nothing to score on. Give data_dir, tasks or code.")
-        texts = held_out_by(run)
+        texts = text_of(run, settings.split)
     names = filter(None, map(str.strip, (settings.code or "").split(",")))
     problems = {name: load_problems(name) for name in names}
     if settings.tasks:

@@ -33,6 +33,7 @@ from forge_lab.recipes.loading import (
     model_folder,
     own_config,
     tokenizer_of,
+    write_origin,
 )
 from forge_lab.runs import Run
 from forge_lab.settings import ExportSettings
@@ -85,9 +86,11 @@ def export(source: str | Path, out: str | Path, settings: ExportSettings) -> Exp
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic_folder(out.parent if to_gguf else out, last=CONFIG_FILE) as aside:
-            layout = (
-                _to_gguf(folder, aside / out.name, settings) if to_gguf else _to_hf(folder, aside, settings)
-            )
+            if to_gguf:
+                layout = _to_gguf(folder, aside / out.name, settings)
+            else:
+                layout = _to_hf(folder, aside, settings)
+                write_origin(folder, aside, out)
             _refuse_existing(out, to_gguf, aside)  # again: an export may take minutes
     except (OSError, SafetensorError) as error:
         raise ForgeError(f"Cannot write {out} ({error}). Check the path, and the room on the disk.") from None

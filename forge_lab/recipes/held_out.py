@@ -16,7 +16,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.evaluation.text import Text, held_out_of, same_ids, split_of
 from forge_lab.models.files import ModelFiles
 from forge_lab.recipes import qat, tune_data
-from forge_lab.recipes.loading import run_holding
+from forge_lab.recipes.loading import run_behind
 from forge_lab.runs import Run
 from forge_lab.settings import QatSettings, TuneSettings
 from forge_lab.training.resume import fill_settings
@@ -26,32 +26,32 @@ REPEATED_SHARE = 0.25  # of them. Unrelated corpora share fewer, such as licence
 DISTINCT_ANSWER = 40  # characters. An answer this long identifies its conversation, whatever the layout
 
 
-def held_out_by(run: Run) -> list[Text]:
-    """Return the text that a run held out: one part for each folder of a mix."""
+def text_of(run: Run, split: str | None = None) -> list[Text]:
+    """Return what a run held out, or its split `train` or `all`: one part for each folder of a mix."""
     try:
         data = _data_of(run)
     except ForgeError as error:
         raise ForgeError(
-            f"Cannot find what {run.path} held out. {error} Or give data_dir, tasks or code."
+            f"Cannot find the text of {run.path}. {error} Or give data_dir, tasks or code."
         ) from None
-    return data.held_out()
+    return data.split(split) if split in ("train", "all") else data.held_out()
 
 
 def unseen_text(files: ModelFiles, tokenizer: Tokenizer | None, shards: Shards, *, whole: bool) -> list[Text]:
     """Return what to score of `shards`, or instead of them if they repeat the model's training text.
 
     Args:
-        files: The model. If it is a run's checkpoint, the runs that it continues count too.
+        files: The model. If it is a run's checkpoint or export, the runs that it continues count too.
         tokenizer: The model's tokenizer.
         shards: What the user named.
         whole: Score all of the shards if they have no validation split and the model has not seen them.
     """
     chosen = split_of(shards, "val" if shards.count_tokens("val") > 1 else "all")
-    run, doubt = run_holding(files.folder), ""
-    # An export has no record of its training, but it has the tokenizer of its shards.
-    if not (run or files.revision) and same_ids(shards.tokenizer, tokenizer):
-        doubt = f"{files.name} is not a run, so there is no record of what it trained on."
-    for trained in _lineage(run):
+    (runs, first), doubt = _lineage(files.name), ""
+    # A model of unknown origin has no record of its training, but it has the tokenizer of its shards.
+    if Path(first).is_absolute() and same_ids(shards.tokenizer, tokenizer):
+        doubt = f"{first} leads to no run, so there is no record of what it trained on."
+    for trained in runs:
         try:
             data = _data_of(trained, shards)
         except ForgeError as error:
@@ -84,9 +84,11 @@ class _Windows:
         if given:
             folders = [given] if given.fingerprint in (shards.fingerprint for shards in folders) else []
         texts = [held_out_of(shards, rows=self.diffusion and shards.labelled) for shards in folders]
-        if len({shards.path.name for shards in folders}) == len(folders):
-            return texts
-        return [t._replace(name=f"{s.path.parent}/{t.name}") for s, t in zip(folders, texts, strict=True)]
+        return _named_apart(folders, texts)
+
+    def split(self, split: str) -> list[Text]:
+        """Return the documents of the split `train` or `all`."""
+        return _named_apart(self.folders, [split_of(shards, split) for shards in self.folders])
 
     def repeats(self, text: Text) -> bool:
         """Return whether the run trained on much of `text`."""
@@ -107,22 +109,34 @@ class _Conversations:
         """Return the held-out text. With `given` shards, none unless the run trained on them."""
         if given and given.fingerprint != self.fingerprint:
             return []
-        # Runs of earlier releases may validate on training examples.
-        trained = {hash(row.input_ids.tobytes()) for row in self._trained()}
-        rows = [row_of(self.data.val[index]) for index in range(len(self.data.val))]
-        if not (rows := [row for row in rows if hash(row.input_ids.tobytes()) not in trained]):
+        if not (rows := self._unseen()):
             raise ForgeError(
                 f"{self.run.path} trained on all of {self.source}, and held nothing out. Give data_dir other "
                 "shards, or set split to all to score the training text."
             )
-        description = f"the {len(rows):,} examples of {self.source} that {self.run.path} held out"
-        name, files = f"{Path(self.source).name}/held_out", [Path(self.source)]
-        return [Text(name, description, rows.__iter__, len(rows), True, self.data.tokenizer, files)]
+        return [self._text(rows, "held_out", "held out")]
+
+    def split(self, split: str) -> list[Text]:
+        """Return the training examples and, if `split` is `all`, the held-out ones."""
+        if split == "all":
+            return [self._text([*self._trained(), *self._unseen()], split, "trained on or held out")]
+        return [self._text(list(self._trained()), split, "trained on")]
 
     def repeats(self, text: Text) -> bool:
         """Return whether the run trained on much of `text`."""
         tokenizer = text.tokenizer and self.data.tokenizer
         return _much_of(_sample(text), (_key(row, tokenizer, labelled=True) for row in self._trained()))
+
+    def _text(self, rows: list[Row], part: str, use: str) -> Text:
+        description = f"the {len(rows):,} examples of {self.source} that {self.run.path} {use}"
+        name, files = f"{Path(self.source).name}/{part}", [Path(self.source)]
+        return Text(name, description, rows.__iter__, len(rows), True, self.data.tokenizer, files)
+
+    def _unseen(self) -> list[Row]:
+        # Runs of earlier releases may validate on training examples.
+        trained = {hash(row.input_ids.tobytes()) for row in self._trained()}
+        rows = (row_of(self.data.val[index]) for index in range(len(self.data.val)))
+        return [row for row in rows if hash(row.input_ids.tobytes()) not in trained]
 
     def _trained(self) -> Iterator[Row]:
         examples = (self.data.train[index] for index in range(len(self.data.train)))
@@ -135,17 +149,24 @@ def row_of(example: Example) -> Row:
     return Row(ids, np.r_[IGNORE, example.targets][: len(ids)])
 
 
-def _lineage(run: Run | None) -> Iterator[Run]:
-    """Yield a run, the run that it began from, and so on."""
-    seen = set()
-    while run and run.path.resolve() not in seen:
-        seen.add(run.path.resolve())
-        yield run
+def _named_apart(folders: list[Shards], texts: list[Text]) -> list[Text]:
+    """Return a text of each folder. If two folders have one name, the texts are named by their whole paths."""
+    if len({shards.path.name for shards in folders}) == len(folders):
+        return texts
+    return [t._replace(name=f"{s.path.parent}/{t.name}") for s, t in zip(folders, texts, strict=True)]
+
+
+def _lineage(source: str) -> tuple[list[Run], str]:
+    """Return the run behind a model, the run that it began from, and so on, and the model that the first began from.
+
+    That model is a path, a name on the Hub, or "" for random weights.
+    """
+    runs: dict[Path, Run] = {}
+    while Path(source).is_absolute() and (run := run_behind(Path(source))) and run.path.resolve() not in runs:
+        runs[run.path.resolve()] = run
         settings = (run.record() or {})["settings"]
-        source = Path(settings.get("init") or settings.get("model") or "")
-        # It is a run, or a checkpoint of one, which may have been deleted since.
-        runs = map(Run, (source, source.parent.parent) if source.parent.name == "checkpoints" else [source])
-        run = next((run for run in runs if source.is_absolute() and run.record_path.is_file()), None)
+        source = settings.get("init") or settings.get("model") or ""
+    return list(runs.values()), source
 
 
 def _data_of(run: Run, given: Shards | None = None) -> _Windows | _Conversations:

@@ -1,5 +1,7 @@
 """Resolving a path or a name to a model, and loading it. Every command uses this, so all agree on what a path means."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -21,8 +23,11 @@ from forge_lab.models.ternary import pack
 from forge_lab.paths import user_path
 from forge_lab.recipes.origins import is_outdated
 from forge_lab.runs import STAGE_2_DIR, Run, find_run
+from forge_lab.storage import read_json, write_json
 from forge_lab.training.checkpoints import best_checkpoint
 from forge_lab.training.integrity import latest_valid_checkpoint, warn_once
+
+ORIGIN_FILE = "origin.json"  # in an export: where its run is, and the fingerprint of that run's data
 
 
 def find_model(source: str | Path, *, best: bool = False) -> ModelFiles:
@@ -37,11 +42,13 @@ def find_model(source: str | Path, *, best: bool = False) -> ModelFiles:
     if not str(source):
         raise ForgeError("The model's name is empty. Give a run directory, a folder or a name on the Hub.")
     path = find_run(source) or user_path(source)
+    if not path.is_dir():
+        return ModelFiles.open(source)
     if path.name == "checkpoints" and Run(path.parent).record():
         path, stages = path.parent, [Run(path.parent)]
     else:
-        stages = [Run(path), Run(path / STAGE_2_DIR)]
-        if not best and is_outdated(stages[1]):
+        stages = [Run(folder) for folder in (path, path / STAGE_2_DIR) if folder.is_dir()]
+        if not best and stages[1:] and is_outdated(stages[1]):
             warn_once(
                 f"{stages.pop().path} began from earlier weights, so stage 1 is used. Train stage 2 again."
             )
@@ -51,7 +58,7 @@ def find_model(source: str | Path, *, best: bool = False) -> ModelFiles:
             return ModelFiles.open(str(checkpoint))
     if any(run.record() or run.launch() for run in stages):
         raise ForgeError(f"{path} has no checkpoint yet. Train until save_every, or stop the run.")
-    return ModelFiles.open(path if path.exists() else source)
+    return ModelFiles.open(path)
 
 
 def model_folder(source: str | Path, *, best: bool = False) -> Path:
@@ -76,6 +83,26 @@ def run_holding(folder: Path) -> Run | None:
     """Return the run of which `folder` is a checkpoint, if it is one."""
     run = Run(folder.resolve().parent.parent)
     return run if folder.resolve() in run.checkpoints() and run.record() else None
+
+
+def run_behind(path: Path) -> Run | None:
+    """Return the run that `path` is, or is a checkpoint or an export of. A checkpoint may have been deleted since."""
+    run = Run(path.parent.parent if path.parent.name == "checkpoints" else path)
+    if run.record_path.is_file():
+        return run
+    with suppress(ForgeError, OSError):
+        origin = read_json(path / ORIGIN_FILE)
+        run = Run(os.path.normpath(path / str(origin.get("run"))))
+        if (record := run.record()) and record["data"].get("fingerprint") == origin.get("data"):
+            return run
+    return None
+
+
+def write_origin(source: Path, aside: Path, out: Path) -> None:
+    """Record the run behind `source` in an export, which is being written in `aside` and will be at `out`."""
+    if run := run_behind(source):
+        data = (run.record() or {})["data"].get("fingerprint")
+        write_json(aside / ORIGIN_FILE, {"run": os.path.relpath(run.path, out), "data": data})
 
 
 def load_model(

@@ -128,6 +128,8 @@ def test_the_gpu_preset_trains_the_100m_model(shards, tmp_path):
         ("pretrain --run_dir run --synthetic --extra_steps 1", "holds no run to extend"),
         ("pretrain --run_dir run --synthetic --data_dir shards", "not both"),
         ("generate missing --prompt a", "missing is not a folder"),
+        ("generate /dev/null --prompt a", "/dev/null is not a folder"),
+        ("eval /dev/null/model", "/dev/null/model is not a folder"),
         ("generate . --prompt a", "config.json is missing"),
         ("doctor --kfd_nodes missing", "missing"),
         ("run 99", "neither a file nor a notebook's number"),

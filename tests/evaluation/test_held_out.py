@@ -8,11 +8,19 @@ import pytest
 from forge_lab import ForgeError
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.evaluate import evaluate
+from forge_lab.recipes.export import export
 from forge_lab.recipes.pretrain import pretrain
 from forge_lab.recipes.qat import qat
 from forge_lab.recipes.tune import tune
 from forge_lab.scores import SCORES_FILE, Score, latest_scores, record_scores
-from forge_lab.settings import ConvertSettings, EvalSettings, PretrainSettings, QatSettings, TuneSettings
+from forge_lab.settings import (
+    ConvertSettings,
+    EvalSettings,
+    ExportSettings,
+    PretrainSettings,
+    QatSettings,
+    TuneSettings,
+)
 
 from support import edit_json, write_jsonl
 
@@ -52,18 +60,50 @@ def book(tmp_path_factory):
 
 def test_one_file_gives_the_trainers_validation_loss_however_it_is_named(book, tmp_path):
     shards, result = book
-    export = shutil.copytree(result.checkpoint, tmp_path / "export")
+    copy = shutil.copytree(result.checkpoint, tmp_path / "copy")
+    exported = export(result.run.path, tmp_path / "export", ExportSettings()).path
     again = shards_of(tmp_path / "again", BOOK, vocab_size=280)
     for model, data_dir in (
         (result.run.path, None),
         (result.run.path, shards),
-        (export, shards),
+        (copy, shards),
+        (exported, again),
         (result.checkpoint, again),
     ):
         losses, notes = scored(model, data_dir=data_dir)
         assert losses == {"book/held_out": pytest.approx(result.val_loss, rel=1e-5)}
         assert f"tokens of {shards}" in notes and ("repeats" in notes) == (data_dir == again)
     assert list(scored(result.run.path, data_dir=shards, split="all")[0]) == ["book"]
+
+
+def test_a_run_that_began_from_an_export_is_not_scored_on_that_models_training_text(book, tmp_path):
+    work = tmp_path / "work"
+    first = shutil.copytree(book[1].run.path, work / "first")
+    export(first, work / "export", ExportSettings())
+    export(work / "export", work / "second_export", ExportSettings())
+    other = shards_of(work / "other", [{"text": words(400, 1)}], tokenizer=book[0])
+    pretrain(PretrainSettings(run_dir=work / "run", init=work / "second_export", data_dir=other, **STEPS))
+    work = work.rename(tmp_path / "moved")
+    again = shards_of(tmp_path / "again", BOOK, vocab_size=280)
+    new = shards_of(tmp_path / "new", [{"text": words(400, 2)}], tokenizer=book[0])
+
+    def names(*folders):
+        return [name for folder in folders for name in scored(work / "run", data_dir=folder)[0]]
+
+    assert names(book[0], again, new) == ["book/held_out", "book/held_out", "new"]
+    # Without the first run, any shards of the model's tokenizer may be its training text.
+    shutil.rmtree(work / "first")
+    assert names(book[0], new) == ["book/held_out", "new/held_out"]
+    pretrain(PretrainSettings(run_dir=work / "first", data_dir=new, **STEPS, **SHAPE))
+    assert names(book[0]) == ["book/held_out"]
+    shutil.rmtree(work / "second_export")
+    assert names(book[0]) == ["book/held_out"]
+
+
+def test_a_split_needs_no_data_dir(book):
+    shards, result = book
+    for split in ("train", "all"):
+        assert scored(result.run.path, split=split) == scored(result.run.path, data_dir=shards, split=split)
 
 
 def test_new_text_is_scored_whole(book, tmp_path):
@@ -99,6 +139,7 @@ def test_conversations_are_those_that_the_job_held_out(book, tmp_path, job):
     losses, notes = scored(run)
     assert list(losses.values()) == [pytest.approx(result.val_loss, rel=1e-4)] and "the 2 examples" in notes
     assert scored(run, data_dir=talks)[0] == losses
+    assert "the 38 " in scored(run, split="train")[1] and "the 40 " in scored(run, split="all")[1]
     assert list(scored(run, data_dir=book[0])[0]) == ["book/held_out"]  # its base trained on the rest
     with pytest.raises(ForgeError, match="no record of what it trained on"):
         scored(shutil.copytree(result.checkpoint, tmp_path / "export"), data_dir=talks)
@@ -109,6 +150,7 @@ def test_a_run_that_held_nothing_out_is_refused(book, tmp_path):
     tune(TuneSettings(run_dir=tmp_path / "run", model=book[1].run.path, dataset=source, full=True, **STEPS))
     with pytest.raises(ForgeError, match="held nothing out"):
         scored(tmp_path / "run")
+    assert "the 3 examples" in scored(tmp_path / "run", split="all")[1]
 
 
 @pytest.mark.parametrize("change", ["retrained", "edited", "pruned", "data"])
