@@ -104,6 +104,6 @@ def _random_length(text: str) -> int:
     return sum(
         len(run)
         for run in re.findall(r"[A-Za-z0-9]{8,}", text)
-        if re.fullmatch(r".{24,}|[0-9a-fA-F]{12,}", run)
+        if re.fullmatch(r".{24,}|[a-z\d]{20,}|[A-Z\d]{20,}|[0-9a-fA-F]{12,}", run)
         or len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", run)) ** 2 > len(run)
     )

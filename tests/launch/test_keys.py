@@ -116,6 +116,7 @@ def test_text_that_is_no_key_stays(monkeypatch, name, text):
         ("db_password", "plain-words"),
         ("client_secret", "plain-words"),
         ("server_key", "a8Kd93Lq"),
+        ("server_key", "MADEUPXQZV42KKWTPNRS"),
         ("server_key", "madeup7xqzv42kkwtpnr"),
         ("server_key", "12345678-aaaa-bbbb-cccc-ddddddd00000"),
         ("sessionToken", "madeupmadeupmadeupmadeup"),
