@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from forge_lab import ForgeError
+from forge_lab.checksums import FORMAT
 from forge_lab.data.conversations.answers import AnswerReader
 from forge_lab.data.conversations.chat import Layout, heading_template
 from forge_lab.data.tokenizer import WHOLE_PREFIX, Tokenizer
@@ -113,7 +114,9 @@ def test_every_prompt_begins_with_the_tokenizers_own_tokens_once(begin, monkeypa
 
 def test_an_earlier_checkpoint_keeps_the_prompts_that_it_trained_on(tmp_path):
     pieces(begin=("<s>", "<sop>")).save_pretrained(tmp_path)
-    (tmp_path / "training_state.json").touch()
+    state = {"loss_scaler": {}, "step": 1, "elapsed_s": 0, "dropped_steps": 0, "val_loss": None}
+    state |= {"format": FORMAT, "format_version": 1, "files": {"tokenizer.json": None}}
+    (tmp_path / "training_state.json").write_text(json.dumps(state))
     assert Tokenizer.from_pretrained(tmp_path).begin_ids == [1, 2]
     config = json.loads((path := tmp_path / "tokenizer_config.json").read_text())
     del config[WHOLE_PREFIX]
