@@ -35,15 +35,6 @@ HUB: dict[str, dict[str, Any]] = {
 LONGEST_LINE = 96  # tokens
 # The limit is on CPU time, so that a busy machine fails no program. This many times the limit ends one that sleeps.
 WALL_TIME_FACTOR = 5
-# The test gets a copy of the program's names, so its `check` replaces no helper, and no helper replaces its builtins.
-# A worker that multiprocessing spawns imports the program again, and must not start the test again.
-_RUN_TEST = """
-import builtins as _builtins, multiprocessing as _multiprocessing
-if _multiprocessing.current_process().name == "MainProcess":
-    _names = {{name: value for name, value in _builtins.globals().items() if name not in {hidden!r}}}
-    _builtins.exec({test!r}, _names)
-    _names["check"]({entry_point})
-"""
 
 
 class Problem(NamedTuple):
@@ -57,11 +48,15 @@ class Problem(NamedTuple):
 
     def program(self, completion: str) -> str:
         """Return the completed source, followed by its test."""
+        # A worker that multiprocessing spawns imports the program again, and must not start the test again.
+        first = 'if __import__("multiprocessing").current_process().name == "MainProcess":'
+        test = f"{self.test}\n{first} check({self.entry_point})"
         helpers = set(re.findall(r"\n(?:async def |def |class )?(\w+)", completion)) - {self.entry_point}
-        test = _RUN_TEST.format(
-            hidden=sorted(helpers & BUILTINS), test=self.test, entry_point=self.entry_point
-        )
-        return f"{self.prompt}{completion}{self.suffix or ''}\n{test}"
+        if shared := helpers.intersection(re.findall(r"\w+", self.test)):
+            # With a copy of the names, the test's `check` replaces no helper, and no helper replaces its builtins.
+            names = f"{{k: v for k, v in _b.globals().items() if k not in {sorted(shared & BUILTINS)}}}"
+            test = f"import builtins as _b\n_b.exec({test!r}, {names})"
+        return f"{self.prompt}{completion}{self.suffix or ''}\n{test}\n"
 
     def answer(self, text: str) -> str:
         """Return the part of a completion that is scored."""

@@ -118,6 +118,11 @@ def test_a_wrong_function_is_not_mended(text):
         exec(FUNCTION.program(FUNCTION.answer(text)), {})
 
 
+def test_a_function_may_use_what_its_test_defines():
+    problem = FUNCTION._replace(test=f"FACTOR = 2\n{TEST}")
+    exec(problem.program("    return FACTOR * x\n"), {})
+
+
 def test_every_canonical_solution_survives_the_cut(fixtures):
     for problem in load_problems(str(fixtures / "human_eval" / "HumanEval.jsonl.gz")):
         cut = problem.answer(f"{problem.canonical_solution}\n```\nThat is all.")
