@@ -39,7 +39,7 @@ class EvalSettings(TaskSettings, GenerateSettings):
     )
     split: Literal["val", "train", "all"] | None = Field(
         None,
-        description="which documents of data_dir to score: val, train or all; if none, what training held out",
+        description="which documents of data_dir or of the run to score: val, train or all; if none, the held-out ones",
     )
     context: int | None = Field(
         None,
