@@ -180,11 +180,13 @@ class _Walk:
         return parts if is_options and (not named or self._named & _READS_EVERY_KEY) else named
 
     def _class(self, kind: type) -> None:
-        for base in filter(self._is_new, kind.__mro__):
+        for base in filter(self._is_new, kind.__mro__[:-1]):  # without `object`
             is_own = _is_own(base.__module__)
             members = {f"{base.__name__}.{key}": member for key, member in vars(base).items()}
             if not is_own and self._is_new(file := sys.modules.get(base.__module__)):  # it may be patched
-                members |= {f"{base.__module__}.{key}": part for key, part in vars(file or base).items()}
+                # torch.compile adds its generated functions to the file, under names that begin with "__".
+                patched = {key: part for key, part in vars(file or base).items() if not key.startswith("__")}
+                members |= {f"{base.__module__}.{key}": part for key, part in patched.items()}
             for name, member in members.items():
                 key = name.rpartition(".")[2]
                 if function := _own_function(member):

@@ -33,7 +33,7 @@ SETTINGS = TrainSettings(
 def compare(name, build, **options):
     """Four steps under DDP equal two and two more under FSDP. Returns both last checkpoints."""
     whole = SETTINGS.replace(run_dir=root / f"{name}.ddp", max_steps=4)
-    halves = SETTINGS.replace(run_dir=root / f"{name}.fsdp", parallel="fsdp", resume=True)
+    halves = SETTINGS.replace(run_dir=root / f"{name}.fsdp", parallel="fsdp", resume=True, schedule_steps=4)
     expected = fit(build(build_device(whole)), data, whole, **options)
     for stop in (2, 4):
         found = fit(build(build_device(halves)), data, halves.replace(max_steps=stop), **options)

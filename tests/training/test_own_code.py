@@ -155,6 +155,12 @@ def test_a_patched_library_function_and_an_edited_before_step_show(train, monkey
         train(extra_steps=1)
 
 
+def test_compiling_is_no_edit():
+    before = describe_code(objective := CrossEntropy(small_model()))
+    torch.compile(objective.model, backend="aot_eager")(torch.zeros(1, 4, dtype=torch.long))
+    assert describe_code(objective) == before and not has_foreign_code(objective)
+
+
 def test_freezing_a_weight_is_named_and_not_taken_for_damage(train):
     train(max_steps=1)
     (model := small_model()).model.norm.requires_grad_(False)
