@@ -107,8 +107,9 @@ def test_it_is_the_default_with_and_without_a_preset(tmp_path):
     chosen = pretrain.resolve(given, workspace)
     assert (chosen.recipe, chosen.optimizer, chosen.compile) == ("modern", "muon", False)
     assert (pretrain.resolve(given).recipe, pretrain.resolve(given).optimizer) == ("modern", "muon")
-    adamw = pretrain.resolve(given.replace(optimizer="adamw"), workspace)
-    assert (adamw.recipe, adamw.max_lr) == ("classic", 2e-3)
+    for where in (workspace, None):
+        adamw = pretrain.resolve(given.replace(optimizer="adamw", config=chosen.config), where)
+        assert (adamw.recipe, adamw.max_lr) == ("classic", 1.56e-3)  # 0.025 / sqrt(width), at a width of 256
 
 
 def test_a_preset_fits_its_batch_to_the_card_unless_the_user_chose_one(tmp_path, monkeypatch):
