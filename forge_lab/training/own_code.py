@@ -85,17 +85,20 @@ def edits(before: Description, now: Description) -> str:
 
 def has_foreign_code(model: nn.Module) -> bool:
     """Return whether any module has a class, method or forward hook that the kit and its libraries did not write."""
-    walk = _Walk(set(), set())
-    walk.module("model", model, with_options=False)
+    found = _walk_model(model).found
     packages = {type(module).__module__.partition(".")[0] for module in model.modules()}
-    return bool(packages - _ROW_WISE) or any(text.startswith(_CODE) for text in walk.found.values())
+    return bool(packages - _ROW_WISE) or any(text.startswith(_CODE) for text in found.values())
 
 
 def own_changes(model: nn.Module) -> list[str]:
     """Name the methods, forward hooks and swapped layers that make `model` compute other than its libraries do."""
+    return sorted(_walk_model(model).changes) + _swapped_layers(model)
+
+
+def _walk_model(model: nn.Module) -> "_Walk":
     walk = _Walk(set(), set())
     walk.module("model", model, with_options=False)
-    return sorted(walk.changes) + _swapped_layers(model)
+    return walk
 
 
 class _Walk:
@@ -111,7 +114,7 @@ class _Walk:
         self.changes: set[str] = set()  # the user's methods and hooks that take the place of a library's code
         self.words: set[str] = set()  # the names and text in the functions walked
         self.assigned: set[str] = set()
-        self._named, self._unread = named, unread
+        self._named, self._skipped = named, _TORCH_STATE | unread
         self._seen: dict[int, object] = {}  # holds each object, so that its id stays its own
 
     def module(self, name: str, module: nn.Module, *, with_options: bool) -> None:
@@ -123,7 +126,7 @@ class _Walk:
                 self.found[f"the length of {name}"] = str(len(module))
         self._class(kind)
         for key, value in vars(module).items():
-            if key not in _TORCH_STATE | self._unread and (with_options or _own_function(value)):
+            if key not in self._skipped and (with_options or _own_function(value)):
                 self.value(f"{name}.{key}", value)
                 if key == "forward" and _own_function(value):
                     self.changes.add(f"{name}.{key}")
@@ -170,7 +173,7 @@ class _Walk:
         parts = [
             (key, part)
             for key, part in list(members.items())[:_LONGEST]
-            if _is_plain(key) and key not in _TORCH_STATE | self._unread
+            if _is_plain(key) and key not in self._skipped
         ]
         named = [(key, part) for key, part in parts if key in self._named]
         if isinstance(value, nn.Module):

@@ -121,7 +121,7 @@ def document_of(record: Any, place: str, text_key: str | None, *, legacy: bool =
         return _as_text(fields[field_name(text_key)], place)
     if "input_ids" in fields:
         return _token_row(fields, place)
-    if not legacy and is_preference(fields):
+    if not legacy and _is_pair(fields):
         return _chosen(fields, place)
     if turns := next((key for key in _TURN_KEYS if fields.get(key)), None):
         return _preamble(fields, place) + _parse_turns(fields[turns], turns, place)
@@ -147,7 +147,11 @@ def document_of(record: Any, place: str, text_key: str | None, *, legacy: bool =
 
 def is_preference(record: Any) -> bool:
     """Return whether a record's `chosen` and `rejected` are two answers, and not flags on another one."""
-    fields = {field_name(key): value for key, value in record.items()} if isinstance(record, Mapping) else {}
+    return isinstance(record, Mapping) and _is_pair({field_name(key): value for key, value in record.items()})
+
+
+def _is_pair(fields: dict[str, Any]) -> bool:
+    """Like `is_preference`, for a record whose keys are already normalised."""
     if not fields.keys() >= set(_PREFERENCE):
         return False
     other = any(map(fields.get, (*_ANSWERED_IN, *TEXT_KEYS)))
@@ -161,7 +165,7 @@ def marks_on(record: Any, place: str, text_key: str | None) -> set[str]:
     fields = _fields(record, place)
     if "input_ids" in fields:  # these have a value for each token
         fields |= dict.fromkeys(("labels", "loss_mask", "mask"))
-    if is_preference(fields):  # either answer may be "No" or "0"
+    if _is_pair(fields):  # either answer may be "No" or "0"
         fields |= dict.fromkeys(_PREFERENCE)
     return bad_marks(fields, has_answer=not fields.keys().isdisjoint(_ANSWERED_IN))
 
