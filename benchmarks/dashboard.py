@@ -13,7 +13,8 @@ import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 
-from forge_lab.runs import Run, RunWriter
+from forge_lab.run_writer import RunWriter
+from forge_lab.runs import Run
 from forge_lab.widgets.history import History
 
 RECORD = {"job": "pretrain", "settings": {"max_lr": 1e-3}, "data": {}}

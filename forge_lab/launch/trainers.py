@@ -78,7 +78,7 @@ def launch(
         _Launcher(run, request, job).wait_for_start()
         return outcome(run.path)
 
-    from forge_lab.training.loop import deferred_signals
+    from forge_lab.training.signals import deferred_signals
 
     with deferred_signals() as signals:
         _Launcher(run, request, job).wait_for_end(signals)

@@ -5,7 +5,7 @@ from typing import Any
 
 from forge_lab import decoding
 from forge_lab.data.conversations.chat import Layout
-from forge_lab.data.text.documents import Turn
+from forge_lab.data.text.turns import Turn
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer

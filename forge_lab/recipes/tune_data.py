@@ -7,7 +7,8 @@ from forge_lab.data.conversations.chat import exchange, heading_template
 from forge_lab.data.examples import TrainingData
 from forge_lab.data.loaders.tuning import settle_layout, tuning_data
 from forge_lab.data.text.corpus import Corpus
-from forge_lab.data.text.documents import Conversation, Document
+from forge_lab.data.text.documents import Document
+from forge_lab.data.text.turns import Conversation
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.migration import pairs

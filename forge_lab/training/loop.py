@@ -9,10 +9,9 @@ import logging
 import math
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,8 @@ from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError, TerminatedError
 from forge_lab.hardware.processes import process_group, report_peer_failure
-from forge_lab.runs import Run, RunWriter
+from forge_lab.run_writer import NullWriter, RunWriter
+from forge_lab.runs import Run
 from forge_lab.settings import TrainSettings
 from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator
@@ -47,6 +47,7 @@ from forge_lab.training.optimizers import OptimizerFactory, learning_rate
 from forge_lab.training.own_code import Description, describe_code, unchanged
 from forge_lab.training.plan import Plan, lock_run, make_plan, with_suitable_embedding_rate
 from forge_lab.training.resume import check_same_code, check_same_method, describe_method, run_of
+from forge_lab.training.signals import deferred_signals
 from forge_lab.training.validation import Validation, as_metrics
 
 logger = logging.getLogger(__name__)
@@ -155,7 +156,7 @@ class _Trainer:
         self.record = plan.record | describe_method(engine)
         if plan.earlier and plan.checkpoint:
             check_same_method(run, plan.earlier, self.record, own_format=saves_itself(engine.objective.model))
-        self.writer = writer = _NullWriter(run) if self.group.rank else RunWriter(run)
+        self.writer = writer = NullWriter(run) if self.group.rank else RunWriter(run)
         if engine.compiled:
             engine.compiled.on_compile = lambda: writer.status.update(compiling=True)
         self.progress = load_training_state(plan.checkpoint, engine) if plan.checkpoint else Progress()
@@ -383,40 +384,3 @@ class _Hooks(NamedTuple):
     before_step: Callable[[int], Mapping[str, float]]
     on_validation: Callable[[int], Mapping[str, float]]
     is_milestone: Callable[[int], bool]
-
-
-class _NullWriter(RunWriter):
-    """A `RunWriter` that writes nothing, for every rank except 0."""
-
-    def begin(self, record: Mapping[str, Any], step: int) -> None: ...
-
-    def log(self, row: Mapping[str, Any]) -> None: ...
-
-    @contextmanager
-    def alive(self, **status: Any) -> Iterator[None]:
-        yield
-
-
-@contextmanager
-def deferred_signals() -> Iterator[list[signal.Signals]]:
-    """Collect Ctrl+C and SIGTERM in a list, so that a step can finish and be saved. A second Ctrl+C acts at once.
-
-    A hang-up counts as SIGTERM, unless `nohup` has it ignored.
-    """
-    received: list[signal.Signals] = []
-
-    def collect(number: int, _frame: object) -> None:
-        if number == signal.SIGINT and signal.SIGINT in received:
-            raise KeyboardInterrupt
-        received.append(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
-
-    # Only the main thread may set handlers. Stop a run in another thread with `Run.request_stop`.
-    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
-    if numbers and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        numbers.append(signal.SIGHUP)
-    before = {number: signal.signal(number, collect) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)

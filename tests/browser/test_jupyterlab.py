@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from forge_lab.launch.notebooks import find_notebooks
-from forge_lab.runs import ALIVE, Run, RunWriter, checkpoint_step
+from forge_lab.run_writer import RunWriter
+from forge_lab.runs import ALIVE, Run, checkpoint_step
 from forge_lab.widgets.dashboard import RECENT_ROWS
 from forge_lab.widgets.history import MOST_POINTS
 

@@ -15,7 +15,8 @@ from forge_lab.launch.rank import describe_job, load_job
 from forge_lab.launch.torchrun import Failure, root_cause
 from forge_lab.launch.trainers import launch, outcome
 from forge_lab.recipes.pretrain import pretrain
-from forge_lab.runs import Run, RunWriter, checkpoint_step, has_exited, this_process
+from forge_lab.run_writer import RunWriter
+from forge_lab.runs import Run, checkpoint_step, has_exited, this_process
 from forge_lab.settings import LaunchSettings, PretrainSettings
 from forge_lab.storage import write_json
 from forge_lab.widgets import dashboard

@@ -13,7 +13,8 @@ import pytest
 from forge_lab import ForgeError
 from forge_lab.launch import progress
 from forge_lab.run_list import list_runs, runs_table
-from forge_lab.runs import Run, RunWriter, find_run, name_runs_in
+from forge_lab.run_writer import RunWriter
+from forge_lab.runs import Run, find_run, name_runs_in
 from forge_lab.scores import Score
 from forge_lab.widgets.history import History
 from forge_lab.widgets.training_view import status_table

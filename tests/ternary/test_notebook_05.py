@@ -9,7 +9,8 @@ from forge_lab.errors import ForgeError
 from forge_lab.launch.notebooks import find_notebooks
 from forge_lab.recipes import origins
 from forge_lab.recipes.pretrain import pretrain
-from forge_lab.runs import RUNS_VARIABLE, Run, RunWriter, checkpoint_step
+from forge_lab.run_writer import RunWriter
+from forge_lab.runs import RUNS_VARIABLE, Run, checkpoint_step
 from forge_lab.settings import PretrainSettings
 from forge_lab.training.checkpoints import best_checkpoint
 

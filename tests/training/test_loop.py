@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from forge_lab import ForgeError, hardware
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import TerminatedError
-from forge_lab.runs import Run, RunWriter, checkpoint_step
+from forge_lab.run_writer import RunWriter
+from forge_lab.runs import Run, checkpoint_step
 from forge_lab.training import CrossEntropy, checkpoints
 
 from support import contents, losses, small_model

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from forge_lab import ForgeError
-from forge_lab.runs import Run, RunWriter, name_runs_in
+from forge_lab.run_writer import RunWriter
+from forge_lab.runs import Run, name_runs_in
 from forge_lab.widgets import dashboard
 from forge_lab.widgets.dashboard import Dashboard, compare_runs
 from forge_lab.widgets.history import MOST_POINTS, History

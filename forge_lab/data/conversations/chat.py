@@ -10,7 +10,7 @@ from forge_lab.data.conversations.answers import AnswerReader, opens_thinking, w
 from forge_lab.data.conversations.chat_template import TemplateFormat
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
-from forge_lab.data.text.documents import Conversation, Turn
+from forge_lab.data.text.turns import Conversation, Turn
 from forge_lab.data.tokenizer import Tokenizer, check_text
 from forge_lab.errors import ForgeError
 

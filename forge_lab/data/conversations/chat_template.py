@@ -20,7 +20,7 @@ import tokenizers
 
 from forge_lab.data.examples import IGNORE
 from forge_lab.data.formats.token_file import Row
-from forge_lab.data.text.documents import Conversation, Turn
+from forge_lab.data.text.turns import Conversation, Turn
 from forge_lab.data.tokenizer import WHOLE_PREFIX, Tokenizer
 from forge_lab.errors import ForgeError, first_line
 

@@ -17,13 +17,13 @@ from forge_lab.data.text.decoding import MAX_RECORD_CHARS, NotTextError
 from forge_lab.data.text.documents import (
     Document,
     document_of,
-    field_name,
     is_preference,
     is_record,
     labelled_answers,
     marks_on,
     texts_in,
 )
+from forge_lab.data.text.fields import field_name
 from forge_lab.data.text.folder_contents import (
     File,
     files_in,

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from forge_lab.data.text.decoding import MAX_RECORD_CHARS, lines_of
-from forge_lab.data.text.documents import field_name, has_known_fields, wanted_fields
+from forge_lab.data.text.documents import has_known_fields, wanted_fields
+from forge_lab.data.text.fields import field_name
 from forge_lab.errors import ForgeError
 
 HEADER_WITHIN = 30  # lines

@@ -12,8 +12,9 @@ from typing import IO, Any
 
 from forge_lab.data.text.csv_records import find_header, read_csv
 from forge_lab.data.text.decoding import open_text
-from forge_lab.data.text.documents import has_known_fields, is_record, is_turn
+from forge_lab.data.text.documents import has_known_fields, is_record
 from forge_lab.data.text.json_records import read_json_lines, read_json_values
+from forge_lab.data.text.turns import is_turn
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.paths import refuse_pointer
 from forge_lab.settings import ReadSettings

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from forge_lab.data.text.decoding import MAX_RECORD_CHARS, lines_of
-from forge_lab.data.text.documents import is_turn
+from forge_lab.data.text.turns import is_turn
 from forge_lab.errors import ForgeError
 
 MAX_DEPTH = 64  # levels of nesting
