@@ -10,6 +10,7 @@ import pytest
 from forge_lab import ForgeError
 from forge_lab.data.conversion import encoding
 from forge_lab.data.shards import Shards
+from forge_lab.data.text.corpus import DATASET_PREFIX
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.inspect import describe, summary
@@ -217,6 +218,13 @@ def test_the_gpu_preset_streams_its_data(tmp_path, monkeypatch):
     assert texts_of(preset_instructions(Workspace(tmp_path, "gpu"))) == [
         "### System:\nS\n\n### Instruction:\nQ\n\n### Output:\nA"
     ]
+
+
+def test_a_streamed_data_set_may_hold_a_document_of_megabytes(tmp_path):
+    texts = [*TEXTS[:3], "a long file\n" * 250_000, *TEXTS[3:6]]
+    write_jsonl(tmp_path / "train.jsonl", [{"text": text} for text in texts])
+    shards = convert([f"{DATASET_PREFIX}{tmp_path}"], tmp_path / "out", ConvertSettings(vocab_size=300))
+    assert sorted(texts_of(shards)) == sorted(texts)
 
 
 def test_a_preset_never_cuts_the_users_corpus_short(source, tmp_path):
