@@ -18,8 +18,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_jupyter_data(tmp_path_factory):
-    """`forge-lab run` signs its executed copies, and the tests' signatures do not belong in the user's database."""
+def own_folders(tmp_path_factory):
+    """Keep the tests' results out of the user's work folder, and their signatures out of Jupyter's database."""
+    os.environ["FORGE_LAB_WORK_DIR"] = str(tmp_path_factory.mktemp("work"))
     os.environ["JUPYTER_DATA_DIR"] = str(tmp_path_factory.mktemp("jupyter"))
 
 
