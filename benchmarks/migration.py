@@ -43,12 +43,12 @@ def parse_arguments() -> argparse.Namespace:
 
 def tuning_settings(arguments: argparse.Namespace) -> TuneSettings:
     """Return the settings of a new run. With --repairs, also write its training pairs."""
-    data = {"val_steps": 4, "val_every": 125}
+    data = {"val_examples": 8, "val_every": 125}
     if arguments.repairs:
         data = {
             "dataset": write(split(leftovers())["train"], f"{arguments.run_dir}_pairs.jsonl"),
             "schedule_steps": arguments.max_steps,
-            "val_steps": 2,
+            "val_examples": 4,
             "val_every": 150,
             "val_fraction": 0.02,
         }

@@ -44,7 +44,7 @@ def main() -> None:
         "QAT with distillation": pack(load(distilled.checkpoint)),
         "dense twin": load(twin.checkpoint),
     }
-    measuring = runs.plain.replace(val_steps=WINDOWS // runs.plain.batch_size)
+    measuring = runs.plain.replace(val_examples=WINDOWS)
     loss = {name: validation_loss(model, data, measuring) for name, model in models.items()}
     print(f"{min(WINDOWS, len(data.val))} windows of {measuring.context} tokens")
     for name, value in loss.items():

@@ -45,7 +45,7 @@ def main() -> None:
     torch.backends.mkldnn.enabled = not arguments.no_onednn
     with tempfile.TemporaryDirectory() as folder:
         given = {"model": arguments.model, "dataset": arguments.dataset, "max_steps": arguments.steps}
-        fixed = {"compile": False, "warmup_steps": 0, "max_lr": 2e-4, "min_lr": 2e-4, "val_steps": 1}
+        fixed = {"compile": False, "warmup_steps": 0, "max_lr": 2e-4, "min_lr": 2e-4, "val_examples": 2}
         fixed |= {"lora_targets": "attention", "lora_dropout": 0.05, "grad_accum": 8}
         settings = tune.resolve(TuneSettings(run_dir=folder, **given, **fixed))
         data, size = tune.load_data(settings), settings.examples_per_step

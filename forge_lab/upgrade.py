@@ -12,6 +12,8 @@ UNRECORDED: dict[str, dict[str, Any]] = {
 def upgrade(record: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json with what its release did not record."""
     settings = {"muon_momentum": 0.95} | UNRECORDED.get(record["job"], {}) | record["settings"]
+    if settings.pop("val_steps", None):  # a count of batches
+        settings["val_examples"] = record["data"].get("val_examples") or 1
     if "planned" not in record:  # it keeps its schedule, however long it gets
         record = record | {"planned": [], "other_defaults": True}
     return record | {"settings": settings}

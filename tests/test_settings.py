@@ -25,7 +25,7 @@ def test_the_defaults_are_the_published_ones():
         "log_every": 10,
         "save_every": 500,
         "val_every": 250,
-        "val_steps": 20,
+        "val_examples": 80,
     }
     assert published.items() <= PretrainSettings().model_dump().items()
 

@@ -27,7 +27,7 @@ def cpu_trainer(bench: Bench) -> Result:
     bench = bench.on_cpu()
     steps, rows = bench.size.trainer_steps // (2 if bench.quick and not bench.smoke else 1), bench.size.batch
     config, data = real_text(bench)
-    settings = step_settings(bench, rows, max_steps=steps, log_every=1, val_steps=1, weight_decay=0)
+    settings = step_settings(bench, rows, max_steps=steps, log_every=1, val_examples=rows, weight_decay=0)
     model, context = random_model(bench, config), config.max_position_embeddings
     floor = bench.floor(flops=model.flops_per_token(context // 2) * rows * context)
     starts: list[float] = []
@@ -114,7 +114,7 @@ def dashboard(bench: Bench) -> Result:
                 Run(folder).request_stop()
             return {}
 
-        settings = step_settings(bench, bench.size.batch, run_dir=folder, val_steps=1)
+        settings = step_settings(bench, bench.size.batch, run_dir=folder, val_examples=bench.size.batch)
         fit(CrossEntropy(random_model(bench, config)), data, settings, before_step=before_step)
 
     def percent(first: int) -> float:

@@ -52,8 +52,7 @@ class LoraModel(CausalModel):
         like: Path | None = None,
     ) -> None:
         if network is None:
-            load = getattr(type(base), "load", load_network)  # a subclass of `lora_base.Base` may override it
-            network = load(
+            network = load_network(
                 base, device, dtype, use_4bit=settings.use_4bit, trust_remote_code=settings.trust_remote_code
             )
         if like:

@@ -38,7 +38,7 @@ LONGEST_WARM_UP = 1000
 STAGE_2_LR = 3e-4  # up to a width of STAGE_2_WIDTH. It falls in proportion for a wider model.
 STAGE_2_WIDTH = 256
 _STAGE_1_RATES = ("warmup_steps", "lambda_steps")
-_BATCH_SETTINGS = {"batch_size", "grad_accum", "val_steps"}  # val_steps counts batches
+_BATCH_SETTINGS = {"batch_size", "grad_accum"}
 _OTHER_ORDER = 2**63  # added to the seed, or stage 1 would replay the windows that pretraining just saw
 
 

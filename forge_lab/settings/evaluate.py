@@ -86,5 +86,3 @@ class ReplySettings(DrawSettings):
 
 class ChatSettings(ReplySettings, GenerateSettings):
     """Settings of `forge-lab chat`, including those of a diffusion model's sampler."""
-
-    chat: bool = Field(True, description="has no effect here: a chat always uses the chat template")

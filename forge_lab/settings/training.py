@@ -93,9 +93,6 @@ class TrainSettings(Settings):
     )
     val_every: int = Field(250, ge=1, description="steps between validations")
     val_examples: int = Field(80, ge=1, description="examples in one validation")
-    val_steps: int = Field(
-        20, ge=1, description="batches in one validation; if given, it overrides val_examples"
-    )
     seed: Seed = 0
     device: Device = "auto"
 

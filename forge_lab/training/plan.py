@@ -17,7 +17,6 @@ from forge_lab.settings import TrainSettings
 from forge_lab.storage import lock_folder
 from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after, warn_once
 from forge_lab.training.resume import check_same_run, fill_settings, job_name, record_if_used, resumes, run_of
-from forge_lab.training.validation import validation_size
 
 logger = logging.getLogger(__name__)
 LARGE_EMBEDDING = 0.5  # a deviation far above the usual 0.02 to 0.2, and below the modern recipe's
@@ -38,12 +37,12 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
     run, settings = run_of(settings), fill_settings(settings, {})
     _check_recipe_applied(settings)
     before = record_if_used(run)
-    if before and "val_steps" in before["settings"]:  # the run keeps its validation set, whatever the default
-        kept = {"val_examples": before["settings"].get("val_examples", TrainSettings().val_examples)}
-        if settings.given().get("val_examples", kept["val_examples"]) != kept["val_examples"]:
+    if before:  # the run keeps its validation set, so that its losses stay comparable
+        kept = before["settings"]["val_examples"]
+        if settings.given().get("val_examples", kept) != kept:
             count = before["data"]["val_examples"]
             warn_once(f"{run.path} keeps its {count:,} validation examples, so val_examples is not used.")
-        settings = settings.with_defaults({"val_steps": before["settings"]["val_steps"]}).replace(**kept)
+        settings = settings.replace(val_examples=kept)
     checkpoint = latest_valid_checkpoint(run)
     step = checkpoint_step(checkpoint) if checkpoint else 0
     stop = settings.max_steps if settings.extra_steps is None else step + settings.extra_steps
@@ -55,14 +54,12 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
         "settings": {
             name: str(value.resolve()) if isinstance(value, Path) else value
             for name, value in resolved.model_dump().items()
-            if name != "val_steps" or name in resolved.given()  # once given, it overrides val_examples
         },
         "planned": planned,
         "data": {
             "fingerprint": data.fingerprint,
             "tokenizer_sha256": data.tokenizer.sha256 if data.tokenizer else None,
-            # Fixed at the first start, so that a later change of batch_size validates on the same examples.
-            "val_examples": before["data"]["val_examples"] if before else validation_size(settings, data),
+            "val_examples": min(settings.val_examples, len(data.val)),
         },
     }
     if before:

@@ -17,12 +17,6 @@ from forge_lab.training.objectives import CrossEntropy
 _TRAINING_FIELDS = ("loss", "lr", "grad_norm", "tok_per_sec", "tokens", "elapsed_s")
 
 
-def validation_size(settings: TrainSettings, data: TrainingData) -> int:
-    """Return how many examples a new run validates on. `batch_size` matters only if `val_steps` was given."""
-    by_steps = "val_steps" in settings.given()
-    return min(settings.val_steps * settings.batch_size if by_steps else settings.val_examples, len(data.val))
-
-
 def validation_loss(model: LanguageModel | nn.Module, data: TrainingData, settings: TrainSettings) -> float:
     """Return the cross-entropy in nats per target, on the examples that `fit` would validate on.
 
@@ -32,7 +26,7 @@ def validation_loss(model: LanguageModel | nn.Module, data: TrainingData, settin
         settings: The device, the precision, `batch_size` and `val_examples`.
     """
     engine = Engine(CrossEntropy(model), settings, Accelerator.choose(settings.replace(compile=False)))
-    examples = ValidationSet(engine, data.val, validation_size(settings, data))
+    examples = ValidationSet(engine, data.val, settings.val_examples)
     examples.require_targets()
     return examples.loss()
 
@@ -49,7 +43,7 @@ class ValidationSet:
         if not self.targets:
             raise ForgeError(
                 f"The {self.count:,} validation examples have no target: every label in them is masked. "
-                "Raise val_examples (or val_steps) or the context, or hold out more of the data."
+                "Raise val_examples or the context, or hold out more of the data."
             )
 
     def loss(self) -> float:

@@ -20,7 +20,7 @@ from forge_lab.settings import PretrainSettings
 from support import COMMAND, losses, start, wait_until
 
 QUICK = ["--config", "tiny", "--context", 16, "--batch_size", 2, "--grad-accum", 1, "--log_every", 1]
-QUICK += ["--val_steps", 2, "--warmup_steps", 2, "--schedule_steps", 100, "--device", "cpu"]
+QUICK += ["--val_examples", 4, "--warmup_steps", 2, "--schedule_steps", 100, "--device", "cpu"]
 
 
 def test_from_text_to_a_model_that_transformers_loads(cli, tmp_path):
@@ -104,7 +104,7 @@ def test_synthetic_data_needs_no_shards_and_gives_no_text(cli, tmp_path):
 
 def test_the_gpu_preset_trains_the_100m_model(shards, tmp_path):
     """The run has few tokens in a step, so that a CPU can do it."""
-    chosen = {"context": 8, "batch_size": 1, "grad_accum": 1, "max_steps": 1, "val_steps": 1}
+    chosen = {"context": 8, "batch_size": 1, "grad_accum": 1, "max_steps": 1, "val_examples": 1}
     settings = pretrain.resolve(PretrainSettings(data_dir=shards.path, **chosen), Workspace(tmp_path, "gpu"))
     checkpoint = pretrain.pretrain(settings).checkpoint
     config = json.loads((checkpoint / "config.json").read_text())

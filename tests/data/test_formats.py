@@ -277,7 +277,7 @@ def test_flat_files_train_directly_and_convert_into_documents(shards, tmp_path, 
     ours, theirs = next_token_data(shards, 32, 0), next_token_data(Shards(flat), 32, 0)
     for one, other in ((ours.train, pickle.loads(pickle.dumps(theirs.train))), (ours.val, theirs.val)):
         assert all(np.array_equal(one[i].targets, other[i].targets) for i in range(50))
-    quick = ["--config", "tiny", "--context", 16, "--max_steps", 1, "--val_steps", 1, "--num_workers", 0]
+    quick = ["--config", "tiny", "--context", 16, "--max_steps", 1, "--val_examples", 4, "--num_workers", 0]
     cli("pretrain", "--run_dir", tmp_path / "run", "--data_dir", flat, "--tokenizer", shards.path, *quick)
     assert rows_of(convert([flat], tmp_path / "out", ConvertSettings(tokenizer=shards.path))) == rows_of(
         shards

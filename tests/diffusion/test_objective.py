@@ -6,7 +6,7 @@ import torch
 
 from forge_lab.data.examples import IGNORE, SyntheticExamples, TrainingData
 from forge_lab.data.loaders.diffusion import MaskedExamples, diffusion_data, mask_id_of
-from forge_lab.data.sorting import sorting_data, sorting_problem
+from forge_lab.data.puzzles import Sorting, draw_problem, puzzle_data
 from forge_lab.training import CrossEntropy
 from forge_lab.training.batches import make_batch
 
@@ -53,15 +53,17 @@ def test_noise_is_a_function_of_seed_and_index_and_validation_of_neither_seed():
 
 
 def test_a_prompt_is_never_masked_and_all_of_the_answer_can_be():
-    data = sorting_data(8, seed=0)
+    data = puzzle_data(Sorting(8), seed=0)
     batch = make_batch(diffusion_data(data, mask_id_of(data), 0).train, range(50)).tensors
     assert (batch["input_ids"] == 2).any(0).tolist() == [False] * 9 + [True] * 8
     assert (batch["targets"][:, :9] == IGNORE).all()
-    assert data.tokenizer.decode(batch["targets"][7, 9:].tolist()) == sorting_problem(7, 8, "train").answer
+    assert (
+        data.tokenizer.decode(batch["targets"][7, 9:].tolist()) == draw_problem(Sorting(8), 7, "train").answer
+    )
 
 
 def test_a_head_start_is_a_beginning_of_the_answer_of_any_length():
-    plain, started = (sorting_data(8, seed=0, head_starts=flag).train for flag in (False, True))
+    plain, started = (puzzle_data(Sorting(8), seed=0, head_starts=flag).train for flag in (False, True))
     counts = [int((started[index].targets != IGNORE).sum()) for index in range(200)]
     assert set(counts[::2]) == {8} and set(counts[1::2]) == set(range(1, 9))
     assert all(
@@ -71,7 +73,7 @@ def test_a_head_start_is_a_beginning_of_the_answer_of_any_length():
 
 def test_no_answer_of_the_test_problems_is_trained_on():
     train, val, test = (
-        [sorting_problem(i, 8, split) for i in range(2000)] for split in ("train", "val", "test")
+        [draw_problem(Sorting(8), i, split) for i in range(2000)] for split in ("train", "val", "test")
     )
     assert all(answer == "".join(sorted(prompt[:-1])) and len(answer) == 8 for prompt, answer in test)
     assert not {answer for _, answer in train + val} & {answer for _, answer in test}

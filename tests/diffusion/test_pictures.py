@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from forge_lab import ForgeError
-from forge_lab.data.puzzles import Sorting
-from forge_lab.data.sorting import sorting_data
+from forge_lab.data.puzzles import Sorting, puzzle_data
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding import Denoising, Generation
 from forge_lab.decoding.comparison import Score, compare
@@ -73,7 +72,7 @@ def test_the_chart_and_the_table_show_the_scores():
 
 
 def test_a_readers_digits_are_padded_to_the_trained_length_and_the_padding_is_taken_out(monkeypatch):
-    tokenizer = sorting_data(8, 0).tokenizer
+    tokenizer = puzzle_data(Sorting(8), 0).tokenizer
 
     def perfect(_model, prompts, _settings):
         digits = tokenizer.decode(prompts[0]).removesuffix("=")

@@ -19,7 +19,7 @@ from forge_lab.settings import ConvertSettings, PretrainSettings
 from support import losses, small_model, write_jsonl
 
 QUICK = ["--objective", "diffusion", "--batch_size", 4, "--grad_accum", 1, "--context", 32, "--log_every", 1]
-QUICK += ["--max_lr", 1e-3, "--warmup_steps", 2, "--num_workers", 0, "--device", "cpu", "--val_steps", 4]
+QUICK += ["--max_lr", 1e-3, "--warmup_steps", 2, "--num_workers", 0, "--device", "cpu", "--val_examples", 16]
 ANSWERS = {"cat": "it purrs", "dog": "it barks at the moon"}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from forge_lab.recipes import sorting
+from forge_lab.recipes import puzzles
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run
 from forge_lab.settings import DenoiseSettings, SortingSettings
@@ -21,9 +21,9 @@ def work(tmp_path_factory):
     """Both models, trained on problems short enough to learn in seconds."""
     workspace = Workspace(tmp_path_factory.mktemp("work"), "smoke")
     for objective, steps in (("diffusion", 1200), ("autoregressive", 600)):
-        settings = sorting.resolve(SortingSettings(max_steps=steps, device="cpu"), workspace, objective)
-        data = sorting.load_data(settings, objective)
-        fit(CrossEntropy(sorting.build_model(settings, data, objective)), data, settings)
+        settings = puzzles.resolve(SortingSettings(max_steps=steps, device="cpu"), workspace, objective)
+        data = puzzles.load_data(settings, objective)
+        fit(CrossEntropy(puzzles.build_model(settings, data, objective)), data, settings)
     return workspace
 
 
@@ -73,5 +73,7 @@ def test_the_notebook_decodes_with_a_pretrained_model(work, cli):
     ],
 )
 def test_only_the_gpu_preset_takes_llada_with_its_template(tmp_path, preset, given, expected):
-    settings = sorting.resolve_decoding(DenoiseSettings(device="cpu", **given), Workspace(tmp_path, preset))
+    settings = puzzles.resolve_decoding(
+        DenoiseSettings(device="cpu", **{"cache": "dual"} | given), Workspace(tmp_path, preset)
+    )
     assert (settings.pretrained, settings.chat, settings.threshold) == expected

@@ -44,7 +44,7 @@ shell.run_cell('''
 from forge_lab.recipes.pretrain import pretrain
 from forge_lab.settings import PretrainSettings
 small = PretrainSettings(synthetic=True, config="tiny", device="cpu", max_steps=1, batch_size=1,
-                         grad_accum=1, val_steps=1, num_workers=0, run_dir="first")
+                         grad_accum=1, val_examples=1, num_workers=0, run_dir="first")
 pretrain(small)
 ''').raise_error()
 before = psutil.Process().memory_info().vms

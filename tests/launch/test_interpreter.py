@@ -33,7 +33,9 @@ def wait_for_exit(*pids):
 
 
 def test_the_command_its_supervisor_and_its_ranks_import_nothing_from_the_folder(downloaded):
-    flags = "--synthetic --config tiny --context 8 --batch_size 1 --grad_accum 2 --val_steps 1 --max_steps 1"
+    flags = (
+        "--synthetic --config tiny --context 8 --batch_size 1 --grad_accum 2 --val_examples 1 --max_steps 1"
+    )
     command = [*COMMAND, "pretrain", "--run_dir", ".", "--nproc", "2", "--device", "cpu", *flags.split()]
     done = subprocess.run(command, cwd=downloaded, capture_output=True, text=True)
     assert done.returncode == 0 and not (downloaded / "MARK").exists(), done.stderr

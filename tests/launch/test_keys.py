@@ -35,7 +35,7 @@ def test_a_launched_job_gets_its_keys_and_its_folder_does_not(tmp_path, jobs):
         "config": "tiny",
         "context": 8,
         "grad_accum": 1,
-        "val_steps": 1,
+        "val_examples": 4,
         "num_workers": 0,
     }
     settings = jobs.WithKeys(run_dir=tmp_path, max_steps=1, api_key="MADEUP-setting", server=URL, **small)

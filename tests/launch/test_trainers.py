@@ -24,7 +24,14 @@ from forge_lab.widgets.dashboard import Dashboard
 
 from support import contents, edit_json, losses, small_model, start, wait_until
 
-SMALL = {"synthetic": True, "config": "tiny", "context": 8, "batch_size": 1, "grad_accum": 2, "val_steps": 1}
+SMALL = {
+    "synthetic": True,
+    "config": "tiny",
+    "context": 8,
+    "batch_size": 1,
+    "grad_accum": 2,
+    "val_examples": 1,
+}
 SMALL |= {
     "log_every": 1,
     "num_workers": 0,

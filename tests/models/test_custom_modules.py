@@ -135,7 +135,7 @@ def test_a_run_resumes_only_as_the_model_that_it_trained(cli, shards, tmp_path):
             "batch_size": 2,
             "grad_accum": 1,
             "warmup_steps": 1,
-            "val_steps": 1,
+            "val_examples": 2,
         }
         settings = TrainSettings(run_dir=tmp_path / name, num_workers=0, device="cpu", resume=True, **chosen)
         return fit(CrossEntropy(model), next_token_data(shards, 16, seed=0), settings)

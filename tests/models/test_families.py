@@ -193,7 +193,7 @@ def test_bitnet_2bs_packing_loads_and_can_train_again(cli, shards, tmp_path):
     assert_same_but_for_rounding(model(IDS), expected)
     for command in ("pretrain", "qat"):
         run = ["--run_dir", tmp_path / command, "--data_dir", shards.path, "--max_steps", 1, "--max_lr", 1e-9]
-        small = "--min_lr 0 --batch_size 1 --grad_accum 1 --val_steps 1 --num_workers 0 --device cpu"
+        small = "--min_lr 0 --batch_size 1 --grad_accum 1 --val_examples 1 --num_workers 0 --device cpu"
         with torch.enable_grad():
             cli(command, "--init", tmp_path, *run, *small.split())
         trained = Transformer.from_pretrained(tmp_path / command / "checkpoints" / "step_00000001")

@@ -25,7 +25,9 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|turn_over|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
-SHORT = "--max_steps 2 --batch_size 2 --grad_accum 1 --val_steps 1 --num_workers 0 --device cpu --context 64"
+SHORT = (
+    "--max_steps 2 --batch_size 2 --grad_accum 1 --val_examples 2 --num_workers 0 --device cpu --context 64"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,9 @@ from forge_lab.training.batches import RankSlice
 
 from support import SHARDS_ON_CPU, losses, overriding, small_model, torchrun, write_jsonl
 
-COMMON = "--device cpu --max_steps 6 --batch_size 2 --grad_accum 2 --log_every 1 --val_every 3 --val_steps 3"
+COMMON = (
+    "--device cpu --max_steps 6 --batch_size 2 --grad_accum 2 --log_every 1 --val_every 3 --val_examples 6"
+)
 COMMON += " --save_every 3 --num_workers 0 --warmup_steps 2 --max_lr 1e-3"
 JOBS = {
     "pretrain": "pretrain --init {dense} --data_dir {text} --fim_rate 0.5",

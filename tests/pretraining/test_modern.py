@@ -129,7 +129,7 @@ def test_a_preset_fits_its_batch_to_the_card_unless_the_user_chose_one(tmp_path,
 def test_a_preset_leaves_a_run_of_release_0_1_as_it_was(tmp_path, resume, optimizer):
     given = PretrainSettings(synthetic=True, device="cpu", max_steps=1, context=8, num_workers=0)
     workspace = Workspace(tmp_path, "smoke")
-    then = given.replace(recipe="classic", optimizer=optimizer or "adamw", val_steps=4)
+    then = given.replace(recipe="classic", optimizer=optimizer or "adamw", val_examples=32)
     first = pretrain.pretrain(pretrain.resolve(then, workspace))
     record = first.run.record()
     for name in (

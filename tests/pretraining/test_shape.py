@@ -84,7 +84,7 @@ def test_a_config_file_gives_the_shape_and_may_be_deleted_once_the_run_has_begun
 
 
 def test_a_resumed_run_says_that_it_keeps_its_validation_set(pretrained, caplog):
-    pretrained("run", "--depth", 1, "--synthetic", "--max_steps", 1, "--val_steps", 1)
+    pretrained("run", "--depth", 1, "--synthetic", "--max_steps", 1, "--val_examples", 2)
     pretrained("run", "--extra_steps", 1)
     assert "val_examples" not in caplog.text
     pretrained("run", "--extra_steps", 1, "--val_examples", 50)
@@ -132,7 +132,7 @@ def test_a_run_resumes_only_while_its_config_file_gives_the_same_shape(cli, shar
     path = tmp_path / "config.json"
     path.write_text(json.dumps(SHAPE))
     run = [*command, "--run_dir", tmp_path / "run", "--device", "cpu", "--num_workers", 0]
-    small = ["--context", 16, "--batch_size", 2, "--grad_accum", 1, "--val_steps", 1]
+    small = ["--context", 16, "--batch_size", 2, "--grad_accum", 1, "--val_examples", 2]
     cli(*run, *small, "--config", path, "--data_dir", shards.path, "--max_steps", 1)
     cli(*run, "--extra_steps", 1)
     edit_json(path, intermediate_size=48)

@@ -32,7 +32,7 @@ CONTEXT, CHUNKS = 64, 24
 def runs(dense_run, shards, tmp_path_factory):
     found = {"dense": dense_run}
     for name in ("ternary", "sub_norms"):
-        chosen = {"max_steps": 15, "batch_size": 4, "grad_accum": 1, "warmup_steps": 2, "val_steps": 1}
+        chosen = {"max_steps": 15, "batch_size": 4, "grad_accum": 1, "warmup_steps": 2, "val_examples": 4}
         chosen |= {"run_dir": tmp_path_factory.mktemp(name), "num_workers": 0, "device": "cpu"}
         settings = QatSettings(
             init=dense_run.path, data_dir=shards.path, sub_norms=name == "sub_norms", **chosen

@@ -23,7 +23,7 @@ SMALL = {
     "grad_accum": 1,
     "warmup_steps": 2,
     "log_every": 1,
-    "val_steps": 4,
+    "val_examples": 16,
     "num_workers": 0,
 }
 

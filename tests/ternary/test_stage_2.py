@@ -63,7 +63,7 @@ def first(shards, tmp_path):
     chosen = {
         "max_steps": 2,
         "val_every": 1,
-        "val_steps": 1,
+        "val_examples": 2,
         "grad_accum": 1,
         "num_workers": 0,
         "device": "cpu",
@@ -272,7 +272,7 @@ def test_random_weights_never_hide_a_stage_1(first, rows):
 def test_the_gpu_preset_goes_through_both_stages(shards, rows, tmp_path):
     """With a small model and one step of each, so that a CPU can do it."""
     small_model().save_pretrained(tmp_path / "dense")
-    few = {"max_steps": 1, "val_steps": 1, "num_workers": 0, "device": "cpu", "parallel": "fsdp"}
+    few = {"max_steps": 1, "val_examples": 2, "num_workers": 0, "device": "cpu", "parallel": "fsdp"}
     chosen = QatSettings(init=tmp_path / "dense", data_dir=shards.path, **few)
     workspace = Workspace(tmp_path, "gpu")
     first = plan_comparison(chosen, workspace).distilled

@@ -18,7 +18,7 @@ def train(data, tmp_path):
 
     def run(name="run", *, objective=None, data=data, fit_with=None, **changes):
         chosen = {"batch_size": 2, "grad_accum": 2, "max_lr": 0.01, "warmup_steps": 3, "log_every": 1}
-        chosen |= {"num_workers": 0, "val_steps": 3, "device": "cpu", "run_dir": tmp_path / name}
+        chosen |= {"num_workers": 0, "val_examples": 6, "device": "cpu", "run_dir": tmp_path / name}
         settings = TrainSettings(
             **{key: value for key, value in (chosen | changes).items() if value is not None}
         )

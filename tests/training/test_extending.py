@@ -344,7 +344,7 @@ def test_a_validation_hook_adds_to_the_log(train):
 
 
 def test_the_validation_set_does_not_depend_on_batch_size(train, data):
-    runs = [train(f"{size}", val_steps=None, batch_size=size, max_steps=1).run for size in (1, 7)]
+    runs = [train(f"{size}", val_examples=None, batch_size=size, max_steps=1).run for size in (1, 7)]
     assert [run.record()["data"]["val_examples"] for run in runs] == [80, 80]
     found = [run.rows("val_loss")[0]["val_loss"] for run in runs]
     resumed = TrainSettings(**runs[1].record()["settings"])
@@ -355,9 +355,10 @@ def test_a_run_from_before_val_examples_keeps_its_validation_set(train):
     run = train(max_steps=1).run
     record = json.loads(run.record_path.read_text())
     del record["settings"]["val_examples"], record["model"], record["objective"], record["custom_optimizer"]
+    record["settings"]["val_steps"] = 3
     run.record_path.write_text(json.dumps(record))
-    assert train(max_steps=1, val_steps=None, val_examples=32).state == "finished"
-    assert train(extra_steps=1, val_steps=None, val_examples=32).run.record()["data"]["val_examples"] == 6
+    assert train(max_steps=1, val_examples=32).state == "finished"
+    assert train(extra_steps=1, val_examples=32).run.record()["data"]["val_examples"] == 6
 
 
 def test_each_source_of_a_mix_has_its_validation_loss(train, data):

@@ -383,21 +383,6 @@ def test_a_bases_shards_may_have_any_name(make_base):
     torch.testing.assert_close(load_model(folder, "cpu")[0](ids), theirs(folder)(ids).logits)
 
 
-def test_the_first_releases_import_paths_work(base, settings, tmp_path):
-    from forge_lab.models.lora_base import Base
-    from forge_lab.recipes.tune_loss import AnswerLoss
-
-    class InMemory(Base):
-        def load(self, *_, **__):
-            return network
-
-    network = Base.open(base).load(
-        torch.device("cpu"), torch.float32, use_4bit=False, trust_remote_code=False
-    )
-    model = tune.LoraModel(InMemory("none", tmp_path), settings(tmp_path), torch.device("cpu"), torch.float32)
-    assert model.unwrapped is network and AnswerLoss is tune.AnswerLoss
-
-
 def test_a_merged_model_is_its_own_base(base):
     network = theirs(base)
     network.peft_config = {}  # which PEFT 0.18 leaves behind after merging

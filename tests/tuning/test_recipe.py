@@ -224,7 +224,7 @@ def test_no_toy_stands_in_for_a_default_base_that_cannot_be_fetched(served, tmp_
 
 def test_under_smoke_notebook_04s_model_is_tuned_and_outlives_its_run(served, shards, dataset, tmp_path):
     workspace = Workspace(tmp_path / "work", "smoke")
-    small = {"data_dir": shards.path, "max_steps": 1, "context": 16, "val_steps": 1, "num_workers": 0}
+    small = {"data_dir": shards.path, "max_steps": 1, "context": 16, "val_examples": 8, "num_workers": 0}
     own = pretrain.pretrain(pretrain.resolve(PretrainSettings(device="cpu", **small), workspace))
     chosen = tune.resolve(TuneSettings(dataset=dataset, max_steps=1, device="cpu"), workspace)
     assert chosen.model == str(own.run.path)
