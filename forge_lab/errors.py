@@ -1,5 +1,6 @@
 """Exceptions for mistakes that the user can fix, and helpers that build their messages."""
 
+import functools
 from collections.abc import Iterable, Mapping
 
 HIDDEN = "***"  # stands for an API key in what is shown or saved
@@ -50,3 +51,11 @@ def differences(before: Mapping[str, object], now: Mapping[str, object]) -> str:
         for name, value in now.items()
         if name in before and before[name] != value and HIDDEN not in str(before[name])
     )
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Log a warning, unless this process has logged the same one."""
+    import logging  # not with the package, like difflib above
+
+    logging.getLogger("forge_lab").warning("%s", message)
