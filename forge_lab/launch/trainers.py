@@ -26,7 +26,7 @@ from forge_lab.errors import ForgeError, TerminatedError, differences
 from forge_lab.interpreter import python_command
 from forge_lab.keys import storable
 from forge_lab.launch.progress import Progress
-from forge_lab.launch.rank import ERROR, SECRET_VARIABLE, WARNING, describe_job, save_job
+from forge_lab.launch.rank import ERROR, SECRET_VARIABLE, WARNING, as_rank, describe_job, save_job
 from forge_lab.runs import ALIVE, LAUNCH_VARIABLE, Run, checkpoint_step, refuse_if_launched, this_process
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.storage import lock_folder, write_json
@@ -37,6 +37,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 T = TypeVar("T", bound=TrainSettings)
 POLL_S = 0.1
+
+
+def run_job(job: Callable[[T], FitResult], settings: T, how: LaunchSettings) -> FitResult | None:
+    """Call `job(settings)` where `how` says: in this process by default, and otherwise through `launch`.
+
+    In a process that torchrun started, it joins the other ranks. Only a launched job can return None.
+    """
+    if not how.in_process:
+        return launch(job, settings, how)
+    with as_rank(settings.device):
+        return job(settings)
 
 
 def launch(
