@@ -1,9 +1,12 @@
 """`forge-lab eval`: load the data and the model, score it, and keep the scores with its run."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from forge_lab.data.shards import Shards
 from forge_lab.errors import ForgeError
@@ -13,7 +16,8 @@ from forge_lab.evaluation.text import Text, score_text, split_of
 from forge_lab.paths import user_path
 from forge_lab.recipes.held_out import text_of, unseen_text
 from forge_lab.recipes.infill import fim_settings_of
-from forge_lab.recipes.loading import find_model, load_model, run_holding
+from forge_lab.recipes.llm import LLM, load
+from forge_lab.recipes.loading import find_model, run_holding
 from forge_lab.scores import Score, record_scores
 from forge_lab.settings import EvalSettings, FimSettings
 
@@ -30,17 +34,21 @@ class Evaluation:
     notes: list[str] = field(default_factory=list)
 
 
-def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
+def evaluate(
+    source: str | Path | LLM, settings: EvalSettings, *, build: Callable[..., nn.Module] | None = None
+) -> Evaluation:
     """Score a model. The scores of a run's checkpoint are also saved in the run's folder.
 
     Args:
-        source: Anything that `load_model` takes.
+        source: Anything that `find_model` takes, or an `LLM`. That may have been changed, so its scores are not saved.
+        build: For a model of your own, the function that built it for training.
         settings: What to score on (`data_dir`, `tasks`, `code`), and how. With none of them, a run is scored on
             what it held out.
     """
     # The data comes first, so that a mistake shows before a large model is loaded.
-    files = find_model(source)
-    run = run_holding(files.folder)
+    stored = source.folder if isinstance(source, LLM) else source
+    files = find_model(stored) if stored is not None else None
+    run = run_holding(files.folder) if files else None
     shards, texts = Shards(settings.data_dir) if settings.data_dir else None, list[Text]()
     if not (shards or settings.tasks or settings.code):
         if not run:
@@ -53,20 +61,22 @@ def evaluate(source: str | Path, settings: EvalSettings) -> Evaluation:
 
         tasks = Tasks(settings)
     # A run that is still training may write a newer checkpoint meanwhile.
-    source = files.folder if run else source
-    model, tokenizer = load_model(source, settings.device, trust_remote_code=settings.trust_remote_code)
-    scorer, evaluation = Scorer(model, tokenizer, settings), Evaluation(str(source))
+    if files and run and not isinstance(source, LLM):
+        source = files.folder
+    llm = load(source, build=build, device=settings.device, trust_remote_code=settings.trust_remote_code)
+    tokenizer = llm.tokenizer
+    scorer, evaluation = Scorer(llm.model, tokenizer, settings), Evaluation(str(source))
     if shards and settings.split in ("train", "all"):
         texts = [split_of(shards, settings.split)]
     elif shards:
         texts = unseen_text(files, tokenizer, shards, whole=not settings.split)
     infills = not scorer.bound and any(some[0].suffix is not None for some in problems.values())
-    fim = fim_settings_of(source) if infills else FimSettings()
+    fim = fim_settings_of(llm.folder) if infills and llm.folder else FimSettings()
 
     def keep(scores: list[Score], data: list[Path]) -> None:
         """Save the scores of one part at once, so that a later failure does not lose them."""
         evaluation.scores += scores
-        if run:
+        if run and files and not isinstance(source, LLM):
             given = settings.model_dump(mode="json", exclude_unset=True)
             try:
                 record_scores(run.path, files.folder, scores, given, data)

@@ -32,7 +32,7 @@ def complete(
     settings: DrawSettings,
     *,
     input: str | None = None,
-    stop: Sequence[str] = (),
+    stop: str | Sequence[str] = (),
     on_text: Callable[[str], Any] | None = None,
 ) -> decoding.Generation:
     """Continue a text or a list of ids. The result's `text` is the new part, without an end token.

@@ -37,7 +37,9 @@ def text_of(run: Run, split: str | None = None) -> list[Text]:
     return data.split(split) if split in ("train", "all") else data.held_out()
 
 
-def unseen_text(files: ModelFiles, tokenizer: Tokenizer | None, shards: Shards, *, whole: bool) -> list[Text]:
+def unseen_text(
+    files: ModelFiles | None, tokenizer: Tokenizer | None, shards: Shards, *, whole: bool
+) -> list[Text]:
     """Return what to score of `shards`, or instead of them if they repeat the model's training text.
 
     Args:
@@ -47,7 +49,7 @@ def unseen_text(files: ModelFiles, tokenizer: Tokenizer | None, shards: Shards, 
         whole: Score all of the shards if they have no validation split and the model has not seen them.
     """
     chosen = split_of(shards, "val" if shards.count_tokens("val") > 1 else "all")
-    (runs, first), doubt = _lineage(files.name), ""
+    (runs, first), doubt = _lineage(files.name if files else ""), ""
     # A model of unknown origin has no record of its training, but it has the tokenizer of its shards.
     if Path(first).is_absolute() and same_ids(shards.tokenizer, tokenizer):
         doubt = f"{first} leads to no run, so there is no record of what it trained on."
