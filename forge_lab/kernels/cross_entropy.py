@@ -115,10 +115,8 @@ def _loss_in_chunks(
     per_row: Any = _row_losses if teacher is None else _distilled_row_losses
     per_row = _row_losses_kernel if triton else per_row if compiler is None else compiler(per_row)
     if teacher is not None:
-        teacher_chunks, teacher_head = (
-            iter(teacher.hidden.to(hidden.dtype).split(rows)),
-            teacher.head.to(hidden.dtype),
-        )
+        teacher_chunks = iter(teacher.hidden.to(hidden.dtype).split(rows))
+        teacher_head = teacher.head.to(hidden.dtype)
     matrix = head.to(hidden.dtype)
     losses, grad_hidden, grad_head = [], [], None
     for x, target, weight in zip(hidden.split(rows), targets.split(rows), weights.split(rows), strict=True):
@@ -149,28 +147,10 @@ def _chunk_logits(device: torch.device, fused: bool) -> int:
     return CHUNK_LOGITS * (4 if large else 1)
 
 
-def _distilled_row_losses(
-    logits: Tensor, targets: Tensor, weights: Tensor, teacher_logits: Tensor, share: float
-) -> list[Tensor]:
-    """Return each row's weighted cross-entropy, and its gradient towards a mixture of the target and the teacher."""
-    log_probs, targets, weights = (
-        logits.log_softmax(-1, dtype=torch.float32),
-        targets[:, None],
-        weights[:, None],
-    )
-    losses = torch.where(weights == 0, 0, -log_probs.gather(1, targets) * weights).flatten()
-    hit = torch.arange(logits.shape[1], device=logits.device) == targets
-    mixture = teacher_logits.softmax(-1, dtype=torch.float32).mul_(share).add_(hit, alpha=1 - share)
-    return [losses, log_probs.exp_().sub_(mixture).mul_(weights).to(logits.dtype)]
-
-
 def _row_losses(logits: Tensor, targets: Tensor, weights: Tensor, gradient: bool) -> list[Tensor]:
     """Return each row's weighted loss, [rows], and if asked for its gradient, [rows, vocabulary]."""
-    log_probs, targets, weights = (
-        logits.log_softmax(-1, dtype=torch.float32),
-        targets[:, None],
-        weights[:, None],
-    )
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    targets, weights = targets[:, None], weights[:, None]
     chosen = log_probs.gather(1, targets)
     losses = torch.where(weights == 0, 0, -chosen * weights).flatten()
     if not gradient:
@@ -179,6 +159,18 @@ def _row_losses(logits: Tensor, targets: Tensor, weights: Tensor, gradient: bool
         hit = torch.arange(logits.shape[1], device=logits.device) == targets
         return [losses, ((log_probs.exp() - hit.float()) * weights).to(logits.dtype)]
     return [losses, log_probs.exp_().scatter_(1, targets, chosen.expm1()).mul_(weights).to(logits.dtype)]
+
+
+def _distilled_row_losses(
+    logits: Tensor, targets: Tensor, weights: Tensor, teacher_logits: Tensor, share: float
+) -> list[Tensor]:
+    """Return each row's weighted cross-entropy, and its gradient towards a mixture of the target and the teacher."""
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    targets, weights = targets[:, None], weights[:, None]
+    losses = torch.where(weights == 0, 0, -log_probs.gather(1, targets) * weights).flatten()
+    hit = torch.arange(logits.shape[1], device=logits.device) == targets
+    mixture = teacher_logits.softmax(-1, dtype=torch.float32).mul_(share).add_(hit, alpha=1 - share)
+    return [losses, log_probs.exp_().sub_(mixture).mul_(weights).to(logits.dtype)]
 
 
 def _test_rows(logits: Tensor, _targets: Tensor, _weights: Tensor, gradient: bool) -> tuple[Any, ...]:

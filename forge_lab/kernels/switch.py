@@ -1,4 +1,4 @@
-"""Choosing how an operation runs: its dtype, and Triton or PyTorch.
+"""Choose how an operation runs: in which dtype, and through Triton or PyTorch.
 
 A kernel is checked against PyTorch, and timed, the first time that it is used.
 """
@@ -11,14 +11,15 @@ import math
 import os
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line, suggestion
-from forge_lab.kernels import timing
+from forge_lab.kernels import records, timing
 
 logger = logging.getLogger(__name__)
 NAMES = (
@@ -34,11 +35,9 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs on t
 Operation = Callable[..., list[Tensor]]
 TestInputs = Callable[..., tuple[Any, ...]]
 
-all_off = False  # overrides `chosen`. The check of the whole path sets it
+all_off = False  # overrides `chosen`, for the check against fp32
 failures: dict[str, str] = {}  # the kernels that failed in this process and are now off, and why
-_passed: dict[
-    tuple[Any, ...], Operation
-] = {}  # the chosen implementation for each kind of call that was checked
+_passed: dict[tuple[Any, ...], Operation] = {}  # the implementation for each kind of call that was checked
 
 
 def _expand(names: Sequence[str], source: str) -> tuple[str, ...]:
@@ -112,9 +111,11 @@ def operation(
     """
 
     def decorate(fallback: Operation) -> Operation:
+        kernel = _Kernel(name, launcher, tilings, fallback, test_inputs)
+
         @functools.wraps(fallback)
         def run(*inputs: Any) -> list[Tensor]:
-            return _launch(name, launcher, tilings, fallback, inputs, test_inputs)
+            return kernel.run(inputs)
 
         # torch 2.6 reads only the old spelling of a list's type.
         run.__signature__ = inspect.signature(fallback).replace(  # type: ignore[attr-defined]
@@ -132,47 +133,91 @@ def operation(
     return decorate
 
 
-def _launch(
-    name: str,
-    launcher: str | Operation,
-    tilings: Sequence[Any],
-    fallback: Operation,
-    inputs: tuple[Any, ...],
-    test_inputs: TestInputs | None,
-) -> list[Tensor]:
-    """Run the kernel or its fallback. The first call of each kind checks the kernel and chooses its tiling."""
-    first = inputs[0]
-    # A fake tensor has nothing to check.
-    if all_off or name in failures or type(first) not in (Tensor, nn.Parameter):
-        return fallback(*inputs)
-    # A kernel that was asked for runs even if PyTorch is faster.
-    forced = AUTO not in chosen or name in chosen
-    kind = (launcher, first.device, forced and bool(tilings), _call_key(inputs, every_size=bool(tilings)))
-    if kind not in _passed and _capturing(first):  # a capture cannot wait for a comparison
-        return fallback(*inputs)
-    with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-        if kind not in _passed:
-            tested = test_inputs(*inputs) if test_inputs else inputs
-            expected = fallback(*tested)
-            norms = [_norm(tensor) for tensor in expected]
-            # Zeros or an overflow (common under loss scaling) cannot show that a kernel is right.
-            informative = all(map(math.isfinite, norms)) and any(norms)
-            best = (
-                _fastest_correct(name, launcher, tilings, fallback, tested, expected, forced)
-                if informative
-                else None
-            )
-            if best is None:
-                return fallback(*inputs) if test_inputs else expected
-            _passed[kind] = best
-        try:
-            return _passed[kind](*inputs)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            expected = fallback(*inputs)  # first: if this raises too, the inputs are at fault
-            _disable_kernel(name, first.device, first_line(error))
-            return expected
+@dataclass(frozen=True)
+class _Kernel:
+    """A launcher and its fallback. `operation` describes the fields."""
+
+    name: str
+    launcher: str | Operation
+    tilings: Sequence[Any]
+    fallback: Operation
+    test_inputs: TestInputs | None
+
+    def run(self, inputs: tuple[Any, ...]) -> list[Tensor]:
+        """Run the kernel or its fallback. The first call of each kind checks the kernel and chooses its tiling."""
+        first, tiled = inputs[0], bool(self.tilings)
+        # A fake tensor has nothing to check.
+        if all_off or self.name in failures or type(first) not in (Tensor, nn.Parameter):
+            return self.fallback(*inputs)
+        # A kernel that was asked for runs even if PyTorch is faster.
+        forced = AUTO not in chosen or self.name in chosen
+        kind = (self.launcher, first.device, forced and tiled, _call_key(inputs, every_size=tiled))
+        if kind not in _passed and _capturing(first):  # a capture cannot wait for a comparison
+            return self.fallback(*inputs)
+        with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
+            if kind not in _passed:
+                tested = self.test_inputs(*inputs) if self.test_inputs else inputs
+                expected = self.fallback(*tested)
+                if (best := self._choose(tested, expected, forced)) is None:
+                    return self.fallback(*inputs) if self.test_inputs else expected
+                _passed[kind] = best
+            try:
+                return _passed[kind](*inputs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                expected = self.fallback(*inputs)  # first: if this raises too, the inputs are at fault
+                self._disable(first.device, first_line(error))
+                return expected
+
+    def _choose(self, inputs: tuple[Any, ...], expected: list[Tensor], forced: bool) -> Operation | None:
+        """Return the fastest variant that gives `expected`. If none does, disable the kernel and return None."""
+        norms = [_norm(tensor) for tensor in expected]
+        if not (all(map(math.isfinite, norms)) and any(norms)):
+            return None  # zeros, or an overflow under loss scaling, cannot show that a kernel is right
+
+        def variant(*tiling: Any) -> Operation:
+            return lambda *inputs: _load(self.launcher)(*inputs, *tiling)
+
+        device = inputs[0].device
+        variants = {str(tiling): variant(tiling) for tiling in self.tilings} or {self.name: variant()}
+        path, times = None, {}
+        if self.tilings and timing.is_timed(device):
+            key = _call_key(inputs, every_size=True)
+            path = records.path_for("kernel_times", device, _triton_version(), self.launcher, key)
+            times = {label: time for label, time in records.read(path).items() if isinstance(time, float)}
+
+        # Every variant must be checked before they are timed. Otherwise the first correct one is enough.
+        correct, problem = {}, None
+        for label in sorted(variants, key=lambda label: times.get(label, math.inf)):
+            if problem := _check_variant(variants[label], inputs, expected):
+                logger.debug("The variant %s of %s does not work here (%s).", label, self.name, problem)
+                continue
+            correct[label] = variants[label]
+            if times or not path:
+                break
+        if not correct:
+            self._disable(device, str(problem))
+            return None
+        with_fallback = correct | {FALLBACK: self.fallback}
+        if path and not times:
+            try:
+                copies = timing.rotation(inputs)
+                times = {label: timing.microseconds(run, copies) for label, run in with_fallback.items()}
+                records.write(path, times)
+            except RuntimeError as error:  # out of memory, or graphs do not work here
+                logger.info(
+                    "%s could not be timed (%s), so its first tiling is used.", self.name, first_line(error)
+                )
+        allowed = correct if forced else with_fallback
+        return allowed[min(allowed, key=lambda label: times.get(label, math.inf))]
+
+    def _disable(self, device: torch.device, problem: str) -> None:
+        failures[self.name] = problem
+        logger.warning(
+            "The %s kernel does not work on %s (%s), so its work is done through PyTorch. See `forge-lab doctor`.",
+            *(self.name, device, problem),
+        )
 
 
 def _call_key(inputs: tuple[Any, ...], *, every_size: bool) -> tuple[Any, ...]:
@@ -185,44 +230,6 @@ def _call_key(inputs: tuple[Any, ...], *, every_size: bool) -> tuple[Any, ...]:
     if every_size:
         facts += [tuple((n - 1).bit_length() for n in x.shape) for x in inputs if isinstance(x, Tensor)]
     return (*facts, *(x for x in inputs if isinstance(x, torch.dtype | bool)))
-
-
-def _fastest_correct(
-    name: str,
-    launcher: str | Operation,
-    tilings: Sequence[Any],
-    fallback: Operation,
-    inputs: tuple[Any, ...],
-    expected: list[Tensor],
-    forced: bool,
-) -> Operation | None:
-    """Return the fastest variant that gives `expected`, or disable the kernel if none does."""
-
-    def variant(*tiling: Any) -> Operation:
-        return lambda *inputs: _load(launcher)(*inputs, *tiling)
-
-    device, key = inputs[0].device, f"{launcher} {_call_key(inputs, every_size=True)}"
-    variants = {str(tiling): variant(tiling) for tiling in tilings} or {name: variant()}
-    correct: dict[str, Operation] = {}
-    times: dict[str, float] = {}
-    timed, problem = bool(tilings) and timing.is_timed(device), None
-    if timed:
-        with suppress(ImportError):  # without Triton, the launch below fails and reports it
-            times = timing.stored_times(device, key)
-    for label in sorted(variants, key=lambda label: times.get(label, math.inf)):
-        if problem := _check_variant(variants[label], inputs, expected):
-            logger.debug("The variant %s of %s does not work on %s (%s).", label, name, device, problem)
-            continue
-        correct[label] = variants[label]
-        if times or not timed:
-            break
-    if not correct:
-        _disable_kernel(name, device, str(problem))
-        return None
-    if timed and not times:
-        times = timing.measure(correct | {FALLBACK: fallback}, inputs, key)
-    allowed = correct if forced else correct | {FALLBACK: fallback}
-    return allowed[min(allowed, key=lambda label: times.get(label, math.inf))]
 
 
 def _check_variant(run: Operation, inputs: tuple[Any, ...], expected: list[Tensor]) -> str | None:
@@ -252,6 +259,13 @@ def _load(launcher: str | Operation) -> Operation:
     return getattr(_module(module), function)
 
 
+def _triton_version() -> str | None:
+    try:
+        return importlib.import_module("triton").__version__
+    except ImportError:  # the launch fails too, and reports it
+        return None
+
+
 def _capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
@@ -259,13 +273,3 @@ def _capturing(tensor: Tensor) -> bool:
 def _norm(tensor: Tensor) -> float:
     values = tensor.detach() if tensor.element_size() == 2 else tensor.detach().float()
     return float(torch.linalg.vector_norm(values, dtype=torch.float32))  # a GPU makes no fp32 copy for this
-
-
-def _disable_kernel(name: str, device: torch.device, problem: str) -> None:
-    failures[name] = problem
-    logger.warning(
-        "The %s kernel does not work on %s (%s), so its work is done through PyTorch. See `forge-lab doctor`.",
-        name,
-        device,
-        problem,
-    )

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from forge_lab.kernels.switch import enabled, failures, operation
+from forge_lab.kernels.switch import enabled, operation
 
 PER_BYTE = 4
 SMALLEST = 1e-5  # of a scale's divisor, as in transformers: a tensor of zeros stays zeros
@@ -109,19 +109,8 @@ def matmul_kernel(x: Tensor, packed: Tensor) -> Tensor:
 
 def gemv_kernel(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
     """Compute `reference_gemv` with Triton, in two launches: the rounding, and the scaled product."""
-    return _gemv(*_round_kernel(x.detach()), packed, scale, scale, scale, len(packed), len(packed), x.dtype)[
-        0
-    ]
-
-
-def kernel_works(device: torch.device) -> bool:
-    """Return whether the many-row kernel gives the reference's result on this device. Warns once if not."""
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randint(-128, 128, (70, 320), generator=generator, dtype=torch.int8)
-    packed = pack_codes(torch.randint(-1, 2, (192, 320), generator=generator))
-    for rows in (1, 70):
-        matmul_kernel(x[:rows].to(device), packed.to(device))
-    return "ternary_matmul" not in failures
+    rounded, height = _round_kernel(x.detach()), len(packed)
+    return _gemv(*rounded, packed, scale, scale, scale, height, height, x.dtype)[0]
 
 
 def _suits_gemv(rows: Tensor) -> bool:

@@ -1,9 +1,10 @@
-"""Deciding whether the fast path's results differ from fp32's by more than rounding explains."""
+"""Decide whether the fast path's results differ from fp32's by more than rounding explains."""
 
 import functools
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +15,17 @@ from torch.utils._python_dispatch import _disable_current_modes
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.selfcheck.reference import plain_fp32, textbook_attention
 from forge_lab.selfcheck.stages import Stages
-from forge_lab.selfcheck.state import left_as_it_was
 
 Results = dict[str, Tensor]  # by a name for messages, such as "the loss"
 # A relative difference is accepted up to TOLERANCE, plus NOISE_FACTOR times the one that rounding to bf16 causes.
 TOLERANCE = 0.02
 NOISE_FACTOR = 4
-CLEARLY = 4  # times the limit. A real fault may spoil only a part of attention
+CLEARLY = 4  # wrong attention must exceed the limit this many times, as a real fault may spoil only a part
 # After a mismatch, the limit also covers COARSE_FACTOR times the effect of errors that are COARSER times bf16's.
 COARSE_FACTOR, COARSER, COARSE_GRIDS = 1.5, 3, (1.1, 1.4, 1.7)
 SKETCH_WIDTH = 4
+LARGEST_STATE = 2**14  # values. A larger frozen parameter is taken for a weight, and is not copied
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"_buffers"}
 
 
 class Trial(NamedTuple):
@@ -63,7 +65,7 @@ class Comparison:
         """Run the fast path without these stages."""
         self.error = None
         try:
-            with left_as_it_was(self._model):
+            with _restoring(self._model):
                 self._found = self._differences(self._trial.fast(off))
         except ForgeError:
             raise
@@ -104,7 +106,7 @@ class Comparison:
         return not calls or any(differences[name] > CLEARLY * self._limits[name] for name in differences)
 
     def _plain(self, **options: Any) -> Results:
-        with left_as_it_was(self._model), plain_fp32(next(self._model.parameters()).device, **options):
+        with _restoring(self._model), plain_fp32(next(self._model.parameters()).device, **options):
             return self._trial.plain()
 
     def _differences(self, found: Results) -> dict[str, float]:
@@ -127,6 +129,29 @@ def logit_results(logits: Tensor) -> Results:
     """Return a sketch of logits [..., vocabulary] as a trial's results. A common offset and -inf do not count."""
     logits = logits.float().nan_to_num(math.nan, math.inf, 0.0)
     return {"the logits": sketch(logits - logits.mean(-1, keepdim=True))}
+
+
+@contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    """Restore the modules' attributes, with the lists, dicts and tensors among them, and their buffers.
+
+    A layer may keep running statistics, or a table that it builds in the precision of its first input.
+    """
+    attributes = [vars(module) for module in model.modules()]
+    values = [value for each in attributes for name, value in each.items() if name not in _TORCHS_OWN]
+    containers: list[Any] = [(x, x.copy()) for x in (*attributes, *values) if type(x) in (dict, list)]
+    frozen = [w for w in model.parameters() if not w.requires_grad and w.numel() <= LARGEST_STATE]
+    tensors = [x for x in (*values, *model.buffers(), *frozen) if type(x) in (Tensor, nn.Parameter)]
+    copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for container, before in containers:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(before)
+        for tensor, before in copies:
+            if not torch.equal(tensor, before):
+                tensor.data.copy_(before)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Running a check once, and finding the stages without which the fast path is right."""
+"""Run a check once, remember its outcome, and find the stages without which the fast path is right."""
 
 import functools
 import json
@@ -16,19 +16,21 @@ from torch import nn
 from forge_lab.errors import ForgeError, first_line, suggestion
 from forge_lab.hardware import processes
 from forge_lab.hardware.processes import Group
-from forge_lab.selfcheck import records, stages
+from forge_lab.hardware.report import installed_versions
+from forge_lab.kernels import records, switch
+from forge_lab.selfcheck import stages
 from forge_lab.selfcheck.comparison import Comparison, Trial, Verdict
 from forge_lab.selfcheck.stages import Stages
 
 logger = logging.getLogger(__name__)
 VARIABLE = "FORGE_LAB_CHECK"
 MODES = ("once", "always", "never")
-LOG_VARIABLE = (
-    "FORGE_LAB_CHECK_LOG"  # `doctor --full` names a file here, which gets a line of JSON for each check
-)
+LOG_VARIABLE = "FORGE_LAB_CHECK_LOG"  # a file that gets a line of JSON for each check, for `doctor --full`
 NOT_CHECKED = "not checked"
 DEVICE_TYPES = {"cuda"}
 Builder = Callable[[], Sequence[Trial]]
+_FIELDS = {"work": str, "off": list, "detail": str}  # of a stored outcome
+_versions = functools.cache(installed_versions)
 _outcomes: dict[Path, Stages] = {}  # what this process's checks have turned off, by their records' paths
 
 
@@ -64,39 +66,69 @@ def check(
         group = Group(processes.rank(), processes.world_size()) if hasattr(weight, "full_tensor") else Group()
 
     def record_path(*more: object) -> Path:
-        return records.path_for(model, work, shape, stages.shared_stages(), own_stages, *more)
+        facts = (_versions(), switch.chosen, stages.shared_stages(), own_stages, work, shape, *more)
+        return records.path_for("checks", weight.device, _architecture(model), *facts)
 
-    def find_outcome(path: Path) -> dict[str, Any] | None:
-        stored = records.read(path) if _mode() == "once" else None
-        if not all(other and stored and other["off"] == stored["off"] for other in group.gather(stored)):
-            return None
-        if stored and stages.BACK_ENDS.keys() & stored["off"]:
-            stages.forget_compiled_code()
-        return stored
-
-    path, outcome = record_path(), None
-    if not (all(group.gather(path in _outcomes)) or (outcome := find_outcome(path))):
-        general, path = path, record_path(records.fingerprint(model))  # for an outcome of these weights alone
-        if not (all(group.gather(path in _outcomes)) or (outcome := find_outcome(path))):
-            attempt = _Check(work, model, group)
-            with torch.random.fork_rng([weight.device] * weight.is_cuda, device_type="cuda"):
-                outcome = attempt.run(builders, [*stages.shared_stages(), *own_stages])
-            if outcome is None:
-                return frozenset()
-            path = general if attempt.is_general else path
-            if attempt.is_lasting:
-                records.write(path, outcome)
-    if outcome:
-        _outcomes[path] = frozenset(outcome["off"])
-        if outcome["off"]:
-            logger.warning(
-                "Turned off %s: on this GPU, %s failed its check against fp32 (%s).",
-                *(" and ".join(outcome["off"]), work, outcome["detail"]),
-            )
+    path = for_any_weights = record_path()
+    if not (_recall(path, group) or _recall(path := record_path(_fingerprint(model)), group)):
+        attempt = _Check(work, model, group)
+        with torch.random.fork_rng([weight.device] * weight.is_cuda, device_type="cuda"):
+            outcome = attempt.run(builders, [*stages.shared_stages(), *own_stages])
+        if outcome is None:
+            return frozenset()
+        if attempt.is_general:
+            path = for_any_weights
+        if attempt.is_lasting:
+            records.write(path, outcome)
+        _adopt(path, outcome)
     if off := _outcomes[path]:
         stages.turn_off(off)
         _outcomes[record_path()] = off  # the next call finds fewer stages on
     return off.intersection(own_stages)
+
+
+def _recall(path: Path, group: Group) -> bool:
+    """Return whether every rank knows this check's outcome, from this process or from an earlier one."""
+    if all(group.gather(path in _outcomes)):
+        return True
+    stored = records.read(path) if _mode() == "once" else {}
+    valid = all(isinstance(stored.get(name), kind) for name, kind in _FIELDS.items())
+    found = group.gather(stored["off"] if valid else None)
+    if not valid or any(off != stored["off"] for off in found):
+        return False
+    if stages.BACK_ENDS.keys() & stored["off"]:
+        stages.forget_compiled_code()
+    _adopt(path, stored)
+    return True
+
+
+def _adopt(path: Path, outcome: dict[str, Any]) -> None:
+    """Keep an outcome for the rest of the process, and say what it turns off."""
+    _outcomes[path] = frozenset(outcome["off"])
+    if outcome["off"]:
+        logger.warning(
+            "Turned off %s: on this GPU, %s failed its check against fp32 (%s).",
+            *(" and ".join(outcome["off"]), outcome["work"], outcome["detail"]),
+        )
+
+
+def _architecture(model: nn.Module) -> object:
+    """Return all that decides a model's path, apart from its weights' values."""
+    classes = sorted({f"{kind.__module__}.{kind.__qualname__}" for kind in map(type, model.modules())})
+    weights = [(name, tuple(w.shape), w.dtype, w.requires_grad) for name, w in model.named_parameters()]
+    config = next((module.config for module in model.modules() if hasattr(module, "config")), None)
+    # Neither the config's text nor a weight's shape shows these.
+    attention = [getattr(config, f"_{part}_implementation", None) for part in ("attn", "experts")]
+    heads = [
+        x for module in model.modules() for key, x in vars(module).items() if "head" in key and type(x) is int
+    ]
+    return classes, weights, config, attention, heads
+
+
+def _fingerprint(model: nn.Module) -> list[float]:
+    """Return the norms of this rank's weights, which tell one set of values from another."""
+    weights = [getattr(w, "to_local", w.detach)() for w in model.parameters() if w.is_floating_point()]
+    return torch.stack([weight.detach().norm().float() for weight in weights]).tolist()
 
 
 class _Check:
@@ -110,9 +142,8 @@ class _Check:
         self._verdicts: dict[Stages, Verdict] = {}
         self._obstacle: str | None = None  # why a reference could not be computed
         self.is_general = True  # whether the outcome also holds for other weights
-        self.is_lasting = (
-            False  # and in other processes. After an error it may not: a compiler can be installed
-        )
+        # Whether it holds for later processes. One that involved an error does not, as its cause may be mended.
+        self.is_lasting = False
 
     def run(self, builders: Sequence[Builder], on: list[str]) -> dict[str, Any] | None:
         """Return the outcome, or None if these weights cannot show a fault: their results are zero or not finite."""

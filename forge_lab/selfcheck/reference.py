@@ -1,4 +1,4 @@
-"""Running any model in plain fp32, without an fp32 copy of its weights."""
+"""Run any model in plain fp32, without an fp32 copy of its weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,7 +48,7 @@ def plain_fp32(
         _Widening(rounding) as mode,
     ):
         yield
-    if mode.drew_randomly:  # only now, since FSDP may not recover from a pass that is cut short
+    if mode.drew_randomly:  # raised after the pass, since FSDP may not recover from a pass that is cut short
         raise RandomModelError("it draws random numbers")
 
 
@@ -74,9 +74,8 @@ def textbook_attention(
         if attn_mask is not None:
             mask = attn_mask.expand(*attn_mask.shape[:-2], count, keys)[..., rows, :]
             scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        weights = scores.clamp(min=torch.finfo(scores.dtype).min).softmax(
-            -1
-        )  # a padding token may see no key
+        # The clamp is for a padding token, which may see no key.
+        weights = scores.clamp(min=torch.finfo(scores.dtype).min).softmax(-1)
         return (F.dropout(weights, dropout_p) if dropout_p else weights) @ value.float()
 
     if count <= (size := max(4 * width, 64)):
@@ -107,7 +106,7 @@ def _without_cudnn() -> Iterator[None]:
 
 
 class _Widening(TorchDispatchMode):
-    """Converts 16-bit operands to fp32, one operator at a time. It is below autograd, which so stores no copies."""
+    """Converts 16-bit operands to fp32, one operator at a time. It works below autograd, so no copy is saved."""
 
     def __init__(self, rounding: Rounding | None) -> None:
         super().__init__()

@@ -419,7 +419,7 @@ def test_an_outcome_holds_for_one_card_version_and_shape(pretend, checks, monkey
     assert runs_a_check()
     monkeypatch.setattr(torch.cuda.get_device_properties(), "name", "AMD Instinct MI325X")
     assert runs_a_check()
-    monkeypatch.setattr(fallback.records, "_software", lambda: "another torch")
+    monkeypatch.setattr(fallback, "_versions", lambda: "another torch")
     assert runs_a_check() and not runs_a_check()
 
 

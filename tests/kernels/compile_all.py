@@ -62,13 +62,13 @@ def launches(name, dtype, size):
     return noted
 
 
-def every_tiling(_name, launcher, tilings, _fallback, inputs, _test_inputs):
-    extras = [(tiling,) for tiling in tilings] or [()]
-    return [switch._load(launcher)(*inputs, *extra) for extra in extras][0]  # noqa: RUF015
+def every_tiling(kernel, inputs):
+    extras = [(tiling,) for tiling in kernel.tilings] or [()]
+    return [switch._load(kernel.launcher)(*inputs, *extra) for extra in extras][0]  # noqa: RUF015
 
 
 def main():
-    switch._launch = every_tiling
+    switch._Kernel.run = every_tiling
     work = [
         (name, getattr(torch, dtype), size)
         for dtype, _, names in (argument.partition(":") for argument in sys.argv[1:])

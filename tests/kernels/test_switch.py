@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from forge_lab import ForgeError, kernels
-from forge_lab.kernels import attention, cross_entropy, swiglu, switch, ternary, timing
+from forge_lab.kernels import attention, cross_entropy, records, swiglu, switch, ternary, timing
 from forge_lab.kernels.examples import example
 
 GATE, UP = torch.randn(2, 3, 5, generator=torch.Generator().manual_seed(0))
@@ -107,8 +107,8 @@ def race(install, monkeypatch, tmp_path):
 
         install(launcher)
         switch._passed.clear()
-        monkeypatch.setattr(timing, "_card", lambda _: card)
-        monkeypatch.setattr(timing, "_microseconds", microseconds)
+        monkeypatch.setattr(records, "_card", lambda _: card)
+        monkeypatch.setattr(timing, "microseconds", microseconds)
         with kernels.using(*names):
             for _ in range(2):
                 ran.clear()
@@ -134,7 +134,7 @@ def test_a_wrong_tiling_is_never_used_however_fast(race):
     assert not switch.failures
 
 
-@pytest.mark.parametrize("damage", [b"", b"[]", b"\xff{"])
+@pytest.mark.parametrize("damage", [b"", b"[]", b"\xff{", b'{"128": "fast"}'])
 def test_damaged_times_are_measured_again(race, tmp_path, damage):
     race(TIMES)
     [path] = tmp_path.rglob("*.json")
@@ -161,7 +161,7 @@ def test_a_real_card_is_timed(monkeypatch, tmp_path):
     with kernels.using("auto"), torch.inference_mode():
         case.kernel(*case.inputs)
     [path] = tmp_path.rglob("*.json")
-    [times] = [value for key, value in json.loads(path.read_text()).items() if key != "card"]
+    times = json.loads(path.read_text())
     assert set(times) == {*map(str, ternary.GEMV_TILINGS), "PyTorch"} and min(times.values()) > 0
     assert not switch.failures
 
@@ -183,8 +183,9 @@ def test_a_kernel_that_fails_its_first_use_is_reported_once(install, caplog, bro
 
 def test_integers_must_be_exact(install, caplog):
     install(lambda x, packed, _: [ternary.reference_matmul(x, packed).index_fill(1, torch.tensor(0), 0)])
-    assert not any(ternary.kernel_works(torch.device("cpu")) for _ in range(2))
-    assert len(caplog.messages) == 1
+    case = example("ternary_matmul", "cpu", torch.float32, rows=70, outputs=192, width=320)
+    assert all(torch.equal(case.kernel(*case.inputs), case.reference(*case.inputs)) for _ in range(2))
+    assert "ternary_matmul" in switch.failures and len(caplog.messages) == 1
 
 
 def test_each_kind_of_call_is_checked_once_and_only_on_telling_inputs(install):

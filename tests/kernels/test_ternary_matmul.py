@@ -26,7 +26,6 @@ def cases():
 )
 def test_the_layout_is_transformers_and_the_product_is_exact(monkeypatch, device, integers):
     monkeypatch.setattr(ternary, "_INT8_CPU", integers)
-    assert (device == "cpu" and not switch.INTERPRETED) or ternary.kernel_works(torch.device(device))
     for x, codes in cases():
         packed = pack_codes(codes)
         assert torch.equal(packed, pack_weights(codes.clone()))
