@@ -1,17 +1,18 @@
-"""The settings that every notebook takes, and the check of a parameters cell's spelling."""
+"""The settings that every notebook takes, and reading settings from a notebook's parameters."""
 
 import difflib
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
 from forge_lab.errors import ForgeError
 from forge_lab.settings.base import Settings
 
+S = TypeVar("S", bound=Settings)
 Preset = Literal["auto", "smoke", "cpu", "gpu"]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Field(description="where to compute; ROCm is also cuda")]
 Seed = Annotated[int, Field(ge=0, lt=2**63, description="seed for all random choices")]
@@ -30,6 +31,12 @@ class NotebookSettings(Settings):
     try_your_own: bool = Field(
         True, description="train the variant that ends a notebook; turn off for a sweep"
     )
+
+
+def read_settings(kind: type[S], parameters: Mapping[str, Any]) -> S:
+    """Return those of a notebook's parameters that `kind` declares. `"auto"` leaves one unset, except a `prompt`."""
+    declared = {name: value for name, value in parameters.items() if name in kind.model_fields}
+    return kind(**{name: value for name, value in declared.items() if name == "prompt" or value != "auto"})
 
 
 def refuse_misspelt(namespace: Mapping[str, Any]) -> None:

@@ -1,0 +1,200 @@
+"""What a notebook opens with: its parameters, its work folder, and training under a live dashboard."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+from torch import nn
+
+from forge_lab import hardware, notebook
+from forge_lab.data import Shards, TrainingData
+from forge_lab.errors import ForgeError
+from forge_lab.recipes import preset_data, pretrain, qat, tune
+from forge_lab.recipes.workspace import Workspace
+from forge_lab.settings import (
+    ConvertSettings,
+    LaunchSettings,
+    NotebookSettings,
+    PretrainSettings,
+    QatSettings,
+    Settings,
+    TrainSettings,
+    TuneSettings,
+)
+from forge_lab.settings.cells import cell_parameters
+from forge_lab.settings.notebook import read_settings
+from forge_lab.training import FitResult, fit
+from forge_lab.widgets.display import settings_table
+
+S = TypeVar("S", bound=Settings)
+T = TypeVar("T", PretrainSettings, QatSettings, TuneSettings)
+# What to train in a run: a model with its data, or a function that takes the run's settings and calls `fit`.
+Trainable = tuple[nn.Module, TrainingData] | Callable[[Any], FitResult]
+
+
+class Lab:
+    """A notebook's parameters, and the jobs that they describe.
+
+    In a notebook, use `Lab.from_parameters()`. Elsewhere, give the parameters as keywords: `Lab(preset="smoke")`.
+    A value of `"auto"` leaves a setting to the run being resumed, else to the preset, else to its default.
+
+    Attributes:
+        notebook: The settings that every notebook has: `preset`, `work_dir`, `seed`, `device` and `try_your_own`.
+        workspace: The work folder, which holds the preset's shards and runs.
+    """
+
+    def __init__(self, /, **parameters: Any) -> None:
+        self._parameters = parameters
+        self._read: dict[type[Settings], Settings] = {}
+        self.notebook = self.settings(NotebookSettings)
+        self.workspace = Workspace.open(self.notebook)
+
+    @classmethod
+    def from_parameters(cls) -> Lab:
+        """Read the notebook's parameters cell and the cell that papermill adds to it, and no other variable."""
+        if not (shell := get_ipython()):
+            raise ForgeError("This is not a notebook. Give the parameters as keywords: Lab(preset='cpu').")
+        return cls(**cell_parameters(shell.user_ns))
+
+    @property
+    def preset(self) -> str:
+        """The preset in force: `smoke`, `cpu` or `gpu`."""
+        return self.workspace.preset
+
+    @property
+    def device(self) -> torch.device:
+        """The device that the `device` parameter chooses."""
+        return hardware.pick_device(self.notebook.device)
+
+    @property
+    def launching(self) -> LaunchSettings:
+        """The `nproc` and `detach` parameters, which every training method follows."""
+        return self.settings(LaunchSettings)
+
+    def settings(self, kind: type[S]) -> S:
+        """Return the parameters that the settings class `kind` declares.
+
+        A name that is nearly one of them, such as `max_step`, is refused, since it would have no effect. Any other
+        unknown name is taken for a parameter of your own.
+        """
+        known = {name for each in (kind, *self._read) for name in each.model_fields}
+        for name in self._parameters:
+            if name not in known and (nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.85)):
+                raise ForgeError(
+                    f"There is no setting {name}. Did you mean {nearest[0]}? "
+                    "If it is a parameter of your own, give it a less similar name."
+                )
+        self._read[kind] = settings = read_settings(kind, self._parameters)
+        return settings
+
+    def show(self, *settled: Settings) -> None:
+        """Display a table of the `settled` settings, followed by all others that have been read."""
+        display(settings_table(*settled, self.notebook.replace(preset=self.preset), *self._read.values()))
+
+    def shards(
+        self, data_dir: Path | None = None, source: str | None = None, settings: ConvertSettings | None = None
+    ) -> Shards:
+        """Return the text shards that notebooks train on, converting `source` or the preset's text if need be."""
+        return preset_data.preset_shards(self.workspace, data_dir, source, settings)
+
+    def instructions(self, text: Shards | None = None, source: str | None = None) -> Shards:
+        """Return labelled shards of `source` or of the preset's instructions, with the tokenizer of `text`."""
+        return preset_data.preset_instructions(self.workspace, text, source)
+
+    def pretrain(self) -> TrainingJob[PretrainSettings]:
+        """Settle the parameters as those of `forge-lab pretrain`, show them, and return the job."""
+        return self.job(pretrain.resolve(self.settings(PretrainSettings), self.workspace))
+
+    def qat(self) -> TrainingJob[QatSettings]:
+        """Settle the parameters as those of `forge-lab qat`, show them, and return the job."""
+        return self.job(qat.resolve(self.settings(QatSettings), self.workspace))
+
+    def tune(self) -> TrainingJob[TuneSettings]:
+        """Settle the parameters as those of `forge-lab tune`, show them, and return the job."""
+        return self.job(tune.resolve(self.settings(TuneSettings), self.workspace))
+
+    def job(self, settings: T) -> TrainingJob[T]:
+        """Show settings that are settled already, and return their job."""
+        job = TrainingJob(settings)
+        self.show(job.settings, self.launching)
+        return job
+
+    def train(
+        self, model: nn.Module, data: TrainingData, settings: TrainSettings, **options: Any
+    ) -> FitResult:
+        """Train a model or an objective under a live dashboard. `options` go to `fit`.
+
+        With `nproc` or `detach`, a copy trains in fresh processes, and its weights are then loaded into `model`.
+        """
+        [result] = self.run_jobs([(_RecipeFit(model, data, **options), settings)])
+        return result
+
+    def run_jobs(self, jobs: Sequence[tuple[Trainable, TrainSettings]]) -> list[FitResult]:
+        """Train runs one after another under one dashboard, as `forge_lab.notebook.run_jobs` describes."""
+        return notebook.run_jobs([(_as_job(job), settings) for job, settings in jobs], self.launching)
+
+    def train_variants(
+        self, jobs: Mapping[str, Trainable], settings: TrainSettings, steps: int | None = None
+    ) -> list[FitResult]:
+        """Train labelled variants of the run in `settings`, as `forge_lab.notebook.train_variants` describes."""
+        labelled = {label: _as_job(job) for label, job in jobs.items()}
+        return notebook.train_variants(labelled, settings, self.workspace, self.launching, steps)
+
+
+class TrainingJob(Generic[T]):
+    """A pretraining, QAT or tuning job whose `settings` are settled. Its data is loaded once."""
+
+    def __init__(self, settings: T) -> None:
+        self.settings: T = settings
+        self._data: TrainingData | None = None
+        if isinstance(settings, TuneSettings):  # its length follows from its data
+            self.settings = tune.schedule(settings, self.data())
+
+    def data(self) -> TrainingData:
+        """Return the training and validation examples."""
+        if self._data is None:
+            self._data = self._recipe().load_data(self.settings)
+        return self._data
+
+    def model(self, settings: T | None = None) -> Any:
+        """Build the model to train. For QAT this is the objective, which holds the `model` and any teacher.
+
+        Args:
+            settings: Those of another run on the same data, such as a variant's.
+        """
+        build = qat.build_objective if isinstance(self.settings, QatSettings) else self._recipe().build_model
+        return build(settings or self.settings, self.data())
+
+    def run(self, settings: T, build: Callable[[Any], nn.Module] | None = None) -> FitResult:
+        """Build a model and train it. Given to `run_jobs` or `train_variants`, it is built only where it trains.
+
+        Args:
+            settings: The run's settings.
+            build: Takes the result of `model`, and returns what to train in its place.
+        """
+        model = self.model(settings)
+        return _RecipeFit(build(model) if build else model, self.data())(settings)
+
+    def _recipe(self) -> Any:
+        if isinstance(self.settings, QatSettings):
+            return qat
+        return tune if isinstance(self.settings, TuneSettings) else pretrain
+
+
+class _RecipeFit(notebook.Fit):
+    """Trains as the command of the settings does: QAT also phases in its rounding."""
+
+    def __call__(self, settings: TrainSettings) -> FitResult:
+        if isinstance(settings, QatSettings):
+            return qat.train(self.objective, self.data, settings, **self.options)
+        return fit(self.objective, self.data, settings, **self.options)
+
+
+def _as_job(job: Trainable) -> Callable[[Any], FitResult]:
+    return _RecipeFit(*job) if isinstance(job, tuple) else job
