@@ -4,7 +4,8 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,22 @@ import torch
 from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line
+from forge_lab.kernels.cross_entropy import IGNORE, summed_cross_entropy
 from forge_lab.kernels.transformers_calls import uncached_pass, wants_hub_kernels, without_hub_kernels
 from forge_lab.models import custom_modules, families, llada
 from forge_lab.models.diffusion_families import DIFFUSION_FAMILIES
 from forge_lab.models.files import ModelFiles
+from forge_lab.models.interface import WrappedModel
+from forge_lab.models.logits import target_positions
 
 ROTARY_CONTEXT = 1024  # a model with rotary positions may be tuned up to this, even beyond its own context
 
 
-class CausalModel(nn.Module):
+class CausalModel(WrappedModel):
     """A transformers or PEFT model, wrapped in the interface that the training loop and decoding use."""
 
     def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.network = network
+        super().__init__(network)
         self.context = longest_context(network.config)
         # PEFT wraps a table of which some rows train.
         tables: list[Any] = [
@@ -34,11 +37,11 @@ class CausalModel(nn.Module):
             for layer in (network.get_input_embeddings(), self.head)
         ]
         embedding, head = tables
-        self.vocab_size: int = embedding.shape[0]
+        self.vocab_size = embedding.shape[0]
         self._width: int = embedding.shape[1]
         self._checkpointing, self.balance_weight = False, 0.0
         stored = network.generation_config.eos_token_id
-        self.end_ids: list[int] = [] if stored is None else [stored] if isinstance(stored, int) else [*stored]
+        self.end_ids = [] if stored is None else [stored] if isinstance(stored, int) else [*stored]
         # An embedding is only looked up, unless the head is tied to it.
         self._matmul_weights: int = network.num_parameters() - (0 if head is embedding else embedding.numel())
 
@@ -51,9 +54,56 @@ class CausalModel(nn.Module):
         """The transformers model, without PEFT's wrapper."""
         return self.network.get_base_model() if hasattr(self.network, "get_base_model") else self.network
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        """Map ids [batch, length] to logits [batch, length, vocab]. Right padding needs no mask in a causal model."""
-        return uncached_pass(self.network, input_ids).logits
+    def forward(
+        self,
+        input_ids: Tensor,
+        targets: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        places: Tensor | None = None,
+    ) -> Tensor:
+        """Return the logits, those at `places` of the flattened batch alone, or with `targets` their summed loss.
+
+        The loss computes logits only where there is a target, and so none for a prompt. In training mode it adds
+        the experts' load-balancing loss, once for each target. Right padding needs no mask in a causal model.
+        """
+        if targets is None:
+            return self._pass(input_ids, places, {})[0]
+        places, options = target_positions(targets), {}
+        if self.training and self.balance_weight:
+            # Padding is the run of zeros without a target at a row's end.
+            unpadded = ((targets != IGNORE) | (input_ids != 0)).flip(1).cumsum(1).flip(1) > 0
+            unpadded[:, 0] = True
+            options = {"attention_mask": unpadded.long(), "output_router_logits": True}
+        logits, balance = self._pass(input_ids, places, options)
+        weights = None if weights is None else weights.flatten()[places]
+        loss = summed_cross_entropy(logits, targets.flatten()[places], weights)
+        return (
+            loss + self.balance_weight * balance * len(places)
+            if options and torch.is_tensor(balance)
+            else loss
+        )
+
+    def _pass(self, input_ids: Tensor, places: Tensor | None, options: dict[str, Any]) -> tuple[Tensor, Any]:
+        """Return the network's logits and its load-balancing loss.
+
+        A hook on the head selects `places` inside the network's own pass, so whatever that pass then does to the
+        logits, such as scaling or capping them, still happens.
+        """
+        selected = False
+
+        def select(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            nonlocal selected
+            assert places is not None
+            selected = True
+            return arguments[0].flatten(0, 1).index_select(0, places)[None], *arguments[1:]
+
+        with nullcontext() if places is None else self.head.register_forward_pre_hook(select):
+            output = uncached_pass(partial(self.network, **options), input_ids)
+        logits = output.logits
+        if places is not None:  # some models use the head's weight without calling the head
+            logits = logits.flatten(0, 1) if selected else logits.flatten(0, 1)[places]
+        return logits, getattr(output, "aux_loss", None)
 
     def set_balance_weight(self, weight: float | None = None) -> None:
         """Set the weight of a mixture of experts' load-balancing loss in training. None takes the model's own."""
@@ -63,24 +113,6 @@ class CausalModel(nn.Module):
             (getattr(holder, name) for holder in holders for name in names if hasattr(holder, name)), None
         )
         self.balance_weight = 0.0 if own is None else own if weight is None else weight
-
-    @contextmanager
-    def balancing(self, attention_mask: Tensor) -> Iterator[list[Tensor]]:
-        """Collect the weighted load-balancing loss of each pass in the block: a mean over the unmasked tokens."""
-        losses: list[Tensor] = []
-        options = {"attention_mask": attention_mask, "output_router_logits": True}
-
-        def collect(_module: nn.Module, _arguments: Any, output: Any) -> None:
-            if isinstance(loss := getattr(output, "aux_loss", None), Tensor):
-                losses.append(self.balance_weight * loss)
-
-        with (
-            self.network.register_forward_pre_hook(
-                lambda _, arguments, named: (arguments, named | options), with_kwargs=True
-            ),
-            self.network.register_forward_hook(collect),
-        ):
-            yield losses
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a folder that `AutoModelForCausalLM.from_pretrained` loads."""
@@ -99,7 +131,7 @@ class CausalModel(nn.Module):
             network.generation_config.eos_token_id = self.end_ids or None
             network.save_pretrained(folder, state_dict=tensors)
 
-    def load_weights(self, folder: Path) -> None:
+    def load_weights(self, folder: str | Path) -> None:
         """Copy the weights of a folder that `save_pretrained` wrote into this model."""
         # A model that has code of its own was trusted when it was first loaded.
         own_code = type(self.network).__module__.startswith("transformers_modules")

@@ -4,9 +4,8 @@ The record is text in config.json. It is compared with the model that is being l
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import NoReturn
 from unittest.mock import patch
 
 import torch
@@ -16,7 +15,6 @@ from forge_lab.errors import ForgeError
 
 KEY = "custom_modules"
 _STANDARD_CODE = ("forge_lab.", "torch.")
-_BACKBONE_OPTIONS = ("cache", "clean_ids")  # what the standard `forward` passes on
 _SHOWN = 3  # differences that an error lists
 # The options of torch's layers that change what they compute. Their `extra_repr` differs between its versions.
 _TORCH_OPTIONS = ("eps", "p", "approximate", "negative_slope", "alpha", "beta", "dim", "max_norm")
@@ -93,37 +91,6 @@ def check_initial_weights(model: nn.Module) -> None:
                 f"{name}.{next(iter(unset))} would lose the value that __init__ gives it. "
                 f"Set it in a method of {type(module).__name__} named set_initial_weights."
             )
-
-
-def forward_is_edited(forward: Callable[..., object], config: object) -> bool:
-    """Run a model's `forward` on placeholders, and return whether it does more than `lm_head(model(ids))`."""
-    accepted = inspect.signature(forward).parameters
-    every_option = {name: object() for name in _BACKBONE_OPTIONS if name in accepted}
-    try:
-        return not all(_StandIn(config, options).passes_through(forward) for options in ({}, every_option))
-    except Exception:  # it computed something with a placeholder, as a cap on the logits would
-        return True
-
-
-class _StandIn:
-    """A model of placeholders, whose backbone accepts only the ids and the `options` that `forward` was given."""
-
-    def __init__(self, config: object, options: dict[str, object]) -> None:
-        self.config, self._options = config, options
-        self._ids, self._hidden, self._logits = object(), object(), object()
-
-    def passes_through(self, forward: Callable[..., object]) -> bool:
-        return forward(self, self._ids, **self._options) is self._logits
-
-    def model(self, ids: object, **options: object) -> object:
-        given = {name: value for name, value in options.items() if value is not None}
-        return self._hidden if ids is self._ids and given == self._options else None
-
-    def lm_head(self, hidden: object) -> object:
-        return self._logits if hidden is self._hidden else None
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise LookupError(name)  # not an AttributeError, which `getattr` with a default would hide
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

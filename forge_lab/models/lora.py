@@ -103,9 +103,9 @@ class LoraModel(CausalModel):
         record_base(folder, base, self._use_4bit)
 
     @torch.no_grad()
-    def load_weights(self, folder: Path) -> None:
+    def load_weights(self, folder: str | Path) -> None:
         """Copy in the adapter of a checkpoint. Raise unless it has this model's base and shapes."""
-        adapter = Adapter.open(folder)
+        adapter = Adapter.open(Path(folder))
         adapter.checked(self.base)
         weights, stored = self.adapter_weights(), adapter.read_weights()
         if {name: w.shape for name, w in weights.items()} != {name: t.shape for name, t in stored.items()}:

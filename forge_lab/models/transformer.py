@@ -34,6 +34,8 @@ from forge_lab.models.block_attention import (
 from forge_lab.models.cache import KVCache as KVCache
 from forge_lab.models.cache import LayerCache
 from forge_lab.models.config import ModelConfig, training_activations, training_flops
+from forge_lab.models.interface import LanguageModel
+from forge_lab.models.logits import LazyLogits, accepts, chunks_loss, cross_entropy, delegates
 from forge_lab.models.projections import is_plain, project
 from forge_lab.models.ternary import pack, ternarize
 
@@ -284,7 +286,7 @@ class Backbone(nn.Module):
         return (keys <= queries) & (keys > queries - window) if window else keys <= queries
 
 
-class Transformer(nn.Module):
+class Transformer(LanguageModel):
     """The language model: a `Backbone` and a linear head.
 
     Args:
@@ -296,7 +298,6 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self._origin: int | Path = seed  # where `fill_weights` gets the weights: a seed or a folder
-        self._check_forward()
         device = torch.empty(0).device  # torch 2.6's get_default_device ignores `with torch.device(...)`
         with torch.device("meta"):  # holds no values, so those set in a layer's __init__ are lost
             self.model = Backbone(config)
@@ -311,14 +312,47 @@ class Transformer(nn.Module):
             self._initialise(seed)
 
     def forward(
-        self, input_ids: Tensor, *, cache: KVCache | None = None, clean_ids: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        targets: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        cache: KVCache | None = None,
+        lazy: bool = False,
+        **options: Any,
     ) -> Tensor:
-        """Map ids [batch, tokens] to logits [batch, tokens, vocabulary]. `Backbone.forward` describes the arguments.
+        """Map ids [batch, tokens] to logits [batch, tokens, vocabulary], or with `targets` to their summed loss.
 
-        While `forward_is_standard`, training and decoding skip this method, and call its two parts themselves.
+        Args:
+            input_ids: [batch, tokens].
+            targets: [batch, tokens]: the id to predict at each position, or -100 for none.
+            weights: [batch, tokens]: a factor on each target's loss.
+            cache: The keys and values of earlier tokens, when decoding.
+            lazy: Return `LazyLogits`, for a caller that needs few of them.
+            **options: `positions`, `visible`, `layers` and `clean_ids`: see `Backbone.forward`.
         """
-        clean = {} if clean_ids is None else {"clean_ids": clean_ids}  # a user's backbone may not take them
-        return self.lm_head(self.model(input_ids, cache=cache, **clean))
+        if targets is not None:
+            lazy, options = True, self.training_inputs(input_ids, targets) | options
+        hidden = self.model(input_ids, cache=cache, **options)
+        logits = LazyLogits.of(self.lm_head, hidden) if lazy else self.lm_head(hidden)
+        # A change to `logits` here, such as a soft cap, reaches training, scoring and decoding.
+        return logits if targets is None else cross_entropy(logits, targets, weights)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def context(self) -> int:
+        return self.config.max_position_embeddings
+
+    @property
+    def end_ids(self) -> list[int]:
+        return list(self.config.end_ids)
+
+    @property
+    def is_diffusion(self) -> bool:
+        return self.config.bidirectional
 
     def training_inputs(self, input_ids: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return the keyword arguments that `forward` needs to predict `targets` [batch, tokens] from `input_ids`.
@@ -332,22 +366,7 @@ class Transformer(nn.Module):
         return {"clean_ids": torch.where(masked, answers, input_ids)}
 
     def forward_is_standard(self) -> bool:
-        """Return whether `forward` is only `lm_head` applied to the backbone: not overridden, and not edited."""
-        if type(self).forward is not Transformer.forward:
-            return False
-        if torch.compiler.is_compiling():
-            return Transformer.forward is self._checked_forward
-        return not custom_modules.forward_is_edited(Transformer.forward, self.config)
-
-    def _check_forward(self) -> None:
-        """Record `forward` if it is standard under this config, for torch.compile, which cannot trace that check."""
-        self._checked_forward = Transformer.forward if self.forward_is_standard() else None
-
-    def split_head(self) -> tuple[nn.Module, nn.Linear] | None:
-        """Return the backbone and the head, or None if `forward` or the head is overridden, swapped or hooked."""
-        head = self.lm_head
-        bare = type(head) is nn.Linear and is_plain(head) and head.bias is None
-        return (self.model, head) if bare and not has_own_forward(self) else None
+        return accepts(self, "lazy")
 
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
@@ -439,7 +458,6 @@ class Transformer(nn.Module):
     def update_config(self, **changes: Any) -> None:
         """Change fields that need no new weights, such as `max_position_embeddings` or `rope_theta`."""
         self.config = self.model.config = replace(self.config, **changes)
-        self._check_forward()
 
     def add_tokens(self, ids: Sequence[int]) -> None:
         """Give new token `ids` a row in the embedding and the head, which grow if they are too short."""
@@ -460,11 +478,10 @@ class Transformer(nn.Module):
     def activations_per_token(self) -> int:
         """Return a lower bound on the activations that an eager training pass stores per token."""
         return training_activations(
-            self.config, self.model.grad_checkpoint, full_logits=not self.split_head()
+            self.config, self.model.grad_checkpoint, full_logits=not chunks_loss(self)
         )
 
 
 def has_own_forward(model: Transformer) -> bool:
-    """Return whether a subclass, an edit or a hook may make the logits differ from `lm_head(backbone(ids))`."""
-    # Called on the class, because a wrapper may pass unknown names on to a model whose logits it changes.
-    return not Transformer.forward_is_standard(model) or not is_plain(model)
+    """Return whether a subclass or a hook may make the logits differ from `lm_head(backbone(ids))`."""
+    return not delegates(model, "lazy")

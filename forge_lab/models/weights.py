@@ -125,6 +125,21 @@ def load_weights(model: nn.Module, folder: Path) -> None:
 
 
 @torch.no_grad()
+def load_state(module: nn.Module, folder: Path) -> None:
+    """Copy the folder's tensors into any module. Names and shapes must agree."""
+    state = {names[0]: tensor for tensor, names in _tensors_and_names(module)}
+    stored = dict(stored_tensors(folder))
+    for name in sorted(state.keys() | stored.keys()):
+        was, now = (list(each[name].shape) if name in each else "absent" for each in (stored, state))
+        if was != now:
+            raise ForgeError(
+                f"{folder} holds another model:\n  {name}: was {was}, now {now}\nUse that one, or a new run_dir."
+            )
+    for name, tensor in state.items():
+        tensor.copy_(stored[name])
+
+
+@torch.no_grad()
 def add_token_rows(model: Any, ids: Sequence[int]) -> None:
     """Give new token `ids` a row in the embedding and the head, which grow if they are too short.
 

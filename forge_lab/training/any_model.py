@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from forge_lab.data.examples import Example
 from forge_lab.errors import ForgeError
-from forge_lab.kernels.transformers_calls import uncached_pass, without_hub_kernels
+from forge_lab.kernels.transformers_calls import without_hub_kernels
+from forge_lab.models.logits import logits_of
 
 logger = logging.getLogger(__name__)
 _PROBE_TOKENS = 8
@@ -52,27 +53,6 @@ def saves_itself(model: nn.Module) -> bool:
 def is_transformers_model(model: nn.Module) -> bool:
     module = sys.modules.get("transformers.modeling_utils")  # training itself never imports transformers
     return module is not None and isinstance(model, module.PreTrainedModel)
-
-
-def logits_of(model: Any, input_ids: Tensor, **extra: Tensor) -> Tensor:
-    """Call the model on ids [batch, tokens], and return its logits [batch, tokens, vocabulary].
-
-    The model may return them as they are, as the first of a tuple, or under the name `logits`. `extra` holds
-    further keyword arguments for it.
-    """
-    if hasattr(model, "prepare_inputs_for_generation"):  # transformers, or PEFT around it
-        output = uncached_pass(model, input_ids)
-    else:
-        output = model(input_ids, **extra)
-    output = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
-    logits = output[0] if isinstance(output, (tuple, list)) else output
-    if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != input_ids.shape:
-        found = f"the shape {list(logits.shape)}" if isinstance(logits, Tensor) else "no logits"
-        raise ForgeError(
-            f"For ids of shape {list(input_ids.shape)}, {type(model).__name__} returns {found}. "
-            "It must return logits of shape [batch, tokens, vocabulary]."
-        )
-    return logits
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from forge_lab.data.examples import IGNORE, Example, Examples
 from forge_lab.errors import ForgeError
 from forge_lab.hardware.processes import Group
-
-_host_targets = WeakTensorKeyDictionary()  # for the targets of each micro-batch, their copy on the host
+from forge_lab.models.logits import host_targets
+from forge_lab.models.logits import target_positions as target_positions
 
 
 class Batch(NamedTuple):
@@ -48,15 +47,8 @@ class Batch(NamedTuple):
             part = (slice(start, start + size), slice(longest))
             # Copied: a compiled step would be compiled again for a view with other strides.
             inputs = {name: x[part].clone(memory_format=torch.contiguous_format) for name, x in moved.items()}
-            _host_targets[inputs["targets"]] = self.tensors["targets"][part]
+            host_targets[inputs["targets"]] = self.tensors["targets"][part]
             yield inputs
-
-
-def target_positions(targets: Tensor) -> Tensor:
-    """Return the flat indices of the targets that count. For those of `Batch.split`, without a wait for the GPU."""
-    unedited = targets in _host_targets and not (targets.is_inference() or targets._version)
-    found = (_host_targets[targets] if unedited else targets).flatten().ne(IGNORE).nonzero()[:, 0]
-    return found.to(targets.device, non_blocking=True)
 
 
 class RankSlice(NamedTuple):

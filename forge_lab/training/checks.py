@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from forge_lab import selfcheck
 from forge_lab.data.examples import IGNORE
+from forge_lab.models.logits import logits_of, training_inputs
 from forge_lab.selfcheck import COMPILING, Stages, Trial, logit_results, sketch
 from forge_lab.training.accelerator import replace_forward
-from forge_lab.training.any_model import layers_of, logits_of
-from forge_lab.training.objectives import extra_inputs, has_custom_loss
+from forge_lab.training.any_model import layers_of
+from forge_lab.training.objectives import has_custom_loss
 from forge_lab.training.parallel import local_part
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ def check_validation(engine: Engine, micro_batches: list[Inputs], any_length: bo
     def logits(given: Inputs) -> dict[str, Tensor]:
         ids = given["input_ids"]
         with engine.strategy.recovering():
-            extra = extra_inputs(model, ids, given["targets"])
+            extra = training_inputs(model, ids, given["targets"])
             return logit_results(engine.strategy.call(partial(logits_of, model, ids, **extra)))
 
     def fast(given: Inputs, _: Stages) -> dict[str, Tensor]:

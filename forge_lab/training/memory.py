@@ -11,10 +11,11 @@ import torch
 
 from forge_lab.errors import ForgeError
 from forge_lab.hardware.processes import Group, world_size
+from forge_lab.models.logits import chunks_loss
 from forge_lab.settings import TrainSettings
 from forge_lab.training.any_model import set_grad_checkpoint
 from forge_lab.training.batches import RankSlice
-from forge_lab.training.objectives import CrossEntropy, split_head
+from forge_lab.training.objectives import CrossEntropy
 
 GB = 1e9
 USABLE_SHARE = 0.85  # of the GPU's memory; the rest is for the driver and for fragmentation
@@ -119,7 +120,7 @@ def merged_batch_size(
 
     Small passes leave a GPU waiting for the host. `grad_checkpoint` asks for less memory, so it turns this off.
     """
-    if device.type != "cuda" or settings.grad_checkpoint or not split_head(objective.model):
+    if device.type != "cuda" or settings.grad_checkpoint or not chunks_loss(objective.model):
         return settings.batch_size
     most = _rows_that_fit(objective, settings, context, device, MERGING_SHARE) // settings.batch_size
     return settings.batch_size * max(
@@ -134,7 +135,7 @@ def _rows_that_fit(
     one_row = estimate(objective, settings.replace(batch_size=1), context, device)
     room = share * _capacity(device) - one_row.state - WORKSPACE
     row = HEADROOM * one_row.activations
-    if not split_head(objective.model):  # the full logits: in 16 bits, and three times in fp32
+    if not chunks_loss(objective.model):  # the full logits: in 16 bits, and three times in fp32
         row += 14 * context * getattr(objective.model, "vocab_size", 0)
     return int(min(room // max(row, 1), PASS_TOKENS // context))
 

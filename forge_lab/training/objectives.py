@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
-from forge_lab.kernels.cross_entropy import Teacher, head_cross_entropy, summed_cross_entropy
-from forge_lab.training.any_model import LanguageModel, logits_of
+from forge_lab.kernels.cross_entropy import Teacher, head_cross_entropy
+from forge_lab.models.interface import LanguageModel as Interface
+from forge_lab.models.logits import chunks_loss, logits_of, loss_of, matmul_of, training_inputs
+from forge_lab.training.any_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
@@ -32,19 +34,8 @@ class CrossEntropy(nn.Module):
         self.model: Any = model
 
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Return the training loss. The arguments are those of `cross_entropy`.
-
-        A `CausalModel` with a `balance_weight` adds its experts' load-balancing loss, once for each target.
-        """
-        if not _balances_experts(self):
-            return self.cross_entropy(input_ids, targets, weights)
-        is_target = targets != IGNORE
-        # Padding is the run of zeros without a target at a row's end.
-        unpadded = (is_target | (input_ids != 0)).flip(1).cumsum(1).flip(1) > 0
-        unpadded[:, 0] = True
-        with self.model.balancing(unpadded.long()) as balance:
-            loss = self.cross_entropy(input_ids, targets, weights)
-        return loss + sum(balance) * is_target.sum()
+        """Return the training loss. The arguments are those of `cross_entropy`."""
+        return self.cross_entropy(input_ids, targets, weights)
 
     def cross_entropy(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         """Return the summed cross-entropy. Validation calls this, whatever `forward` computes.
@@ -54,17 +45,7 @@ class CrossEntropy(nn.Module):
             targets: [batch, tokens]: the id to predict at each position, or `IGNORE`.
             weights: [batch, tokens], or None: a factor on each target's loss.
         """
-        extra = extra_inputs(self.model, input_ids, targets)
-        targets, weights = targets.flatten(), None if weights is None else weights.flatten()
-        parts = split_head(self.model)
-        if parts is None or (weights is not None and weights.requires_grad):  # these need the full logits
-            return summed_cross_entropy(
-                logits_of(self.model, input_ids, **extra).flatten(0, 1), targets, weights
-            )
-        # The usual path. It equals F.cross_entropy(head(hidden), targets, reduction="sum"), in less memory.
-        backbone, head = parts
-        hidden = backbone(input_ids, **extra).flatten(0, 1)  # [batch * tokens, width]
-        return head_cross_entropy(hidden, head.weight, targets, weights)
+        return loss_of(self.model, input_ids, targets, weights)
 
     def activations_per_token(self) -> int:
         """Return a lower bound on the activations that an eager training pass stores per token; 0 if unknown."""
@@ -90,24 +71,14 @@ class Distillation(CrossEntropy):
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         if not self.training:
             return self.cross_entropy(input_ids, targets, weights)
-        extra, teacher_extra = (
-            extra_inputs(model, input_ids, targets) for model in (self.model, self.teacher)
-        )
-        targets, weights = targets.flatten(), None if weights is None else weights.flatten()
-        student, teacher = split_head(self.model), split_head(self.teacher.eval())
-        if student is None or teacher is None or (weights is not None and weights.requires_grad):
-            with torch.no_grad():
-                teacher_logits = logits_of(self.teacher, input_ids, **teacher_extra).flatten(0, 1)
-            logits = logits_of(self.model, input_ids, **extra).flatten(0, 1)
-            return self._from_full_logits(logits, teacher_logits, targets, weights)
         with torch.no_grad():
-            teacher_outputs = Teacher(
-                teacher[0](input_ids, **teacher_extra).flatten(0, 1), teacher[1].weight, self.share
-            )
-        backbone, head = student
-        return head_cross_entropy(
-            backbone(input_ids, **extra).flatten(0, 1), head.weight, targets, weights, teacher_outputs
-        )
+            taught = _lazy_logits(self.teacher.eval(), input_ids, targets)
+        logits = _lazy_logits(self.model, input_ids, targets)
+        targets, weights = targets.flatten(), None if weights is None else weights.flatten()
+        student, teacher = matmul_of(logits), matmul_of(taught)
+        if student is None or teacher is None or (weights is not None and weights.requires_grad):
+            return self._from_full_logits(logits.flatten(0, 1), taught.flatten(0, 1), targets, weights)
+        return head_cross_entropy(*student, targets, weights, Teacher(*teacher, self.share))
 
     def _from_full_logits(
         self, logits: Tensor, teacher_logits: Tensor, targets: Tensor, weights: Tensor | None
@@ -121,24 +92,12 @@ class Distillation(CrossEntropy):
 
     def activations_per_token(self) -> int:
         """Return the student's count, plus the full logits if only the teacher makes them necessary."""
-        student = split_head(self.model)
-        logits = 3 * student[1].out_features if student and not split_head(self.teacher) else 0
-        return super().activations_per_token() + logits
+        only_teacher = chunks_loss(self.model) and not chunks_loss(self.teacher)
+        return super().activations_per_token() + (3 * self.model.lm_head.out_features if only_teacher else 0)
 
 
-def extra_inputs(model: Any, input_ids: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    """Return the model's keyword arguments for training. Only block diffusion has any: the unmasked ids."""
-    return model.training_inputs(input_ids, targets) if hasattr(model, "training_inputs") else {}
-
-
-def split_head(model: nn.Module) -> tuple[Callable[..., Tensor], nn.Linear] | None:
-    """Return the model's backbone (ids to hidden states) and its bias-free linear head, or None.
-
-    With them the loss never holds the full logits. The method is looked up on the class, because a wrapper may
-    pass unknown names on to a model whose logits it changes.
-    """
-    split = getattr(type(model), "split_head", None)
-    return None if split is None else split(model)
+def _lazy_logits(model: nn.Module, input_ids: Tensor, targets: Tensor) -> Tensor:
+    return logits_of(model, input_ids, lazy=True, **training_inputs(model, input_ids, targets))
 
 
 def as_objective(module: Any) -> CrossEntropy:
@@ -146,7 +105,8 @@ def as_objective(module: Any) -> CrossEntropy:
     if not isinstance(module, nn.Module):
         raise ForgeError(f"fit trains a torch.nn.Module, and was given a {type(module).__name__}.")
     objective: Any = module
-    takes_targets = "targets" in inspect.signature(module.forward).parameters
+    parameter = inspect.signature(module.forward).parameters.get("targets")
+    takes_targets = parameter and not isinstance(module, Interface)
     if not (isinstance(module, CrossEntropy) or (takes_targets and hasattr(module, "model"))):
         objective = CrossEntropy(module)
     if not any(weight.requires_grad for weight in objective.parameters()):
@@ -161,8 +121,7 @@ def has_custom_loss(objective: nn.Module) -> bool:
 
 
 def _balances_experts(objective: nn.Module) -> bool:
-    model = objective.model
-    return hasattr(model, "balancing") and bool(getattr(model, "balance_weight", 0))
+    return bool(getattr(objective.model, "balance_weight", 0))
 
 
 def loss_parts(output: Any) -> dict[str, Tensor]:
