@@ -12,6 +12,16 @@ from forge_lab.data.tokenizer import Tokenizer
 IGNORE = -100
 
 
+class Row(NamedTuple):
+    """One document's `input_ids` [length] and `labels` [length]: unshifted, and `IGNORE` where there is no loss."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray | None = None  # none: every id is its own label
+
+    def labels_or_ids(self) -> np.ndarray:
+        return self.input_ids if self.labels is None else self.labels
+
+
 class Example(NamedTuple):
     """One row of training data.
 

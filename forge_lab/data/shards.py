@@ -1,10 +1,12 @@
 """Opening a set of token shards: ours, which have a manifest, or those of other tools."""
 
+import bisect
 import hashlib
+import itertools
 import json
 import logging
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from forge_lab.data.formats.folders import find_token_files, legacy_validation, partition_entries
-from forge_lab.data.formats.recognise import IN_MEMORY, open_token_file
-from forge_lab.data.formats.splits import splits_of
-from forge_lab.data.formats.token_file import Row, TokenFile
+from forge_lab.data.examples import Row
+from forge_lab.data.formats.recognise import (
+    IN_MEMORY,
+    find_token_files,
+    legacy_validation,
+    open_token_file,
+    partition_entries,
+)
+from forge_lab.data.formats.token_file import TokenFile, check_row
+from forge_lab.data.splits import splits_of
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
@@ -28,6 +36,7 @@ MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"  # exists while a conversion is unfinished
 SPLITS = ("train", "val")
 TEST_SHARDS = "shards of the test split left out"
+TAIL_SHARE = 0.05  # the share of tokens held out if the shards have no validation documents
 LARGEST_VOCABULARY = 2**31  # ids are stored as i32 at most
 
 
@@ -180,7 +189,7 @@ class Shards:
             raise ForgeError(
                 f"{self.path} {found}. Make shards with `forge-lab convert SRC --out DIR` or notebook 02."
             )
-        splits = splits_of({path: self.path if self.path.is_dir() else path for path in paths}, set(paths))
+        splits = self._splits_of(paths)
         if legacy:
             splits = dict.fromkeys(paths, "train") | dict.fromkeys(legacy_validation(paths), "val")
         for path, split in splits.items():
@@ -191,6 +200,9 @@ class Shards:
         if self.path.is_dir() and (others := partition_entries(self.path)[1]):
             self.notes["files and folders beside the shards left out"] = len(others)
         self.tokenizer = self.tokenizer or tokenizer_in(paths[0].parent)
+
+    def _splits_of(self, paths: list[Path]) -> dict[Path, str]:
+        return splits_of({path: self.path if self.path.is_dir() else path for path in paths}, set(paths))
 
     def _open_ours(self) -> None:
         """Open the shards that the manifest lists, and check their document and token counts against it."""
@@ -236,6 +248,57 @@ class Shards:
             raise ForgeError(
                 f"{self.path / DEFINITION} is not the tokenizer that these shards were made with. {remedy}"
             )
+
+
+class TokenStream:
+    """The documents of some shards, concatenated into one sequence of tokens.
+
+    Args:
+        files: The shards, in order.
+        vocab_size: Reading an id at or above this raises a ForgeError.
+        span: The part of the sequence to use. Positions count from its start.
+    """
+
+    def __init__(self, files: Iterable[TokenFile], vocab_size: int, span: slice = slice(None)) -> None:
+        self._files, self._vocab_size = list(files), vocab_size
+        self._starts = [0, *itertools.accumulate(file.tokens for file in self._files)]
+        self._span = range(self._starts[-1])[span]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the paths, not the tokens: a spawned worker opens the files itself."""
+        paths, span = [file.path for file in self._files], slice(self._span.start, self._span.stop)
+        return _reopen, (paths, self._vocab_size, span)
+
+    def __len__(self) -> int:
+        return len(self._span)
+
+    def read(self, start: int, stop: int) -> Row:
+        """Return the ids and labels from `start` to `stop` as int64, cut short at the stream's end."""
+        wanted, pieces = self._span[start:stop], []
+        start = wanted.start
+        while start < wanted.stop:
+            shard = bisect.bisect_right(self._starts, start) - 1
+            file, first = self._files[shard], self._starts[shard]
+            pieces.append(file.read(start - first, wanted.stop - first))
+            check_row(pieces[-1], self._vocab_size, file.path)
+            start += len(pieces[-1].input_ids)
+        ids = np.concatenate([piece.input_ids.astype(np.int64) for piece in pieces])
+        if all(piece.labels is None for piece in pieces):
+            return Row(ids)
+        return Row(ids, np.concatenate([piece.labels_or_ids().astype(np.int64) for piece in pieces]))
+
+
+def token_streams(shards: Shards) -> tuple[TokenStream, TokenStream]:
+    """Return the training and validation streams. Without validation documents, the last 5% is held out."""
+    files, size = list(shards.files("train")), shards.vocab_size
+    if shards.count_tokens("val") > 1:
+        return TokenStream(files, size), TokenStream(shards.files("val"), size)
+    held_out = max(2, int(TAIL_SHARE * shards.count_tokens("train")))
+    return TokenStream(files, size, slice(-held_out)), TokenStream(files, size, slice(-held_out, None))
+
+
+def _reopen(paths: list[Path], vocab_size: int, span: slice) -> TokenStream:
+    return TokenStream(map(open_token_file, paths), vocab_size, span)
 
 
 def holds_shards(path: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -39,13 +40,18 @@ RESERVED = (
 )
 # A byte-level vocabulary shows each visible byte as itself, and the others as the letters from U+0100 on.
 _BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
-_VOCABULARY_FILES = (DEFINITION, "tokenizer.model", "spiece.model", "vocab.json")
+_TOKENIZER_FILES = (DEFINITION, CONFIG, "tokenizer.model", "spiece.model", "vocab.json")
 # At most 256 characters, ending where a word ends if one does. BPE training is quadratic in a word's length.
 _TRAINING_PIECE = re.compile(r".{1,256}(?:\Z|(?<=\S)(?=[ \n]))|.{1,256}", re.DOTALL)
 INCOMPLETE = "\ufffd"  # what a tokenizer gives for part of a character's bytes
 _CONTEXT_TOKENS = 8
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the class that loads tokenizer.json unchanged
+_QWEN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_KNOWN_SPLITS = (_QWEN, _QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))  # the second is Llama 3's
 
 
 class Tokenizer:
@@ -138,7 +144,14 @@ class Tokenizer:
         # Dream, SDAR and similar models ship code, but their tokenizer is Qwen2's, which needs none.
         is_qwen = has_code and not trust_remote_code and kind.startswith(("DreamTokenizer", "Qwen2Tokenizer"))
         loader: Any = transformers.Qwen2Tokenizer if is_qwen else transformers.AutoTokenizer
-        loaded = loader.from_pretrained(name, trust_remote_code=trust_remote_code)
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # its advice would fill a notebook
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                loaded = loader.from_pretrained(name, trust_remote_code=trust_remote_code)
+        finally:
+            transformers.logging.set_verbosity(verbosity)
         config = {role: token for role, token in loaded.special_tokens_map.items() if isinstance(token, str)}
         if "eos_token" not in config and loaded.sep_token:
             config["eos_token"] = str(loaded.sep_token)
@@ -295,10 +308,29 @@ class Tokenizer:
         return plain + sum(len(added[i].content.encode()) for i in ids if i in added and not added[i].special)
 
 
-def tokenizer_in(folder: Path) -> Tokenizer | None:
-    """Load the tokenizer in a folder of a model or of shards. Return None if it has none."""
-    has_one = any((folder / name).is_file() for name in _VOCABULARY_FILES)
-    return Tokenizer.from_pretrained(folder) if has_one else None
+def tokenizer_in(folder: Path, trust_remote_code: bool = False) -> Tokenizer | None:
+    """Load the tokenizer in a folder of a model or of shards, in any format. Return None if it has none."""
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        return None
+    return Tokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def tokenizer_for(model: Path, of_shards: Tokenizer | None) -> Tokenizer | None:
+    """Return the tokenizer with which to train the model in this folder on shards, or raise if they do not match.
+
+    That is the shards' own, unless they bring none or the model's has since gained special tokens.
+    """
+    of_model = tokenizer_in(model)
+    if not (of_model and of_shards and vocabularies_differ(of_model, of_shards)):
+        return of_shards or of_model
+    added = of_model.backend.get_added_tokens_decoder().keys()
+    vocabulary = of_model.backend.get_vocab().items()
+    older = {token: id_ for token, id_ in vocabulary if id_ < of_shards.vocab_size or id_ not in added}
+    if older != of_shards.backend.get_vocab():
+        raise ForgeError(
+            f"The shards have another vocabulary than {model}. Convert them again with `--tokenizer {model}`."
+        )
+    return of_model
 
 
 def check_text(text: str) -> str:
@@ -316,6 +348,34 @@ def check_text(text: str) -> str:
 def vocabularies_differ(one: Tokenizer | None, other: Tokenizer | None) -> bool:
     """Return whether both tokenizers exist, and give some token different ids."""
     return one is not None and other is not None and one.backend.get_vocab() != other.backend.get_vocab()
+
+
+def has_known_pretokenizer(tokenizer: Tokenizer) -> bool:
+    """Return whether this is a byte-level BPE that splits words as GPT-2, StarCoder, Qwen or Llama 3 does."""
+    definition = json.loads(tokenizer.backend.to_str())
+    model, splitter = definition["model"], definition["pre_tokenizer"] or {}
+    *earlier, last = splitter.get("pretokenizers") or [splitter]
+    patterns = [step for step in earlier if step["type"] != "Digits"]
+    known = [
+        step
+        for step in patterns
+        if step.get("pattern", {}).get("Regex") in _KNOWN_SPLITS
+        and step["behavior"] == "Isolated"
+        and not step["invert"]
+    ]
+    return bool(
+        model["type"] == "BPE"
+        and not any(model.get(key) for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))
+        and (definition["normalizer"] or {"type": "NFC"})["type"] == "NFC"
+        and (definition["decoder"] or {}).get("type") == last.get("type") == "ByteLevel"
+        and not last["add_prefix_space"]
+        and patterns == known
+        and len(known) + last.get("use_regex", True) == 1
+        and all(
+            token["special"] or not (token["lstrip"] or token["rstrip"] or re.search(r"\s", token["content"]))
+            for token in definition["added_tokens"]
+        )
+    )
 
 
 def bytes_of(token: str) -> bytes:

@@ -14,17 +14,15 @@ import numpy as np
 from tqdm import tqdm
 
 from forge_lab.data.conversion.encoding import Encoder, batches
-from forge_lab.data.conversion.shard_folder import ShardFolder, check_same_conversion
-from forge_lab.data.conversion.shard_writer import ShardWriter
-from forge_lab.data.examples import IGNORE
-from forge_lab.data.formats import flat
-from forge_lab.data.formats.folders import one_of_each
-from forge_lab.data.formats.recognise import open_token_file
-from forge_lab.data.formats.splits import splits_of
-from forge_lab.data.formats.token_file import PAD_ID, Row, check_row
+from forge_lab.data.conversion.writing import ShardFolder, ShardWriter, check_same_conversion
+from forge_lab.data.examples import IGNORE, Row
+from forge_lab.data.formats.recognise import one_of_each, open_token_file
+from forge_lab.data.formats.streams import FLAT_FORMATS
+from forge_lab.data.formats.token_file import PAD_ID, check_row
 from forge_lab.data.shards import MANIFEST, SPLITS, TEST_SHARDS, Shards, has_our_file, holds_shards
+from forge_lab.data.splits import splits_of
 from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS, Corpus, file_state, fingerprint_of
-from forge_lab.data.text.documents import Document, texts_in
+from forge_lab.data.text.records import Document, texts_in
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
@@ -303,7 +301,7 @@ class _FromShards:
         for split, paths in self._paths.items():
             for file in map(open_token_file, paths):
                 rows: Iterable[Row] = file
-                if file.format in flat.FORMATS and self._tokenizer:
+                if file.format in FLAT_FORMATS and self._tokenizer:
                     rows = _documents_in(file, self._tokenizer.eos_id)
                 yield from ((row, split if keep else None) for row in rows)
 

@@ -4,10 +4,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from forge_lab.data.formats.token_file import Row
+from forge_lab.data.examples import Row
 from forge_lab.data.shards import FORMAT, SPLITS, Shards, holds_shards
 from forge_lab.data.text.corpus import Corpus
-from forge_lab.data.text.documents import texts_in
+from forge_lab.data.text.records import texts_in
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
 from forge_lab.settings import ReadSettings

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from forge_lab import ForgeError
 from forge_lab.data.conversations.chat import HeadingFormat, TemplateFormat
-from forge_lab.data.text.turns import Turn
+from forge_lab.data.text.records import Turn
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.recipes.convert import convert
 from forge_lab.settings import ConvertSettings

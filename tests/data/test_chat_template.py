@@ -4,14 +4,14 @@ import json
 
 import pytest
 import tokenizers
+from forge_lab.data.instructions import check_embedding
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from forge_lab import ForgeError
 from forge_lab.data.conversations.chat import Layout, exchange, heading_template
-from forge_lab.data.loaders.tuning import check_embedding, tuning_data
+from forge_lab.data.loaders.tuning import tuning_data
 from forge_lab.data.shards import Shards
-from forge_lab.data.text.documents import document_of
-from forge_lab.data.text.turns import Turn
+from forge_lab.data.text.records import Turn, document_of
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.recipes.convert import convert
 from forge_lab.settings import ConvertSettings, TuneSettings

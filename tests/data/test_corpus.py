@@ -13,7 +13,7 @@ from xopen import xopen
 from forge_lab import ForgeError
 from forge_lab.data.text import decoding, files, json_records
 from forge_lab.data.text.corpus import Corpus
-from forge_lab.data.text.turns import Turn
+from forge_lab.data.text.records import Turn
 from forge_lab.settings import ReadSettings
 
 from support import write_jsonl

@@ -13,12 +13,11 @@ from transformers import LlamaTokenizer, Qwen2Tokenizer
 
 from forge_lab import ForgeError
 from forge_lab.data.conversion import words
-from forge_lab.data.fim import FimTransform
-from forge_lab.data.fim.sentinels import Sentinels
+from forge_lab.data.fim import FimTransform, Sentinels, fim_windows
 from forge_lab.data.shards import Shards
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.data.windows import fim_windows, next_token_data
+from forge_lab.data.windows import next_token_data
 from forge_lab.recipes.convert import convert
 from forge_lab.settings import ConvertSettings, FimSettings, ReadSettings
 from forge_lab.training.batches import step_batches

@@ -16,8 +16,7 @@ from forge_lab.data.loaders.instructions import InstructionExamples
 from forge_lab.data.shards import Shards
 from forge_lab.data.text import corpus as corpus_module
 from forge_lab.data.text.corpus import Corpus
-from forge_lab.data.text.documents import texts_in
-from forge_lab.data.text.turns import Turn
+from forge_lab.data.text.records import Turn, texts_in
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.inspect import describe, inspect
 from forge_lab.settings import ConvertSettings, ReadSettings

@@ -1,20 +1,20 @@
-"""Tokenising conversations: rows for training, with loss on the answers only, and prompts for generation."""
+"""Tokenising conversations: rows for training, prompts for generation, and where an answer begins and ends."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from forge_lab.data.conversations.answers import AnswerReader, opens_thinking, without_space
 from forge_lab.data.conversations.chat_template import TemplateFormat
-from forge_lab.data.examples import IGNORE
-from forge_lab.data.formats.token_file import Row
-from forge_lab.data.text.turns import Conversation, Turn
+from forge_lab.data.examples import IGNORE, Row
+from forge_lab.data.text.records import Conversation, Turn
 from forge_lab.data.tokenizer import Tokenizer, check_text
 from forge_lab.errors import ForgeError
-
-__all__ = ["HeadingFormat", "Layout", "TemplateFormat", "answer_end_id", "exchange", "heading_template"]
+from forge_lab.storage import read_json, write_json
 
 HEADINGS = {
     "system": "### System:\n",
@@ -169,3 +169,86 @@ def heading_template(tokenizer: Tokenizer) -> str:
         if np.array_equal(ours.input_ids, theirs.input_ids)
         else template + "{# tokenised as one text #}"
     )
+
+
+_OPEN = r"(?:<(?:\w+:)?(?:think|thinking|thought)>|\[THINK\]|<\|channel\|>analysis<\|message\|>)"
+_CLOSE = r"(?:</(?:\w+:)?(?:think|thinking|thought)>|\[/THINK\]|<\|channel\|>final<\|message\|>)"
+# Up to the first closing tag and the blank lines or the one space after it. The first line's indentation stays.
+_THINKING = re.compile(rf"(?s:.*?){_CLOSE}(?:\s*\n| (?! ))?")
+
+
+def opens_thinking(prompt: str) -> bool:
+    """Return whether a prompt ends with a tag that opens thinking, as DeepSeek-R1's template does."""
+    return re.search(rf"{_OPEN}\s*\Z", prompt) is not None
+
+
+@dataclass(frozen=True)
+class AnswerReader:
+    """Maps the text written so far to the answer so far, which is empty while the model thinks.
+
+    Attributes:
+        space: The white space that the chat template or the tokenizer puts before every answer.
+        opened: Whether the prompt has opened the thinking.
+        chat: Whether a closing tag ends thinking even if no tag opened it. In plain text it may be a quotation.
+    """
+
+    space: str = ""
+    opened: bool = False
+    chat: bool = False
+
+    def __call__(self, text: str) -> str:
+        if (self.chat or self._begins_thinking(text)) and (thinking := _THINKING.match(text)):
+            return text[thinking.end() :]
+        undecided = self.chat and text.isspace()  # a blank line may come before the opening tag
+        return "" if undecided or self._begins_thinking(text) else without_space(self.space, text)
+
+    def still_thinks(self, text: str) -> bool:
+        """Return whether `text` ends inside the thinking."""
+        return self._begins_thinking(text) and not _THINKING.match(text)
+
+    def _begins_thinking(self, text: str) -> bool:
+        return self.opened or re.match(rf"\s*{_OPEN}", text) is not None
+
+
+def without_space(space: str, text: str) -> str:
+    """Return `text` without as much of `space` as it begins with."""
+    return text[next(n for n in range(len(space), -1, -1) if text.startswith(space[:n])) :]
+
+
+CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
+
+
+def declared_end_ids(path: Path) -> list[int]:
+    """Return the `eos_token_id` in the JSON file at `path` as a list, which is empty if there is none."""
+    declared = read_json(path).get("eos_token_id") if path.is_file() else None
+    ids = [] if declared is None else declared if isinstance(declared, list) else [declared]
+    if not all(isinstance(token, int) for token in ids):
+        raise ForgeError(
+            f"eos_token_id in {path} must be a whole number or a list of them, not {declared!r}."
+        )
+    return ids
+
+
+def with_taught_end_ids(declared: list[int], tokenizer: Tokenizer) -> int | list[int]:
+    """Return an `eos_token_id` with the `declared` ids and those that training with `tokenizer` teaches.
+
+    A document ends with the tokenizer's end token, and an answer with the chat template's, which a base
+    model's files often leave out.
+    """
+    ids = list(dict.fromkeys([*declared, tokenizer.eos_id, answer_end_id(tokenizer)]))
+    return ids if len(ids) > 1 else ids[0]
+
+
+def record_end_ids(folder: Path, tokenizer: Tokenizer) -> None:
+    """Add the end tokens that training teaches to the generation_config.json in `folder`.
+
+    A folder without a config.json, such as an adapter's, is left as it is.
+    """
+    if not (folder / CONFIG_FILE).is_file():
+        return
+    path = folder / GENERATION_FILE
+    declared = declared_end_ids(path) or declared_end_ids(folder / CONFIG_FILE)
+    content = read_json(path) if path.is_file() else {}
+    content.pop("_from_model_config", None)  # it lets transformers rebuild this file from config.json
+    write_json(path, content | {"eos_token_id": with_taught_end_ids(declared, tokenizer)})

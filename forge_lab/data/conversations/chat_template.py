@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from forge_lab.data.examples import IGNORE
-from forge_lab.data.formats.token_file import Row
-from forge_lab.data.text.turns import Conversation, Turn
+from forge_lab.data.examples import IGNORE, Row
+from forge_lab.data.text.records import Conversation, Turn
 from forge_lab.data.tokenizer import WHOLE_PREFIX, Tokenizer
 from forge_lab.errors import ForgeError, first_line
 

@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import time
+from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -15,10 +17,9 @@ from typing import Any
 import numpy as np
 
 from forge_lab.data.conversations.chat import Layout
-from forge_lab.data.conversion.words import WordCache
-from forge_lab.data.formats.token_file import Row
-from forge_lab.data.text.documents import Document, texts_in
-from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.data.examples import Row
+from forge_lab.data.text.records import Document, texts_in
+from forge_lab.data.tokenizer import Tokenizer, has_known_pretokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.settings import ConvertSettings
 
@@ -127,3 +128,38 @@ def batches(documents: Iterable[Document], characters: int) -> Iterator[list[Doc
             batch, size = [], 0
     if batch:
         yield batch
+
+
+# Matches up to the next place where an ASCII letter or digit is followed by any other ASCII character. Every known
+# tokenizer ends a word there. The first alternative is only a fast path for the usual case.
+_STRETCH = re.compile(
+    r"[^0-9A-Za-z]*[0-9A-Za-z]+(?![0-9A-Za-z\x80-\U0010ffff])"
+    r"|.+?(?:(?<=[0-9A-Za-z])(?![0-9A-Za-z\x80-\U0010ffff])|\Z)",
+    re.DOTALL,
+)
+MAX_CACHED = 4_000_000  # characters, which take about 50 MB
+
+
+class WordCache:
+    """Encodes texts to the same ids as the tokenizer, but calls it only for words that are not cached."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.backend.get_added_tokens_decoder().values()
+        self.usable = has_known_pretokenizer(tokenizer) and all(token.special for token in added)
+        self._known: dict[str, bytes] = {}
+        self._size = 0
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        """Return the ids of each text, as int32 [length]."""
+        if not self.usable:
+            return [np.array(ids, np.intc) for ids in self._tokenizer.encode_batch(texts)]
+        if self._size > MAX_CACHED:
+            self._known, self._size = {}, 0
+        known, split = self._known, [_STRETCH.findall(text) for text in texts]
+        new = list(set[str]().union(*split).difference(known))
+        known.update(
+            zip(new, (array("i", ids).tobytes() for ids in self._tokenizer.encode_batch(new)), strict=True)
+        )
+        self._size += sum(map(len, new))
+        return [np.frombuffer(b"".join(map(known.__getitem__, stretches)), np.intc) for stretches in split]

@@ -1,19 +1,20 @@
-"""Padded [documents, length] matrices of ids and labels: a pair of .npy files, an npz or a safetensors file."""
+"""Shards that store named arrays of ids and labels: .npy pairs, npz, safetensors, PyTorch's .pt and DJL's .ndlist."""
 
 import io
 import math
+import struct
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.lib import format as npy
 from safetensors import safe_open
 
-from forge_lab.data.examples import IGNORE
-from forge_lab.data.formats.token_file import PAD_ID, Row, TokenFile, boundaries_of, damaged, mapped
+from forge_lab.data.examples import IGNORE, Row
+from forge_lab.data.formats.token_file import PAD_ID, TokenFile, boundaries_of, damaged, mapped
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.storage import atomic_write
 
@@ -145,3 +146,162 @@ def _npy_header(
     if size != (expected := head.tell() + math.prod(shape) * dtype.itemsize):
         raise damaged(path, f"an array has {size:,} bytes where its header claims {expected:,}")
     return shape, "F" if fortran else "C", dtype, head.tell()
+
+
+def read_torch_lists(path: Path) -> TokenFile:
+    """Load a .pt shard into memory, without running any code from it."""
+    content = _load(path)
+    if not isinstance(content, dict):
+        content = {}
+    content = {str(key).lower(): value for key, value in content.items() if value is not None}
+    if "input_ids" not in content:
+        raise ForgeError(f"{path} is not a dict with input_ids, so it is not a shard. Check the path.")
+    columns = {name: _column(content[name], name, path) for name in (*NAMES, MASK) if name in content}
+    ids = columns["input_ids"]
+    if any(isinstance(column, list) != isinstance(ids, list) for column in columns.values()):
+        raise damaged(path, f"{' and '.join(columns)} should all be lists of tensors")
+    if not isinstance(ids, list):
+        return from_named_arrays(path, "pt", columns)
+    for name, column in columns.items():
+        if len(column) != len(ids):
+            raise damaged(path, f"it has {len(ids):,} rows of input_ids, but {len(column):,} of {name}")
+        for number, (row, other) in enumerate(zip(ids, column, strict=True)):
+            if len(row) != len(other):
+                raise damaged(path, f"row {number} has {len(row):,} input_ids, but {len(other):,} {name}")
+    if masks := columns.pop(MASK, None):
+        columns = {
+            name: [row[mask != 0] for row, mask in zip(rows, masks, strict=True)]
+            for name, rows in columns.items()
+        }
+    labels = _concatenate(columns["labels"]) if "labels" in columns else None
+    ids = columns["input_ids"]
+    return TokenFile(path, "pt", _concatenate(ids), labels, boundaries_of([len(row) for row in ids]))
+
+
+def _load(path: Path) -> Any:
+    """Load a .pt file with `weights_only=True`, and turn any failure into a `ForgeError`."""
+    import torch  # only this format needs torch
+
+    open_zip(path).close()
+    try:
+        with warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore")
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle raises nearly anything
+        if "weights_only" in str(error):
+            raise ForgeError(
+                f"{path} is damaged, or holds objects other than tensors, lists and dicts. Those could run code, "
+                "and are never loaded. Save the shard as plain tensors."
+            ) from None
+        raise damaged(path, first_line(error)) from None
+
+
+def _column(value: Any, name: str, path: Path) -> Any:
+    """Convert one entry of the dict to a list of 1-D arrays, or to one matrix."""
+    several = isinstance(value, (list, tuple))
+    try:
+        arrays = [np.asarray(row) for row in (value if several else [value])]
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise damaged(path, f"{name} is not made of integers ({first_line(error)})") from None
+    # Rows may share storage, but a small file must not expand without limit.
+    if sum(array.size for array in arrays) > 64 * path.stat().st_size:
+        raise damaged(path, f"{name} claims far more numbers than the file has bytes")
+    for number, array in enumerate(arrays if several else []):
+        if array.ndim != 1 or (array.size and array.dtype.kind not in ("biuf" if name == MASK else "iu")):
+            raise damaged(
+                path, f"row {number} of {name} is {array.dtype} {list(array.shape)}, not 1-D integers"
+            )
+    return arrays if several else arrays[0]
+
+
+def _concatenate(rows: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *rows], dtype=np.int64, casting="unsafe")
+
+
+NDLIST_MAGIC = b"\0\x04NDAR"  # after the count of arrays
+MAX_CELLS = (2**31 - 1) // 8  # an array's byte count is a signed 32-bit number
+_TYPES = {
+    f"{sign}INT{bits}": f"{kind}{bits // 8}"
+    for sign, kind in (("", "i"), ("U", "u"))
+    for bits in (8, 16, 32, 64)
+}
+_TYPES |= {"BOOLEAN": "u1", "FLOAT32": "f4"}  # an attention mask may be either
+
+
+def read_ndlist(path: Path) -> TokenFile:
+    """Memory-map the ids and labels of an .ndlist file."""
+    with path.open("rb") as file:
+        reader = _Reader(path, file)
+        arrays = dict(reader.array(number) for number in range(reader.number(">i")))
+        if file.tell() != reader.size:
+            raise damaged(path, f"{reader.size - file.tell():,} bytes follow its last array")
+    return from_named_arrays(path, "ndlist", arrays)
+
+
+def write_ndlist(path: Path, shape: tuple[int, int], arrays: Mapping[str, Iterable[np.ndarray]]) -> None:
+    """Write version 3 of the format. Each of `arrays` has `shape`, and yields rows of little-endian int64."""
+    with atomic_write(path) as file:
+        file.write(struct.pack(">i", len(arrays)))
+        for name, rows in arrays.items():
+            file.write(
+                NDLIST_MAGIC + struct.pack(">iB", 3, 1) + _string(name) + _string("DENSE") + _string("INT64")
+            )
+            file.write(struct.pack(">iqqiHHci", 2, *shape, 2, ord("?"), ord("?"), b"<", 8 * math.prod(shape)))
+            file.writelines(row.tobytes() for row in rows)
+
+
+def _string(text: str) -> bytes:
+    return struct.pack(">H", len(text)) + text.encode()
+
+
+class _Reader:
+    """Parses an .ndlist, checking every length in its headers against the file's size."""
+
+    def __init__(self, path: Path, file: IO[bytes]) -> None:
+        self._path, self._file, self.size = path, file, path.stat().st_size
+
+    def array(self, number: int) -> tuple[str, np.ndarray]:
+        """Parse the next array, and return its name and its memory-mapped values. `number` names an unnamed one."""
+        if self._read(len(NDLIST_MAGIC)) != NDLIST_MAGIC:
+            raise damaged(self._path, f"array {number} does not begin with NDAR")
+        if (version := self.number(">i")) not in (1, 2, 3):
+            raise damaged(self._path, f"array {number} has version {version}, and only 1 to 3 are known")
+        name = (self._text() if version >= 2 and self.number("B") else "") or str(number)
+        storage, type_name = self._text(), self._text()
+        shape = np.frombuffer(self._read(8 * self.number(">i")), ">i8").tolist()
+        self._read(2 * self.number(">i"))  # the layout: a letter for each axis
+        order = self._read(1) if version == 3 else b"<"  # earlier versions have the machine's own order
+        start = self._skip(size := self.number(">i"))
+        if storage != "DENSE" or order not in (b"<", b">"):
+            raise damaged(self._path, f"{name} is {storage!r} in the byte order {order!r}")
+        if type_name not in _TYPES:
+            return name, np.empty(0, "f4")  # rejected later as non-integer, if this array is needed
+        dtype = np.dtype(order.decode() + _TYPES[type_name])
+        if (
+            len(shape) > 8
+            or not all(0 <= side < 2**31 for side in shape)
+            or math.prod(shape) * dtype.itemsize != size
+        ):
+            raise damaged(self._path, f"{name} has {size:,} bytes, which is not {type_name} {shape[:8]}")
+        return name, mapped(self._path, dtype, start, math.prod(shape)).reshape(shape)
+
+    def number(self, layout: str) -> Any:
+        """Read one number in the `struct` format `layout`."""
+        return struct.unpack(layout, self._read(struct.calcsize(layout)))[0]
+
+    def _text(self) -> str:
+        return self._read(self.number(">H")).decode(errors="replace")
+
+    def _read(self, count: int) -> bytes:
+        self._file.seek(self._skip(count))
+        return self._file.read(count)
+
+    def _skip(self, count: int) -> int:
+        """Skip `count` bytes, and return the offset before them. Raise if the file is too short."""
+        start = self._file.tell()
+        if not 0 <= count <= self.size - start:
+            raise damaged(
+                self._path, f"it claims {count:,} bytes at offset {start:,}, and has {self.size:,} in all"
+            )
+        self._file.seek(start + count)
+        return start

@@ -5,25 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from forge_lab.data.examples import IGNORE
+from forge_lab.data.examples import IGNORE, Row
 from forge_lab.errors import ForgeError
 
 PAD_ID = 0
 _CHUNK = 1 << 22  # numbers scanned at a time, to limit memory
-
-
-class Row(NamedTuple):
-    """One document's `input_ids` [length] and `labels` [length]: unshifted, and `IGNORE` where there is no loss."""
-
-    input_ids: np.ndarray
-    labels: np.ndarray | None = None  # none: every id is its own label
-
-    def labels_or_ids(self) -> np.ndarray:
-        return self.input_ids if self.labels is None else self.labels
 
 
 @dataclass(frozen=True, eq=False)

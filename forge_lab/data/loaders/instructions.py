@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from forge_lab.data.examples import EMPTY, IGNORE, Example, shuffled
+from forge_lab.data.examples import EMPTY, IGNORE, Example, Row, shuffled
 from forge_lab.data.formats.recognise import open_token_file
-from forge_lab.data.formats.token_file import Row, TokenFile, check_row
+from forge_lab.data.formats.token_file import TokenFile, check_row
 from forge_lab.errors import ForgeError
 
 logger = logging.getLogger(__name__)

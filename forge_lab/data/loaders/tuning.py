@@ -12,7 +12,7 @@ from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.conversations.chat_template import TRAIN_OPENINGS
 from forge_lab.data.examples import EMPTY, IGNORE, Example, TrainingData, shuffled
 from forge_lab.data.loaders.instructions import content_of, next_token_example, validation_indices
-from forge_lab.data.text.turns import Conversation
+from forge_lab.data.text.records import Conversation
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.settings import TuneSettings

@@ -10,21 +10,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forge_lab.data.formats.splits import split_named, splits_of
-from forge_lab.data.formats.token_file import Row
+from forge_lab.data.examples import Row
+from forge_lab.data.splits import split_named, splits_of
 from forge_lab.data.text import files, stdlib
-from forge_lab.data.text.decoding import MAX_RECORD_CHARS, NotTextError
-from forge_lab.data.text.documents import (
-    Document,
-    document_of,
-    is_preference,
-    is_record,
-    labelled_answers,
-    marks_on,
-    texts_in,
-)
-from forge_lab.data.text.fields import field_name
-from forge_lab.data.text.folder_contents import (
+from forge_lab.data.text.files import MAX_RECORD_CHARS, NotTextError
+from forge_lab.data.text.folders import (
     File,
     files_in,
     names_of,
@@ -34,6 +24,16 @@ from forge_lab.data.text.folder_contents import (
 )
 from forge_lab.data.text.marks import MAYBE_CLASSES, holds_classes
 from forge_lab.data.text.private import holds_private_key
+from forge_lab.data.text.records import (
+    Document,
+    document_of,
+    field_name,
+    is_preference,
+    is_record,
+    labelled_answers,
+    marks_on,
+    texts_in,
+)
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.paths import looks_like_hub_name, user_path
 from forge_lab.settings import ReadSettings

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from forge_lab.data.text.turns import Conversation, Turn
+from forge_lab.data.text.records import Conversation, Turn
 
 # Folders to skip: third-party packages, tests that not every Python ships, and generated tables.
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}

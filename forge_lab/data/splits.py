@@ -7,7 +7,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
-from forge_lab.data.formats.folders import is_documentation
+from forge_lab.data.formats.recognise import is_documentation
 
 # The words of the `datasets` library, and a few more. The splits are ordered from least to most held out.
 _WORDS = {

@@ -1,6 +1,6 @@
-"""Megatron's indexed data set: bare tokens in a .bin, and where each document lies in an .idx.
+"""Shards that store their ids end to end: Megatron's .bin and .idx, nanoGPT's bare .bin, and llm.c's.
 
-Labels, which Megatron does not have, are a second such pair named NAME.labels.bin and NAME.labels.idx.
+Labels, which Megatron does not have, are a second pair named NAME.labels.bin and NAME.labels.idx.
 """
 
 import struct
@@ -13,7 +13,7 @@ from forge_lab.data.formats.token_file import TokenFile, boundaries_of, damaged,
 from forge_lab.errors import ForgeError
 from forge_lab.storage import atomic_write
 
-MAGIC = b"MMIDIDX\0\0"
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
 LABELS = ".labels.idx"
 LABEL_TYPE = np.dtype("<i4")
 # Magic, version, type code, count of sequences, count of documents + 1.
@@ -46,7 +46,7 @@ def write_megatron(
             file.write(document.astype(dtype, copy=False).tobytes())
     code = next(code for code, name in _TYPES.items() if name == dtype)
     with atomic_write(index) as file:
-        file.write(_HEADER.pack(MAGIC, 1, code, len(lengths), len(lengths) + 1))
+        file.write(_HEADER.pack(MEGATRON_MAGIC, 1, code, len(lengths), len(lengths) + 1))
         file.write(lengths.astype("<i4").tobytes())
         file.write((boundaries_of(lengths)[:-1] * dtype.itemsize).astype("<i8").tobytes())
         file.write(np.arange(len(lengths) + 1, dtype="<i8").tobytes())
@@ -69,7 +69,7 @@ def _read_index(index: Path) -> tuple[np.dtype, np.ndarray]:
     """Return the ids' dtype, and the documents' boundaries [documents + 1]."""
     with index.open("rb") as file:
         header = file.read(_HEADER.size)
-        if len(header) < _HEADER.size or not header.startswith(MAGIC):
+        if len(header) < _HEADER.size or not header.startswith(MEGATRON_MAGIC):
             raise damaged(index, "it does not begin as a Megatron index does")
         _, version, code, sequences, edges = _HEADER.unpack(header)
         if version != 1 or code not in _TYPES:
@@ -86,3 +86,41 @@ def _read_index(index: Path) -> tuple[np.dtype, np.ndarray]:
     if not edges or firsts[0] != 0 or firsts[-1] != sequences or (firsts[1:] < firsts[:-1]).any():
         raise damaged(index, "its documents do not cover its sequences in order")
     return dtype, starts[firsts]
+
+
+FLAT_FORMATS = ("nanogpt", "llm.c")
+# Each magic number's version and dtype: GPT-2's files, then Llama 3's.
+LLMC = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
+_LLMC_HEADER = 1024
+_MAX_ROW_TOKENS = 1 << 24  # a stream has no document boundaries, but a row must fit in memory
+
+
+def read_nanogpt(path: Path) -> TokenFile:
+    """Memory-map a file of 16-bit ids that has no header."""
+    count, odd = divmod(path.stat().st_size, 2)
+    if odd or not count:
+        raise damaged(path, f"its {2 * count + odd:,} bytes are not a run of 16-bit ids")
+    ids = mapped(path, "<u2", 0, count)
+    if count >= 16 and count % 2 == 0 and ids[1:8192:2].max() < 4 <= ids[:8192:2].max():
+        raise ForgeError(
+            f"{path} seems to hold 32-bit ids, and a bare .bin must hold 16-bit ones. "
+            "Put its Megatron .idx beside it, or save the ids with numpy.save."
+        )
+    return _stream(path, "nanogpt", ids)
+
+
+def read_llmc(path: Path) -> TokenFile:
+    """Check an llm.c file's header, and memory-map its ids."""
+    with path.open("rb") as file:
+        magic, version, count = struct.unpack("<4sii", file.read(12).ljust(12, b"\0"))
+    known_version, dtype = LLMC[magic]
+    size, expected = path.stat().st_size, _LLMC_HEADER + count * np.dtype(dtype).itemsize
+    if version != known_version:
+        raise damaged(path, f"its llm.c header has version {version}, not {known_version}")
+    if size != expected or count < 0:
+        raise damaged(path, f"it has {size:,} bytes where its header claims {expected:,}")
+    return _stream(path, "llm.c", mapped(path, dtype, _LLMC_HEADER, count))
+
+
+def _stream(path: Path, format: str, ids: np.ndarray) -> TokenFile:
+    return TokenFile(path, format, ids, None, np.array([*range(0, len(ids), _MAX_ROW_TOKENS), len(ids)]))

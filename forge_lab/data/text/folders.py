@@ -7,11 +7,11 @@ from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from forge_lab.data.formats.folders import is_clutter, is_documentation
-from forge_lab.data.formats.splits import splits_of
+from forge_lab.data.formats.recognise import is_clutter, is_documentation
 from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
+from forge_lab.data.splits import splits_of
 from forge_lab.data.text import files
-from forge_lab.data.text.decoding import NotTextError, open_text
+from forge_lab.data.text.files import NotTextError, open_text
 from forge_lab.data.text.private import GitIgnore, is_credentials
 from forge_lab.errors import ForgeError
 from forge_lab.paths import refuse_pointer
