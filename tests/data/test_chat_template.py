@@ -4,12 +4,12 @@ import json
 
 import pytest
 import tokenizers
-from forge_lab.data.instructions import check_embedding
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from forge_lab import ForgeError
 from forge_lab.data.conversations.chat import Layout, exchange, heading_template
-from forge_lab.data.loaders.tuning import tuning_data
+from forge_lab.data.instructions import check_embedding, settle_layout, tuning_data
+from forge_lab.data.old_rules import as_recorded
 from forge_lab.data.shards import Shards
 from forge_lab.data.text.records import Turn, document_of
 from forge_lab.data.tokenizer import Tokenizer
@@ -193,10 +193,11 @@ def test_a_run_that_did_not_train_the_empty_think_block_resumes_so(tmp_path):
     ours, _ = save_tokenizer(tmp_path, THINKING)
     settings, conversations = TuneSettings(run_dir=tmp_path, context=99), [exchange("Hi", "", "Yes")]
     released = "b65e3681d0232a13a378606f9f6c22c54e95203d7b584e5096dd6be9db5ad0f1"  # what release 0.1 computes
-    older = tuning_data(conversations, ours, settings, resumed=released, legacy=True)
+    settle_layout(ours, settings)
+    assert tuning_data(conversations, ours, settings).fingerprint != released
+    older = as_recorded(released, lambda rules: rules.tuning_data(conversations, ours, settings))
     targets = older.train[0].targets
     assert older.fingerprint == released and ours.decode(targets[targets != -100].tolist()) == "Yes</s>"
-    assert tuning_data(conversations, ours, settings).fingerprint != released
 
 
 def test_texts_begin_as_prompts_do_and_shards_that_do_not_are_reported(tmp_path, caplog):

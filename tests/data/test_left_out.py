@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from forge_lab import ForgeError
-from forge_lab.data.loaders.instructions import InstructionExamples
+from forge_lab.data.old_rules import ALL_RULES
 from forge_lab.data.shards import Shards
 from forge_lab.data.text import corpus as corpus_module
 from forge_lab.data.text.corpus import Corpus
@@ -23,6 +23,7 @@ from forge_lab.settings import ConvertSettings, ReadSettings
 
 from support import rows_of, texts_of, write_jsonl
 
+NEW, OLD = ALL_RULES[:2]
 SMALL = ConvertSettings(vocab_size=300)
 TEXTS = {"train": ["apple", "pear", "plum"], "validation": ["walnut", "hazel"], "test": ["zzzzzzzz zzzzzzzz"]}
 
@@ -162,7 +163,7 @@ def test_other_tools_test_shards_are_left_out_except_for_an_older_run(tmp_path, 
     ):
         assert (rows_of(shards, "train"), rows_of(shards, "val")) == ([([0], [0])], [([1], [1])])
         assert shards.notes == {"shards of the test split left out": 1}
-    assert Shards(tmp_path / "source", legacy=True).count_documents("val") == 2
+    assert OLD.shards(tmp_path / "source").count_documents("val") == 2
 
 
 def test_the_one_document_moved_to_validation_has_no_copy_in_an_earlier_shard(tmp_path):
@@ -179,20 +180,11 @@ def test_stage_2_validates_on_the_own_split_and_trains_on_no_copy_of_it(tmp_path
     for name, numbers in {"train": [1, 2, 3, 4], "val": [4, 5]}.items():
         rows = [torch.tensor([number, 9]) for number in numbers]
         torch.save({"input_ids": rows, "labels": rows}, tmp_path / f"{name}.pt")
-    shards = Shards(tmp_path)
-    chosen = {
-        "context": 8,
-        "vocab_size": 10,
-        "step_size": 1,
-        "seed": 0,
-        "validation": list(shards.rows("val")),
-    }
-    new, old = (
-        InstructionExamples(shards.paths["train"], **chosen, legacy=legacy) for legacy in (False, True)
-    )
-    assert sorted(new[index].input_ids[0] for index in range(len(new))) == [1, 2, 3]
+    chosen = {"context": 8, "vocab_size": 10, "step_size": 1, "seed": 0}
+    new, old = (rules.labelled_data(rules.shards(tmp_path), **chosen) for rules in (NEW, OLD))
+    assert sorted(new.train[index].input_ids[0] for index in range(len(new.train))) == [1, 2, 3]
     assert sorted(example.input_ids[0] for example in new.val) == [4, 5]
-    assert (len(old), len(old.val)) == (3, 1) and old.fingerprint != new.fingerprint
+    assert (len(old.train), len(old.val)) == (3, 1) and old.fingerprint != new.fingerprint
 
 
 def test_shards_that_an_earlier_release_filled_with_bad_answers_are_refused(tmp_path, monkeypatch):
@@ -292,7 +284,7 @@ def test_a_preference_pair_gives_its_chosen_answer(tmp_path, record):
 
 def test_an_earlier_releases_run_keeps_the_response_beside_a_pair(tmp_path):
     record = {"prompt": "q", "response": "bad", "chosen": "good", "rejected": "bad"}
-    assert trained(Corpus([write_jsonl(tmp_path / "a.jsonl", [record])], legacy=True)) == ["bad"]
+    assert trained(OLD.corpus([write_jsonl(tmp_path / "a.jsonl", [record])])) == ["bad"]
 
 
 @pytest.mark.parametrize(
@@ -388,7 +380,7 @@ def test_a_folder_whose_data_git_ignores_is_refused_until_the_data_is_named(tmp_
     with pytest.raises(ForgeError, match=r"Git ignores \(my_train.jsonl\).* name them as sources"):
         Corpus([write(tmp_path, {".gitignore": "*train*\n"})])
     assert list(Corpus([tmp_path / "my_train.jsonl"])) == ["my_train.jsonl"]
-    assert "my_train.jsonl" in list(Corpus([tmp_path], legacy=True))
+    assert "my_train.jsonl" in list(OLD.corpus([tmp_path]))
 
 
 def test_ignored_records_are_not_read_beside_a_script_nor_is_their_test_split(tmp_path):

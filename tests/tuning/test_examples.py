@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.examples import IGNORE, Example
-from forge_lab.data.loaders.tuning import BucketedExamples
+from forge_lab.data.instructions import InstructionExamples
 from forge_lab.errors import ForgeError
 from forge_lab.migration import pairs
 from forge_lab.recipes import tune
@@ -124,12 +124,12 @@ def test_the_kits_pairs_are_the_default_and_test_families_stay_out(settings, tmp
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=30), st.integers(1, 8), st.integers(0, 9))
 def test_each_epoch_holds_each_example_once_longest_first_in_every_step(lengths, step_size, seed):
     rows = [Example(np.full(length, number), np.zeros(length)) for number, length in enumerate(lengths)]
-    examples = BucketedExamples(rows, step_size, seed)
+    examples = InstructionExamples(rows, step_size, seed, by_length=True)
     read = [examples[index].input_ids for index in range(2 * len(examples))]
     for epoch in (read[: len(examples)], read[len(examples) :]):
         assert sorted(ids[0] for ids in epoch if len(ids)) == list(range(len(rows)))
     for start in range(0, len(read), step_size):
         step = [len(ids) for ids in read[start : start + step_size]]
         assert step == sorted(step, reverse=True) and step[0]
-    afresh = BucketedExamples(rows, step_size, seed)
+    afresh = InstructionExamples(rows, step_size, seed, by_length=True)
     assert all(afresh[index].input_ids is read[index] for index in reversed(range(len(read))))
