@@ -1,44 +1,96 @@
-"""The doctor's checks, each of which compares a computation with a known answer. probes.py starts them."""
+"""The doctor's checks. They run in a child process, so that a library that crashes, hangs or prints does no harm."""
 
 import json
+import math
 import os
 import sys
-from collections.abc import Callable
-from functools import partial
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from forge_lab import children
 from forge_lab.errors import first_line
 from forge_lab.hardware.device import supports_bf16
-from forge_lab.hardware.probes import Probe
-from forge_lab.hardware.speed import copy_rates, matmul_rates
+from forge_lab.hardware.speed import Rates, copy_rates, matmul_rates
+
+OUT_OF_TIME = "not run: out of time"
+_TIMEOUT_S = 300
+_CHILD = "forge_lab.hardware.checks:serve"
+_DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class Probe(NamedTuple):
+    """The outcome of one check or measurement."""
+
+    works: bool
+    detail: str
+    rates: Rates = ()  # of a measurement: (size, rate), by growing size
+
+
+def run_probes(
+    names: Sequence[str],
+    device: torch.device,
+    *,
+    quick: bool = False,
+    seed: int = 0,
+    seconds: float = math.inf,
+) -> dict[str, Probe]:
+    """Run the checks that `serve` knows by these `names`. After a crash, a new child runs those that are left.
+
+    The options are those of `examine`. One child gets five minutes at most.
+    """
+    results: dict[str, Probe] = {}
+    deadline = time.monotonic() + seconds
+    environ = {**os.environ, "TRITON_INTERPRET": "1"} if device.type == "cpu" else None
+    while left := [name for name in names if name not in results]:
+        if (timeout := min(deadline - time.monotonic(), _TIMEOUT_S)) <= 0:
+            return results | dict.fromkeys(left, Probe(False, OUT_OF_TIME))
+        with tempfile.NamedTemporaryFile(prefix="forge_lab_") as out:
+            job = json.dumps([left, str(device), quick, seed, out.name])
+            status, output = children.run(children.python(_CHILD, job), timeout, environment=environ)
+            rows = [json.loads(line) for line in out]
+        for name, (works, detail, rates) in zip(left, rows, strict=False):
+            results[name] = Probe(works, detail, tuple((size, rate) for size, rate in rates))
+        if len(rows) < len(left) and (status != 0 or not rows):
+            failure = f"gave no answer in {timeout:.3g} s" if status is None else "ended without an answer"
+            if status:
+                failure = ": ".join(
+                    [f"crashed ({children.describe(status)})", *output.strip().splitlines()[-1:]]
+                )
+            results[left[len(rows)]] = Probe(False, failure)
+    return results
+
+
+@cache
+def triton_works(device: torch.device) -> bool:
+    """Return whether Triton compiles a correct kernel for the GPU `device`. The first call takes seconds."""
+    return device.type == "cuda" and run_probes(["triton"], device)["triton"].works
 
 
 def serve() -> None:
-    """Run the JSON job in `sys.argv`, which holds the arguments of `run_checks`."""
-    run_checks(**json.loads(sys.argv[1]))
-
-
-def run_checks(names: list[str], device: str, quick: bool, seed: int, out: str) -> None:
-    """Run the named checks in this process, and append a line of JSON to the file `out` after each."""
-    target = torch.device(device)
-    dtype = torch.float32
-    if target.type == "cuda":
-        torch.cuda.set_device(target.index or 0)
-        dtype = torch.bfloat16 if supports_bf16(target) else torch.float16
+    """In the child, run the checks that `run_probes` names, and append a line of JSON to its file after each."""
+    names, place, quick, seed, out = json.loads(sys.argv[1])
+    device, dtype = torch.device(place), torch.float32
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        dtype = torch.bfloat16 if supports_bf16(device) else torch.float16
     checks: dict[str, Callable[[], Probe]] = {
-        "matmul": lambda: Probe(True, _dtype_name(dtype), matmul_rates(target, dtype, quick)),
-        "bandwidth": lambda: Probe(True, "copy", copy_rates(target, quick)),
-        "flash_attention": partial(_attention, SDPBackend.FLASH_ATTENTION, target, dtype),
-        "efficient_attention": partial(_attention, SDPBackend.EFFICIENT_ATTENTION, target, dtype),
-        "cudnn_attention": partial(_attention, SDPBackend.CUDNN_ATTENTION, target, dtype),
-        "math_attention": partial(_attention, SDPBackend.MATH, target, dtype),
-        "triton": partial(_triton, target),
-        "nf4": partial(_nf4, target, dtype),
+        "matmul": lambda: Probe(True, _DTYPE_NAMES[dtype], matmul_rates(device, dtype, quick)),
+        "bandwidth": lambda: Probe(True, "copy", copy_rates(device, quick)),
+        "flash_attention": partial(_attention, SDPBackend.FLASH_ATTENTION, device, dtype),
+        "efficient_attention": partial(_attention, SDPBackend.EFFICIENT_ATTENTION, device, dtype),
+        "cudnn_attention": partial(_attention, SDPBackend.CUDNN_ATTENTION, device, dtype),
+        "math_attention": partial(_attention, SDPBackend.MATH, device, dtype),
+        "triton": partial(_triton, device),
+        "nf4": partial(_nf4, device, dtype),
     }
     for name in names:
         torch.manual_seed(seed)
@@ -48,12 +100,8 @@ def run_checks(names: list[str], device: str, quick: bool, seed: int, out: str) 
             result = Probe(False, first_line(error))
         with Path(out).open("a") as file:
             print(json.dumps(result), file=file)
-        if target.type == "cuda" and not result.works:
+        if device.type == "cuda" and not result.works:
             return  # a failed kernel can corrupt the GPU context, so the rest run in a new process
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}[dtype]
 
 
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -82,7 +130,7 @@ def _attention(backend: SDPBackend, device: torch.device, dtype: torch.dtype) ->
 
     pairs = zip(results(backend, device), results(SDPBackend.MATH, torch.float64), strict=True)
     errors = [_relative_error(*pair) for pair in pairs]
-    return _verdict(errors, 0.03, f"forward and backward in {_dtype_name(dtype)}")
+    return _verdict(errors, 0.03, f"forward and backward in {_DTYPE_NAMES[dtype]}")
 
 
 def _triton(device: torch.device) -> Probe:

@@ -1,19 +1,23 @@
-"""Choosing the device, and asking what it supports."""
+"""Choosing the device, asking what it supports, and choosing where code compiled for it is cached."""
 
-import functools
+import logging
 import os
+import tempfile
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 import torch
 
 from forge_lab.errors import ForgeError
-from forge_lab.hardware.diagnoses import Diagnosis, diagnose, installed_tritons
-from forge_lab.hardware.gpus import TorchView, describe_gpu, query_torch, torch_build
-from forge_lab.hardware.probes import run_probes
+from forge_lab.hardware.diagnoses import Diagnosis, diagnose
+from forge_lab.hardware.gpus import TorchView, describe_gpu
 from forge_lab.hardware.system import System, read_system
+from forge_lab.paths import cache_folder
 
+logger = logging.getLogger(__name__)
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 # A card sold with 16 GB reports a little less, more so with ECC on.
 _GPU_PRESET_GB = 15.5
 
@@ -30,7 +34,7 @@ def pick_device(requested: str = "auto") -> torch.device:
     check_device_name(requested)
     if requested == "cpu":
         return torch.device("cpu")
-    view, diagnoses = survey(read_system())
+    view, diagnoses = diagnose(read_system())
     device = choose_device(requested, view, diagnoses)
     if device.type == "cuda" and "LOCAL_RANK" in os.environ:
         wanted = max(int(os.environ.get("LOCAL_WORLD_SIZE", 0)), int(os.environ["LOCAL_RANK"]) + 1)
@@ -67,12 +71,6 @@ def peak_bf16_tflops(device: torch.device) -> float | None:
     return peak.bf16_tflops if peak else None
 
 
-@functools.cache
-def triton_works(device: torch.device) -> bool:
-    """Return whether Triton compiles a correct kernel for the GPU `device`. The first call takes seconds."""
-    return device.type == "cuda" and run_probes(["triton"], device)["triton"].works
-
-
 def check_device_name(requested: str) -> None:
     """Raise a ForgeError unless `requested` is auto, cpu or cuda."""
     if requested not in ("auto", "cpu", "cuda"):
@@ -81,19 +79,8 @@ def check_device_name(requested: str) -> None:
         )
 
 
-def survey(system: System) -> tuple[TorchView, list[Diagnosis]]:
-    """Ask torch which GPUs it sees, and diagnose the set-up."""
-    view = TorchView(torch_build())
-    # A wrong HSA_OVERRIDE_GFX_VERSION can crash the process at the first kernel, so do not touch the GPU then.
-    if not any(
-        d.code == "hsa_override" and d.severity == "error" for d in diagnose(system, view, os.environ)
-    ):
-        view = query_torch(system)
-    return view, diagnose(system, view, os.environ, installed_tritons())
-
-
 def choose_device(requested: str, view: TorchView, diagnoses: Sequence[Diagnosis]) -> torch.device:
-    """Return the requested device, given the results of `survey`, or raise a ForgeError that says why not."""
+    """Return the requested device, given the results of `diagnose`, or raise a ForgeError that says why not."""
     if requested == "cpu":
         return torch.device("cpu")
     findings = [str(diagnosis) for diagnosis in diagnoses]
@@ -110,3 +97,22 @@ def choose_device(requested: str, view: TorchView, diagnoses: Sequence[Diagnosis
         return torch.device("cpu")
     remedy = "To run on the CPU instead, set device=cpu (`--device cpu`, or `-p device cpu` for notebooks)."
     raise ForgeError("\n".join([*lines, remedy]))
+
+
+def keep_compiler_cache() -> None:
+    """Keep compiled code in the user's cache folder, unless TORCHINDUCTOR_CACHE_DIR names another place.
+
+    PyTorch's default is a temporary folder, which a restart empties.
+    """
+    chosen = Path(os.environ.get(_CACHE_VARIABLE, ""))
+    # Importing the compiler writes its default into the variable, so that value counts as unset.
+    is_default = chosen.parent == Path(tempfile.gettempdir()) and chosen.name.startswith("torchinductor_")
+    if os.environ.get(_CACHE_VARIABLE) and not is_default:
+        return
+    folder = cache_folder() / "inductor"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        logger.info("Compiled code is kept in a temporary folder (%s).", error)
+    else:
+        os.environ[_CACHE_VARIABLE] = str(folder)

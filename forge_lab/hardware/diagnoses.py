@@ -1,14 +1,15 @@
-"""Diagnosing a machine's GPU set-up, with a fix for each problem. docs/rocm.md has a section for each code."""
+"""Diagnosing a machine's GPU set-up, with a fix for each problem. docs/rocm.md has a row for each code."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator
 from importlib import metadata
+from os import environ
 from typing import Literal, NamedTuple
 
-from forge_lab.hardware.gpus import TorchView
-from forge_lab.hardware.peaks import amd_peak
-from forge_lab.hardware.system import INTEGRATED, System
+from forge_lab.hardware.gpus import TorchView, query_torch, torch_build
+from forge_lab.hardware.system import System
 
-_BUILDS = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "CPU"}
+BUILD_NAMES = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "CPU"}
 _TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 _ROCR, _HIP, _CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 _DOCKER = "start the container with `--device /dev/kfd --device /dev/dri --group-add video`"
@@ -31,58 +32,39 @@ def installed_tritons() -> list[str]:
     return sorted({f"{name} {d.version}" for name in _TRITONS for d in metadata.distributions(name=name)})
 
 
-def diagnose(
-    system: System, view: TorchView, environ: Mapping[str, str], tritons: Sequence[str] = ()
-) -> list[Diagnosis]:
-    """Return every problem found, errors first.
-
-    Args:
-        system: The GPUs and device files that Linux shows.
-        view: The GPUs that torch lists, and whether one works.
-        environ: The environment variables.
-        tritons: What `installed_tritons` returned.
-    """
-    found = [*_two_tritons(tritons), *_old_rocm(view), *_visibility(system, view, environ)]
-    if not view.works and (hidden := _hidden_gpus(system, environ)):
-        found.append(hidden)
+def diagnose(system: System) -> tuple[TorchView, list[Diagnosis]]:
+    """Ask torch which of the GPUs in `system` it can use. Return its answer, and every problem, errors first."""
+    hidden = list(_hidden_gpus(system))
+    override = list(_hsa_override(system, bool(hidden)))
+    # A wrong HSA_OVERRIDE_GFX_VERSION can crash the process at the first kernel, so do not touch the GPU then.
+    crashes = any(d.severity == "error" for d in override)
+    view = TorchView(torch_build()) if crashes else query_torch(system)
+    found = [*_two_tritons(), *_old_rocm(view), *_visibility(system, view)]
+    if hidden and not view.works:
+        found.append(hidden[0])
     else:
         found += [*_wrong_build(system, view), *_device_access(system, view), *_integrated(system, view)]
-    if view.works or not (system.amd or system.nvidia or _lists_a_card(view)):
-        # A GPU works, or the machine has none, so these findings block nothing.
+    unusable = not view.works and (system.amd or system.nvidia or view.cards)
+    if not unusable:  # a GPU works, or the machine has none, so these findings block nothing
         found = [d if d.code == "integrated_first" else d._replace(severity="warning") for d in found]
-    found += _hsa_override(system, environ)
-    if not view.works and not any(d.severity == "error" or d.code == "gpu_hidden" for d in found):
-        found += _unexplained(system, view)
-    return sorted(found, key=lambda d: d.severity)
-
-
-def _lists_a_card(view: TorchView) -> bool:
-    return any(gpu.architecture not in INTEGRATED for gpu in view.gpus)
-
-
-def _install_advice(build: str) -> str:
-    index = " --index-url https://download.pytorch.org/whl/rocm7.2" if build == "rocm" else ""
-    return (
-        f"Run `FORGE_LAB_TORCH={build} ./run.sh setup`. In an environment of your own, run "
-        f"`pip uninstall torch triton`, then `pip install torch{index}`."
-    )
+    found += override
+    if unusable and not hidden and not any(d.severity == "error" for d in found):
+        found.append(_unexplained(view))
+    return view, sorted(found, key=lambda d: d.severity)
 
 
 def _wrong_build(system: System, view: TorchView) -> Iterator[Diagnosis]:
     """Report a torch that was built for another vendor's GPU, or for the CPU."""
-    if system.amd and view.build != "rocm":
-        vendor, build = "AMD", "rocm"
-    elif system.nvidia and view.build != "cuda" and not system.amd:
-        vendor, build = "NVIDIA", "cuda"
-    else:
-        return
-    yield Diagnosis(
-        "wrong_torch",
-        "error",
-        f"This machine has an {vendor} GPU, but torch is a {_BUILDS[view.build]} build. "
-        f"The GPU needs the {_BUILDS[build]} build.",
-        _install_advice(build),
-    )
+    if system.build not in ("cpu", view.build):
+        index = " --index-url https://download.pytorch.org/whl/rocm7.2" if system.amd else ""
+        yield Diagnosis(
+            "wrong_torch",
+            "error",
+            f"This machine has an {'AMD' if system.amd else 'NVIDIA'} GPU, but torch is a "
+            f"{BUILD_NAMES[view.build]} build. The GPU needs the {BUILD_NAMES[system.build]} build.",
+            f"Run `FORGE_LAB_TORCH={system.build} ./run.sh setup`. In an environment of your own, run "
+            f"`pip uninstall torch triton`, then `pip install torch{index}`.",
+        )
 
 
 def _device_access(system: System, view: TorchView) -> Iterator[Diagnosis]:
@@ -123,8 +105,7 @@ def _device_access(system: System, view: TorchView) -> Iterator[Diagnosis]:
 
 def _integrated(system: System, view: TorchView) -> Iterator[Diagnosis]:
     """Report integrated graphics that torch lists before a card, or that is the machine's only GPU."""
-    cards = [index for index, gpu in enumerate(view.gpus) if gpu.architecture not in INTEGRATED]
-    if cards and view.current not in cards:
+    if (cards := view.cards) and view.current not in cards:
         yield Diagnosis(
             "integrated_first",
             "error",
@@ -154,8 +135,8 @@ def _old_rocm(view: TorchView) -> Iterator[Diagnosis]:
         )
 
 
-def _two_tritons(tritons: Sequence[str]) -> Iterator[Diagnosis]:
-    if len(tritons) > 1:
+def _two_tritons() -> Iterator[Diagnosis]:
+    if len(tritons := installed_tritons()) > 1:
         names = " ".join(dict.fromkeys(triton.split()[0] for triton in tritons))
         yield Diagnosis(
             "two_tritons",
@@ -167,7 +148,7 @@ def _two_tritons(tritons: Sequence[str]) -> Iterator[Diagnosis]:
         )
 
 
-def _visibility_variables(environ: Mapping[str, str], amd: bool) -> list[str]:
+def _visibility_variables(amd: bool) -> list[str]:
     """Return the visibility variables that are in effect, in the order in which they apply."""
     names = (_ROCR, _HIP if _HIP in environ else _CUDA) if amd else (_CUDA,)
     return [name for name in names if name in environ]
@@ -181,22 +162,21 @@ def _hides_all(value: str) -> bool:
     return _entries(value) in ([], ["-1"], ["NoDevFiles"])  # the last is Slurm's word for a job without GPUs
 
 
-def _hidden_gpus(system: System, environ: Mapping[str, str]) -> Diagnosis | None:
-    """Return a warning if a visibility variable hides every GPU."""
-    for name in _visibility_variables(environ, system.amd):
+def _hidden_gpus(system: System) -> Iterator[Diagnosis]:
+    """Report each visibility variable that hides every GPU."""
+    for name in _visibility_variables(system.amd):
         if (system.amd or system.nvidia) and _hides_all(environ[name]):
-            return Diagnosis(
+            yield Diagnosis(
                 "gpu_hidden",
                 "warning",
                 f"{name}={environ[name]!r} hides every GPU, so the work runs on the CPU.",
                 f"Run `unset {name}` to use the GPU; device=cpu silences this.",
             )
-    return None
 
 
-def _visibility(system: System, view: TorchView, environ: Mapping[str, str]) -> Iterator[Diagnosis]:
+def _visibility(system: System, view: TorchView) -> Iterator[Diagnosis]:
     """Report visibility variables that disagree, or that ask for a GPU that is not there."""
-    if system.nvidia and not system.amd and view.build != "rocm":
+    if system.build == "cuda" and view.build != "rocm":
         return
     if _HIP in environ and _CUDA in environ and _entries(environ[_HIP]) != _entries(environ[_CUDA]):
         yield Diagnosis(
@@ -206,7 +186,7 @@ def _visibility(system: System, view: TorchView, environ: Mapping[str, str]) -> 
             f"Run `unset {_CUDA}` and choose GPUs with {_HIP} alone.",
         )
     count, source = len(system.amd_gpus), "this machine offers"
-    for name in _visibility_variables(environ, amd=True):
+    for name in _visibility_variables(amd=True):
         if _hides_all(environ[name]):
             return
         entries = _entries(environ[name])
@@ -221,22 +201,15 @@ def _visibility(system: System, view: TorchView, environ: Mapping[str, str]) -> 
         count, source = len(entries), f"{name}={environ[name]!r} leaves"
 
 
-def _hsa_override(system: System, environ: Mapping[str, str]) -> Iterator[Diagnosis]:
-    """Report HSA_OVERRIDE_GFX_VERSION. Naming another architecture is an error on an Instinct card."""
+def _hsa_override(system: System, hidden: bool) -> Iterator[Diagnosis]:
+    """Report HSA_OVERRIDE_GFX_VERSION. Naming another architecture is an error on a visible Instinct card."""
     if not (value := environ.get("HSA_OVERRIDE_GFX_VERSION")):
         return
-    parts = value.strip().split(".")
-    claimed = None
-    if len(parts) == 3 and all(part.isdecimal() for part in parts):
-        claimed = f"gfx{int(parts[0])}{int(parts[1]):x}{int(parts[2]):x}"
-    instinct = [
-        gpu.gfx
-        for gpu in system.amd_gpus
-        if gpu.gfx
-        and (gpu.gfx.startswith(("gfx94", "gfx95")) or amd_peak(gpu.compute_units, pci_id=gpu.pci_id))
-    ]
+    parts = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", value.strip())
+    claimed = parts and "gfx{}{:x}{:x}".format(*map(int, parts.groups()))
+    instinct = [g.gfx for g in system.amd_gpus if g.gfx and (g.gfx.startswith(("gfx94", "gfx95")) or g.peak)]
     fix = "Run `unset HSA_OVERRIDE_GFX_VERSION`, and take it out of your shell profile or container."
-    if instinct and claimed not in instinct and not _hidden_gpus(system, environ):
+    if instinct and claimed not in instinct and not hidden:
         problem = f"runs another architecture's code on this {instinct[0]} and crashes it."
         yield Diagnosis("hsa_override", "error", f"HSA_OVERRIDE_GFX_VERSION={value} {problem}", fix)
     else:
@@ -244,10 +217,8 @@ def _hsa_override(system: System, environ: Mapping[str, str]) -> Iterator[Diagno
         yield Diagnosis("hsa_override", "warning", f"HSA_OVERRIDE_GFX_VERSION={value} {problem}", fix)
 
 
-def _unexplained(system: System, view: TorchView) -> Iterator[Diagnosis]:
-    """Report a GPU that does not work for a reason that no other diagnosis covers."""
-    if not (system.amd or system.nvidia or _lists_a_card(view)):
-        return
+def _unexplained(view: TorchView) -> Diagnosis:
+    """Describe a GPU that does not work for a reason that no other diagnosis covers."""
     if view.build == "rocm":
         fix = (
             "Check that `rocminfo` lists the card, and that this torch's ROCm release supports both the card "
@@ -259,4 +230,4 @@ def _unexplained(system: System, view: TorchView) -> Iterator[Diagnosis]:
             "supports both the card and the driver. In Docker, pass `--gpus all`."
         )
     problem = f"A GPU is present, but torch cannot compute on it: {view.failure or 'it lists none'}."
-    yield Diagnosis("gpu_unusable", "error", problem, fix)
+    return Diagnosis("gpu_unusable", "error", problem, fix)

@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from forge_lab.errors import first_line
-from forge_lab.hardware.peaks import Peak, amd_peak, nvidia_peak
-from forge_lab.hardware.system import INTEGRATED, System
+from forge_lab.hardware.system import INTEGRATED, Peak, System, amd_peak, nvidia_peak
 
 Build = Literal["rocm", "cuda", "cpu"]
 
@@ -37,6 +36,11 @@ class TorchView(NamedTuple):
     def works(self) -> bool:
         return bool(self.gpus) and self.failure is None
 
+    @property
+    def cards(self) -> list[int]:
+        """The indices of the GPUs that are not integrated graphics."""
+        return [index for index, gpu in enumerate(self.gpus) if gpu.architecture not in INTEGRATED]
+
 
 def torch_build() -> Build:
     return "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "cpu"
@@ -51,11 +55,7 @@ def describe_gpu(index: int | None, system: System) -> Gpu:
         return Gpu(card.name, architecture, memory, units, card.major >= 8, nvidia_peak(units, card.name))
     gfx = card.gcnArchName.partition(":")[0]
     # The name can be empty or "AMD Radeon Graphics". Then use the driver's PCI ids, if they all give the same card.
-    alike = {
-        amd_peak(units, pci_id=gpu.pci_id)
-        for gpu in system.amd_gpus
-        if gpu.gfx in (gfx, None) and gpu.compute_units == units
-    }
+    alike = {gpu.peak for gpu in system.amd_gpus if gpu.gfx in (gfx, None) and gpu.compute_units == units}
     peak = amd_peak(units, name=card.name) or (alike.pop() if len(alike) == 1 else None)
     bf16 = not gfx.startswith(("gfx8", "gfx900", "gfx902", "gfx906", "gfx909", "gfx90c", "gfx10"))
     return Gpu(card.name or (peak.card if peak else "AMD GPU"), gfx, memory, units, bf16, peak)
@@ -74,8 +74,7 @@ def query_torch(system: System) -> TorchView:
             torch.cuda.init()
             gpus = tuple(describe_gpu(index, system) for index in range(torch.cuda.device_count()))
             if (own := int(os.environ.get("LOCAL_RANK", len(gpus)))) < len(gpus):
-                # Under torchrun, select this rank's GPU before the first kernel, or every rank would hold memory on
-                # GPU 0.
+                # Select this rank's GPU before the first kernel, or every rank would hold memory on GPU 0.
                 torch.cuda.set_device(own)
             view = view._replace(gpus=gpus, current=torch.cuda.current_device())
             architecture = gpus[view.current].architecture

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import platform
+import re
 import textwrap
 from collections import Counter
 from dataclasses import dataclass
@@ -15,12 +16,11 @@ import torch
 
 from forge_lab import __version__
 from forge_lab.errors import ForgeError
-from forge_lab.hardware.device import check_device_name, choose_device, pick_preset, survey
-from forge_lab.hardware.diagnoses import Diagnosis, installed_tritons
+from forge_lab.hardware.checks import OUT_OF_TIME, Probe, run_probes
+from forge_lab.hardware.device import check_device_name, choose_device, pick_preset
+from forge_lab.hardware.diagnoses import BUILD_NAMES, Diagnosis, diagnose, installed_tritons
 from forge_lab.hardware.gpus import Gpu
-from forge_lab.hardware.peaks import Peak, amd_peak
-from forge_lab.hardware.probes import OUT_OF_TIME, Probe, run_probes
-from forge_lab.hardware.system import System, read_system
+from forge_lab.hardware.system import Peak, System, read_system
 
 _LABELS = {
     "flash_attention": "Flash attention",
@@ -29,6 +29,20 @@ _LABELS = {
     "math_attention": "Math attention",
     "triton": "Triton",
     "nf4": "4-bit (NF4)",
+}
+_MATCHING = "Use a torch whose ROCm or CUDA release supports this GPU."
+# The checks whose failure is worth a warning: what it costs, and its fix.
+_FAILURES = {
+    "matmul": ("A matmul fails, so training will", _MATCHING),
+    "flash_attention": (
+        "Flash attention fails, so long contexts take more time and memory",
+        f"{_MATCHING} On a Radeon, try TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1.",
+    ),
+    "triton": (
+        "Triton fails, so training runs without torch.compile, and decoding without our kernels",
+        "Keep only the Triton that came with torch. It also needs a C compiler and Python's headers.",
+    ),
+    "nf4": ("4-bit weights fail", "Install bitsandbytes 0.50 or later. On AMD it needs ROCm 6.4 or later."),
 }
 
 
@@ -130,10 +144,9 @@ class Report:
                     "gfx": gpu.gfx,
                     "compute_units": gpu.compute_units,
                     "wavefront": gpu.wavefront,
-                    "peak_bf16_tflops": peak.bf16_tflops if peak else None,
+                    "peak_bf16_tflops": gpu.peak.bf16_tflops if gpu.peak else None,
                 }
                 for gpu in self.system.amd_gpus
-                for peak in [amd_peak(gpu.compute_units, pci_id=gpu.pci_id)]
             ],
             "versions": self.versions,
             "checks": {name: {"works": p.works, "detail": p.detail} for name, p in self.checks.items()},
@@ -144,7 +157,7 @@ class Report:
 
     def _machine(self) -> list[tuple[str, str]]:
         """Return the rows of the Machine section."""
-        backend = {"rocm": "ROCm", "cuda": "CUDA", "cpu": "CPU"}[self.backend]
+        backend = BUILD_NAMES[self.backend]
         if self.refusal:
             backend = "none: the GPU cannot be used, so the checks ran on the CPU"
         rows = [("Backend", backend), ("Preset that fits", self.preset), ("CPU", self.cpu)]
@@ -152,11 +165,11 @@ class Report:
             f"{gpu.name}, {gpu.architecture}, {gpu.memory_gb:.0f} GB, {gpu.compute_units} compute units"
             for gpu in self.gpus
         )
-        rows += [("GPUs in torch", f"{n} × {text}") for text, n in in_torch.items()] or [
-            ("GPUs in torch", "none")
+        rows += [
+            ("GPUs in torch", row) for row in [f"{n} × {gpu}" for gpu, n in in_torch.items()] or ["none"]
         ]
         for gpu, count in Counter(self.system.amd_gpus).items():
-            peak = amd_peak(gpu.compute_units, pci_id=gpu.pci_id)
+            peak = gpu.peak
             known = f"{peak.card}, peak {peak.bf16_tflops:g} bf16 TFLOP/s" if peak else "peak unknown"
             shape = f"{gpu.compute_units} compute units, wavefront {gpu.wavefront}"
             rows.append(("GPUs in AMD's driver", f"{count} × {gpu.gfx or 'gfx unknown'}, {shape} ({known})"))
@@ -184,7 +197,7 @@ def examine(
     """
     check_device_name(device)
     system = read_system(kfd_nodes)
-    view, diagnoses = survey(system)
+    view, diagnoses = diagnose(system)
     try:
         chosen, refusal = choose_device(device, view, diagnoses), None
     except ForgeError as error:
@@ -193,6 +206,10 @@ def examine(
     absent = {"cpu": ("efficient_attention", "cudnn_attention"), "rocm": ("cudnn_attention",), "cuda": ()}
     names = [name for name in _LABELS if name not in absent[backend]]
     probes = run_probes(["matmul", "bandwidth", *names], chosen, quick=quick, seed=seed, seconds=seconds)
+    for name in _FAILURES if chosen.type == "cuda" else ["matmul"]:  # a CPU needs only its matmul
+        (cost, fix), probe = _FAILURES[name], probes[name]
+        if not probe.works and probe.detail != OUT_OF_TIME:
+            diagnoses.append(Diagnosis("check_failed", "warning", f"{cost}: {probe.detail}.", fix))
     return Report(
         backend=backend,
         device=chosen,
@@ -205,35 +222,8 @@ def examine(
         checks={name: probes[name] for name in names},
         matmul=probes["matmul"],
         bandwidth=probes["bandwidth"],
-        diagnoses=(*diagnoses, *_failed_checks(probes, chosen)),
+        diagnoses=tuple(diagnoses),
     )
-
-
-def _failed_checks(probes: dict[str, Probe], device: torch.device) -> list[Diagnosis]:
-    """Return a warning for each failed check that matters. A CPU is not expected to have Triton or 4-bit."""
-    matching = "Use a torch whose ROCm or CUDA release supports this GPU."
-    costs = {
-        "matmul": ("A matmul fails, so training will", matching),
-        "flash_attention": (
-            "Flash attention fails, so long contexts take more time and memory",
-            f"{matching} On a Radeon, try TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1.",
-        ),
-        "triton": (
-            "Triton fails, so training runs without torch.compile, and decoding without our kernels",
-            "Keep only the Triton that came with torch. It also needs a C compiler and Python's headers.",
-        ),
-        "nf4": (
-            "4-bit weights fail",
-            "Install bitsandbytes 0.50 or later. On AMD it needs ROCm 6.4 or later.",
-        ),
-    }
-    return [
-        Diagnosis("check_failed", "warning", f"{cost}: {probes[name].detail}.", fix)
-        for name, (cost, fix) in costs.items()
-        if not probes[name].works
-        and probes[name].detail != OUT_OF_TIME
-        and (device.type == "cuda" or name == "matmul")
-    ]
 
 
 def _rate(probe: Probe, rate: float | None, unit: str, peak: float | None) -> str:
@@ -241,19 +231,16 @@ def _rate(probe: Probe, rate: float | None, unit: str, peak: float | None) -> st
     if rate is None:
         return f"not measured: {probe.detail}"
     text = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
-    return f"{text} {unit} ({probe.detail})" + (
-        f", {rate / peak:.0%} of the peak of {peak:,.0f}" if peak else ""
-    )
+    share = f", {rate / peak:.0%} of the peak of {peak:,.0f}" if peak else ""
+    return f"{text} {unit} ({probe.detail}){share}"
 
 
 def cpu_summary() -> str:
     """Describe the processor, torch's threads and the main memory in one line."""
     name = platform.machine()
     with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
-            if line.startswith("model name"):
-                name = line.partition(":")[2].strip()
-                break
+        listed = re.search(r"(?m)^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(errors="replace"))
+        name = listed[1].strip() if listed else name
     return f"{name}, {torch.get_num_threads()} threads in torch, {psutil.virtual_memory().total / 1e9:.0f} GB"
 
 

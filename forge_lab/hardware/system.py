@@ -1,9 +1,10 @@
-"""The GPUs that Linux knows of, whether or not torch can use them.
+"""The GPUs that Linux lists, whether or not torch can use them, and the peak rates in their data sheets.
 
-run.sh reads this file before anything is installed, so it needs only the standard library.
+run.sh runs this file before anything is installed, so it needs only the standard library.
 """
 
 import os
+import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,7 +16,48 @@ INTEGRATED = frozenset(
 )
 
 _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
-_AMD, _NVIDIA = "0x1002", "0x10de"
+_AMD_VENDOR, _NVIDIA_VENDOR = "0x1002", "0x10de"
+
+# Dense bf16 TFLOP/s and GB/s. A card that is not listed gets no figure, even if it shares an architecture with one.
+# The MI250's are from ROCm's documentation. The rest are second-hand, from tables that quote the data sheets: chiefly
+# PyTorch's device_info.py, stas00/ml-engineering, karpathy/nanochat and astroC86/gpu-datasheet.
+_INSTINCT: dict[str, tuple[float, float, int, tuple[int, ...]]] = {  # with compute units and PCI ids
+    "MI210": (181.0, 1600, 104, (0x740F,)),
+    # The MI250 and MI250X each appear as two devices. The figures are for one device.
+    "MI250": (181.0, 1600, 104, (0x740C,)),
+    "MI250X": (191.5, 1600, 110, (0x7408, 0x740C)),
+    "MI300A": (980.6, 5300, 228, (0x74A0,)),
+    "MI300X": (1307.4, 5300, 304, (0x74A1, 0x74A9, 0x74B5, 0x74BD)),
+    "MI325X": (1307.4, 6000, 304, (0x74A5, 0x74B9)),
+    "MI350X": (2309.6, 8000, 256, (0x75A0, 0x75B0)),
+    "MI355X": (2500.0, 8000, 256, (0x75A3, 0x75B3)),
+}
+# Keyed by the full name, since "L4" is part of "L40S" and a laptop's RTX 4090 is another chip.
+_NVIDIA: dict[str, tuple[float, float, int | None]] = {  # with multiprocessors, if MIG can partition it
+    "A10": (125.0, 600, None),
+    "A40": (149.7, 696, None),
+    "A100-PCIE-40GB": (312.0, 1555, 108),
+    "A100-SXM4-40GB": (312.0, 1555, 108),
+    "A100 80GB PCIe": (312.0, 1940, 108),
+    "A100-SXM4-80GB": (312.0, 2039, 108),
+    "L4": (121.0, 300, None),
+    "L40S": (362.0, 864, None),
+    "H100 PCIe": (756.0, 2000, 114),
+    "H100 80GB HBM3": (989.0, 3350, 132),
+    "H200": (989.0, 4800, 132),
+    "B200": (2250.0, 8000, None),
+    "GeForce RTX 3090": (71.0, 936, None),
+    "GeForce RTX 4090": (165.2, 1008, None),
+    "GeForce RTX 5090": (209.5, 1792, None),
+}
+
+
+class Peak(NamedTuple):
+    """A device's theoretical peak rates."""
+
+    card: str
+    bf16_tflops: float  # dense, accumulating in fp32
+    bandwidth_gbs: float | None  # None for a partition, which has no fixed share of it
 
 
 class AmdGpu(NamedTuple):
@@ -25,6 +67,10 @@ class AmdGpu(NamedTuple):
     compute_units: int
     wavefront: int
     pci_id: int
+
+    @property
+    def peak(self) -> Peak | None:
+        return amd_peak(self.compute_units, pci_id=self.pci_id)
 
 
 class System(NamedTuple):
@@ -72,29 +118,25 @@ def read_system(kfd_nodes: Path | None = None, root: Path = Path("/")) -> System
             gpus.append(gpu)
 
     pci = _pci_devices(root)
-    radeons = [device for vendor, kind, device in pci if vendor == _AMD and kind.startswith(("0x03", "0x12"))]
+    amd = [(kind, device) for vendor, kind, device in pci if vendor == _AMD_VENDOR]
+    radeons = [device for kind, device in amd if kind.startswith(("0x03", "0x12"))]
     if kfd_nodes is None and radeons and all(device.startswith("0x1") for device in radeons):
         withheld = 0  # ids below 0x2000 are integrated graphics, which is not worth reporting
     # Instinct cards are "processing accelerators"; the MI100 and MI200 series, "other display controllers".
     instinct = any(
-        vendor == _AMD and (kind == "0x1200" or (kind == "0x0380" and device.startswith(("0x738", "0x740"))))
-        for vendor, kind, device in pci
+        kind == "0x1200" or (kind == "0x0380" and device[:5] in ("0x738", "0x740")) for kind, device in amd
     )
-    needed = {
-        "/dev/kfd": list(root.glob("dev/kfd")),
-        "/dev/dri/renderD*": list(root.glob("dev/dri/renderD*")),
+    access = {  # for each device file that ROCm needs: whether each match may be opened
+        name: [os.access(file, os.R_OK | os.W_OK) for file in root.glob(name[1:])]
+        for name in ("/dev/kfd", "/dev/dri/renderD*")
     }
     return System(
         amd_gpus=tuple(gpus),
         withheld=withheld,
         amd_without_driver=instinct and not gpus and not withheld,
-        missing_files=tuple(name for name, files in needed.items() if not files),
-        denied_files=tuple(
-            name
-            for name, files in needed.items()
-            if files and not any(os.access(file, os.R_OK | os.W_OK) for file in files)
-        ),
-        nvidia=any(vendor == _NVIDIA and kind.startswith("0x03") for vendor, kind, _ in pci)
+        missing_files=tuple(name for name, allowed in access.items() if not allowed),
+        denied_files=tuple(name for name, allowed in access.items() if allowed and not any(allowed)),
+        nvidia=any(vendor == _NVIDIA_VENDOR and kind.startswith("0x03") for vendor, kind, _ in pci)
         or any(root.glob("dev/nvidia[0-9]*"))
         or any(root.glob("usr/lib/wsl/lib/nvidia-smi")),
     )
@@ -142,3 +184,25 @@ def _pci_devices(root: Path) -> list[tuple[str, str, str]]:
             continue
         devices.append((vendor, kind[:6], device))
     return devices
+
+
+def amd_peak(compute_units: int, *, pci_id: int | None = None, name: str = "") -> Peak | None:
+    """Return the peak of an Instinct card, found by PCI id or name, or of a partition with `compute_units`."""
+    words = re.findall(r"\w+", name.upper())
+    for card, (tflops, bandwidth, total, pci_ids) in _INSTINCT.items():
+        if (pci_id in pci_ids or card in words) and compute_units > 0 and total % compute_units == 0:
+            if (parts := total // compute_units) == 1:
+                return Peak(card, tflops, bandwidth)
+            return Peak(f"1/{parts} of an {card}", round(tflops / parts, 1), None)
+    return None
+
+
+def nvidia_peak(multiprocessors: int, name: str) -> Peak | None:
+    """Return the peak of an NVIDIA card or of a MIG instance, by the name that CUDA gives it."""
+    card, mig, _ = name.removeprefix("NVIDIA ").partition(" MIG ")
+    if card not in _NVIDIA:
+        return None
+    tflops, bandwidth, total = _NVIDIA[card]
+    if not mig:
+        return Peak(card, tflops, bandwidth)
+    return Peak(f"part of an {card}", round(tflops * multiprocessors / total, 1), None) if total else None

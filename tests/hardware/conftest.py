@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from forge_lab.hardware import device, gpus, report
+from forge_lab.hardware import device, diagnoses, gpus, report
 from forge_lab.hardware.system import read_system
 
 VARIABLES = (
@@ -25,7 +25,7 @@ class Machine:
             monkeypatch.delenv(name, raising=False)
         for module in (device, report):
             monkeypatch.setattr(module, "read_system", lambda nodes=None: read_system(nodes, root))
-        monkeypatch.setattr(device, "installed_tritons", list)
+        monkeypatch.setattr(diagnoses, "installed_tritons", list)
         self.torch("cpu")
 
     def write(self, path, text=""):

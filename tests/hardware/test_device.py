@@ -9,8 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from forge_lab import ForgeError
 from forge_lab.hardware import diagnoses, examine, peak_bf16_tflops, pick_device, pick_preset, supports_bf16
-from forge_lab.hardware.gpus import TorchView
-from forge_lab.hardware.system import System
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -178,7 +176,7 @@ def test_two_tritons(tmp_path, monkeypatch):
         os.utime(tmp_path, (len(name), len(name)))  # importlib lists a folder again only if its time changed
         with monkeypatch.context() as patch:
             patch.setattr("sys.path", [str(tmp_path), str(tmp_path)])
-            return diagnoses.diagnose(System(), TorchView("rocm"), {}, diagnoses.installed_tritons())
+            return list(diagnoses._two_tritons())
 
     assert install("triton-rocm") == []
     (found,) = install("triton")
@@ -213,4 +211,4 @@ def test_every_diagnosis_is_documented():
     source = "".join(path.read_text() for path in Path(diagnoses.__file__).parent.glob("*.py"))
     codes = set(re.findall(r'Diagnosis\(\s*"(\w+)"', source))
     guide = (Path(__file__).parents[2] / "docs/rocm.md").read_text()
-    assert codes == set(re.findall(r"^### `(\w+)`", guide, re.MULTILINE))
+    assert codes == set(re.findall(r"^\| `(\w+)` \|.*\|.*\|$", guide, re.MULTILINE))

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from forge_lab.hardware import examine
-from forge_lab.hardware.probes import Probe
+from forge_lab.hardware.checks import Probe
 from forge_lab.widgets.hardware import diagnosis_list, report_table, speed_chart
 
 

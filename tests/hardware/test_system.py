@@ -5,8 +5,7 @@ import pytest
 
 from forge_lab import ForgeError
 from forge_lab.hardware import examine
-from forge_lab.hardware.peaks import amd_peak, nvidia_peak
-from forge_lab.hardware.system import read_system
+from forge_lab.hardware.system import amd_peak, nvidia_peak, read_system
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from forge_lab.hardware import checks, examine, probes, speed, triton_works
+from forge_lab.hardware import checks, examine, speed, triton_works
 
 CPU = torch.device("cpu")
 
@@ -12,7 +12,7 @@ def test_a_crashing_or_noisy_library_harms_nothing(tmp_path, monkeypatch, capfd)
     (tmp_path / "triton.py").write_text("import os\nprint('noise', flush=True)\nos.kill(os.getpid(), 9)")
     (tmp_path / "bitsandbytes.py").write_text("print('noise')\nraise RuntimeError('no library\\nfor this')")
     monkeypatch.syspath_prepend(tmp_path)
-    results = probes.run_probes(["matmul", "triton", "nf4", "bandwidth"], CPU, quick=True)
+    results = checks.run_probes(["matmul", "triton", "nf4", "bandwidth"], CPU, quick=True)
     assert [result.works for result in results.values()] == [True, False, False, True]
     assert results["triton"].detail.startswith("crashed (Killed")
     assert results["nf4"].detail == "no library"
@@ -20,20 +20,20 @@ def test_a_crashing_or_noisy_library_harms_nothing(tmp_path, monkeypatch, capfd)
 
 
 def test_a_hanging_library_is_given_up(monkeypatch):
-    monkeypatch.setattr(probes, "_CHILD", "signal:pause")
-    monkeypatch.setattr(probes, "_TIMEOUT_S", 0.1)
-    assert probes.run_probes(["triton"], CPU)["triton"] == probes.Probe(False, "gave no answer in 0.1 s")
+    monkeypatch.setattr(checks, "_CHILD", "signal:pause")
+    monkeypatch.setattr(checks, "_TIMEOUT_S", 0.1)
+    assert checks.run_probes(["triton"], CPU)["triton"] == checks.Probe(False, "gave no answer in 0.1 s")
 
 
 def test_the_checks_share_one_time_limit(monkeypatch):
-    monkeypatch.setattr(probes, "_CHILD", "signal:pause")
-    results = probes.run_probes(["triton", "nf4"], CPU, seconds=0.1)
-    assert not results["triton"].works and results["nf4"] == probes.Probe(False, probes.OUT_OF_TIME)
+    monkeypatch.setattr(checks, "_CHILD", "signal:pause")
+    results = checks.run_probes(["triton", "nf4"], CPU, seconds=0.1)
+    assert not results["triton"].works and results["nf4"] == checks.Probe(False, checks.OUT_OF_TIME)
 
 
 def test_wrong_attention_is_noticed(monkeypatch):
     flash, attend = checks.SDPBackend.FLASH_ATTENTION, checks.F.scaled_dot_product_attention
-    assert checks._attention(flash, CPU, torch.bfloat16) == probes.Probe(True, "forward and backward in bf16")
+    assert checks._attention(flash, CPU, torch.bfloat16) == checks.Probe(True, "forward and backward in bf16")
 
     def wrong(q, k, v, is_causal):
         return attend(q, k, v, is_causal=is_causal and not torch.backends.cuda.flash_sdp_enabled())
@@ -69,7 +69,7 @@ def test_the_triton_kernel_compiles_for_real_cards(target, tmp_path, monkeypatch
 
 
 def test_rates_count_operations_and_bytes(monkeypatch):
-    monkeypatch.setattr(speed, "_seconds_per_call", lambda *arguments: 1e-3)
+    monkeypatch.setattr(speed, "_best_seconds", lambda *arguments: 1e-3)
     assert dict(speed.matmul_rates(CPU, torch.float32, quick=True))[512] == pytest.approx(0.268435456)
     assert dict(speed.copy_rates(CPU, quick=True))[32] == pytest.approx(67.108864)
 
