@@ -1,6 +1,8 @@
 """Exceptions for mistakes that the user can fix, and helpers that build their messages."""
 
+import difflib
 import functools
+import logging
 from collections.abc import Iterable, Mapping
 
 HIDDEN = "***"  # stands for an API key in what is shown or saved
@@ -28,8 +30,6 @@ class PeerError(ForgeError):
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the closest of the `known` names, or lists them all if none is close."""
-    import difflib  # not with the package, when `python -m` still searches the current folder
-
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
@@ -56,6 +56,4 @@ def differences(before: Mapping[str, object], now: Mapping[str, object]) -> str:
 @functools.cache
 def warn_once(message: str) -> None:
     """Log a warning, unless this process has logged the same one."""
-    import logging  # not with the package, like difflib above
-
     logging.getLogger("forge_lab").warning("%s", message)

@@ -5,6 +5,7 @@ from typing import Any
 # For each job, the settings that a run may be too old to have recorded, where it behaved unlike today's default.
 UNRECORDED: dict[str, dict[str, Any]] = {
     "pretrain": {"recipe": "classic"},
+    "sorting": {"task": "sorting"},
     "tune": {"balance_weight": 0.0},
 }
 

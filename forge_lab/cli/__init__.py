@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from forge_lab.cli import commands
 from forge_lab.cli.parser import parse
 from forge_lab.errors import ForgeError, PeerError, TerminatedError, first_line
 from forge_lab.keys import Hiding
@@ -30,11 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
-        if arguments.command is commands.generate:  # under torchrun, the ranks share the model
-            from forge_lab.launch.rank import as_rank
-
-            with as_rank(arguments.settings.device):
-                return arguments.command(arguments) or 0
         return arguments.command(arguments) or 0
     except ForgeError as error:
         # Under torchrun every rank raises these two, so print them on only one rank of each machine.

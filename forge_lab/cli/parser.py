@@ -2,43 +2,36 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from forge_lab import __version__
-from forge_lab.cli import commands, migration
+from forge_lab import __version__, api
+from forge_lab.cli import commands
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.paths import user_path
-from forge_lab.settings import (
-    ChatSettings,
-    ConvertSettings,
-    DoctorSettings,
-    EvalSettings,
-    ExportSettings,
-    GenerateSettings,
-    LaunchSettings,
-    MigrateSettings,
-    PretrainSettings,
-    QatSettings,
-    ReadSettings,
-    Settings,
-    TuneSettings,
-)
+from forge_lab.settings import LaunchSettings, Settings
 from forge_lab.settings.base import combine
 from forge_lab.settings.notebook import Preset
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Parse a command line. The result has the function to call in `command`, and validated `settings`."""
+    """Parse a command line. The result has the function to call in `command`.
+
+    The flags that come from settings classes are validated. They are in `flags` by name, and the job's own are also
+    in `settings`.
+    """
     arguments, unknown = _parser().parse_known_args(argv)
     if unknown:
         flag = next((word for word in unknown if word.startswith("-")), unknown[0]).split("=")[0]
         flags = [action.option_strings[0] for action in arguments.parser._actions if action.option_strings]
         raise ForgeError(f"{arguments.parser.prog} does not take {flag}. {suggestion(flag, flags)}")
-    for name, kind in (("settings", arguments.settings_class), ("launch", LaunchSettings)):
-        if kind:
-            values = {key: value for key, value in vars(arguments).items() if key in kind.model_fields}
-            setattr(arguments, name, kind(**values))
+    given = [
+        kind(**{name: value for name, value in vars(arguments).items() if name in kind.model_fields})
+        for kind in arguments.kinds
+    ]
+    arguments.settings = given[0] if given else None
+    arguments.flags = {name: value for settings in given for name, value in settings.given().items()}
     return arguments
 
 
@@ -59,20 +52,19 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     group = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(
-        function: Callable[..., Any], settings: type[Settings] | None = None
-    ) -> argparse.ArgumentParser:
-        about = function.__doc__
+    def command(function: Any, show: Callable[..., int | None], name: str = "") -> argparse.ArgumentParser:
+        """Add the command for a function of api.py. `show` calls that function, and prints its result."""
+        about, kinds = function.__doc__.splitlines()[0], getattr(function, "settings_classes", ())
         # No abbreviations: a flag added later would change what they mean.
-        added = group.add_parser(function.__name__, help=about, description=about, allow_abbrev=False)
+        added = group.add_parser(name or function.__name__, help=about, description=about, allow_abbrev=False)
         added.register("action", None, _Store)
         added.register("type", Path, user_path)
-        added.set_defaults(command=function, parser=added, settings_class=settings)
-        if settings:
-            _add_settings(added, settings)
+        added.set_defaults(command=show, parser=added, kinds=kinds)
+        for kind in kinds:
+            _add_settings(added, kind)
         return added
 
-    doctor = command(commands.doctor, DoctorSettings)
+    doctor = command(api.doctor, commands.doctor)
     doctor.add_argument(
         "--full",
         action="store_true",
@@ -85,9 +77,9 @@ def _parser() -> argparse.ArgumentParser:
         help="the size of those jobs (default: what fits)",
     )
 
-    command(commands.init).add_argument("folder", type=Path, metavar="DIR")
+    command(api.init, commands.init).add_argument("folder", type=Path, metavar="DIR")
 
-    run = command(commands.run)
+    run = command(api.run, commands.run)
     run.add_argument("notebooks", nargs="+", metavar="NOTEBOOK", help="a path, a number such as 04, or all")
     run.add_argument(
         "-p",
@@ -99,12 +91,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("-f", action="append", default=[], type=Path, metavar="FILE", help="parameters in YAML")
 
-    listing = command(commands.runs)
+    listing = command(api.list_runs, commands.runs, "runs")
     listing.add_argument(
         "folder", nargs="?", type=Path, metavar="FOLDER", help="(default: $FORGE_LAB_WORK_DIR or ./work)"
     )
 
-    convert = command(commands.convert, ConvertSettings)
+    convert = command(api.convert, commands.convert)
     convert.add_argument(
         "sources",
         nargs="+",
@@ -113,23 +105,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
 
-    inspect = command(commands.inspect, ReadSettings)
+    inspect = command(api.inspect, commands.inspect)
     inspect.add_argument("path", type=Path, metavar="PATH")
     inspect.add_argument("--rows", type=_count, default=3, metavar="N", help="documents to show (default: 3)")
 
-    for trainer in (
-        command(commands.pretrain, PretrainSettings),
-        command(commands.qat, QatSettings),
-        command(commands.tune, TuneSettings),
-    ):
-        _add_settings(trainer, LaunchSettings, "processes")
+    for job in (api.pretrain, api.qat, api.tune):
+        command(job, partial(commands.train, job))
 
-    export = command(commands.export, ExportSettings)
+    export = command(api.export, commands.export)
     export.add_argument("model", metavar="RUN_DIR", help="a run directory, a checkpoint, or a model's folder")
     export.add_argument("--out", required=True, type=Path, metavar="PATH", help="a new folder, or a new file")
 
-    generate = command(commands.generate, GenerateSettings)
-    scoring, chat = command(commands.eval, EvalSettings), command(commands.chat, ChatSettings)
+    generate = command(api.generate, commands.generate)
+    scoring, chat = command(api.eval, commands.eval), command(api.chat, commands.chat)
     for loading in (generate, scoring, chat):
         loading.add_argument(
             "model",
@@ -153,17 +141,34 @@ def _parser() -> argparse.ArgumentParser:
             *_spellings("trust_remote_code"), action="store_true", help="run the model's own Python code"
         )
 
-    migrate = command(migration.migrate, MigrateSettings)
-    migration.add_arguments(migrate)
+    migrate = command(api.migrate, commands.migrate)
+    migrate.add_argument(
+        "source", type=Path, metavar="SRC", help="a file, or a folder with all that is under it"
+    )
+    migrate.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    migrate.add_argument(
+        "-I", action="append", default=[], metavar="DIR", help="a folder to search for headers"
+    )
+    migrate.add_argument(
+        "-D", action="append", default=[], metavar="NAME[=VALUE]", help="a macro for the checks"
+    )
+    # In a notebook `run` and `model` mean other things, so these settings have longer names.
+    unset = argparse.SUPPRESS
+    migrate.add_argument(
+        "--run", dest="run_programs", nargs=0, const="true", default=unset, help="short for --run_programs"
+    )
+    migrate.add_argument(
+        "--model", dest="endpoint_model", default=unset, metavar="NAME", help="short for --endpoint_model"
+    )
 
     for reporting in (doctor, listing, inspect, generate, scoring, migrate):
         reporting.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
-def _add_settings(parser: argparse.ArgumentParser, settings: type[Settings], title: str = "settings") -> None:
+def _add_settings(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
     """Add a flag for each field of `settings`. Values stay text, and the settings class converts them."""
-    group = parser.add_argument_group(title)
+    group = parser.add_argument_group("processes" if settings is LaunchSettings else "settings")
     for name, field in settings.model_fields.items():
         switch = bool in (field.annotation, *get_args(field.annotation))
         options: dict[str, Any] = {"nargs": "?", "const": "true"} if switch else {}

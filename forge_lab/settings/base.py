@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -15,6 +16,7 @@ from forge_lab.paths import user_path
 from forge_lab.settings.cells import current_variables
 
 S = TypeVar("S", bound="Settings")
+F = TypeVar("F", bound=Callable[..., Any])
 # The settings whose text is a list with commas.
 LISTS = ("mix", "tasks", "code", "lora_targets", "report_to", "fim_extra_tokens", "include_dirs", "defines")
 
@@ -107,3 +109,31 @@ class Settings(BaseModel):
         if problem["type"] == "extra_forbidden":
             return f"There is no setting {name}. {suggestion(name, cls.model_fields)}"
         return f"{name} cannot be {str(problem['input'])[:200]!r}: {reason.replace('Input should', 'it should')}."
+
+
+def takes_flags(*kinds: type[Settings]) -> Callable[[F], F]:
+    """Declare that a function's `**flags` are the fields of these settings classes.
+
+    Its signature and docstring then list them, so that `help` shows them and Jupyter completes them.
+    """
+
+    def declare(function: Any) -> Any:
+        signature = inspect.signature(function)
+        own = {name: each for name, each in signature.parameters.items() if each.kind != each.VAR_KEYWORD}
+        fields = {
+            name: field for kind in kinds for name, field in kind.model_fields.items() if name not in own
+        }
+        flags = [
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.annotation
+            )
+            for name, field in fields.items()
+        ]
+        function.__signature__ = signature.replace(parameters=[*own.values(), *flags])
+        function.__doc__ = f"{inspect.getdoc(function)}\n\nFlags:" + "".join(
+            f"\n    {name}: {field.description}" for name, field in fields.items()
+        )
+        function.settings_classes = kinds
+        return function
+
+    return declare
