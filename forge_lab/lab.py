@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -29,7 +30,7 @@ from forge_lab.settings import (
 )
 from forge_lab.settings.cells import cell_parameters
 from forge_lab.settings.notebook import read_settings
-from forge_lab.training import FitResult, fit
+from forge_lab.training import CrossEntropy, FitResult, fit
 from forge_lab.widgets.display import settings_table
 
 S = TypeVar("S", bound=Settings)
@@ -46,14 +47,12 @@ class Lab:
 
     Attributes:
         notebook: The settings that every notebook has: `preset`, `work_dir`, `seed`, `device` and `try_your_own`.
-        workspace: The work folder, which holds the preset's shards and runs.
     """
 
     def __init__(self, /, **parameters: Any) -> None:
         self._parameters = parameters
         self._read: dict[type[Settings], Settings] = {}
         self.notebook = self.settings(NotebookSettings)
-        self.workspace = Workspace.open(self.notebook)
 
     @classmethod
     def from_parameters(cls) -> Lab:
@@ -61,6 +60,11 @@ class Lab:
         if not (shell := get_ipython()):
             raise ForgeError("This is not a notebook. Give the parameters as keywords: Lab(preset='cpu').")
         return cls(**cell_parameters(shell.user_ns))
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        """The work folder, with the preset's shards and runs. Opened late, since an `auto` preset needs the GPU."""
+        return Workspace.open(self.notebook)
 
     @property
     def preset(self) -> str:
@@ -95,7 +99,7 @@ class Lab:
 
     def show(self, *settled: Settings) -> None:
         """Display a table of the `settled` settings, followed by all others that have been read."""
-        display(settings_table(*settled, self.notebook.replace(preset=self.preset), *self._read.values()))
+        display(settings_table(*settled, *self._read.values()))
 
     def shards(
         self, data_dir: Path | None = None, source: str | None = None, settings: ConvertSettings | None = None
@@ -188,11 +192,13 @@ class TrainingJob(Generic[T]):
 
 
 class _RecipeFit(notebook.Fit):
-    """Trains as the command of the settings does: QAT also phases in its rounding."""
+    """Trains as the command of the settings does: QAT phases in its rounding, and tuning has its own objective."""
 
     def __call__(self, settings: TrainSettings) -> FitResult:
         if isinstance(settings, QatSettings):
             return qat.train(self.objective, self.data, settings, **self.options)
+        if isinstance(settings, TuneSettings) and type(self.objective) is CrossEntropy:
+            return fit(tune.AnswerLoss(self.objective.model), self.data, settings, **self.options)
         return fit(self.objective, self.data, settings, **self.options)
 
 

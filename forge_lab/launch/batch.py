@@ -28,6 +28,7 @@ from forge_lab.launch.notebooks import assign_parameters, find_notebooks
 from forge_lab.launch.progress import show_started_runs
 from forge_lab.runs import STARTED_VARIABLE
 from forge_lab.settings import NotebookSettings
+from forge_lab.settings.notebook import read_settings
 from forge_lab.storage import atomic_write
 
 _MAX_SOCKET_PATH = 100
@@ -40,7 +41,7 @@ logging.getLogger("papermill").addFilter(lambda record: "unknown parameter" not 
 def run_notebooks(names: Sequence[str], parameters: Mapping[str, Any]) -> Iterator[Path]:
     """Check every name and parameter, then execute the notebooks in turn. Yields each executed copy."""
     assigned = assign_parameters(find_notebooks(names), parameters)
-    folder = NotebookSettings.from_notebook(parameters).work_dir.resolve() / "executed"
+    folder = read_settings(NotebookSettings, parameters).work_dir.resolve() / "executed"
     for notebook in assigned:
         if notebook.resolve().parent == folder:
             raise ForgeError(f"{notebook} would be overwritten by its executed copy. Run a copy of it.")

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import pkgutil
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,9 +12,11 @@ from typing import Any
 
 import yaml
 
-from forge_lab import settings
 from forge_lab.errors import ForgeError, first_line, suggestion
+from forge_lab.settings import Settings
 from forge_lab.settings.base import combine
+from forge_lab.settings.cells import assigned_names
+from forge_lab.settings.notebook import read_settings
 from forge_lab.storage import check_types, read_json
 
 _PACKAGE = Path(__file__).parent.parent
@@ -94,13 +97,13 @@ def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> di
     assigned: dict[Path, dict[str, Any]] = {}
     known = {"work_dir"}  # always allowed: it sets where the executed copies go
     for path in notebooks:
-        classes, cell = _read_notebook(path)
+        classes, cell = read_notebook(path)
         declared = {name for kind in classes for name in kind.model_fields}
         names = _parameter_names(cell, path) | declared  # the cell lists only the most used settings
         known |= names
         values = {name: value for name, value in given.items() if name in names}
         for kind in classes:
-            kind.from_notebook(values)
+            read_settings(kind, values)
         # Settings classes convert their own values from text. Other parameters are converted here.
         assigned[path] = {
             name: value if name in declared else _literal(value) for name, value in values.items()
@@ -113,7 +116,7 @@ def assign_parameters(notebooks: Sequence[Path], given: Mapping[str, Any]) -> di
     return assigned
 
 
-def _read_notebook(path: Path) -> tuple[list[type[settings.Settings]], str]:
+def read_notebook(path: Path) -> tuple[list[type[Settings]], str]:
     """Return the settings classes that a notebook's metadata names, and the code of its parameters cell."""
     from papermill.iorw import load_notebook_node
 
@@ -123,11 +126,23 @@ def _read_notebook(path: Path) -> tuple[list[type[settings.Settings]], str]:
         names = notebook.metadata.get("forge_lab", {}).get("settings", [])
         cells = [(cell.cell_type, "".join(cell.source), list(cell.metadata.tags)) for cell in notebook.cells]
         code = next((source for _, source, tags in cells if "parameters" in tags), "")
-        return [getattr(settings, name) for name in names if name in settings.__all__], code
+        names = [name if "." in name else f"forge_lab.settings.{name}" for name in names]
     except Exception as error:  # nbformat raises nearly anything for JSON of another shape
         raise ForgeError(
             f"{path} is not a notebook ({first_line(error)}). Give the path of an .ipynb file."
         ) from None
+    return [_settings_class(name, path) for name in names], code
+
+
+def _settings_class(name: str, notebook: Path) -> type[Settings]:
+    """Import a settings class by its full name."""
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        if isinstance(kind := pkgutil.resolve_name(name), type) and issubclass(kind, Settings):
+            return kind
+    raise ForgeError(
+        f"The metadata of {notebook} names {name}, which is not a settings class. "
+        "Correct it, or get a current notebook with `forge-lab init` in a new folder."
+    )
 
 
 def _parameter_names(cell: str, path: Path) -> set[str]:
@@ -136,9 +151,7 @@ def _parameter_names(cell: str, path: Path) -> set[str]:
         tree = ast.parse("\n".join(line for line in cell.splitlines() if not line.startswith(("%", "!"))))
     except _UNPARSABLE as error:
         raise ForgeError(f"The parameters cell of {path} is not valid Python: {first_line(error)}.") from None
-    return {
-        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    }
+    return assigned_names(tree)
 
 
 def _literal(value: Any) -> Any:

@@ -1,9 +1,11 @@
 """Watching a diffusion model decode: a player, and a map of when each position was decided."""
 
-from collections.abc import Callable, Mapping, Sequence
-from html import escape
+from __future__ import annotations
 
-import ipywidgets
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import TYPE_CHECKING
+
 import numpy as np
 from IPython.display import HTML
 from matplotlib import colormaps
@@ -12,12 +14,11 @@ from matplotlib.colors import ListedColormap, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.decoding import Denoising
-from forge_lab.errors import ForgeError
-from forge_lab.widgets.display import Table
+from forge_lab.data import Tokenizer
 from forge_lab.widgets.tokens import spell
-from forge_lab.widgets.waiting import WaitingSign
+
+if TYPE_CHECKING:  # it loads torch, which the dashboard does without
+    from forge_lab.decoding import Denoising
 
 # Confidences that get evenly spaced colours. They crowd towards 1, as a trained model's do.
 _STOPS = (0, 0.5, 0.9, 0.99, 0.999, 1)
@@ -72,31 +73,6 @@ def player(result: Denoising, prompt: Sequence[int], tokenizer: Tokenizer | None
         '<pre style="white-space:pre-wrap; overflow-wrap:anywhere; font-size:16px; line-height:1.9; margin:8px 0">'
         f"{''.join(spans)}</pre></div>"
     )
-
-
-def prompt_box(
-    solve: Callable[[str], tuple[Denoising, list[int], str]], tokenizer: Tokenizer, example: str = ""
-) -> ipywidgets.VBox:
-    """Make a box that decodes a typed prompt, and shows the result in a `player`.
-
-    Args:
-        solve: Takes the prompt, and returns the decoding, the prompt's ids and a sentence about the answer.
-        tokenizer: Turns ids into text.
-        example: The placeholder in the empty box.
-    """
-    text = ipywidgets.Text(placeholder=example, continuous_update=False)  # its value changes on Enter
-    button, view = ipywidgets.Button(description="Solve", button_style="primary"), ipywidgets.HTML()
-
-    def show(_event: object) -> None:
-        try:
-            result, ids, verdict = solve(text.value)
-            view.value = Table([], [], [verdict]).html() + player(result, ids, tokenizer).data
-        except ForgeError as error:
-            view.value = escape(str(error))
-
-    text.observe(show, "value")
-    button.on_click(show)
-    return ipywidgets.VBox([ipywidgets.HBox([text, button, WaitingSign(button)]), view])
 
 
 def decision_map(results: Mapping[str, Denoising]) -> Figure:

@@ -11,9 +11,8 @@ import ipywidgets
 from IPython.display import HTML
 
 from forge_lab.errors import ForgeError
-from forge_lab.migration import FileReport, Report, migrate_text
+from forge_lab.migration import FileReport, Patch, Report, migrate_text
 from forge_lab.migration.diff import Matcher
-from forge_lab.migration.report import Patch
 from forge_lab.migration.rules import kind_of
 from forge_lab.settings import MigrateSettings
 from forge_lab.widgets.display import Table

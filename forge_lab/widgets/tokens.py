@@ -6,9 +6,7 @@ from itertools import groupby
 
 from IPython.display import HTML
 
-from forge_lab.data.examples import IGNORE
-from forge_lab.data.formats.token_file import Row
-from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.data import IGNORE, Row, Tokenizer
 
 # Translucent, for light and dark themes.
 BLUE, ORANGE = "rgba(31,119,180,.30)", "rgba(255,127,14,.35)"

@@ -185,7 +185,7 @@ def test_a_fim_slider_moves_the_parts_and_the_diffusion_steps_play(lab, shards):
         f"""
 from forge_lab.data.shards import Shards
 from forge_lab.settings import FimSettings, GenerateSettings
-from forge_lab.widgets.fim import fim_explorer
+from forge_lessons.infilling import fim_explorer
 tokenizer = Shards({str(shards.path)!r}).tokenizer
 ids = tokenizer.encode({HOSTILE!r})
 fim_explorer(tokenizer, [*ids, tokenizer.eos_id], FimSettings(fim_rate=0))""",

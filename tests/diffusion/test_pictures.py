@@ -6,15 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from forge_lab import ForgeError
-from forge_lab.data.puzzles import Sorting, puzzle_data
-from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.data import Tokenizer
 from forge_lab.decoding import Denoising, Generation
-from forge_lab.decoding.comparison import Score, compare
-from forge_lab.recipes import puzzles
 from forge_lab.settings import GenerateSettings
-from forge_lab.widgets.denoising import decision_map, player
+from forge_lab.widgets import decision_map, player
 from forge_lab.widgets.display import png
-from forge_lab.widgets.scores import score_chart, score_table
+from forge_lessons import diffusion
+from forge_lessons.diffusion import StrategyScore, compare, score_chart, score_table
+from forge_lessons.puzzles import Sorting, puzzle_data
 
 RESULT = Denoising(
     [7, 8, 9], 3, "gen_length", positions=[1, 3, 4], decided_at=[2, 3, 1], confidences=[0.2, 0.9, 1.0]
@@ -51,19 +50,20 @@ def test_solvers_take_turns_and_only_whole_answers_count():
     def solver(name, answer):
         return lambda prompt: calls.append(name) or Generation([], len(prompt), "end", answer(prompt))
 
-    scores = compare({"a": solver("a", str.upper), "b": solver("b", str.title)}, [("x", "X"), ("xyz", "XYZ")])
+    solvers = {"a": solver("a", str.upper), "b": solver("b", str.title)}
+    scores = compare(solvers, ["x", "xyz"], lambda prompt, text: text == prompt.upper())
     assert calls == ["a", "b"] * 3
     assert [(score.name, score.accuracy, score.passes) for score in scores] == [("a", 1, 2), ("b", 0.5, 2)]
-    [judged] = compare({"b": solver("b", str.title)}, [("xyz", "XYZ")], lambda p, text: text.lower() == p)
+    [judged] = compare({"b": solver("b", str.title)}, ["xyz"], lambda p, text: text.lower() == p)
     assert judged.accuracy == 1
 
 
 def test_the_chart_and_the_table_show_the_scores():
     scores = [
-        Score("slow", 0.98, 24, 0.03, 0.03, 24, "blind"),
-        Score("fast", 0.5, 2, 0.005, 0.005, 24, "blind"),
-        Score("sure", 0.97, 8, 0.01, 0.01, 24, "threshold"),
-        Score("in the table only", 0.1, 24, 0.03, 0.03, 24),
+        StrategyScore("slow", 0.98, 24, 0.03, 24, "blind"),
+        StrategyScore("fast", 0.5, 2, 0.005, 24, "blind"),
+        StrategyScore("sure", 0.97, 8, 0.01, 24, "threshold"),
+        StrategyScore("in the table only", 0.1, 24, 0.03, 24),
     ]
     by_tokens, by_speed = score_chart(scores).axes
     assert [line.get_xydata().tolist() for line in by_tokens.lines] == [[[1, 98], [12, 50]], [[3, 97]]]
@@ -79,8 +79,8 @@ def test_a_readers_digits_are_padded_to_the_trained_length_and_the_padding_is_ta
         assert len(digits) == 8
         return [SimpleNamespace(tokens=tokenizer.encode("".join(sorted(digits))))]
 
-    monkeypatch.setattr(puzzles, "denoise", perfect)
-    solve = partial(puzzles.solve, Sorting(8), None, tokenizer, settings=GenerateSettings(gen_length=8))
+    monkeypatch.setattr(diffusion, "denoise", perfect)
+    solve = partial(diffusion.solve, Sorting(8), None, tokenizer, settings=GenerateSettings(gen_length=8))
     assert solve("31415926=").verdict == "31415926 sorts to 11234569, says the model. That is right."
     assert solve(" 9 0 7 ").verdict.startswith(
         "907 sorts to 079, says the model. That is right. It knows only"

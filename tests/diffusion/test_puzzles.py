@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from forge_lab import ForgeError
-from forge_lab.data.puzzles import WORD_LENGTH, WORDS, Words, draw_problem, puzzle_data
-from forge_lab.recipes import puzzles
 from forge_lab.recipes.workspace import Workspace
-from forge_lab.settings import GenerateSettings, SortingSettings
+from forge_lab.settings import GenerateSettings
 from forge_lab.training import CrossEntropy, fit
+from forge_lessons import diffusion
+from forge_lessons.puzzles import WORD_LENGTH, WORDS, Words, draw_problem, puzzle_data
+from forge_lessons.settings import SortingSettings
 
 TASK = Words()
 FIVE = ("Atomic", "Ginger", "Lambda", "Nozzle", "Switch")
@@ -49,12 +50,12 @@ def test_no_order_of_a_test_problem_is_trained_on_and_the_prompt_hides_the_answe
     ],
 )
 def test_digits_choose_sorting(tmp_path, given, prompt, task):
-    assert puzzles.choose_task(SortingSettings(**given), Workspace(tmp_path, "smoke"), prompt).task == task
+    assert diffusion.choose_task(SortingSettings(**given), Workspace(tmp_path, "smoke"), prompt).task == task
 
 
 def test_digits_are_refused_for_words(tmp_path):
     with pytest.raises(ForgeError, match="digits is a setting of the sorting task"):
-        puzzles.choose_task(SortingSettings(task="words", digits=8), Workspace(tmp_path, "smoke"))
+        diffusion.choose_task(SortingSettings(task="words", digits=8), Workspace(tmp_path, "smoke"))
 
 
 def test_a_named_run_that_recorded_no_task_goes_on_sorting(tmp_path):
@@ -64,26 +65,26 @@ def test_a_named_run_that_recorded_no_task_goes_on_sorting(tmp_path):
     )
 
     def train(settings):
-        settings = puzzles.resolve(settings, workspace, "diffusion")
-        data = puzzles.load_data(settings, "diffusion")
-        return fit(CrossEntropy(puzzles.build_model(settings, data, "diffusion")), data, settings)
+        settings = diffusion.resolve(settings, workspace, "diffusion")
+        data = diffusion.load_data(settings, "diffusion")
+        return fit(CrossEntropy(diffusion.build_model(settings, data, "diffusion")), data, settings)
 
     path = train(given.replace(max_steps=1)).run.path / "run.json"
     record = json.loads(path.read_text())
     del record["settings"]["task"]
     path.write_text(json.dumps(record))
-    chosen = puzzles.choose_task(given.replace(max_steps=2), workspace)
+    chosen = diffusion.choose_task(given.replace(max_steps=2), workspace)
     assert chosen.task == "sorting" and train(chosen).step == 2
 
 
 def test_a_readers_initials_are_checked_and_so_is_the_answer(monkeypatch):
     tokenizer = puzzle_data(TASK, 0).tokenizer
     monkeypatch.setattr(
-        puzzles, "denoise", lambda *_: [SimpleNamespace(tokens=tokenizer.encode("".join(FIVE)))]
+        diffusion, "denoise", lambda *_: [SimpleNamespace(tokens=tokenizer.encode("".join(FIVE)))]
     )
 
     def verdict(prompt):
-        return puzzles.solve(TASK, None, tokenizer, prompt, GenerateSettings()).verdict
+        return diffusion.solve(TASK, None, tokenizer, prompt, GenerateSettings()).verdict
 
     assert verdict(" s a l n g").endswith("That is right.")
     assert verdict("AGLNU=").endswith("has Atomic, Ginger, Lambda, Nozzle, Upward, each once.")

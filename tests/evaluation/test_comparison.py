@@ -3,11 +3,14 @@
 import pytest
 
 from forge_lab import ForgeError
-from forge_lab.recipes import chat_comparison, qat, tune
+from forge_lab.recipes import qat, tune
 from forge_lab.recipes.pretrain import pretrain
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run
-from forge_lab.settings import ComparisonSettings, PretrainSettings, QatSettings, TrainSettings
+from forge_lab.scores import Score
+from forge_lab.settings import PretrainSettings, QatSettings, TrainSettings
+from forge_lessons import chat
+from forge_lessons.settings import ComparisonSettings
 
 from support import edit_json, write_jsonl
 
@@ -32,24 +35,37 @@ def test_a_base_that_trained_further_is_tuned_and_made_ternary_again(shards, tmp
 
     def plan():
         given = TrainSettings(max_steps=1, **QUICK), ComparisonSettings(conversations=talks)
-        return chat_comparison.plan_tuning(*given, workspace)
+        return chat.plan_tuning(*given, workspace)
 
     train_base(2)
     stage_1 = qat.qat(QatSettings(run_dir=of_05, init=base, data_dir=shards.path, max_steps=1, **QUICK))
     first = tune.tune(settings := plan())
     assert plan().run_dir == first.run.path and first.checkpoint.exists()
-    assert chat_comparison.ternary_model(settings, workspace) == stage_1.checkpoint
-    held_out = chat_comparison.held_out(settings, tune.load_data(settings), workspace)
+    assert chat.ternary_model(settings, workspace) == stage_1.checkpoint
+    held_out = chat.held_out(settings, tune.load_data(settings), workspace)
     assert [folder.name for folder in held_out] == ["text"]  # one conversation leaves none to hold out
 
     train_base(6)
     with pytest.raises(ForgeError, match="has changed since"):
-        chat_comparison.ternary_model(settings, workspace)
+        chat.ternary_model(settings, workspace)
     settings = plan()
     assert not Run(settings.run_dir).checkpoints()
     assert Run(workspace.run_dir("tuned_outdated")).checkpoints()
-    assert not chat_comparison.ternary_model(settings, workspace).is_relative_to(of_05)
+    assert not chat.ternary_model(settings, workspace).is_relative_to(of_05)
 
     edit_json(Run(base).status_path, state="stopped")
     with pytest.raises(ForgeError, match="has not finished"):
         plan()
+
+
+def test_the_comparison_leaves_out_what_depends_on_the_tokenizer():
+    text = [Score("text", metric, 2.0, 0.1, 4.0, 9) for metric in ("bits_per_byte", "loss", "perplexity")]
+    models = {"ours": text, "theirs": [*text, Score("piqa", "acc", 0.7, None, 0.5, 1)]}
+    assert chat.comparison_table(models).rows == [
+        ["text", "bits_per_byte", text[0], text[0], "4.000"],
+        ["piqa", "acc", "-", models["theirs"][-1], "0.500"],
+    ]
+    assert [[bar.get_width() for bar in axes.patches] for axes in chat.comparison_chart(models).axes] == [
+        [2, 2],
+        [0.7],
+    ]

@@ -1,39 +1,21 @@
 import ast
 import re
+from importlib.util import find_spec
 
 import nbformat
 import pytest
 
-from forge_lab import settings
 from forge_lab.errors import ForgeError
+from forge_lab.lab import Lab
 from forge_lab.launch.notebooks import (
     assign_parameters,
     find_notebooks,
+    read_notebook,
     read_parameter_file,
     shipped_notebooks,
 )
-from forge_lab.settings.notebook import refuse_misspelt
 
 from support import global_names
-
-
-@pytest.mark.parametrize("heading", ["# Parameters. Edit them.", "# Mine"])
-def test_a_deleted_parameter_no_longer_counts(heading):
-    namespace = {"In": []}
-
-    def given_after(*cells):
-        for cell in cells:
-            namespace["In"].append(cell)
-            exec(cell, namespace)
-        return settings.PretrainSettings.from_notebook(namespace).given()
-
-    cell = f"{heading}\npreset = work_dir = 'auto'\nresume = True\nseed = max_steps = 'auto'"
-    assert given_after(cell + "\noptimizer = 'adamw'") == {"resume": True, "optimizer": "adamw"}
-    assert given_after("max_lr = 0.5")["max_lr"] == 0.5  # from a scratch cell, until the next Run All
-    assert given_after(cell) == {"resume": True}
-    assert given_after(cell, "preset, work_dir = 'cpu', 'w'") == {"resume": True}
-    injected = "# Parameters\npreset = 'smoke'\nwork_dir = 'w'\nmax_steps = 3\n"
-    assert given_after(cell, injected) == {"resume": True, "max_steps": 3}
 
 
 @pytest.mark.parametrize("path", shipped_notebooks(), ids=lambda path: path.stem)
@@ -44,14 +26,15 @@ def test_a_notebooks_parameters_are_its_declared_settings(path):
     assert not any(cell.outputs or cell.execution_count for cell in code)
     assert code[0].metadata.tags == ["parameters"]
     literals = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(code[0].source).body}
-    classes = [getattr(settings, name) for name in notebook.metadata.forge_lab.settings]
+    classes = read_notebook(path)[0]
     declared = {name for kind in classes for name in kind.model_fields}
     assert literals.keys() <= declared
     assert code[0].source.startswith("# Parameters. ") and len(code[0].source.splitlines()) <= 25
-    assert "refuse_misspelt(globals())" in code[1].source
+    assert "lab = fl.Lab.from_parameters()" in code[1].source
     assert {"preset", "work_dir", "seed"} <= literals.keys()
-    for kind in classes:
-        assert "auto" not in kind.from_notebook(literals).given().values()
+    for kind in classes:  # whichever is read first, no setting is taken for a misspelling of one of its own
+        lab = Lab(**dict.fromkeys(declared, "auto") | literals)
+        assert "auto" not in [value for name, value in lab.settings(kind).given().items() if name != "prompt"]
 
     # A variable with a setting's name would be taken for that setting when the settings cell is run again.
     assert not declared & global_names(code[1:])
@@ -61,7 +44,7 @@ def test_a_notebooks_parameters_are_its_declared_settings(path):
 def test_a_notebook_has_the_parts_of_a_lesson(path):
     cells = nbformat.read(path, 4).cells
     code = [cell.source for cell in cells if cell.cell_type == "code"]
-    assert "settings_table(" in code[1]
+    assert re.search(r"lab\.(show|job|pretrain|qat|tune)\(", code[1])
     assert not re.search(r"forge_lab\.launch|\.detach\b(?!\()|if trained", "\n".join(code))
     if path.name < "03":
         return
@@ -77,13 +60,31 @@ def test_a_notebook_has_the_parts_of_a_lesson(path):
     assert ("Timer(" if path.name.startswith("08") else "train_variants(") in variant  # 08 trains nothing
 
 
-def test_a_misspelt_line_in_the_parameters_cell_is_refused():
-    def check(*cells):
-        refuse_misspelt({"PretrainSettings": settings.PretrainSettings, "In": ["", *cells, "max_step = 1"]})
+def test_all_notebooks_together_import_from_few_modules():
+    modules = set()
+    for path in shipped_notebooks():
+        code = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+        for node in ast.walk(ast.parse(code)):
+            if isinstance(node, ast.Import):
+                modules |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module in (
+                "forge_lab",
+                "forge_lab.recipes",
+                "forge_lessons",
+            ):
+                inner = (f"{node.module}.{alias.name}" for alias in node.names)  # these count as modules too
+                modules |= {name if find_spec(name) else node.module for name in inner}
+            elif isinstance(node, ast.ImportFrom):
+                modules.add(node.module)
+    ours = sorted(name for name in modules if name.startswith("forge_"))
+    assert len(ours) < 20, ours
 
-    with pytest.raises(ForgeError, match=r"no setting max_step\. Did you mean max_steps"):
-        check("# Parameters\nseed = 1", "# Parameters\nmax_step = 5")
-    check("# Parameters\nmax_step = 5", "# Parameters\nmax_steps = 5\nmy_own = 3")
+
+def test_metadata_that_names_no_settings_class_is_refused(tmp_path):
+    notebook = nbformat.v4.new_notebook(metadata={"forge_lab": {"settings": ["SortingSetings"]}})
+    nbformat.write(notebook, tmp_path / "mine.ipynb")
+    with pytest.raises(ForgeError, match="SortingSetings, which is not a settings class"):
+        assign_parameters([tmp_path / "mine.ipynb"], {})
 
 
 @pytest.mark.parametrize(

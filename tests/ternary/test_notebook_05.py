@@ -6,6 +6,7 @@ import nbformat
 import pytest
 
 from forge_lab.errors import ForgeError
+from forge_lab.lab import Lab
 from forge_lab.launch.notebooks import find_notebooks
 from forge_lab.recipes import origins
 from forge_lab.recipes.pretrain import pretrain
@@ -30,12 +31,13 @@ class Notebook:
     def __init__(self, work, **parameters):
         self.dense, self.folder = Run(work / "runs/smoke/sllm"), work / "runs/smoke/ternary"
         self.variables = {"__name__": "__main__"}
-        exec(PARAMETERS, self.variables)
-        self.variables |= {"preset": "smoke", "work_dir": work, "gen_length": 1, **parameters}
+        self.parameters = {}
+        exec(PARAMETERS, {}, self.parameters)
+        self.parameters |= {"preset": "smoke", "work_dir": work, "gen_length": 1, **parameters}
 
     def run(self, *names, **edited):
         """Run the named cells, and return the value of the last."""
-        self.variables |= edited
+        self.parameters |= edited
         for name in names:
             *body, last = ast.parse(next(cell for cell in CELLS if name in cell)).body
             is_value = isinstance(last, ast.Expr)
@@ -58,6 +60,7 @@ def notebook(cli, shards, tmp_path, monkeypatch):
     cli("convert", pairs, "--out", tmp_path / "rows", "--tokenizer", shards.path)
     small = {"data_dir": shards.path, "num_workers": 0, "device": "cpu", "max_steps": 3, "val_examples": 4}
     notebook = Notebook(tmp_path, instructions_dir=tmp_path / "rows", instruction_steps=2, **small)
+    monkeypatch.setattr(Lab, "from_parameters", lambda: Lab(**notebook.parameters))
     pretrain(PretrainSettings(run_dir=notebook.dense.path, depth=1, context=64, grad_accum=1, **small))
     return notebook
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from forge_lab.data.formats.token_file import Row
+from forge_lab.data import Row
 from forge_lab.settings import FimSettings
-from forge_lab.widgets.fim import fim_explorer, infill_view
-from forge_lab.widgets.shard_charts import padding_waste
 from forge_lab.widgets.tokens import GREEN, label_view
+from forge_lessons.conversion import padding_waste
+from forge_lessons.infilling import fim_explorer, infill_view
 
 
 def test_the_sliders_change_what_is_shown(shards):

@@ -8,17 +8,16 @@ import torch
 from matplotlib.text import Text
 
 from forge_lab.decoding import denoise
-from forge_lab.decoding.comparison import Score
 from forge_lab.migration.report import Build, Diagnostic, FileReport, Patch, Report, Run
 from forge_lab.settings import GenerateSettings, TrainSettings
 from forge_lab.widgets.denoising import decision_map, player
 from forge_lab.widgets.diff import report_view
 from forge_lab.widgets.display import Table, png, settings_table
-from forge_lab.widgets.fim import infill_view
-from forge_lab.widgets.hardware import diagnosis_list, report_table, speed_chart
-from forge_lab.widgets.scores import score_chart, score_table
-from forge_lab.widgets.ternary import weight_histograms
 from forge_lab.widgets.tokens import coloured, token_view
+from forge_lessons.diffusion import StrategyScore, score_chart, score_table
+from forge_lessons.infilling import infill_view
+from forge_lessons.machine import diagnosis_list, report_table, speed_chart
+from forge_lessons.ternary import weight_histograms
 
 from support import small_model
 
@@ -42,7 +41,7 @@ class Page(HTMLParser):
 def views(shards):
     tokenizer, scores = (
         shards.tokenizer,
-        [Score(name=HOSTILE, accuracy=0.5, passes=2, seconds=0.1, cpu_seconds=0.1)],
+        [StrategyScore(name=HOSTILE, accuracy=0.5, passes=2, seconds=0.1, tokens=1)],
     )
     ids = tokenizer.encode(HOSTILE)
     [decoded] = denoise(

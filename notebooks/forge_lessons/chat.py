@@ -1,34 +1,30 @@
-"""What notebook 09 tunes and compares, at each preset's size."""
+"""Notebook 09: what it tunes at each preset's size, and its models' scores side by side."""
 
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from matplotlib.figure import Figure
+
 from forge_lab.checksums import STATE_FILE
-from forge_lab.data.conversations.chat import Layout
-from forge_lab.data.examples import Examples, TrainingData
-from forge_lab.data.shards import MANIFEST, Shards
-from forge_lab.data.text.corpus import Corpus
-from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.data.windows import next_token_data
+from forge_lab.data import Corpus, Examples, Layout, Shards, Tokenizer, TrainingData, next_token_data
+from forge_lab.data.shards import MANIFEST
 from forge_lab.errors import ForgeError
-from forge_lab.recipes import origins, qat, qat_comparison, tune
+from forge_lab.presets import INSTRUCTIONS
+from forge_lab.recipes import origins, qat, tune
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.evaluate import evaluate
-from forge_lab.recipes.export import unused_name
 from forge_lab.recipes.held_out import row_of, text_of
 from forge_lab.recipes.loading import find_model, model_folder
-from forge_lab.recipes.preset_data import INSTRUCTIONS
 from forge_lab.recipes.tune_base import pretrained_run
 from forge_lab.recipes.workspace import Workspace
-from forge_lab.runs import ALIVE, Run
+from forge_lab.runs import Run
 from forge_lab.scores import Score
 from forge_lab.settings import (
-    ComparisonSettings,
     ConvertSettings,
     EvalSettings,
     QatSettings,
@@ -37,8 +33,12 @@ from forge_lab.settings import (
 )
 from forge_lab.storage import atomic_write
 from forge_lab.training.resume import fill_settings, record_if_used, run_of
+from forge_lab.widgets import Table
+from forge_lessons import ternary
+from forge_lessons.settings import ComparisonSettings
 
 SHORTEST_CONTEXT = 256  # for tuning, because few conversations fit in the smoke model's context
+_PER_TOKEN = ("loss", "perplexity")  # metrics that cannot be compared between tokenizers
 
 
 class _Preset(NamedTuple):
@@ -87,7 +87,7 @@ def plan_tuning(
     if Run(base).exists() and (state := Run(base).status()["state"]) != "finished":
         raise ForgeError(f"The base, {base}, has not finished: it is {state}. Finish it with notebook 04.")
     if record and chosen.resume and _is_outdated(run, base):
-        _set_aside(run)
+        ternary.set_aside(run, "The base has other weights now, so tuning begins again.")
         record = None
     if not record:
         context = min(max(_trained_with(base)["context"], SHORTEST_CONTEXT), tune.CONTEXT)
@@ -109,19 +109,19 @@ def ternary_model(settings: TuneSettings, workspace: Workspace) -> Path:
             f"{base} has changed since {settings.run_dir} was tuned from it. Run all cells again."
         )
     start = find_model(base, best=True)
-    for name in (f"{settings.run_name}_{qat_comparison.RUN_NAME}", qat_comparison.RUN_NAME):
+    for name in (f"{settings.run_name}_{ternary.RUN_NAME}", ternary.RUN_NAME):
         run = Run(workspace.run_dir(name) / "qat")
         if run.status()["state"] == "finished" and origins.pinned(run, "init") == start.fingerprint:
             return qat.starting_point(run.path)
     chosen = QatSettings(
-        run_dir=workspace.run_dir(f"{base.name}_{start.fingerprint[:8]}_short_{qat_comparison.RUN_NAME}"),
+        run_dir=workspace.run_dir(f"{base.name}_{start.fingerprint[:8]}_short_{ternary.RUN_NAME}"),
         init=base,
         data_dir=_text_of(base),
         max_steps=PRESETS[workspace.preset].ternary_steps,
         resume=True,
         device=settings.device,
     )
-    result = qat.qat(qat.resolve(chosen, qat_comparison.STAGE_1[workspace.preset]))
+    result = qat.qat(qat.resolve(chosen, ternary.STAGE_1[workspace.preset]))
     if result.state != "finished":
         raise ForgeError(f"Ternary training stopped at step {result.step}. Run this cell again to continue.")
     return qat.starting_point(result.run.path)
@@ -202,13 +202,6 @@ def _is_outdated(run: Run, base: Path) -> bool:
     return (find_model(base).folder / STATE_FILE).stat().st_mtime > run.status().get("started", math.inf)
 
 
-def _set_aside(run: Run) -> None:
-    if run.status()["state"] in ALIVE:
-        raise ForgeError(f"{run.path} is still tuning earlier weights. Stop it, and run this cell again.")
-    aside = run.path.rename(unused_name(run.path.with_name(f"{run.path.name}_outdated")))
-    print(f"The base has other weights now, so tuning begins again. The earlier run is kept as {aside}.")
-
-
 def _trained_with(run_dir: Path) -> dict[str, Any]:
     """Return the settings that a run has stored."""
     if (record := Run(run_dir).record()) is None:
@@ -256,3 +249,52 @@ def _as_shards(examples: Examples, count: int, tokenizer: Path, name: str, works
                 file.write(content)
         convert([records], folder, ConvertSettings(tokenizer=tokenizer, val_fraction=0))
     return folder
+
+
+def comparison_table(models: Mapping[str, Sequence[Score]], notes: Sequence[str] = ()) -> Table:
+    """Tabulate each named model's scores in a column, with a row for each task and metric and `notes` below."""
+    rows = [
+        [
+            task,
+            metric,
+            *(scores.get(name, "-") for name in models),
+            "-" if chance is None else f"{chance:.3f}",
+        ]
+        for (task, metric), (scores, chance) in _group_by_metric(models).items()
+    ]
+    return Table(["task", "metric", *models, "chance"], rows, notes)
+
+
+def comparison_chart(models: Mapping[str, Sequence[Score]]) -> Figure:
+    """Plot a panel for each task and metric: a bar with its standard error for each model, and a line at chance."""
+    measures, names = _group_by_metric(models), list(models)
+    columns = min(len(measures), 3)
+    rows = -(-len(measures) // columns)
+    figure = Figure(figsize=(11, rows * (1.1 + 0.35 * len(names))), dpi=96, layout="constrained")
+    for number, ((task, metric), (scores, chance)) in enumerate(measures.items()):
+        axes = figure.add_subplot(rows, columns, number + 1)
+        for name, score in scores.items():
+            place = names.index(name)
+            axes.barh(place, score.value, xerr=score.stderr, color=f"C{place}", capsize=3)
+        if chance:
+            axes.axvline(chance, color="grey", linestyle="--")
+        axes.set_yticks(range(len(names)), names if number % columns == 0 else [], parse_math=False)
+        axes.set_ylim(len(names) - 0.4, -0.6)
+        axes.set_title(task, fontsize=10, parse_math=False)
+        lower = metric == "bits_per_byte" or "perplexity" in metric
+        axes.set_xlabel(metric + " (lower is better)" * lower + "; dashed: chance" * bool(chance), fontsize=9)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _group_by_metric(
+    models: Mapping[str, Sequence[Score]],
+) -> dict[tuple[str, str], tuple[dict[str, Score], float | None]]:
+    """Map each (task, metric) to every model's score, and the first model's chance level."""
+    measures: dict[tuple[str, str], tuple[dict[str, Score], float | None]] = {}
+    for name, scores in models.items():
+        by_bytes = {score.task for score in scores if score.metric == "bits_per_byte"}
+        for score in scores:
+            if not (score.task in by_bytes and score.metric in _PER_TOKEN):
+                measures.setdefault((score.task, score.metric), ({}, score.chance))[0][name] = score
+    return measures

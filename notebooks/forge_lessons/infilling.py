@@ -1,4 +1,4 @@
-"""Views of fill-in-the-middle (FIM): one example in colour, sliders to change it, and counts over many."""
+"""Notebook 03, and the holes of 04: fill-in-the-middle (FIM) in colour, with sliders, and in counts."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,11 +8,15 @@ import numpy as np
 from IPython.display import HTML
 from matplotlib.figure import Figure
 
-from forge_lab.data.fim import FimTransform, Segment
-from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.data.windows import FimWindows
-from forge_lab.settings import FimSettings
+from forge_lab.data import FimTransform, FimWindows, Segment, Shards, Tokenizer, TrainingData
+from forge_lab.lab import Lab
+from forge_lab.models import Transformer
+from forge_lab.recipes import pretrain
+from forge_lab.recipes.infill import infill, middle_loss
+from forge_lab.settings import FimSettings, GenerateSettings, PretrainSettings
+from forge_lab.widgets import Table
 from forge_lab.widgets.tokens import BLUE, GREEN, GREY, ORANGE, coloured, spell
+from forge_lessons.settings import FimDataSettings
 
 _COLOURS = {"prefix": BLUE, "middle": GREEN, "suffix": ORANGE, "sentinel": GREY, "plain": "none"}
 _RATES = {"fim_rate": "rate", "fim_spm_rate": "SPM rate", "fim_fragment_rate": "fragment rate"}
@@ -72,3 +76,31 @@ def role_chart(windows: FimWindows, count: int = 300) -> Figure:
     axes.margins(y=0.12)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def plan_trial(settings: FimDataSettings, shards: Shards, steps: int, lab: Lab) -> PretrainSettings:
+    """Return the settings of a two-layer model that trains on `shards` for `steps` steps."""
+    given = settings.model_dump() | lab.notebook.model_dump(include={"seed", "device"})
+    small = PretrainSettings(**given, run_name="fim_cuts", depth=2, num_workers=0, max_steps=steps)
+    return pretrain.resolve(small.replace(data_dir=shards.path), lab.workspace)
+
+
+def fill_hole(
+    model: Transformer, data: TrainingData, prefix: str, suffix: str, settings: FimSettings
+) -> HTML:
+    """Show the likeliest middle between `prefix` and `suffix`, from a model that trained with `settings`."""
+    assert data.tokenizer  # a run with FIM has one
+    middle = infill(model, data.tokenizer, prefix, suffix, GenerateSettings(gen_length=24), settings)
+    return infill_view(prefix, middle.text or "", suffix)
+
+
+def middle_table(model: Transformer, data: TrainingData, settings: FimSettings) -> Table:
+    """Tabulate the loss on holes in the validation text, with the true suffix, a wrong one and none."""
+    assert data.tokenizer  # a run with FIM has one
+    holes = middle_loss(model, data.tokenizer, data.val, settings)
+    rows = [
+        ["with the suffix", f"{holes.with_suffix:.3f}"],
+        ["with another text's suffix", f"{holes.with_wrong_suffix:.3f}"],
+        ["without the suffix, left to right", f"{holes.without_suffix:.3f}"],
+    ]
+    return Table(["the middle", "loss (nats / token)"], rows, [f"Over {holes.tokens:,} tokens."])

@@ -1,9 +1,21 @@
-"""Charts of a shard set: how long its documents are, and what padding them would waste."""
+"""Notebook 02: how long the documents of a shard set are, and what padding them would waste."""
+
+from collections.abc import Mapping
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from forge_lab.data.shards import Shards
+from forge_lab.data import Shards
+from forge_lab.recipes.inspect import describe, summary
+from forge_lessons.settings import SourceSettings
+
+__all__ = ["SourceSettings", "length_chart", "overview", "padding_chart", "padding_waste", "plot_waste"]
+
+
+def overview(shards: Shards) -> str:
+    """Describe the shards' counts, tokenizer and notes, as `forge-lab convert` does."""
+    return describe(summary(shards))
 
 
 def length_chart(shards: Shards) -> Figure:
@@ -39,11 +51,14 @@ def padding_chart(shards: Shards, batch_size: int = 8) -> Figure:
         f"batches of {batch_size} of like length": padding_waste(np.sort(lengths), batch_size),
     }
     figure = Figure(figsize=(8, 2.2), layout="constrained")
-    axes = figure.subplots()
-    axes.bar_label(
-        axes.barh(list(wasted), [100 * waste for waste in wasted.values()]), fmt="%.0f%%", padding=3
-    )
-    axes.set(xlim=(0, 105), xlabel="positions that are padding (%)", ylabel="padding")
+    plot_waste(figure.subplots(), wasted)
+    return figure
+
+
+def plot_waste(axes: Axes, wasted: Mapping[str, float]) -> None:
+    """Draw a bar for each named way of batching, with its share of padding."""
+    bars = axes.barh(list(wasted), [100 * share for share in wasted.values()])
+    axes.bar_label(bars, fmt="%.0f%%", padding=3)
+    axes.set(xlim=(0, 105), xlabel="positions that are padding (%)")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    return figure
