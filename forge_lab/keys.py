@@ -76,13 +76,13 @@ def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Hiding:
-    """Wraps a text stream, and applies `hide_keys` to what is written to it."""
+    """Wraps a text stream, and applies `hide_keys`, with the further `keys`, to what is written to it."""
 
-    def __init__(self, stream: TextIO, *more: str) -> None:
-        self._stream, self._more = stream, more
+    def __init__(self, stream: TextIO, *keys: str) -> None:
+        self._stream, self.keys = stream, list(keys)
 
     def write(self, text: str) -> int:
-        self._stream.write(hide_keys(text, *self._more))
+        self._stream.write(hide_keys(text, *self.keys))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -2,20 +2,17 @@
 
 import os
 import statistics
-from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
-from forge_lab.runs import Run, parse_row, runs_under
+from forge_lab.runs import Run, runs_under
 from forge_lab.scores import Score, latest_scores, scores_in_brief
 from forge_lab.storage import is_number
 
 _NOT_COMPARED = {"run_dir", "run_name", "resume", "extra_steps"}
-_SPEED_ROWS = 50
 
 
 def list_runs(folder: str | Path) -> list[dict[str, Any]]:
@@ -123,16 +120,11 @@ def _code_choices(record: dict[str, Any]) -> dict[str, Any]:
 
 def _log_summary(run: Run) -> dict[str, Any]:
     """Find the last step, the best validation and the recent median speed, parsing only the lines needed."""
-    validations: list[tuple[float, int]] = []
-    last: deque[bytes] = deque(maxlen=_SPEED_ROWS)
-    with suppress(FileNotFoundError), run.log_path.open("rb") as log:
-        for line in log:
-            last.append(line)
-            if b'"val_loss"' in line and (row := parse_row(line)) and is_number(row.get("val_loss")):
-                validations.append((row["val_loss"], row["step"]))
-    rows = [row for row in map(parse_row, last) if row]
+    validated = (row for row, _ in run.read_log(containing=b'"val_loss"'))
+    validations = [(row["val_loss"], row["step"]) for row in validated if is_number(row.get("val_loss"))]
+    rows = run.last_rows()
     speeds = [row["tok_per_sec"] for row in rows if is_number(row.get("tok_per_sec"))]
-    best_loss, best_step = min(validations) if validations else (None, None)
+    best_loss, best_step = min(validations, default=(None, None))
     return {
         "step": rows[-1]["step"] if rows else 0,
         "best_val_loss": best_loss,

@@ -1,21 +1,24 @@
-"""Writing a run directory: the record, the log and the heartbeat that `Run` reads."""
+"""Writing a run directory: the record, the heartbeat, the log, and its copies in TensorBoard and Weights & Biases."""
 
+import importlib.util
 import json
 import math
 import os
+import shutil
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from forge_lab.errors import ForgeError, first_line
 from forge_lab.keys import keys_in, storable
 from forge_lab.runs import (
     FORMAT,
     FORMAT_VERSION,
     HEARTBEAT_S,
-    LAUNCH_VARIABLE,
     STARTED_VARIABLE,
     Run,
     describe_error,
@@ -23,8 +26,8 @@ from forge_lab.runs import (
     this_process,
 )
 from forge_lab.storage import write_json
-from forge_lab.trackers import mirror, tracker_names
 
+Tracker = Callable[[Mapping[str, Any]], None]  # takes a row of the log
 _BLOCK = 1 << 16
 
 
@@ -36,15 +39,16 @@ class RunWriter:
         self.status: dict[str, Any] = {}
         self._settings: Mapping[str, Any] = {}
         self._keys: list[str] = []
-        self._mirror: Callable[[Mapping[str, Any]], None] | None = None
+        self._trackers: list[Tracker] = []
 
     def begin(self, record: Mapping[str, Any], step: int) -> None:
         """Write run.json, and cut the log's rows after `step`, because those steps will be trained again."""
         self._settings, self._keys = storable(record["settings"]), keys_in(record["settings"])
         record = {**record, "settings": self._settings}
-        # Raise for a missing tracker before anything is written.
-        tracker_names(self._settings.get("report_to"))
-        if not self._launch_id():
+        for name in self._tracker_names():
+            if importlib.util.find_spec(name) is None:
+                raise ForgeError(f"report_to needs {name}, which is not installed. Run `pip install {name}`.")
+        if not self.run.own_launch_id():
             refuse_if_launched(self.run)
             self.run.launch_path.unlink(missing_ok=True)
             self.run.stop_path.unlink(missing_ok=True)  # `launch` has already removed older stop requests
@@ -56,8 +60,8 @@ class RunWriter:
         """Append a row to the log, and send it to the trackers of `report_to`."""
         with self.run.log_path.open("ab") as file:
             file.write(_encode_row(row))
-        if self._mirror:
-            self._mirror(row)
+        for send in self._trackers:
+            send(row)
 
     @contextmanager
     def alive(self, **status: Any) -> Iterator[None]:
@@ -65,7 +69,7 @@ class RunWriter:
         folder = str(self.run.path.resolve())
         self.status = {"state": "running", "started": time.time(), "process": this_process(), **status}
         self.status["run_dir"] = folder
-        if launch := self._launch_id():
+        if launch := self.run.own_launch_id():
             self.status["launch"] = launch
         done = threading.Event()
 
@@ -80,13 +84,12 @@ class RunWriter:
         thread = threading.Thread(target=beat, name="forge_lab heartbeat", daemon=True)
         thread.start()
         try:
-            with mirror(self.run.path, self._settings, status.get("step", 0), self.run.rows) as self._mirror:
+            with self._tracking(status.get("step", 0)):
                 yield
         except BaseException as error:
             self.status.update(state="failed", **describe_error(error, *self._keys))
             raise
         finally:
-            self._mirror = None
             done.set()
             thread.join()
             self._publish()
@@ -96,10 +99,23 @@ class RunWriter:
         with suppress(OSError):  # a full disk is reported by the log or the checkpoint, where it matters
             write_json(self.run.status_path, {**self.status, "heartbeat": time.time()})
 
-    def _launch_id(self) -> str | None:
-        """Return the id in launch.json if that launch started this process, and otherwise None."""
-        ours, launch = os.environ.get(LAUNCH_VARIABLE), self.run.launch()
-        return ours if launch and launch.get("id") == ours else None
+    def _tracker_names(self) -> set[str]:
+        return set(filter(None, (self._settings.get("report_to") or "").split(",")))
+
+    @contextmanager
+    def _tracking(self, step: int) -> Iterator[None]:
+        """Open the trackers, for training that starts from `step`. One that is new to the run gets the earlier rows."""
+        with ExitStack() as stack:
+            stack.callback(self._trackers.clear)
+            for name in sorted(self._tracker_names()):
+                is_new = not (self.run.path / name).exists()
+                tracker = (
+                    _wandb(self.run, self._settings) if name == "wandb" else _tensorboard(self.run, step)
+                )
+                self._trackers.append(send := stack.enter_context(tracker))
+                for row in self.run.rows() if is_new else ():
+                    send(row)
+            yield
 
     def _offset_after_step(self, step: int) -> int:
         """Return the byte offset after the last row up to `step`. Search from the end, as a log may be long."""
@@ -109,12 +125,6 @@ class RunWriter:
             if end := max((end for row, end in self.run.read_log(start) if row["step"] <= step), default=0):
                 return end
         return 0
-
-
-def _encode_row(row: Mapping[str, Any]) -> bytes:
-    """Encode a row as a line of JSON. NaN and infinity, which JSON lacks, become null."""
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
-    return json.dumps(finite).encode() + b"\n"
 
 
 class NullWriter(RunWriter):
@@ -127,3 +137,55 @@ class NullWriter(RunWriter):
     @contextmanager
     def alive(self, **status: Any) -> Iterator[None]:
         yield
+
+
+def _encode_row(row: Mapping[str, Any]) -> bytes:
+    """Encode a row as a line of JSON. NaN and infinity, which JSON lacks, become null."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+    return json.dumps(finite).encode() + b"\n"
+
+
+def _metrics(row: Mapping[str, Any]) -> dict[str, float]:
+    """Return the numeric fields of a log row, without `step`."""
+    return {name: value for name, value in row.items() if name != "step" and isinstance(value, (int, float))}
+
+
+@contextmanager
+def _tensorboard(run: Run, step: int) -> Iterator[Tracker]:
+    """Open a TensorBoard writer in the run directory, and yield a function that logs to it."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    # purge_step hides what an earlier start logged after the checkpoint that this one resumes from.
+    with SummaryWriter(str(run.path / "tensorboard"), purge_step=step and step + 1, flush_secs=5) as writer:
+
+        def send(row: Mapping[str, Any]) -> None:
+            for name, value in _metrics(row).items():
+                writer.add_scalar(name, value, row["step"])
+
+        yield send
+
+
+@contextmanager
+def _wandb(run: Run, settings: Mapping[str, Any]) -> Iterator[Tracker]:
+    """Start or resume the run's W&B run, and yield a function that logs to it.
+
+    W&B's environment variables, such as WANDB_MODE, configure it.
+    """
+    import wandb
+
+    id_path = run.path / "wandb" / "run_id"
+    run_id = id_path.read_text().strip() if id_path.exists() else uuid.uuid4().hex[:12]
+    try:
+        session = wandb.init(dir=run.path, id=run_id, name=run.name, config=dict(settings), resume="allow")
+    except wandb.Error as error:
+        if not id_path.exists():  # else the next start would assume that W&B has the earlier rows
+            shutil.rmtree(id_path.parent, ignore_errors=True)
+        raise ForgeError(
+            f"W&B did not start ({first_line(error)}). Run `wandb login`, or set WANDB_MODE=offline."
+        ) from None
+    with session:
+        id_path.parent.mkdir(exist_ok=True)
+        id_path.write_text(run_id)
+        # W&B drops rows whose step goes backwards, as ours can after a resume. So log our step as a metric.
+        session.define_metric("*", step_metric="step")
+        yield lambda row: session.log({"step": row["step"], **_metrics(row)})

@@ -16,7 +16,7 @@ import psutil
 from forge_lab.errors import ForgeError
 from forge_lab.keys import hide_keys
 from forge_lab.paths import relocate, user_path
-from forge_lab.settings import NotebookSettings
+from forge_lab.settings import NotebookSettings, TrainSettings
 from forge_lab.storage import check_types, is_number, read_json, read_versioned
 from forge_lab.upgrade import upgrade
 
@@ -27,12 +27,12 @@ HEARTBEAT_S = 2.0
 DEAD_AFTER_S = 60.0
 ALIVE = ("waiting", "starting", "running")
 STAGE_2_DIR = "stage2"  # the subfolder of a ternary run in which stage 2 trains
-LAUNCH_VARIABLE = "FORGE_LAB_LAUNCH"  # holds the `id` of the launch that a trainer belongs to
 RUNS_VARIABLE = "FORGE_LAB_RUNS_DIR"  # the folder in which the running notebook names its runs
 STARTED_VARIABLE = "FORGE_LAB_STARTED_RUNS"  # a file to which each trainer appends its run directory
 # Settings that hold a path. They are updated when a run is moved or copied.
 PATH_SETTINGS = ("data_dir", "tokenizer", "init", "teacher", "model", "dataset", "config")
-_OUTPUT_TAIL = 1 << 13  # bytes
+_OUTPUT_TAIL, _LOG_TAIL = 1 << 13, 1 << 16  # bytes
+_LAST_ROWS = 50
 _TEXT, _COUNT = str | None, int | None
 _SETTING_TYPES: dict[str, Any] = dict.fromkeys(("run_dir", "run_name", "data_dir"), _TEXT)
 _SETTING_TYPES |= dict.fromkeys(
@@ -71,7 +71,6 @@ class Run:
         self.checkpoints_dir = self.path / "checkpoints"
         self.stop_path = self.path / "stop_requested"
         self.launch_path = self.path / LAUNCH_FILE
-        self.job_path = self.path / "job.pickle"
         self.output_path = self.path / "output.log"
 
     def __repr__(self) -> str:
@@ -80,8 +79,7 @@ class Run:
     @property
     def name(self) -> str:
         """The run's `run_name`, or else its folder's name."""
-        record = self.record()
-        return (record and record["settings"].get("run_name")) or self.path.resolve().name
+        return self.settings().get("run_name") or self.path.resolve().name
 
     @property
     def chosen_by(self) -> str:
@@ -107,6 +105,10 @@ class Run:
         settings, moved = self.relocated(record["settings"])
         return record | {"settings": settings} | ({"moved": moved} if moved else {})
 
+    def settings(self) -> dict[str, Any]:
+        """Return the settings in the `record`, or none before training has begun."""
+        return (self.record() or {}).get("settings", {})
+
     def queued_settings(self, kind: type) -> dict[str, Any]:
         """Return the settings of a `kind` of job that was launched to wait for another run, and never began."""
         launch = self.launch() or {}
@@ -130,29 +132,38 @@ class Run:
         return settings, moved
 
     def status(self) -> dict[str, Any]:
-        """Read the trainer's latest status.
+        """Return the trainer's latest status. This alone decides what state a run is in.
 
         `state` is new, running, finished, stopped or failed, or dead if its process or heartbeat has stopped. A
         launched trainer is `waiting` (for another run) or `starting` before it is `running`.
         """
         launch, status = self.launch(), _read_state(self.status_path) or {"state": "new"}
-        if launch is None:
+        if launch is None or launch["state"] == "ended":
             return status
-        if status.get("launch") != launch.get("id"):  # the status is an earlier trainer's
-            if launch["state"] == "ended":
-                return status
-            status = {key: value for key, value in status.items() if key not in ("error", "traceback")}
-            if status["state"] not in ("finished", "stopped") or launch["state"] in ALIVE:
-                status["state"] = "starting" if launch["state"] == "running" else launch["state"]
-            elif "after" not in launch:  # this launch never trained; `launch()` raised any error
-                return status
-        if launch["state"] == "failed":  # the failed rank may not be the one that writes status.json
-            status |= {key: launch.get(key) for key in ("error", "traceback")}
-        return status
+        error = {key: launch.get(key) for key in ("error", "traceback") if launch["state"] == "failed"}
+        if status.get("launch") == launch.get("id"):
+            return status | error  # the rank that failed may not be the one that writes status.json
 
-    def launch(self) -> dict[str, Any] | None:
-        """Read launch.json, which has the job and its state. None if the latest start was not through `launch`."""
-        return _read_state(self.launch_path)
+        # The launched trainer has not begun, so the status is an earlier trainer's.
+        status = {key: value for key, value in status.items() if key not in ("error", "traceback")}
+        if launch["state"] in ALIVE:
+            return status | {"state": "waiting" if launch["state"] == "waiting" else "starting"}
+        if status["state"] not in ("finished", "stopped"):
+            return status | {"state": launch["state"]} | error
+        # A refused start leaves the run as it was. Its starter has raised the error, unless the start was queued.
+        return status | error if "after" in launch else status
+
+    def launch(self, launch_id: str | None = None) -> dict[str, Any] | None:
+        """Read launch.json. None if the latest start was not through `launch`, or if it has another `launch_id`."""
+        launch = _read_state(self.launch_path)
+        return launch if launch and launch_id in (None, launch.get("id")) else None
+
+    def own_launch_id(self) -> str | None:
+        """Return the id in launch.json if that launch's supervisor started this process, and otherwise None."""
+        launch = self.launch()
+        supervisor = launch and launch["state"] == "running" and _local_pid(launch.get("process"))
+        is_ours = supervisor and any(parent.pid == supervisor for parent in psutil.Process().parents())
+        return launch.get("id") if launch and is_ours else None
 
     def last_output(self, lines: int = 20) -> str:
         """Return the last `lines` lines that a launched trainer printed, or "" if the run was not launched."""
@@ -166,13 +177,23 @@ class Run:
         """Return the log's rows that have the field `having`: `loss` for training, `val_loss` for validation."""
         return [row for row, _ in self.read_log() if having in row]
 
-    def read_log(self, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-        """Yield each row of the log from the byte `offset` on, with the offset after it. Skip incomplete lines."""
+    def last_rows(self) -> list[dict[str, Any]]:
+        """Return the log's last 50 rows, without reading the others."""
+        with suppress(FileNotFoundError), self.log_path.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
+            return [row for line in file.readlines()[-_LAST_ROWS:] if (row := parse_row(line))]
+        return []
+
+    def read_log(self, offset: int = 0, containing: bytes = b"") -> Iterator[tuple[dict[str, Any], int]]:
+        """Yield each row of the log from the byte `offset` on, with the offset after it. Skip incomplete lines.
+
+        Only the lines `containing` that text are parsed, which saves most of the time.
+        """
         with suppress(FileNotFoundError), self.log_path.open("rb") as file:
             file.seek(offset)
             for line in file:
                 offset += len(line)
-                if row := parse_row(line):
+                if containing in line and (row := parse_row(line)):
                     yield row, offset
 
     def checkpoints(self) -> list[Path]:
@@ -189,6 +210,13 @@ class Run:
     def request_stop(self) -> None:
         """Ask the trainer to save and stop after its current step. This works from any process."""
         self.stop_path.touch()
+
+
+def run_of(settings: TrainSettings) -> Run:
+    """Return the run in `settings.run_dir`, which must be set."""
+    if settings.run_dir is None:
+        raise ForgeError("There is no run_dir. Name a folder for the run's log and checkpoints.")
+    return Run(settings.run_dir)
 
 
 def runs_under(folder: Path) -> list[Run]:
@@ -295,30 +323,25 @@ def _read_state(path: Path) -> dict[str, Any] | None:
         return content
 
     content = read()
-    if content["state"] in ALIVE and has_exited(content.get("process")):
-        gone, content = content["process"], read()  # it may have just finished
-        if content["state"] in ALIVE and content.get("process") == gone:
-            content["state"] = "dead"
-    home = content.get("run_dir", path.parent)
-    is_home = os.path.exists(home) and path.parent.samefile(home)  # noqa: PTH110 (Path.exists can raise)
-    if content["state"] in ALIVE and _local_pid(content.get("process")) and not is_home:
-        content["state"] = "dead"  # this is a copy, and the process writes to the original
-    silent = content["state"] in ALIVE and time.time() - content.get("heartbeat", 0) > DEAD_AFTER_S
-    # Be strict about a launched run: wrongly calling it dead would stop it, or a run queued after it.
-    launched = "starter" in content or "launch" in content
-    if silent and not (launched and _is_alive_since(content.get("process"), content.get("heartbeat", 0))):
-        content["state"] = "dead"
-    return content
+    if content["state"] not in ALIVE or _has_writer(content, path.parent):
+        return content
+    latest = read()  # the process may have written its final state just before it exited
+    return content | {"state": "dead"} if latest == content else latest
 
 
-def _is_alive_since(process: Mapping[str, Any] | None, moment: float) -> bool:
-    """Return whether a local process is alive and began before `moment`. A younger one has only reused the pid.
-
-    A missed heartbeat alone proves little: the machine may have slept, or a large save may hold up the disk.
-    """
-    if not (pid := _local_pid(process)):
+def _has_writer(content: Mapping[str, Any], folder: Path) -> bool:
+    """Return whether the process that wrote this content of a state file is still writing to `folder`."""
+    heartbeat, home = content.get("heartbeat", 0), content.get("run_dir", folder)
+    is_recent = time.time() - heartbeat <= DEAD_AFTER_S
+    if not (pid := _local_pid(content.get("process"))):
+        return is_recent
+    is_copy = not (os.path.exists(home) and folder.samefile(home))  # noqa: PTH110 (Path.exists can raise)
+    if is_copy or has_exited(content["process"]):
         return False
-    try:
-        return psutil.Process(pid).create_time() <= moment
-    except psutil.Error:
-        return False
+    # A missed heartbeat proves little: the machine may have slept, or a large save may hold up the disk. Wrongly
+    # calling a launched run dead would stop it, or a run queued after it. So trust its process, unless that is
+    # younger than the heartbeat and has only reused the pid.
+    is_launched = "starter" in content or "launch" in content
+    with suppress(psutil.Error):
+        return is_recent or (is_launched and psutil.Process(pid).create_time() <= heartbeat)
+    return False

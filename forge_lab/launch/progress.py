@@ -16,10 +16,9 @@ from forge_lab.storage import is_number
 
 POLL_S = 0.25
 LINE_EVERY_S = 30.0
-_TAIL_BYTES = 8192  # holds the last few rows of a log
 
 
-class Progress:
+class ProgressDisplay:
     """Shows a run's progress: a bar on a terminal, or elsewhere a line every `LINE_EVERY_S` if `lines` is set."""
 
     def __init__(self, run: Run, *, lines: bool) -> None:
@@ -34,9 +33,9 @@ class Progress:
         running = status["state"] == "running"
         if self._bar is None and not running:
             return False
-        logged_step, loss = self._last_loss()
-        step = max(status.get("step", 0), logged_step)
-        stop, name = (self._run.record() or {"settings": {}})["settings"].get("max_steps"), self._run.name
+        row = next((row for row in reversed(self._run.last_rows()) if is_number(row.get("loss"))), {})
+        step, loss = max(status.get("step", 0), row.get("step", 0)), row.get("loss")
+        stop, name = self._run.settings().get("max_steps"), self._run.name
         name = name if name.isprintable() else repr(name)
         if self._bar is None:
             self._bar = tqdm(desc=name, total=stop, initial=step, unit="step", disable=None)
@@ -59,12 +58,6 @@ class Progress:
                 self.update()
             self._bar.close()
 
-    def _last_loss(self) -> tuple[int, float | None]:
-        """Return the step and the loss of the log's last training row."""
-        start = max(self._run.log_path.stat().st_size - _TAIL_BYTES, 0)
-        rows = [row for row, _ in self._run.read_log(start) if is_number(row.get("loss"))]
-        return (rows[-1]["step"], rows[-1]["loss"]) if rows else (0, None)
-
 
 @contextmanager
 def show_started_runs(listing: Path) -> Iterator[None]:
@@ -81,7 +74,7 @@ def show_started_runs(listing: Path) -> Iterator[None]:
                         progress.close()
                         progress = None
                     if progress is None and (line := started.readline()):
-                        progress = Progress(Run(json.loads(line)), lines=True)
+                        progress = ProgressDisplay(Run(json.loads(line)), lines=True)
         if progress:
             progress.close()
 

@@ -1,37 +1,40 @@
-"""One rank of a launched job. `main` runs the job in the launch.json of the run that it is given."""
+"""One rank of a job: how the job reaches it, how it joins the other ranks, and how it reports an error."""
 
 import faulthandler
-import json
+import io
 import logging
+import mmap
 import os
 import pickle
-import pkgutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from forge_lab.errors import ForgeError, PeerError, TerminatedError, first_line
 from forge_lab.keys import Hiding, keys_in
-from forge_lab.runs import Run, describe_error
-from forge_lab.settings import Settings
-from forge_lab.storage import atomic_write, read_json, write_json
+from forge_lab.runs import describe_error
+from forge_lab.settings import TrainSettings
+from forge_lab.storage import write_json
 
 ERROR_VARIABLE = "TORCHELASTIC_ERROR_FILE"  # torchrun names a file for each rank's error
-SECRET_VARIABLE = "FORGE_LAB_SECRET_SETTINGS"  # JSON: the settings that launch.json may not hold
 ERROR, WARNING = "Error: ", "Warning: "  # prefixes of error and warning lines in output.log
 
 
 @contextmanager
-def as_rank(device: str) -> Iterator[None]:
-    """Under torchrun, join the process group on `device`. Only rank 0 prints; any rank's error is recorded."""
+def as_rank(device: str, *keys: str) -> Iterator[None]:
+    """Under torchrun, join the process group on `device`.
+
+    Only rank 0 prints. Any rank's error is recorded, with `keys` hidden.
+    """
     from forge_lab.hardware import processes
 
     logger = logging.getLogger("forge_lab")
     level = logger.level
-    with _record_error(), processes.process_group(device):
+    with _record_error(*keys), processes.process_group(device):
         if processes.rank() == 0:
             yield
             return
@@ -44,14 +47,14 @@ def as_rank(device: str) -> Iterator[None]:
 
 
 @contextmanager
-def _record_error() -> Iterator[None]:
+def _record_error(*keys: str) -> Iterator[None]:
     """Write an exception to this rank's error file for the supervisor, and raise it again."""
     try:
         yield
     except Exception as error:
         path = os.environ.get(ERROR_VARIABLE)
         if path and not Path(path).exists():
-            recorded: dict[str, Any] = dict(describe_error(error, *keys_in(_secret_settings())))
+            recorded: dict[str, Any] = dict(describe_error(error, *keys))
             recorded["follows"] = isinstance(error, PeerError)  # caused by another rank's failure
             recorded["terminated"] = isinstance(error, TerminatedError)
             recorded |= {"message": recorded["error"], "timestamp": int(time.time())}  # what torchrun reads
@@ -60,68 +63,44 @@ def _record_error() -> Iterator[None]:
         raise
 
 
-def _secret_settings() -> dict[str, Any]:
-    return json.loads(os.environ.get(SECRET_VARIABLE, "{}"))
+@contextmanager
+def job_file(job: Callable[[Any], object], settings: TrainSettings) -> Iterator[IO[bytes]]:
+    """Yield a file that holds the job and its settings, for the ranks to inherit as their standard input.
 
-
-def describe_job(function: Callable[..., object], settings: Settings) -> dict[str, Any]:
-    """Describe a call as JSON. Unset settings stay unset, and no value passes through a command line.
-
-    `function` is None in the result if a fresh process cannot import it. `save_job` then has to send it.
-    """
-    if (settings_class := _import_name(type(settings))) is None:
-        raise ForgeError(
-            f"A fresh process cannot import {type(settings).__name__}. Define it at the top level of a module."
-        )
-    return {
-        "function": _import_name(function),
-        "settings_class": settings_class,
-        "settings": json.loads(json.dumps(settings.given(), default=lambda path: str(path.resolve()))),
-    }
-
-
-def save_job(function: Callable[..., object], run: Run) -> None:
-    """Pickle a job with what it refers to: a notebook's models, data, classes and functions.
-
-    It may hold a key, so only this user can read it, and it is deleted as soon as the ranks have.
+    What can be imported is pickled by name, and the rest by value: a notebook's models, data, classes and functions.
+    The file may hold a key, so it has no name. It vanishes with the last process that has it open.
     """
     import cloudpickle
     import torch
 
-    try:
-        with atomic_write(run.job_path) as file:
-            os.fchmod(file.fileno(), 0o600)
-            torch.save(function, file, pickle_module=cloudpickle, pickle_protocol=pickle.DEFAULT_PROTOCOL)
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise ForgeError(
-            f"The job cannot be copied to a fresh process ({first_line(error)}). Leave out nproc and detach, "
-            "or create that object inside a job function."
-        ) from None
+    with tempfile.TemporaryFile() as file:
+        try:
+            torch.save(
+                (job, settings), file, pickle_module=cloudpickle, pickle_protocol=pickle.DEFAULT_PROTOCOL
+            )
+            file.flush()
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, OSError) as error:
+            raise ForgeError(
+                f"The job cannot be copied to a fresh process ({first_line(error)}). Leave out nproc and detach, "
+                "or create that object inside a job function."
+            ) from None
+        yield file
 
 
-def load_job(run: Run) -> tuple[Callable[[Any], object], Any]:
-    """Return the function and the settings of the job that was launched in `run`."""
-    job = read_json(run.launch_path)["job"]
-    module, name = job["settings_class"].split(":")
-    if module.startswith("forge_lab.settings."):  # its module may have moved while the run was queued
-        module = "forge_lab.settings"
-    settings = pkgutil.resolve_name(f"{module}:{name}")(**job["settings"] | _secret_settings())
-    if job["function"]:
-        return pkgutil.resolve_name(job["function"]), settings
+def close_job_file() -> None:
+    """Replace this process's standard input, which is the `job_file`, with an empty one."""
+    with Path(os.devnull).open("rb") as empty:
+        os.dup2(empty.fileno(), 0)
 
+
+def _read_job() -> tuple[Callable[[Any], object], TrainSettings]:
+    """Read the `job_file`. The ranks share one position in it, so none may read from the descriptor itself."""
     import torch
 
-    # Memory-mapped, so that the ranks share one copy of a large model's weights.
-    return torch.load(run.job_path, map_location="cpu", weights_only=False, mmap=True), settings
-
-
-def _import_name(thing: Any) -> str | None:
-    """Return the `module:name` by which a fresh process can import `thing`, or None if it cannot."""
-    name = f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
-    with suppress(ImportError, AttributeError, ValueError):
-        if not name.startswith("__main__:") and pkgutil.resolve_name(name) is thing:
-            return name
-    return None
+    if sys.platform == "linux":  # memory-mapped, so that the ranks share one copy of a large model's weights
+        return torch.load("/proc/self/fd/0", map_location="cpu", weights_only=False, mmap=True)
+    with mmap.mmap(0, 0, access=mmap.ACCESS_READ) as content:
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
 
 
 class _Formatter(logging.Formatter):
@@ -131,22 +110,19 @@ class _Formatter(logging.Formatter):
 
 def main() -> int:
     """Run the job. An error is recorded, not printed: the supervisor reports that of the first rank to fail."""
-    from forge_lab.hardware import processes
-
     faulthandler.enable()
-    keys = keys_in(_secret_settings())
-    sys.stdout, sys.stderr = Hiding(sys.stdout, *keys), Hiding(sys.stderr, *keys)
+    sys.stdout, sys.stderr = output, errors = Hiding(sys.stdout), Hiding(sys.stderr)
     logger, handler = logging.getLogger("forge_lab"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
         with _record_error():
-            function, settings = load_job(run := Run(sys.argv[1]))
-            with as_rank(settings.device):
-                processes.Group(processes.rank(), processes.world_size()).wait()
-                run.job_path.unlink(missing_ok=True)
-                function(settings)
+            job, settings = _read_job()
+        close_job_file()
+        output.keys = errors.keys = keys = keys_in(settings.given())
+        with as_rank(settings.device, *keys):
+            job(settings)
     except Exception:
         if not Path(os.environ[ERROR_VARIABLE]).exists():
             raise

@@ -1,7 +1,7 @@
-"""Starting a trainer in new processes: one for each GPU, or in the background.
+"""Starting a training job: in this process, in one process for each GPU, or in the background.
 
-The calling process (the "starter") writes the job into the run directory and starts a supervisor, which starts the
-ranks. From then on they communicate only through files in that directory.
+For new processes, the caller (the "starter") writes launch.json into the run directory and starts a supervisor, which
+starts the ranks. From then on they communicate only through files in that directory.
 """
 
 from __future__ import annotations
@@ -15,19 +15,19 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from forge_lab.checksums import read_state
 from forge_lab.errors import ForgeError, TerminatedError, differences
 from forge_lab.interpreter import python_command
-from forge_lab.keys import storable
-from forge_lab.launch.progress import Progress
-from forge_lab.launch.rank import ERROR, SECRET_VARIABLE, WARNING, as_rank, describe_job, save_job
-from forge_lab.runs import ALIVE, LAUNCH_VARIABLE, Run, checkpoint_step, refuse_if_launched, this_process
+from forge_lab.keys import keys_in, storable
+from forge_lab.launch.progress import ProgressDisplay
+from forge_lab.launch.rank import ERROR, WARNING, as_rank, job_file
+from forge_lab.runs import ALIVE, Run, checkpoint_step, refuse_if_launched, run_of, this_process
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.storage import lock_folder, write_json
 
@@ -39,14 +39,21 @@ T = TypeVar("T", bound=TrainSettings)
 POLL_S = 0.1
 
 
-def run_job(job: Callable[[T], FitResult], settings: T, how: LaunchSettings) -> FitResult | None:
+def run_job(
+    job: Callable[[T], FitResult],
+    settings: T,
+    how: LaunchSettings,
+    *,
+    after: str | Path | None = None,
+    attach: bool = False,
+) -> FitResult | None:
     """Call `job(settings)` where `how` says: in this process by default, and otherwise through `launch`.
 
-    In a process that torchrun started, it joins the other ranks. Only a launched job can return None.
+    In a process that torchrun started, it joins the other ranks. `after`, `attach` and a result of None are `launch`'s.
     """
     if not how.in_process:
-        return launch(job, settings, how)
-    with as_rank(settings.device):
+        return launch(job, settings, how, after=after, attach=attach)
+    with as_rank(settings.device, *keys_in(settings.given())):
         return job(settings)
 
 
@@ -65,34 +72,35 @@ def launch(
     caller do not reach a detached run.
 
     Args:
-        job: The function that trains. One that cannot be imported, such as a notebook's, is pickled with the
-            objects that it uses.
+        job: Any callable that trains. One that cannot be imported, such as a notebook's, is copied with the objects
+            that it uses.
         settings: Passed to `job`. `run_dir` must be set.
         how: The number of processes, and whether to detach.
         after: Another run's folder. If that run is alive, this one waits, and starts only if that one finishes.
         attach: With `how.detach`, return None if the run is already alive with these settings. Otherwise a live run
             is refused.
     """
-    if settings.run_dir is None:
-        raise ForgeError("There is no run_dir. Name a folder for the run's log and checkpoints.")
+    run = run_of(settings)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise ForgeError("torchrun has started the processes already. Leave out nproc and detach.")
-    run, described = Run(settings.run_dir), describe_job(job, settings)
+    given = json.loads(json.dumps(settings.given(), default=lambda path: str(path.resolve())))
     if how.detach and attach and run.status()["state"] in ALIVE:
-        _check_same_job(run, described["settings"])
+        _check_same_settings(run, given)
         return None
-    request = {"job": described, "nproc": how.nproc, "detach": how.detach, "state": "running"}
+    kind = f"{type(settings).__module__}:{type(settings).__name__}"
+    request = {"job": {"settings_class": kind, "settings": storable(given)}, "state": "running"}
+    request |= how.model_dump()
     if after and Run(after).status()["state"] in ALIVE:
         request |= {"state": "waiting", "after": str(Run(after).path.resolve())}
     _release_gpu_memory()
     if how.detach:
-        _Launcher(run, request, job).wait_for_start()
+        _wait_for_training(run, _start(run, request, job, settings))
         return outcome(run.path)
 
     from forge_lab.training.signals import deferred_signals
 
     with deferred_signals() as signals:
-        _Launcher(run, request, job).wait_for_end(signals)
+        _wait_for_end(run, _start(run, request, job, settings), signals)
     result = outcome(run.path)
     if signal.SIGTERM in signals or (run.launch() or {}).get("terminated"):
         saved = f" Step {result.step} is saved in {run.path}: resume from it." if result else ""
@@ -104,8 +112,7 @@ def outcome(run_dir: str | Path | None) -> FitResult | None:
     """Return the result of the run in `run_dir`. None if it is alive or saved nothing; raise if it failed."""
     run = Run(str(run_dir))
     status = run.status()
-    if status["state"] in ("failed", "dead"):
-        raise _failure(run, status)
+    _raise_if_failed(run, status)
     if status["state"] in ALIVE or not run.checkpoints():
         return None
 
@@ -123,104 +130,87 @@ def outcome(run_dir: str | Path | None) -> FitResult | None:
     )
 
 
-class _Launcher:
-    """One launch, seen from the process that starts it: writes launch.json, starts the supervisor, and waits."""
-
-    def __init__(self, run: Run, request: Mapping[str, Any], job: Callable[..., object]) -> None:
-        self._run, self._id = run, uuid.uuid4().hex
-        status = run.status()
-        # A POSIX lock does not exclude the process that holds it.
-        if status["state"] == "running" and status.get("process") == this_process():
-            raise ForgeError(
-                f"This process is training in {run.path}. Stop that, or choose a new {run.chosen_by}."
+def _start(run: Run, request: Mapping[str, Any], job: Callable[[T], object], settings: T) -> str:
+    """Write `request` to launch.json, start a supervisor for the job, and return the launch's id."""
+    status, us, folder = run.status(), this_process(), str(run.path.resolve())
+    # A POSIX lock does not exclude the process that holds it.
+    if status["state"] == "running" and status.get("process") == us:
+        raise ForgeError(
+            f"This process is training in {run.path}. Stop that, or choose a new {run.chosen_by}."
+        )
+    with job_file(job, settings) as pickled, lock_folder(run.path):
+        refuse_if_launched(run)
+        run.stop_path.unlink(missing_ok=True)
+        with run.output_path.open("ab") as output:
+            launch_id = uuid.uuid4().hex
+            own = {"id": launch_id, "starter": us, "process": us, "run_dir": folder}
+            write_json(
+                run.launch_path, {**request, **own, "output_from": output.tell(), "heartbeat": time.time()}
             )
-        given = request["job"]["settings"]
-        stored = storable(given)
-        secret = json.dumps({name: value for name, value in given.items() if value != stored[name]})
-        request = {**request, "job": request["job"] | {"settings": stored}}
-        with lock_folder(run.path):
-            refuse_if_launched(run)
-            if request["job"]["function"] is None:
-                save_job(job, run)
-            run.stop_path.unlink(missing_ok=True)
-            with run.output_path.open("ab") as output:
-                self._output_offset = output.tell()
-                own = {"id": self._id, "starter": this_process(), "process": this_process()}
-                own["run_dir"] = str(run.path.resolve())
-                write_json(
-                    run.launch_path,
-                    {**request, **own, "output_from": self._output_offset, "heartbeat": time.time()},
-                )
-                # The supervisor forks and its parent exits at once, so it is neither our child nor in our session.
-                command = python_command("forge_lab.launch.supervisor:main", private=[run.path], tied=False)
-                began = subprocess.run(
-                    [*command, str(run.path.resolve())],
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    env=os.environ | {LAUNCH_VARIABLE: self._id, SECRET_VARIABLE: secret},
-                    start_new_session=True,
-                )
-            if began.returncode:
-                printed = run.last_output()
-                run.launch_path.unlink()
-                raise ForgeError(f"{sys.executable} cannot start forge_lab. Install it there.\n{printed}")
+            # The supervisor forks and its parent exits at once, so it is neither our child nor in our session.
+            command = python_command("forge_lab.launch.supervisor:main", private=[run.path], tied=False)
+            failed = subprocess.call(
+                [*command, folder], stdin=pickled, stdout=output, stderr=output, start_new_session=True
+            )
+        if failed:
+            printed = run.last_output()
+            run.launch_path.unlink()
+            raise ForgeError(f"{sys.executable} cannot start forge_lab. Install it there.\n{printed}")
+    return launch_id
 
-    def wait_for_start(self) -> None:
-        """Wait until training has begun. For a run with no step left, wait for its end, so that it has a result."""
-        while self._state() in ALIVE:
-            status = self._run.status()
-            if status["state"] not in ("starting", "running"):
+
+def _wait_for_training(run: Run, launch_id: str) -> None:
+    """Wait until training has begun. For a run with no step left, wait for its end, so that it has a result."""
+    for _ in _follow(run, launch_id):
+        status = run.status()
+        if status["state"] == "running":
+            if status["step"] < (run.settings().get("max_steps") or math.inf):
                 return
-            if status["state"] == "running" and status["step"] < (self._stop_step() or math.inf):
-                return
-            time.sleep(POLL_S)
+        elif status["state"] != "starting":
+            return
 
-    def wait_for_end(self, signals: list[signal.Signals]) -> None:
-        """Show progress until the run ends, and request a stop once `signals` is not empty.
 
-        The request is a file, because torchrun would give a signalled rank only 30 s to save.
-        """
-        progress = Progress(self._run, lines=False)
+def _wait_for_end(run: Run, launch_id: str, signals: list[signal.Signals]) -> None:
+    """Show progress until the run ends, and request a stop once `signals` is not empty.
+
+    The request is a file, because torchrun would give a signalled rank only 30 s to save.
+    """
+    with closing(ProgressDisplay(run, lines=False)) as progress:
         try:
-            while self._state() in ALIVE:
+            for _ in _follow(run, launch_id):
                 if signals:
-                    self._run.request_stop()
+                    run.request_stop()
                 progress.update()
-                time.sleep(POLL_S)
         except KeyboardInterrupt:  # a second Ctrl-C: kill the ranks without saving
-            if (launch := self._run.launch()) and launch["id"] == self._id and launch["state"] in ALIVE:
+            if (launch := run.launch(launch_id)) and launch["state"] in ALIVE:
                 with suppress(ProcessLookupError):
                     os.kill(launch["process"]["pid"], signal.SIGQUIT)
             raise
-        finally:
-            progress.close()
 
-    def _stop_step(self) -> int | None:
-        return (self._run.record() or {})["settings"]["max_steps"]
 
-    def _state(self) -> str:
-        """Return the launch's state. Also logs what the trainer has printed, and raises its error."""
-        launch = self._run.launch()
-        if launch is None or launch["id"] != self._id:  # a later launch has taken over the folder
-            return "ended"
-        self._forward_output()
-        if launch["state"] == "dead":  # the supervisor died, so stop the ranks that it left
-            self._run.request_stop()
-        if launch["state"] in ("failed", "dead"):
-            raise _failure(self._run, launch)
-        return launch["state"]
+def _follow(run: Run, launch_id: str) -> Iterator[None]:
+    """Yield at intervals while a launch is alive. Log what its trainer prints, and raise its error."""
+    with run.output_path.open("rb") as output:
+        while launch := run.launch(launch_id):  # a later launch may take over the folder
+            output.seek(max(output.tell(), launch["output_from"]))
+            _log_lines(output)
+            if launch["state"] == "dead":  # the supervisor died, so stop the ranks that it left
+                run.request_stop()
+            _raise_if_failed(run, launch)
+            if launch["state"] not in ALIVE:
+                return
+            yield
+            time.sleep(POLL_S)
 
-    def _forward_output(self) -> None:
-        """Log the lines that the trainer has printed since the last call, up to its error message."""
-        with self._run.output_path.open("rb") as output:
-            output.seek(self._output_offset)
-            for line in output:
-                text = line.decode(errors="replace")
-                if not text.endswith("\n") or text.startswith(ERROR):
-                    return
-                self._output_offset += len(line)
-                logger.log(logging.WARNING if text.startswith(WARNING) else logging.INFO, "%s", text.rstrip())
+
+def _log_lines(output: IO[bytes]) -> None:
+    """Log the complete lines that follow in output.log, up to an error message, which is raised instead."""
+    for line in output:
+        text = line.decode(errors="replace")
+        if not text.endswith("\n") or text.startswith(ERROR):
+            output.seek(-len(line), os.SEEK_CUR)
+            return
+        logger.log(logging.WARNING if text.startswith(WARNING) else logging.INFO, "%s", text.rstrip())
 
 
 def _release_gpu_memory() -> None:
@@ -231,15 +221,16 @@ def _release_gpu_memory() -> None:
         release_memory()
 
 
-def _failure(run: Run, status: Mapping[str, Any]) -> ForgeError:
-    """Make the error to raise for a failed or dead run, saying where its traceback is."""
-    error = status.get("error") or f"The trainer of {run.path} died. Resume it from its last checkpoint."
-    where = run.output_path if run.launch() else run.status_path
-    hint = f"\nThe traceback is in {where}." if status.get("traceback") else ""
-    return ForgeError(error.removeprefix("ForgeError: ") + hint)
+def _raise_if_failed(run: Run, status: Mapping[str, Any]) -> None:
+    """Raise the error of a failed or dead run, saying where its traceback is."""
+    if status["state"] in ("failed", "dead"):
+        error = status.get("error") or f"The trainer of {run.path} died. Resume it from its last checkpoint."
+        where = run.output_path if run.launch() else run.status_path
+        hint = f"\nThe traceback is in {where}." if status.get("traceback") else ""
+        raise ForgeError(error.removeprefix("ForgeError: ") + hint)
 
 
-def _check_same_job(run: Run, now: Mapping[str, Any]) -> None:
+def _check_same_settings(run: Run, now: Mapping[str, Any]) -> None:
     """Raise `ForgeError` if the settings `now` differ from those of the live run, as given or as resolved."""
     record = run.record() or {"settings": {}, "planned": []}
     settled = record["settings"]

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import nbformat
 import pytest
@@ -12,8 +13,9 @@ from forge_lab import ForgeError
 from forge_lab.keys import hide_keys, storable
 from forge_lab.launch.trainers import launch
 from forge_lab.recipes.pretrain import pretrain
-from forge_lab.runs import Run
+from forge_lab.runs import Run, this_process
 from forge_lab.settings import LaunchSettings
+from forge_lab.storage import write_json
 
 from support import contents
 
@@ -42,17 +44,25 @@ def test_a_launched_job_gets_its_keys_and_its_folder_does_not(tmp_path, jobs):
     captured = "MADEUP-variable"
 
     def job(settings):
-        pickled = Run(tmp_path).job_path.exists()
-        print(captured, settings.api_key, settings.server, len(settings.api_key), pickled)
+        print(captured, settings.api_key, settings.server, len(settings.api_key), leaks(tmp_path))
         pretrain(settings)
         raise ValueError(f"{settings.api_key} was refused by {settings.server}")
 
     with pytest.raises(ForgeError, match=r"\*\*\* was refused"):
         launch(job, settings, LaunchSettings())
     hidden = "https://***@example.invalid/data?page=2&api_key=***"
-    assert f"*** *** {hidden} 14 False" in Run(tmp_path).output_path.read_text()
+    assert f"*** *** {hidden} 14 []" in Run(tmp_path).output_path.read_text()
     assert pretrain(settings.replace(resume=True, max_steps=2)).step == 2
     assert not leaks(tmp_path)
+
+
+def test_no_file_with_a_name_holds_the_keys_of_a_queued_job(tmp_path, jobs, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    first, queued = Run(tmp_path), Run(tmp_path / "queued")
+    write_json(first.status_path, {"state": "running", "process": this_process(), "heartbeat": time.time()})
+    settings = jobs.WithKeys(run_dir=queued.path, api_key="MADEUP-setting")
+    launch(lambda _: "MADEUP-captured", settings, LaunchSettings(detach=True), after=first.path)
+    assert queued.status()["state"] == "waiting" and not leaks(tmp_path)
 
 
 def test_an_executed_notebook_holds_no_key(cli, tmp_path):

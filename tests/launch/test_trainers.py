@@ -5,15 +5,15 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
 
 from forge_lab import ForgeError, runs
 from forge_lab.errors import TerminatedError
-from forge_lab.launch.rank import describe_job, load_job
-from forge_lab.launch.torchrun import Failure, root_cause
-from forge_lab.launch.trainers import launch, outcome
+from forge_lab.launch.supervisor import Failure, root_cause
+from forge_lab.launch.trainers import launch, outcome, run_job
 from forge_lab.recipes.pretrain import pretrain
 from forge_lab.run_writer import RunWriter
 from forge_lab.runs import Run, checkpoint_step, has_exited, this_process
@@ -238,23 +238,27 @@ def test_a_detached_stage_2_is_watched_in_its_own_folder(cli, shards, tmp_path):
     assert Run(tmp_path / "stage2").status()["state"] == "failed" and not first.run.launch()
 
 
-def test_settings_reach_a_fresh_process_as_they_are(run):
-    settings = endless(run, max_steps=None, run_name="auto", init="--x\n\0 $HOME", max_lr=1 / 3)
-    arrived = PretrainSettings(**json.loads(json.dumps(describe_job(pretrain, settings)))["settings"])
-    assert arrived.given() == settings.given()
+def test_any_callable_and_its_settings_reach_a_fresh_process_as_they_are(run, tmp_path):
+    class Local(PretrainSettings):  # no fresh process can import this, as with a notebook's class
+        gain: float = 1.0
+
+    def job(settings, path):
+        path.write_text(repr((settings.given(), settings.gain, sys.stdin.read())))
+
+    settings = Local(
+        **endless(run, max_steps=None, run_name="auto", init="--x\n\0 $HOME", max_lr=1 / 3).given()
+    )
+    assert launch(partial(job, path=tmp_path / "arrived"), settings, LaunchSettings()) is None
+    assert (tmp_path / "arrived").read_text() == repr((settings.given(), 1.0, ""))
+
+
+def test_a_job_runs_in_this_process_by_default(run):
+    assert run_job(pretrain, endless(run, max_steps=1), LaunchSettings()).state == "finished"
+    assert run.status()["process"] == this_process() and run.launch() is None
 
 
 def test_a_job_that_cannot_be_copied_is_refused_and_leaves_no_run(run):
     lock = threading.Lock()
     with pytest.raises(ForgeError, match=r"cannot be copied to a fresh process.*lock"):
         launch(lambda _: lock, endless(run), DETACHED)
-    assert not run.exists() and not run.job_path.exists()
-
-
-def test_a_waiting_job_is_found_after_its_settings_module_has_moved(run):
-    run.path.mkdir()
-    job = {"function": "forge_lab.recipes.pretrain:pretrain", "settings": {"max_steps": 3}}
-    job["settings_class"] = "forge_lab.settings.gone:PretrainSettings"
-    processes = {"process": this_process(), "starter": this_process()}
-    write_json(run.launch_path, {"job": job, "state": "waiting", **processes})
-    assert load_job(run) == (pretrain, PretrainSettings(max_steps=3))
+    assert not run.path.exists()

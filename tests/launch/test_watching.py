@@ -113,7 +113,7 @@ def test_progress_is_a_bar_on_a_terminal_and_a_few_lines_in_a_log(tmp_path, monk
     monkeypatch.setattr(printed, "isatty", lambda: terminal)
     writer = RunWriter(Run(tmp_path))
     writer.begin({"job": "pretrain", "settings": {"max_steps": 50, "run_name": "a"}, "data": {}}, 0)
-    shown = progress.Progress(writer.run, lines=True)
+    shown = progress.ProgressDisplay(writer.run, lines=True)
     with writer.alive(step=0):
         for step in range(1, 51):
             writer.log({"step": step, "loss": 1 / step})

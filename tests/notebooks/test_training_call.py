@@ -59,7 +59,7 @@ def test_an_edited_model_trains_alike_in_the_kernel_and_detached(named, capsys):
     wait_until(lambda: run.launch()["state"] not in ALIVE)
 
     result = train(CrossEntropy(model), DATA, endless, detached)  # shows the result, and does not resume
-    assert result.state == "stopped" and "once more" in capsys.readouterr().out and not run.job_path.exists()
+    assert result.state == "stopped" and "once more" in capsys.readouterr().out
     here = edited_model()
     train(CrossEntropy(here), DATA, named("here", max_steps=result.step, schedule_steps=1000))
     train(CrossEntropy(small_model()), DATA, named("baseline", schedule_steps=1000))
