@@ -4,7 +4,7 @@ import ast
 import hashlib
 import json
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,15 @@ from torch import nn
 from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError
-from forge_lab.launch.trainers import launch, outcome
+from forge_lab.launch.trainers import outcome, run_job
 from forge_lab.recipes import origins
 from forge_lab.recipes.workspace import Workspace
-from forge_lab.runs import ALIVE, Run, checkpoint_step
+from forge_lab.runs import ALIVE, Run, checkpoint_step, run_of
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.settings.cells import assigned_names, executed_cells
 from forge_lab.training import FitResult, fit
 from forge_lab.training.any_model import load_model
 from forge_lab.training.objectives import as_objective
-from forge_lab.training.resume import run_of
 from forge_lab.widgets.dashboard import Dashboard
 
 __all__ = ["Fit", "run_jobs", "train", "train_variants"]
@@ -56,6 +55,25 @@ class Fit:
 
     def __call__(self, settings: TrainSettings) -> FitResult:
         return fit(self.objective, self.data, settings, **self.options)
+
+    def _refuse_trained_weights(self, run: Run) -> None:
+        """Raise `ForgeError` if a new run would start from a model that another run has trained."""
+        for module in self._trainable_modules():
+            if (earlier := vars(module).get(_TRAINED_IN)) and not run.checkpoints():
+                raise ForgeError(
+                    f"This model was trained in the run {earlier}, and {run.name} would start from those weights. "
+                    "Run the cell that builds the model again. To start from trained weights on purpose, set init."
+                )
+
+    def _mark_trained(self, run: Run) -> None:
+        for module in self._trainable_modules():
+            setattr(module, _TRAINED_IN, run.path.name)
+
+    def _trainable_modules(self) -> Iterator[nn.Module]:
+        """Yield the modules with trainable parameters. A frozen teacher, trained in another run, is left out."""
+        for module in self.objective.modules():
+            if any(parameter.requires_grad for parameter in module.parameters(recurse=False)):
+                yield module
 
 
 def train(
@@ -185,7 +203,8 @@ def _run_in_turn(jobs: Sequence[tuple[Job, TrainSettings]], launching: LaunchSet
     """Train the runs one after another under one dashboard. `run_jobs` describes the behaviour."""
     runs = [run_of(settings) for _, settings in jobs]
     for (job, _), run in zip(jobs, runs, strict=True):
-        _refuse_trained_weights(job, run)
+        if isinstance(job, Fit):
+            job._refuse_trained_weights(run)
     results: list[FitResult | None] = []
     with Dashboard(*(run.path for run in runs), stay_live=launching.detach):
         for (job, settings), run, before in zip(jobs, runs, [None, *runs], strict=False):
@@ -233,41 +252,17 @@ def _end_run_all_after_this_cell(message: str) -> None:
 def _run_job(job: Job, settings: TrainSettings, how: LaunchSettings, before: Run | None) -> FitResult | None:
     """Run one job, after the run `before` if that is alive. Return None if it has no result yet."""
     run = run_of(settings)
+    # If the stop button ended a detached run, return its result instead of resuming it at once.
+    was_awaited = _left_in_background.pop(run.path, None) == settings and not how.in_process
     try:
-        if how.in_process:
-            return job(settings)
-        # If the stop button ended a detached run, return its result instead of resuming it at once.
-        was_awaited = _left_in_background.pop(run.path, None) == settings
         if was_awaited and run.status()["state"] == "stopped" and (result := outcome(run.path)):
             print(f"{run.name} was stopped. To go on training it, run this cell once more.")
         else:
-            result = launch(job, settings, how, after=before.path if before else None, attach=True)
-        if result and isinstance(job, Fit):
+            result = run_job(job, settings, how, after=before.path if before else None, attach=True)
+        if result and isinstance(job, Fit) and not how.in_process:  # a copy has trained
             load_model(job.objective.model, result.checkpoint)
             job.objective.to(hardware.pick_device(settings.device))
         return result
     finally:
-        has_trained = run.checkpoints() or (how.in_process and run.status().get("step"))
-        if isinstance(job, Fit) and has_trained:
-            for module in _trainable_modules(job):
-                setattr(module, _TRAINED_IN, run.path.name)
-
-
-def _refuse_trained_weights(job: Job, run: Run) -> None:
-    """Raise `ForgeError` if a new run would start from a model that another run has trained."""
-    if isinstance(job, Fit) and not run.checkpoints():
-        for module in _trainable_modules(job):
-            if earlier := vars(module).get(_TRAINED_IN):
-                raise ForgeError(
-                    f"This model was trained in the run {earlier}, and {run.name} would start from those weights. "
-                    "Run the cell that builds the model again. To start from trained weights on purpose, set init."
-                )
-
-
-def _trainable_modules(job: Fit) -> list[nn.Module]:
-    """Return the modules with trainable parameters. A frozen teacher, trained in another run, is left out."""
-    return [
-        module
-        for module in job.objective.modules()
-        if any(parameter.requires_grad for parameter in module.parameters(recurse=False))
-    ]
+        if isinstance(job, Fit) and (run.checkpoints() or (how.in_process and run.status().get("step"))):
+            job._mark_trained(run)

@@ -21,10 +21,9 @@ from matplotlib.figure import Figure
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
 from forge_lab.run_list import list_runs, runs_table
-from forge_lab.runs import ALIVE, STAGE_2_DIR, Run, find_run
+from forge_lab.runs import ALIVE, STAGE_2_DIR, Run
 from forge_lab.widgets.display import Table, picture, png
-from forge_lab.widgets.history import History
-from forge_lab.widgets.training_view import curves, panels, status_table
+from forge_lab.widgets.history import History, curves, panels, status_table
 
 POLL_S = 0.5
 BEAT_S = 1.0  # dashboard.js says that the view is no longer live when these beats stop
@@ -136,10 +135,9 @@ class Dashboard:
             return curves(self._histories)
 
     def _select(self, sources: Sequence[str | Path]) -> None:
-        """Follow these runs from now on. Only a string can be a run's name."""
+        """Follow these runs from now on."""
         with self._lock:
-            self._histories = [History(Run(_folder(source))) for source in sources]
-            self._sources = dict(zip(self._histories, sources, strict=True))
+            self._histories = [History(source) for source in sources]
 
     def _start(self, view: LiveState, fallback: dict[str, str], below: dict[str, str] | None = None) -> None:
         """Display `view` and start the thread. `fallback` is for viewers without widgets; `below` goes under it."""
@@ -172,10 +170,6 @@ class Dashboard:
     def _read(self) -> None:
         """Read each run's status and new rows from disk."""
         for history in list(self._histories):
-            # A name's run may begin after the view does, and a new folder of that name comes first.
-            source = self._sources.get(history)
-            if isinstance(source, str) and (history.status["state"] == "new" or Run(source).exists()):
-                history.follow(Run(_folder(source)))
             history.refresh()
             self._add_stage_2(history)
 
@@ -185,7 +179,7 @@ class Dashboard:
         if not path.is_dir() or any(history.run.path == path for history in self._histories):
             return
         if Run(path).status()["state"] != "finished" or first.status["state"] == "new":
-            self._histories.append(second := History(Run(path)))
+            self._histories.append(second := History(path))
             second.refresh()
             if first.status["state"] == "new":  # the folder holds nothing else
                 self._histories.remove(first)
@@ -243,7 +237,7 @@ def compare_runs(folder: str | Path, *ticked: str | Path) -> None:
     folder = user_path(folder).resolve()
     entries = list_runs(folder) if folder.exists() else []
     table = Table(*runs_table(entries, folder), [] if entries else [f"{folder} holds no run."])
-    paths = [str(Run(_folder(source)).path.resolve()) for source in ticked]
+    paths = [str(History(source).run.path.resolve()) for source in ticked]
     if not _can_be_live():
         display(table, *([picture(Dashboard(*paths).figure())] if paths else []))
         return
@@ -263,11 +257,6 @@ def _can_be_live() -> bool:
     if not (found := find_spec("anywidget")):
         print("This view is not live, because anywidget is not installed (`pip install anywidget`).")
     return found is not None
-
-
-def _folder(source: str | Path) -> str | Path:
-    """Return the folder of the run that `source` names, or else `source` itself."""
-    return (isinstance(source, str) and find_run(source)) or source
 
 
 def _split(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

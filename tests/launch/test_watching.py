@@ -16,8 +16,7 @@ from forge_lab.run_list import list_runs, runs_table
 from forge_lab.run_writer import RunWriter
 from forge_lab.runs import Run, find_run, name_runs_in
 from forge_lab.scores import Score
-from forge_lab.widgets.history import History
-from forge_lab.widgets.training_view import status_table
+from forge_lab.widgets.history import History, status_table
 
 
 def write_run(folder, steps, start=0, job="pretrain", **settings):
@@ -100,7 +99,7 @@ def test_no_damage_to_one_run_hides_another(tmp_path_factory, monkeypatch, name)
         entries = list_runs(tmp_path)
         assert json.dumps(entries, allow_nan=False) and runs_table(entries, tmp_path)[1][1][1] == "stopped"
         assert find_run("wanted") == tmp_path / "good"
-        histories = [History(Run(folder)) for folder in (bad, tmp_path / "good")]
+        histories = [History(folder) for folder in (bad, tmp_path / "good")]
         for history in histories:
             history.refresh()
             history.tokens_per_step()

@@ -14,9 +14,8 @@ from forge_lab.run_writer import RunWriter
 from forge_lab.runs import Run, name_runs_in
 from forge_lab.widgets import dashboard
 from forge_lab.widgets.dashboard import Dashboard, compare_runs
-from forge_lab.widgets.history import MOST_POINTS, History
+from forge_lab.widgets.history import MOST_POINTS, History, status_table
 from forge_lab.widgets.tokens import token_view
-from forge_lab.widgets.training_view import status_table
 
 from support import edit_json, wait_until
 
@@ -42,7 +41,7 @@ def row(step):
 
 
 def refreshed(folder):
-    history = History(Run(folder))
+    history = History(folder)
     history.refresh()
     return history
 
@@ -176,7 +175,7 @@ def test_time_left_follows_the_pace_and_a_silent_run_is_dead(tmp_path):
 
 
 def test_a_half_written_row_is_read_once_it_is_whole(tmp_path):
-    line, history = json.dumps(row(1)) + "\n", History(begin(tmp_path).run)
+    line, history = json.dumps(row(1)) + "\n", History(begin(tmp_path).run.path)
     for piece, expected in ((line[:9], []), (line[9:-1], []), ("\n", [1])):
         with history.run.log_path.open("a") as log:
             log.write(piece)
@@ -185,7 +184,7 @@ def test_a_half_written_row_is_read_once_it_is_whole(tmp_path):
 
 
 def test_a_resumed_run_replaces_the_rows_that_it_repeats(tmp_path):
-    history = History(Run(tmp_path))
+    history = History(tmp_path)
     for start, steps in ((0, [1, 2, 3]), (1, [2, 3, 4, 5])):
         writer = begin(tmp_path, step=start)
         with writer.alive(step=start):
@@ -240,7 +239,8 @@ def test_a_million_rows_cost_what_a_thousand_do(tmp_path, monkeypatch, bytes_rea
 
         bytes_read.clear()
         writer.log(row(count + 1))
-        assert history.refresh() and sum(bytes_read) == len(json.dumps(row(count + 1))) + 1
+        history.refresh()
+        assert sum(bytes_read) == len(json.dumps(row(count + 1))) + 1
         steps, _ = history.train.points("loss")
         assert (steps[0], steps[-1]) == (1, count + 1) and MOST_POINTS / 2 <= len(steps) <= MOST_POINTS + 1
         assert max(b - a for a, b in pairwise(steps)) < count / 200
