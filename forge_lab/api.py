@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from forge_lab import run_list
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
-from forge_lab.runs import Run
+from forge_lab.runs import run_of
 from forge_lab.settings import (
     ChatSettings,
     ConvertSettings,
@@ -297,14 +298,22 @@ def _train(
     from forge_lab.launch.trainers import run_job
 
     how = LaunchSettings(**{name: flags.pop(name) for name in LaunchSettings.model_fields if name in flags})
-    settings = kind(**flags, **({} if start is None else {role: start}))
+    settings = kind(**flags)
+    if isinstance(start, str | PathLike):
+        settings = settings.replace(**{role: start})
+    elif start is not None:
+        from forge_lab.recipes import llm, origins
+
+        loaded = llm.load(start, build=build)
+        folder, build = origins.store(loaded.model, loaded.tokenizer, run_of(settings))
+        settings = settings.replace(**{role: folder})
     if isinstance(settings, QatSettings) and settings.stage == 2 and not how.in_process:
         from forge_lab.recipes.qat import resolve
 
         settings = resolve(settings)  # stage 2's folder may be inside run_dir
     result = run_job(partial(job, build=build) if build else job, settings, how)
     if how.detach and not result:
-        run = Run(str(settings.run_dir))
+        run = run_of(settings)
         print(f"Training in the background, in {run.path}. It prints to {run.output_path.name} there.")
         print(f"To save and stop, create the file {run.stop_path}.")
     return result

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from forge_lab import ForgeError
-from forge_lab.settings import PretrainSettings, SampleSettings
+from forge_lab.settings import PretrainSettings
 
 
 def test_the_defaults_are_the_published_ones():
@@ -72,14 +72,3 @@ def test_a_value_means_what_the_user_meant(name, given, meant):
 def test_a_bad_value_is_named(values, message):
     with pytest.raises(ForgeError, match=message):
         PretrainSettings(**values)
-
-
-def test_auto_leaves_a_setting_to_the_preset():
-    settings = PretrainSettings.from_notebook({"max_steps": None, "max_lr": "auto", "unrelated": 1})
-    filled = settings.with_defaults({"max_steps": 30, "max_lr": 0.01})
-    assert (filled.max_steps, filled.max_lr) == (None, 0.01)
-
-
-@pytest.mark.parametrize("text", ["auto", "none", "false", "1e4"])
-def test_a_prompt_stays_text(text):
-    assert SampleSettings.from_notebook({"prompt": text}).prompt == text

@@ -6,11 +6,11 @@ embedding starts large and learns fast. The ideas are modded-nanogpt's and nanoc
 
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from forge_lab.models import ModelConfig, Transformer, llada, weights
+from forge_lab.recipes.shape import stored_shape
 from forge_lab.settings import PretrainSettings
 from forge_lab.training.plan import LARGE_EMBEDDING
 
@@ -20,24 +20,29 @@ _EMBEDDING = "model.embed_tokens.weight"
 _ZERO = ("o_proj.weight", "down_proj.weight")
 
 
-def default_settings(settings: PretrainSettings, config: ModelConfig) -> dict[str, Any]:
-    """Return the optimizer, rates and schedule of `settings.recipe`, as values of settings.
+def with_recipe(settings: PretrainSettings, config: ModelConfig) -> PretrainSettings:
+    """Choose the recipe, and add its optimizer, rates and schedule as defaults.
 
     Args:
-        settings: If `max_lr` was given, the other rates are scaled with it.
+        settings: If `max_lr` is set, the other rates are scaled with it.
         config: The model's width sets the learning rate.
     """
-    given, classic = settings.given(), settings.recipe == "classic"
-    optimizer = given.get("optimizer", "adamw" if classic else "muon")
-    usual_lr = 0.1 / math.sqrt(config.hidden_size) / (4 if classic or optimizer == "adamw" else 1)
-    max_lr = given.get("max_lr", _rounded(usual_lr / 4 if settings.init else usual_lr))
-    values = {"optimizer": optimizer, "max_lr": max_lr}
+    # Pretrained weights mostly come from AdamW, and the modern initial weights are tuned for Muon.
+    if settings.init or settings.given().get("optimizer") == "adamw":
+        settings = settings.with_defaults({"recipe": "classic"})
+    classic = settings.recipe == "classic"
+    settings = settings.with_defaults({"optimizer": "adamw" if classic else "muon"})
+    usual_lr = 0.1 / math.sqrt(config.hidden_size) / (4 if classic or settings.optimizer == "adamw" else 1)
+    settings = settings.with_defaults({"max_lr": rounded(usual_lr / 4 if settings.init else usual_lr)})
     if classic:
-        return values | {"min_lr": _rounded(0.1 * max_lr)}
-    values |= {"min_lr": _rounded(0.03 * max_lr), "schedule": "wsd", "decay_share": 0.65}
-    if settings.init or settings.tie_embeddings:  # a pretrained or tied embedding keeps its scale
-        return values
-    return values | {"tie_embeddings": False, "embedding_lr": _rounded(EMBEDDING_LR * max_lr / usual_lr)}
+        return settings.with_defaults({"min_lr": rounded(0.1 * settings.max_lr)})
+    values = {"min_lr": rounded(0.03 * settings.max_lr), "schedule": "wsd", "decay_share": 0.65}
+    if not (settings.init or settings.tie_embeddings):  # a pretrained or tied embedding keeps its scale
+        values |= {
+            "tie_embeddings": False,
+            "embedding_lr": rounded(EMBEDDING_LR * settings.max_lr / usual_lr),
+        }
+    return settings.with_defaults(values)
 
 
 def initialise(model: Transformer) -> Transformer:
@@ -63,12 +68,11 @@ def embedding_lr_for(folder: Path, max_lr: float) -> float | None:
 
     This recipe's embedding is so much larger than the other weights that `max_lr` would hardly move it.
     """
-    config = ModelConfig.from_pretrained(folder)
-    if config.tie_word_embeddings:
+    if stored_shape(folder).tie_word_embeddings:
         return None
     for _, table in weights.stored_tensors(folder, (_EMBEDDING, llada.tensor_name(_EMBEDDING))):
         if table[:4096].float().std() > LARGE_EMBEDDING:
-            return _rounded(30 * max_lr)
+            return rounded(30 * max_lr)
     return None
 
 
@@ -83,6 +87,6 @@ def _rescale(model: Transformer) -> None:
         model.model.embed_tokens.weight.mul_(EMBEDDING_GAIN)
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     """Round to three significant digits, so that run.json is easy to read and to retype."""
     return float(f"{value:.3g}")

@@ -1,21 +1,103 @@
-"""The weights that a run began from: keeping them from pruning, and noticing when their run has better ones."""
+"""The model that a run starts from: loading it, keeping it from pruning, and noticing when its run has a better one."""
 
+import copy
+import functools
 import math
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, TypeVar
 
+import torch
+from torch import nn
+
+from forge_lab import hardware
 from forge_lab.checksums import STATE_FILE
 from forge_lab.errors import ForgeError
+from forge_lab.models import Transformer, as_model
 from forge_lab.models.files import ModelFiles
+from forge_lab.models.interface import Builder, apply_builder
+from forge_lab.models.ternary import unpack
+from forge_lab.recipes.modern import embedding_lr_for
+from forge_lab.recipes.shape import is_own, stored_shape
 from forge_lab.runs import STAGE_2_DIR, Run
+from forge_lab.settings import TrainSettings
 from forge_lab.storage import atomic_folder, read_json, write_json
+from forge_lab.training import memory
 from forge_lab.training.checkpoints import best_checkpoint
-from forge_lab.training.resume import record_if_used
+from forge_lab.training.parallel import build_device
+from forge_lab.training.resume import record_if_used, recorded_settings
 
 Role = Literal["init", "teacher"]
+T = TypeVar("T", bound=TrainSettings)
+
+
+def load(folder: Path, settings: TrainSettings, build: Builder | None = None, *, lazily: bool = True) -> Any:
+    """Load a model for training. A packed ternary one is unpacked.
+
+    Args:
+        folder: A checkpoint, or a model's folder.
+        settings: The run's settings.
+        build: Builds the user's own model, which `folder` holds. A standard model is given to it to change.
+        lazily: Under FSDP, leave the weights to be read a shard at a time. Turn it off to edit them first.
+    """
+    if is_own(folder):
+        return unpack(load_built(folder, build))
+    at_once = build or not lazily or stored_shape(folder).ternary == "packed"
+    device = "cpu" if at_once else build_device(settings)
+    standard = functools.cache(lambda: unpack(Transformer.from_pretrained(folder, device=device)))
+    model = built(build, standard, settings.seed)
+    if not standard.cache_info().misses:  # `build` made its own model, which lacks the weights
+        as_model(model).load_weights(folder)
+    return model
+
+
+def load_built(folder: Path, build: Builder | None) -> Any:
+    model = built(build, lambda: Transformer(stored_shape(folder)), 0)
+    as_model(model).load_weights(folder)
+    return model
+
+
+def with_largest_batch(outline: Any, settings: T, context: int) -> T:
+    size = memory.largest_batch_size(outline, settings, context, hardware.pick_device(settings.device))
+    return settings.replace(batch_size=size, grad_accum=settings.examples_per_step // size)
+
+
+def built(build: Builder | None, standard: Callable[[], nn.Module], seed: int) -> Any:
+    """Return the standard model, or the user's. `seed` decides the weights that the user's function draws."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return apply_builder(build, standard) if build else standard()
+
+
+def store(model: nn.Module, tokenizer: Any, run: Run) -> tuple[Path, Builder | None]:
+    """Save a model that is in memory into `run`, so that the job can start from a folder, in any process.
+
+    Returns that folder, and a function that builds the model if it is the user's own. The model is left as it is.
+    """
+    model = copy.deepcopy(model).cpu().float()
+    run.path.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=run.path) as scratch:
+        as_model(model).save_pretrained(aside := Path(scratch, "base"))
+        if tokenizer:
+            tokenizer.save_pretrained(aside)
+        if not (folder := _copy_folder(run, ModelFiles.open(aside).fingerprint)).exists():
+            with suppress(OSError):  # another rank came first
+                aside.rename(folder)
+    return folder, (lambda: model) if is_own(folder) else None
+
+
+def with_embedding_lr(settings: T, folder: Path) -> T:
+    """Default `embedding_lr` to the rate that the run has recorded, or else to one that suits the model in `folder`."""
+    if "embedding_lr" in settings.given():
+        return settings
+    recorded = recorded_settings(settings)
+    return settings.replace(
+        embedding_lr=recorded["embedding_lr"] if recorded else embedding_lr_for(folder, settings.max_lr)
+    )
 
 
 def keep_base_in(run: Run, base: ModelFiles) -> ModelFiles:
@@ -58,17 +140,21 @@ def kept(run: Run, role: Role) -> Path | None:
     return folder if fingerprint and (folder := _copy_folder(run, fingerprint)).is_dir() else None
 
 
+def began_from(run: Run, checkpoint: Path) -> bool:
+    """Return whether `run` began from this checkpoint. If it pinned no weights, whether the checkpoint is older."""
+    if fingerprint := pinned(run, "init"):
+        return fingerprint == ModelFiles.open(checkpoint).fingerprint
+    trainer = Run(checkpoint.parent.parent)
+    return trainer.status().get("started", 0) <= run.status().get("started", math.inf)
+
+
 def is_outdated(run: Run) -> bool:
     """Return whether `run` is the stage 2 in a stage 1's folder, and began from weights that are no longer its best."""
     first = Run(run.path.absolute().parent.resolve())
     with suppress(ForgeError):  # a stage 1 that is damaged or has no checkpoint has nothing better
         record = record_if_used(run) if run.path.name == STAGE_2_DIR else None
         if record and record["settings"].get("init") == str(first.path):
-            best = ModelFiles.open(best_checkpoint(first))
-            if began := pinned(run, "init"):
-                return began != best.fingerprint
-            # Earlier releases pinned nothing.
-            return first.status().get("started", 0) > run.status().get("started", math.inf)
+            return not began_from(run, best_checkpoint(first))
     return False
 
 

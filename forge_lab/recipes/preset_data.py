@@ -6,29 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
-from forge_lab.data.conversion.shard_folder import OtherConversionError
+from forge_lab.data.conversion.writing import OtherConversionError
 from forge_lab.data.shards import MANIFEST, UNFINISHED, Shards, has_our_file, holds_shards
 from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS
 from forge_lab.paths import user_path
+from forge_lab.presets import INSTRUCTIONS, TEXT, Source
 from forge_lab.recipes.convert import convert
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import ConvertSettings
 from forge_lab.storage import read_json, write_json
 
 logger = logging.getLogger(__name__)
-_Preset = tuple[str, dict[str, Any]]  # a source, and the settings to convert it with
-TEXT: dict[str, _Preset] = {
-    "smoke": (STDLIB, {"vocab_size": 1024, "max_documents": 40, "val_fraction": 0.1}),
-    "cpu": (STDLIB, {"vocab_size": 4096, "val_fraction": 0.05}),
-    "gpu": ("codeparrot/codeparrot-clean", {"max_documents": 400_000, "val_fraction": 0.005}),
-}
-INSTRUCTIONS: dict[str, _Preset] = {
-    "smoke": (STDLIB_FUNCTIONS, {"max_documents": 200, "val_fraction": 0.1, "shard_tokens": 20_000}),
-    "cpu": (STDLIB_FUNCTIONS, {"val_fraction": 0.05, "shard_tokens": 250_000}),
-    "gpu": ("Open-Orca/SlimOrca", {"val_fraction": 0.005, "shard_tokens": 10_000_000}),
-}
 
 
 def preset_shards(
@@ -111,7 +100,7 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _with_preset(
-    preset: _Preset, source: str | None, settings: ConvertSettings
+    preset: Source, source: str | None, settings: ConvertSettings
 ) -> tuple[str, ConvertSettings]:
     """Return `source`, or else the preset's own, and `settings` with the preset's values as their defaults."""
     default_source, defaults = preset

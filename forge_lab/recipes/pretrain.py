@@ -6,68 +6,45 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from forge_lab import hardware
+from forge_lab import presets
+from forge_lab.data.diffusion import MaskedExamples, diffusion_data, mask_id_of, padded_row_data
 from forge_lab.data.examples import SyntheticExamples, TrainingData
-from forge_lab.data.fim.sentinels import Sentinels, with_sentinels
-from forge_lab.data.loaders.diffusion import MaskedExamples, diffusion_data, mask_id_of
-from forge_lab.data.loaders.mix import mixed_data
-from forge_lab.data.loaders.padded_rows import padded_row_data
+from forge_lab.data.fim import Sentinels, with_sentinels
+from forge_lab.data.mix import mixed_data
+from forge_lab.data.old_rules import Rules, as_recorded
 from forge_lab.data.shards import Shards
-from forge_lab.data.tokenizer import Tokenizer, tokenizer_in, vocabularies_differ
+from forge_lab.data.tokenizer import Tokenizer, tokenizer_for, tokenizer_in, vocabularies_differ
 from forge_lab.data.windows import next_token_data
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.diffusion import to_diffusion
-from forge_lab.models.ternary import unpack
-from forge_lab.recipes import modern
+from forge_lab.models.interface import Builder
+from forge_lab.recipes import modern, origins, shape
 from forge_lab.recipes.loading import absolute_source, model_folder
 from forge_lab.recipes.preset_data import preset_shards
-from forge_lab.recipes.resumed_data import as_the_run_began
-from forge_lab.recipes.shape import check_config_file, model_config, resolve_shape
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
-from forge_lab.training import CrossEntropy, FitResult, fit, memory
+from forge_lab.training import CrossEntropy, FitResult, fit
 from forge_lab.training.parallel import build_device
-from forge_lab.training.resume import fill_settings, resumed_checkpoint
+from forge_lab.training.resume import recorded_fingerprint, resumed_checkpoint, settle
 
 logger = logging.getLogger(__name__)
 RUN_NAME = "sllm"
+PRESETS = presets.PRETRAIN
 PRESET_FIM_RATE = 0.5
 # Limits on the default context: a published model's own may be far too long to train on.
 INIT_CONTEXT = 1024
 NEW_CONTEXT = 2048
 VERIFY_UP_TO = 1_000_000_000  # tokens; more would delay every start, and `forge-lab inspect` checks any size
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "smoke": {
-        "config": "tiny",
-        "context": 64,
-        "max_steps": 30,
-        "batch_size": 8,
-        "grad_accum": 1,
-        "compile": False,
-        "log_every": 2,
-        "val_every": 10,
-        "val_examples": 32,
-    },
-    "cpu": {
-        "config": "tiny",
-        "max_steps": 600,
-        "batch_size": 4,
-        "grad_accum": 1,
-        "val_every": 100,
-        "save_every": 200,
-    },
-    "gpu": {"config": "100M", "max_steps": 10_000, "batch_size": 8, "grad_accum": 8, "val_examples": 160},
-}
 
-
-def pretrain(settings: PretrainSettings) -> FitResult:
+def pretrain(settings: PretrainSettings, build: Builder | None = None) -> FitResult:
     """Pretrain a model as `settings` say, or resume doing so. Notebook 04 takes the same steps one at a time."""
     settings = resolve(settings)
-    data = load_data(settings)
-    return fit(CrossEntropy(build_model(settings, data)), data, settings)
+    data = _data(settings)
+    return fit(_model(settings, data, build), data, settings)
 
 
 def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> PretrainSettings:
@@ -78,118 +55,74 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
         workspace: A notebook's work folder. It supplies the preset and the default `run_dir` and shards, which
             are made if they are missing.
     """
-    preset: dict[str, Any] = {}
-    if workspace:
-        if settings.run_dir is None:
-            settings = settings.replace(run_dir=workspace.run_dir(settings.run_name or RUN_NAME))
-        preset = _preset(settings, workspace.preset)
-    # Pretrained weights mostly come from AdamW, and the modern initial weights are tuned for Muon.
-    if settings.init or settings.given().get("optimizer") == "adamw":
-        preset["recipe"] = "classic"
-    given, settings = settings, fill_settings(settings, preset)
-    if settings.tokenizer:
-        settings = settings.replace(tokenizer=absolute_source(settings.tokenizer))
-    settings = _resolve_init(settings) if settings.init else resolve_shape(settings, settings.device)
-    config = _config(settings)
-    if settings.init and config.bidirectional and settings.objective != "diffusion":
-        raise ForgeError(f"{_source(settings)} is a diffusion model. Set objective to diffusion.")
-    if (settings.block_size or settings.shifted_logits) and settings.objective != "diffusion":
-        raise ForgeError(
-            "block_size and shifted_logits are for diffusion models. Set objective to diffusion."
-        )
-    usual_context = min(config.max_position_embeddings, INIT_CONTEXT if settings.init else NEW_CONTEXT)
-    settings = settings.replace(context=settings.context or usual_context)
-    if (settings.block_size or 0) > (settings.context or 0):
-        raise ForgeError(
-            f"block_size ({settings.block_size:,}) exceeds the context ({settings.context:,}). Lower it, or set "
-            "it to 0 to attend everywhere."
-        )
-    own = modern.default_settings(settings, config)
-    settings = settings.replace(**fill_settings(given, own | preset).model_dump(include=set(own)))
-    if settings.init and "embedding_lr" not in settings.given() and not resumed_checkpoint(settings):
-        settings = settings.replace(embedding_lr=modern.embedding_lr_for(_source(settings), settings.max_lr))
+    paths = {
+        name: absolute_source(path) for name in ("init", "tokenizer") if (path := getattr(settings, name))
+    }
+    given = settings.replace(**paths)
     if not workspace:
-        return settings
+        return settle(given, {}, _with_model_defaults)
+    given = workspace.with_run_dir(given, given.run_name or RUN_NAME)
+    preset = dict(presets.PRETRAIN[workspace.preset])
+    if given.init or given.depth:
+        del preset["config"]
+    settings = settle(given, preset, _with_model_defaults)
     if not (settings.data_dir or settings.mix or settings.synthetic):
         settings = settings.replace(data_dir=preset_shards(workspace).path)
     if "fim_rate" not in settings.given() and _allows_fim(settings):
         settings = settings.replace(fim_rate=PRESET_FIM_RATE)
-    if given.given().keys() & {"batch_size", "grad_accum"} or resumed_checkpoint(settings):
+    if given.sets_batch or resumed_checkpoint(settings):
         return settings
-    return _with_gpu_batch_size(settings)
+    return origins.with_largest_batch(_outline(settings), settings, int(settings.context or 0))
 
 
 def load_data(settings: PretrainSettings) -> TrainingData:
-    """Return the training and validation examples of `settings.objective`, from `data_dir`, `mix` or `synthetic`."""
-    settings = resolve(settings)
-    if len(sources := [name for name in ("data_dir", "mix", "synthetic") if getattr(settings, name)]) > 1:
-        raise ForgeError(f"Give {sources[0]} or {sources[1]}, not both.")
-    return as_the_run_began(settings, lambda legacy: _load_data(settings, legacy))
+    """Return the training and validation examples of `settings.objective`, from `data_dir`, `mix` or `synthetic`.
+
+    The settings are resolved if they are not yet.
+    """
+    return _data(resolve(settings))
 
 
-def _load_data(settings: PretrainSettings, legacy: bool) -> TrainingData:
-    data = _synthetic_data(settings) if settings.synthetic else _shard_data(settings, legacy)
-    if settings.objective == "autoregressive":
-        return data
-    known = _config(settings).mask_token_id
-    mask_id = mask_id_of(data) if known is None else known
-    return diffusion_data(data, mask_id, settings.seed, **_diffusion_fields(settings))
-
-
-def build_model(settings: PretrainSettings, data: TrainingData) -> Transformer:
+def build_model(settings: PretrainSettings, data: TrainingData, build: Builder | None = None) -> Any:
     """Return a new model with the data's vocabulary, or the model that `init` names.
 
     For a run being resumed it has only the right shape: `fit` loads the weights.
 
     Args:
-        settings: The run's settings. They are resolved here if they are not yet.
+        settings: The run's settings. They are resolved if they are not yet.
         data: The result of `load_data`.
+        build: Returns a model of your own in its place. It takes that model, or no argument.
     """
-    settings = resolve(settings)
-    mask_id = data.train.mask_id if isinstance(data.train, MaskedExamples) else None
-    if checkpoint := resumed_checkpoint(settings):
-        check_config_file(settings, trained := ModelConfig.from_pretrained(checkpoint))
-        with build_device(settings):
-            return Transformer(trained, seed=settings.seed)
-    if settings.init:
-        return _continued_model(settings, data, mask_id)
+    return _model(resolve(settings), data, build)
+
+
+# Settings
+
+
+def _with_model_defaults(settings: PretrainSettings) -> PretrainSettings:
+    """Add the defaults that follow from the model: its shape and context, and the recipe's rates."""
+    shape.check_no_shape_with_init(settings)
+    settings = settings if settings.init else shape.resolve_shape(settings, settings.device)
     config = _config(settings)
-    config = replace(
-        config,
-        vocab_size=data.vocab_size,
-        max_position_embeddings=int(settings.context or 0),
-        rope_theta=settings.rope_theta or config.rope_theta,
-        eos_token_id=data.tokenizer.eos_id if data.tokenizer else None,
-        mask_token_id=mask_id,
-        **_diffusion_fields(settings),
-    )
-    with build_device(settings):
-        model = Transformer(config, seed=settings.seed)
-    return modern.initialise(model) if settings.recipe == "modern" else model
+    longest = min(config.max_position_embeddings, INIT_CONTEXT if settings.init else NEW_CONTEXT)
+    settings = settings.replace(context=settings.context or longest)
+    _check_objective(settings, config)
+    settings = modern.with_recipe(settings, config)
+    return origins.with_embedding_lr(settings, _source(settings)) if settings.init else settings
 
 
-def _preset(settings: PretrainSettings, name: str) -> dict[str, Any]:
-    """Return a preset's sizes, without a shape if the user has chosen one."""
-    shaped = settings.init or settings.depth
-    return {key: value for key, value in PRESETS[name].items() if not (shaped and key == "config")}
-
-
-def _with_gpu_batch_size(settings: PretrainSettings) -> PretrainSettings:
-    """Split the same step into the largest micro-batches that suit the GPU. A CPU keeps its batch size."""
-    device = hardware.pick_device(settings.device)
-    config = _config(settings)
-    if settings.objective == "diffusion":  # blocks double the activations
-        config = replace(config, mask_token_id=0, sliding_window=None, **_diffusion_fields(settings))
-    with torch.device("meta"):
-        outline = CrossEntropy(Transformer(config))
-    size = memory.largest_batch_size(outline, settings, int(settings.context or 0), device)
-    return settings.replace(batch_size=size, grad_accum=settings.examples_per_step // size)
-
-
-def _resolve_init(settings: PretrainSettings) -> PretrainSettings:
-    if names := settings.shape_given():
-        raise ForgeError(f"init brings its own shape. Leave out {', '.join(names)}, or init.")
-    return settings.replace(init=absolute_source(str(settings.init)))
+def _check_objective(settings: PretrainSettings, config: ModelConfig) -> None:
+    if settings.objective != "diffusion" and settings.init and config.bidirectional:
+        raise ForgeError(f"{_source(settings)} is a diffusion model. Set objective to diffusion.")
+    if settings.objective != "diffusion" and (settings.block_size or settings.shifted_logits):
+        raise ForgeError(
+            "block_size and shifted_logits are for diffusion models. Set objective to diffusion."
+        )
+    if (settings.block_size or 0) > (settings.context or 0):
+        raise ForgeError(
+            f"block_size ({settings.block_size:,}) exceeds the context ({settings.context:,}). Lower it, or set "
+            "it to 0 to attend everywhere."
+        )
 
 
 def _source(settings: PretrainSettings) -> Path:
@@ -200,22 +133,55 @@ def _source(settings: PretrainSettings) -> Path:
 def _config(settings: PretrainSettings) -> ModelConfig:
     """Return the model's shape. Once a run has a checkpoint, its `init` or its config.json may be deleted."""
     if settings.init or (str(settings.config).lower().endswith(".json") and resumed_checkpoint(settings)):
-        return ModelConfig.from_pretrained(_source(settings))
-    return model_config(settings)
+        return shape.stored_shape(_source(settings))
+    return shape.model_config(settings)
 
 
 def _diffusion_fields(settings: PretrainSettings) -> dict[str, Any]:
     """Return the model's `block_size` and `shifted_logits`: those that are set, or else those of `init`."""
-    config = _config(settings)
+    config, size, shifted = _config(settings), settings.block_size, settings.shifted_logits
     return {
-        "block_size": config.block_size if settings.block_size is None else settings.block_size or None,
-        "shifted_logits": config.shifted_logits
-        if settings.shifted_logits is None
-        else settings.shifted_logits,
+        "block_size": config.block_size if size is None else size or None,
+        "shifted_logits": config.shifted_logits if shifted is None else shifted,
     }
 
 
-def _continued_model(settings: PretrainSettings, data: TrainingData, mask_id: int | None) -> Transformer:
+# The model
+
+
+def _outline(settings: PretrainSettings) -> CrossEntropy:
+    """Build the objective on the meta device, to estimate its memory."""
+    config = _config(settings)
+    if settings.objective == "diffusion":  # blocks double the activations
+        config = replace(config, mask_token_id=0, sliding_window=None, **_diffusion_fields(settings))
+    with torch.device("meta"):
+        return CrossEntropy(Transformer(config))
+
+
+def _model(settings: PretrainSettings, data: TrainingData, build: Builder | None) -> nn.Module:
+    mask_id = data.train.mask_id if isinstance(data.train, MaskedExamples) else None
+    checkpoint = resumed_checkpoint(settings)
+    if settings.init and not checkpoint:
+        return _continued_model(settings, data, mask_id, build)
+    if checkpoint and build and origins.is_own(checkpoint):
+        return origins.load(checkpoint, settings, build)
+    if checkpoint:
+        shape.check_config_file(settings, config := shape.stored_shape(checkpoint))
+    else:
+        config = shape.new_config(settings, data, mask_token_id=mask_id, **_diffusion_fields(settings))
+        config = replace(config, rope_theta=settings.rope_theta or config.rope_theta)
+
+    def standard() -> Transformer:
+        with torch.device("cpu") if build else build_device(settings):
+            model = Transformer(config, seed=settings.seed)
+        return modern.initialise(model) if settings.recipe == "modern" and not checkpoint else model
+
+    return origins.built(build, standard, settings.seed)
+
+
+def _continued_model(
+    settings: PretrainSettings, data: TrainingData, mask_id: int | None, build: Builder | None
+) -> nn.Module:
     """Load `init`, and give it what this run adds: FIM sentinels, a longer context or a mask token."""
     folder, config = _source(settings), _config(settings)
     new_ids = []
@@ -224,9 +190,14 @@ def _continued_model(settings: PretrainSettings, data: TrainingData, mask_id: in
         sentinels = Sentinels.find(data.tokenizer, settings.fim_extra_tokens)
         new_ids = sorted({token for token in sentinels if token >= known})
     converted = mask_id not in (None, config.mask_token_id)
-    # These edits need real weights, so the model cannot be built on the meta device.
-    edited = new_ids or converted or config.ternary == "packed"
-    model = unpack(Transformer.from_pretrained(folder, device="cpu" if edited else build_device(settings)))
+    model = origins.load(folder, settings, build, lazily=not (new_ids or converted))
+    if not isinstance(model, Transformer):
+        if new_ids or converted or settings.rope_theta:
+            raise ForgeError(
+                f"Only a Transformer can be given new tokens or another rope_theta, and {settings.init} is a "
+                f"{type(model).__name__}. Leave out fim_rate, objective and rope_theta."
+            )
+        return model
     if new_ids:
         logger.info("%s lacks the FIM sentinels, so they are added as the ids %s.", settings.init, new_ids)
         model.add_tokens(new_ids)
@@ -245,6 +216,25 @@ def _continued_model(settings: PretrainSettings, data: TrainingData, mask_id: in
     return model
 
 
+# The data
+
+
+def _data(settings: PretrainSettings) -> TrainingData:
+    """Return the examples of resolved settings. A stored run gets those that it began with."""
+    if len(sources := [name for name in ("data_dir", "mix", "synthetic") if getattr(settings, name)]) > 1:
+        raise ForgeError(f"Give {sources[0]} or {sources[1]}, not both.")
+
+    def load(rules: Rules) -> TrainingData:
+        data = _synthetic_data(settings) if settings.synthetic else _shard_data(settings, rules)
+        if settings.objective == "autoregressive":
+            return data
+        known = _config(settings).mask_token_id
+        mask_id = mask_id_of(data) if known is None else known
+        return diffusion_data(data, mask_id, settings.seed, **_diffusion_fields(settings))
+
+    return as_recorded(recorded_fingerprint(settings), load)
+
+
 def _synthetic_data(settings: PretrainSettings) -> TrainingData:
     if settings.fim_rate:
         raise ForgeError("Synthetic ids have no text to cut. Set fim_rate to 0.")
@@ -259,8 +249,8 @@ def _synthetic_data(settings: PretrainSettings) -> TrainingData:
     )
 
 
-def _shard_data(settings: PretrainSettings, legacy: bool) -> TrainingData:
-    folders = _open_shards(settings, legacy)
+def _shard_data(settings: PretrainSettings, rules: Rules) -> TrainingData:
+    folders = _open_shards(settings, rules)
     for shards in folders:
         shards.verify(up_to=VERIFY_UP_TO)
     tokenizer = _tokenizer(settings, folders)
@@ -302,13 +292,13 @@ def _examples_of(shards: Shards, settings: PretrainSettings, tokenizer: Tokenize
     return data
 
 
-def _open_shards(settings: PretrainSettings, legacy: bool = False) -> list[Shards]:
+def _open_shards(settings: PretrainSettings, rules: Rules) -> list[Shards]:
     if not (settings.data_dir or settings.mix):
         raise ForgeError(
             "There is no data_dir. Give a folder of shards from `forge-lab convert`, a mix, or set synthetic."
         )
     named = Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
-    return [Shards(folder, named, legacy=legacy) for folder in settings.mix or [str(settings.data_dir)]]
+    return [rules.shards(folder, named) for folder in settings.mix or [str(settings.data_dir)]]
 
 
 def _tokenizer(settings: PretrainSettings, folders: list[Shards]) -> Tokenizer | None:
@@ -337,29 +327,11 @@ def _tokenizer(settings: PretrainSettings, folders: list[Shards]) -> Tokenizer |
     return tokenizer
 
 
-def tokenizer_for(model: Path, of_shards: Tokenizer | None) -> Tokenizer | None:
-    """Return the tokenizer with which to train the model in this folder on shards, or raise if they do not match.
-
-    That is the shards' own, unless they bring none or the model's has since gained special tokens.
-    """
-    of_model = tokenizer_in(model)
-    if not (of_model and of_shards and vocabularies_differ(of_model, of_shards)):
-        return of_shards or of_model
-    added = of_model.backend.get_added_tokens_decoder().keys()
-    vocabulary = of_model.backend.get_vocab().items()
-    older = {token: id_ for token, id_ in vocabulary if id_ < of_shards.vocab_size or id_ not in added}
-    if older != of_shards.backend.get_vocab():
-        raise ForgeError(
-            f"The shards have another vocabulary than {model}. Convert them again with `--tokenizer {model}`."
-        )
-    return of_model
-
-
 def _allows_fim(settings: PretrainSettings) -> bool:
     """Return whether the data has plain text whose tokenizer has the sentinels. Diffusion needs no FIM."""
     if settings.objective == "diffusion" or settings.synthetic:
         return False
-    text = [shards for shards in _open_shards(settings) if not shards.labelled]
+    text = [shards for shards in _open_shards(settings, Rules()) if not shards.labelled]
     if not text or text[0].tokenizer is None:
         return False
     try:

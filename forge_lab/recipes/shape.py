@@ -1,11 +1,13 @@
-"""The shape of a new model, from its settings."""
+"""The shape of the model that a job trains: from its settings, or from the model that it starts from."""
 
 import difflib
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from forge_lab import hardware
+from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError, differences
 from forge_lab.models import ModelConfig, depth_config, named_config
 from forge_lab.models.config import CONFIG_FILE
@@ -24,6 +26,7 @@ _FIELDS = {
     "activation": "hidden_act",
     "tie_embeddings": "tie_word_embeddings",
 }
+_SIZES = ("vocab_size", "hidden_size", "max_position_embeddings")
 # The keys of a config.json that give the shape and may be left out, so that a misspelling would go unnoticed.
 _OPTIONAL_KEYS = {
     *("model_type", "num_key_value_heads", "head_dim", "hidden_act", "tie_word_embeddings", "rms_norm_eps"),
@@ -69,6 +72,44 @@ def model_config(settings: ShapeSettings, **changes: Any) -> ModelConfig:
     if settings.num_heads and base.num_key_value_heads == base.num_attention_heads:
         chosen.setdefault("num_key_value_heads", settings.num_heads)
     return replace(base, **chosen | changes)
+
+
+def new_config(settings: Any, data: TrainingData, **changes: Any) -> ModelConfig:
+    """Return the shape of a new model with the data's vocabulary and the settings' `context`."""
+    end_id = data.tokenizer.eos_id if data.tokenizer else None
+    fitted = {
+        "vocab_size": data.vocab_size,
+        "max_position_embeddings": settings.context,
+        "eos_token_id": end_id,
+    }
+    return model_config(settings, **fitted, **changes)
+
+
+def is_own(folder: Path) -> bool:
+    if not (folder / CONFIG_FILE).is_file():
+        return (folder / "training_state.json").is_file() and not (folder / "adapter_config.json").is_file()
+    return bool(read_json(folder / CONFIG_FILE).get("custom_modules"))
+
+
+def stored_shape(folder: Path) -> ModelConfig:
+    """Return the shape of the model in `folder`.
+
+    A user's model of another architecture gets a stand-in, with the sizes from which rates and data follow.
+    """
+    try:
+        return ModelConfig.from_pretrained(folder)
+    except ForgeError:
+        if not is_own(folder):
+            raise
+    stored = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    sizes = {name: stored[name] for name in _SIZES if stored.get(name)}
+    return named_config("tiny", head_size=64, **{"max_position_embeddings": sys.maxsize} | sizes)
+
+
+def check_no_shape_with_init(settings: Any, allowed: tuple[str, ...] = ()) -> None:
+    """Refuse shape settings, other than those `allowed`, for a job that starts from a model."""
+    if settings.init and (names := [name for name in settings.shape_given() if name not in allowed]):
+        raise ForgeError(f"init brings its own shape. Leave out {', '.join(names)}, or init.")
 
 
 def check_config_file(settings: ShapeSettings, trained: ModelConfig) -> None:

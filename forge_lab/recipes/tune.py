@@ -1,49 +1,49 @@
 """Instruction tuning of a LoRA adapter or of every weight: builds the data, model and objective from settings."""
 
+import logging
 import math
+from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
-from forge_lab import hardware
-from forge_lab.data.conversations.end_tokens import with_taught_end_ids
+from forge_lab import hardware, presets
+from forge_lab.data.conversations.chat import exchange, with_taught_end_ids
 from forge_lab.data.examples import TrainingData
-from forge_lab.data.loaders.tuning import check_embedding
+from forge_lab.data.instructions import check_embedding, settle_layout
+from forge_lab.data.old_rules import Rules, as_recorded
 from forge_lab.data.text.corpus import Corpus
+from forge_lab.data.text.records import Conversation, Document
+from forge_lab.data.tokenizer import tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
-from forge_lab.models import ModelConfig, Transformer
+from forge_lab.migration import pairs
+from forge_lab.models import ModelConfig, Transformer, as_model
 from forge_lab.models.adapter import Adapter
 from forge_lab.models.causal import ROTARY_CONTEXT, CausalModel, load_network, longest_context, read_config
 from forge_lab.models.files import ModelFiles
+from forge_lab.models.interface import Builder
 from forge_lab.models.lora import LoraModel
 from forge_lab.paths import user_path
+from forge_lab.recipes import origins
 from forge_lab.recipes.generate import Answerer, answerer
-from forge_lab.recipes.loading import (
-    absolute_source,
-    add_taught_end_ids,
-    model_folder,
-    own_config,
-)
-from forge_lab.recipes.modern import embedding_lr_for
-from forge_lab.recipes.origins import keep_base_in
-from forge_lab.recipes.tune_base import MODELS, base_for, default_model, untrained_tokens
-from forge_lab.recipes.tune_data import load_data
+from forge_lab.recipes.loading import absolute_source, add_taught_end_ids, own_config
+from forge_lab.recipes.shape import stored_shape
+from forge_lab.recipes.tune_base import base_for, default_model, untrained_tokens
 from forge_lab.recipes.workspace import Workspace
+from forge_lab.runs import run_of
 from forge_lab.settings import NotebookSettings, TuneSettings
 from forge_lab.training import CrossEntropy, FitResult, fit, memory
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import target_positions
-from forge_lab.training.parallel import build_device
 from forge_lab.training.plan import make_plan
-from forge_lab.training.resume import fill_settings, run_of
+from forge_lab.training.resume import recorded_fingerprint, resumed_checkpoint, settle
 
 __all__ = ["AnswerLoss", "Answerer", "answerer", "build_model", "load_data", "resolve", "schedule", "tune"]
 
+logger = logging.getLogger(__name__)
 RUN_NAME, FULL_RUN_NAME = "lora", "tuned"
 CONTEXT = 1024
 LARGEST_STEP = 16  # examples
@@ -55,21 +55,17 @@ WIDE = 2048  # about a billion weights
 # The gpu preset's model has 15 GB of weights in bf16, and about as much of activations for 2,048 tokens.
 WEIGHTS_GB, BF16_NEEDS_GB, ACTIVATIONS_NEED_GB = 15, 23, 39
 
-# A preset chooses only how much is computed.
-PRESETS: dict[str, dict[str, Any]] = {
-    "smoke": {"grad_accum": 2, "val_every": 4, "val_examples": 4, "compile": False},
-    "cpu": {"grad_accum": 1, "val_every": 25, "val_examples": 8},
-    "gpu": {},
-}
-PRESET_STEPS = {"smoke": 8, "cpu": 100}  # a CPU has no time for an epoch
+
+class AnswerLoss(CrossEntropy):
+    """The objective of tuning: the cross-entropy of the answers, since only they have targets."""
 
 
-def tune(settings: TuneSettings) -> FitResult:
+def tune(settings: TuneSettings, build: Builder | None = None) -> FitResult:
     """Tune a model as `settings` say, or resume doing so. Notebook 06 takes the same steps one at a time."""
     settings = resolve(settings)
     data = load_data(settings)
     settings = schedule(settings, data)
-    return fit(AnswerLoss(build_model(settings, data)), data, settings)
+    return fit(AnswerLoss(build_model(settings, data, build)), data, settings)
 
 
 def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneSettings:
@@ -77,60 +73,32 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
 
     Args:
         settings: What the user set. The rest comes from the run being resumed, then from the preset.
-        workspace: A notebook's work folder, which supplies the preset and the default `run_dir`.
+        workspace: A notebook's work folder, which supplies the preset, the default `run_dir` and the default base.
     """
-    defaults: dict[str, Any] = {}
     if workspace:
-        if settings.run_dir is None:
-            kind = FULL_RUN_NAME if settings.full else RUN_NAME
-            # `forge-lab run all` gives notebook 04 the same run_name.
-            name = f"{settings.run_name}_{kind}" if settings.run_name else kind
-            settings = settings.replace(run_dir=workspace.run_dir(name))
-        defaults |= PRESETS[workspace.preset]
-        steps = PRESET_STEPS.get(workspace.preset)
-        if steps and not (settings.given().keys() & {"epochs", "max_steps"} or settings.extra_steps):
-            defaults["max_steps"] = steps
-    if "max_lr" in settings.given():
-        defaults["min_lr"] = settings.max_lr / 10
-    if "epochs" in settings.given():
-        settings = settings.with_defaults({"max_steps": None})  # rather than the resumed run's
-    settings = fill_settings(settings, defaults)
-    record = run_of(settings).record()
-    recorded = record["settings"] if record else {}
-    _check_settings(settings, recorded)
-    fitted: dict[str, Any] = {}
-    if settings.model is None:
-        device = hardware.pick_device(settings.device)
-        workspace = workspace or Workspace(NotebookSettings().work_dir, hardware.pick_preset(device))
-        settings = settings.replace(model=default_model(workspace, settings))
-        if settings.model == MODELS["gpu"] and not settings.full:
-            fitted = _defaults_for_gpu(settings, device)
-    settings = settings.replace(model=absolute_source(str(settings.model), recorded.get("model")))
-    if settings.dataset and (path := user_path(settings.dataset)).exists():
-        settings = settings.replace(dataset=path.resolve())
+        kind = FULL_RUN_NAME if settings.full else RUN_NAME
+        # `forge-lab run all` gives notebook 04 the same run_name.
+        settings = workspace.with_run_dir(
+            settings, f"{settings.run_name}_{kind}" if settings.run_name else kind
+        )
+    if "epochs" in settings.given():  # they replace the length of the resumed run, or of the preset
+        settings = settings.with_defaults({"max_steps": None})
+    preset = presets.TUNE[workspace.preset] if workspace else {}
+    return settle(settings, preset, partial(_with_base_defaults, workspace=workspace))
 
-    base = base_for(settings)
-    if config := _own_config(settings, base):
-        longest, width = max(config.max_position_embeddings, ROTARY_CONTEXT), config.hidden_size
-    else:
-        theirs = read_config(base, settings.trust_remote_code)
-        longest, width = longest_context(theirs), getattr(theirs.get_text_config(), "hidden_size", 4096)
-    if (settings.context or 0) > longest:
-        raise ForgeError(f"{settings.model} takes {longest:,} tokens. Set context to that, or less.")
-    settings = settings.with_defaults({"max_lr": _default_rate(width, full=settings.full)})
-    settings = settings.with_defaults({"min_lr": settings.max_lr / 10})
-    if settings.full:
-        rarely = {"val_every": FULL_SAVE_EVERY} if width >= WIDE else {}  # each new lowest loss is saved too
-        settings = settings.with_defaults({"save_every": FULL_SAVE_EVERY, **rarely})
-    if "grad_accum" not in settings.given():
-        fitted |= _default_step(settings, fitted.get("batch_size", settings.batch_size))
-    settings = settings.with_defaults(fitted)
-    if record and run_of(settings).checkpoints():
-        settings = settings.with_defaults({"embedding_lr": recorded.get("embedding_lr")})
-    elif config:
-        rate_of_embedding = embedding_lr_for(model_folder(str(settings.model)), settings.max_lr)
-        settings = settings.with_defaults({"embedding_lr": rate_of_embedding})
-    return settings.replace(context=settings.context or min(longest, CONTEXT))
+
+def load_data(settings: TuneSettings) -> TrainingData:
+    """Tokenise `dataset`, or the kit's training pairs, with the base's tokenizer. `settings` are resolved."""
+    folder = resumed_checkpoint(settings) or base_for(settings).folder
+    if (tokenizer := tokenizer_in(folder, settings.trust_remote_code)) is None:
+        raise ForgeError(f"{settings.model} has no tokenizer. Save one in its folder.")
+    settle_layout(tokenizer, settings)
+
+    def tokenised(rules: Rules) -> TrainingData:
+        train, val = _conversations(settings.dataset, rules) if settings.dataset else _migration_pairs(rules)
+        return rules.tuning_data(train, tokenizer, settings, val)
+
+    return as_recorded(recorded_fingerprint(settings), tokenised)
 
 
 def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
@@ -142,76 +110,83 @@ def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
     return settings.replace(max_steps=settings.epochs * steps)
 
 
-def build_model(settings: TuneSettings, data: TrainingData) -> CausalModel | Transformer:
+def build_model(settings: TuneSettings, data: TrainingData, build: Builder | None = None) -> Any:
     """Load the base with a new adapter, or with `full` the base itself. `fit` loads a resumed run's weights.
 
     Args:
         settings: The result of `resolve`.
         data: The result of `load_data`. Its ids are checked against the embedding.
+        build: Builds a model of your own, which is tuned in `full`.
     """
     plan = make_plan(schedule(settings, data), data)  # refuses a run_dir before gigabytes are read
     base = base_for(settings)
-    model: CausalModel | Transformer
-    if config := _own_config(settings, base):
-        model = _own_model(base, config, settings, data)
+    if config := _config_for_full_tuning(settings, base):
+        model = _full_model(base, config, settings, data, build)
+    elif build:
+        raise ForgeError(
+            "build needs full, and a base that is your own model or a Llama. Set full, or leave it out."
+        )
     elif settings.full:
         model = _transformers_model(base, settings)
     else:
         model = _lora_model(base, settings, data, plan.checkpoint)
-    size = model.vocab_size if isinstance(model, CausalModel) else model.config.vocab_size
-    check_embedding(data, size, settings.model)
+    check_embedding(data, as_model(model).vocab_size, settings.model)
     if isinstance(model, CausalModel):
         add_taught_end_ids(model, data.tokenizer)
         model.set_balance_weight(settings.balance_weight)
-    elif data.tokenizer:
-        model.update_config(eos_token_id=with_taught_end_ids(model.config.end_ids, data.tokenizer))
+    elif isinstance(model, Transformer) and data.tokenizer:
+        model.update_config(eos_token_id=with_taught_end_ids(model.end_ids, data.tokenizer))
     return model
 
 
-class AnswerLoss(CrossEntropy):
-    """`CrossEntropy` that computes logits only where there is a target, and so none for the prompt.
-
-    For a transformers model, a hook on the head selects those positions inside the model's own forward pass.
-    Whatever that pass then does to the logits, such as scaling or capping them, still happens.
-    """
-
-    def __init__(self, model: CausalModel | Transformer) -> None:
-        super().__init__(model)
-        self._selector = _PositionSelector()
-        if isinstance(model, CausalModel):
-            model.head.register_forward_pre_hook(self._selector)
-
-    def cross_entropy(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Return the summed loss. All three tensors are [batch, length]."""
-        if not isinstance(self.model, CausalModel):
-            return super().cross_entropy(input_ids, targets, weights)
-        self._selector.positions = positions = target_positions(targets)
-        try:
-            logits = self.model(input_ids).flatten(0, 1)
-        finally:
-            self._selector.positions = None
-        if len(logits) != len(positions):  # the model uses its head's weight without calling the head
-            logits = logits[positions]
-        losses = F.cross_entropy(logits.float(), targets.flatten()[positions], reduction="none")
-        return losses.sum() if weights is None else (losses * weights.flatten()[positions]).sum()
+# Settings
 
 
-class _PositionSelector:
-    """A hook that cuts the head's input from [batch, length, width] to [1, positions, width]."""
+def _with_base_defaults(settings: TuneSettings, workspace: Workspace | None) -> TuneSettings:
+    """Choose the base if none is set, and add the defaults that follow from it and from the data set's size."""
+    recorded = run_of(settings).settings()
+    _check_settings(settings, recorded)
+    fitted: dict[str, Any] = {}
+    if settings.model is None:
+        device = hardware.pick_device(settings.device)
+        workspace = workspace or Workspace(NotebookSettings().work_dir, hardware.pick_preset(device))
+        settings = settings.replace(model=default_model(workspace, settings))
+        if settings.model == presets.BASES["gpu"] and not settings.full:
+            fitted = _defaults_for_gpu(settings, device)
+    settings = settings.replace(model=absolute_source(str(settings.model), recorded.get("model")))
+    if settings.dataset and (path := user_path(settings.dataset)).exists():
+        settings = settings.replace(dataset=path.resolve())
 
-    positions: Tensor | None = None
-
-    def __call__(self, _: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if self.positions is None:
-            return None
-        return arguments[0].flatten(0, 1).index_select(0, self.positions)[None], *arguments[1:]
+    base = base_for(settings)
+    if config := _config_for_full_tuning(settings, base):
+        longest, width = max(config.max_position_embeddings, ROTARY_CONTEXT), config.hidden_size
+    else:
+        theirs = read_config(base, settings.trust_remote_code)
+        longest, width = longest_context(theirs), getattr(theirs.get_text_config(), "hidden_size", 4096)
+    if (settings.context or 0) > longest:
+        raise ForgeError(f"{settings.model} takes {longest:,} tokens. Set context to that, or less.")
+    if "grad_accum" not in settings.given():
+        fitted |= _default_step(settings, fitted.get("batch_size", settings.batch_size))
+    if settings.full:
+        fitted["save_every"] = FULL_SAVE_EVERY
+    if settings.full and width >= WIDE:  # each new lowest loss is saved too
+        fitted["val_every"] = FULL_SAVE_EVERY
+    settings = settings.with_defaults(fitted | {"max_lr": _default_rate(width, full=settings.full)})
+    settings = settings.with_defaults({"min_lr": settings.max_lr / 10})
+    settings = settings.replace(context=settings.context or min(longest, CONTEXT))
+    if not config:
+        return settings
+    base.fetch_weights()
+    return origins.with_embedding_lr(settings, base.folder)
 
 
 def _check_settings(settings: TuneSettings, recorded: dict[str, Any]) -> None:
     if settings.use_4bit and settings.parallel == "fsdp":
         raise ForgeError("fsdp cannot divide 4-bit weights. Set parallel to ddp, or leave use_4bit off.")
     for name in ADAPTER_SETTINGS:
-        default = TuneSettings.model_fields[name].default  # a full run records those of its release
+        default = TuneSettings.model_fields[
+            name
+        ].default  # a full run records it too, and it may since have changed
         if settings.full and getattr(settings, name) not in (default, recorded.get(name, default)):
             raise ForgeError(f"{name} is for adapters, and full trains every weight. Leave one of them out.")
 
@@ -231,9 +206,67 @@ def _default_step(settings: TuneSettings, batch_size: int) -> dict[str, int]:
     return {"batch_size": min(batch_size, examples), "grad_accum": max(examples // batch_size, 1)}
 
 
-def _own_config(settings: TuneSettings, base: ModelFiles) -> ModelConfig | None:
-    """Return the config of a base that is tuned in full as our `Transformer`, and otherwise None."""
-    config = own_config(base) if settings.full else None
+def _defaults_for_gpu(settings: TuneSettings, device: torch.device) -> dict[str, Any]:
+    """Return defaults that suit the gpu preset's model to the GPU's memory."""
+    if device.type != "cuda":
+        return {}
+    memory_gb = torch.cuda.get_device_properties(device).total_memory / 2**30
+    fitted: dict[str, Any] = {
+        "use_4bit": memory_gb < BF16_NEEDS_GB,
+        "grad_checkpoint": memory_gb < ACTIVATIONS_NEED_GB,
+    }
+    if not settings.sets_batch:
+        rows = (0.75 * memory_gb - WEIGHTS_GB) / WEIGHTS_GB * 2048 / (settings.context or CONTEXT)
+        fitted["batch_size"] = 8 if rows >= 8 else 4 if rows >= 4 else 2  # with 16, much would be padding
+    return fitted
+
+
+# The data
+
+
+def _conversations(dataset: str, rules: Rules) -> tuple[list[Conversation], list[Conversation]]:
+    """Read a data set's conversations for training, and those of its own validation split."""
+
+    def checked(documents: Iterable[Document]) -> Iterable[Conversation]:
+        for document in documents:
+            if not isinstance(document, list):
+                raise ForgeError(
+                    f"{dataset} holds {'plain text' if isinstance(document, str) else 'token ids'}. "
+                    "Give JSON Lines with the fields instruction, input and output."
+                )
+            yield document
+
+    corpus = rules.corpus([dataset])
+    train, val = list(checked(corpus)), list(checked(corpus.validation()))
+    for note, count in (+corpus.notes).items():
+        logger.warning("%s: %d %s.", dataset, count, note)
+    return train, val
+
+
+def _migration_pairs(rules: Rules) -> tuple[list[Conversation], list[Conversation]]:
+    """Return the kit's own pairs as conversations, for training and for validation."""
+    parts = pairs.split([*pairs.generate(), *(pairs.leftovers() if rules.leftover_pairs else ())])
+    train, val = (
+        [exchange(pair.instruction, pair.input, pair.output) for pair in parts[name]]
+        for name in ("train", "val")
+    )
+    return train, val
+
+
+# The model
+
+
+def _config_for_full_tuning(settings: TuneSettings, base: ModelFiles) -> ModelConfig | None:
+    """Return the shape of a base that is tuned in full as our `Transformer` or as the user's own model, else None."""
+    if origins.is_own(base.folder) and not settings.full:
+        raise ForgeError(
+            f"{settings.model} is a model of your own, and adapters need a standard one. Set full."
+        )
+    config = (
+        (stored_shape(base.folder) if origins.is_own(base.folder) else own_config(base))
+        if settings.full
+        else None
+    )
     if config and config.ternary:
         raise ForgeError(f"{settings.model} is ternary. Give a dense model, or go on with `forge-lab qat`.")
     if config and config.bidirectional:
@@ -241,19 +274,21 @@ def _own_config(settings: TuneSettings, base: ModelFiles) -> ModelConfig | None:
     return config
 
 
-def _own_model(
-    base: ModelFiles, config: ModelConfig, settings: TuneSettings, data: TrainingData
-) -> Transformer:
-    """Load the base as our `Transformer`, for full tuning."""
+def _full_model(
+    base: ModelFiles, config: ModelConfig, settings: TuneSettings, data: TrainingData, build: Builder | None
+) -> Any:
+    """Load the base as our `Transformer`, or as the user's own model."""
     with torch.device("meta"):
         outline = CrossEntropy(Transformer(config))
     memory.check_fits(outline, settings, 2, hardware.pick_device(settings.device))  # before any download
     base.fetch_weights()
-    model = Transformer.from_pretrained(base.folder, device=build_device(settings))
-    # A small model's context grows to the longest example, whose positions tuning teaches it.
-    examples = (part[index] for part in (data.train, data.val) for index in range(len(part)))
-    longest = max(len(example.input_ids) + 1 for example in examples)
-    model.update_config(max_position_embeddings=max(config.max_position_embeddings, longest))
+    model = origins.load(base.folder, settings, build)
+    if isinstance(
+        model, Transformer
+    ):  # its context grows to the longest example, whose positions tuning teaches it
+        examples = (part[index] for part in (data.train, data.val) for index in range(len(part)))
+        longest = max(len(example.input_ids) + 1 for example in examples)
+        model.update_config(max_position_embeddings=max(config.max_position_embeddings, longest))
     return model
 
 
@@ -281,24 +316,9 @@ def _lora_model(
         device = torch.device("cpu")  # `fit` moves it a layer at a time
         if torch.__version__ < "2.9":  # its FSDP2 may want frozen and trained weights in one precision
             dtype = torch.float32
-    base = keep_base_in(run_of(settings), base)
+    base = origins.keep_base_in(run_of(settings), base)
     network = load_network(
         base, device, dtype, use_4bit=settings.use_4bit, trust_remote_code=settings.trust_remote_code
     )
     tokens = [] if checkpoint else untrained_tokens(CausalModel(network), data)
     return LoraModel(base, settings, device, dtype, network, tokens=tokens, like=checkpoint)
-
-
-def _defaults_for_gpu(settings: TuneSettings, device: torch.device) -> dict[str, Any]:
-    """Return defaults that suit the gpu preset's model to the GPU's memory."""
-    if device.type != "cuda":
-        return {}
-    memory_gb = torch.cuda.get_device_properties(device).total_memory / 2**30
-    fitted: dict[str, Any] = {
-        "use_4bit": memory_gb < BF16_NEEDS_GB,
-        "grad_checkpoint": memory_gb < ACTIVATIONS_NEED_GB,
-    }
-    if not settings.given().keys() & {"batch_size", "grad_accum"}:
-        rows = (0.75 * memory_gb - WEIGHTS_GB) / WEIGHTS_GB * 2048 / (settings.context or CONTEXT)
-        fitted["batch_size"] = 8 if rows >= 8 else 4 if rows >= 4 else 2  # with 16, much would be padding
-    return fitted

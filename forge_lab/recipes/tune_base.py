@@ -14,16 +14,15 @@ from forge_lab.errors import ForgeError
 from forge_lab.models.adapter import Adapter
 from forge_lab.models.causal import CausalModel
 from forge_lab.models.files import ModelFiles, UnreachableError
+from forge_lab.presets import BASES
 from forge_lab.recipes import pretrain
 from forge_lab.recipes.loading import base_of, find_model
 from forge_lab.recipes.workspace import Workspace
-from forge_lab.runs import Run
+from forge_lab.runs import Run, run_of
 from forge_lab.settings import PretrainSettings, TuneSettings
 from forge_lab.training.integrity import latest_valid_checkpoint
-from forge_lab.training.resume import run_of
 
 logger = logging.getLogger(__name__)
-MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M", "gpu": "Qwen/Qwen2.5-Coder-7B-Instruct"}
 # Two rows of a table count as untrained if they are this close, as a share of the median distance. The row nearest
 # to <|im_end|> is at 0.016 in SmolLM2-135M, and at 0.15 in its instruct model.
 UNTRAINED_DISTANCE = 0.05
@@ -32,7 +31,7 @@ STAND_IN = "sllm_for_tuning"
 
 def default_model(workspace: Workspace, settings: TuneSettings) -> str | Path:
     """Return the preset's model on the Hub, or notebook 04's under the smoke preset."""
-    if not (name := MODELS.get(workspace.preset)):
+    if not (name := BASES.get(workspace.preset)):
         return pretrained_run(workspace, settings)
     try:
         ModelFiles.open(name).fetch_weights()

@@ -6,11 +6,13 @@ import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from forge_lab.runs import Run, name_runs_in
-from forge_lab.settings import NotebookSettings
+from forge_lab.settings import NotebookSettings, TrainSettings
 from forge_lab.storage import read_json, write_json
 
+T = TypeVar("T", bound=TrainSettings)
 LONGEST_FILE_NAME = 255  # bytes
 NAME_FILE = "name.json"
 
@@ -53,8 +55,12 @@ class Workspace:
             return hashed
         if not plain.exists():
             return plain if readable == name else hashed
-        # The first release added no hash, so the folder a_b may belong to the run "a b".
+        # A folder without a hash, such as a_b, may belong to the run "a b".
         return plain if _run_name_of(plain) in (name, None) else hashed
+
+    def with_run_dir(self, settings: T, name: str) -> T:
+        """Return `settings`, with the folder of the run `name` if they have no `run_dir`."""
+        return settings if settings.run_dir else settings.replace(run_dir=self.run_dir(name))
 
     def group_dir(self, name: str) -> Path:
         """Create and return a folder for several runs, named as `run_dir` would. It records `name` in a file."""
@@ -71,7 +77,7 @@ def _safe_name(name: str) -> str:
 
 
 def _run_name_of(folder: Path) -> str | None:
-    """Return the name that a folder was made for. None for a group of runs from before `NAME_FILE`."""
+    """Return the name that a folder was made for. None for a group of runs that records none."""
     if (folder / NAME_FILE).is_file():
         return read_json(folder / NAME_FILE).get("name")
     run = Run(folder)

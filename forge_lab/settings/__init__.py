@@ -2,32 +2,27 @@
 
 from forge_lab.settings.base import Settings
 from forge_lab.settings.benchmark import BenchmarkSettings
-from forge_lab.settings.convert import ConvertSettings, ReadSettings, SourceSettings
-from forge_lab.settings.diffusion import DenoiseSettings, SortingSettings
+from forge_lab.settings.convert import ConvertSettings, ReadSettings
 from forge_lab.settings.doctor import DoctorSettings
-from forge_lab.settings.evaluate import ChatSettings, ComparisonSettings, EvalSettings, ReplySettings
-from forge_lab.settings.fim import FimDataSettings, FimSettings
+from forge_lab.settings.evaluate import ChatSettings, EvalSettings, ReplySettings
+from forge_lab.settings.fim import FimSettings
 from forge_lab.settings.generate import GenerateSettings, SampleSettings
 from forge_lab.settings.launch import LaunchSettings
 from forge_lab.settings.migrate import MigrateSettings
 from forge_lab.settings.notebook import NotebookSettings
-from forge_lab.settings.qat import ExportSettings, InstructionSettings, QatSettings
+from forge_lab.settings.qat import ExportSettings, QatSettings
 from forge_lab.settings.training import PretrainSettings, TrainSettings
 from forge_lab.settings.tune import TuneSettings
 
 __all__ = [
     "BenchmarkSettings",
     "ChatSettings",
-    "ComparisonSettings",
     "ConvertSettings",
-    "DenoiseSettings",
     "DoctorSettings",
     "EvalSettings",
     "ExportSettings",
-    "FimDataSettings",
     "FimSettings",
     "GenerateSettings",
-    "InstructionSettings",
     "LaunchSettings",
     "MigrateSettings",
     "NotebookSettings",
@@ -37,8 +32,6 @@ __all__ = [
     "ReplySettings",
     "SampleSettings",
     "Settings",
-    "SortingSettings",
-    "SourceSettings",
     "TrainSettings",
     "TuneSettings",
 ]

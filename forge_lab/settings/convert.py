@@ -1,6 +1,5 @@
 """Settings of `forge-lab convert`, `forge-lab inspect` and notebook 02."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, field_validator
@@ -75,13 +74,3 @@ class ConvertSettings(ReadSettings):
         if name == "val":
             raise ValueError("the validation files have that name")
         return name
-
-
-class SourceSettings(Settings):
-    """The input and output of notebook 02, which the command takes as SRC and --out."""
-
-    source: str | None = Field(None, description="a file, a folder, a data set's name, or stdlib")
-    data_dir: Path | None = Field(
-        None, description="where the shards go; later notebooks have the same parameter"
-    )
-    instructions: str | None = Field(None, description="a source of instruction data")

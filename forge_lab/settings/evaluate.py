@@ -66,17 +66,6 @@ class EvalSettings(TaskSettings, GenerateSettings):
         return self
 
 
-class ComparisonSettings(TaskSettings):
-    """What notebook 09 tunes on, and what it compares."""
-
-    conversations: str | None = Field(
-        None, description="conversations to tune on: a file, folder or data set; if none, the preset's"
-    )
-    reference: str | None = Field(
-        "HuggingFaceTB/SmolLM2-135M", description="a published model to compare with; if none, it is skipped"
-    )
-
-
 class ReplySettings(DrawSettings):
     """Settings for generating an answer in a chat, with any kind of model."""
 

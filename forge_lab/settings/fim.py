@@ -1,7 +1,6 @@
 """Settings of fill-in-the-middle. They have the names that NeMo and Megatron use, prefixed with `fim_`."""
 
 import json
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -46,10 +45,3 @@ class FimSettings(Settings):
         if len(tokens) < len(pairs):
             raise ValueError("it names a sentinel twice")
         return tokens
-
-
-class FimDataSettings(FimSettings):
-    """Settings of notebook 03."""
-
-    data_dir: Path | None = Field(None, description="a folder of text shards")
-    context: int = Field(256, ge=16, description="tokens in one example")

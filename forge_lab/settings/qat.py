@@ -10,21 +10,11 @@ from forge_lab.settings.training import ShapeSettings, TrainSettings
 
 
 class QatSettings(ShapeSettings, TrainSettings):
-    """Settings of `forge-lab qat` and notebook 05. Stage 2 has defaults of its own, in `STAGE_2`."""
+    """Settings of `forge-lab qat` and notebook 05. Stage 2 has defaults of its own, in recipes/qat.py."""
 
     # The data and the teacher are identified by their content, so their paths may change on resume.
     CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "epochs", "teacher"}
     WARMUP_SHARE: ClassVar[float] = 1 / 30
-    STAGE_2: ClassVar[dict[str, float]] = {
-        "batch_size": 2,
-        "grad_accum": 5,
-        "warmup_steps": 0,
-        "weight_decay": 1e-4,
-        "save_every": 1000,
-        "val_every": 1000,
-        "lambda_steps": 0,
-        "num_workers": 0,  # each worker would load its own copy of a shard
-    }
 
     stage: int = Field(
         1, ge=1, le=2, description="1 trains on text; 2 on instructions, with the defaults in docs/ternary.md"
@@ -52,18 +42,6 @@ class QatSettings(ShapeSettings, TrainSettings):
     distill: float = Field(0.0, ge=0, le=1, description="weight of the distillation loss, from 0 to 1")
     teacher: str | None = Field(None, description="the model to distil from; if none, init")
     epochs: int = Field(1, ge=1, description="stage 2's passes over the shards, unless max_steps is set")
-
-
-class InstructionSettings(Settings):
-    """Settings of stage 2 in notebook 05. The notebook's other settings apply to stage 1."""
-
-    instructions_dir: Path | None = Field(None, description="labelled shards; if none, the preset's")
-    instruction_steps: int | None = Field(
-        None, ge=1, description="stage 2's max_steps; if none, the preset's"
-    )
-    instruction_lr: float | None = Field(
-        None, gt=0, description="stage 2's constant learning rate; if none, 3e-4, and less for a wide model"
-    )
 
 
 class ExportSettings(Settings):

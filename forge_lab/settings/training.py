@@ -101,6 +101,11 @@ class TrainSettings(Settings):
         """The global batch size: examples in one optimizer step, over all ranks."""
         return self.batch_size * self.grad_accum
 
+    @property
+    def sets_batch(self) -> bool:
+        """Whether `batch_size` or `grad_accum` is set, and so must not be fitted to the GPU."""
+        return bool({"batch_size", "grad_accum"} & self.model_fields_set)
+
     def planned(self) -> dict[str, Any]:
         """Return the settings that follow from the run's length: each as it was set, or else its default."""
         length = self.schedule_steps or max(self.max_steps or OPEN_ENDED_STEPS, (self.warmup_steps or 0) + 1)
@@ -183,7 +188,8 @@ class PretrainSettings(FimSettings, ShapeSettings, TrainSettings):
 
     recipe: Literal["classic", "modern"] = Field(
         "modern",
-        description="modern (Muon), or classic (AdamW), which is the default with init or optimizer=adamw",
+        description="sets the defaults of the optimizer, rates and schedule: modern (Muon), or classic (AdamW), "
+        "which is the default with init or optimizer=adamw",
     )
     objective: Literal["autoregressive", "diffusion"] = Field(
         "autoregressive", description="autoregressive predicts the next token; diffusion fills in masked ones"

@@ -10,13 +10,13 @@ from typing import Any
 from torch import nn
 
 from forge_lab.data.examples import TrainingData
-from forge_lab.errors import ForgeError, differences
+from forge_lab.errors import ForgeError, differences, warn_once
 from forge_lab.hardware.processes import Group
-from forge_lab.runs import Run, checkpoint_step
+from forge_lab.runs import Run, checkpoint_step, run_of
 from forge_lab.settings import TrainSettings
 from forge_lab.storage import lock_folder
-from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after, warn_once
-from forge_lab.training.resume import check_same_run, fill_settings, job_name, record_if_used, resumes, run_of
+from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after
+from forge_lab.training.resume import job_name, record_if_used, resumes, settle
 
 logger = logging.getLogger(__name__)
 LARGE_EMBEDDING = 0.5  # a deviation far above the usual 0.02 to 0.2, and below the modern recipe's
@@ -34,7 +34,7 @@ class Plan:
 
 def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
     """Check that these settings and data may use the run directory, and return the plan. Writes nothing."""
-    run, settings = run_of(settings), fill_settings(settings, {})
+    run, settings = run_of(settings), settle(settings)
     _check_recipe_applied(settings)
     before = record_if_used(run)
     if before:  # the run keeps its validation set, so that its losses stay comparable
@@ -63,7 +63,7 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
         },
     }
     if before:
-        check_same_run(run, before, record, type(settings))
+        _check_same_run(run, before, record, type(settings))
         if not resumes(settings) and stop != step:
             change = differences(before["settings"], {"max_steps": stop})
             saved = f"saved at step {step}" if step else "which ended before its first checkpoint"
@@ -113,6 +113,43 @@ def with_suitable_embedding_rate(settings: TrainSettings, model: nn.Module) -> T
         "This model's embedding is too small for an embedding_lr of %g, so it trains at max_lr.", rate
     )
     return settings.replace(embedding_lr=None)
+
+
+def _check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind: type[TrainSettings]) -> None:
+    """Refuse if the data, or a setting that a run may not change, differs between the two records."""
+    moved = before.get("moved", {})  # so that the original command still resumes a copy of the run
+    paths = {
+        name: moved[value]
+        for name, value in now["settings"].items()
+        if isinstance(value, str) and value in moved
+    }
+    now = now | {"settings": now["settings"] | paths}
+
+    def fixed(record: dict[str, Any]) -> dict[str, Any]:
+        # A setting that did not exist when the run began counts as having had its default.
+        values = {name: field.default for name, field in kind.model_fields.items()} | record["settings"]
+        free = {*kind.CHANGEABLE, *now["planned"]}
+        return {
+            "job": record["job"],
+            **{name: value for name, value in values.items() if name not in free},
+            "batch_size × grad_accum": values["batch_size"] * values["grad_accum"],
+        }
+
+    if changes := differences(fixed(before), fixed(now)):
+        raise ForgeError(
+            f"{run.path} holds a run with other settings:{changes}\nUse those, or choose a new {run.chosen_by}."
+            + (
+                ""
+                if now["settings"]["resume"]
+                else " With resume, the run supplies the settings that you leave out."
+            )
+        )
+    for key, what in (("tokenizer_sha256", "another tokenizer"), ("fingerprint", "other data")):
+        if before["data"][key] != now["data"][key]:
+            raise ForgeError(
+                f"{run.path} was trained with {what}. Give it the data that it began with, "
+                f"or choose a new {run.chosen_by}."
+            )
 
 
 def _with_schedule(settings: TrainSettings, before: dict[str, Any] | None) -> tuple[TrainSettings, list[str]]:

@@ -1,6 +1,6 @@
-"""Resuming a run: the settings that it inherits from run.json, and the changes that are refused."""
+"""Settling a job's settings, and what it inherits from the run that it resumes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ from torch import nn
 
 from forge_lab.checksums import STATE_FILE, read_state
 from forge_lab.errors import ForgeError, differences
-from forge_lab.runs import Run
+from forge_lab.runs import Run, run_of
 from forge_lab.settings import TrainSettings
 from forge_lab.training.any_model import as_json, describe_model
 from forge_lab.training.engine import Engine
@@ -19,11 +19,41 @@ T = TypeVar("T", bound=TrainSettings)
 _ALWAYS_RECORDED = ("schedule_steps", "warmup_steps", "muon_momentum")
 
 
-def run_of(settings: TrainSettings) -> Run:
-    """Return the run in `settings.run_dir`, which must be set."""
-    if settings.run_dir is None:
-        raise ForgeError("There is no run_dir. Name a folder for the run's log and checkpoints.")
-    return Run(settings.run_dir)
+def settle(
+    settings: T, preset: Mapping[str, Any] | None = None, complete: Callable[[T], T] | None = None
+) -> T:
+    """Merge a job's settings: those given, then the resumed run's, then the preset's, then the job's defaults.
+
+    Args:
+        settings: What the user set.
+        preset: Values by name.
+        complete: Adds the defaults that depend on other settings or on the model, with `with_defaults`.
+    """
+    if settings.extra_steps:
+        settings = settings.with_defaults({"max_steps": None})
+    settings = settings.with_defaults(_inherited(settings))
+    has_floor = "min_lr" in settings.given()
+    settings = settings.with_defaults(preset or {})
+    settings = complete(settings) if complete else settings
+    if not has_floor and settings.min_lr > settings.max_lr:  # the rate would rise to its floor
+        return settings.replace(min_lr=settings.max_lr / 10)
+    return settings
+
+
+fill_settings = settle
+
+
+def _inherited(settings: TrainSettings) -> dict[str, Any]:
+    """Return the settings that the run in `run_dir` passes on, if it is being resumed."""
+    record = record_if_used(run_of(settings)) if settings.run_dir or resumes(settings) else None
+    if record and (
+        resumes(settings) or (record.get("always_inherited") and record["job"] == job_name(settings))
+    ):
+        stored = record["settings"] | dict.fromkeys(record["planned"])  # left unset, for `fit` to plan
+    else:
+        stored = run_of(settings).queued_settings(type(settings)) if resumes(settings) else {}
+    names = type(settings).model_fields.keys() - settings.PER_START
+    return {name: value for name, value in stored.items() if name in names}
 
 
 def resumes(settings: TrainSettings) -> bool:
@@ -36,28 +66,16 @@ def resumed_checkpoint(settings: TrainSettings) -> Path | None:
     return latest_valid_checkpoint(run_of(settings)) if resumes(settings) else None
 
 
-def fill_settings(settings: T, defaults: Mapping[str, Any]) -> T:
-    """Return `settings` with each unset value taken from the run that is being resumed, or else from `defaults`."""
-    saved: dict[str, Any] = {}
-    if resumes(settings) or _began_under_other_defaults(settings):
-        record = record_if_used(run := run_of(settings))
-        saved = record["settings"] if record else run.queued_settings(type(settings))
-        saved |= dict.fromkeys(record["planned"] if record else ())  # left unset, for `fit` to plan
-    inherited = type(settings).model_fields.keys() - settings.PER_START
-    filling = {**defaults, **{name: value for name, value in saved.items() if name in inherited}}
-    if settings.extra_steps is not None:
-        filling.pop("max_steps", None)
-    if "max_lr" in settings.given() and "min_lr" not in saved:
-        # The default floor would lie above a very small max_lr, and the rate would rise to it.
-        floor = filling.get("min_lr", settings.min_lr)
-        filling["min_lr"] = floor if floor <= settings.max_lr else settings.max_lr / 10
-    return settings.with_defaults(filling)
+def recorded_settings(settings: TrainSettings) -> dict[str, Any]:
+    """Return the settings that the run in `run_dir` has stored, if it has a checkpoint."""
+    run = Run(settings.run_dir) if settings.run_dir else None
+    return run.settings() if run and run.checkpoints() else {}
 
 
-def _began_under_other_defaults(settings: TrainSettings) -> bool:
-    """Return whether the command that made the run would now get other settings, and so be refused."""
+def recorded_fingerprint(settings: TrainSettings) -> str | None:
+    """Return the data fingerprint of the run in `run_dir`, if there is one that has trained."""
     record = record_if_used(run_of(settings)) if settings.run_dir else None
-    return bool(record and record.get("other_defaults") and record["job"] == job_name(settings))
+    return record["data"]["fingerprint"] if record else None
 
 
 def job_name(settings: TrainSettings) -> str:
@@ -85,43 +103,6 @@ def record_if_used(run: Run) -> dict[str, Any] | None:
             f"{run.record_path} is damaged: it lacks {', '.join(missing)}. Restore it from a copy."
         )
     return record
-
-
-def check_same_run(run: Run, before: dict[str, Any], now: dict[str, Any], kind: type[TrainSettings]) -> None:
-    """Refuse if the data, or a setting that a run may not change, differs between the two records."""
-    moved = before.get("moved", {})  # so that the original command still resumes a copy of the run
-    paths = {
-        name: moved[value]
-        for name, value in now["settings"].items()
-        if isinstance(value, str) and value in moved
-    }
-    now = now | {"settings": now["settings"] | paths}
-
-    def fixed(record: dict[str, Any]) -> dict[str, Any]:
-        # A setting that did not exist when the run began counts as having had its default.
-        values = {name: field.default for name, field in kind.model_fields.items()} | record["settings"]
-        free = {*kind.CHANGEABLE, *now["planned"]}
-        return {
-            "job": record["job"],
-            **{name: value for name, value in values.items() if name not in free},
-            "batch_size × grad_accum": values["batch_size"] * values["grad_accum"],
-        }
-
-    if changes := differences(fixed(before), fixed(now)):
-        raise ForgeError(
-            f"{run.path} holds a run with other settings:{changes}\nUse those, or choose a new {run.chosen_by}."
-            + (
-                ""
-                if now["settings"]["resume"]
-                else " With resume, the run supplies the settings that you leave out."
-            )
-        )
-    for key, what in (("tokenizer_sha256", "another tokenizer"), ("fingerprint", "other data")):
-        if before["data"][key] != now["data"][key]:
-            raise ForgeError(
-                f"{run.path} was trained with {what}. Give it the data that it began with, "
-                f"or choose a new {run.chosen_by}."
-            )
 
 
 def describe_method(engine: Engine) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from forge_lab import ForgeError
-from forge_lab.data.fim.sentinels import Sentinels
+from forge_lab.data.fim import Sentinels
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.recipes import pretrain

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forge_lab import ForgeError
-from forge_lab.data.loaders.mix import MixedExamples
+from forge_lab.data.mix import MixedExamples
 from forge_lab.recipes import pretrain
 from forge_lab.recipes.convert import convert
 from forge_lab.settings import ConvertSettings, PretrainSettings

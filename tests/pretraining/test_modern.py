@@ -113,7 +113,7 @@ def test_it_is_the_default_with_and_without_a_preset(tmp_path):
 
 
 def test_a_preset_fits_its_batch_to_the_card_unless_the_user_chose_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(pretrain.hardware, "pick_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr("forge_lab.hardware.pick_device", lambda name: torch.device("cuda"))
     given, workspace, sizes = PretrainSettings(synthetic=True), Workspace(tmp_path, "gpu"), []
     for gigabytes in (8, 192):
         monkeypatch.setattr(memory, "_capacity", lambda device, gigabytes=gigabytes: gigabytes * 10**9)

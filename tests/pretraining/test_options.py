@@ -50,7 +50,6 @@ def test_an_option_in_the_models_forward_is_trained_and_decoded(monkeypatch):
         return -logits if self.config.rope_theta == 7 else logits
 
     monkeypatch.setattr(Transformer, "forward", forward)
-    assert small_model().split_head()  # with the option off, the fast paths stay
     model, ids = small_model(rope_theta=7), torch.tensor([[5, 6, 7]])
     logits = model(ids)[0]
     torch.testing.assert_close(
@@ -58,23 +57,6 @@ def test_an_option_in_the_models_forward_is_trained_and_decoded(monkeypatch):
     )
     written = generate(model, [5, 6, 7], GenerateSettings(gen_length=1, temperature=0))
     assert written.tokens == [logits[-1].argmax().item()]
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda self, ids, cache=None: self.lm_head(self.model(ids, cache=cache, visible=ids != 0)),
-        lambda self, ids, cache=None: self.lm_head(self.model(ids)) if cache is None else None,
-        lambda self, ids, cache=None: self.lm_head(self.model(ids)),
-        lambda self, ids, cache=None: getattr(self, "cap", lambda x: x)(
-            self.lm_head(self.model(ids, cache=cache))
-        ),
-    ],
-    ids=["another argument", "only when decoding", "drops the cache", "an optional attribute"],
-)
-def test_a_subtle_edit_of_forward_is_not_skipped(monkeypatch, forward):
-    monkeypatch.setattr(Transformer, "forward", forward)
-    assert not small_model().split_head()
 
 
 def test_a_compiled_loss_sees_an_option_that_was_turned_on_later(monkeypatch):

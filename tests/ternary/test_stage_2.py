@@ -7,20 +7,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from forge_lab.data import instructions
 from forge_lab.data.examples import IGNORE
-from forge_lab.data.loaders import instructions
-from forge_lab.data.loaders.instructions import InstructionExamples
 from forge_lab.data.shards import Shards
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
 from forge_lab.models.ternary import ternarize
+from forge_lab.presets import QAT_STAGE_1, QAT_STAGE_2
 from forge_lab.recipes import origins, qat
 from forge_lab.recipes.loading import model_folder
-from forge_lab.recipes.qat_comparison import STAGE_1, STAGE_2, plan_comparison, plan_stage_2
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run, checkpoint_step
-from forge_lab.settings import InstructionSettings, QatSettings
+from forge_lab.settings import QatSettings
 from forge_lab.training.batches import make_batch
+from forge_lessons.settings import InstructionSettings
+from forge_lessons.ternary import plan_comparison, plan_stage_2
 
 from support import contents, edit_json, losses, small_model
 
@@ -41,10 +42,14 @@ def write_shards(folder, sizes=SIZES):
     return folder
 
 
-def examples_of(folder, context=32, seed=0):
-    return InstructionExamples(
-        Shards(folder).paths["train"], context=context, vocab_size=400, step_size=10, seed=seed
+def data_of(folder, context=32, seed=0):
+    return instructions.labelled_data(
+        Shards(folder), context=context, vocab_size=400, step_size=10, seed=seed
     )
+
+
+def examples_of(folder, context=32):
+    return data_of(folder, context).train
 
 
 def names(examples):
@@ -82,9 +87,9 @@ def stage_2(run_dir, rows, **changes):
 def test_shards_come_in_numeric_order_and_validation_rows_never(rows):
     examples = examples_of(rows)
     one, two = (names(examples[i] for i in range(start, start + 80)) for start in (0, 80))
-    held_out = names(examples.val)
+    held_out = names(data_of(rows).val)
     assert [shard for shard, _ in one] == [2] * 43 + [9] * 7 + [10] * 20
-    assert [shard for shard, _ in held_out] == [2, 2] and held_out == names(examples_of(rows, seed=5).val)
+    assert [shard for shard, _ in held_out] == [2, 2] and held_out == names(data_of(rows, seed=5).val)
     assert sorted(one + held_out) == [(shard, row) for shard, count in SIZES.items() for row in range(count)]
     assert sorted(one) == sorted(two) and one != two and one != sorted(one)
     assert [step for step in range(1, 17) if examples.ends_shard(step)] == [5, 6, 8, 13, 14, 16]
@@ -105,8 +110,8 @@ def test_one_shard_is_in_memory_at_a_time(rows, monkeypatch):
 
 
 def test_small_shards_long_rows_and_foreign_ids(tmp_path, rows):
-    examples = examples_of(write_shards(tmp_path / "small", {3: 1, 4: 2}))
-    assert names(examples.val) == [(3, 0)] and sorted(names(examples[i] for i in range(10))) == [
+    data = data_of(write_shards(tmp_path / "small", {3: 1, 4: 2}))
+    assert names(data.val) == [(3, 0)] and sorted(names(data.train[i] for i in range(10))) == [
         (4, 0),
         (4, 1),
     ]
@@ -124,8 +129,10 @@ def test_small_shards_long_rows_and_foreign_ids(tmp_path, rows):
 def test_every_format_gives_the_same_examples(cli, rows, tmp_path, to):
     source = rows / "slimorca_data_2.pt"
     cli("convert", source, "--out", tmp_path / to, "--to", to)
-    ours, theirs = examples_of(source), examples_of(tmp_path / to)
-    assert ours.fingerprint == theirs.fingerprint and np.array_equal(ours[7].targets, theirs[7].targets)
+    ours, theirs = data_of(source), data_of(tmp_path / to)
+    assert ours.fingerprint == theirs.fingerprint and np.array_equal(
+        ours.train[7].targets, theirs.train[7].targets
+    )
 
 
 def test_it_starts_from_the_best_of_stage_1_and_equals_a_plain_loop(cli, first, rows):
@@ -157,7 +164,7 @@ def test_it_starts_from_the_best_of_stage_1_and_equals_a_plain_loop(cli, first, 
         logits, labels = zip(*((model(ids[None])[0, :-1], labels[1:]) for ids, labels in pairs), strict=True)
         return F.cross_entropy(torch.cat(logits), torch.cat(labels))
 
-    assert run.rows("val_loss")[0]["val_loss"] == pytest.approx(mean_loss(examples.val).item(), rel=1e-4)
+    assert run.rows("val_loss")[0]["val_loss"] == pytest.approx(mean_loss(data_of(rows).val).item(), rel=1e-4)
     for step, row in enumerate(run.rows("loss")):
         (loss := mean_loss(examples[index] for index in range(10 * step, 10 * step + 10))).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -217,7 +224,7 @@ def test_the_rate_falls_with_the_width_and_no_preset_changes_how_a_run_learns(ro
         chosen = QatSettings(stage=2, random_init=True, run_dir=tmp_path / "run", depth=width // 64)
         assert (qat.resolve(chosen).max_lr, qat.resolve(chosen).min_lr) == (rate, rate)
     sizes = {"max_steps", "batch_size", "grad_accum", "log_every", "val_every", "val_examples", "compile"}
-    assert all(preset.keys() <= sizes for preset in (*STAGE_1.values(), *STAGE_2.values()))
+    assert all(preset.keys() <= sizes for preset in (*QAT_STAGE_1.values(), *QAT_STAGE_2.values()))
 
 
 def test_random_weights_on_request(rows, tmp_path):

@@ -7,11 +7,8 @@ import torch
 from forge_lab import ForgeError
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.runs import Run
-from forge_lab.settings import TrainSettings
 from forge_lab.training import CrossEntropy
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.checkpoints import load_checkpoint
-from forge_lab.training.engine import Engine
 
 from support import contents, edit_json, losses, small_model
 
@@ -25,15 +22,6 @@ def test_ten_steps_and_ten_more_are_twenty(train, tmp_path, again):
     assert losses(tmp_path / "halves") == losses(tmp_path / "whole")
     for name in ("model.safetensors", "optimizer.safetensors"):
         assert (halves.checkpoint / name).read_bytes() == (whole.checkpoint / name).read_bytes()
-
-
-def test_a_checkpoint_loads_into_an_engine(train):
-    trained, objective = CrossEntropy(small_model()), CrossEntropy(small_model(seed=9))
-    checkpoint = train(objective=trained, max_steps=2).checkpoint
-    engine = Engine(objective, TrainSettings(), Accelerator(torch.device("cpu"), torch.float32, False))
-    assert load_checkpoint(checkpoint, engine).step == 2
-    torch.testing.assert_close(objective.state_dict(), trained.state_dict(), rtol=0, atol=0)
-    assert {int(state["step"]) for state in engine.optimizer.state.values()} == {2}
 
 
 def test_fp16_resumes_with_its_loss_scale(train, tmp_path, monkeypatch):

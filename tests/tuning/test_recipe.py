@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 import torch
 
+from forge_lab import presets
 from forge_lab.errors import ForgeError
 from forge_lab.recipes import pretrain, tune
 from forge_lab.recipes.workspace import Workspace
@@ -92,7 +93,7 @@ def test_a_step_and_a_run_suit_the_data(base, tmp_path, count, given, expected):
 
 
 @pytest.mark.parametrize("full", [False, True])
-@pytest.mark.parametrize("preset", tune.PRESETS)
+@pytest.mark.parametrize("preset", presets.TUNE)
 def test_a_preset_chooses_only_a_size(base, tmp_path, preset, full):
     given = TuneSettings(run_dir=tmp_path / "run", model=base, full=full)
     command, notebook = tune.resolve(given), tune.resolve(given, Workspace(tmp_path, preset))
@@ -242,7 +243,7 @@ def test_under_smoke_notebook_04s_model_is_tuned_and_outlives_its_run(served, sh
 def test_under_smoke_with_no_notebook_04_a_small_base_is_pretrained_once(
     served, shards, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(pretrain.PRESETS["smoke"], "max_steps", 1)
+    monkeypatch.setitem(presets.PRETRAIN["smoke"], "max_steps", 1)
     workspace = Workspace(tmp_path, "smoke")
     shutil.copytree(shards.path, workspace.shards_dir)
     chosen = tune.resolve(TuneSettings(device="cpu"), workspace)
