@@ -5,10 +5,11 @@ that with hipcc (`toolchain`), optionally asks a model to `repair` it, builds an
 `report`. `pairs` holds the training data for the model.
 """
 
+from forge_lab.migration import pairs
 from forge_lab.migration.project import migrate, migrate_text
 from forge_lab.migration.report import Build, Diagnostic, FileReport, Finding, Patch, Report, Run
 from forge_lab.migration.rules import review, rewrite
-from forge_lab.migration.toolchain.hipify import hipify
+from forge_lab.migration.toolchain import hipify
 
 __all__ = [
     "Build",
@@ -21,6 +22,7 @@ __all__ = [
     "hipify",
     "migrate",
     "migrate_text",
+    "pairs",
     "review",
     "rewrite",
 ]

@@ -9,7 +9,7 @@ _SHORT = 200  # items that difflib compares at once. Its time is quadratic or wo
 
 
 class Matcher(difflib.SequenceMatcher[str]):
-    """difflib's matcher, with long inputs first cut at items that both have equally often, as in a patience diff."""
+    """difflib's matcher, made fast as in a patience diff: long inputs are first cut at matching anchors."""
 
     def __init__(self, old: Sequence[str], new: Sequence[str]) -> None:
         super().__init__(None, old, new)
@@ -25,11 +25,8 @@ class Matcher(difflib.SequenceMatcher[str]):
             left, right = i + 1, j + 1
         blocks: list[difflib.Match] = []
         for i, j in pairs[:-1]:
-            size = (
-                blocks.pop().size
-                if blocks and (i - blocks[-1].a == j - blocks[-1].b == blocks[-1].size)
-                else 0
-            )
+            extends = blocks and i - blocks[-1].a == j - blocks[-1].b == blocks[-1].size
+            size = blocks.pop().size if extends else 0
             blocks.append(difflib.Match(i - size, j - size, size + 1))
         return [*blocks, difflib.Match(len(old), len(new), 0)]
 
@@ -48,7 +45,7 @@ def unified(before: str, after: str, name: str) -> str:
 
 
 def _anchors(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int]]:
-    """Pair the occurrences of each item that both have equally often, and return the most pairs that do not cross."""
+    """Pair up the items that occur equally often in both. Return the longest chain of pairs that do not cross."""
     places: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for side, items in enumerate((old, new)):
         for index, item in enumerate(items):
@@ -69,9 +66,7 @@ def _anchors(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int]]:
 def _shared(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int]]:
     """Yield the positions of the shared items. Long inputs are compared in pieces, counted from their ends."""
     for piece in reversed(range(0, min(len(old), len(new)), _SHORT)):
-        (left, a), (right, b) = (
-            (start := max(len(items) - piece - _SHORT, 0), items[start : len(items) - piece])
-            for items in (old, new)
-        )
+        left, right = max(len(old) - piece - _SHORT, 0), max(len(new) - piece - _SHORT, 0)
+        a, b = old[left : len(old) - piece], new[right : len(new) - piece]
         blocks = [(0, 0, len(a))] if a == b else difflib.SequenceMatcher(None, a, b).get_matching_blocks()
         yield from ((left + i + step, right + j + step) for i, j, size in blocks for step in range(size))

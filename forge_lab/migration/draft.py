@@ -1,7 +1,5 @@
 """A port in progress: the current text of each file, a scratch copy for hipcc, and cached compile results."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re
@@ -11,14 +9,15 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from forge_lab import children
 from forge_lab.migration.diff import Matcher
-from forge_lab.migration.report import Diagnostic
+from forge_lab.migration.report import Diagnostic, Patch
 from forge_lab.migration.rules import port
 from forge_lab.migration.rules.builds.nvcc import links_device_code
 from forge_lab.migration.rules.code import Code, Function
 from forge_lab.migration.rules.context import Context
 from forge_lab.migration.rules.cuda.error_fixes import fix_errors, missing_library
-from forge_lab.migration.toolchain.compiler import Compiler, Verdict
+from forge_lab.migration.toolchain import JOBS, Compiler, NoCompilerError, Verdict
 from forge_lab.migration.tree import File
 
 SOURCE_SUFFIXES = (".hip", ".c", ".cc", ".cpp", ".cxx", ".c++")
@@ -40,24 +39,30 @@ class Draft:
         files: Every input file.
         ported: The rules' result for each text file.
         texts: The current text of each, with later fixes and patches.
+        compiler: The hipcc for the architecture, or None. `no_compiler` then says why.
+        patches: A model's patches and suggestions, and `remarks` the findings and notes about them.
     """
 
     def __init__(self, files: list[File], root: Path, arch: str, folder: Path) -> None:
         """Apply the rules to `files`, which were read from `root`, and put the C++ in the scratch `folder`."""
         self.files, self.root, self.folder = {file.output: file for file in files}, root, folder
-        context = Context.of(
-            (file.text or "" for file in files if file.kind == "c++"),
-            arch,
-            (file.text or "" for file in files if file.kind in ("cmake", "commands")),
-        )
+        sources = (file.text or "" for file in files if file.kind == "c++")
+        scripts = (file.text or "" for file in files if file.kind in ("cmake", "commands"))
         renamed = {f.path.name: Path(f.output).name for f in files if f.output.endswith("_cu.hip")}
-        self.context = replace(context, renamed=renamed)
+        self.context = replace(Context.of(sources, arch, scripts), renamed=renamed)
         self.ported = {
             file.output: port(file.text, file.source, replace(self.context, local=file.spellings))
             for file in files
             if file.text is not None
         }
         self.texts = {name: ported.text for name, ported in self.ported.items()}
+        self.patches: list[Patch] = []
+        self.remarks: list[Diagnostic] = []
+        self.compiler: Compiler | None = None
+        try:
+            self.compiler, self.no_compiler = Compiler.find(arch), ""
+        except NoCompilerError as error:
+            self.no_compiler = str(error)
         self._included = {header.output for file in files for header in file.closure()[1:]}
         self._verdicts: dict[tuple[object, ...], Verdict] = {}
         self._missing: dict[str, dict[str, Diagnostic]] = {}  # for each unit, its stubbed headers
@@ -103,11 +108,11 @@ class Draft:
 
     def units(self) -> list[File]:
         """Return the C++ files to compile. A header is checked through the files that include it."""
-        return [
-            file
-            for name, file in self.files.items()
-            if file.kind == "c++" and (name not in self._included or _includes_itself(file))
-        ]
+        code = (file for file in self.files.values() if file.kind == "c++")
+        return [file for file in code if file.output not in self._included or _includes_itself(file)]
+
+    def gpu_units(self) -> list[File]:
+        return list(filter(self.uses_gpu, self.units()))
 
     def line_map(self, name: str) -> dict[int, int]:
         """Map each line number of the input to its line number in the current text of the file `name`."""
@@ -118,33 +123,34 @@ class Draft:
                 moved |= {line + 1: max(until - (end - line), to) + 1 for line in range(start, end)}
         return moved
 
-    def check(self, unit: File, compiler: Compiler) -> Verdict:
+    def check(self, unit: File) -> Verdict:
         """Compile `unit` in its current state. The result is cached until its text or a header changes."""
+        assert self.compiler
         texts, missing = self.texts_of(unit), self._missing.get(unit.output, {})
         key = (*texts.items(), *missing)
         if key not in self._verdicts:
-            verdict = compiler.check_file(
-                self.folder, unit.output, unit.include_folders(), unit.flags, stubs=list(missing)
-            )
-            if links_device_code(self.context):  # the ported build files pass -fgpu-rdc
-                verdict = replace(
-                    verdict,
-                    diagnostics=[
-                        replace(d, severity="note") if "-fgpu-rdc" in d.message else d
-                        for d in verdict.diagnostics
-                    ],
-                )
+            folders, stubs = unit.include_folders(), list(missing)
+            verdict = self.compiler.check_file(self.folder, unit.output, folders, unit.flags, stubs=stubs)
+            for index, diagnostic in enumerate(verdict.diagnostics):
+                if "-fgpu-rdc" in diagnostic.message and links_device_code(self.context):
+                    verdict.diagnostics[index] = replace(diagnostic, severity="note")  # the build passes it
             self._verdicts[key] = _verdict_with_stubs(verdict, texts, missing) if missing else verdict
         return self._verdicts[key]
 
-    def compile_and_fix(self, unit: File, compiler: Compiler) -> Verdict:
+    def check_all(self) -> dict[File, Verdict]:
+        """Compile the units that use the GPU, side by side. Without hipcc, the result is empty."""
+        units = self.gpu_units() if self.compiler else []
+        with children.pool(JOBS) as pool:
+            return dict(zip(units, pool.map(self.check, units), strict=True))
+
+    def compile_and_fix(self, unit: File) -> Verdict:
         """Compile `unit`, apply the fixes that match its errors, and repeat until none matches.
 
         The header of a library that is not installed is replaced by an empty stub, so that kernels are still
         checked.
         """
         for _ in range(_ROUNDS + len(unit.closure())):
-            verdict = self.check(unit, compiler)
+            verdict = self.check(unit)
             if verdict.compiled is not False:
                 break
             if changes := fix_errors(self.texts_of(unit), unit.output, verdict):
@@ -153,7 +159,7 @@ class Draft:
                 self._missing.setdefault(unit.output, {}).update(absent)
             else:
                 break
-        return self.check(unit, compiler)
+        return self.check(unit)
 
     def _missing_headers(self, unit: File, verdict: Verdict) -> dict[str, Diagnostic]:
         """Return the headers to stub, each with a note for the report.
@@ -183,21 +189,19 @@ class Draft:
 
 
 def _includes_itself(file: File) -> bool:
-    return file.output.endswith(SOURCE_SUFFIXES) and any(
-        file in part.includes.values() for part in file.closure()
-    )
+    includers = (part for part in file.closure() if file in part.includes.values())
+    return file.output.endswith(SOURCE_SUFFIXES) and any(includers)
 
 
 def _verdict_with_stubs(
     verdict: Verdict, texts: Mapping[str, str], missing: Mapping[str, Diagnostic]
 ) -> Verdict:
     """Keep only the errors that stubbed headers cannot explain: those in device code that uses no library."""
-
     read = cache(lambda name: Code(texts[name]))
 
     @cache
     def self_contained(name: str, function: Function) -> bool:
-        return function.device and not read(name).has(_LIBRARY_WORD, (function.head[0], function.body[1]))
+        return function.device and not read(name).has(_LIBRARY_WORD, function.span)
 
     def certain(error: Diagnostic) -> bool:
         if "file not found" in error.message:

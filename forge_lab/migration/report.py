@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 State = Literal["runs", "compiles", "needs review", "failed", "not checked", "unchanged"]
 INHERITED = "It includes {}, which needs review."
+NARROW_BALLOT = "A ballot has 64 bits on a 64-lane wavefront, and only 32 are kept here."
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,9 @@ class Diagnostic:
         return f"{self.file}:{self.line}" if self.line else self.file
 
     def __str__(self) -> str:
-        moved = (
-            f" (line {self.source_line} of the input)" if self.source_line not in (None, self.line) else ""
-        )
-        return f"{self.place}: {self.severity}: {self.message}{moved}"
+        moved = self.source_line not in (None, self.line)
+        origin = f" (line {self.source_line} of the input)" if moved else ""
+        return f"{self.place}: {self.severity}: {self.message}{origin}"
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,8 @@ class Build:
     output: str = ""
 
     def __str__(self) -> str:
-        return (
-            f"{self.outcome:<13}{self.file}: {self.detail}\n{textwrap.indent(self.output, '  | ')}".rstrip()
-        )
+        head = f"{self.outcome:<13}{self.file}: {self.detail}"
+        return f"{head}\n{textwrap.indent(self.output, '  | ')}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,10 @@ class Run:
     outcome: Literal["runs", "failed", "timed out", "not run"]
     detail: str
     output: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome in ("failed", "timed out")
 
     def __str__(self) -> str:
         head = f"{self.outcome:<13}{self.file} on {self.where}: {self.detail}"

@@ -14,11 +14,13 @@ from forge_lab.errors import ForgeError
 from forge_lab.migration.rules import kind_of
 from forge_lab.migration.rules.builds.flags import BuildFlags
 from forge_lab.migration.rules.code import Code
-from forge_lab.migration.toolchain.compiler import NO_FLAGS, Flags
+from forge_lab.migration.toolchain import NO_FLAGS, Flags
 
 OUTSIDE = "_outside"
 _SKIPPED = frozenset([".git", ".hg", ".svn", "__pycache__"])
 _SYSTEM = ("/usr/include", "/usr/local/include")  # passing these with -I breaks #include_next
+_SOURCES = (".cu", ".hip", ".c", ".cc", ".cpp", ".cxx")
+_CUDA = re.compile(rb"\bcuda[A-Z_]|__device__|__global__")
 _LARGEST = 16 * 2**20
 
 
@@ -70,6 +72,11 @@ class File:
         return list(dict.fromkeys([*self.flags.include_dirs, *found]))
 
 
+def root_of(source: Path) -> Path:
+    """Return the folder to which the names of the files in `source`, a file or a folder, are relative."""
+    return (source if source.is_dir() else source.parent).resolve()
+
+
 def read_tree(source: Path, out: Path, given: Flags = NO_FLAGS) -> list[File]:
     """Read the file or folder `source`, skipping `out`, plus the headers that it includes from outside.
 
@@ -77,7 +84,7 @@ def read_tree(source: Path, out: Path, given: Flags = NO_FLAGS) -> list[File]:
     """
     if not source.is_dir() and not source.is_file():
         raise ForgeError(f"{source} is not a file or a folder. Check the path.")
-    root = source.resolve() if source.is_dir() else source.parent.resolve()
+    root = root_of(source)
     paths = _walk(root, out.resolve()) if source.is_dir() else [root / source.name]
     if not paths:
         raise ForgeError(f"{source} holds no files. Give a CUDA file, or a folder with some.")
@@ -86,9 +93,7 @@ def read_tree(source: Path, out: Path, given: Flags = NO_FLAGS) -> list[File]:
         tree.add(path)
     tree.read_flags(given)
     # Sources come first, so that a header is searched for in the folders of the source that includes it.
-    waiting = sorted(
-        tree.files.values(), key=lambda file: not re.search(r"\.(?:cu|hip|c|cc|cpp|cxx)$", file.source)
-    )
+    waiting = sorted(tree.files.values(), key=lambda file: not file.source.endswith(_SOURCES))
     while waiting:
         waiting += tree.resolve_includes(waiting.pop(0))
     return list(tree.files.values())
@@ -108,12 +113,8 @@ class _Tree:
     def __init__(self, root: Path, paths: list[Path]) -> None:
         self.root, self.given = root, set(paths)
         self.files: dict[Path, File] = {}
-        self.taken = {
-            p.relative_to(root).as_posix()
-            for path in paths
-            for p in (path, *path.parents)
-            if root in p.parents
-        }
+        used = {part for path in paths for part in (path, *path.parents) if root in part.parents}
+        self.taken = {path.relative_to(root).as_posix() for path in used}  # the names of files and folders
         self.search: dict[Path, list[Path]] = {}  # for each file, the folders of its -I
         self.own_dirs: set[Path] = set()  # -I folders that build files name by a relative path
         self.given_dirs: set[Path] = set()
@@ -149,28 +150,22 @@ class _Tree:
     def read_flags(self, given: Flags) -> None:
         """Set the flags of each C++ file. Include folders under the root become relative to it."""
         files = self.files.values()
-        builds = BuildFlags(
-            {f.source: (f.kind, f.text) for f in files if f.text and f.kind and f.kind != "c++"}
-        )
+        scripts = {f.source: (f.kind, f.text) for f in files if f.text and f.kind and f.kind != "c++"}
+        builds = BuildFlags(scripts)
         self.given_dirs = {Path(folder) for folder in given.include_dirs}
         cxx17 = any(re.search(r"\b(?:thrust|cub)\s*(?:::|/)", f.text or "") for f in files if f.kind == "c++")
         for file in (file for file in files if file.kind == "c++"):
             flags = Flags.merged([Flags(given.include_dirs), builds.of(file.source), given])
-            paths = [Path(os.path.realpath(self.root / folder)) for folder in flags.include_dirs]
-            paths = [
-                p
-                for p in paths
-                if p.is_dir() and (p.is_relative_to(self.root) or not (p / "cuda_runtime.h").exists())
-            ]
-            self.own_dirs |= {
-                Path(os.path.realpath(self.root / d)) for d in flags.include_dirs if not posixpath.isabs(d)
-            }
-            self.search[file.path] = paths
-            folders = (str(p.relative_to(self.root) if p.is_relative_to(self.root) else p) for p in paths)
+            real = [(folder, Path(os.path.realpath(self.root / folder))) for folder in flags.include_dirs]
+            self.own_dirs |= {path for folder, path in real if not posixpath.isabs(folder)}
+            self.search[file.path], folders = [], []
+            for _, path in real:
+                inside = path.is_relative_to(self.root)
+                if path.is_dir() and (inside or not (path / "cuda_runtime.h").exists()):  # not CUDA's own
+                    self.search[file.path].append(path)
+                    folders.append(str(path.relative_to(self.root) if inside else path))
             standard = flags.standard if flags.standard in ("20", "23", *["11", "14"] * (not cxx17)) else None
-            file.flags = Flags(
-                tuple(folder for folder in folders if folder not in _SYSTEM), flags.defines, standard
-            )
+            file.flags = Flags(tuple(f for f in folders if f not in _SYSTEM), flags.defines, standard)
 
     def resolve_includes(self, file: File) -> list[File]:
         """Resolve the includes of `file`, and return the headers that this adds to the tree."""
@@ -187,9 +182,8 @@ class _Tree:
             if path not in self.files:
                 added.append(self.add(path))
             header = file.includes[name] = self.files[path]
-            self.search[path] = list(
-                dict.fromkeys([*self.search.get(file.path, ()), *self.search.get(path, ())])
-            )
+            inherited = [*self.search.get(file.path, ()), *self.search.get(path, ())]
+            self.search[path] = list(dict.fromkeys(inherited))
             if quoted and (near or header.output.startswith(OUTSIDE)):
                 folder = posixpath.dirname(file.output) or "."
                 same = posixpath.normpath(posixpath.join(folder, spelt)) == header.output
@@ -207,15 +201,11 @@ class _Tree:
             path = Path(os.path.normpath(folder / name))
             if os.path.isfile(path):  # noqa: PTH113 - a name may be too long
                 # Another project's header is ported only if the user named its folder and it holds CUDA.
-                cuda = folder in self.given_dirs and re.search(
-                    rb"\bcuda[A-Z_]|__device__|__global__", path.read_bytes()
-                )
+                cuda = folder in self.given_dirs and _CUDA.search(path.read_bytes())
                 return path if cuda or folder in self.own_dirs or path.is_relative_to(self.root) else None
         parts = Path(name).parts
-        matches = [
-            path for path in self.by_name[parts[-1] if parts else ""] if path.parts[-len(parts) :] == parts
-        ]
-        matches = [path for path in matches if path.is_file() and path.suffix]
+        named = self.by_name[parts[-1] if parts else ""]
+        matches = [p for p in named if p.parts[-len(parts) :] == parts and p.is_file() and p.suffix]
         return max(matches, key=lambda path: len(os.path.commonpath([path, includer])), default=None)
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from forge_lab import migration
 from forge_lab.errors import ForgeError
+from forge_lab.migration.endpoint import Endpoint
 from forge_lab.migration.project import check_output
-from forge_lab.migration.repair.endpoint import Endpoint
-from forge_lab.migration.repair.repairer import Propose
+from forge_lab.migration.repair import Propose
 from forge_lab.settings import MigrateSettings
 
 
@@ -20,7 +20,7 @@ def migrate(source: str | Path, out: str | Path, settings: MigrateSettings | Non
     """
     settings = settings or MigrateSettings()
     check_output(Path(out))  # fail before the slow load of a model
-    return migration.migrate(source, out, settings.arch, proposer(settings), settings)
+    return migration.migrate(source, out, propose=proposer(settings), settings=settings)
 
 
 def proposer(settings: MigrateSettings) -> Propose | None:

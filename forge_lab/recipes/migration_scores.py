@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.migration import hipify, migrate_text, rewrite
 from forge_lab.migration.pairs import Pair, generate, leftovers, split
-from forge_lab.migration.pairs.scoring import Score, is_cpp, score
-from forge_lab.migration.repair.repairer import extract_code
-from forge_lab.migration.toolchain.batches import compile_errors
-from forge_lab.migration.toolchain.compiler import Compiler, NoCompilerError
-from forge_lab.migration.toolchain.hipify import hipify_perl
+from forge_lab.migration.pairs.scoring import MethodScore, is_cpp, score
+from forge_lab.migration.repair import extract_code
+from forge_lab.migration.toolchain import Compiler, NoCompilerError, hipify_perl
 from forge_lab.recipes.generate import Answerer
 from forge_lab.settings import MigrateSettings
 
@@ -34,7 +32,7 @@ def held_out(per_family: int = 6, part: str = "test", *, repairs: bool = False) 
 
 def compare(
     pairs: Sequence[Pair], base: Answerer | None = None, tuned: Answerer | None = None, arch: str = "auto"
-) -> list[Score]:
+) -> list[MethodScore]:
     """Score hipify, the rules, and each model that is given. Without hipcc, nothing is compiled.
 
     Args:
@@ -49,7 +47,7 @@ def compare(
 
 def compare_repairs(
     pairs: Sequence[Pair], base: Answerer, tuned: Answerer, compiler: Compiler, tries: int = 3
-) -> tuple[list[Score], Answers]:
+) -> tuple[list[MethodScore], Answers]:
     """Score `forge-lab migrate` alone and with each model. Return the scores and the migrated texts.
 
     Args:
@@ -88,7 +86,7 @@ def answer(
     """Return each method's answers to `pairs`, by the method's name."""
     rules = [rewrite(pair.input, pair.name) for pair in pairs]  # for gfx90a, which the targets name
     sources = [text for pair, text in zip(pairs, rules, strict=True) if is_cpp(pair.name)]
-    errors = compile_errors(sources, compiler) if compiler else {}
+    errors = compiler.errors_of(sources) if compiler else {}
 
     def migrated(model: Answerer | None) -> list[str]:
         """Return what `forge-lab migrate` writes. It differs from `rewrite` only where that fails to compile."""
@@ -103,12 +101,8 @@ def answer(
     cpp = [pair.input for pair in pairs if is_cpp(pair.name)]
     perl = shutil.which("hipify-perl")
     baseline = dict(zip(cpp, hipify_perl(cpp) if perl else map(hipify, cpp), strict=True))
-    answers = {
-        "hipify-perl alone" if perl else "hipify alone": [
-            baseline.get(pair.input, pair.input) for pair in pairs
-        ],
-        "our rules": migrated(None),
-    }
+    hipified = [baseline.get(pair.input, pair.input) for pair in pairs]
+    answers = {"hipify-perl alone" if perl else "hipify alone": hipified, "our rules": migrated(None)}
     prompts = [(pair.instruction, pair.input) for pair in pairs]
     for name, model in (("base model", base), ("tuned model", tuned)):
         if model:
@@ -118,7 +112,7 @@ def answer(
     return answers
 
 
-def table(scores: Sequence[Score]) -> tuple[list[str], list[list[str]]]:
+def table(scores: Sequence[MethodScore]) -> tuple[list[str], list[list[str]]]:
     """Format `scores` as the header and rows of a table."""
     return ["", "compiles", "match", "portable code unchanged"], [
         [one.name, str(one.compiles or "not checked"), str(one.match), str(one.unchanged)] for one in scores

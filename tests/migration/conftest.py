@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from forge_lab.migration.toolchain import compiler as compilers
-from forge_lab.migration.toolchain.compiler import Compiler
+from forge_lab.migration import toolchain
+from forge_lab.migration.toolchain import Compiler
 
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch, tmp_path):
     """The tests give the same results on a machine with an AMD GPU."""
-    monkeypatch.setattr(compilers, "KFD", tmp_path / "no_driver")
+    monkeypatch.setattr(toolchain, "KFD", tmp_path / "no_driver")
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +55,7 @@ def no_hipcc(monkeypatch):
     """No compiler is found. Other programs, such as g++, still are."""
 
     def find(arch):
-        raise compilers.NoCompilerError("There is no hipcc on PATH.")
+        raise toolchain.NoCompilerError("There is no hipcc on PATH.")
 
     monkeypatch.setattr(Compiler, "find", find)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from forge_lab.migration import migrate, review, rewrite
-from forge_lab.migration.toolchain.compiler import Flags
+from forge_lab.migration.toolchain import Flags
 from forge_lab.migration.tree import read_tree
 from forge_lab.settings import MigrateSettings
 

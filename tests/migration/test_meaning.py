@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from forge_lab.migration import rewrite
+from forge_lab.migration import rewrite, toolchain
 from forge_lab.migration.rules.cuda.prelude import add_prelude
 from forge_lab.migration.running import emulation
-from forge_lab.migration.toolchain import process
 from forge_lab.migration.tree import File
 
 WORD = 2**32 - 1
@@ -232,8 +231,8 @@ def results(program, tmp_path_factory):
     (folder / "port").mkdir()
     unit = File(folder / "kernel.cu", "kernel.cu", "kernel.hip")
     errors = emulation.compile_unit(unit, {"kernel.hip": PORTED}, folder / "port", folder / "kernel.o")
-    assert process.run([program("g++"), "kernel.o", emulation.scheduler(folder)], folder, 600)[0] == 0, errors
-    status, printed = process.run([folder / "a.out"], folder, 600)
+    assert toolchain.run([program("g++"), "kernel.o", emulation.scheduler(folder)], folder)[0] == 0, errors
+    status, printed = toolchain.run([folder / "a.out"], folder)
     assert status == 0
     values = np.array(sorted(tuple(map(int, line.split())) for line in printed.splitlines()))[:, 2]
     return dict(zip([*LANES, *WORDS], values.reshape(-1, 64).tolist(), strict=True))
@@ -279,5 +278,5 @@ int main() {{
     errors = emulation.compile_unit(
         File(theirs, "k.cu", "k.hip"), {"k.hip": text}, tmp_path / "port", tmp_path / "k.o"
     )
-    assert process.run(["g++", "k.o", emulation.scheduler(tmp_path)], tmp_path, 600)[0] == 0, errors
-    assert process.run([tmp_path / "a.out"], tmp_path, 600)[0] == 0
+    assert toolchain.run(["g++", "k.o", emulation.scheduler(tmp_path)], tmp_path)[0] == 0, errors
+    assert toolchain.run([tmp_path / "a.out"], tmp_path)[0] == 0

@@ -7,10 +7,9 @@ import subprocess
 import pytest
 
 from forge_lab.hardware import system
-from forge_lab.migration import migrate, migrate_text, rewrite
+from forge_lab.migration import migrate, migrate_text, rewrite, toolchain
 from forge_lab.migration import tree as trees
-from forge_lab.migration.toolchain import compiler
-from forge_lab.migration.toolchain.compiler import Compiler, NoCompilerError
+from forge_lab.migration.toolchain import Compiler, NoCompilerError
 from forge_lab.settings import MigrateSettings
 from forge_lab.widgets.diff import diff_view, paste_box
 
@@ -253,11 +252,11 @@ def test_the_settings_choose_the_architecture_unless_the_argument_does(no_hipcc,
 
 
 def test_the_architecture_is_the_gpus_or_the_compilers(each_hipcc, monkeypatch, tmp_path):
-    assert compiler.choose_arch("auto") == each_hipcc.arch
+    assert toolchain.choose_arch("auto") == each_hipcc.arch
     gpus = tuple(system.AmdGpu(gfx, 1, 64, 0) for gfx in ("gfx1036", "gfx950"))
     monkeypatch.setattr(system, "read_system", lambda: system.System(gpus))
-    monkeypatch.setattr(compiler, "KFD", tmp_path)
-    assert compiler.choose_arch("auto") == "gfx950"
+    monkeypatch.setattr(toolchain, "KFD", tmp_path)
+    assert toolchain.choose_arch("auto") == "gfx950"
 
 
 def test_the_device_computes_as_cuda_does(each_hipcc, tmp_path):

@@ -62,6 +62,18 @@ def test_the_first_closing_tag_ends_the_thinking():
     assert migration_scores.extract_code('<think>a</think>puts("</think>");') == 'puts("</think>");'
 
 
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("[THINK]```\na\n```[/THINK]```\nb\n```", "b"),
+        ("<|channel|>analysis<|message|>a<|channel|>final<|message|>  b", "  b"),
+        ("<think>```\na\n```", ""),
+    ],
+)
+def test_code_in_any_kind_of_thinking_is_not_the_answer(text, code):
+    assert migration_scores.extract_code(text) == code
+
+
 def test_an_unknown_part_is_refused():
     with pytest.raises(ForgeError, match="Did you mean test"):
         migration_scores.held_out(part="tests")

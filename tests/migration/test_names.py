@@ -8,7 +8,7 @@ import pytest
 
 from forge_lab.migration import rewrite
 from forge_lab.migration.rules.cuda import names
-from forge_lab.migration.toolchain.hipify import hipify_perl
+from forge_lab.migration.toolchain import hipify_perl
 
 # What hipify-perl renames and we leave: cuDNN and cuTENSOR, whose counterparts differ, Caffe2's macros, and fp4.
 LEFT = re.compile(

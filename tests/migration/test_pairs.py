@@ -12,8 +12,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.migration import pairs, rewrite
 from forge_lab.migration.pairs.scoring import is_cpp, keeps_functions, normalise
 from forge_lab.migration.rules.code import Code
-from forge_lab.migration.toolchain.batches import compile_errors
-from forge_lab.migration.toolchain.compiler import Compiler
+from forge_lab.migration.toolchain import Compiler
 
 HIP = "#include <hip/hip_runtime.h>\n"
 
@@ -109,7 +108,7 @@ def test_targets_keep_to_groups_of_32_lanes(generated):
 def test_every_hip_target_compiles(generated, compiler):
     if not os.environ.get("CI") and not compiler.check("#include <hiprand/hiprand.h>").compiled:
         pytest.skip("hipRAND's headers are not installed")
-    errors = compile_errors((pair.output for pair in generated if is_cpp(pair.name)), compiler)
+    errors = compiler.errors_of(pair.output for pair in generated if is_cpp(pair.name))
     assert len(errors) > 1400
     assert {target: error for target, error in errors.items() if error} == {}
 
@@ -118,7 +117,7 @@ def test_repairs_quote_the_compiler(generated, compiler):
     if compiler.version != "hipcc of HIP 5.2":
         pytest.skip("the errors are those of HIP 5.2")
     repairs = {(p.family, p.instruction): p for p in generated if p.kind == "repair"}.values()
-    errors = compile_errors((pair.input for pair in repairs), compiler)
+    errors = compiler.errors_of(pair.input for pair in repairs)
     for pair in repairs:
         assert pairs.repair_prompt(pair.input, errors[pair.input]) == (pair.instruction, pair.input)
 
@@ -129,7 +128,7 @@ def test_leftovers_are_errors_that_the_rules_leave(current_hipcc):
         rewrite(pair.input, "a.cu") == pair.input and keeps_functions(pair.input, pair.output)
         for pair in drawn
     )
-    errors = compile_errors((text for pair in drawn for text in (pair.input, pair.output)), current_hipcc)
+    errors = current_hipcc.errors_of(text for pair in drawn for text in (pair.input, pair.output))
     for pair in drawn:
         assert not errors[pair.output]
         assert pairs.repair_prompt(pair.input, errors[pair.input]) == (pair.instruction, pair.input)
@@ -177,7 +176,7 @@ def test_a_batch_gives_each_snippet_its_own_verdict(compiler):
         "__global__ void k(int* x) { *x = threadIdx.x; }",
         HIP + '__global__ void k() { asm volatile("membar.gl;"); }',
     ]
-    errors = compile_errors([good[0], *bad, *good[1:]], compiler)
+    errors = compiler.errors_of([good[0], *bad, *good[1:]])
     assert {snippet for snippet, error in errors.items() if not error} == set(good)
 
 

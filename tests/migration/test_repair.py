@@ -8,10 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from forge_lab.errors import ForgeError
-from forge_lab.migration import migrate, migrate_text
-from forge_lab.migration.repair import endpoint
-from forge_lab.migration.repair.endpoint import Endpoint
-from forge_lab.migration.repair.repairer import ModelUnavailableError, rejection_reason
+from forge_lab.migration import endpoint, migrate, migrate_text
+from forge_lab.migration.endpoint import Endpoint
+from forge_lab.migration.repair import ModelUnavailableError, rejection_reason
 from forge_lab.settings import MigrateSettings
 
 from support import free_port

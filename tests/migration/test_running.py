@@ -2,7 +2,7 @@
 
 import pytest
 
-from forge_lab.migration import migrate, migrate_text
+from forge_lab.migration import migrate, migrate_text, toolchain
 from forge_lab.migration.running import programs
 from forge_lab.settings import MigrateSettings
 
@@ -102,7 +102,7 @@ def test_a_printed_failure_is_told_from_a_count_of_none(line):
 
 def test_with_a_gpu_the_real_program_is_run(hipcc, monkeypatch):
     """It makes no call that needs a device, so that it also ends well on a machine without one."""
-    monkeypatch.setattr(programs, "present_gpu", lambda: "gfx90a")
+    monkeypatch.setattr(toolchain, "present_gpu", lambda: "gfx90a")
     text = '__global__ void k() {}\nint main() { printf("%s", __clang_version__); }'
     report = migrate_text(text, settings=RUN)
     assert report.files[0].state == "runs" and report.runs[0].where == "this machine's gfx90a GPU", str(

@@ -2,7 +2,7 @@ import pytest
 
 from forge_lab.migration.pairs import PORT_INSTRUCTION, Pair
 from forge_lab.migration.pairs.scoring import Rate, keeps_functions, normalise, score
-from forge_lab.migration.toolchain.compiler import Compiler
+from forge_lab.migration.toolchain import Compiler
 
 HIP = "#include <hip/hip_runtime.h>\n"
 KERNEL = "__global__ void fill(int* x) { x[threadIdx.x] = 1; }"

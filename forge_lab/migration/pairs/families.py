@@ -1,15 +1,30 @@
-"""Generate pairs from the files in `templates`. Each template is a family. docs/pairs.md describes the notation."""
+"""The training pair, and its generation from the files in `templates`. Each template is a family of pairs.
+
+There is a file for each kind. A family starts with a line that gives its name, its split and a file name:
+
+    === release train host.cu
+    let p = ‹buffer¦data›
+    ‹1:void¦int› $f(float* $p) { ‹1:¦return ›§Free($p); }
+
+- `«a→b»` is a in the input and b in the target. `§` is short for `«cuda→hip»`.
+- `‹a¦b›` is a random choice. Those with the same number pick the same position. A line left empty is dropped.
+- `$p` or `${p}` is a word, drawn once for each pair. `let` defines it in the family, above it, or in words.txt.
+- A line `error ...` makes the family a repair of that error.
+"""  # noqa: RUF002
 
 import functools
+import json
 import random
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from importlib.resources import files
+from pathlib import Path
 
 from forge_lab.errors import ForgeError
-from forge_lab.migration.pairs.pair import PORT_INSTRUCTION, Pair, repair_prompt
+from forge_lab.storage import atomic_write
 
+PORT_INSTRUCTION = "Port to ROCm where needed."
 KINDS = (
     *("kernel", "host", "library", "warp", "ptx", "repair"),
     *("pytorch", "docker", "requirements", "shell", "build", "portable"),
@@ -25,52 +40,81 @@ _EDIT = re.compile(r"«([^«»]*)→([^«»]*)»")
 
 
 @dataclass(frozen=True)
-class Family:
-    """One template, from which many similar pairs are drawn."""
+class Pair:
+    """One training example.
+
+    Attributes:
+        instruction: `PORT_INSTRUCTION`, or an instruction from `repair_prompt`.
+        input: The code to port or repair.
+        output: The correct answer.
+        family: The template or file that it came from. `split` keeps a family together.
+        kind: Its topic, such as one of `KINDS`.
+        name: A file name whose suffix identifies the language.
+    """
+
+    instruction: str
+    input: str
+    output: str
+    family: str = "added"
+    kind: str = "added"
+    name: str = "snippet.cu"
+
+
+def repair_prompt(snippet: str, diagnostic: str) -> tuple[str, str]:
+    """Return the instruction and input that ask a model to repair `snippet`, given the compiler's `diagnostic`.
+
+    Only the first error's message is kept. Its path and line number mean nothing in a snippet, and Clang's "did you
+    mean" misleads: for `__syncwarp` it suggests `__sync_swap`.
+    """
+    error = re.search(r"\berror: (.*)", diagnostic)
+    message = error[1] if error else diagnostic.strip().partition("\n")[0]
+    return f"Fix this error: {message.partition('; did you mean')[0].strip()}", snippet
+
+
+def write(pairs: Iterable[Pair], path: str | Path) -> Path:
+    """Write `pairs` to `path` as JSON Lines, which `forge-lab tune` reads, and return the path."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.writelines(json.dumps(asdict(pair)).encode() + b"\n" for pair in pairs)
+    return path
+
+
+@dataclass(frozen=True)
+class _Template:
+    """The template of one family, from which many similar pairs are drawn."""
 
     name: str
     kind: str
     part: str  # train, val or test
     file_name: str
     words: dict[str, str]
-    template: str
+    text: str
     error: str | None
 
     def draw(self, generator: random.Random) -> Pair:
-        filler = _Filler(self.words, generator)
-        text = filler.fill(self.template).replace("§", "«cuda→hip»")
+        """Draw one pair. A word or a numbered choice gets the same value at every use."""
+        numbered: dict[str, float] = {}
+        word = functools.cache(lambda name: fill(self.words[name]))
+
+        def choose(match: re.Match[str]) -> str:
+            fraction = generator.random()  # only random() is stable across Python versions
+            if match[1]:
+                fraction = numbered.setdefault(match[1], fraction)
+            options = match[2].split("¦")
+            return options[int(fraction * len(options))] or _EMPTY
+
+        def fill(template: str) -> str:
+            text, found = _WORD.sub(lambda match: word(match[1] or match[2]), template), 1
+            while found:  # innermost first
+                text, found = _CHOICE.subn(choose, text)
+            return text
+
+        text = fill(self.text).replace("§", "«cuda→hip»")
         instruction, before, after = PORT_INSTRUCTION, _side(text, 1), _side(text, 2)
         if self.error:
-            instruction, before = repair_prompt(before, _side(filler.fill(self.error), 1))
+            instruction, before = repair_prompt(before, _side(fill(self.error), 1))
         return Pair(instruction, before, after, self.name, self.kind, self.file_name)
-
-
-class _Filler:
-    """Makes the random choices for one pair. A word or numbered choice gets the same value at every use."""
-
-    def __init__(self, words: dict[str, str], generator: random.Random) -> None:
-        self._words, self._generator = words, generator
-        self._filled: dict[str, str] = {}
-        self._numbered: dict[str, float] = {}
-
-    def fill(self, template: str) -> str:
-        text, found = _WORD.sub(self._word, template), 1
-        while found:  # innermost first
-            text, found = _CHOICE.subn(self._choose, text)
-        return text
-
-    def _word(self, match: re.Match[str]) -> str:
-        name = match[1] or match[2]
-        if name not in self._filled:
-            self._filled[name] = self.fill(self._words[name])
-        return self._filled[name]
-
-    def _choose(self, match: re.Match[str]) -> str:
-        fraction = self._generator.random()  # only random() is stable across Python versions
-        if match[1]:
-            fraction = self._numbered.setdefault(match[1], fraction)
-        options = match[2].split("¦")
-        return options[int(fraction * len(options))] or _EMPTY
 
 
 def _side(text: str, side: int) -> str:
@@ -80,24 +124,20 @@ def _side(text: str, side: int) -> str:
     return "\n".join(kept).replace(_EMPTY, "").strip("\n")
 
 
-def _template(name: str) -> str:
-    return (files(__package__) / "templates" / f"{name}.txt").read_text(encoding="utf-8")
-
-
-def _read_kind(kind: str) -> Iterator[Family]:
-    preamble, *sections = _template(kind).split("\n=== ")
-    shared = dict(_DEFINITION.findall(_template("words") + preamble))
-    for section in sections:
-        heading, _, body = section.partition("\n")
-        name, part, file_name = heading.split()
-        words, error = shared | dict(_DEFINITION.findall(body)), _ERROR.search(body)
-        template = _ERROR.sub("", _DEFINITION.sub("", body))
-        yield Family(name, kind, part, file_name, words, template, error[1] if error else None)
-
-
 @functools.cache
-def families(kinds: tuple[str, ...] = KINDS) -> tuple[Family, ...]:
-    return tuple(family for kind in kinds for family in _read_kind(kind))
+def _templates(kinds: tuple[str, ...]) -> list[_Template]:
+    folder, found = files(__package__) / "templates", []
+    common = (folder / "words.txt").read_text(encoding="utf-8")
+    for kind in kinds:
+        preamble, *sections = (folder / f"{kind}.txt").read_text(encoding="utf-8").split("\n=== ")
+        shared = dict(_DEFINITION.findall(common + preamble))
+        for section in sections:
+            heading, _, body = section.partition("\n")
+            name, part, file_name = heading.split()
+            words, error = shared | dict(_DEFINITION.findall(body)), _ERROR.search(body)
+            text = _ERROR.sub("", _DEFINITION.sub("", body))
+            found.append(_Template(name, kind, part, file_name, words, text, error[1] if error else None))
+    return found
 
 
 def generate(seed: int = 0, per_family: int = 24) -> list[Pair]:
@@ -107,7 +147,7 @@ def generate(seed: int = 0, per_family: int = 24) -> list[Pair]:
         seed: Seeds the random choices.
         per_family: The most pairs to draw from each family. A smaller number gives a prefix of the same pairs.
     """
-    return _draw(families(), seed, per_family)
+    return _draw(KINDS, seed, per_family)
 
 
 def leftovers(seed: int = 0, per_family: int = 24) -> list[Pair]:
@@ -115,14 +155,14 @@ def leftovers(seed: int = 0, per_family: int = 24) -> list[Pair]:
 
     These are kept out of `generate`, whose pairs must stay fixed so that a run that trains on them can resume.
     """
-    return _draw(families((LEFTOVER,)), seed, per_family)
+    return _draw((LEFTOVER,), seed, per_family)
 
 
-def _draw(chosen: Iterable[Family], seed: int, per_family: int) -> list[Pair]:
+def _draw(kinds: tuple[str, ...], seed: int, per_family: int) -> list[Pair]:
     if per_family < 1:
         raise ForgeError(f"per_family is {per_family}. Ask for at least 1 pair of each family.")
     pairs: list[Pair] = []
-    for family in chosen:
+    for family in _templates(kinds):
         generator = random.Random(f"{seed} {family.name}")
         drawn: dict[str, Pair] = {}
         for _ in range(_DRAWS_PER_PAIR * per_family):
@@ -136,7 +176,7 @@ def _draw(chosen: Iterable[Family], seed: int, per_family: int) -> list[Pair]:
 
 def split(pairs: Iterable[Pair]) -> dict[str, list[Pair]]:
     """Split `pairs` into `train`, `val` and `test` by family, as the templates specify. Your own go to `train`."""
-    part_of = {family.name: family.part for family in families((*KINDS, LEFTOVER))}
+    part_of = {family.name: family.part for family in _templates((*KINDS, LEFTOVER))}
     parts: dict[str, list[Pair]] = {"train": [], "val": [], "test": []}
     for pair in pairs:
         parts[part_of.get(pair.family, "train")].append(pair)

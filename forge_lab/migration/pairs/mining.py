@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from forge_lab.errors import ForgeError
-from forge_lab.migration.pairs.pair import PORT_INSTRUCTION, Pair
+from forge_lab.migration.pairs.families import PORT_INSTRUCTION, Pair
 from forge_lab.migration.rules import review, rewrite
 from forge_lab.migration.rules.code import Code, Span
-from forge_lab.migration.toolchain.batches import compile_errors
-from forge_lab.migration.toolchain.compiler import Compiler
+from forge_lab.migration.toolchain import Compiler
 from forge_lab.migration.tree import read_tree
 from forge_lab.paths import user_path
 
@@ -29,12 +28,8 @@ def mine(tree: str | Path, arch: str = "gfx90a", max_lines: int = 80) -> list[Pa
     """
     files = read_tree(user_path(tree), out=Path(os.devnull))
     compiler = Compiler.find(arch)
-    found = {
-        snippet: file.source
-        for file in files
-        if file.kind == "c++" and file.text
-        for snippet in _snippets(file.text, max_lines)
-    }
+    sources = [(file.source, file.text) for file in files if file.kind == "c++" and file.text]
+    found = {snippet: source for source, text in sources for snippet in _snippets(text, max_lines)}
     changed = [
         Pair(PORT_INSTRUCTION, snippet, ported, f"mined/{source}", "mined", _NAME)
         for snippet, source in found.items()
@@ -42,7 +37,7 @@ def mine(tree: str | Path, arch: str = "gfx90a", max_lines: int = 80) -> list[Pa
     ]
     short = [pair for pair in changed if pair.output.count("\n") < max_lines]
     safe = [pair for pair in short if not review(pair.input, _NAME, arch)]
-    errors = compile_errors((pair.output for pair in safe), compiler)
+    errors = compiler.errors_of(pair.output for pair in safe)
     kept = [pair for pair in safe if not errors[pair.output]]
     account = (
         f"Of {len(changed)} functions of up to {max_lines} lines that the rules change, {len(changed) - len(short)} "
@@ -61,7 +56,7 @@ def _snippets(text: str, max_lines: int) -> Iterator[str]:
     plain = text.encode(errors="surrogateescape").decode(errors="replace").removeprefix("\ufeff")
     code = Code(re.sub(r"\r\n?", "\n", plain))
     headers = [f"#include <{name}>" for span, name in code.includes() if code.text[span[1]] == ">"]
-    functions = [(f.name, (f.head[0], f.body[1])) for f in code.functions]
+    functions = [(f.name, f.span) for f in code.functions]
     macros = [(d[2], d.span()) for d in code.directives() if d[1] == "define"]
     definitions = {name[0]: span for words, span in macros if (name := re.search(r"\w+", words))}
     definitions |= dict(functions)

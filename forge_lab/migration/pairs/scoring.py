@@ -2,17 +2,16 @@
 
 import ast
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import NamedTuple
 
-from forge_lab.migration.pairs.pair import Pair
+from forge_lab.migration.pairs.families import Pair
 from forge_lab.migration.rules import kind_of
+from forge_lab.migration.rules.builds.python import parse
 from forge_lab.migration.rules.code import Code
-from forge_lab.migration.toolchain.batches import compile_errors
-from forge_lab.migration.toolchain.compiler import Compiler
+from forge_lab.migration.toolchain import Compiler
 
 _CPP_TOKEN = re.compile(
     r"""(?P<comment>//[^\n]*|/\*.*?\*/)
@@ -36,7 +35,7 @@ class Rate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Score:
+class MethodScore:
     """The scores of one method, such as the rules or a model. docs/pairs.md defines the columns."""
 
     name: str
@@ -57,14 +56,11 @@ def normalise(text: str, name: str) -> str:
         return " ".join(_cpp_tokens(text))
     if name.endswith(".py"):
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return ast.unparse(ast.parse(text))
+            return ast.unparse(parse(text))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return text
-    return "\n".join(
-        filter(None, (_normalise_line(line, name) for line in text.replace("\\\n", "").split("\n")))
-    )
+    lines = (_normalise_line(line, name) for line in text.replace("\\\n", "").split("\n"))
+    return "\n".join(filter(None, lines))
 
 
 def _cpp_tokens(text: str) -> list[str]:
@@ -111,33 +107,23 @@ def keeps_functions(before: str, after: str) -> bool:
 
 def score(
     pairs: Sequence[Pair], answers: Mapping[str, Sequence[str]], compiler: Compiler | None
-) -> list[Score]:
+) -> list[MethodScore]:
     """Score each method's `answers`, which are in the order of `pairs`. Identical answers are compiled once."""
     rows = {name: list(zip(pairs, given, strict=True)) for name, given in answers.items()}
-    candidates = [
-        a for row in rows.values() for pair, a in row if is_cpp(pair.name) and keeps_functions(pair.input, a)
-    ]
-    errors = compile_errors(candidates, compiler) if compiler else None
-    return [_score(name, row, errors) for name, row in rows.items()]
-
-
-def _score(name: str, row: list[tuple[Pair, str]], errors: Mapping[str, str] | None) -> Score:
-    matched = [(pair, normalise(a, pair.name) == normalise(pair.output, pair.name)) for pair, a in row]
-    compiles = None
-    if errors is not None:
-        compiles = _rate(
-            [keeps_functions(pair.input, a) and not errors[a] for pair, a in row if is_cpp(pair.name)]
-        )
-    return Score(
-        name,
-        compiles,
-        match=_rate([hit for _, hit in matched]),
-        unchanged=_rate([a.strip() == pair.input.strip() for pair, a in row if pair.input == pair.output]),
-        match_by_kind={
-            kind: _rate([hit for pair, hit in matched if pair.kind == kind])
-            for kind in dict.fromkeys(pair.kind for pair, _ in row)
-        },
-    )
+    cpp = [(pair, answer) for row in rows.values() for pair, answer in row if is_cpp(pair.name)]
+    whole = dict.fromkeys((pair, answer) for pair, answer in cpp if keeps_functions(pair.input, answer))
+    errors = compiler.errors_of(answer for _, answer in whole) if compiler else {}
+    kinds, scores = dict.fromkeys(pair.kind for pair in pairs), []
+    for name, row in rows.items():
+        compiles = [(pair, a) in whole and not errors.get(a) for pair, a in row if is_cpp(pair.name)]
+        matched = [
+            (pair.kind, normalise(a, pair.name) == normalise(pair.output, pair.name)) for pair, a in row
+        ]
+        match = _rate([hit for _, hit in matched])
+        unchanged = _rate([a.strip() == pair.input.strip() for pair, a in row if pair.input == pair.output])
+        by_kind = {kind: _rate([hit for its, hit in matched if its == kind]) for kind in kinds}
+        scores.append(MethodScore(name, _rate(compiles) if compiler else None, match, unchanged, by_kind))
+    return scores
 
 
 def _rate(hits: list[bool]) -> Rate:

@@ -1,7 +1,6 @@
 """The rewrite rules, selected by file name: `cuda` ports C++, and `builds` ports everything else."""
 
 import re
-from dataclasses import dataclass
 from pathlib import PurePath
 
 from forge_lab.migration.report import Finding
@@ -9,9 +8,9 @@ from forge_lab.migration.rules.builds import make
 from forge_lab.migration.rules.builds.cmake import port_cmake
 from forge_lab.migration.rules.builds.commands import port_command, port_lines, port_requirement
 from forge_lab.migration.rules.builds.python import port_python
-from forge_lab.migration.rules.context import Context
+from forge_lab.migration.rules.context import Context, Ported
 from forge_lab.migration.rules.cuda.port import port_cuda
-from forge_lab.migration.toolchain.compiler import choose_arch
+from forge_lab.migration.toolchain import choose_arch
 
 _KINDS = {
     "c++": r".*\.(?:cu|cuh|hip|c|cc|cpp|cxx|c\+\+|h|hh|hpp|hxx|inl|inc|ipp|tpp|cuinc)",
@@ -21,21 +20,6 @@ _KINDS = {
     "commands": r".*\.(?:sh|bash|zsh|slurm|sbatch|pbs|mk|mak|make|ya?ml|toml|dockerfile)"
     r"|(?:(?:gnu)?makefile|dockerfile|containerfile)(?:[._-](?!md$).*)?|make\.\w+",
 }
-
-
-@dataclass(frozen=True)
-class Ported:
-    """The rules' result for one file.
-
-    Attributes:
-        text: The ported text.
-        aligned: `text` without the added lines, so that its line numbers are the input's.
-        findings: What needs review, at the input's line numbers.
-    """
-
-    text: str
-    aligned: str
-    findings: list[Finding]
 
 
 def kind_of(name: str, text: str = "") -> str | None:
@@ -53,28 +37,27 @@ def kind_of(name: str, text: str = "") -> str | None:
 
 def port(text: str, name: str, context: Context) -> Ported:
     """Apply the rules for a file called `name`, keeping its line endings."""
-    ending = next(
-        (end for end in ("\r\n", "\r") if text.count(end) == len(re.findall(r"\r\n?|\n", text))), "\n"
-    )
-    plain = text.replace(ending, "\n") if ending in text else text
-    kind = kind_of(name, plain)
-    if kind == "c++":
-        ported, aligned, findings = port_cuda(plain, name.lower(), context)
-    elif kind == "cmake":
-        ported, aligned, findings = port_cmake(plain, context)
-    else:
-        ported, findings = plain, []
-        if kind == "python":
-            ported, findings = port_python(plain, context)
-        elif kind:
-            ported, findings = port_lines(
-                plain, port_command if kind == "commands" else port_requirement, context
-            )
-            if ported.count("hipcc") > plain.count("hipcc"):
-                ported = make.add_hipcc_flags(ported, make.is_makefile(name), context)
-        aligned = ported
+    lines = len(re.findall(r"\r\n?|\n", text))
+    ending = next((end for end in ("\r\n", "\r") if lines and text.count(end) == lines), "\n")
+    ported, aligned, findings = _apply_rules(text.replace(ending, "\n"), name, context)
     findings = sorted(dict.fromkeys(findings), key=lambda finding: finding.line)
-    return Ported(ported.replace("\n", ending) if ending in text else ported, aligned, findings)
+    return Ported(ported.replace("\n", ending), aligned, findings)
+
+
+def _apply_rules(text: str, name: str, context: Context) -> Ported:
+    match kind := kind_of(name, text):
+        case None:
+            return Ported(text, text, [])
+        case "c++":
+            return port_cuda(text, name.lower(), context)
+        case "cmake":
+            return port_cmake(text, context)
+        case "python":
+            return port_python(text, context)
+    ported, findings = port_lines(text, port_command if kind == "commands" else port_requirement, context)
+    if ported.count("hipcc") > text.count("hipcc"):
+        ported = make.add_hipcc_flags(ported, make.is_makefile(name), context)
+    return Ported(ported, ported, findings)
 
 
 def rewrite(text: str, name: str, arch: str = "gfx90a") -> str:
@@ -89,10 +72,7 @@ def rewrite(text: str, name: str, arch: str = "gfx90a") -> str:
 
 
 def review(text: str, name: str, arch: str = "gfx90a") -> list[Finding]:
-    """Return the findings that `rewrite` leaves for a person, at the line numbers of `text`.
-
-    The arguments are those of `rewrite`.
-    """
+    """Return the findings that `rewrite`, with the same arguments, leaves for a person, at the lines of `text`."""
     return port(text, name, _single_file_context(text, name, arch)).findings
 
 

@@ -14,7 +14,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
+from typing import AnyStr
 
 from forge_lab.migration.report import Finding
 
@@ -48,6 +49,10 @@ class Call:
     arguments: list[Span]
     end: int  # just after the closing parenthesis
 
+    @property
+    def name_span(self) -> Span:
+        return self.start, self.start + len(self.name)
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -67,6 +72,10 @@ class Function:
     body: Span
     kernel: bool
     device: bool
+
+    @property
+    def span(self) -> Span:
+        return self.head[0], self.body[1]
 
 
 class Code:
@@ -90,7 +99,8 @@ class Code:
     def _read(self, text: str) -> None:
         self.text, self.mask = text, _LEXEME.sub(_blank_lexeme, text)
         self.full_mask = self.mask
-        for index in ("functions", "macro_names", "_line_starts", "_places", "_brackets", "_statement_ends"):
+        self._statement_ends: dict[int, int] = {}
+        for index in ("functions", "macros", "macro_names", "line_starts", "_places", "_brackets"):
             self.__dict__.pop(index, None)
         ported = []
         for branches in self.conditionals():
@@ -102,16 +112,10 @@ class Code:
                     ported.append(branches[0].condition)
                 else:
                     ported.append((branches[0].condition[0], branches[-1].body[1]))
-        pieces, done = [], 0
-        for start, end in sorted(ported):
-            if start >= done:
-                kept = re.sub(r"(?m)(^[ \t]*#[ \t]*\w+)|.", lambda m: m[1] or " ", self.mask[start:end])
-                pieces += [self.mask[done:start], kept]
-                done = end
-        self.mask = "".join(pieces) + self.mask[done:]
+        self.mask = edited(self.mask, [(*span, _blank_code(self.mask[slice(*span)])) for span in ported])
 
     @cached_property
-    def _line_starts(self) -> list[int]:
+    def line_starts(self) -> list[int]:
         return [0, *(end.end() for end in re.finditer("\n", self.text))]
 
     @cached_property
@@ -137,20 +141,27 @@ class Code:
         return pairs
 
     @cached_property
-    def _statement_ends(self) -> dict[int, int]:
-        return {}
+    def macros(self) -> list[tuple[str, Span]]:
+        """Return the name of each macro that the code defines, and the span of its parameters and body."""
+        return [(m[1], m.span(2)) for m in self.find(r"#\s*define\s+(\w+)((?:\\\r?\n|[^\n])*)")]
 
     @cached_property
     def macro_names(self) -> set[str]:
-        """Return the names that the code gives to `#define`."""
         return {match[1] for match in self.find(r"#\s*define\s+(\w+)")}
 
     def find(self, pattern: str, span: Span | None = None) -> Iterator[re.Match[str]]:
         """Yield the matches of `pattern` in the mask, optionally only within `span`."""
         return re.compile(pattern, re.M).finditer(self.mask, *(span or ()))
 
+    def first(self, pattern: str, span: Span | None = None) -> re.Match[str] | None:
+        return next(self.find(pattern, span), None)
+
     def has(self, pattern: str, span: Span | None = None) -> bool:
-        return next(self.find(pattern, span), None) is not None
+        return self.first(pattern, span) is not None
+
+    def at(self, position: int, pattern: str, reach: int | None = None) -> re.Match[str] | None:
+        """Match `pattern` at `position` of the mask, optionally within the next `reach` characters."""
+        return re.compile(pattern).match(self.mask, position, position + reach if reach else len(self.mask))
 
     def words(self) -> set[str]:
         """Return every identifier in the code."""
@@ -163,7 +174,7 @@ class Code:
 
     def line(self, position: int) -> int:
         """Return the line number of `position`, counting from 1."""
-        return bisect_right(self._line_starts, position)
+        return bisect_right(self.line_starts, position)
 
     def skip_back(self, position: int, characters: str = " \t\r\n") -> int:
         """Return the position before the run of `characters` that ends at `position`."""
@@ -185,19 +196,19 @@ class Code:
         kept = re.findall(rf'"(?:\\.|[^"\\\n])*"|({COMMENT}|\\?\r?\n[ \t]*)', old, re.S)
         self._edits.append((*span, new + "".join(kept)))
 
+    def sub(self, pattern: str, new: str) -> None:
+        """Queue replacing each match of `pattern` with `new`. If a group took part, only that group is replaced."""
+        for match in self.find(pattern):
+            self.replace(match.span(match.lastindex or 0), new)
+
     def insert(self, position: int, new: str) -> None:
         self._edits.append((position, position, new))
 
     def commit(self) -> None:
         """Apply the queued edits. An edit that overlaps an earlier one is dropped."""
         if self._edits:
-            pieces, done = [], 0
-            for start, end, new in sorted(self._edits, key=lambda edit: edit[:2]):
-                if start >= done:
-                    pieces += [self.text[done:start], new]
-                    done = end
-            self._edits = []
-            self._read("".join(pieces) + self.text[done:])
+            text, self._edits = edited(self.text, self._edits), []
+            self._read(text)
 
     def closing(self, opening: int) -> int:
         """Return the position of the bracket that closes the one at `opening`, or the end of the text."""
@@ -226,7 +237,7 @@ class Code:
             if character == separator and not depth:
                 cuts.append(index)
         parts = []
-        for left, right in zip(cuts, [*cuts[1:], len(inside)], strict=True):
+        for left, right in pairwise([*cuts, len(inside)]):
             part = inside[left + 1 : right]
             start = span[0] + right - len(part.lstrip(" \t\r\n\\"))
             parts.append((start, start + len(part.strip(" \t\r\n\\"))))
@@ -235,13 +246,10 @@ class Code:
     def calls(self, names: str) -> Iterator[Call]:
         """Yield the calls, but not declarations, of free functions whose name matches the pattern `names`."""
         before = r"(?<![\w.])(?<!->)(?<!\w::)"
-        if names.isidentifier():
-            call = re.compile(rf"{before}(\w+)\s*\(")
-            matches: Iterable[re.Match[str]] = filter(
-                None, (call.match(self.mask, at) for at in self._places.get(names, ()))
-            )
+        if names.isidentifier():  # one name is looked up in the index
+            matches = [m for at in self._places.get(names, ()) if (m := self.at(at, rf"{before}(\w+)\s*\("))]
         else:
-            matches = self.find(rf"{before}({names})\s*\(")
+            matches = list(self.find(rf"{before}({names})\s*\("))
         for match in matches:
             end = self.closing(match.end() - 1)
             if end < len(self.mask) and not self.declares(match.start()):
@@ -257,13 +265,12 @@ class Code:
 
     def declares(self, position: int) -> bool:
         """Return whether the name at `position` is being declared: it follows a type or `#define`."""
-        line = self._line_starts[self.line(position) - 1], position
+        line = self.line_starts[self.line(position) - 1], position
         if re.compile(r"\s*#\s*define\s+\w+\s+").fullmatch(self.mask, *line):
             return False
         if re.compile(r"\s*#").match(self.mask, *line):
-            return self.has(
-                r"\b(?:define|int|float|double|unsigned|void)\s+$", (max(line[0], position - 200), position)
-            )
+            declarer = r"\b(?:define|int|float|double|unsigned|void)\s+$"
+            return self.has(declarer, (max(line[0], position - 200), position))
         before = self.mask[max(0, position - 200) : position].rstrip()
         word = re.match(r"\w+", before[::-1])
         after_directive = before[before.rfind("\n") + 1 :].lstrip().startswith("#")
@@ -295,11 +302,8 @@ class Code:
             elif opened and directive[1] in ("elif", "else"):
                 opened[-1].append(directive)
             elif opened and directive[1] == "endif":
-                branches = opened.pop()
-                ends = [branch.start() for branch in (*branches[1:], directive)]
-                found.append(
-                    [Branch(a[1], a.span(2), (a.end(), e)) for a, e in zip(branches, ends, strict=True)]
-                )
+                lines = pairwise([*opened.pop(), directive])
+                found.append([Branch(a[1], a.span(2), (a.end(), b.start())) for a, b in lines])
         return found
 
     @cached_property
@@ -337,7 +341,7 @@ class Code:
                 end = self.statement_end(self.statement_end(first.end()))
             elif first[1]:
                 end = self.statement_end(self.closing(first.end() - 1) + 1)
-                if first[1] == "if" and (other := re.compile(r"\s*else\b").match(self.mask, end)):
+                if first[1] == "if" and (other := self.at(end, r"\s*else\b")):
                     start, end = other.end(), None
             else:
                 end = self._semicolon_after(start)
@@ -367,6 +371,16 @@ class Code:
         return function is not None and function.device
 
 
+def edited(text: AnyStr, edits: Iterable[tuple[int, int, AnyStr]]) -> AnyStr:
+    """Return `text` with each (start, end, new) applied. An edit that overlaps an earlier one is dropped."""
+    pieces, done = [], 0
+    for start, end, new in sorted(edits, key=lambda edit: edit[:2]):
+        if start >= done:
+            pieces += [text[done:start], new]
+            done = end
+    return text[:0].join([*pieces, text[done:]])
+
+
 def within(spans: Iterable[Span]) -> Callable[[int], bool]:
     """Return a quick test of whether a position lies in one of `spans`."""
     ordered = sorted(spans)
@@ -379,16 +393,19 @@ def any_of(words: Iterable[str], depth: int = 0) -> str:
     options = []
     for first, group in groupby(sorted(set(words), reverse=True), lambda word: word[:1]):
         rests = [word[1:] for word in group]
-        shared = len(rests) > 1 and depth < 50
-        options += (
-            [re.escape(first) + any_of(rests, depth + 1)] if shared else [re.escape(first + r) for r in rests]
-        )
+        tails = [any_of(rests, depth + 1)] if len(rests) > 1 and depth < 50 else map(re.escape, rests)
+        options += [re.escape(first) + tail for tail in tails]
     return f"(?:{'|'.join(options)})" if options else "(?!)"
 
 
 def parenthesized(expression: str) -> str:
     """Wrap `expression` in parentheses unless it is already safe to use as an operand."""
     return expression if re.fullmatch(r"[\w.]+(?:\[[\w.]+\])*", expression) else f"({expression})"
+
+
+def _blank_code(text: str) -> str:
+    """Blank all but the line breaks and the keywords of directives."""
+    return re.sub(r"(?m)(^[ \t]*#[ \t]*\w+)|.", lambda match: match[1] or " ", text)
 
 
 def _blank_lexeme(lexeme: re.Match[str]) -> str:

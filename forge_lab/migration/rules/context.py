@@ -1,4 +1,4 @@
-"""Facts about the project that the rules need while they port a single file."""
+"""What the rules for one file are given, the facts about its project, and what they return."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from forge_lab.migration.rules.code import Code, Span
+from forge_lab.migration.report import Finding
+from forge_lab.migration.rules.code import Code
 
 BARRIER = (
     r"\b(?:__syncthreads\w*\s*\(|(?:block|cta|this_thread_block\(\))\.sync\b|sync\(\s*(?:block|cta)\s*\))"
@@ -23,6 +25,14 @@ _WARP_SIZE_64 = (
 )
 # Inside an #if branch that the rules skip, these span all 64 lanes.
 _WHOLE_WAVEFRONT = r"\bwarpSize\b|\b__(?:ballot|any|all|lane_id)\s*\(|\b__shfl(?:_up|_down|_xor)?\s*\("
+
+
+class Ported(NamedTuple):
+    """The rules' result for one file."""
+
+    text: str
+    aligned: str  # `text` without the added lines, so that its line numbers are the input's
+    findings: list[Finding]  # at the input's line numbers
 
 
 @dataclass(frozen=True)
@@ -55,16 +65,14 @@ class Context:
             defined |= {name[0] for name in code.find(_CUDA_LIKE) if code.declares(name.start())}
             defined |= {name[1] or name[2] for name in code.find(_VARIABLE)}
             bodies = [(f.name, f.body) for f in code.functions if f.device and not f.kernel]
-            for name, body in [*bodies, *macros(code)]:
+            for name, body in [*bodies, *code.macros]:
                 if name.isidentifier():
                     callers.append((name, set(re.findall(r"\w+", code.mask[slice(*body)]))))
                     if code.has(BARRIER, body) or re.search(_PTX_BARRIER, code[body]):
                         with_barrier.add(name)
             wide = wide or _rocm_branch_uses_64_lanes(code)
-        with_barrier = spread(with_barrier, callers)
-        return cls(
-            arch, frozenset(words), frozenset(defined), frozenset(with_barrier), wide, "\n".join(scripts)
-        )
+        reaching = frozenset(spread(with_barrier, callers))
+        return cls(arch, frozenset(words), frozenset(defined), reaching, wide, "\n".join(scripts))
 
     @property
     def uses_bfloat16(self) -> bool:
@@ -89,25 +97,18 @@ def spread(names: Iterable[str], definitions: Iterable[tuple[str, Iterable[str]]
     return set(reached)
 
 
-def macros(code: Code) -> list[tuple[str, Span]]:
-    """Return the name of each macro that `code` defines, and the span of its parameters and body."""
-    return [(m[1], m.span(2)) for m in code.find(r"#\s*define\s+(\w+)((?:\\\r?\n|[^\n])*)")]
-
-
 def _rocm_branch_uses_64_lanes(code: Code) -> bool:
     for branches in code.conditionals():
         conditions = " ".join(code.full_mask[slice(*branch.condition)] for branch in branches)
         include_guard = len(branches) == 1 and branches[0].keyword == "ifndef"
-        bodies = (code.full_mask[slice(*branch.body)] for branch in branches)
-        for_rocm = not include_guard and re.search(_ROCM_TEST, conditions)
-        if for_rocm and any(re.search(_WARP_SIZE_64, body, re.M) for body in bodies):
-            return True
-        for branch in branches if for_rocm else ():
-            for use in re.finditer(_WHOLE_WAVEFRONT, code.full_mask[slice(*branch.body)]):
+        for branch in branches if not include_guard and re.search(_ROCM_TEST, conditions) else ():
+            body = code.full_mask[slice(*branch.body)]
+            if re.search(_WARP_SIZE_64, body, re.M):
+                return True
+            for use in re.finditer(_WHOLE_WAVEFRONT, body):
                 start = branch.body[0] + use.start()
-                has_width = "shfl" in use[0] and re.match(
-                    r"[^;\n]*,[^;\n]*,", code.full_mask[start : start + 200]
-                )
+                call = code.full_mask[start : start + 200]
+                has_width = "shfl" in use[0] and re.match(r"[^;\n]*,[^;\n]*,", call)
                 if code.mask[start] == " " and not has_width:
                     return True
     return False

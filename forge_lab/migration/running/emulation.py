@@ -10,14 +10,13 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from forge_lab.migration import toolchain
 from forge_lab.migration.rules.code import Code
 from forge_lab.migration.rules.cuda import half_functions, prelude
-from forge_lab.migration.toolchain import process
 from forge_lab.migration.tree import File
 
 UNSUPPORTED = "The emulation has no"  # the start of a message from wavefront/hip/hip_runtime.h
 _SOURCES = Path(__file__).with_name("wavefront")
-_SECONDS = 600
 # The scheduler orders lanes by code address. Without optimization, that is source order.
 _FLAGS = ["-O0", "-w", "-fno-omit-frame-pointer", "-U_FORTIFY_SOURCE", "-ffp-contract=off"]
 # ThreadSanitizer's hooks, without its library, synchronize the lanes at each volatile access.
@@ -34,7 +33,7 @@ def scheduler(scratch: Path) -> Path:
     path = scratch / "scheduler.o"
     if not path.exists():
         flags = [*_FLAGS, "-O1", "-fno-inline-functions", "-fno-optimize-sibling-calls", "-std=c++17"]
-        process.run(["g++", *flags, "-c", _SOURCES / "scheduler.cpp", "-o", path], scratch, _SECONDS)
+        toolchain.run(["g++", *flags, "-c", _SOURCES / "scheduler.cpp", "-o", path], scratch)
     return path
 
 
@@ -57,12 +56,8 @@ def compile_unit(unit: File, texts: Mapping[str, str], port: Path, target: Path)
             (headers / f"hip/{name}.h").write_text("#include <hip/hip_runtime.h>\n")
         groups = prelude.add_prelude("#pragma once\n#include <hip/hip_runtime.h>\n", ["forge_grid_groups"])
         (headers / "hip/hip_cooperative_groups.h").write_text(groups)
-        flags = [
-            *_FLAGS,
-            f"-I{headers}",
-            f"-I{_SOURCES}",
-            *(f"-I{tree / path}" for path in unit.include_folders()),
-        ]
+        folders = [headers, _SOURCES, *(tree / path for path in unit.include_folders())]
+        flags = [*_FLAGS, *(f"-I{folder}" for folder in folders)]
         flags += [f"-D{define}" for define in unit.flags.defines]
         if unit.output.endswith(".c"):
             flags += ["-x", "c"]
@@ -71,7 +66,7 @@ def compile_unit(unit: File, texts: Mapping[str, str], port: Path, target: Path)
         if unit.output.endswith(".hip") or any("__global__" in text for text in texts.values()):
             flags += ["-D__HIPCC__", "-D__HIP_DEVICE_COMPILE__=1", "-include", "hip/hip_runtime.h"]
             flags += _VOLATILE_HOOKS * any(Code(text).has(r"\bvolatile\b") for text in texts.values())
-        return process.run(["g++", *flags, "-c", f"./{unit.output}", "-o", target], tree, _SECONDS)[1]
+        return toolchain.run(["g++", *flags, "-c", f"./{unit.output}", "-o", target], tree)[1]
 
 
 def translate(text: str) -> str:
@@ -80,18 +75,14 @@ def translate(text: str) -> str:
         text = prelude.add_prelude(text, overloads)
     code = Code(text)
     code.mask = code.full_mask
-    for word in code.find(r"\bstatic\s+(?=(?:volatile\s+)?__shared__)|(?<=__shared__)\s+static\b"):
-        code.replace(word.span(), "")
-    for shared in code.find(
-        r"\b(?:extern\s+((?:\w+\s+)?)__shared__|__shared__\s+extern)\b([^;]*?)(\w+)\s*\[\s*\]([^;]*);"
-    ):
-        kind = re.sub(
-            r"\b(?:__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)", "", f"{shared[1] or ''}{shared[2]}"
-        )
-        kind, name, sizes = " ".join(kind.split()), shared[3], shared[4]
-        code.replace(
-            shared.span(), f"static {kind} (*{name}){sizes} = ({kind} (*){sizes})emulation::dynamic_shared;"
-        )
+    code.sub(r"\bstatic\s+(?=(?:volatile\s+)?__shared__)|(?<=__shared__)\s+static\b", "")
+    dynamic = r"\b(?:extern\s+((?:\w+\s+)?)__shared__|__shared__\s+extern)\b([^;]*?)(\w+)\s*\[\s*\]([^;]*);"
+    for shared in code.find(dynamic):
+        qualifier, kind, name, sizes = shared.groups("")
+        kind = re.sub(r"\b(?:__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)", "", qualifier + kind)
+        kind = " ".join(kind.split())
+        pointer = f"static {kind} (*{name}){sizes} = ({kind} (*){sizes})emulation::dynamic_shared;"
+        code.replace(shared.span(), pointer)
     for launch in code.find(r"(?<!operator)<<<([^;]*?)>>>[\s\\]*\("):
         _rewrite_launch(code, launch)
     _count_iterations(code)
@@ -129,24 +120,15 @@ def _rewrite_launch(code: Code, launch: re.Match[str]) -> None:
 
 def _count_iterations(code: Code) -> None:
     """Add an iteration counter to each loop in a device function or a macro."""
-    spans = [
-        function.body
-        for function in code.functions
-        if (function.device or code.has("__device__", function.body))
-        and not code.has("constexpr", function.head)
-    ]
-    if not spans:
+    device = (f for f in code.functions if f.device or code.has("__device__", f.body))
+    if not (spans := [function.body for function in device if not code.has("constexpr", function.head)]):
         return
-    macros = [directive.span(2) for directive in code.directives() if directive[1] == "define"]
-    loops = {
-        loop.start(): loop
-        for span in spans + macros
-        for loop in code.find(r"\b(?:do\b|(?:for|while)\s*\()", span)
-    }
+    spans += [body for _, body in code.macros]
+    loops = {m.start(): m for span in spans for m in code.find(r"\b(?:do\b|(?:for|while)\s*\()", span)}
     for loop in [loop for loop in loops.values() if loop[0] == "do"]:
-        if tail := re.compile(r"[\s\\]*(?=while\b)").match(code.mask, code.statement_end(loop.end())):
+        if tail := code.at(code.statement_end(loop.end()), r"[\s\\]*(?=while\b)"):
             loops.pop(tail.end(), None)
-            if re.compile(r"while\s*\(\s*(?:0|false)\s*\)").match(code.mask, tail.end()):
+            if code.at(tail.end(), r"while\s*\(\s*(?:0|false)\s*\)"):
                 del loops[loop.start()]
     for start, loop in loops.items():
         code.insert(start, "if (emulation::Loop emulated_loop; false) {} else ")

@@ -5,19 +5,18 @@ import shlex
 import shutil
 import signal
 import tempfile
+from functools import partial
 from pathlib import Path
 
+from forge_lab.migration import toolchain
 from forge_lab.migration.draft import SOURCE_SUFFIXES, Draft
 from forge_lab.migration.report import Run
 from forge_lab.migration.rules.code import Code
 from forge_lab.migration.running import emulation
-from forge_lab.migration.toolchain import process
-from forge_lab.migration.toolchain.compiler import Compiler, present_gpu
 from forge_lab.migration.tree import File
 from forge_lab.settings import MigrateSettings
 
 EMULATION = "a CPU emulation of 64-lane wavefronts"
-_BUILD_SECONDS = 600
 # Many programs print their verdict and exit with 0 whatever it is.
 _FAILURE = (
     r"fail(?:s|ed|ures?)?|mismatch(?:es|ed)?|incorrect|wrong|differs?|unsuccessful"
@@ -42,11 +41,9 @@ class _CannotBuildError(Exception):
 class Runner:
     """Runs each source of a draft that has a `main`, linked with the other sources that it needs."""
 
-    def __init__(
-        self, draft: Draft, compiler: Compiler | None, settings: MigrateSettings, scratch: Path
-    ) -> None:
-        self._draft, self._compiler, self._settings, self._scratch = draft, compiler, settings, scratch
-        on_gpu = compiler is not None and present_gpu() == compiler.arch.partition(":")[0]
+    def __init__(self, draft: Draft, settings: MigrateSettings, scratch: Path) -> None:
+        self._draft, self._settings, self._scratch, compiler = draft, settings, scratch, draft.compiler
+        on_gpu = compiler is not None and toolchain.present_gpu() == compiler.arch.partition(":")[0]
         self._gpu_compiler = compiler if on_gpu else None
         self.where = f"this machine's {draft.context.arch} GPU" if on_gpu else EMULATION
         sources = [unit for unit in draft.units() if unit.output.endswith(SOURCE_SUFFIXES)]
@@ -76,48 +73,35 @@ class Runner:
         return self._runs[key]
 
     def _build_and_run(self, program: File, work: Path) -> Run:
-        name, seconds = program.output, self._settings.run_seconds
-        compiler = self._compiler if self._draft.uses_gpu(program) else None
-        if compiler and self._draft.check(program, compiler).compiled is False:
-            return Run(name, self.where, "not run", "it was not run, since it does not compile.")
+        draft, seconds = self._draft, self._settings.run_seconds
+        result = partial(Run, program.output, self.where)
+        if draft.compiler and draft.uses_gpu(program) and draft.check(program).compiled is False:
+            return result("not run", "it was not run, since it does not compile.")
         if not self._gpu_compiler and not shutil.which("g++"):
-            return Run(
-                name, self.where, "not run", "it was not run: the emulation needs g++ 12 or later on PATH."
-            )
+            return result("not run", "it was not run: the emulation needs g++ 12 or later on PATH.")
         try:
             self._link(program, work / "program")
         except _CannotBuildError as error:
             lines = re.findall(r"(?m)(?:error: |undefined reference).*", str(error)) or [str(error)]
             limit = "" if self._gpu_compiler else " The emulation has the runtime's core, and no libraries."
-            shown = process.excerpt("\n".join(dict.fromkeys(lines)), 6)
-            return Run(name, self.where, "not run", f"it could not be built.{limit}", shown)
+            shown = toolchain.excerpt("\n".join(dict.fromkeys(lines)), 6)
+            return result("not run", f"it could not be built.{limit}", shown)
         # It runs in a copy, so that it finds its data and leaves nothing in the port.
-        self._draft.write(work / "port")
+        draft.write(work / "port")
         command = [str(work / "program"), *shlex.split(self._settings.run_args)]
-        status, output = process.run(command, (work / "port" / name).parent, seconds)
-        shown = process.excerpt(output)
+        status, output = toolchain.run(command, (work / "port" / program.output).parent, seconds)
+        result = partial(result, output=toolchain.excerpt(output))
         if status is None:
-            return Run(
-                name, self.where, "timed out", f"it did not end in {seconds:g} s (run_seconds).", shown
-            )
+            return result("timed out", f"it did not end in {seconds:g} s (run_seconds).")
         if emulation.UNSUPPORTED in output:
-            return Run(name, self.where, "not run", "it needs what the emulation lacks.", shown)
+            return result("not run", "it needs what the emulation lacks.")
+        if status < 0:
+            return result("failed", f"it was stopped by a signal: {signal.strsignal(-status)}.")
         if status:
-            ending = (
-                f"was stopped by a signal: {signal.strsignal(-status)}"
-                if status < 0
-                else f"ended with status {status}"
-            )
-            return Run(name, self.where, "failed", f"it {ending}.", shown)
+            return result("failed", f"it ended with status {status}.")
         if said := _failure_in(output):
-            return Run(
-                name,
-                self.where,
-                "failed",
-                f"it ended with status 0, but printed {said.strip()[:100]!r}.",
-                shown,
-            )
-        return Run(name, self.where, "runs", "it ended with status 0, and printed no failure.", shown)
+            return result("failed", f"it ended with status 0, but printed {said.strip()[:100]!r}.")
+        return result("runs", "it ended with status 0, and printed no failure.")
 
     def _link(self, program: File, executable: Path) -> None:
         """Link `program` alone or, if that leaves symbols undefined, with an archive of the other sources."""
@@ -131,31 +115,25 @@ class Runner:
             command, libraries = ["g++", "-pthread", str(emulation.scheduler(self._scratch))], []
         command += ["-o", executable.name, "main.o"]
         shutil.copyfile(self._object(program), work / "main.o")
-        status, output = process.run([*command, *libraries], work, _BUILD_SECONDS)
+        status, output = toolchain.run([*command, *libraries], work)
         if status and self._others:
-            objects = []
+            objects, folder = [], Path(program.output).parent
             # The nearest come first, since the linker takes the first definition that it finds.
-            for unit in sorted(
-                self._others, key=lambda unit: Path(unit.output).parent != Path(program.output).parent
-            ):
+            for unit in sorted(self._others, key=lambda unit: Path(unit.output).parent != folder):
                 try:
                     objects.append(self._object(unit))
                 except _CannotBuildError as error:
                     output = f"{error}\n{output}"
-            process.run(["ar", "rcs", "libothers.a", *objects], work, _BUILD_SECONDS)
-            status, again = process.run([*command, "-L.", "-lothers", *libraries], work, _BUILD_SECONDS)
+            toolchain.run(["ar", "rcs", "libothers.a", *objects], work)
+            status, again = toolchain.run([*command, "-L.", "-lothers", *libraries], work)
             output = f"{output}\n{again}" if len(objects) < len(self._others) else again
         if status != 0:
             raise _CannotBuildError(output)
 
     def _needs_rdc(self) -> bool:
         """Return whether any source calls device code in another, which needs -fgpu-rdc."""
-        assert self._gpu_compiler
         units = filter(self._draft.uses_gpu, [*self._programs, *self._others])
-        verdicts = [self._draft.check(unit, self._gpu_compiler) for unit in units]
-        return any(
-            "-fgpu-rdc" in diagnostic.message for verdict in verdicts for diagnostic in verdict.diagnostics
-        )
+        return any("-fgpu-rdc" in d.message for unit in units for d in self._draft.check(unit).diagnostics)
 
     def _object(self, unit: File) -> Path:
         """Compile `unit`, or reuse its cached object file."""
@@ -178,11 +156,11 @@ class Runner:
 
 def _failure_in(output: str) -> str:
     """Return the first line of `output` that reports a failure, or ""."""
-    lines = output.splitlines()
-    return next(
-        (line for line in lines if _SAYS_FAILURE.search(re.sub(_ZERO_FAILURES, "", line, flags=re.I))), ""
-    )
+    for line in output.splitlines():
+        if _SAYS_FAILURE.search(re.sub(_ZERO_FAILURES, "", line, flags=re.I)):
+            return line
+    return ""
 
 
 def _has_main(text: str) -> bool:
-    return any(function.name == "main" for function in Code(text).functions) if "main" in text else False
+    return "main" in text and any(function.name == "main" for function in Code(text).functions)

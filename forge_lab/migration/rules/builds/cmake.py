@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
 from typing import NamedTuple
 
 from forge_lab.migration.report import Finding
-from forge_lab.migration.rules.builds.nvcc import LIBRARIES, links_device_code, needs_cxx17, port_flags
-from forge_lab.migration.rules.context import Context
+from forge_lab.migration.rules.builds import nvcc
+from forge_lab.migration.rules.context import Context, Ported
 
 _COMMENT = r"#\[(?P<fence>=*)\[.*?\](?P=fence)\]|#[^\n]*"
 _QUOTED = r'"(?:\\.|[^"\\])*"'
@@ -38,20 +39,17 @@ _NAMES = {
     r"\bcuda_std_": "hip_std_",
     r"(_LANGUAGE:[\w,]*?|\b(?:LINKER_)?LANGUAGE\s+\"?)\bCUDA\b": r"\1HIP",
     r"_LANG_AND_ID:CUDA,NVIDIA\b": "_LANGUAGE:HIP",
-    r"/usr/local/cuda(?:-[\d.]+)?(/lib(?=64))?(?:64)?(?![\w-])": r"/opt/rocm\1",
+    nvcc.CUDA_HOME: nvcc.ROCM_HOME,
 }
 # Settings that only choose among NVIDIA's tools.
 _NOT_NEEDED = (
     r"CMAKE_CUDA_(?:COMPILER|HOST_COMPILER|RUNTIME_LIBRARY)|CUDAToolkit_ROOT|CUDA_(?:TOOLKIT_ROOT_DIR|HOST_COMPILER"
     r"|NVCC_EXECUTABLE|USE_STATIC_CUDA_RUNTIME|VERBOSE_BUILD|PROPAGATE_HOST_FLAGS|ATTACH_VS_BUILD_RULE_TO_CUDA_FILE)"
 )
-_RUNS_PROGRAMS = (
-    "execute_process",
-    "add_test",
-    "add_custom_command",
-    "add_custom_target",
-    "externalproject_add",
-)
+_RUNS_PROGRAMS = r"execute_process|add_test|add_custom_(?:command|target)|externalproject_add"
+_FINDS_CUDA = (("find_package", "CUDA"), ("find_package", "CUDAToolkit"), ("include", "FindCUDA"))
+# Matches before each name that the project defines itself.
+_DEFINES = r"(?i:set|option|function|macro|GLOB\w*|APPEND|find_\w+)[\s(]+(?=([\w:-]+))"
 _ADD_TARGET = """\
 # What FindCUDA's cuda_add_executable and cuda_add_library did, with the HIP language.
 function(forge_add_hip_target kind name)
@@ -72,6 +70,18 @@ class Command(NamedTuple):
     start: int
     end: int
 
+    @property
+    def first(self) -> str:
+        return "".join(self.arguments[:1])
+
+    @property
+    def finds_cuda(self) -> bool:
+        return (self.name, self.first) in _FINDS_CUDA
+
+    @property
+    def enables_cuda(self) -> bool:
+        return self.name in ("project", "enable_language") and bool({"CUDA", '"CUDA"'} & {*self.arguments})
+
 
 def commands(text: str) -> Iterator[Command]:
     """Yield each command of a CMake file. Arguments keep their quotes."""
@@ -83,80 +93,53 @@ def commands(text: str) -> Iterator[Command]:
             words.append(token)
             depth += (token[0] == "(") - (token[0] == ")" and depth > 0)
             if token[0] == ")" and not depth and len(words) > 2:
-                name = words[0][0].lstrip("\ufeff")
-                yield Command(
-                    name.lower(), [w[0] for w in words[2:-1]], words[0].end() - len(name), token.end()
-                )
+                name, arguments = words[0][0].lstrip("\ufeff"), [word[0] for word in words[2:-1]]
+                yield Command(name.lower(), arguments, words[0].end() - len(name), token.end())
                 words = []
 
 
-def port_cmake(text: str, context: Context) -> tuple[str, str, list[Finding]]:
-    """Return the ported text, the same without its added lines, and the findings at the input's lines."""
+def port_cmake(text: str, context: Context) -> Ported:
+    """Port a CMake file, command by command."""
     ported: list[str] = []
     aligned, findings, done, number = [], [], 0, 1
     scripts = f"{context.scripts}\n{text}"
     enabling, finding = _added_lines(scripts, context)
-    own = set(
-        re.findall(r"(?i:set|option|function|macro|GLOB\w*|APPEND|find_\w+)[\s(]+(?=([\w:-]+))", scripts)
-    )
+    own = set(re.findall(_DEFINES, scripts))
     targets = set(re.findall(r"(?i:add_library)\s*\(\s*(\w+)\s", context.scripts))
-    libraries = {old: new for old, new in LIBRARIES.items() if old not in targets}
+    libraries = {old: new for old, new in nvcc.LIBRARIES.items() if old not in targets}
     indent = ""
     for command in commands(text):
         gap, old, done = text[done : command.start], text[command.start : command.end], command.end
         new = _port_command(command, old, libraries, context)
         new += "\n" * (old.count("\n") - new.count("\n"))
-        before, after = finding if _finds_cuda(command) else enabling if _enables_cuda(command) else ([], [])
+        before, after = finding if command.finds_cuda else enabling if command.enables_cuda else ([], [])
         indent = re.sub(r"\S.*", "", gap.rpartition("\n")[2]) if "\n" in gap or not ported else indent
         ported += [gap, f"\n{indent}".join([*before, new, *after])]
         aligned += [gap, new]
         number += gap.count("\n")
         findings += [Finding(number, reason) for reason in _review_reasons(command, new, own)]
         number += old.count("\n")
-    return "".join(ported) + text[done:], "".join(aligned) + text[done:], findings
-
-
-def _enables_cuda(command: Command) -> bool:
-    return command.name in ("project", "enable_language") and not {"CUDA", '"CUDA"'}.isdisjoint(
-        command.arguments
-    )
-
-
-def _finds_cuda(command: Command) -> bool:
-    first = "".join(command.arguments[:1])
-    return (command.name, first) in (
-        ("find_package", "CUDA"),
-        ("find_package", "CUDAToolkit"),
-        ("include", "FindCUDA"),
-    )
+    return Ported("".join(ported) + text[done:], "".join(aligned) + text[done:], findings)
 
 
 def _port_command(command: Command, text: str, libraries: dict[str, str], context: Context) -> str:
-    name, arguments = command.name, command.arguments
-    first = "".join(arguments[:1])
-    if _finds_cuda(command):
+    name, first, arguments = command.name, command.first, command.arguments
+    if command.finds_cuda:
         return f"find_package(hip{' REQUIRED' * ('REQUIRED' in arguments)})"
     if name == "set" and re.fullmatch(_NOT_NEEDED, first):
         return "# Not needed for HIP: " + text.replace("\n", "\n# ")
     if name == "set" and first == "CMAKE_CUDA_ARCHITECTURES":
-        scope = next(
-            (at for at, word in enumerate(arguments) if word in ("CACHE", "PARENT_SCOPE")), len(arguments)
-        )
-        return f"{text[:3]}({' '.join(['CMAKE_HIP_ARCHITECTURES', context.arch, *arguments[scope:]])})"
+        scope = dropwhile(lambda word: word not in ("CACHE", "PARENT_SCOPE"), arguments)
+        return f"{text[:3]}({' '.join(['CMAKE_HIP_ARCHITECTURES', context.arch, *scope])})"
     if name == "cuda_select_nvcc_arch_flags":
         return f'set({first} "")'
     if name == "cmake_minimum_required":  # CMake 4 refuses older policies
-        return (
-            re.sub(r"(?<=\s)(?:2\.\d+|3\.[0-4])(?:\.\d+)*(?=[\s)])", r"\g<0>...3.5", text)
-            if context.words
-            else text
-        )
+        old_version = r"(?<=\s)(?:2\.\d+|3\.[0-4])(?:\.\d+)*(?=[\s)])"
+        return re.sub(old_version, r"\g<0>...3.5", text) if context.words else text
     parts = re.split(rf"({_QUOTED}|#[^\n]*)", text, flags=re.S)
     # An option and its value may be separate quoted arguments, so split the text only at comments.
-    pieces = re.split(r"\0", "".join(f"\0{part}\0" if part.startswith("#") else part for part in parts))
-    return "".join(
-        piece if piece.startswith("#") else _port_code(command, piece, libraries, context) for piece in pieces
-    )
+    pieces = "".join(f"\0{part}\0" if part.startswith("#") else part for part in parts).split("\0")
+    return "".join(p if p.startswith("#") else _port_code(command, p, libraries, context) for p in pieces)
 
 
 def _port_code(command: Command, text: str, libraries: dict[str, str], context: Context) -> str:
@@ -164,26 +147,22 @@ def _port_code(command: Command, text: str, libraries: dict[str, str], context: 
         return re.sub(r"\$\{\w+\}", lambda variable: _renamed(variable[0]), text)
     if command.name in ("project", "enable_language", "check_language"):
         return re.sub(r'(?<=[\s("])CUDA(?=[\s)"]|$)', "HIP", text)
-    if command.name not in _RUNS_PROGRAMS:
+    if not re.fullmatch(_RUNS_PROGRAMS, command.name):
         text = re.sub(r'"(-gencode|-arch|-Xcompiler|-Xptxas)"\s+"', r'"\1 ', text)
-        text = port_flags(text, context)
+        text = nvcc.port_flags(text, context)
     values = r"(?:\s+[^\s)]+)+" if command.name == "set_property" else rf"\s+(?:{_QUOTED}|[^\s)]+)"
     text = re.sub(rf"(?<![\w{{])CUDA_ARCHITECTURES{values}", f"CUDA_ARCHITECTURES {context.arch}", text)
-    text = re.sub(
-        r"(?i)^cuda_add_(executable|library)\s*\(", lambda m: f"forge_add_hip_target({m[1].lower()} ", text
-    )
+    if added := re.match(r"(?i)cuda_add_(executable|library)\s*\(", text):
+        text = f"forge_add_hip_target({added[1].lower()} {text[added.end() :]}"
     text = re.sub(r"(?i)^cuda_(?=include_directories)", "", text)
     if added := re.match(r"(?i)cuda_add_(cublas|cufft)_to_target\s*\(\s*([^\s)]+)", text):
         linked = f"set_property(TARGET {added[2]} APPEND PROPERTY LINK_LIBRARIES CUDA::{added[1].lower()}"
         text = linked + text[added.end() :]
-    if command.name == "target_link_libraries":  # a library's bare name
-        text = re.sub(
-            rf"(?<=\s)(?:{'|'.join(LIBRARIES)})(?=[\s)])",
-            lambda bare: libraries.get(bare[0], bare[0]),
-            text,
-        )
+    if command.name == "target_link_libraries":
+        bare_name = rf"(?<=\s)(?:{'|'.join(nvcc.LIBRARIES)})(?=[\s)])"
+        text = re.sub(bare_name, lambda name: libraries.get(name[0], name[0]), text)
     text = _renamed(context.with_new_names(re.sub(_LIBRARY, _target, text)))
-    return re.sub(r"(HIP_STANDARD\s+)(?:98|11|14)\b", r"\g<1>17", text) if needs_cxx17(context) else text
+    return re.sub(r"(HIP_STANDARD\s+)(?:98|11|14)\b", r"\g<1>17", text) if nvcc.needs_cxx17(context) else text
 
 
 def _renamed(text: str) -> str:
@@ -195,7 +174,7 @@ def _renamed(text: str) -> str:
 def _package(use: re.Match[str]) -> str:
     """Return the ROCm package that replaces the CUDA library in a match of `_LIBRARY`, or ""."""
     name = (use[1] or use[2] or use[3]).lower().removesuffix("_driver")
-    return next((new for old, new in LIBRARIES.items() if old.lower() == name and new in _TARGETS), "")
+    return next((new for old, new in nvcc.LIBRARIES.items() if old.lower() == name and new in _TARGETS), "")
 
 
 def _target(use: re.Match[str]) -> str:
@@ -212,7 +191,7 @@ def _added_lines(scripts: str, context: Context) -> list[tuple[list[str], list[s
         'add_compile_options("$<$<COMPILE_LANGUAGE:HIP>:SHELL:-Xarch_device -O3>")',
         *("if(NOT CMAKE_HIP_STANDARD)", "  set(CMAKE_HIP_STANDARD 17)", "endif()"),
     ]
-    if links_device_code(context):
+    if nvcc.links_device_code(context):
         language += ['add_compile_options("$<$<COMPILE_LANGUAGE:HIP>:-fgpu-rdc>")']
         language += ['add_link_options("$<$<LINK_LANGUAGE:HIP>:-fgpu-rdc>")']
     versions = []
@@ -235,14 +214,9 @@ def _review_reasons(command: Command, ported: str, own: set[str]) -> Iterator[st
         return
     if "FORGE_CUDA_VERSION" in code:
         yield "HIP has no CUDA version. The settings for CUDA 11.8 are used: check that they suit."
-    left = re.findall(
-        r"\b(?:CMAKE_)?CUDA(?:Toolkit)?(?:_[A-Za-z]\w*|::\w+)|(?i:^cuda_\w+)|\bnvcc\b|\bNVIDIA\b", code
-    )
-    left += re.findall(r"(?<![\w-])(?:-gencode|-Xptxas|-Xcompiler|-dlink|sm_\d+)\b", ported)
-    for name in left:
-        if (
-            "SEPARABLE_COMPILATION" not in name
-            and "RESOLVE_DEVICE" not in name
-            and (name not in own or "CMAKE_" in name)
-        ):
+    setting = r"\b(?:CMAKE_)?CUDA(?:Toolkit)?(?:_[A-Za-z]\w*|::\w+)|(?i:^cuda_\w+)|\bnvcc\b|\bNVIDIA\b"
+    option = r"(?<![\w-])(?:-gencode|-Xptxas|-Xcompiler|-dlink|sm_\d+)\b"
+    for name in [*re.findall(setting, code), *re.findall(option, ported)]:
+        handled = re.search("SEPARABLE_COMPILATION|RESOLVE_DEVICE", name)  # by -fgpu-rdc
+        if not handled and (name not in own or "CMAKE_" in name):
             yield f"No rule ports {name} in CMake. Port it to the HIP language or find_package(hip)."

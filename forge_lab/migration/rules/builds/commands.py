@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from forge_lab.migration.report import Finding
-from forge_lab.migration.rules.builds.nvcc import port_flags
+from forge_lab.migration.rules.builds.nvcc import CUDA_HOME, ROCM_HOME, port_flags
 from forge_lab.migration.rules.context import Context
 
 LineRule = Callable[[str, Context], tuple[str, list[str]]]  # returns the ported line, and reasons for review
@@ -51,10 +51,8 @@ _PROGRAM = re.compile(
     r"""[\s@"']*(?:-\s+)?(?:(?:RUN|CMD|run:)\s+)?(?:[A-Z_]+=\w*\s+)*[a-z./][\w./+-]*\s+(?![\s:+?]*=)"""
 )
 _REACH = 500  # characters
-_COMPILES, _RUNS_CONTAINER = (
-    r"(?i)nvcc|hipcc|flags|\.cu\b",
-    r"(?i)docker|podman|nerdctl|^\s*(?:export|alias)\b",
-)
+_COMPILES = r"(?i)nvcc|hipcc|flags|\.cu\b"
+_RUNS_CONTAINER = r"(?i)docker|podman|nerdctl|^\s*(?:export|alias)\b"
 
 
 def port_lines(text: str, rule: LineRule, context: Context) -> tuple[str, list[Finding]]:
@@ -73,9 +71,8 @@ def port_requirement(line: str, context: Context) -> tuple[str, list[str]]:
     """Port a line of a pip requirements file. Return it and the reasons to review it."""
     if re.match(r"\s*nvidia[-_](?:cu|nccl|nv)\w*", line, re.I):
         if line.rstrip().endswith("\\"):
-            return line, [
-                "This is a part of CUDA, which PyTorch for ROCm does not need. Lock the file again."
-            ]
+            reason = "This is a part of CUDA, which PyTorch for ROCm does not need. Lock the file again."
+            return line, [reason]
         return f"# Not needed on ROCm: {line}", []
     ported, reasons = port_command(line, context)
     if not reasons and re.match(r"\s*nvidia[-_]", line, re.I):
@@ -102,9 +99,8 @@ def port_command(line: str, context: Context) -> tuple[str, list[str]]:
             for ambiguous in _AMBIGUOUS.finditer(part):
                 if ambiguous[2]:
                     reasons.append("The CUDA that is fetched here is not ported. Fetch it, and port it.")
-                if ambiguous[2] or _belongs_to_another_program(
-                    context.continued + _ends(part, ambiguous.start()), ambiguous
-                ):
+                before = context.continued + _ends(part, ambiguous.start())
+                if ambiguous[2] or _belongs_to_another_program(before, ambiguous):
                     parts[index] += _port(part[done : ambiguous.start()], context, reasons) + ambiguous[0]
                     done = ambiguous.end()
             parts[index] += _port(part[done:], context, reasons)
@@ -119,9 +115,8 @@ def _ends(text: str, end: int | None = None) -> str:
 
 def _belongs_to_another_program(before: str, option: re.Match[str]) -> bool:
     command = re.split(r"[|;&`]|\$\((?:shell\s+)?(?=[a-z]+\s[^)]*$)", before)[-1]
-    return bool(_PROGRAM.match(command)) and not re.search(
-        _COMPILES if option[1] else _RUNS_CONTAINER, command
-    )
+    ours = _COMPILES if option[1] else _RUNS_CONTAINER
+    return bool(_PROGRAM.match(command)) and not re.search(ours, command)
 
 
 def _port(text: str, context: Context, reasons: list[str]) -> str:
@@ -132,7 +127,7 @@ def _port(text: str, context: Context, reasons: list[str]) -> str:
         rf"""({COMMAND_START}|^\s*(?:export\s+)?\w+\s*[:?]?=\s*)("?){folder}nvcc\2(?=\s|$)""", r"\1nvcc", text
     )
     text = re.sub(r"(?<![\w$-])(?<!\$[({])nvcc(?![\w.-])(?!\s*[:?+]?=)", "hipcc", text)
-    text = re.sub(r"/usr/local/cuda(?:-[\d.]+)?(/lib(?=64))?(?:64)?(?![\w-])", r"/opt/rocm\1", text)
+    text = re.sub(CUDA_HOME, ROCM_HOME, text)
     text = re.sub(r"(\$[({]?CUDA\w*[)}]?/lib)64\b", r"\1", text)
     text = re.sub(
         r"""\bTORCH_CUDA_ARCH_LIST(\s*[:?]?=\s*|:\s+|\s+(?=["\d]))(["']?)(?:(?<=["'])[^"'\n]*|[^\s"']*)""",
@@ -144,9 +139,8 @@ def _port(text: str, context: Context, reasons: list[str]) -> str:
     text = re.sub(r"\bnvidia-smi (?:-L|--list-gpus)(?=\s*(?:$|[;&]))", "amd-smi list", text)
     text = re.sub(r"""--gpus[= ]["']?all\b["']?|--runtime[= ]nvidia\b""", DEVICES, text)
     text = text.replace(f"{DEVICES} {DEVICES}", DEVICES)
-    if "--gpus" in text and re.search(
-        r"\b(?:docker|podman)\b", context.continued + text.rpartition("--gpus")[0]
-    ):
+    before, gpus, _ = text.rpartition("--gpus")
+    if gpus and re.search(r"\b(?:docker|podman)\b", context.continued + before):
         reasons.append(f"Pass {DEVICES} in place of --gpus, and choose GPUs with HIP_VISIBLE_DEVICES.")
     image = r"(?:docker\.io/|nvcr\.io/)?(?:nvidia/(?:cuda|pytorch):[^\s\"']+|pytorch/pytorch:[^\s\"']*cuda[^\s\"']*)"
     text, images = re.subn(image, "rocm/pytorch:latest", text)

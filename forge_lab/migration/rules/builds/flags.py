@@ -1,7 +1,5 @@
 """Read the -I, -D and -std flags of each source from the project's build files, without running them."""
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
 import posixpath
@@ -13,7 +11,7 @@ from functools import cached_property
 
 from forge_lab.migration.rules.builds import cmake, make
 from forge_lab.migration.rules.builds.nvcc import split_lists
-from forge_lab.migration.toolchain.compiler import Flags
+from forge_lab.migration.toolchain import Flags
 
 _COMPILER = r"(?:nvcc|hipcc|[gc]\+\+|g?cc|clang(?:\+\+)?|mpic\w+)(?:-\d+)?\"?\s"
 _ON = ("ON", "TRUE", "YES", "1")
@@ -42,19 +40,16 @@ class BuildFlags:
 
     def of(self, source: str) -> Flags:
         """Return the flags for the file `source`, from the nearest build files above it."""
-        above = [
-            name for name in self._steps if source.startswith(posixpath.join(posixpath.dirname(name), ""))
-        ]
-        above.sort(
-            key=lambda name: (-name.count("/"), self._scripts[name][0] != "cmake", not make.is_makefile(name))
-        )
+        kinds = {name: self._scripts[name][0] for name in self._steps}
+        above = [name for name in kinds if source.startswith(posixpath.join(posixpath.dirname(name), ""))]
+        above.sort(key=lambda name: (-name.count("/"), kinds[name] != "cmake", not make.is_makefile(name)))
         base = posixpath.basename(source)
         nearest = next((name for name in above if self._steps[name]), None)
         if nearest is None:
             return Flags()
-        if self._scripts[nearest][0] in ("cmake", "python"):  # flags accumulate from the top folder down
-            lists = [name for name in reversed(above) if self._scripts[name][0] == self._scripts[nearest][0]]
-            steps = [step for name in lists for step in self._steps[name]]
+        if kinds[nearest] in ("cmake", "python"):  # flags accumulate from the top folder down
+            alike = [name for name in reversed(above) if kinds[name] == kinds[nearest]]
+            steps = [step for name in alike for step in self._steps[name]]
             return Flags.merged(s.flags for s in steps if not s.sources or _matches(base, s.sources))
         steps = [step for name in above for step in self._steps[name]]
         named = (step for step in steps if base in step.sources)
@@ -78,14 +73,11 @@ class BuildFlags:
             def included(path: str) -> str:
                 return self._scripts.get(posixpath.normpath(posixpath.join(folder, path)), ("", ""))[1]
 
-            for command in make.commands(text, make.is_makefile(name), included):
-                words = _words(split_lists(command.text) if "nvcc" in command.text else command.text)
-                sources = [
-                    posixpath.basename(w).replace("%", "*")
-                    for w in words
-                    if "." in w and re.search(r"\.(?:c\w*|hip)$", w)
-                ]
-                if sources and re.search(_COMPILER, command.text):
+            for _, command in make.commands(text, make.is_makefile(name), included):
+                words = _words(split_lists(command) if "nvcc" in command else command)
+                paths = (word for word in words if "." in word and re.search(r"\.(?:c\w*|hip)$", word))
+                sources = [posixpath.basename(path).replace("%", "*") for path in paths]
+                if sources and re.search(_COMPILER, command):
                     yield _Step(sources, words, folder)
 
 
@@ -139,19 +131,15 @@ def _cmake_steps(text: str, folder: str) -> Iterator[_Step]:
         plain = re.sub(r"\$<\$<COMPILE_LANGUAGE:\w+>:([^<>]*)>", r"\1", " ".join(expanded))[: make.LONGEST]
         words = [word for word in re.split(r'[\s;]+|(?<!\\)"', plain) if word and "$<" not in word]
         words = [word.replace('\\"', '"') for word in words]
-        first, rest = (
-            "".join(words[:1]),
-            [w for w in words[1:] if w not in ("PRIVATE", "PUBLIC", "INTERFACE")],
-        )
+        first = "".join(words[:1])
+        rest = [word for word in words[1:] if word not in ("PRIVATE", "PUBLIC", "INTERFACE")]
         if name == "if":
-            simple = len(words) == 1 + (first == "NOT")
-            branches.append(
-                (variables.get(words[-1], "").upper() in _ON) != (first == "NOT") if simple else None
-            )
+            negated = first == "NOT"
+            simple = len(words) == 1 + negated
+            branches.append((variables.get(words[-1], "").upper() in _ON) != negated if simple else None)
         elif name in ("else", "elseif") and branches:
-            branches[-1] = (
-                False if branches[-1] else True if name == "else" and branches[-1] is False else None
-            )
+            taken = branches.pop()
+            branches.append(False if taken else True if name == "else" and taken is False else None)
         elif name == "endif":
             branches = branches[:-1]
         elif False in branches:
@@ -167,9 +155,8 @@ def _cmake_steps(text: str, folder: str) -> Iterator[_Step]:
         elif name in ("set", "list", "string", "file"):
             variable, values = (first, rest) if name == "set" else ("".join(rest[:1]), rest[1:])
             values = values[: values.index("CACHE")] if "CACHE" in values else values
-            variables[variable] = " ".join([variables.get(variable, "")] * (first == "APPEND") + values)[
-                : make.LONGEST
-            ]
+            held = [variables.get(variable, "")] if first == "APPEND" else []
+            variables[variable] = " ".join(held + values)[: make.LONGEST]
             if re.fullmatch(r"CMAKE_(?:CUDA|CXX)_FLAGS|CUDA_NVCC_FLAGS", variable):
                 yield _Step([], values, folder)
             elif variable == "CMAKE_CUDA_STANDARD":
@@ -180,7 +167,6 @@ def _cmake_steps(text: str, folder: str) -> Iterator[_Step]:
         elif name.endswith(("_definitions", "compile_options")):
             private = "PRIVATE" in words and "PUBLIC" not in words
             values = rest if name.startswith("target") else words
-            values = (
-                [f"-D{v.removeprefix('-D')}" for v in values] if "compile_definitions" in name else values
-            )
+            if "compile_definitions" in name:
+                values = [f"-D{value.removeprefix('-D')}" for value in values]
             yield _Step(sources.get(first, []) if private else [], values, folder)

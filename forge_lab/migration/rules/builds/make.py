@@ -6,7 +6,6 @@ Nothing is executed. Variables, simple conditionals and make's commonest functio
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 from forge_lab.migration.rules.builds.commands import COMMAND_START, split_comment
 from forge_lab.migration.rules.builds.nvcc import links_device_code
@@ -19,19 +18,14 @@ _ASSIGNMENT = re.compile(r"\s*(?:(?:export|override|local|ENV)\s+)*([\w.-]+)\s*(
 _SOURCE, _OBJECT = r"\.(?:hip|cpp|cc|cxx|c)(?!\S)", r"\.(?:o|a|so)(?!\S)"
 
 
-class Command(NamedTuple):
-    line: int  # its first line, from 0
-    text: str  # with its variables expanded
-
-
 def is_makefile(name: str) -> bool:
-    return (
-        re.search(r"(?i)(?:^|/)(?:(?:gnu)?makefile[^/]*|make\.\w+|[^/]*\.(?:mk|mak|make))$", name) is not None
-    )
+    return bool(re.search(r"(?i)(?:^|/)(?:(?:gnu)?makefile[^/]*|make\.\w+|[^/]*\.(?:mk|mak|make))$", name))
 
 
-def commands(text: str, makefile: bool, read: Callable[[str], str] = lambda name: "") -> list[Command]:
-    """Return the recipes of a Makefile, or the lines of a script. `read` loads an included file."""
+def commands(
+    text: str, makefile: bool, read: Callable[[str], str] = lambda name: ""
+) -> list[tuple[int, str]]:
+    """Return a Makefile's recipes, or a script's lines, expanded and numbered from 0. `read` loads an include."""
     variables = {"CURDIR": ".", "PWD": ".", "CC": "cc", "CXX": "g++"}
     found: list[tuple[int, str, dict[str, str]]] = []
     automatic: dict[str, str] = {}
@@ -60,19 +54,16 @@ def commands(text: str, makefile: bool, read: Callable[[str], str] = lambda name
                 targets, needed = f"%{suffixes[2]}", f"%{suffixes[1]}"
             automatic = {"@": targets, "^": needed, "+": needed, "<": "".join(needed.split()[:1]), "*": "%"}
     return [
-        Command(
-            number,
-            _expand(line, ChainMap(automatic, specific.get(automatic.get("@", "").strip(), {}), variables)),
-        )
-        for number, line, automatic in found
+        (number, _expand(line, ChainMap(own, specific.get(own.get("@", "").strip(), {}), variables)))
+        for number, line, own in found
     ]
 
 
 def add_hipcc_flags(text: str, makefile: bool, context: Context) -> str:
     """Add to each hipcc call the flags for nvcc's defaults: an architecture, C++17 and device linking."""
-    compiles = [command for command in commands(text, makefile) if re.search(r"\bhipcc\s", command.text)]
+    compiles = [(row, line) for row, line in commands(text, makefile) if re.search(r"\bhipcc\s", line)]
     flags = {"--offload-arch": f"--offload-arch={context.arch}"}
-    if not any(re.search(r"\.c(?!\S)", command.text) for command in compiles):  # C refuses a C++ standard
+    if not any(re.search(r"\.c(?!\S)", command) for _, command in compiles):  # C refuses a C++ standard
         flags["-std"] = "-std=c++17"
     if links_device_code(context) or "-fgpu-rdc" in text:
         flags["-fgpu-rdc"] = "-fgpu-rdc"
@@ -84,11 +75,11 @@ def add_hipcc_flags(text: str, makefile: bool, context: Context) -> str:
     call = re.compile(rf"(?:{start})(?:{program})(?=\s|$)(?!\s*(?:--version|-V|--help|-h)\b)")
     lines = text.split("\n")
     mixed = {
-        c.line
-        for c in compiles
-        if " -c" not in c.text
-        and (source := re.search(_SOURCE, c.text))
-        and re.compile(rf"(?<!-o)\s\S*{_OBJECT}").search(c.text, source.end())
+        row
+        for row, command in compiles
+        if " -c" not in command
+        and (source := re.search(_SOURCE, command))
+        and re.compile(rf"(?<!-o)\s\S*{_OBJECT}").search(command, source.end())
     }
     for number, whole in _logical_lines(text):
         if number in mixed:
@@ -97,11 +88,8 @@ def add_hipcc_flags(text: str, makefile: bool, context: Context) -> str:
         missing = "".join(f" {flag}" for sign, flag in flags.items() if sign not in whole)
         for row in range(number, number + whole.count("\n") + 1):
             code, comment = split_comment(lines[row])
-            if (
-                row == number
-                or re.search(r"(?:[;|&]|\b(?:do|then))\s*\\\s*$", lines[row - 1])
-                or "&&" in code
-            ):
+            new_command = row == number or re.search(r"(?:[;|&]|\b(?:do|then))\s*\\\s*$", lines[row - 1])
+            if new_command or "&&" in code:
                 lines[row] = call.sub(rf"\g<0>{missing}", code) + comment
     return "\n".join(lines)
 
@@ -123,10 +111,10 @@ def _active_lines(
         if test := re.match(r"\s*(?:(else)\b\s*)?(?:if(n?)(eq|def)\b(.*))?$", line):
             if not line:
                 continue
-            holds = not test[3] or _condition_holds(test[3], _expand(test[4], variables), variables) != bool(
-                test[2]
-            )
-            taken = bool(test[1] and branches and branches.pop()[1])
+            otherwise, negated, kind, operands = test.groups()
+            passes = kind and _condition_holds(kind, _expand(operands, variables), variables)
+            holds = not kind or passes != bool(negated)
+            taken = bool(otherwise and branches and branches.pop()[1])
             branches.append((holds and not taken, holds or taken))
         elif line.strip() == "endif":
             branches = branches[:-1]
@@ -164,11 +152,9 @@ def _expand(text: str, variables: Mapping[str, str], outer: tuple[str, ...] = ()
         name, _, change = inside.partition(":")
         deeper = name not in outer and len(outer) < 8
         held = _expand(variables.get(name, ""), variables, (*outer, name)) if deeper else ""
-        return (
-            _call_make_function("patsubst", f"{change.replace('=', ',', 1)},{held}")
-            if "=" in change
-            else held
-        )
+        if "=" in change:  # a substitution reference, as in $(SOURCES:.cu=.o)
+            return _call_make_function("patsubst", f"{change.replace('=', ',', 1)},{held}")
+        return held
 
     if "$" not in text:
         return text[:LONGEST]

@@ -19,6 +19,8 @@ LIBRARIES = {
     "nvrtc": "hiprtc",
     "nvToolsExt": "roctx64",
 }
+CUDA_HOME = r"/usr/local/cuda(?:-[\d.]+)?(/lib(?=64))?(?:64)?(?![\w-])"
+ROCM_HOME = r"/opt/rocm\1"
 # The options whose value may be the next word.
 WITH_VALUE = (
     r"--?gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code|-Xcompiler|--compiler-options|-Xptxas"
@@ -96,10 +98,8 @@ def links_device_code(context: Context) -> bool:
         r"(?:rdc|relocatable-device-code)[= ]true|--device-c\b|SEPARABLE_COMPILATION\s+(?i:ON|TRUE|YES|1)\b"
     )
     # Other programs have -dc too. Each line is scanned once for what must precede it, and once for what must follow.
-    after_nvcc, before_source = (
-        r"^(?=(.*?(?i:nvcc|flags)))\1.*\s-dc\b",
-        r"^(?=(.*?(?<!\S)-dc\s))\2.*(?:\.cu|\$<)",
-    )
+    after_nvcc = r"^(?=(.*?(?i:nvcc|flags)))\1.*\s-dc\b"
+    before_source = r"^(?=(.*?(?<!\S)-dc\s))\2.*(?:\.cu|\$<)"
     return re.search(rf"(?m){separate}|{after_nvcc}|{before_source}", context.scripts) is not None
 
 

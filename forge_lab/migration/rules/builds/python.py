@@ -4,11 +4,13 @@ import ast
 import re
 import warnings
 from dataclasses import replace
+from itertools import accumulate
 
 from forge_lab.migration.report import Finding
 from forge_lab.migration.rules.builds.commands import port_command
 from forge_lab.migration.rules.builds.nvcc import WITH_VALUE, port_flags
-from forge_lab.migration.rules.context import Context
+from forge_lab.migration.rules.code import Span, edited
+from forge_lab.migration.rules.context import Context, Ported
 
 _MODULES = {
     r"pynvml|nvidia_smi|py3nvml|GPUtil|gpustat|nvitop": "reads NVML. AMD SMI's package, amdsmi, has another interface",
@@ -16,27 +18,32 @@ _MODULES = {
     r"cupy|apex|flash_attn|xformers|transformer_engine": "needs its build for ROCm",
 }
 _RUNS = re.compile(r"subprocess\.\w+|os\.(?:system|popen)|check_output|check_call|Popen")
+_LISTS, _LOOKUPS = (ast.List, ast.Tuple), (ast.Dict, ast.Subscript)
 _EITHER = "(torch.version.cuda or torch.version.hip)"
 
 
-def port_python(text: str, context: Context) -> tuple[str, list[Finding]]:
-    """Return the ported text and the findings."""
+def parse(text: str) -> ast.Module:
+    """Parse Python, without its warnings about escape sequences and the like."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+
+
+def port_python(text: str, context: Context) -> Ported:
+    """Port a Python file. One that does not parse is flagged if it mentions CUDA."""
     mark = "\ufeff" if text.startswith("\ufeff") else ""
     source = text.removeprefix(mark)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(re.sub(r"[\udc80-\udcff]", "???", source))  # keeps ast's byte offsets right
+        tree = parse(re.sub(r"[\udc80-\udcff]", "???", source))  # keeps ast's byte offsets right
     except (SyntaxError, ValueError, RecursionError) as error:
-        if not re.search(r"cuda|nvidia|nvcc", text, re.I):
-            return text, []
-        return text, [
-            Finding(getattr(error, "lineno", 0) or 0, "This is not valid Python 3, so no rule read it.")
-        ]
+        unread = Finding(getattr(error, "lineno", 0) or 0, "This is not valid Python 3, so no rule read it.")
+        return Ported(text, text, [unread] if re.search(r"cuda|nvidia|nvcc", text, re.I) else [])
     porter = _PythonPorter(source, tree, context)
     for node in ast.walk(tree):
         porter.visit(node)
-    return mark + porter.result(), porter.findings
+    edits = [(*span, new.encode(errors="surrogatepass")) for span, new in porter.edits.items()]
+    ported = mark + edited(porter.source, edits).decode(errors="surrogatepass")
+    return Ported(ported, ported, porter.findings)
 
 
 def _dotted(node: ast.AST, parts: int = 4) -> str:
@@ -50,40 +57,23 @@ class _PythonPorter:
     """Visits a syntax tree and collects edits to the source text, so that its formatting is kept."""
 
     def __init__(self, text: str, tree: ast.AST, context: Context) -> None:
-        self.context = context
-        self.lines = [
-            line.encode(errors="surrogatepass") for line in re.split(r"(?<=\n)|(?<=\r)(?!\n)", text)
-        ]
+        self.context, self.source = context, text.encode(errors="surrogatepass")  # ast counts bytes
+        self.line_starts = [0, *accumulate(map(len, self.source.splitlines(keepends=True)))]
         self.parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
         # For each node: the name of the innermost call around it, and whether any call around it runs a command.
         self.calls: dict[ast.AST, tuple[str, bool]] = {tree: ("", False)}
         for node in ast.walk(tree):
             name, runs = self.calls[node]
             name = _dotted(node.func) if isinstance(node, ast.Call) else name
-            self.calls |= dict.fromkeys(
-                ast.iter_child_nodes(node), (name, runs or bool(_RUNS.fullmatch(name)))
-            )
-        self.knows_hip = any(
-            isinstance(node, ast.Attribute) and _dotted(node).endswith("version.hip")
-            for node in self.parents
-            if getattr(node, "attr", None) == "hip"
-        )
+            inside = name, runs or bool(_RUNS.fullmatch(name))
+            self.calls |= dict.fromkeys(ast.iter_child_nodes(node), inside)
+        attributes = (node for node in self.parents if getattr(node, "attr", None) == "hip")
+        self.knows_hip = any(_dotted(node).endswith("version.hip") for node in attributes)
         self.builds = re.search(r"\bcpp_extension\b", text) is not None
         self.knows_rocm_home = "ROCM_HOME" in text
         self.ported: set[ast.AST] = set()
-        self.edits: dict[tuple[int, int, int], str] = {}
+        self.edits: dict[Span, str] = {}
         self.findings: list[Finding] = []
-
-    def result(self) -> str:
-        pieces: list[list[bytes]] = [[] for _ in self.lines]
-        done = [0] * len(self.lines)
-        for (row, start, end), new in sorted(self.edits.items()):
-            pieces[row] += [self.lines[row][done[row] : start], new.encode(errors="surrogatepass")]
-            done[row] = end
-        rows = (
-            b"".join(edited) + line[end:] for edited, line, end in zip(pieces, self.lines, done, strict=True)
-        )
-        return b"".join(rows).decode(errors="surrogatepass")
 
     def visit(self, node: ast.AST) -> None:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -92,28 +82,26 @@ class _PythonPorter:
             self._attribute(node)
         elif isinstance(node, ast.List) and self.builds:
             self._options(node)
-        elif (
-            isinstance(node, ast.Compare)
-            and self.builds
-            and _dotted(node.left).endswith("CUDA_HOME")
-            and isinstance(node.ops[0], (ast.Is, ast.IsNot))
-        ):
-            if not self.knows_hip and not self.knows_rocm_home:
-                self._flag(
-                    node, "CUDA_HOME is None on ROCm, so this may skip the GPU code. Test ROCM_HOME too."
-                )
+        elif isinstance(node, ast.Compare) and self.builds and not (self.knows_hip or self.knows_rocm_home):
+            if _dotted(node.left).endswith("CUDA_HOME") and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+                reason = "CUDA_HOME is None on ROCm, so this may skip the GPU code. Test ROCM_HOME too."
+                self._flag(node, reason)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in self.ported:
             self._string(node, node.value)
 
     def _flag(self, node: ast.expr | ast.stmt, reason: str) -> None:
         self.findings.append(Finding(node.lineno, reason))
 
+    def _span(self, node: ast.expr) -> Span:
+        """Return the span of a node that is written on one line."""
+        line = self.line_starts[node.lineno - 1]
+        return line + node.col_offset, line + (node.end_col_offset or 0)
+
     def _replace(self, node: ast.expr, old: str, new: str) -> None:
         """Replace `old` with `new` in the source text of `node`, or flag the node if that is not possible."""
-        place = node.lineno - 1, node.col_offset, node.end_col_offset or 0
-        written = self.lines[place[0]][place[1] : place[2]].decode(errors="surrogatepass")
-        if old != new and node.lineno == node.end_lineno and old in written:
-            self.edits[place] = written.replace(old, new, 1)
+        span = self._span(node) if node.lineno == node.end_lineno else (0, 0)
+        if old != new and old in (written := self.source[slice(*span)].decode(errors="surrogatepass")):
+            self.edits[span] = written.replace(old, new, 1)
         elif old != new:
             self._flag(node, f"Write {new!r} here for ROCm.")
 
@@ -148,29 +136,20 @@ class _PythonPorter:
             self._architectures(node, parent)
         elif isinstance(parent, ast.Expr) or called == "print":
             return
-        elif runs or (
-            isinstance(parent, (ast.List, ast.Tuple)) and parent.elts[0] is node and value == "nvidia-smi"
-        ):
+        elif runs or (value == "nvidia-smi" and isinstance(parent, _LISTS) and parent.elts[0] is node):
             self._command(node, value, parent)
-        elif re.match(r"(?:nvidia-smi|nvcc)(?: +-|$)", value) and not isinstance(
-            parent, (ast.Dict, ast.Subscript)
-        ):
+        elif re.match(r"(?:nvidia-smi|nvcc)(?: +-|$)", value) and not isinstance(parent, _LOOKUPS):
             self._flag(node, "ROCm has amd-smi for nvidia-smi and hipcc for nvcc, with other options.")
         elif re.search(r"\b__global__\s+void\b", value):
-            self._flag(
-                node, "CUDA source inside a string is not ported. Move it to a .cu file, and port that."
-            )
+            reason = "CUDA source inside a string is not ported. Move it to a .cu file, and port that."
+            self._flag(node, reason)
         elif self.builds and value.startswith("-"):
-            if (
-                re.fullmatch(WITH_VALUE, value)
-                or " " in (flags := port_flags(value, self.context))
-                or not flags
-            ):
-                self._flag(
-                    node, f"hipcc does not take {value}. PYTORCH_ROCM_ARCH chooses the GPUs to build for."
-                )
-            else:
+            flags = port_flags(value, self.context)
+            if flags and " " not in flags and not re.fullmatch(WITH_VALUE, value):
                 self._replace(node, value, flags)
+            else:
+                reason = f"hipcc does not take {value}. PYTORCH_ROCM_ARCH chooses the GPUs to build for."
+                self._flag(node, reason)
         elif self.builds and re.fullmatch(r"\S*\.cu", value):
             self._replace(node, value, self.context.with_new_names(value))
         elif re.fullmatch(r"\S+\.cu", value):
@@ -178,30 +157,22 @@ class _PythonPorter:
 
     def _options(self, node: ast.List) -> None:
         """Port a list of nvcc's options. Architectures are dropped: PyTorch passes PYTORCH_ROCM_ARCH's itself."""
-        texts = {
-            item: item.value
-            for item in node.elts
-            if isinstance(item, ast.Constant) and isinstance(item.value, str)
-        }
+        constants = (item for item in node.elts if isinstance(item, ast.Constant))
+        texts: dict[ast.expr | None, str] = {c: c.value for c in constants if isinstance(c.value, str)}
         if not next(iter(texts.values()), "").startswith("-"):
             return
         for item, following in zip(node.elts, [*node.elts[1:], None], strict=True):
             if item not in texts or item in self.ported or item.lineno != item.end_lineno:
                 continue
-            if (
-                ast.literal_eval(item) == "-G"
-                and following
-                and following in texts
-                and not ast.literal_eval(following).startswith("-")
-            ):
+            if texts[item] == "-G" and not texts.get(following, "-").startswith("-"):
                 self.ported.add(item)  # CMake's generator
                 continue
-            group: list[ast.expr] = [item]
-            if re.fullmatch(WITH_VALUE, ast.literal_eval(item)):
+            group = [item]
+            if re.fullmatch(WITH_VALUE, texts[item]):
                 if following is None or following.lineno != following.end_lineno:
                     continue
                 group.append(following)
-            old = " ".join(ast.literal_eval(one) if one in texts else "sm_" for one in group)
+            old = " ".join(texts.get(one, "sm_") for one in group)
             new = port_flags(old, replace(self.context, continued="nvcc"))
             words = [word for word in new.split() if not word.startswith("--offload-arch")]
             if new != old and not (words and group[-1] not in texts):
@@ -211,14 +182,14 @@ class _PythonPorter:
 
     def _set_items(self, item: ast.expr, words: list[str]) -> None:
         """Replace one list item with the strings `words`. If there are none, remove the item and its comma."""
-        row, start, end = item.lineno - 1, item.col_offset, item.end_col_offset or 0
-        quote = "'" if self.lines[row][start:end].endswith(b"'") else '"'
-        if not words and (comma := re.compile(rb"\s*, ?").match(self.lines[row], end)):
+        start, end = self._span(item)
+        quote = "'" if self.source.endswith(b"'", start, end) else '"'
+        if not words and (comma := re.compile(rb"[^\S\r\n]*, ?").match(self.source, end)):
             end = comma.end()
-        self.edits[row, start, end] = ", ".join(f"{quote}{word}{quote}" for word in words)
+        self.edits[start, end] = ", ".join(f"{quote}{word}{quote}" for word in words)
 
     def _command(self, node: ast.Constant, value: str, parent: ast.AST) -> None:
-        words = parent.elts if isinstance(parent, (ast.List, ast.Tuple)) else None
+        words = parent.elts if isinstance(parent, _LISTS) else None
         if value == "nvidia-smi" and words is not None:
             if len(words) == 1:
                 self._replace(node, value, "amd-smi")

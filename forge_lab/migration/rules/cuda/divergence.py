@@ -7,11 +7,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, pairwise
 
 from forge_lab.migration.rules.code import Code, Function, Span, any_of, within
-from forge_lab.migration.rules.context import BARRIER, Context, macros, spread
+from forge_lab.migration.rules.context import BARRIER, Context, spread
 from forge_lab.migration.rules.cuda.warps import SYNC_INTRINSICS
 
 _THREAD = (
@@ -19,6 +18,7 @@ _THREAD = (
 )
 _THREAD_PARAMETER = r"(?i)\b(?:tid|t?lane|warp|thread)_?(?:id|idx|index|rank)?\b"
 _WORD = r"(?<![\w.])\w+"
+_ASSIGNMENT = r"(?<![\w.>])(\w+)\s*=(?!=)([^;,{]*)|\b(?:int|unsigned|bool|auto|\w+_t)\s+(\w+)\s*[{(]([^;]*)"
 _FULL_MASK = 0xFFFFFFFF
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -29,13 +29,6 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.BitOr: operator.or_,
     ast.BitXor: operator.xor,
 }
-
-
-class _DivergentBranch(NamedTuple):
-    """Statements that only some threads of a block execute."""
-
-    condition: str
-    span: Span
 
 
 class _Values:
@@ -66,17 +59,15 @@ class _Values:
 
         casts = r"\((?:unsigned(?: int)?|uint32_t)\)|\bstatic_cast<[\w :]+>|\b(?:unsigned|uint32_t)(?=\()|'"
         plain = re.sub(r"\b(\d\w*?)[uUlL]+\b", r"\1", re.sub(casts, "", expression))
+        if not re.fullmatch(r"[^\"\0]{1,200}", plain):
+            return None
         try:
-            return (
-                value(ast.parse(plain.strip(), mode="eval").body)
-                if re.fullmatch(r"[^\"\0]{1,200}", plain)
-                else None
-            )
+            return value(ast.parse(plain.strip(), mode="eval").body)
         except SyntaxError:
             return None
 
-    def divergent_branches(self, function: Function) -> Iterator[_DivergentBranch]:
-        """Yield the branches of each `if` and `switch` whose condition depends on the thread."""
+    def divergent_branches(self, function: Function) -> Iterator[tuple[str, Span]]:
+        """Yield the condition and span of each branch that only some threads take. An `else` or `case` has ""."""
         code, names = self.code, self._varying_in(function)
         for keyword in code.find(r"(?<![#\w])(if|switch)\s*\(", function.body):
             close = code.closing(keyword.end() - 1)
@@ -85,13 +76,11 @@ class _Values:
             end = code.statement_end(close + 1)
             if keyword[1] == "switch":
                 labels = [label.start() for label in code.find(r"\b(?:case|default)\b", (close, end))]
-                yield from (
-                    _DivergentBranch("", span) for span in zip(labels, [*labels[1:], end], strict=False)
-                )
+                yield from (("", span) for span in pairwise([*labels, end]))
                 continue
-            yield _DivergentBranch(code[keyword.end(), close], (close, end))
-            if other := re.compile(r"\s*else\b").match(code.mask, end):
-                yield _DivergentBranch("", (end, code.statement_end(other.end())))
+            yield code[keyword.end(), close], (close, end)
+            if other := code.at(end, r"\s*else\b"):
+                yield "", (end, code.statement_end(other.end()))
 
     @cached_property
     def _assigned(self) -> dict[tuple[str, Function | None], list[str]]:
@@ -106,39 +95,26 @@ class _Values:
     def _varying_everywhere(self) -> set[str]:
         """Return the functions and macros whose value depends on the thread."""
         code = self.code
-        own = [
-            (f.name, f.body)
-            for f in code.functions
-            if not f.kernel and not code.has(r"\bvoid\s+\w+\s*\(", f.head)
-        ]
-        return {name for name, body in [*own, *macros(code)] if code.has(_THREAD, body)}
+        valued = (f for f in code.functions if not f.kernel and not code.has(r"\bvoid\s+\w+\s*\(", f.head))
+        bodies = [*((function.name, function.body) for function in valued), *code.macros]
+        return {name for name, body in bodies if code.has(_THREAD, body)}
 
     def _varies(self, expression: str, names: set[str]) -> bool:
         """Return whether `expression` depends on the thread, if the variables `names` do."""
-        words = re.findall(_WORD, expression)
-        return bool(re.search(_THREAD, expression)) or any(
-            w in names or w in self._varying_everywhere for w in words
-        )
+        words = set(re.findall(_WORD, expression))
+        return bool(re.search(_THREAD, expression) or words & names or words & self._varying_everywhere)
 
     def _varying_in(self, function: Function) -> set[str]:
         """Return the variables of `function` that depend on the thread, by following assignments."""
         code, name = self.code, function.name
         names = set() if function.kernel else {use[0] for use in code.find(_THREAD_PARAMETER, function.head)}
-        if (
-            not function.kernel and name.isidentifier()
-        ):  # add the parameters that a caller fills from threadIdx
+        if not function.kernel and name.isidentifier():  # add parameters that a caller fills from threadIdx
             if name not in self._varying_arguments:
                 given = (argument for call in code.calls(name) for argument in enumerate(call.arguments))
                 self._varying_arguments[name] = {index for index, span in given if code.has(_THREAD, span)}
-            names |= {
-                word
-                for at, word in enumerate(code.parameters(function))
-                if at in self._varying_arguments[name]
-            }
-        assigned = (
-            r"(?<![\w.>])(\w+)\s*=(?!=)([^;,{]*)|\b(?:int|unsigned|bool|auto|\w+_t)\s+(\w+)\s*[{(]([^;]*)"
-        )
-        assignments = [(m[1] or m[3], m[2] or m[4] or "") for m in code.find(assigned, function.body)]
+            indices = self._varying_arguments[name]
+            names |= {word for index, word in enumerate(code.parameters(function)) if index in indices}
+        assignments = [(m[1] or m[3], m[2] or m[4] or "") for m in code.find(_ASSIGNMENT, function.body)]
         names |= {variable for variable, value in assignments if self._varies(value, set())}
         return spread(names, ((variable, re.findall(_WORD, value)) for variable, value in assignments))
 
@@ -158,7 +134,7 @@ def check(code: Code, context: Context) -> None:
             _check_barriers(values, function, barriers)
     _check_masks(values)
     lanes = rf"\b__(?:shfl|ballot)\w*|{SYNC_INTRINSICS}|\bwarpSize\b|\btiled_partition\b"
-    if context.rocm_branch_uses_64_lanes and (use := next(code.find(lanes), None)):
+    if context.rocm_branch_uses_64_lanes and (use := code.first(lanes)):
         code.flag(
             use.start(),
             "The program has a ROCm branch that counts 64 lanes to a warp, but the port keeps shuffles, votes "
@@ -174,11 +150,11 @@ def _check_barriers(values: _Values, function: Function, barriers: list[int]) ->
     code = values.code
     loops = [loop.start() for loop in code.find(r"\b(?:for|while|do)\b", function.body)]
     furthest = list(accumulate(map(code.statement_end, loops), max))
-    for branch in values.divergent_branches(function):
-        first, after = (bisect_left(barriers, position) for position in branch.span)
+    for _, (start, end) in values.divergent_branches(function):
+        first, after = bisect_left(barriers, start), bisect_left(barriers, end)
         # The other threads can reach a barrier after the branch, or an earlier one on the next loop iteration.
-        outermost = bisect_left(furthest, branch.span[1])
-        reach = min([branch.span[0], *loops[outermost : outermost + 1]])
+        outermost = bisect_left(furthest, end)
+        reach = min([start, *loops[outermost : outermost + 1]])
         if first < after and (after < len(barriers) or bisect_left(barriers, reach) < first):
             code.flag(
                 barriers[first],
@@ -193,18 +169,15 @@ def _check_masks(values: _Values) -> None:
     code = values.code
     masked = [(call, 0) for call in code.calls(rf"{SYNC_INTRINSICS}|__syncwarp") if call.arguments]
     # A helper that takes its mask as a parameter is checked where it is called.
-    helpers = {
-        (helper.name, index): True
-        for helper, name in dict.fromkeys(
-            (code.function_at(c.start), code[c.arguments[0]]) for c, _ in masked
-        )
+    passed = dict.fromkeys((code.function_at(call.start), code[call.arguments[0]]) for call, _ in masked)
+    helpers = dict.fromkeys(
+        (helper.name, index)
+        for helper, name in passed
         if helper and helper.name.isidentifier()
         for index, parameter in enumerate(code.parameters(helper))
         if parameter == name
-    }
-    masked += [
-        (use, index) for name, index in helpers for use in code.calls(name) if index < len(use.arguments)
-    ]
+    )
+    masked += [(use, at) for name, at in helpers for use in code.calls(name) if at < len(use.arguments)]
     guards: dict[Function, dict[int | None, Callable[[int], bool]]] = {}
     for call, index in masked:
         function = code.function_at(call.start)
@@ -226,7 +199,7 @@ def _check_masks(values: _Values) -> None:
 def _lane_guards(values: _Values, function: Function) -> dict[int | None, Callable[[int], bool]]:
     """Map each N to a test of whether a position of `function` is under an `if (lane < N)`."""
     spans = defaultdict(list)
-    for branch in values.divergent_branches(function):
-        if limit := re.fullmatch(r"[^<>|!?/]+<\s*(\w+)", branch.condition):
-            spans[values.constant(limit[1], function)].append(branch.span)
+    for condition, span in values.divergent_branches(function):
+        if limit := re.fullmatch(r"[^<>|!?/]+<\s*(\w+)", condition):
+            spans[values.constant(limit[1], function)].append(span)
     return {lanes: within(found) for lanes, found in spans.items()}

@@ -9,7 +9,7 @@ from forge_lab.migration.report import Diagnostic
 from forge_lab.migration.rules.code import Code, any_of
 from forge_lab.migration.rules.cuda.names import default_hip_name
 from forge_lab.migration.rules.cuda.prelude import add_prelude
-from forge_lab.migration.toolchain.compiler import Verdict
+from forge_lab.migration.toolchain import Verdict
 
 _SHARED_CONSTRUCTOR = "initialization is not supported for __shared__"
 # An error message, and the helper that fixes it.
@@ -83,6 +83,7 @@ _CLANG_FIX_IT = re.compile(
 _MISMATCH = re.compile(
     r"out-of-line definition of '([^']+)' does not match|function '([^']+)' cannot overload"
 )
+_ROCM_SWITCH = r"(?m)^[^\S\n]*#\s*(?:el)?if.*\b(USE_ROCM|USE_HIP|__HIP_PLATFORM_AMD__)\b"
 _SPACES = ("__host__", "__device__", "__global__")
 
 
@@ -118,10 +119,8 @@ def fix_errors(files: Mapping[str, str], name: str, verdict: Verdict) -> dict[st
         if not any(Code(text).has(used) for text in texts.values()):
             texts = {file: _make_include_optional(text, library[1]) for file, text in texts.items()}
     helpers = [helper for error, helper in _HELPERS.items() if re.search(error, errors)]
-    lines = [
-        f'#pragma clang diagnostic ignored "-W{warning}"'
-        for warning in sorted(set(_TOLERATED.findall(errors)))
-    ]
+    tolerated = sorted(set(_TOLERATED.findall(errors)))
+    lines = [f'#pragma clang diagnostic ignored "-W{warning}"' for warning in tolerated]
     if "identifier '__syncwarp'" in errors:  # in code that was written for a newer HIP
         helpers.append("forge_syncwarp")
         lines.append("#define __syncwarp forge_syncwarp")
@@ -129,13 +128,8 @@ def fix_errors(files: Mapping[str, str], name: str, verdict: Verdict) -> dict[st
         if re.search(rf"(?:undeclared identifier|named|type name) '(?:{words})'", errors):
             lines.append(f"#include <{header}>")
     # The project's own #if branch for ROCm is compiled only if its macro is defined first.
-    switches = set(
-        re.findall(
-            r"(?m)^[^\S\n]*#\s*(?:el)?if.*\b(USE_ROCM|USE_HIP|__HIP_PLATFORM_AMD__)\b",
-            "\n".join(texts.values()),
-        )
-    )
     if "file not found" in errors or "identifier 'cuda" in errors:
+        switches = set(re.findall(_ROCM_SWITCH, "\n".join(texts.values())))
         switches -= set(re.findall(r"#define (\w+) 1", texts[name]))
         lines += [f"#ifndef {switch}\n#define {switch} 1\n#endif" for switch in sorted(switches)]
     if (helpers or lines) and not name.endswith(".c"):
@@ -171,12 +165,9 @@ def _fix_expressions(text: str, errors: list[Diagnostic]) -> str:
     for use in code.find(rf"\b{any_of(m[1] for _, m in guesses if default_hip_name(m[1]) == m[2])}\b"):
         code.replace(use.span(), default_hip_name(use[0]))
     code.commit()
-    dependent = {
-        (line, m[1]) for line, m in matching(r"missing 'typename' prior to dependent type name '.*::(\w+)'")
-    }
-    qualified = (
-        rf"(?<!typename )(?<![\w:])(?:\w+(?:<[^;()]*?>)?::)+({any_of(name for _, name in dependent)})\b"
-    )
+    untyped = matching(r"missing 'typename' prior to dependent type name '.*::(\w+)'")
+    dependent, members = {(line, m[1]) for line, m in untyped}, any_of(m[1] for _, m in untyped)
+    qualified = rf"(?<!typename )(?<![\w:])(?:\w+(?:<[^;()]*?>)?::)+({members})\b"
     for use in code.find(qualified) if dependent else ():
         if (code.line(use.start()), use[1]) in dependent:
             code.insert(use.start(), "typename ")
@@ -203,14 +194,12 @@ def _shared_as_raw_bytes(code: Code, lines: set[int]) -> None:
         if not here or not function or match[1].startswith("forge_") or function in copying:
             continue  # a [=] lambda would copy the object through the reference
         parts = [re.split(r"(?=\[)|$", code[part], maxsplit=1) for part in code.split(match.span(2))]
-        code.replace(
-            match.span(),
-            " ".join(
-                f"__shared__ forge_unconstructed<{code[match.span(1)]}{sizes}> forge_{name.strip()}_bytes; "
-                f"auto& {name.strip()} = forge_{name.strip()}_bytes.value();"
-                for name, sizes in parts
-            ),
+        declared = (
+            f"__shared__ forge_unconstructed<{code[match.span(1)]}{sizes}> forge_{name.strip()}_bytes; "
+            f"auto& {name.strip()} = forge_{name.strip()}_bytes.value();"
+            for name, sizes in parts
         )
+        code.replace(match.span(), " ".join(declared))
     code.commit()
 
 

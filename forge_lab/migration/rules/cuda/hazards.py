@@ -2,6 +2,7 @@
 
 import re
 
+from forge_lab.migration.report import NARROW_BALLOT
 from forge_lab.migration.rules.code import Call, Code
 from forge_lab.migration.rules.context import Context
 from forge_lab.migration.rules.cuda.warps import MEMBER, only_printed
@@ -53,7 +54,7 @@ _INT32 = r"(?<!long )\b(?:unsigned|int|uint|u?int32_t)"
 def check(code: Code, context: Context) -> None:
     """Flag the hazards in `code`, whose names have already been ported to HIP."""
     for pattern, reason in _FLAG_FIRST_USE.items():
-        if use := next(code.find(pattern), None):
+        if use := code.first(pattern):
             code.flag(use.start(), reason)
     for pattern, reason in _FLAG_EVERY_USE.items():
         for use in code.find(pattern):
@@ -70,15 +71,11 @@ def check(code: Code, context: Context) -> None:
         code.flag(start, f"{reason} If one waits here for another of the same 64, it waits for ever.")
     clocks = [call for call in code.calls("clock|clock64") if code.on_device(call.start)]
     if clocks:
-        code.flag(
-            clocks[0].start, "The device's clock ticks at another rate on AMD GPUs. Check what counts on it."
-        )
-    for use in code.find(rf"{MEMBER}major\b"):
-        if "cudaDeviceProp" in context.words and not only_printed(code, use.span()):
-            code.flag(
-                use.start(), "AMD GPUs report their gfx number as the compute capability: gfx90a is 9.0."
-            )
-            break
+        reason = "The device's clock ticks at another rate on AMD GPUs. Check what counts on it."
+        code.flag(clocks[0].start, reason)
+    majors = code.find(rf"{MEMBER}major\b") if "cudaDeviceProp" in context.words else ()
+    if test := next((use for use in majors if not only_printed(code, use.span())), None):
+        code.flag(test.start(), "AMD GPUs report their gfx number as the compute capability: gfx90a is 9.0.")
 
 
 def _is_spin_loop(code: Code, loop: Call) -> bool:
@@ -96,15 +93,12 @@ def _is_spin_loop(code: Code, loop: Call) -> bool:
 def check_wavefronts(code: Code) -> None:
     """Flag code that was already HIP, and so keeps its 64 lanes, but seems to assume 32."""
     for use in code.find(rf"(?:{_INT32}\s+\w+\s*=|\b__(?:popc|ffs|clz|brev)\s*\()\s*__ballot(?:_sync)?\s*\("):
-        close = code.closing(use.end() - 1)
-        if not re.match(r"\s*>>", code.mask[close + 1 : close + 20]):
-            code.flag(use.start(), "A ballot has 64 bits on a 64-lane wavefront, and only 32 are kept here.")
-    if lanes := next(
-        code.find(r"[%/]\s*32\b|&\s*(?:31|0x1[fF])\b|>>\s*5\b|=\s*16\s*;|WARP\w*[\s=]+32\b"), None
-    ):
+        if not code.at(code.closing(use.end() - 1) + 1, r"\s*>>", 19):
+            code.flag(use.start(), NARROW_BALLOT)
+    if lanes := code.first(r"[%/]\s*32\b|&\s*(?:31|0x1[fF])\b|>>\s*5\b|=\s*16\s*;|WARP\w*[\s=]+32\b"):
         assumed = f"but line {code.line(lanes.start())} seems to count on 32"
         for call in code.calls(r"__shfl(?:_up|_down|_xor)?|__any|__all"):
             if len(call.arguments) < 3:
                 code.flag(call.start, f"{call.name} spans all 64 lanes of a wavefront, {assumed}.")
-        if size := next(code.find(r"\bwarpSize\b"), None):
+        if size := code.first(r"\bwarpSize\b"):
             code.flag(size.start(), f"warpSize is 64 on Instinct GPUs, {assumed}.")

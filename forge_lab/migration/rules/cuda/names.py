@@ -138,15 +138,11 @@ def rename(code: Code, context: Context) -> None:
         first = code[call.arguments[0]] if call.arguments else ""
         in_helper = (function := code.function_at(call.start)) and function.name == "forge_int_hadd"
         if not in_helper and (re.match(r"\(?int\b", first) or first in ints or not has_halves):
-            code.replace((call.start, call.start + len(call.name)), "forge_int_hadd")
-    for use in code.find(r"\bcub(?=\s*::)|(?<=namespace )cub\b"):
-        code.replace(use.span(), "hipcub")
-    for use in code.find(r"\bcuda(?=\s*##)"):
-        code.replace(use.span(), "hip")
-    for use in code.find(r"\bthrust::(?:system::)?(cuda)\b"):
-        code.replace(use.span(1), "hip")
-    for use in code.find(r"\b(atomic[A-Z]\w+)_block\b"):  # device scope is at least as strong as block scope
-        code.replace(use.span(), use[1])
+            code.replace(call.name_span, "forge_int_hadd")
+    code.sub(r"\bcub(?=\s*::)|(?<=namespace )cub\b", "hipcub")
+    code.sub(r"\bcuda(?=\s*##)", "hip")
+    code.sub(r"\bthrust::(?:system::)?(cuda)\b", "hip")
+    code.sub(r"\batomic[A-Z]\w+(_block)\b", "")  # device scope is at least as strong as block scope
     code.commit()
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from forge_lab.migration.rules.code import Code, any_of
+from forge_lab.migration.rules.code import Code, Span, any_of
 from forge_lab.migration.rules.context import Context
 
 # CUDA has templates for these, which take any pointer as the first argument.
@@ -43,21 +43,17 @@ def port_overloads(code: Code, context: Context) -> None:
     for call in code.calls(r"hip\w+"):
         key = call.name, len(call.arguments)
         if key in _OVERLOADS:
-            code.replace((call.start, call.start + len(call.name)), _OVERLOADS[key])
+            code.replace(call.name_span, _OVERLOADS[key])
         elif key in _DEFAULTS:
             code.insert(call.arguments[-1][1], _DEFAULTS[key])
     for old, new in _PROPERTIES.items():
         if not any(code.declares(use.start()) for use in code.find(rf"\b{old}\b")):
-            for field in code.find(rf"(?:\.|->)\s*({old})\b"):
-                code.replace(field.span(1), new)
-    for words in code.find(r"\b(__device__\s+)__shared__|__shared__(\s+__device__)\b"):
-        code.replace(words.span(1 if words[1] else 2), "")
-    for words in code.find(
-        r"\b(?:inline\s+(?=(?:__\w+__\s+)*__forceinline__)|(?<=__forceinline__ )inline\s+)"
-    ):
-        code.replace(words.span(), "")
+            code.sub(rf"(?:\.|->)\s*({old})\b", new)
+    code.sub(r"\b(__device__\s+)__shared__|__shared__(\s+__device__)\b", "")
+    code.sub(r"\b(?:inline\s+(?=(?:__\w+__\s+)*__forceinline__)|(?<=__forceinline__ )inline\s+)", "")
     _prefer_own_overloads(code, context)
-    _pad_vector_initialisers(code)
+    for size in (2, 3, 4):
+        _pad_vector_initialisers(code, size)
     _cast_bit_counts(code)
     code.commit()
 
@@ -79,9 +75,8 @@ def _only_ints(code: Code) -> set[str]:
     ints.update(word for match in code.find(r"\bint\b([^;(){}]*)") for word in re.findall(r"\w+", match[1]))
     other = r"\b(?:float|double|long|unsigned|auto|u?int\d*_t|uint|size_t|[A-Z]\w*)\b[\s*&]+"
     ints -= {match[1] for match in code.find(rf"{other}(?=(?:int\s+)?(\w+))")}
-    return ints.difference(
-        *(re.findall(r",\s*(\w+)", rest[1]) for rest in code.find(rf"{other}([^;(){{}}]*)"))
-    )
+    lists = (rest[1] for rest in code.find(rf"{other}([^;(){{}}]*)"))
+    return ints - {name for rest in lists for name in re.findall(r",\s*(\w+)", rest)}
 
 
 def _fix_launch_syntax(code: Code) -> None:
@@ -118,7 +113,7 @@ def _with_aliases(code: Code, types: str) -> str:
     return f"{types}|{any_of(alias[1] or alias[2] or alias[3] for alias in aliases)}"
 
 
-def _cast(code: Code, arguments: list[tuple[int, int]], pointer: str) -> None:
+def _cast(code: Code, arguments: list[Span], pointer: str) -> None:
     for start, end in arguments:
         if not re.match(r"\(\s*(?:const\s+)?void\b|\w+_cast\b", code[start, end]):
             simple = re.fullmatch(r"&?\s*[\w:.\[\]()]+(?:<.*|->[\w.\[\]]+)?", code[start, end])
@@ -126,20 +121,16 @@ def _cast(code: Code, arguments: list[tuple[int, int]], pointer: str) -> None:
             code.insert(end, "" if simple else ")")
 
 
-def _pad_vector_initialisers(code: Code) -> None:
-    """Pad initialisers such as `float4 v = {1}` with zeros.
+def _pad_vector_initialisers(code: Code, size: int) -> None:
+    """Pad initialisers of vectors of `size` elements, such as `float4 v = {1}`, with zeros.
 
     CUDA's vectors are plain structs, so missing members are zero. HIP would repeat the first, or reject the code.
     """
-    for size in (2, 3, 4):
-        _pad_vectors(code, _with_aliases(code, f"(?:{_SCALAR}){size}"), size)
-
-
-def _pad_vectors(code: Code, types: str, size: int) -> None:
+    types = _with_aliases(code, f"(?:{_SCALAR}){size}")
     for match in code.find(rf"\b({types})\s+\w+\s*((?:\[[^\]]*\]\s*)*)=?\s*\{{([^{{}}]*)\}}"):
         given = code.split(match.span(3))
         first = code[given[0]] if given else ""
-        named = [next(code.find(r"\.\s*(\w)\s*=\s*", (start, end)), None) for start, end in given]
+        named = [code.first(r"\.\s*(\w)\s*=\s*", span) for span in given]
         if not match[2] and first.startswith(".") and not re.match(r"\.\d", first):
             if "xyzw".startswith("".join(name[1] if name else "?" for name in named)):
                 for name in filter(None, named):
@@ -168,12 +159,11 @@ def _prefer_own_overloads(code: Code, context: Context) -> None:
     for match in code.find(f"{atomics}|{shuffles}|{operators}"):
         end = code.closing(match.start(match.lastindex or 0)) + 1
         declaration = match[3] or code.declares(match.start())
-        if declaration and re.match(r"\s*[{;]", code.mask[end : end + 200]):
+        if declaration and code.at(end, r"\s*[{;]", 200):
             code.insert(end, _PREFERRED)
     # HIP's headers use the result of `+=` and the like, so the program's void versions must return a reference.
-    for match in code.find(
-        rf"\b(void)\s+operator\s*[-+*/]=\s*\(\s*({vector})\s*&\s*(\w+)[^(){{}};]*\)\s*([{{;])"
-    ):
+    void = rf"\b(void)\s+operator\s*[-+*/]=\s*\(\s*({vector})\s*&\s*(\w+)[^(){{}};]*\)\s*([{{;])"
+    for match in code.find(void):
         end = code.closing(match.start(4)) if match[4] == "{" else match.end()
         if not code.has(r"\breturn\b", (match.end(), end)):
             code.replace(match.span(1), f"{match[2]}&")

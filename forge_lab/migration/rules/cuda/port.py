@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from forge_lab.migration.report import Finding
 from forge_lab.migration.rules.code import Code
-from forge_lab.migration.rules.context import Context
+from forge_lab.migration.rules.context import Context, Ported
 from forge_lab.migration.rules.cuda import (
     arch_guards,
     divergence,
@@ -23,6 +23,7 @@ _LANES = r"__shfl|__ballot|#\s*define.*\bwarpSize\b"
 _BUILT_IN = r"\b(?:dim3|(?:make_)?(?:u?(?:char|short|int)|float|double)[234]|hip[A-Z]\w+)\b"
 # A mask of 32 bits shows that a call was written for CUDA, whatever the file includes.
 _CUDA_MASK = rf"{warps.SYNC_INTRINSICS}\s*\(\s*(?!~0[uU]?[lL]|0x[\da-fA-F]{{9}}|__ballot\b|__activemask)"
+_ROCM_SWITCH = r"(?m)^[^\S\n]*#\s*(?:el)?if.*?\b(USE_ROCM|USE_HIP)\b"
 # Headers that nvcc includes implicitly and hipcc does not, and the names that need each.
 _IMPLICIT = {
     "limits": r"\b(?:U?(?:INT|LONG|LLONG|SHRT|CHAR)_M(?:AX|IN)|CHAR_BIT)\b",
@@ -40,8 +41,8 @@ class PortedCode(NamedTuple):
     findings: list[Finding]
 
 
-def port_cuda(text: str, name: str, context: Context) -> tuple[str, str, list[Finding]]:
-    """Return the ported text, the same without its additions at the top, and the findings at the input's lines."""
+def port_cuda(text: str, name: str, context: Context) -> Ported:
+    """Port a C++ file, and add the helpers, includes and macros that it needs at its top."""
     code = port_code(text, name, context)
     ported = code.text
     if code.helpers or code.needs_runtime:
@@ -53,11 +54,9 @@ def port_cuda(text: str, name: str, context: Context) -> tuple[str, str, list[Fi
         ported = prelude.define_macro(ported, "HIPBLAS_V2", "before ROCm 7, this selects cuBLAS's types")
     # The rules skip such an #if as already ported, so make sure that its ROCm branch is compiled.
     if not name.endswith(".hip") and (name.endswith(DEVICE_SUFFIXES) or "__global__" in context.words):
-        for switch in sorted(
-            set(re.findall(r"(?m)^[^\S\n]*#\s*(?:el)?if.*?\b(USE_ROCM|USE_HIP)\b", Code(text).full_mask))
-        ):
+        for switch in sorted(set(re.findall(_ROCM_SWITCH, Code(text).full_mask))):
             ported = prelude.define_macro(ported, switch, "selects the program's own arm for ROCm")
-    return ported, code.text, code.findings
+    return Ported(ported, code.text, code.findings)
 
 
 def port_code(text: str, name: str, context: Context) -> PortedCode:
@@ -84,20 +83,16 @@ def port_code(text: str, name: str, context: Context) -> PortedCode:
     if device or code.text != text:
         hazards.check(code, context)
 
-    groups = (
-        not already_hip
-        and names.needs_groups_helper(context)
-        and code.has(r"\bcg::|\bcooperative_groups\b|tiled_partition")
-    )
+    uses_groups = code.has(r"\bcg::|\bcooperative_groups\b|tiled_partition")
+    groups = uses_groups and not already_hip and names.needs_groups_helper(context)
     helpers |= prelude.named_helpers(code, groups or "forge_groups" in helpers)
     if not already_hip and context.uses_bfloat16:
         helpers |= prelude.bfloat16_helpers(code, context.defined)
     if not already_hip and (device or code.has(_DEVICE_CODE)) and overloads.needs_min_max(code):
         helpers.add("forge_min_max")
     # A header that calls the runtime without including it also relies on nvcc's implicit include.
-    counts_on_nvcc = device or (
-        code.text != text and not any("hip/" in header for _, header in code.includes())
-    )
+    includes_hip = any("hip/" in header for _, header in code.includes())
+    counts_on_nvcc = device or (code.text != text and not includes_hip)
     implicit = not already_hip and (code.has(_DEVICE_CODE) or (counts_on_nvcc and code.has(_BUILT_IN)))
     lines = [
         f"#include <{header}.h>"

@@ -16,10 +16,10 @@ _FP8 = re.compile(r"forge_(?:\w*fp8\w*|saturation_t|E4M3|E5M2|NOSAT|SATFINITE)")
 _MACROS = (
     r"(?:#ifndef (?P<macro>__HIP_PLATFORM_AMD__|HIPBLAS_V2|USE_\w+)\b.*\n#define (?P=macro) 1\n#endif\n)*"
 )
-_OPENING, _CLOSING = (
-    "// What CUDA has and HIP lacks, added by forge-lab migrate.\n",
-    "// End of the additions.\n",
-)
+_OPENING = "// What CUDA has and HIP lacks, added by forge-lab migrate.\n"
+_CLOSING = "// End of the additions.\n"
+# What may come before the runtime's header.
+_NOT_CODE = r"#\s*pragma\s+once|\ufeff|\A\s*#\s*ifndef\s+(\w+)\s*#\s*define\s+\1\b"
 
 
 @cache
@@ -36,11 +36,9 @@ def _sections() -> dict[str, tuple[list[str], str]]:
 
 def definition(name: str) -> str | None:
     """Return the C++ of the helper `name`, or None if there is no such helper."""
-    return (
-        _sections()[name][1]
-        if name in _sections()
-        else intrinsics.definition(name) or half_functions.definition(name)
-    )
+    if name in _sections():
+        return _sections()[name][1]
+    return intrinsics.definition(name) or half_functions.definition(name)
 
 
 def use_helpers(code: Code, defined: frozenset[str]) -> None:
@@ -48,10 +46,11 @@ def use_helpers(code: Code, defined: frozenset[str]) -> None:
     for use in code.find(r"(?<![\w.])(?:__(\w+)|((?:u|ll|ull)m(?:in|ax))(?=\s*\())"):
         helper = f"forge_{use[1] or use[2]}"
         if definition(helper) and not (use[2] and use[0] in defined):
-            # If the program defines __x itself, for an older CUDA, rename that definition to avoid a clash.
-            own = code.declares(use.start()) and use[0] not in code.macro_names
-            if not code.declares(use.start()) or own:
-                code.replace(use.span(), f"own_{use[1]}" if own else helper)
+            if not code.declares(use.start()):
+                code.replace(use.span(), helper)
+            elif use[0] not in code.macro_names:
+                # The program defines __x itself, for an older CUDA. Rename that definition, to avoid a clash.
+                code.replace(use.span(), f"own_{use[1]}")
     for use in code.find(r"(?<![\w.])(?:h2?tanh|make_bfloat162)(?=\s*\()"):
         if use[0] not in defined:
             code.replace(use.span(), f"forge_{use[0]}")
@@ -129,9 +128,7 @@ def _insertion_point(code: Code) -> tuple[int, bool]:
     position = top = _after_header_comment(code.text)
     for span, name in code.includes():
         before = code.mask[position : code.mask.rfind("#", 0, span[0])]
-        if re.sub(
-            r"#\s*pragma\s+once|\ufeff|\A\s*#\s*ifndef\s+(\w+)\s*#\s*define\s+\1\b", "", before
-        ).strip():
+        if re.sub(_NOT_CODE, "", before).strip():
             break
         position = span[1] + 1
         end = code.mask.find("\n", position) + 1 or len(code.mask)

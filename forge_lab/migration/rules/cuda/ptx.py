@@ -15,6 +15,7 @@ _TYPES = {
 }
 _CONSTRAINTS = {"r": ("u32", "s32", "b32"), "l": ("u64", "s64", "b64"), "f": ("f32",), "d": ("f64",)}
 _LANE = "(__lane_id() & 31)"
+_INDICES = {"tid": "threadIdx", "ntid": "blockDim", "ctaid": "blockIdx", "nctaid": "gridDim"}
 _REGISTERS = {
     "laneid": _LANE,
     "lanemask_eq": f"(1u << {_LANE})",
@@ -26,13 +27,7 @@ _REGISTERS = {
     "smid": "__smid()",
     "clock": "clock64()",
     "clock64": "clock64()",
-    **{
-        f"{register}.{axis}": f"{variable}.{axis}"
-        for register, variable in zip(
-            ["tid", "ntid", "ctaid", "nctaid"], ["threadIdx", "blockDim", "blockIdx", "gridDim"], strict=True
-        )
-        for axis in "xyz"
-    },
+    **{f"{name}.{axis}": f"{variable}.{axis}" for name, variable in _INDICES.items() for axis in "xyz"},
 }
 _INTEGER, _FAST = r"\.[usb](?:32|64)", r"\.(?:approx|rn|full)(?:\.ftz)?\.f32"
 # The C++ value of each instruction. {0}, {1}, ... are its source operands, cast to the instruction's type.

@@ -7,7 +7,7 @@ A block's threads fill wavefronts in the same order as warps, so each half of a 
 import re
 from collections.abc import Iterator
 
-from forge_lab.migration.rules.code import Call, Code, Span, parenthesized, within
+from forge_lab.migration.rules.code import Code, Span, parenthesized, within
 
 SYNC_INTRINSICS = r"__(?:shfl(?:_up|_down|_xor)?|ballot|any|all|uni|match_a(?:ny|ll)|reduce_[a-z]+)_sync"
 MEMBER = r"\b\w+(?:\[[^\[\]]*\]|\(\))*(?:\s*(?:\.|->|::)\s*\w+(?:\[[^\[\]]*\]|\(\))*){0,16}?\s*(?:\.|->)\s*"
@@ -18,7 +18,7 @@ def port_warps(code: Code) -> None:
     _warp_size(code)
     _shuffles(code)
     for call in code.calls("__ballot|__any|__all"):  # the forms from before CUDA 9
-        already_ported = re.match(r"\s*>>\s*\(\s*__lane_id\(\)", code.mask[call.end : call.end + 40])
+        already_ported = code.at(call.end, r"\s*>>\s*\(\s*__lane_id\(\)", 40)
         if call.arguments and not already_ported:
             code.replace((call.start, call.arguments[0][0]), f"{call.name}_sync(0xffffffffu, ")
     code.commit()
@@ -90,13 +90,9 @@ def _warp_size(code: Code) -> None:
         if not code.has(r"printf|\bc(?:out|err)\b|\bthis\b", code.statement(use.start())):
             code.flag(use.start(), "The device reports 64 lanes, but ported kernels work in groups of 32.")
     for call in code.calls("hipDeviceGetAttribute"):
-        _warp_size_attribute(code, call)
+        if len(call.arguments) == 3 and code[call.arguments[1]] == "hipDeviceAttributeWarpSize":
+            code.replace(call.name_span, "forge_warp_size")
     code.commit()
-
-
-def _warp_size_attribute(code: Code, call: Call) -> None:
-    if len(call.arguments) == 3 and code[call.arguments[1]] == "hipDeviceAttributeWarpSize":
-        code.replace((call.start, call.start + len(call.name)), "forge_warp_size")
 
 
 def _scopes(code: Code, declarations: list[int]) -> Iterator[Span]:

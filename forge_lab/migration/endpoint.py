@@ -14,7 +14,7 @@ import httpx
 
 from forge_lab.errors import ForgeError
 from forge_lab.keys import hide_keys
-from forge_lab.migration.repair.repairer import ModelUnavailableError
+from forge_lab.migration.repair import ModelUnavailableError
 
 _ROLE = (
     "You port CUDA to HIP for AMD GPUs. You get a problem and some code. Reply with all of that code, corrected, in "
@@ -47,9 +47,8 @@ class Endpoint:
         self._key = os.environ.get(self._variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ForgeError(f"{self._variable} holds a character that no key has. Set it again.")
-        parts = re.findall(
-            r"[^/?&=]{8,}", base.raw_path.decode()
-        )  # a gateway may take its key in the address
+        # A gateway may take its key in the address.
+        parts = re.findall(r"[^/?&=]{8,}", base.raw_path.decode())
         self._keys = [self._key, *parts, *map(unquote, parts)]
         self._model, self._seconds = model, min(seconds, 1e6)  # a socket's timeout can overflow
 
@@ -64,12 +63,11 @@ class Endpoint:
         try:
             status, reply = self._exchange({"model": self._model, "messages": messages, "temperature": 0})
         except (futures.TimeoutError, httpx.TimeoutException):
-            raise self._unavailable(
-                f"did not answer in {self._seconds:g} s. Raise endpoint_seconds."
-            ) from None
+            problem = f"did not answer in {self._seconds:g} s. Raise endpoint_seconds."
+            raise ModelUnavailableError(f"{self._server} {problem}") from None
         except httpx.HTTPError:
             problem = "cannot be reached, or broke off. Check the address, and that the server is running."
-            raise self._unavailable(problem) from None
+            raise ModelUnavailableError(f"{self._server} {problem}") from None
         match status, reply:
             case 200, {"choices": [{"message": {"content": str() | None as answer}}, *_]}:
                 # A short key, such as "test", may also be a word of the code.
@@ -86,10 +84,7 @@ class Endpoint:
                 problem = "answered with a redirect, which is not followed. Give the final address."
             case _:
                 problem = f"answered {status}{self._quote(reply)}. See its log."
-        raise self._unavailable(problem)
-
-    def _unavailable(self, problem: str) -> ModelUnavailableError:
-        return ModelUnavailableError(f"{self._server} {problem}")
+        raise ModelUnavailableError(f"{self._server} {problem}")
 
     def _quote(self, reply: object) -> str:
         """Return the message of an error `reply` in parentheses, or "" if it has none."""

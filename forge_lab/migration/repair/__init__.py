@@ -1,1 +1,0 @@
-"""Ask a language model to fix what the rules could not, and check its patches."""
