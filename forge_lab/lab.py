@@ -16,6 +16,7 @@ from torch import nn
 from forge_lab import hardware, notebook
 from forge_lab.data import Shards, TrainingData
 from forge_lab.errors import ForgeError
+from forge_lab.models.interface import Builder
 from forge_lab.recipes import preset_data, pretrain, qat, tune
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import (
@@ -166,24 +167,23 @@ class TrainingJob(Generic[T]):
             self._data = self._recipe().load_data(self.settings)
         return self._data
 
-    def model(self, settings: T | None = None) -> Any:
+    def model(self, settings: T | None = None, build: Builder | None = None) -> Any:
         """Build the model to train. For QAT this is the objective, which holds the `model` and any teacher.
 
         Args:
             settings: Those of another run on the same data, such as a variant's.
+            build: Builds a model of your own, as in `forge_lab.pretrain`.
         """
-        build = qat.build_objective if isinstance(self.settings, QatSettings) else self._recipe().build_model
-        return build(settings or self.settings, self.data())
+        make = qat.build_objective if isinstance(self.settings, QatSettings) else self._recipe().build_model
+        return make(settings or self.settings, self.data(), build)
 
-    def run(self, settings: T, build: Callable[[Any], nn.Module] | None = None) -> FitResult:
-        """Build a model and train it. Given to `run_jobs` or `train_variants`, it is built only where it trains.
+    def fit(self, model: nn.Module, settings: T) -> FitResult:
+        """Train a model or an objective on the job's data, in this process and without a dashboard."""
+        return _RecipeFit(model, self.data())(settings)
 
-        Args:
-            settings: The run's settings.
-            build: Takes the result of `model`, and returns what to train in its place.
-        """
-        model = self.model(settings)
-        return _RecipeFit(build(model) if build else model, self.data())(settings)
+    def run(self, settings: T, build: Builder | None = None) -> FitResult:
+        """Build the model and train it. Given to `run_jobs` or `train_variants`, it is built only where it trains."""
+        return self.fit(self.model(settings, build), settings)
 
     def _recipe(self) -> Any:
         if isinstance(self.settings, QatSettings):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from forge_lab.checksums import STATE_FILE
 from forge_lab.data import Corpus, Examples, Layout, Shards, Tokenizer, TrainingData, next_token_data
 from forge_lab.data.shards import MANIFEST
 from forge_lab.errors import ForgeError
@@ -22,7 +20,7 @@ from forge_lab.recipes.held_out import row_of, text_of
 from forge_lab.recipes.loading import find_model, model_folder
 from forge_lab.recipes.tune_base import pretrained_run
 from forge_lab.recipes.workspace import Workspace
-from forge_lab.runs import Run
+from forge_lab.runs import Run, run_of
 from forge_lab.scores import Score
 from forge_lab.settings import (
     ConvertSettings,
@@ -32,7 +30,7 @@ from forge_lab.settings import (
     TuneSettings,
 )
 from forge_lab.storage import atomic_write
-from forge_lab.training.resume import fill_settings, record_if_used, run_of
+from forge_lab.training.resume import record_if_used, settle
 from forge_lab.widgets import Table
 from forge_lessons import ternary
 from forge_lessons.settings import ComparisonSettings
@@ -78,8 +76,7 @@ def plan_tuning(
     A run that was tuned from earlier weights of that model is renamed, so that a new one takes its place.
     """
     name = f"{settings.run_name}_{tune.FULL_RUN_NAME}" if settings.run_name else tune.FULL_RUN_NAME
-    folder = workspace.run_dir(name)
-    chosen = TuneSettings(**settings.given(), full=True).with_defaults({"run_dir": folder})
+    chosen = workspace.with_run_dir(TuneSettings(**settings.given(), full=True), name)
     if comparison.conversations:
         chosen = chosen.replace(dataset=comparison.conversations)
     record = record_if_used(run := run_of(chosen))
@@ -92,7 +89,7 @@ def plan_tuning(
     if not record:
         context = min(max(_trained_with(base)["context"], SHORTEST_CONTEXT), tune.CONTEXT)
         defaults = {"model": base, "context": context} | PRESETS[workspace.preset].tuning
-        chosen = fill_settings(chosen, defaults)
+        chosen = settle(chosen, defaults)
         chosen = chosen.replace(dataset=chosen.dataset or _preset_conversations(base, context, workspace))
     if Run(base).checkpoints() and (chosen.resume or not record):
         origins.pin(run, "init", find_model(base).folder)
@@ -121,7 +118,7 @@ def ternary_model(settings: TuneSettings, workspace: Workspace) -> Path:
         resume=True,
         device=settings.device,
     )
-    result = qat.qat(qat.resolve(chosen, ternary.STAGE_1[workspace.preset]))
+    result = qat.qat(qat.resolve(chosen, workspace))
     if result.state != "finished":
         raise ForgeError(f"Ternary training stopped at step {result.step}. Run this cell again to continue.")
     return qat.starting_point(result.run.path)
@@ -194,12 +191,7 @@ def compare(
 
 def _is_outdated(run: Run, base: Path) -> bool:
     """Return whether `run` was tuned from other weights than those that `base` has now."""
-    if not Run(base).checkpoints():
-        return False
-    if began := origins.pinned(run, "init"):
-        return began != find_model(base).fingerprint
-    # Earlier releases pinned nothing.
-    return (find_model(base).folder / STATE_FILE).stat().st_mtime > run.status().get("started", math.inf)
+    return bool(Run(base).checkpoints()) and not origins.began_from(run, find_model(base).folder)
 
 
 def _trained_with(run_dir: Path) -> dict[str, Any]:

@@ -22,8 +22,9 @@ from forge_lab.models import ModelConfig, Transformer
 from forge_lab.recipes import modern
 from forge_lab.recipes.generate import complete
 from forge_lab.recipes.workspace import Workspace
+from forge_lab.runs import run_of
 from forge_lab.settings import GenerateSettings
-from forge_lab.training.resume import fill_settings, run_of
+from forge_lab.training.resume import settle
 from forge_lab.widgets import Table, player
 from forge_lab.widgets.display import literal_legend
 from forge_lab.widgets.waiting import WaitingSign
@@ -89,9 +90,8 @@ def choose_task(settings: SortingSettings, workspace: Workspace, prompt: str = "
     if "task" in given:
         return settings
     if settings.run_name or settings.run_dir:
-        record = run_of(_named(settings, workspace, "diffusion")).record()
-        if record:  # the first release knew only sorting, and recorded no task
-            return settings.replace(task=record["settings"].get("task", "sorting"))
+        if record := run_of(_named(settings, workspace, "diffusion")).record():
+            return settings.replace(task=record["settings"]["task"])
     return settings.replace(task="sorting" if "digits" in given or is_digits(prompt) else "words")
 
 
@@ -100,7 +100,7 @@ def resolve(settings: SortingSettings, workspace: Workspace, objective: str) -> 
 
     `objective` is the last part of the run's name: one of `OBJECTIVES`, or any other label.
     """
-    return fill_settings(_named(settings, workspace, objective), PRESETS[settings.task][workspace.preset])
+    return settle(_named(settings, workspace, objective), PRESETS[settings.task][workspace.preset])
 
 
 def _named(settings: SortingSettings, workspace: Workspace, objective: str) -> SortingSettings:

@@ -16,9 +16,9 @@ from forge_lab.recipes.loading import absolute_source, find_model
 from forge_lab.recipes.preset_data import preset_instructions, preset_shards
 from forge_lab.recipes.qat import build_twin
 from forge_lab.recipes.workspace import Workspace
-from forge_lab.runs import ALIVE, STAGE_2_DIR, Run, checkpoint_step
+from forge_lab.runs import ALIVE, STAGE_2_DIR, Run, checkpoint_step, run_of
 from forge_lab.settings import PretrainSettings, QatSettings
-from forge_lab.training.resume import record_if_used, run_of
+from forge_lab.training.resume import record_if_used
 from forge_lessons.settings import InstructionSettings
 
 __all__ = [
@@ -40,23 +40,6 @@ BOTH_STAGES = {
     *("context", "keep_last", "report_to", "epochs"),
 }
 REACH = 3.05  # of a histogram, in mean magnitudes; with 61 bins, -1, 0 and 1 each lie in the middle of one
-STAGE_1: dict[str, dict[str, Any]] = {
-    "smoke": {
-        "max_steps": 10,
-        "batch_size": 4,
-        "grad_accum": 1,
-        "log_every": 1,
-        "val_examples": 16,
-        "compile": False,
-    },
-    "cpu": {"max_steps": 300, "batch_size": 4, "grad_accum": 1, "val_every": 100},
-    "gpu": {"max_steps": 3000, "batch_size": 8, "grad_accum": 8},
-}
-STAGE_2: dict[str, dict[str, Any]] = {
-    "smoke": {"max_steps": 4, "log_every": 1, "compile": False},
-    "cpu": {"max_steps": 60, "log_every": 2, "val_every": 20},
-    "gpu": {"max_steps": 10_000},
-}
 
 
 class TernaryRuns(NamedTuple):
@@ -114,17 +97,14 @@ def plan_comparison(settings: QatSettings, workspace: Workspace) -> TernaryRuns:
     begun = _begun_with(Run(folder / "qat"))
     same = bool(begun) and _names_the_same(settings.init, begun["init"])
     dense, start = _dense_model(settings, workspace, Run(folder / "qat"), same)
-    shared = settings.replace(
-        stage=1,
-        epochs=1,
-        data_dir=settings.data_dir or begun.get("data_dir") or preset_shards(workspace).path,
-    )
+    text = settings.data_dir or begun.get("data_dir") or preset_shards(workspace).path
+    shared = settings.replace(stage=1, epochs=1, data_dir=text)
 
     def run(name: str, defaults: dict[str, Any], **changes: Any) -> QatSettings:
         init = (same and _begun_with(Run(folder / name)).get("init")) or start
         changes |= {"init": None} if settings.random_init else {"init": init, "config": None}
         chosen = shared.replace(run_dir=folder / name, run_name=name, **changes)
-        return qat.resolve(chosen, STAGE_1[workspace.preset] | defaults)
+        return qat.resolve(chosen, workspace, **defaults)
 
     return TernaryRuns(
         dense,
@@ -158,7 +138,7 @@ def plan_stage_2(
         **chosen.model_dump(include=BOTH_STAGES, exclude_unset=True),
         **{name: value for name, value in own.items() if value is not None},
     )
-    return qat.resolve(settings, STAGE_2[workspace.preset])
+    return qat.resolve(settings, workspace)
 
 
 def plan_export(first: QatSettings, stage: int) -> tuple[Path, Path]:
