@@ -16,6 +16,7 @@ FORMAT = "forge_lab.checkpoint"
 FORMAT_VERSION = 1
 STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
+_CONFIGS = ("config.json", "adapter_config.json")
 _STATE_KEYS = ("loss_scaler", "step", "elapsed_s", "dropped_steps", "val_loss")
 _STATE_TYPES = {
     "loss_scaler": dict,
@@ -33,6 +34,11 @@ def read_state(folder: Path) -> dict[str, Any]:
     state = read_versioned(folder / STATE_FILE, FORMAT, FORMAT_VERSION, _STATE_KEYS)
     check_types(folder / STATE_FILE, state, _STATE_TYPES, "Restore it from a copy.")
     return state
+
+
+def stored_code(folder: Path) -> dict[str, str]:
+    """Return the description of the user's code that trained a checkpoint. Any other folder has none."""
+    return (_is_checkpoint(folder) and read_state(folder).get("code")) or {}
 
 
 def list_files(folder: Path) -> dict[str, int | None]:
@@ -72,6 +78,11 @@ def find_damage(folder: Path, *, weights_only: bool = False) -> str | None:
     except (ForgeError, SafetensorError, OSError, ValueError, TypeError):
         return f"{path} is {'damaged' if os.path.exists(path) else 'missing'}."  # noqa: PTH110 (Path can raise)
     return None
+
+
+def is_plain_checkpoint(folder: Path) -> bool:
+    """Return whether the folder is a checkpoint without a config."""
+    return _is_checkpoint(folder) and not any((folder / name).exists() for name in _CONFIGS)
 
 
 def _is_checkpoint(folder: Path) -> bool:

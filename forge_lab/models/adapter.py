@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import os
-import pickle
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.models.causal import load_network, quietly
 from forge_lab.models.files import ADAPTER_CONFIG, ModelFiles
+from forge_lab.models.weights import stored_tensors
 from forge_lab.storage import read_json, read_versioned, write_json
 
 FORMAT = "forge_lab.adapter"
 FORMAT_VERSION = 1
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_STEM = "adapter_model"
 BASE_FILE = "adapter_base.json"  # ours, beside PEFT's two files
 # With added tokens, PEFT stores an embedding or head that it wraps under the inner name too, and never reads that.
 _STORED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")
@@ -81,15 +79,7 @@ class Adapter:
 
     def read_weights(self) -> dict[str, Tensor]:
         """Load the adapter's tensors on the CPU."""
-        [path] = ModelFiles.open(self.folder).fetch_weights()
-        try:
-            if path.suffix == ".bin":
-                return torch.load(path, map_location="cpu", weights_only=True)
-            return load_file(path)
-        except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise ForgeError(
-                f"Cannot read {path} ({first_line(error)}). Restore it, or use another checkpoint."
-            ) from None
+        return dict(stored_tensors(self.folder, stem=ADAPTER_STEM))
 
     def load(
         self,

@@ -61,11 +61,3 @@ class KVCache:
         """Return a view of one layer's keys and values."""
         start = None if self.in_place else self.length
         return LayerCache(self.keys[number], self.values[number], self._rows, start)
-
-    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Append keys and values, [batch, kv_heads, tokens, head_dim], to a layer, and return all of the layer's."""
-        return self.layer(layer)._replace(start=self.length).store(keys, values, None)
-
-    def overwrite(self, layer: int, keys: Tensor, values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Like `extend`, but write at `positions`, [batch or 1, tokens]."""
-        return self.layer(layer)._replace(start=None).store(keys, values, positions)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.kernels.cross_entropy import IGNORE, summed_cross_entropy
 from forge_lab.kernels.transformers_calls import uncached_pass, wants_hub_kernels, without_hub_kernels
-from forge_lab.models import custom_modules, families, llada
+from forge_lab.models import custom_code, families, llada
 from forge_lab.models.diffusion_families import DIFFUSION_FAMILIES
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.interface import WrappedModel
@@ -114,31 +114,15 @@ class CausalModel(WrappedModel):
         )
         self.balance_weight = 0.0 if own is None else own if weight is None else weight
 
-    def save_pretrained(self, folder: str | Path) -> None:
-        """Write a folder that `AutoModelForCausalLM.from_pretrained` loads."""
+    def _save_network(self, folder: Path) -> None:
         network = self.network
-        # Not `state_dict()`: under FSDP that returns shards, while the parameters here are the gathered ones.
-        tensors = {name: weight.detach() for name, weight in network.named_parameters()}
-        for prefix, module in network.named_modules():
-            for name, buffer in module.named_buffers(prefix, recurse=False):
-                if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
-                    tensors[name] = buffer
         with quietly():
             try:
                 network.generation_config.validate(strict=True)
             except ValueError:  # such as a temperature without sampling, which transformers will not save
                 network.generation_config = type(network.generation_config).from_model_config(network.config)
             network.generation_config.eos_token_id = self.end_ids or None
-            network.save_pretrained(folder, state_dict=tensors)
-
-    def load_weights(self, folder: str | Path) -> None:
-        """Copy the weights of a folder that `save_pretrained` wrote into this model."""
-        # A model that has code of its own was trusted when it was first loaded.
-        own_code = type(self.network).__module__.startswith("transformers_modules")
-        saved = load_network(
-            ModelFiles.open(folder), torch.device("cpu"), torch.float32, trust_remote_code=own_code
-        )
-        self.network.load_state_dict(saved.state_dict())
+            super()._save_network(folder)
 
     def set_grad_checkpoint(self, enabled: bool) -> None:
         """Turn the recomputation of activations in the backward pass on or off."""
@@ -161,7 +145,7 @@ class CausalModel(WrappedModel):
         self._checkpointing = enabled
 
     @property
-    def skips_weights(self) -> bool:
+    def skips_weights(self) -> bool:  # type: ignore[override]
         """Whether a pass may leave trained weights unused: those of a vision tower, or of an idle expert."""
         config = self.network.config
         experts = any(".experts." in name and w.requires_grad for name, w in self.network.named_parameters())
@@ -180,7 +164,7 @@ class CausalModel(WrappedModel):
     def activations_per_token(self) -> int:
         """Return a lower bound on the activations that an eager training pass holds for each token."""
         layers, width = self._depth_and_width()
-        return layers * width * (1 if self._checkpointing else 9)
+        return layers * width * (1 if self.unwrapped.is_gradient_checkpointing else 9)
 
     def _depth_and_width(self) -> tuple[int, int]:
         config = self.network.config.get_text_config()
@@ -190,6 +174,8 @@ class CausalModel(WrappedModel):
 def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:
     """Return transformers' config. Refuses what is not a next-token model, before any weight is fetched."""
     stored = files.stored_config()
+    if files.needs_builder:
+        raise custom_code.missing_builder(files.name)
     if stored.get("model_type") in (llada.MODEL_TYPE, *DIFFUSION_FAMILIES):
         raise ForgeError(f"{files.name} is a diffusion model. Give one that predicts the next token.")
     if "bitnet" in str(stored.get("quantization_config")):
@@ -198,11 +184,6 @@ def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:
         raise ForgeError(
             f"{files.name} has an architecture that transformers lacks, and adapters need transformers. "
             "Set full to tune all of its weights."
-        )
-    if stored.get(custom_modules.KEY):
-        raise ForgeError(
-            f"{files.name} was trained with modules of your own, which transformers would leave out. "
-            "Build that model in Python, and load the weights into it."
         )
     if trust_remote_code:
         files.fetch_code()

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from forge_lab.data.conversations.end_tokens import CONFIG_FILE as CONFIG_FILE
-from forge_lab.data.conversations.end_tokens import GENERATION_FILE, declared_end_ids
+from forge_lab.checksums import is_plain_checkpoint
+from forge_lab.data.conversations.chat import CONFIG_FILE as CONFIG_FILE
+from forge_lab.data.conversations.chat import GENERATION_FILE, declared_end_ids
 from forge_lab.errors import ForgeError, suggestion
-from forge_lab.models import custom_modules, diffusion_families, families, llada
+from forge_lab.models import custom_code, diffusion_families, families, llada
 from forge_lab.models.families import Form, RopeScaling
 from forge_lab.models.families import OtherArchitectureError as OtherArchitectureError
 from forge_lab.storage import read_json, write_json
 
 ACTIVATIONS = ("silu", "relu2", "relu", "gelu", "gelu_pytorch_tanh")
+PLAIN_TYPE = "forge_lab_module"  # the model_type of a user's module that is neither ours nor transformers'
 _ADDED_OPTIONS = "added_options"  # a key of config.json
 
 
@@ -170,13 +173,15 @@ class ModelConfig:
         """
         folder = Path(folder)
         path = folder if folder.is_file() else folder / CONFIG_FILE
-        saved = read_json(path, "Give a run directory, a checkpoint, or a Hugging Face model's folder.")
-        if (kind := str(saved.get("model_type"))) == llada.MODEL_TYPE:
-            values = llada.read_config(saved, path)
+        saved = stored_config(path)
+        if (kind := str(saved.get("model_type"))) == PLAIN_TYPE:
+            raise custom_code.missing_builder(folder)
+        if kind == llada.MODEL_TYPE:
+            values = llada.config_fields(saved, path)
         elif kind in diffusion_families.DIFFUSION_FAMILIES:
-            values = diffusion_families.read_config(saved, path)
+            values = diffusion_families.config_fields(saved, path)
         else:
-            values = families.read_config(saved, path)
+            values = families.config_fields(saved, path)
         if values.get("hidden_act", "silu") not in ACTIVATIONS:
             raise families.unsupported_option(
                 path, "hidden_act", values["hidden_act"], ", ".join(ACTIVATIONS)
@@ -202,11 +207,21 @@ class ModelConfig:
         )
         if options := self.added_options():
             content[_ADDED_OPTIONS] = options
-        write_json(
-            folder / CONFIG_FILE, content if custom is None else content | {custom_modules.KEY: custom}
-        )
+        write_json(folder / CONFIG_FILE, content if custom is None else content | {custom_code.KEY: custom})
         tokens = {"bos_token_id": self.bos_token_id, "eos_token_id": self.eos_token_id}
         write_json(folder / GENERATION_FILE, tokens)
+
+
+def stored_config(path: Path) -> dict[str, Any]:
+    """Return the content of a model's config.json."""
+    if not path.exists() and is_plain_checkpoint(path.parent):  # a module that saves itself may write none
+        return {"model_type": PLAIN_TYPE}
+    return read_json(path, "Give a run directory, a checkpoint, or a Hugging Face model's folder or name.")
+
+
+def needs_builder(saved: Mapping[str, Any]) -> bool:
+    """Return whether a config.json is that of a user's own model, which loads only with the code that built it."""
+    return saved.get("model_type") == PLAIN_TYPE or bool(saved.get(custom_code.KEY))
 
 
 def training_flops(config: ModelConfig, parameters: int, context: int) -> int:

@@ -3,19 +3,15 @@
 Each is a Llama or a Qwen whose own code changes only the attention mask and the meaning of the logits.
 """
 
-import functools
-import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from forge_lab.data.tokenizer import CONFIG, DEFINITION
-from forge_lab.errors import ForgeError
+from forge_lab.errors import ForgeError, warn_once
 from forge_lab.models import families
 from forge_lab.storage import read_json
-
-logger = logging.getLogger(__name__)
 
 
 class DiffusionFamily(NamedTuple):
@@ -36,13 +32,13 @@ DIFFUSION_FAMILIES = {
 }
 
 
-def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def config_fields(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Return the fields of a `ModelConfig`, from the content of the config.json at `path`."""
     family = DIFFUSION_FAMILIES[saved["model_type"]]
     # Qwen2's code has its biases whatever `attention_bias` says.
     ignored = {"is_causal": None} | ({"attention_bias": None} if family.base == "qwen2" else {})
     try:
-        fields = families.read_config({**saved, **ignored, "model_type": family.base}, path)
+        fields = families.config_fields({**saved, **ignored, "model_type": family.base}, path)
     except families.OtherArchitectureError as error:
         # Raise a plain ForgeError, or callers would fall back to transformers and decode token by token.
         raise ForgeError(f"{error.reason}. Choose another diffusion model.") from None
@@ -62,7 +58,6 @@ def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     }
 
 
-@functools.cache  # so that it warns once
 def _guess_block_size(kind: str, path: Path) -> int | None:
     """Guess a block size that the config lacks. dllm and SDAR often record it only in the model's name."""
     usual = DIFFUSION_FAMILIES[kind].block_size
@@ -74,10 +69,10 @@ def _guess_block_size(kind: str, path: Path) -> int | None:
         size = int([usual, *re.findall(r"chat-b([1-9]\d*)", name)][-1] or 0)
     else:
         return usual
-    logger.warning(
-        "%s gives no block_size. Going by its path and family, the model gets %s. If it was trained otherwise, "
-        "set block_size.",
-        *(path, f"blocks of {size}" if size else "full attention"),
+    attention = f"blocks of {size}" if size else "full attention"
+    warn_once(
+        f"{path} gives no block_size. Going by its path and family, the model gets {attention}. "
+        "If it was trained otherwise, set block_size."
     )
     return size
 

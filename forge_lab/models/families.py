@@ -94,7 +94,7 @@ def unsupported_option(path: Path, key: str, value: object, instead: str = "") -
     return error
 
 
-def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def config_fields(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Return the fields of a `ModelConfig`, from the content of the config.json at `path`."""
     kind = saved.get("model_type", "llama")
     if kind not in (*FAMILIES, OWN_TYPE):

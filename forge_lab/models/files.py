@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from forge_lab.checksums import refuse_damaged
 from forge_lab.data.shards import file_sha256
 from forge_lab.errors import ForgeError, first_line
-from forge_lab.models.config import CONFIG_FILE
+from forge_lab.models.config import CONFIG_FILE, needs_builder, stored_config
 from forge_lab.paths import looks_like_hub_name, refuse_pointer, user_path
 from forge_lab.storage import read_json
 
@@ -62,9 +62,14 @@ class ModelFiles:
     def is_adapter(self) -> bool:
         return (self.folder / ADAPTER_CONFIG).is_file()
 
+    @property
+    def needs_builder(self) -> bool:
+        """Whether this is a user's own model, which only `load_built` loads."""
+        return not self.is_adapter and needs_builder(self.stored_config())
+
     def stored_config(self) -> dict[str, Any]:
         """Return config.json as it is stored."""
-        return read_json(self.folder / CONFIG_FILE, "Give a model's folder or name, or a run directory.")
+        return stored_config(self.folder / CONFIG_FILE)
 
     def fetch_code(self) -> None:
         """Fetch the Python files of a model on the Hub, for a user who trusts them."""

@@ -1,9 +1,9 @@
 """What every model has, and the wrapper that gives it to a module from elsewhere."""
 
 import functools
-import inspect
+import json
 import sys
-from collections.abc import Callable
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError
-from forge_lab.models import weights as stored
+from forge_lab.kernels.transformers_calls import without_hub_kernels
+from forge_lab.models import custom_code
+from forge_lab.models.config import CONFIG_FILE, PLAIN_TYPE, stored_config
 from forge_lab.models.logits import logits_of, loss_of
+from forge_lab.models.weights import copy_tensors, first_names, named_tensors, save_tensors, stored_tensors
+from forge_lab.storage import read_json
 
-Builder = Callable[..., nn.Module]  # takes the standard model or nothing, and returns the user's model
+# An attribute of a wrapped module, and a key of its config.json: the config of the model that its builder was given.
+STANDARD_CONFIG = "_standard_config"
+# Saving or loading a transformers model changes these keys of its config, and not what it computes.
+_INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache")
 
 
 class LanguageModel(nn.Module):
@@ -23,6 +30,9 @@ class LanguageModel(nn.Module):
     `model(input_ids)` maps ids [batch, tokens] to logits [batch, tokens, vocabulary].
     `model(input_ids, targets, weights)` returns their summed cross-entropy: see `logits.cross_entropy`.
     """
+
+    own_format = True  # whether a checkpoint is more than `stored_weights()` in model.safetensors
+    skips_weights = False  # whether a pass may leave trained weights unused, which DDP must be told
 
     @property
     def vocab_size(self) -> int:
@@ -48,8 +58,28 @@ class LanguageModel(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write the weights, and whatever describes the model."""
+        raise NotImplementedError
+
     def load_weights(self, folder: str | Path) -> None:
         """Copy in the weights of a checkpoint. Raise a ForgeError if it holds a different model."""
+        raise NotImplementedError
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """Return the parameters and persistent buffers under their stored names. A tied one appears once."""
+        raise NotImplementedError
+
+    def set_grad_checkpoint(self, enabled: bool) -> None:
+        """Turn on or off the recomputation of activations in the backward pass."""
+        raise NotImplementedError
+
+    def flops_per_token(self, context: int) -> int:
+        """Return the FLOPs of a forward and a backward pass per token, in rows of `context` tokens; 0 if unknown."""
+        raise NotImplementedError
+
+    def activations_per_token(self) -> int:
+        """Return a lower bound on the activations that an eager training pass stores per token; 0 if unknown."""
         raise NotImplementedError
 
 
@@ -59,6 +89,7 @@ class WrappedModel(LanguageModel):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network, self.training = network, network.training
+        self.own_format = saves_itself(network) or custom_code.is_transformers_model(network)
 
     def forward(
         self, input_ids: Tensor, targets: Tensor | None = None, weights: Tensor | None = None
@@ -76,47 +107,100 @@ class WrappedModel(LanguageModel):
 
     @functools.cached_property
     def context(self) -> int:  # type: ignore[override]
-        config = getattr(self.network, "config", None)
-        limits = [getattr(config, name, None) for name in ("max_position_embeddings", "n_positions")]
-        limits.append(getattr(self.network, "context", None))
+        config = config_of(self.network)
+        limits = (
+            config.get("max_position_embeddings"),
+            config.get("n_positions"),
+            getattr(self.network, "context", 0),
+        )
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), sys.maxsize)
 
     @functools.cached_property
     def end_ids(self) -> list[int]:  # type: ignore[override]
         return list(getattr(self.network, "end_ids", ()))
 
+    def save_pretrained(self, folder: str | Path, *, with_weights: bool = True) -> None:
+        """Write the network in its own format, as a Hugging Face folder, or else as its `state_dict`.
+
+        Without `with_weights`, the caller writes that `state_dict`.
+        """
+        network, folder = self.network, Path(folder)
+        if saves_itself(network):
+            network.save_pretrained(folder)
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.own_format:
+            self._save_network(folder)
+        elif with_weights:
+            save_tensors(self.stored_weights(), folder)
+        config = read_json(folder / CONFIG_FILE) if self.own_format else self._plain_config()
+        if modules := self._custom_modules():  # so that nothing loads it as the standard architecture
+            config[custom_code.KEY] = modules
+        if standard := getattr(network, STANDARD_CONFIG, None):
+            config[STANDARD_CONFIG] = asdict(standard)
+        (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
+
+    def _save_network(self, folder: Path) -> None:
+        tensors = {name: tensor.detach() for name, tensor in first_names(named_tensors(self.network)).items()}
+        self.network.save_pretrained(folder, state_dict=tensors)
+
+    def _plain_config(self) -> dict[str, Any]:
+        """Describe a plain module by its first embedding, or else its largest matrix. One rank cannot run it."""
+        tables = [layer.weight.shape for layer in self.modules() if isinstance(layer, nn.Embedding)]
+        shape = tables[0] if tables else max(self.parameters(), key=torch.numel).shape
+        limit = {} if self.context == sys.maxsize else {"max_position_embeddings": self.context}
+        return {"model_type": PLAIN_TYPE, "vocab_size": shape[0], "hidden_size": shape[-1], **limit}
+
+    def _custom_modules(self) -> dict[str, str] | list[str]:
+        """Name the user's changes to a transformers model, or describe every part of a plain module."""
+        return (custom_code.own_changes if self.own_format else custom_code.describe_modules)(self.network)
+
     def load_weights(self, folder: str | Path) -> None:
-        if hasattr(self.network, "load_weights"):
-            self.network.load_weights(Path(folder))
-        else:
-            stored.load_state(self.network, Path(folder))
+        network, folder = self.network, Path(folder)
+        if saves_itself(network):
+            network.load_weights(folder)
+            return
+        if recorded := stored_config(folder / CONFIG_FILE).get(custom_code.KEY):
+            custom_code.check_same_modules(recorded, self._custom_modules(), folder)
+        stored = stored_tensors(folder)
+        if self.own_format and {name for name, _ in stored_tensors(folder)} != self.stored_weights().keys():
+            # transformers renames and splits some weights as it saves them, and only its loader undoes that.
+            with without_hub_kernels():
+                loaded, report = type(network).from_pretrained(
+                    folder, dtype=torch.float32, output_loading_info=True
+                )
+            if report["missing_keys"] or report["unexpected_keys"]:
+                raise ForgeError(f"{folder} holds other layers than this model. Use those, or a new run_dir.")
+            stored = iter(loaded.state_dict().items())
+        copy_tensors(network.state_dict(keep_vars=True), stored, folder)
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        return first_names(self.network.state_dict(keep_vars=True))
+
+    def set_grad_checkpoint(self, enabled: bool) -> None:
+        if hasattr(self.network, "set_grad_checkpoint"):
+            self.network.set_grad_checkpoint(enabled)
+        elif enabled:
+            raise ForgeError(
+                f"{type(self.network).__name__} cannot recompute its activations. Leave grad_checkpoint off, "
+                "or give it a method set_grad_checkpoint(enabled)."
+            )
+
+    def flops_per_token(self, context: int) -> int:
+        return getattr(self.network, "flops_per_token", lambda _: 0)(context)
+
+    def activations_per_token(self) -> int:
+        return getattr(self.network, "activations_per_token", lambda: 0)()
 
 
-def as_model(module: Any) -> LanguageModel:
-    """Return one of our models as it is, and wrap a transformers model or any other module from ids to logits."""
-    from forge_lab.models.causal import CausalModel  # which builds on this file
-
-    if isinstance(module, LanguageModel):
-        return module
-    if not isinstance(module, nn.Module):
-        raise ForgeError(f"A model must be a torch.nn.Module, and this is a {type(module).__name__}.")
-    return CausalModel(module) if hasattr(module, "prepare_inputs_for_generation") else WrappedModel(module)
+def saves_itself(module: nn.Module) -> bool:
+    """Return whether a module has a checkpoint format of its own, as every `LanguageModel` does."""
+    return hasattr(module, "save_pretrained") and hasattr(module, "load_weights")
 
 
-def apply_builder(build: Builder, standard: Callable[[], nn.Module]) -> nn.Module:
-    """Return the module that a user's function builds. If it needs an argument, it gets `standard()`."""
-    if isinstance(build, nn.Module) or not callable(build):
-        raise ForgeError(f"build must be a function that returns the model, and is a {type(build).__name__}.")
-    parameters = inspect.signature(build).parameters.values()
-    needed = [
-        p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    if len(needed) > 1 or any(p.kind is p.KEYWORD_ONLY for p in needed):
-        raise ForgeError(
-            "build must take the standard model as its one argument, or no argument. "
-            "Bind the others with functools.partial."
-        )
-    module = build(standard()) if needed else build()
-    if not isinstance(module, nn.Module):
-        raise ForgeError(f"build returned {type(module).__name__}. End it with `return model`.")
-    return module
+def config_of(module: nn.Module) -> dict[str, Any]:
+    """Return the fields of the module's config, if that is a dataclass or one of transformers'."""
+    config = getattr(getattr(module, "network", module), "config", None)
+    if config is not None and hasattr(config, "to_diff_dict"):
+        return {key: value for key, value in config.to_dict().items() if key not in _INCIDENTAL}
+    return asdict(config) if is_dataclass(config) and not isinstance(config, type) else {}

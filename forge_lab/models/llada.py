@@ -65,7 +65,7 @@ _BLOCK_MODULES = {
 }
 
 
-def read_config(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def config_fields(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Return the fields of a `ModelConfig`, from the content of a LLaDA's config.json."""
     values = {key: value for key, value in saved.items() if value is not None}
     for key, supported in _FIXED.items():

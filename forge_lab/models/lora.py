@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from forge_lab.errors import ForgeError, first_line, suggestion
-from forge_lab.models.adapter import ADAPTER_WEIGHTS, Adapter, record_base
+from forge_lab.models.adapter import ADAPTER_STEM, Adapter, record_base
 from forge_lab.models.causal import CausalModel, load_network, quietly
 from forge_lab.models.files import ADAPTER_CONFIG, ModelFiles
+from forge_lab.models.weights import save_tensors
 from forge_lab.settings import TuneSettings
 from forge_lab.storage import read_json
 
@@ -77,7 +77,7 @@ class LoraModel(CausalModel):
                 raise ForgeError(
                     f"PEFT refuses these layers ({first_line(error)}). Change lora_targets."
                 ) from None
-        self.base, self._use_4bit = base, settings.use_4bit
+        self.base, self._use_4bit, self.own_format = base, settings.use_4bit, True
 
     def adapter_weights(self) -> dict[str, nn.Parameter]:
         """Return the trained weights, under the names that PEFT stores them by."""
@@ -87,7 +87,7 @@ class LoraModel(CausalModel):
             if weight.requires_grad
         }
 
-    def save_pretrained(self, folder: str | Path) -> None:
+    def save_pretrained(self, folder: str | Path) -> None:  # type: ignore[override]
         """Write what `peft.PeftModel.from_pretrained` loads."""
         folder, base = Path(folder), self.base
         config = self.network.peft_config["default"]
@@ -96,10 +96,7 @@ class LoraModel(CausalModel):
                 config, base_model_name_or_path=base.name, revision=base.revision, inference_mode=True
             )
         config.save_pretrained(str(folder))
-        tensors = {
-            name: weight.detach().cpu().contiguous() for name, weight in self.adapter_weights().items()
-        }
-        save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        save_tensors(self.adapter_weights(), folder, ADAPTER_STEM)
         record_base(folder, base, self._use_4bit)
 
     @torch.no_grad()

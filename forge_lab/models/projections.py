@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear
+from forge_lab.models.ternary import PackedLinear, TernaryLinear
 
 
 def project(x: Tensor, *layers: Any) -> list[Tensor]:

@@ -23,7 +23,7 @@ from forge_lab.kernels.norm import add_rms_norm
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
 from forge_lab.kernels.switch import autocast_type
-from forge_lab.models import custom_modules, weights
+from forge_lab.models import custom_code, llada, weights
 from forge_lab.models.block_attention import (
     Parts,
     attend_in_parts,
@@ -42,13 +42,16 @@ from forge_lab.models.ternary import pack, ternarize
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [batch or 1, 1, tokens, head_dim / 2]
 
 
-class Layout(NamedTuple):
+class PassLayout(NamedTuple):
     """The positions, RoPE tables and attention mask of a forward pass, which all layers share."""
 
     positions: Tensor  # [batch or 1, tokens]
     rotation: Rotation
     mask: Tensor | None  # [batch or 1, 1, tokens or 1, keys], true where a token sees a key
     parts: Parts | None = None  # a quicker form of `mask`, when a block-diffusion model trains on long rows
+
+
+Layout = PassLayout
 
 
 def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> Tensor:
@@ -126,7 +129,7 @@ class Attention(nn.Module):
     def extra_repr(self) -> str:
         return f"head_dim={self.head_dim}, bidirectional={self.bidirectional}"
 
-    def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: PassLayout, cache: LayerCache | None) -> Tensor:
         """Map [batch, tokens, width] to the same shape."""
         q, k, v = (
             projected.unflatten(-1, (-1, self.head_dim))
@@ -143,7 +146,7 @@ class Attention(nn.Module):
         attended = self._attend(q, k, v, layout, cached=cache is not None)
         return self.o_proj(_sub_norm(attended.transpose(1, 2).flatten(2), self.attn_sub_norm))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, *, cached: bool) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: PassLayout, *, cached: bool) -> Tensor:
         """Return softmax(q kᵀ / √head_dim) v under the layout's mask, as [batch, heads, tokens, head_dim]."""
         mask = layout.mask
         # A flag rather than a mask lets SDPA use flash attention.
@@ -186,7 +189,7 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config)
 
-    def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: PassLayout, cache: LayerCache | None) -> Tensor:
         """Map the residual stream, [batch, tokens, width], to the same shape."""
         _, normed = _add_and_norm(x, None, self.input_layernorm)
         x, normed = _add_and_norm(x, self.self_attn(normed, layout, cache), self.post_attention_layernorm)
@@ -256,7 +259,7 @@ class Backbone(nn.Module):
 
     def _layout(
         self, positions: Tensor, cache: KVCache | None, visible: Tensor | None, block_size: int | None
-    ) -> Layout:
+    ) -> PassLayout:
         """Build the mask and RoPE's tables. With `block_size`, they cover a noised row and then its clean row."""
         if block_size:
             mask: Tensor | None = training_mask(positions, block_size)
@@ -266,7 +269,7 @@ class Backbone(nn.Module):
         if visible is not None:
             mask = visible[:, None, None] if mask is None else mask & visible[:, None, None]
         parts = cut_mask(mask, block_size) if mask is not None and block_size else None
-        return Layout(positions, _rotation(positions, self.config), mask, parts)
+        return PassLayout(positions, _rotation(positions, self.config), mask, parts)
 
     def _causal_mask(self, positions: Tensor, cache: KVCache | None) -> Tensor | None:
         """Return which keys each token sees, [batch or 1, 1, tokens, keys], or None if SDPA needs no mask."""
@@ -302,7 +305,7 @@ class Transformer(LanguageModel):
         with torch.device("meta"):  # holds no values, so those set in a layer's __init__ are lost
             self.model = Backbone(config)
             self.lm_head = nn.Linear(config.hidden_size, config.embedding_rows, bias=False)
-            custom_modules.check_initial_weights(self)
+            weights.check_initial_weights(self)
             if config.ternary:
                 ternarize(self, sub_norms=config.sub_norms)
             if config.ternary == "packed":
@@ -401,11 +404,11 @@ class Transformer(LanguageModel):
 
         Args:
             folder: Holds config.json and the weights. A subclass's checkpoint loads through that subclass. For
-                one with swapped modules, build the model and call `load_weights`.
+                one with swapped modules, see `load_built`.
             device: On "meta", no weights are read until `fill_weights` is called.
             dtype: Of the weights.
         """
-        config, on_meta = weights.read_config(Path(folder)), torch.device(device).type == "meta"
+        config, on_meta = weights.config_for_weights(Path(folder)), torch.device(device).type == "meta"
         if cls is Transformer or on_meta:
             with torch.device("meta"):
                 model = cls(config).to(dtype)
@@ -437,11 +440,20 @@ class Transformer(LanguageModel):
 
     def save_pretrained(self, folder: str | Path, *, with_weights: bool = True) -> None:
         """Write a Hugging Face folder. Without `with_weights`, the caller writes `stored_weights()`, as FSDP does."""
-        weights.save_model(self, Path(folder), with_weights=with_weights)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        hooks = custom_code.find_hooks(self)
+        if hooks and with_weights:  # a sharded model cannot be run by one rank, so all of its hooks count
+            ids = torch.arange(8, device=self.device).view(2, 4) % self.vocab_size
+            hooks = {} if custom_code.hooks_only_watch(self, ids) else hooks
+        self.config.save_pretrained(Path(folder), self.custom_modules() | hooks)
+        if with_weights:
+            weights.save_tensors(self.stored_weights(), Path(folder))
 
     def stored_weights(self) -> dict[str, Tensor]:
         """Return the parameters and persistent buffers, under the names that `save_pretrained` gives them."""
-        return weights.tensors_to_store(self)
+        as_llada = self.config.model_type == llada.MODEL_TYPE and not self.custom_modules()
+        tensors = weights.first_names(weights.named_tensors(self))
+        return {llada.tensor_name(name) if as_llada else name: tensor for name, tensor in tensors.items()}
 
     def load_weights(self, folder: str | Path) -> None:
         """Copy in the weights from `folder`, which must have this model's config and custom modules."""
@@ -453,7 +465,7 @@ class Transformer(LanguageModel):
         """Describe, by name, each module that differs from what `Transformer(self.config)` builds."""
         with torch.device("meta"):
             standard = Transformer(self.config)
-        return custom_modules.find_custom_modules(self, standard)
+        return custom_code.find_custom_modules(self, standard)
 
     def update_config(self, **changes: Any) -> None:
         """Change fields that need no new weights, such as `max_position_embeddings` or `rope_theta`."""

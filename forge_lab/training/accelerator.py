@@ -1,13 +1,14 @@
-"""The device and precision of a training step, and compiling its layers."""
+"""What makes a step fast: the device and precision, compiled layers and merged micro-batches, and their fallbacks."""
 
 from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,18 +16,22 @@ from torch import Tensor, nn
 from torch._dynamo import exc
 from torch._functorch import config as autograd_config
 from torch.fx.experimental import _config as symbolic_shapes
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from forge_lab import hardware
-from forge_lab.errors import first_line
-from forge_lab.hardware.compiler import keep_compiler_cache
-from forge_lab.hardware.processes import world_size
+from forge_lab.errors import ForgeError, first_line
+from forge_lab.hardware.device import keep_compiler_cache
+from forge_lab.hardware.processes import Group, world_size
+from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.kernels.cross_entropy import compiling_chunks
+from forge_lab.models.custom_code import has_foreign_code
 from forge_lab.settings import TrainSettings
-from forge_lab.training.any_model import layers_of
-from forge_lab.training.objectives import CrossEntropy
+from forge_lab.training import memory
+from forge_lab.training.objectives import CrossEntropy, has_custom_loss
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 RECOMPILE_LIMIT = 64  # per layer class and process. A notebook soon exceeds PyTorch's default of 8
 _TRACING_ERRORS = (exc.Unsupported, exc.UserError, exc.InternalTorchDynamoError, exc.FailOnRecompileLimitHit)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -69,6 +74,105 @@ class Accelerator:
     def fast_matmul(self) -> AbstractContextManager[None]:
         """Use the faster library for a CPU's matmuls. Unlike `autocast`, keep the backward pass inside it."""
         return fast_cpu_matmul() if self.device.type == "cpu" else nullcontext()
+
+
+class FastPath:
+    """Compiles an objective's layers and merges its small micro-batches, and does without either if it fails.
+
+    Attributes:
+        compiled: None if the layers are not compiled.
+        lengths_vary: Whether the steps so far have had rows of different lengths.
+    """
+
+    def __init__(
+        self, objective: CrossEntropy, settings: TrainSettings, accelerator: Accelerator, group: Group
+    ) -> None:
+        self._objective, self._settings, self._device, self._group = (
+            objective,
+            settings,
+            accelerator.device,
+            group,
+        )
+        self.compiled = CompiledLayers(objective, accelerator.device) if accelerator.compile else None
+        self.lengths_vary = False
+        self._lengths: set[int] = set()
+        # Small micro-batches are merged into one pass if the GPU has room. Not if the result may depend on the
+        # split, nor with several ranks, where one rank could not retry after running out of memory.
+        self._may_merge = accelerator.compile and group.size == 1 and not _may_mix_rows(objective)
+        self._merged_sizes: dict[int, int] = {}  # the rows in a merged pass, by sequence length
+
+    @contextmanager
+    def active(self, lengths_vary: bool, *, compiled: bool = True, dropout: bool = True) -> Iterator[None]:
+        """Choose the attention back end for these lengths, and run the layers compiled if they can be."""
+        with (
+            without_cudnn_attention() if lengths_vary else nullcontext(),
+            self.compiled.active(lengths_vary, dropout=dropout)
+            if self.compiled and compiled
+            else nullcontext(),
+        ):
+            yield
+
+    def run(self, accumulate: Callable[[int], T], width: int, lengths: Sequence[int]) -> T:
+        """Call `accumulate` with the rows that a pass may have. If merging or compiling fails, call it again.
+
+        The batch is `width` tokens wide. `lengths` are those of its rows, if they differ.
+        """
+        self._lengths.update(lengths or [width])
+        self.lengths_vary, size = len(self._lengths) > 1, self._settings.batch_size
+        while True:
+            merging = self._may_merge and not lengths  # rows of uneven length would need more padding
+            rows = self._merged_size(width) if merging else size
+            try:
+                return accumulate(rows)
+            except Exception as error:
+                if memory.is_out_of_memory(error) and rows > size:
+                    logger.warning("%d rows do not fit in one pass, so passes have batch_size rows.", rows)
+                    self._may_merge = False
+                elif memory.is_out_of_memory(error) or not (self.compiled and _raised_by_compiler(error)):
+                    raise
+                elif self._group.size > 1:  # the other ranks are part of the way through this step
+                    raise ForgeError(
+                        f"torch.compile failed ({first_line(error)}). Set compile to false."
+                    ) from None
+                else:
+                    logger.warning(
+                        "torch.compile failed (%s), so training goes on uncompiled.", first_line(error)
+                    )
+                    self.compiled = None
+            memory.release_memory()  # outside `except`, whose traceback keeps the activations alive
+
+    def _merged_size(self, context: int) -> int:
+        if context not in self._merged_sizes:
+            rows = memory.merged_batch_size(self._objective, self._settings, context, self._device)
+            if rows > self._settings.batch_size and not self._merged_sizes:
+                logger.info("The GPU has room, so micro-batches run together, %d rows at a time.", rows)
+            self._merged_sizes[context] = rows
+        return self._merged_sizes[context]
+
+
+def _may_mix_rows(objective: CrossEntropy) -> bool:
+    """Return whether one row's loss may depend on the other rows of its pass, as with any code of the user's."""
+    return (
+        has_custom_loss(objective)
+        or has_foreign_code(objective)
+        or any(isinstance(module, _BatchNorm) for module in objective.modules())
+    )
+
+
+def _raised_by_compiler(error: Exception) -> bool:
+    """Return whether compiling failed. torch 2.6 does not wrap an error from compiling the backward pass."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return isinstance(error, exc.TorchDynamoException) or "torch._inductor.compile_fx" in modules
+
+
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the members of the outermost `ModuleList`s: the units that are compiled, and that FSDP gathers."""
+    for child in module.children():
+        is_container = isinstance(child, (nn.ModuleList, nn.ModuleDict))
+        if isinstance(module, nn.ModuleList) and not is_container:
+            yield child
+        else:
+            yield from layers_of(child)
 
 
 class CompiledLayers:
@@ -195,6 +299,7 @@ def _with_input_gradient(forward: Callable[..., Any]) -> Callable[..., Any]:
     That difference would cost a second compile.
     """
 
+    @functools.wraps(forward)
     def call(*args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else None
         if (

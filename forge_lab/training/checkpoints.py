@@ -1,8 +1,7 @@
-"""Saving, loading and pruning checkpoints. A checkpoint is a Hugging Face folder plus the training state."""
+"""Saving, loading, choosing and pruning checkpoints. A checkpoint is a Hugging Face folder plus the training state."""
 
 import inspect
-import io
-import json
+import itertools
 import logging
 import math
 import pickle
@@ -27,22 +26,14 @@ from forge_lab.checksums import (
     list_files,
     read_state,
 )
-from forge_lab.data.conversations.end_tokens import record_end_ids
+from forge_lab.data.conversations.chat import record_end_ids
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.errors import ForgeError
+from forge_lab.errors import ForgeError, warn_once
+from forge_lab.models.interface import WrappedModel
+from forge_lab.models.weights import copy_tensors, first_names, stored_tensors
 from forge_lab.runs import Run
-from forge_lab.storage import PARTIAL, atomic_folder, fsync, read_json, write_json
-from forge_lab.training.any_model import (
-    copy_tensors,
-    is_transformers_model,
-    load_model,
-    saves_itself,
-    stored_tensors,
-    unique_state,
-)
-from forge_lab.training.engine import Engine
-from forge_lab.training.integrity import latest_valid_checkpoint, warn_once
-from forge_lab.training.own_code import own_changes
+from forge_lab.storage import PARTIAL, atomic_folder, fsync, write_json
+from forge_lab.training.loop import Engine
 from forge_lab.training.parallel import Sharded
 from forge_lab.upgrade import others_may_rely_on
 
@@ -52,7 +43,7 @@ OTHER_STATE_FILE = "optimizer.pt"  # what a user's optimizer keeps besides tenso
 
 
 @dataclass
-class Progress:
+class TrainingState:
     """How far a run has come. The step alone decides which examples come next."""
 
     step: int = 0
@@ -66,7 +57,7 @@ def save_checkpoint(
     run: Run,
     engine: Engine,
     tokenizer: Tokenizer | None,
-    progress: Progress,
+    progress: TrainingState,
     code: Mapping[str, str] | None = None,
 ) -> Path:
     """Write the checkpoint of `progress.step` atomically, and return its folder.
@@ -81,7 +72,7 @@ def save_checkpoint(
         code: The description of the user's own code that trained these weights.
     """
     folder, writes = run.checkpoints_dir / f"step_{progress.step:08d}", engine.group.rank == 0
-    moments, other_state = _optimizer_state(engine)
+    moments, other_state = optimizer_state(engine)
     state = {"format": FORMAT, "format_version": FORMAT_VERSION, "loss_scaler": engine.scaler.state_dict()}
     for leftover in run.checkpoints_dir.glob(f"step_*{PARTIAL}") if writes else ():
         shutil.rmtree(leftover)
@@ -111,18 +102,18 @@ def save_checkpoint(
 
 def _save_model(engine: Engine, folder: Path) -> None:
     """Write the model's weights: in its own format if it has one, and otherwise as its `state_dict`."""
-    model, sharded = engine.objective.model, isinstance(engine.strategy, Sharded)
-    if not (saves_itself(model) or is_transformers_model(model)):
-        _save_tensors(engine, unique_state(model), folder, "model")
-    elif sharded and "with_weights" in inspect.signature(model.save_pretrained).parameters:
+    model: Any = engine.model
+    # A subclass that saves itself in its own way, or a transformers model, needs all of its weights at once.
+    in_parts = (
+        not isinstance(model, WrappedModel)
+        and "with_weights" in inspect.signature(model.save_pretrained).parameters
+    )
+    if not model.own_format or (isinstance(engine.strategy, Sharded) and in_parts):
         _save_tensors(engine, model.stored_weights(), folder, "model")
         if not engine.group.rank:
             model.save_pretrained(folder, with_weights=False)
     else:
         engine.strategy.save_pretrained(folder)
-        if not engine.group.rank and is_transformers_model(model) and (changes := own_changes(model)):
-            config = folder / "config.json"  # so that no command loads it as the standard architecture
-            config.write_text(json.dumps(read_json(config) | {"custom_modules": changes}, indent=2))
 
 
 def _save_tensors(engine: Engine, tensors: Mapping[str, Tensor], folder: Path, stem: str) -> None:
@@ -148,7 +139,7 @@ def _save_tensors(engine: Engine, tensors: Mapping[str, Tensor], folder: Path, s
 
 def _objective_state(objective: nn.Module) -> dict[str, Tensor]:
     """Return the weights and buffers of a custom objective itself, such as those of an auxiliary head."""
-    state = unique_state(objective)
+    state = first_names(objective.state_dict(keep_vars=True))
     return {name: tensor for name, tensor in state.items() if not name.startswith(("model.", "teacher."))}
 
 
@@ -159,7 +150,7 @@ def _optimized_weights(engine: Engine) -> dict[str, Tensor]:
     return {names[weight]: weight for group in engine.optimizer.param_groups for weight in group["params"]}
 
 
-def _optimizer_state(engine: Engine) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def optimizer_state(engine: Engine) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Split the optimizer's `state_dict` into each weight's tensors, labelled `NAME/KEY`, and the rest."""
     state_dict, names = engine.optimizer.state_dict(), list(_optimized_weights(engine))
     tensors: dict[str, Tensor] = {}
@@ -174,33 +165,12 @@ def _optimizer_state(engine: Engine) -> tuple[dict[str, Tensor], dict[str, Any]]
     return tensors, state_dict | {"state": rest}
 
 
-def check_optimizer_state(engine: Engine) -> None:
-    """Raise a ForgeError unless a checkpoint could restore the optimizer. Call it after the first step."""
-    buffer = io.BytesIO()
-    try:
-        torch.save(_optimizer_state(engine)[1], buffer)
-        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError):
-        raise ForgeError(
-            f"The state of {type(engine.optimizer).__name__} holds an object that cannot be loaded safely, so this "
-            "run could not be resumed. Keep tensors, numbers, strings, lists and dicts there, or allow the "
-            "object's class with torch.serialization.add_safe_globals."
-        ) from None
-
-
 def record_validation(folder: Path, val_loss: float | None) -> None:
     """Add the validation loss to a checkpoint that was saved before it was validated."""
     write_json(folder / STATE_FILE, read_state(folder) | {"val_loss": val_loss})
 
 
-def load_checkpoint(folder: Path, engine: Engine) -> Progress:
-    """Load the weights and the training state into an engine."""
-    with engine.strategy.loading():
-        load_model(engine.objective.model, folder)
-    return load_training_state(folder, engine)
-
-
-def load_training_state(folder: Path, engine: Engine) -> Progress:
+def load_training_state(folder: Path, engine: Engine) -> TrainingState:
     """Load the optimizer, the loss scaler and the objective's own weights, and return the run's progress.
 
     The model's weights are not loaded here: `Engine` takes them from its `checkpoint` argument.
@@ -215,12 +185,10 @@ def load_training_state(folder: Path, engine: Engine) -> Progress:
         ) from None
     if any(folder.glob("objective*.safetensors")):
         with engine.strategy.loading():
-            copy_tensors(
-                _objective_state(engine.objective), dict(stored_tensors(folder, "objective")), folder
-            )
+            copy_tensors(_objective_state(engine.objective), stored_tensors(folder, stem="objective"), folder)
     if state["loss_scaler"]:
         engine.scaler.load_state_dict(state["loss_scaler"])
-    return Progress(**{field.name: state.get(field.name) for field in fields(Progress)})  # type: ignore[arg-type]
+    return TrainingState(**{field.name: state.get(field.name) for field in fields(TrainingState)})  # type: ignore[arg-type]
 
 
 def _load_optimizer(folder: Path, engine: Engine) -> None:
@@ -229,7 +197,7 @@ def _load_optimizer(folder: Path, engine: Engine) -> None:
     state_dict: dict[str, Any] = optimizer.state_dict() | {"state": {}}
     if engine.custom_optimizer:
         state_dict = torch.load(folder / OTHER_STATE_FILE, engine.accelerator.device, weights_only=True)
-    for label, tensor in stored_tensors(folder, "optimizer"):
+    for label, tensor in stored_tensors(folder, stem="optimizer"):
         name, key = label.rsplit("/", 1)
         if name not in weights:
             raise ForgeError(
@@ -270,6 +238,36 @@ def _rescue_added_files(checkpoint: Path, refuge: Path) -> None:
             refuge.mkdir(exist_ok=True)
             logger.warning("%s is deleted, so %s moves to %s.", checkpoint, path.name, refuge)
             path.rename(refuge / path.name)
+
+
+def latest_valid_checkpoint(run: Run, *, weights_only: bool = False) -> Path | None:
+    """Return the newest undamaged checkpoint, and warn of each newer one that is damaged.
+
+    Returns None if the run has no checkpoint, and raises if all are damaged. `weights_only` skips the
+    optimizer's files.
+    """
+    problems: list[str] = []
+    for folder in reversed(run.checkpoints()):
+        if not (problem := find_damage(folder, weights_only=weights_only)):
+            for passed_over in problems:
+                warn_once(f"{passed_over} Falling back to {folder}.")
+            return folder
+        problems.append(problem)
+    if problems:
+        raise ForgeError(
+            f"{problems[0]} {run.path} has no whole checkpoint to fall back to. Restore the file from a copy, "
+            f"or choose a new {run.chosen_by}."
+        )
+    return None
+
+
+def set_aside_after(run: Run, checkpoint: Path) -> None:
+    """Rename the damaged checkpoints that follow a valid one, since their steps will be saved again."""
+    folders = run.checkpoints()
+    for folder in folders[folders.index(checkpoint) + 1 :]:
+        names = (folder.with_name(f"{folder.name}.damaged{n or ''}") for n in itertools.count())
+        kept = folder.rename(next(name for name in names if not name.exists()))
+        logger.warning("The damaged checkpoint is kept as %s.", kept)
 
 
 def lowest_val_loss(run: Run) -> float:

@@ -16,13 +16,12 @@ from forge_lab import selfcheck
 from forge_lab.data.examples import IGNORE
 from forge_lab.models.logits import logits_of, training_inputs
 from forge_lab.selfcheck import COMPILING, Stages, Trial, logit_results, sketch
-from forge_lab.training.accelerator import replace_forward
-from forge_lab.training.any_model import layers_of
-from forge_lab.training.objectives import has_custom_loss
+from forge_lab.training.accelerator import layers_of, replace_forward
+from forge_lab.training.objectives import balances_experts, has_custom_loss
 from forge_lab.training.parallel import local_part
 
 if TYPE_CHECKING:
-    from forge_lab.training.engine import Engine
+    from forge_lab.training.loop import Engine
 
 Inputs = dict[str, Tensor]
 SHORTEST, LONGEST = 128, 1024  # tokens of a row that the reference computes, if it has as many
@@ -77,9 +76,9 @@ def _check_step(engine: Engine, inputs: Inputs, any_length: bool) -> None:
         ]
 
     def fast(given: Inputs, training: bool, lean: bool, off: Stages) -> dict[str, Tensor]:
-        compiled = training and engine.compiled is not None and COMPILING not in off
+        compiled = training and engine.fast_path.compiled is not None and COMPILING not in off
         for scale in FP16_SCALES if engine.scaler.is_enabled() else FP16_SCALES[:1]:
-            with engine.fast_path(any_length, compiled=compiled, dropout=False):
+            with engine.fast_path.active(any_length, compiled=compiled, dropout=False):
                 results = _gradients(engine, given, training, lean and not compiled, scale, compiled)
             if all(engine.group.gather(all(result.isfinite().all() for result in results.values()))):
                 break
@@ -93,11 +92,11 @@ def _check_step(engine: Engine, inputs: Inputs, any_length: bool) -> None:
         (*shape, engine.settings.grad_checkpoint),
         partial(trials, True),
         partial(trials, False),
-        own_stages=[COMPILING] if engine.compiled else [],
+        own_stages=[COMPILING] if engine.fast_path.compiled else [],
         group=engine.group,
     )
     if COMPILING in off:
-        engine.compiled = None
+        engine.fast_path.compiled = None
 
 
 def check_validation(engine: Engine, micro_batches: list[Inputs], any_length: bool) -> None:
@@ -118,7 +117,7 @@ def check_validation(engine: Engine, micro_batches: list[Inputs], any_length: bo
             return logit_results(engine.strategy.call(partial(logits_of, model, ids, **extra)))
 
     def fast(given: Inputs, _: Stages) -> dict[str, Tensor]:
-        with engine.fast_path(any_length, compiled=False), engine.accelerator.autocast():
+        with engine.fast_path.active(any_length, compiled=False), engine.accelerator.autocast():
             return logits(given)
 
     with _without_zeros(engine.objective), engine.evaluating():
@@ -174,6 +173,8 @@ def _gradients(
     for module in objective.train(training).modules():
         if isinstance(module, nn.Dropout) and not compiled:
             module.eval()
+    if balances_experts(objective):
+        objective.model.training = False  # which leaves out that loss: it is no sum over the rows
     with ExitStack() as stack:
         stack.callback(objective.zero_grad)
         stack.enter_context(strategy.recovering())

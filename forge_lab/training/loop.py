@@ -1,386 +1,352 @@
-"""The training loop: when to update, log, validate, save and stop.
+"""The training loop: pick a step's examples, run them forward and backward, and update the weights.
 
-`_Trainer._run_steps` is the loop itself. `Engine.update`, in engine.py, does the work of one step.
+Read `train_steps`, and then `Engine.update`. trainer.py logs, validates and saves between the steps.
 """
 
 from __future__ import annotations
 
-import logging
 import math
+import os
 import signal
 import sys
-import time
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
-from torch import nn
-from tqdm import tqdm
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset
 
-from forge_lab import hardware
-from forge_lab.data.examples import TrainingData
-from forge_lab.errors import ForgeError, TerminatedError
-from forge_lab.hardware.processes import process_group, report_peer_failure
-from forge_lab.run_writer import NullWriter, RunWriter
-from forge_lab.runs import Run
+from forge_lab.data.examples import IGNORE, Example, Examples
+from forge_lab.errors import ForgeError
+from forge_lab.hardware.processes import Group
+from forge_lab.models import as_model
+from forge_lab.models.logits import host_targets
 from forge_lab.settings import TrainSettings
-from forge_lab.training import memory
-from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.any_model import check_model, saves_itself
-from forge_lab.training.batches import Batch, make_batch, step_batches
-from forge_lab.training.checkpoints import (
-    Progress,
-    best_checkpoint,
-    check_optimizer_state,
-    load_training_state,
-    lowest_val_loss,
-    prune_checkpoints,
-    record_validation,
-    save_checkpoint,
+from forge_lab.training.accelerator import Accelerator, FastPath
+from forge_lab.training.checks import PathChecks
+from forge_lab.training.objectives import CrossEntropy, has_custom_loss, loss_parts
+from forge_lab.training.optimizers import (
+    OptimizerFactory,
+    build_custom_optimizer,
+    build_optimizer,
+    learning_rate,
 )
-from forge_lab.training.engine import Engine, Update
-from forge_lab.training.objectives import SumCheck, as_objective, has_custom_loss
-from forge_lab.training.optimizers import OptimizerFactory, learning_rate
-from forge_lab.training.own_code import Description, describe_code, unchanged
-from forge_lab.training.plan import Plan, lock_run, make_plan, with_suitable_embedding_rate
-from forge_lab.training.resume import check_same_code, check_same_method, describe_method, run_of
-from forge_lab.training.signals import deferred_signals
-from forge_lab.training.validation import Validation, as_metrics
-
-logger = logging.getLogger(__name__)
-MAX_CONSECUTIVE_DROPS = 10  # the run ends after this many non-finite updates in a row
+from forge_lab.training.parallel import Replicated, Sharded, full_tensor
 
 
-@dataclass(frozen=True)
-class FitResult:
-    """The outcome of `fit`. The model then holds the weights that are saved in `checkpoint`."""
+def train_steps(
+    engine: Engine, examples: Examples, steps: range, before_step: Callable[[int], Mapping[str, float]]
+) -> Generator[tuple[Batch, Update, Mapping[str, float]], None, None]:
+    """Train, and after each step yield its batch, its outcome and what `before_step` returned.
 
-    run: Run
-    state: Literal["finished", "stopped"]
-    step: int
-    val_loss: float | None
-    dropped_steps: int
-    checkpoint: Path
-    interrupted: bool = False  # Ctrl+C was pressed, even if the run finished anyway
+    `steps` counts from 0, and `before_step` and the schedule count from 1.
+    """
+    settings = engine.settings
+    batches = step_batches(
+        examples,
+        settings.examples_per_step,
+        steps,
+        num_workers=settings.num_workers,
+        pin_memory=engine.accelerator.device.type == "cuda",
+        rank_slice=engine.rank_slice,
+    )
+    with closing(batches):
+        for step, batch in zip(steps, batches, strict=False):
+            metrics = before_step(step + 1)
+            yield batch, engine.update(batch, learning_rate(step + 1, settings), step), metrics
 
-    def __str__(self) -> str:
-        loss = "" if self.val_loss is None else f", validation loss {self.val_loss:.3f}"
-        dropped = f", {self.dropped_steps} non-finite updates dropped" if self.dropped_steps else ""
-        ended = f"{self.state.capitalize()} at step {self.step}{loss}{dropped}. Checkpoint: {self.checkpoint}"
-        if self.val_loss is None or (lowest := lowest_val_loss(self.run)) >= self.val_loss:
-            return ended
-        return f"{ended}\nThe lowest validation loss, {lowest:.3f}, is that of {best_checkpoint(self.run)}"
+
+class Update(NamedTuple):
+    """The outcome of one step."""
+
+    loss: float
+    grad_norm: float  # before clipping
+    applied: bool
+    rescaling: bool  # dropped only because fp16's loss scale was too high; the scaler then lowers it
+    parts: Mapping[str, float] = {}  # the named terms of a custom loss, each a mean over the targets
+    had_targets: bool = True
 
 
-def fit(
-    objective: nn.Module,
-    data: TrainingData,
-    settings: TrainSettings,
-    *,
-    optimizer: OptimizerFactory | None = None,
-    before_step: Callable[[int], Mapping[str, float]] = lambda step: {},
-    on_validation: Callable[[int], Mapping[str, float]] = lambda step: {},
-    is_milestone: Callable[[int], bool] = lambda step: False,
-) -> FitResult:
-    """Train until `max_steps`, Ctrl+C or a stop request, then save a checkpoint.
-
-    A finished run is loaded and not trained again, and one whose model or loss was edited is refused. After
-    SIGTERM, `fit` saves and raises `TerminatedError`. Under torchrun every rank calls it with the same arguments,
-    and they share each step.
+class Engine:
+    """An objective on its device, with its optimizer and loss scaler.
 
     Args:
-        objective: `CrossEntropy` or a subclass around a model, or a bare model: any `nn.Module` from ids
-            [batch, tokens] to logits [batch, tokens, vocabulary], or a transformers causal model.
-        data: The training and validation examples.
-        settings: The run directory, the schedule and the rest.
-        optimizer: Builds any torch optimizer from the model, in place of `settings.optimizer`. Each group's
-            `lr` is its peak rate, which the schedule scales.
-        before_step: Called with each step's number, from 1. The dict of numbers that it returns is logged.
-        on_validation: Called with the step's number at each validation, with the model in evaluation mode and
-            no gradients. The dict of numbers that it returns is logged.
-        is_milestone: Returns True for a step to validate and save, whatever `val_every` and `save_every` say.
+        objective: The model and its loss. It is moved to the device, or sharded, in place.
+        settings: The batch size, the optimizer, clipping and the kind of parallelism.
+        accelerator: The device, the precision, and whether to compile.
+        group: The ranks that share each step. Each rank passes in its own slice of a batch, and gets back the
+            loss of the full batch.
+        optimizer: Builds an optimizer from the model, in place of the one that the settings name.
+        checkpoint: A folder to load the model's weights from.
     """
-    objective, hooks = as_objective(objective), _Hooks(before_step, on_validation, is_milestone)
-    with process_group(settings.device) as group:
-        settings = with_suitable_embedding_rate(settings, objective.model)
-        run, accelerator = run_of(settings), Accelerator.choose(settings)
-        plan = make_plan(settings, data)  # refuse bad settings before the run directory is created
-        example = data.train[0]
-        context = len(example.input_ids)
-        check_model(objective.model, example, data.vocab_size)
-        needed = memory.check_fits(objective, plan.settings, context, accelerator.device)
-        try:
-            with lock_run(run, settings, data, group) as plan:
-                describe = partial(describe_code, objective, optimizer, before_step)
-                code = describe()
-                if plan.earlier and plan.checkpoint:  # before the model is given the run's weights
-                    code = check_same_code(run, plan.earlier, plan.checkpoint, objective, code)
-                build = partial(Engine, optimizer=optimizer, checkpoint=plan.checkpoint)
-                # Do not keep the Engine in a variable: after an out-of-memory error, that would keep the
-                # optimizer state allocated.
-                return _Trainer(
-                    run,
-                    plan,
-                    build(objective, plan.settings, accelerator, group),
-                    data,
-                    hooks,
-                    lambda: unchanged(code, describe()),
-                ).train()
-        except (RuntimeError, MemoryError) as error:
-            if not memory.is_out_of_memory(error):
-                raise
-        # Out of memory. Free it outside the `except` block, whose traceback keeps the activations alive.
-        objective.zero_grad()
-        memory.release_memory()
-        raise memory.explain_need(needed, plan.settings, context, accelerator.device)
-
-
-class _Trainer:
-    """The state of one call of `fit`, and its loop over the steps."""
 
     def __init__(
         self,
-        run: Run,
-        plan: Plan,
-        engine: Engine,
-        data: TrainingData,
-        hooks: _Hooks,
-        code: Callable[[], Description],
+        objective: CrossEntropy,
+        settings: TrainSettings,
+        accelerator: Accelerator,
+        group: Group | None = None,
+        *,
+        optimizer: OptimizerFactory | None = None,
+        checkpoint: Path | None = None,
     ) -> None:
-        self.run, self.engine, self.data, self.hooks, self.settings = run, engine, data, hooks, plan.settings
-        self.group, self.checkpoint, self.code = engine.group, plan.checkpoint, code
-        self.lowest_saved = lowest_val_loss(run)
-        self.record = plan.record | describe_method(engine)
-        if plan.earlier and plan.checkpoint:
-            check_same_method(run, plan.earlier, self.record, own_format=saves_itself(engine.objective.model))
-        self.writer = writer = NullWriter(run) if self.group.rank else RunWriter(run)
-        if engine.compiled:
-            engine.compiled.on_compile = lambda: writer.status.update(compiling=True)
-        self.progress = load_training_state(plan.checkpoint, engine) if plan.checkpoint else Progress()
-        self.stop_step = self.settings.max_steps or sys.maxsize
-        self.started = time.monotonic() - self.progress.elapsed_s
-        self.peak_tflops = hardware.peak_bf16_tflops(engine.accelerator.device)
-        self.tokens, self.seconds = 0, 0.0  # since the last row of the log, without validation and saving
-        self.consecutive_drops, self.terminated = 0, False
-        self.has_updated = self.warned_of_no_target = False
-        self.sum_check = SumCheck(engine.objective, quiet=self.group.rank > 0)
-        self.validation = Validation(engine, data, plan.record["data"]["val_examples"])
-        if not plan.checkpoint and len(
-            data.val
-        ):  # a resumed run without validation targets goes on, and logs null
-            self.validation.main.require_targets()
+        self.objective, self.accelerator, self.settings = objective, accelerator, settings
+        self.model, self.group = as_model(objective.model), group or Group()
+        self.model.set_grad_checkpoint(settings.grad_checkpoint)
+        self.rank_slice = RankSlice(settings.batch_size, self.group)
+        strategy = Sharded if settings.parallel == "fsdp" and self.group.size > 1 else Replicated
+        self.strategy = strategy(objective, accelerator, self.group, checkpoint)
+        self.fast_path = FastPath(objective, settings, accelerator, self.group)
+        self.checks = PathChecks()
 
-    def train(self) -> FitResult:
-        """Run the remaining steps, with the run directory open and signals deferred."""
-        progress = self.progress
-        if progress.step >= self.stop_step:
-            logger.info("%s is already at step %d: there is nothing to train.", self.run.path, progress.step)
-            if self.run.status()["state"] != "finished":  # it was killed after its last save
-                with self.writer.alive(step=progress.step, dropped_steps=progress.dropped_steps):
-                    self.writer.status["state"] = "finished"
-            return self._result()
-        self._log_start()
-        if has_custom_loss(self.engine.objective) and (row := make_batch(self.data.train, [0])).target_count:
-            self.sum_check.compare(*(self.engine.trial_losses(row, copies) for copies in (1, 2)))
-        with deferred_signals() as signals:
-            self.writer.begin(self.record, progress.step)
-            with (
-                self.writer.alive(step=progress.step, dropped_steps=progress.dropped_steps),
-                report_peer_failure(),
-            ):
-                if progress.step == 0:
-                    self._validate()
-                self._run_steps(signals)
-                self.writer.status["state"] = self._result().state
-            self.group.wait()  # so that no rank's next job reads the run before rank 0 has closed it
-        if self.terminated or signal.SIGTERM in signals:
-            raise TerminatedError(
-                f"Terminated. Step {progress.step} is saved in {self.run.path}: resume from it."
-            )
-        return replace(self._result(), interrupted=bool(signals))
-
-    def _log_start(self) -> None:
-        settings, rank_slice, world = self.settings, self.engine.rank_slice, self.group.size
-        processes = f", in {world} processes with {settings.parallel}" if world > 1 else ""
-        logger.info("Training from step %d on %s%s.", self.progress.step, self.engine.accelerator, processes)
-        count = settings.examples_per_step
-        if not self.group.rank and rank_slice.size(count) * rank_slice.passes(count) * world > count:
-            logger.warning(
-                "A step's %d examples do not divide evenly among %d processes, so some will wait. "
-                "Make grad_accum a multiple of %d.",
-                *(count, world, world),
-            )
-
-    def _run_steps(self, signals: list[signal.Signals]) -> None:
-        """Update, log, validate and save, until the stop step or a request to stop."""
-        settings, progress = self.settings, self.progress
-        batches = step_batches(
-            self.data.train,
-            settings.examples_per_step,
-            range(progress.step, self.stop_step),
-            num_workers=settings.num_workers,
-            pin_memory=self.engine.accelerator.device.type == "cuda",
-            rank_slice=self.engine.rank_slice,
+        self.custom_optimizer = optimizer is not None
+        self.optimizer = (
+            build_custom_optimizer(optimizer, objective)
+            if optimizer
+            else build_optimizer(objective, settings)
         )
-        bar = tqdm(
-            total=settings.max_steps,
-            initial=progress.step,
-            unit="step",
-            disable=True if self.group.rank else None,
-        )
-        with closing(batches), bar:
-            while progress.step < self.stop_step:
-                started = time.monotonic()
-                batch = next(batches)
-                hook_metrics = self.hooks.before_step(progress.step + 1)
-                update = self._update(batch)
-                self.seconds += time.monotonic() - started
-                bar.set_postfix(loss=f"{update.loss:.3f}", refresh=False)
-                bar.update()
-
-                step, stopping = progress.step, self._stop_requested(signals)
-                last, milestone = step == self.stop_step, self.hooks.is_milestone(step)
-                if stopping or last or step % settings.log_every == 0:
-                    self._log(update, batch, hook_metrics)
-                if self.consecutive_drops >= MAX_CONSECUTIVE_DROPS:
-                    raise self._divergence_error(
-                        f"{MAX_CONSECUTIVE_DROPS} updates in a row had a non-finite loss or gradient"
-                    )
-                if stopping and not (last or milestone):
-                    self._save_then_validate(signals)
-                    return
-                if last or milestone or step % settings.val_every == 0:
-                    self._validate()
-                if last and progress.val_loss is None and self.validation.main.targets:
-                    raise self._divergence_error("the validation loss is not finite")
-                save_due = milestone or step % settings.save_every == 0
-                is_best = progress.val_loss is not None and progress.val_loss < self.lowest_saved
-                if last or stopping or is_best or (save_due and not self.consecutive_drops):
-                    self._save()
-                if stopping:
-                    return
-
-    def _update(self, batch: Batch) -> Update:
-        """Train on one batch, and update the counts of steps, tokens and dropped steps."""
-        progress, engine = self.progress, self.engine
-        self.writer.status["compiling"] = engine.compiled is not None and not self.has_updated
-        update = engine.update(batch, learning_rate(progress.step + 1, self.settings), progress.step)
-        if update.applied and not self.has_updated:
-            self._check_first_update(update)
-        progress.step, progress.val_loss = progress.step + 1, None
-        if update.had_targets:
-            progress.dropped_steps += not update.applied
-            self.consecutive_drops = 0 if update.applied else self.consecutive_drops + (not update.rescaling)
-        elif not self.warned_of_no_target:
-            self.warned_of_no_target = True
-            logger.warning(
-                "Step %d has no target: every label in it is masked. Such steps change nothing, and their loss "
-                "is logged as null. A longer context or a larger step makes them rarer.",
-                progress.step,
-            )
-        tokens = int(self.group.sum(batch.count_tokens())[0])
-        self.tokens += tokens
-        progress.tokens = None if progress.tokens is None else progress.tokens + tokens
-        self.writer.status.update(step=progress.step, dropped_steps=progress.dropped_steps, compiling=False)
-        return update
-
-    def _save_then_validate(self, signals: list[signal.Signals]) -> None:
-        """End a run that was asked to stop. Saving comes first, since the job may be killed soon."""
-        self._save()
-        self._stop_requested(signals)  # sets `terminated` if a SIGTERM came during the save
-        if not self.terminated:
-            self._validate()
-            if not self.group.rank:
-                record_validation(self._result().checkpoint, self.progress.val_loss)
-
-    def _stop_requested(self, signals: list[signal.Signals]) -> bool:
-        """Return True on every rank if any rank was asked to stop, so that all stop at the same step."""
-        asked = bool(signals) or (not self.group.rank and self.run.stop_path.exists())
-        stopping, terminated = self.group.sum(asked, signal.SIGTERM in signals)
-        self.terminated = bool(terminated)
-        return bool(stopping)
-
-    def _check_first_update(self, update: Update) -> None:
-        """Check a user's optimizer and loss, now that they have run once."""
-        self.has_updated = True
-        if self.engine.custom_optimizer:
-            check_optimizer_state(self.engine)
-        if self.progress.step == 0 and self.progress.val_loss:
-            self.sum_check.check_first_loss(update.loss, self.progress.val_loss)
-
-    def _log(self, update: Update, batch: Batch, hook_metrics: Mapping[str, float]) -> None:
-        """Append this step's row to train_log.jsonl."""
-        engine, speed, mfu = self.engine, self.tokens / self.seconds, None
-        if self.peak_tflops and hasattr(engine.objective.model, "flops_per_token"):
-            flops = speed * engine.objective.model.flops_per_token(batch.tensors["input_ids"].shape[1])
-            mfu = round(flops / (self.group.size * self.peak_tflops * 1e12), 5)
-        self.tokens, self.seconds = 0, 0.0
-        rate = learning_rate(self.progress.step, self.settings)
-        self.writer.log(
-            {
-                "step": self.progress.step,
-                "loss": update.loss,
-                **{f"loss_{name}": value for name, value in update.parts.items()},
-                "lr": rate * engine.rate_ratios[0] if engine.custom_optimizer else rate,
-                "grad_norm": update.grad_norm,
-                "tok_per_sec": round(speed, 1),
-                **self._totals(),
-                **memory.memory_in_use(engine.accelerator.device),
-                "mfu": mfu,
-                "dropped_steps": self.progress.dropped_steps,
-                **hook_metrics,
-            }
+        self.rate_ratios = [float(group["lr"]) / settings.max_lr for group in self.optimizer.param_groups]
+        self.scaler = torch.amp.GradScaler(
+            accelerator.device.type, enabled=accelerator.dtype == torch.float16
         )
 
-    def _validate(self) -> None:
-        row: dict[str, Any] = {"step": self.progress.step, **self.validation.measure()}
-        loss = row.get("val_loss")
-        self.progress.val_loss = loss if loss is not None and math.isfinite(loss) else None
-        with self.engine.evaluating():
-            metrics = as_metrics(self.hooks.on_validation(self.progress.step), row)
-        if metrics or "val_loss" in row:
-            self.writer.log(row | metrics | self._totals())
+    def update(self, batch: Batch, rate: float, step: int = 0) -> Update:
+        """Make one optimizer step. It is skipped if there is no target, or if the loss or gradient is not finite.
 
-    def _totals(self) -> dict[str, float]:
-        tokens = self.progress.tokens
-        return {"elapsed_s": self._elapsed(), **({} if tokens is None else {"tokens": tokens})}
+        Args:
+            batch: This rank's examples of the step.
+            rate: The schedule's learning rate. Each parameter group gets its own rate times `rate / max_lr`.
+            step: The number of steps so far, which seeds dropout.
+        """
+        [target_count] = self.group.sum(batch.target_count)
+        if not target_count:
+            return Update(math.nan, math.nan, applied=False, rescaling=False, had_targets=False)
+        accumulate = partial(self._accumulate, batch, target_count, step)
+        totals = self.fast_path.run(accumulate, batch.tensors["input_ids"].shape[1], batch.lengths)
+        self.scaler.unscale_(self.optimizer)
+        weights = [w for group in self.optimizer.param_groups for w in group["params"] if w.grad is not None]
+        norm = get_total_norm([weight.grad for weight in weights])
+        if self.settings.grad_clip:
+            clip_grads_with_norm_(weights, self.settings.grad_clip, norm)
+        # This is the only point at which a step waits for the GPU.
+        grad_norm, *values = torch.stack([full_tensor(norm), *totals.values()]).tolist()
+        parts = self._sum_over_ranks(dict(zip(totals, values, strict=True)))
+        loss = parts.pop("loss")
 
-    def _save(self) -> None:
-        self.progress.elapsed_s = self._elapsed()
-        self.checkpoint = save_checkpoint(
-            self.run, self.engine, self.data.tokenizer, self.progress, self.code()
+        applied = math.isfinite(loss) and math.isfinite(grad_norm)
+        if applied:
+            for group, ratio in zip(self.optimizer.param_groups, self.rate_ratios, strict=True):
+                group["lr"] = rate * ratio
+            self.optimizer.step()
+        rescaling = not applied and math.isfinite(loss) and self.scaler.get_scale() > 1
+        self.scaler.update()
+        self.objective.zero_grad()
+        return Update(loss, grad_norm, applied, rescaling, parts)
+
+    def _accumulate(self, batch: Batch, target_count: float, step: int, rows: int) -> dict[str, Tensor]:
+        """Run forward and backward over the micro-batches, `rows` at a time, so that the gradients add up.
+
+        Returns this rank's sum of each loss term, divided by the step's `target_count`.
+        """
+        device, (rank, world) = self.accelerator.device, self.group
+        self.objective.train()
+        self.objective.zero_grad()
+        totals: dict[str, Tensor] = {}
+        micro_batches = self.rank_slice.split(batch, rows, self.settings.examples_per_step, device)
+        self.checks.before_step(self, micro_batches, self.fast_path.lengths_vary)
+        with self.fast_path.active(self.fast_path.lengths_vary):
+            for number, micro_batch in enumerate(micro_batches):
+                with (
+                    seeded_rng(device, self.settings.seed, step, number * world + rank),
+                    self.strategy.accumulating(last=number == len(micro_batches) - 1),
+                    self.accelerator.fast_matmul(),
+                ):
+                    with self.accelerator.autocast():
+                        sums = loss_parts(self.strategy.forward(**micro_batch))
+                    means = {name: part / target_count for name, part in sums.items()}
+                    # DDP and FSDP2 average the ranks' gradients. Multiplying by `world` makes that a sum.
+                    self.scaler.scale(means["loss"] * world).backward()
+                for name, mean in means.items():
+                    totals[name] = totals.get(name, 0) + mean.detach().to(device, torch.float32)
+        return totals
+
+    def _sum_over_ranks(self, parts: dict[str, float]) -> dict[str, float]:
+        if not has_custom_loss(self.objective):
+            return {"loss": self.group.sum(parts["loss"])[0]}
+        ranks = self.group.gather(parts)  # a custom loss may return other terms on another rank
+        return {name: sum(each.get(name, 0) for each in ranks) for own in ranks for name in own}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Enter evaluation mode, without gradients. Validation is too short to be worth compiling."""
+        self.objective.eval()
+        with torch.no_grad(), self.strategy.evaluating(), self.accelerator.fast_matmul():
+            yield
+
+
+@contextmanager
+def seeded_rng(device: torch.device, *keys: int) -> Iterator[None]:
+    """Seed the device's generator from `keys`, and restore it afterwards.
+
+    Dropout then depends only on the micro-batch: not on its rank, nor on where the run was resumed.
+    """
+    on_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index or 0] if on_gpu else torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+    try:
+        yield
+    finally:
+        generator.set_state(before)
+
+
+class Batch(NamedTuple):
+    """The examples of one step or validation. `tensors` are the objective's arguments, each [rows, tokens]."""
+
+    tensors: dict[str, Tensor]
+    target_count: int  # counted on the host, to avoid a wait for the GPU
+    lengths: tuple[int, ...] = ()  # each row's length before padding; empty if all are equally long
+    idling: bool = False  # a placeholder from `idle`
+
+    def count_tokens(self) -> int:
+        """Count the input tokens, without padding."""
+        return 0 if self.idling else sum(self.lengths) or self.tensors["input_ids"].numel()
+
+    def idle(self) -> Batch:
+        """Return one row without targets. A rank that has no example runs it, to join the collectives."""
+        tensors = {name: tensor[:1] for name, tensor in self.tensors.items()}
+        return Batch(tensors | {"targets": torch.full_like(tensors["targets"], IGNORE)}, 0, idling=True)
+
+    def split(self, size: int, device: torch.device) -> Iterator[dict[str, Tensor]]:
+        """Yield micro-batches of `size` rows on the device, each cut to its own longest row."""
+        moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
+        for start in range(0, len(moved["input_ids"]), size):
+            longest = max(self.lengths[start : start + size], default=None)
+            part = (slice(start, start + size), slice(longest))
+            # Copied: a compiled step would be compiled again for a view with other strides.
+            inputs = {name: x[part].clone(memory_format=torch.contiguous_format) for name, x in moved.items()}
+            host_targets[inputs["targets"]] = self.tensors["targets"][part]
+            yield inputs
+
+
+class RankSlice(NamedTuple):
+    """Splits a step's examples across ranks: micro-batch i goes to rank i % world_size.
+
+    The micro-batches are the same as in a single process, unless they must shrink to give each rank one.
+    """
+
+    batch_size: int
+    group: Group
+
+    def size(self, count: int) -> int:
+        """Return the rows in a micro-batch, when `count` examples are split."""
+        return min(self.batch_size, math.ceil(count / self.group.size))
+
+    def passes(self, count: int) -> int:
+        """Return the micro-batches that every rank runs, when `count` examples are split."""
+        return math.ceil(count / (self.size(count) * self.group.size))
+
+    def batch(self, examples: Examples, indices: range) -> Batch:
+        """Return this rank's examples among `indices`, or an idle batch if it gets none."""
+        size, (rank, world) = self.size(len(indices)), self.group
+        if rows := _nonempty_rows(
+            examples, (i for place, i in enumerate(indices) if place // size % world == rank)
+        ):
+            return _pad_and_stack(rows)
+        return _pad_and_stack(
+            next(rows for index in indices if (rows := _nonempty_rows(examples, [index])))
+        ).idle()
+
+    def split(self, batch: Batch, rows: int, count: int, device: torch.device) -> list[dict[str, Tensor]]:
+        """Split this rank's share of `count` examples into micro-batches on the device, of `rows` rows in one process.
+
+        A rank that has fewer than the others adds some without targets, since all must join each collective.
+        """
+        if self.group.size == 1:
+            return list(batch.split(rows, device))
+        own = list(batch.split(self.size(count), device))
+        return own + [next(batch.idle().split(1, device)) for _ in range(self.passes(count) - len(own))]
+
+
+def make_batch(examples: Examples, indices: Iterable[int]) -> Batch:
+    """Stack examples, leaving out empty ones. Rows are padded on the right, which suits causal models only."""
+    return _pad_and_stack(_nonempty_rows(examples, indices))
+
+
+def _nonempty_rows(examples: Examples, indices: Iterable[int]) -> list[Example]:
+    return [row for index in indices if len((row := examples[index]).input_ids)]
+
+
+def _pad_and_stack(rows: list[Example]) -> Batch:
+    lengths = tuple(len(row.input_ids) for row in rows)
+    tensors = {
+        name: pad_sequence(
+            [torch.tensor(getattr(row, name)) for row in rows],
+            batch_first=True,
+            padding_value=IGNORE if name == "targets" else 0,
         )
-        if self.progress.val_loss is not None:
-            self.lowest_saved = min(self.lowest_saved, self.progress.val_loss)
-        if not self.group.rank:
-            prune_checkpoints(self.run, self.settings.keep_last)
-        self.group.wait()
-
-    def _elapsed(self) -> float:
-        return round(time.monotonic() - self.started, 3)
-
-    def _divergence_error(self, cause: str) -> ForgeError:
-        return ForgeError(
-            f"Training stopped at step {self.progress.step}: {cause}. Earlier checkpoints are whole. "
-            "Start a new run with a lower max_lr or a longer warm-up, or with bf16 in place of fp16."
-        )
-
-    def _result(self) -> FitResult:
-        progress = self.progress
-        return FitResult(
-            run=self.run,
-            state="finished" if progress.step >= self.stop_step else "stopped",
-            step=progress.step,
-            val_loss=progress.val_loss,
-            dropped_steps=progress.dropped_steps,
-            checkpoint=self.checkpoint or self.run.latest_checkpoint(),
-        )
+        for name, value in rows[0]._asdict().items()
+        if value is not None
+    }
+    return Batch(tensors, int((tensors["targets"] != IGNORE).sum()), lengths if len(set(lengths)) > 1 else ())
 
 
-class _Hooks(NamedTuple):
-    before_step: Callable[[int], Mapping[str, float]]
-    on_validation: Callable[[int], Mapping[str, float]]
-    is_milestone: Callable[[int], bool]
+def step_batches(
+    examples: Examples,
+    size: int,
+    steps: range,
+    *,
+    num_workers: int,
+    pin_memory: bool,
+    rank_slice: RankSlice | None = None,
+) -> Generator[Batch, None, None]:
+    """Yield each step's batch. The workers end when the generator is closed.
+
+    Args:
+        examples: The training examples.
+        size: The examples in one step, over all ranks.
+        steps: The steps' numbers, counted from 0.
+        num_workers: Processes that prepare batches. With 0, this process does.
+        pin_memory: Pin the tensors, for a faster copy to a GPU.
+        rank_slice: Selects this rank's examples. By default all are taken.
+    """
+    loader = DataLoader(
+        _StepDataset(examples, size, rank_slice or RankSlice(size, Group())),
+        batch_size=None,
+        sampler=steps,
+        num_workers=min(num_workers, os.cpu_count() or 1),
+        # A spawned worker would import from the current folder. Python 3.14 no longer forks by default.
+        multiprocessing_context="fork" if num_workers and sys.platform == "linux" else None,
+        pin_memory=pin_memory,
+        worker_init_fn=_leave_process_group,
+        generator=torch.Generator(),  # leaves the global generator alone
+    )
+    for batch in loader:
+        if isinstance(batch, ForgeError):
+            raise batch
+        yield batch
+
+
+class _StepDataset(Dataset):
+    """Maps a step's number to this rank's batch. With G examples a step, step s takes [sG, (s + 1)G) on any ranks."""
+
+    def __init__(self, examples: Examples, size: int, rank_slice: RankSlice) -> None:
+        self._examples, self._size, self._rank_slice = examples, size, rank_slice
+
+    def __getitem__(self, step: int) -> Batch | ForgeError:
+        try:
+            return self._rank_slice.batch(self._examples, range(step * self._size, (step + 1) * self._size))
+        except ForgeError as error:  # return it: if raised, the user would see the worker's traceback
+            return error
+
+
+def _leave_process_group(_worker: int) -> None:
+    """Shield a worker from signals to the whole job, so that the trainer can finish its step."""
+    os.setpgrp()  # Ctrl+C and a hang-up go to the group
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and systemd send this to every process

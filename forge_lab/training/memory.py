@@ -1,22 +1,24 @@
 """Estimating a run's memory, sizing batches to fit the card, and explaining an out-of-memory error."""
 
 import gc
+import math
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import psutil
 import torch
 
+from forge_lab import hardware
 from forge_lab.errors import ForgeError
-from forge_lab.hardware.processes import Group, world_size
+from forge_lab.hardware.processes import world_size
+from forge_lab.models import as_model
 from forge_lab.models.logits import chunks_loss
 from forge_lab.settings import TrainSettings
-from forge_lab.training.any_model import set_grad_checkpoint
-from forge_lab.training.batches import RankSlice
 from forge_lab.training.objectives import CrossEntropy
 
+S = TypeVar("S", bound=TrainSettings)
 GB = 1e9
 USABLE_SHARE = 0.85  # of the GPU's memory; the rest is for the driver and for fragmentation
 MERGING_SHARE = 0.5  # of the GPU's memory, when the engine merges micro-batches by itself
@@ -66,7 +68,7 @@ def estimate(
         context: The tokens in a row.
         device: Where it will train.
     """
-    set_grad_checkpoint(objective.model, settings.grad_checkpoint)
+    as_model(objective.model).set_grad_checkpoint(settings.grad_checkpoint)
     bytes_per_value = 4 if device.type == "cpu" or settings.dtype == "fp32" else 2
     state = sum(w.numel() * (16 if w.requires_grad else w.element_size()) for w in objective.parameters())
     return Estimate(
@@ -95,6 +97,12 @@ def check_fits(
     if device.type == "cpu" and sum(needed) > _capacity(device):
         raise explain_need(needed, settings, context, device)
     return needed
+
+
+def with_largest_batch(outline: CrossEntropy, settings: S, context: int) -> S:
+    """Split the same step into micro-batches of `largest_batch_size`. `outline` may be on the meta device."""
+    size = largest_batch_size(outline, settings, context, hardware.pick_device(settings.device))
+    return settings.replace(batch_size=size, grad_accum=settings.examples_per_step // size)
 
 
 def largest_batch_size(
@@ -175,7 +183,7 @@ def too_large(
 
 def _pass_size(settings: TrainSettings) -> int:
     """Return the rows of one rank's micro-batch: fewer than `batch_size` if the ranks would not each get one."""
-    return RankSlice(settings.batch_size, Group(0, world_size())).size(settings.examples_per_step)
+    return min(settings.batch_size, math.ceil(settings.examples_per_step / world_size()))
 
 
 def _capacity(device: torch.device) -> int:

@@ -1,7 +1,6 @@
 """Objectives: a model and its loss in one module, which is what DDP and FSDP2 wrap."""
 
 import inspect
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +11,9 @@ from torch import Tensor, nn
 from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.cross_entropy import Teacher, head_cross_entropy
-from forge_lab.models.interface import LanguageModel as Interface
+from forge_lab.models import as_model
+from forge_lab.models.interface import WrappedModel
 from forge_lab.models.logits import chunks_loss, logits_of, loss_of, matmul_of, training_inputs
-from forge_lab.training.any_model import LanguageModel
-
-logger = logging.getLogger(__name__)
 
 
 class CrossEntropy(nn.Module):
@@ -29,9 +26,11 @@ class CrossEntropy(nn.Module):
     entry is logged by name. Training minimises the entry "loss" if there is one, and otherwise their total.
     """
 
-    def __init__(self, model: LanguageModel | nn.Module) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model: Any = model
+        self.model: Any = (
+            model.network if type(model) is WrappedModel else model
+        )  # the module as its author wrote it
 
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         """Return the training loss. The arguments are those of `cross_entropy`."""
@@ -49,7 +48,7 @@ class CrossEntropy(nn.Module):
 
     def activations_per_token(self) -> int:
         """Return a lower bound on the activations that an eager training pass stores per token; 0 if unknown."""
-        return getattr(self.model, "activations_per_token", lambda: 0)()
+        return as_model(self.model).activations_per_token()
 
 
 class Distillation(CrossEntropy):
@@ -64,7 +63,7 @@ class Distillation(CrossEntropy):
         share: The teacher's weight in the mixture, from 0 to 1.
     """
 
-    def __init__(self, model: LanguageModel | nn.Module, teacher: nn.Module, share: float) -> None:
+    def __init__(self, model: nn.Module, teacher: nn.Module, share: float) -> None:
         super().__init__(model)
         self.teacher, self.share = teacher.requires_grad_(False), share
 
@@ -105,9 +104,12 @@ def as_objective(module: Any) -> CrossEntropy:
     if not isinstance(module, nn.Module):
         raise ForgeError(f"fit trains a torch.nn.Module, and was given a {type(module).__name__}.")
     objective: Any = module
-    parameter = inspect.signature(module.forward).parameters.get("targets")
-    takes_targets = parameter and not isinstance(module, Interface)
-    if not (isinstance(module, CrossEntropy) or (takes_targets and hasattr(module, "model"))):
+    # A model's `targets` are optional, and an objective's are not.
+    targets = inspect.signature(module.forward).parameters.get("targets")
+    if not (
+        isinstance(module, CrossEntropy)
+        or (targets and targets.default is targets.empty and hasattr(module, "model"))
+    ):
         objective = CrossEntropy(module)
     if not any(weight.requires_grad for weight in objective.parameters()):
         raise ForgeError(f"{type(objective.model).__name__} has no weight that requires a gradient.")
@@ -117,10 +119,10 @@ def as_objective(module: Any) -> CrossEntropy:
 def has_custom_loss(objective: nn.Module) -> bool:
     """Return whether the loss may be other than a sum over the rows: a user's own, or one that balances experts."""
     own = type(objective).forward not in (CrossEntropy.forward, Distillation.forward)
-    return own or _balances_experts(objective)
+    return own or balances_experts(objective)
 
 
-def _balances_experts(objective: nn.Module) -> bool:
+def balances_experts(objective: nn.Module) -> bool:
     return bool(getattr(objective.model, "balance_weight", 0))
 
 
@@ -134,44 +136,3 @@ def loss_parts(output: Any) -> dict[str, Tensor]:
         )
     parts = {name: part.reshape(()) for name, part in parts.items()}
     return {"loss": parts.pop("loss") if "loss" in parts else sum(parts.values()), **parts}
-
-
-class SumCheck:
-    """Warns, once, if a custom loss looks like a mean over its targets, which the loop would divide again.
-
-    Args:
-        objective: The model and its loss.
-        quiet: Log nothing. It is set on every rank except 0.
-    """
-
-    def __init__(self, objective: nn.Module, *, quiet: bool) -> None:
-        self._objective, self._quiet = objective, quiet
-
-    def compare(self, once: tuple[dict[str, float], float], twice: tuple[dict[str, float], float]) -> None:
-        """Compare `Engine.trial_losses` of one example and of two copies. A sum doubles, and a mean does not."""
-        one, two = self._terms(*once), self._terms(*twice)
-        if means := [
-            name for name, value in one.items() if value and abs(two.get(name, 0) / value - 1) < 0.1
-        ]:
-            self._warn(f"is the same for two copies of an example as for one ({', '.join(means)})")
-
-    def check_first_loss(self, loss: float, val_loss: float) -> None:
-        """Warn if the first step's loss is tiny. This finds a mean in training mode, which `compare` never runs."""
-        if has_custom_loss(self._objective) and 0 < loss < val_loss / 20:
-            self._warn(f"is {loss:.2g} a target, where the cross-entropy is {val_loss:.2g}")
-
-    @staticmethod
-    def _terms(parts: dict[str, float], cross_entropy: float) -> dict[str, float]:
-        """Return the loss's terms. If it is one number near the cross-entropy, the difference is a term too."""
-        added = parts["loss"] - cross_entropy
-        if len(parts) == 1 and 1e-5 < abs(added) / (cross_entropy or 1) < 0.5:  # less would be rounding
-            return parts | {"what it adds to the cross-entropy": added}
-        return parts
-
-    def _warn(self, symptom: str) -> None:
-        if not self._quiet:
-            logger.warning(
-                "The loss of %s %s, so it may be a mean. Return a sum over the targets: fit divides by their count.",
-                *(type(self._objective).__name__, symptom),
-            )
-        self._quiet = True

@@ -12,9 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.hardware.processes import Group, world_size
+from forge_lab.models import as_model
+from forge_lab.models.interface import saves_itself
 from forge_lab.settings import TrainSettings
-from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.any_model import layers_of, load_model, saves_itself
+from forge_lab.training.accelerator import Accelerator, layers_of
 from forge_lab.training.objectives import CrossEntropy, has_custom_loss
 
 T = TypeVar("T")
@@ -41,15 +42,16 @@ class Replicated:
         if _is_meta(objective):
             raise ForgeError("The model is on the meta device, and has no weights. Build it on the CPU.")
         if checkpoint:
-            load_model(objective.model, checkpoint)
+            as_model(objective.model).load_weights(checkpoint)
         self.objective, self.group = objective.to(accelerator.device), group
         self._ddp = None
         if group.size > 1:
-            may_skip_weights = not saves_itself(objective.model) or has_custom_loss(objective)
+            model = objective.model
+            may_skip = not saves_itself(model) or as_model(model).skips_weights or has_custom_loss(objective)
             self._ddp = DistributedDataParallel(
                 objective,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=getattr(objective.model, "skips_weights", may_skip_weights),
+                find_unused_parameters=may_skip,
             )
         self.forward: Callable[..., Any] = self._ddp or objective
         self.cross_entropy = _cross_entropy_of(objective)
@@ -97,7 +99,7 @@ class Replicated:
     def save_pretrained(self, folder: Path) -> None:
         """Have the model save itself, on rank 0. Every rank calls it."""
         if not self.group.rank:
-            self.objective.model.save_pretrained(folder)
+            as_model(self.objective.model).save_pretrained(folder)
 
 
 class Sharded(Replicated):
@@ -113,7 +115,7 @@ class Sharded(Replicated):
         self.objective, self.group, self._ddp, self._accelerator = objective, group, None, accelerator
         unfilled = [module for module in objective.children() if _is_meta(module)]
         if checkpoint and objective.model not in unfilled:
-            load_model(objective.model, checkpoint)
+            as_model(objective.model).load_weights(checkpoint)
 
         self._mesh = init_device_mesh(accelerator.device.type, (group.size,))
         # The inputs keep their types: RoPE's tables must stay in fp32.
@@ -137,7 +139,7 @@ class Sharded(Replicated):
         with torch.no_grad(), self.loading():
             for module in unfilled:
                 if checkpoint and module is objective.model:
-                    load_model(module, checkpoint)
+                    as_model(module).load_weights(checkpoint)
                 else:
                     module.fill_weights()  # type: ignore[operator]
 
@@ -216,7 +218,7 @@ class _SaveAsForward(nn.Module):
         self.model = objective.model
 
     def forward(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
+        as_model(self.model).save_pretrained(folder)
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -1,23 +1,20 @@
 """The validation loss: which examples it is measured on, and what is logged of it."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
+import torch
 from torch import nn
 
 from forge_lab.data.examples import IGNORE, Examples, TrainingData
 from forge_lab.errors import ForgeError
 from forge_lab.settings import TrainSettings
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.any_model import LanguageModel
-from forge_lab.training.engine import Engine
+from forge_lab.training.checks import check_validation
+from forge_lab.training.loop import Batch, Engine
 from forge_lab.training.objectives import CrossEntropy
 
-_TRAINING_FIELDS = ("loss", "lr", "grad_norm", "tok_per_sec", "tokens", "elapsed_s")
 
-
-def validation_loss(model: LanguageModel | nn.Module, data: TrainingData, settings: TrainSettings) -> float:
+def validation_loss(model: nn.Module, data: TrainingData, settings: TrainSettings) -> float:
     """Return the cross-entropy in nats per target, on the examples that `fit` would validate on.
 
     Args:
@@ -29,6 +26,19 @@ def validation_loss(model: LanguageModel | nn.Module, data: TrainingData, settin
     examples = ValidationSet(engine, data.val, settings.val_examples)
     examples.require_targets()
     return examples.loss()
+
+
+def summed_loss(engine: Engine, batch: Batch, count: int = 0) -> float:
+    """Return the summed cross-entropy. With several ranks, `batch` is this rank's slice of `count` examples."""
+    device = engine.accelerator.device
+    total = torch.zeros((), device=device, dtype=torch.float64)
+    micro_batches = engine.rank_slice.split(batch, engine.settings.batch_size, count, device)
+    check_validation(engine, micro_batches, bool(batch.lengths))
+    with engine.evaluating(), engine.fast_path.active(bool(batch.lengths), compiled=False):
+        for micro_batch in micro_batches:
+            with engine.accelerator.autocast():
+                total += engine.strategy.cross_entropy(**micro_batch)
+    return engine.group.sum(total.item())[0]
 
 
 class ValidationSet:
@@ -50,7 +60,7 @@ class ValidationSet:
         """Return the cross-entropy in nats per target, or NaN if there is no target."""
         if not (self._batch and self.targets):
             return math.nan
-        return self._engine.evaluate(self._batch, self.count) / self.targets
+        return summed_loss(self._engine, self._batch, self.count) / self.targets
 
     def target_ids(self) -> list[int]:
         """Return the targets that this rank holds."""
@@ -84,14 +94,3 @@ class Validation:
             "val_bpb": loss * self.main.targets / math.log(2) / self._bytes if self._bytes else None,
             **{f"val_loss_{name}": source.loss() for name, source in self._sources.items()},
         }
-
-
-def as_metrics(returned: Any, row: Mapping[str, Any]) -> dict[str, float]:
-    """Convert the result of `on_validation` to floats. Refuse a name that `row` or a training row already has."""
-    try:
-        metrics = {str(name): float(value) for name, value in ({} if returned is None else returned).items()}
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        raise ForgeError("on_validation must return a dict from names to single numbers.") from None
-    if clashes := sorted({*row, *_TRAINING_FIELDS} & metrics.keys()):
-        raise ForgeError(f"on_validation returned {clashes[0]}, which the log already has. Rename it.")
-    return metrics

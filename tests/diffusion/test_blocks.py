@@ -12,10 +12,8 @@ import torch.nn.functional as F
 from tiny_families import block_logits, roughened, save_family
 
 from forge_lab import ForgeError
-from forge_lab.data.examples import IGNORE, Example
-from forge_lab.data.formats.token_file import Row
-from forge_lab.data.loaders.diffusion import MaskedExamples
-from forge_lab.data.loaders.padded_rows import PaddedRows
+from forge_lab.data.diffusion import MaskedExamples, PaddedRows
+from forge_lab.data.examples import IGNORE, Example, Row
 from forge_lab.models import ModelConfig, Transformer, block_attention
 from forge_lab.models.diffusion import to_diffusion
 from forge_lab.recipes import pretrain
@@ -23,7 +21,7 @@ from forge_lab.recipes.convert import convert
 from forge_lab.runs import Run
 from forge_lab.settings import ConvertSettings, PretrainSettings
 from forge_lab.training import CrossEntropy
-from forge_lab.training.batches import make_batch
+from forge_lab.training.loop import make_batch
 
 from support import losses, small_model, write_jsonl
 

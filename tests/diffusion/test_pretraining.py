@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from forge_lab import ForgeError
+from forge_lab.data.diffusion import padded_row_data
 from forge_lab.data.examples import IGNORE
-from forge_lab.data.loaders.padded_rows import padded_row_data
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.models import Transformer
 from forge_lab.recipes import pretrain

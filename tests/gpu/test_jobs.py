@@ -8,12 +8,12 @@ import torch
 
 from forge_lab import ForgeError
 from forge_lab.decoding import generate_batch, graphs
-from forge_lab.models import Transformer, named_config
+from forge_lab.models import Transformer, custom_code, named_config
 from forge_lab.recipes import pretrain, qat, tune
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import GenerateSettings, PretrainSettings, QatSettings, TrainSettings, TuneSettings
-from forge_lab.training import CrossEntropy, memory, own_code
-from forge_lab.training.engine import Engine
+from forge_lab.training import CrossEntropy, memory
+from forge_lab.training.loop import Engine
 
 from pretend_gpu import MI300X, RTX_4090
 from support import small_model, write_jsonl
@@ -60,7 +60,7 @@ def test_a_job_waits_once_a_step_and_its_model_decodes_and_is_scored(
     cli(*(word.format(**inputs) for word in f"{JOBS[name]} {BRIEF}".split()), "--run_dir", tmp_path / "run")
     for before, after in itertools.pairwise(so_far[1:]):  # the first step has the check
         [line] = (after - before).elements()
-        assert line.startswith("training/engine.py") and line.endswith("tolist")
+        assert line.startswith("training/loop.py") and line.endswith("tolist")
 
     assert cli("generate", tmp_path / "run", "--prompt", "def ", "--gen_length", 12).startswith("def ")
     assert "perplexity" in cli(
@@ -141,8 +141,8 @@ def test_a_merged_pass_that_runs_out_of_memory_in_the_check_is_split(
         return cross_entropy(objective, input_ids, targets, weights)
 
     monkeypatch.setattr(CrossEntropy, "cross_entropy", two_rows_at_most)
-    libraries = own_code._LIBRARIES | {__name__.partition(".")[0]}  # since a user's code is never merged
-    monkeypatch.setattr(own_code, "_LIBRARIES", libraries)
+    libraries = custom_code._LIBRARIES | {__name__.partition(".")[0]}  # since a user's code is never merged
+    monkeypatch.setattr(custom_code, "_LIBRARIES", libraries)
     printed = cli(*f"pretrain {NEW} {BRIEF}".format(**inputs).split(), "--run_dir", tmp_path / "run")
     assert printed.startswith("Finished at step 5") and {check["off"] == [] for check in checks()} == {True}
     assert warned() == ["4 rows do not fit in one pass, so passes have batch_size rows."]

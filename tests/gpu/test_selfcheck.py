@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from forge_lab import ForgeError
 from forge_lab.benchmarks.timing import _working_bytes
+from forge_lab.data.diffusion import MaskedExamples, diffusion_data
 from forge_lab.data.examples import SyntheticExamples
-from forge_lab.data.loaders.diffusion import MaskedExamples, diffusion_data
 from forge_lab.data.windows import next_token_data
 from forge_lab.decoding import generate_batch
 from forge_lab.evaluation import Scorer
@@ -34,8 +34,7 @@ from forge_lab.selfcheck import fallback, reference, stages
 from forge_lab.settings import GenerateSettings, TrainSettings, TuneSettings
 from forge_lab.training import CrossEntropy, fit, validation_loss
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import Batch, make_batch
-from forge_lab.training.engine import Engine
+from forge_lab.training.loop import Batch, Engine, make_batch
 from forge_lab.training.objectives import as_objective
 
 import pretend_gpu
@@ -353,7 +352,7 @@ def test_a_gradient_that_overflows_fp16_is_scaled_down(pretend, warned, checks, 
     engine = Engine(CrossEntropy(model), TrainSettings(), Accelerator(pretend_gpu.GPU, torch.float16, False))
     engine.scaler = SimpleNamespace(is_enabled=lambda: True)  # torch's own turns itself off without a card
     batch = Batch(dict.fromkeys(("input_ids", "targets"), torch.full((2, 64), 5)), 128)
-    check = partial(engine._checks.before_step, engine, list(batch.split(2, pretend_gpu.GPU)), False)
+    check = partial(engine.checks.before_step, engine, list(batch.split(2, pretend_gpu.GPU)), False)
     with monkeypatch.context() as patch, pytest.raises(ForgeError, match="gradient of lm_head: not finite"):
         patch.setattr("forge_lab.training.checks.FP16_SCALES", (1.0,))
         check()
@@ -455,7 +454,7 @@ def test_the_check_takes_less_memory_than_the_leanest_job(fresh_checks, checks, 
     settings = TrainSettings(batch_size=rows, grad_accum=1, grad_checkpoint=True)
     engine = Engine(as_objective(model), settings, Accelerator(cpu, torch.bfloat16, False))
     peak = partial(_working_bytes, SimpleNamespace(on_gpu=False))
-    checking = peak(lambda: engine._checks.before_step(engine, list(batch.split(rows, cpu)), False))
+    checking = peak(lambda: engine.checks.before_step(engine, list(batch.split(rows, cpu)), False))
     assert checking < peak(lambda: [engine.update(batch, 0.01) for _ in range(2)]) and len(checks()) == 1
 
 

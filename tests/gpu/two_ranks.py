@@ -20,8 +20,8 @@ from forge_lab.selfcheck import fallback, stages
 from forge_lab.settings import GenerateSettings, TrainSettings
 from forge_lab.training import CrossEntropy
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import make_batch
-from forge_lab.training.engine import Engine
+from forge_lab.training.loop import Engine, make_batch
+from forge_lab.training.validation import summed_loss
 
 from support import SHARDS_ON_CPU, small_model
 
@@ -50,7 +50,7 @@ def train(parallel, compiled=False):
     engine = Engine(CrossEntropy(model), settings, accelerator, group)
     batch = make_batch(data.train, range(2 * group.rank, 2 * group.rank + 2))
     return [
-        engine.evaluate(batch, 4),
+        summed_loss(engine, batch, 4),
         *(x for step in range(3) for x in engine.update(batch, 0.01, step)[:2]),
     ]
 

@@ -18,8 +18,7 @@ from forge_lab.models.ternary import ternarize
 from forge_lab.settings import TrainSettings
 from forge_lab.training import CrossEntropy, Distillation, checkpoints, fit
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import make_batch
-from forge_lab.training.engine import Engine
+from forge_lab.training.loop import Engine, make_batch
 from forge_lab.training.parallel import Replicated, build_device
 
 from support import losses, small_model

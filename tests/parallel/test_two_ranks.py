@@ -16,7 +16,7 @@ from forge_lab.hardware.processes import Group
 from forge_lab.recipes.convert import convert
 from forge_lab.runs import Run
 from forge_lab.settings import ConvertSettings
-from forge_lab.training.batches import RankSlice
+from forge_lab.training.loop import RankSlice
 
 from support import SHARDS_ON_CPU, losses, overriding, small_model, torchrun, write_jsonl
 

@@ -10,6 +10,8 @@ from transformers.integrations.bitnet import AutoBitLinear
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer
 from forge_lab.models.ternary import (
+    PackedLinear,
+    TernaryLinear,
     calibrate_sub_norms,
     effective_weights,
     pack,
@@ -17,7 +19,6 @@ from forge_lab.models.ternary import (
     ternary_layers,
     warm_up,
 )
-from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear
 
 from support import small_model
 

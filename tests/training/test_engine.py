@@ -25,8 +25,7 @@ from forge_lab.recipes.tune import AnswerLoss
 from forge_lab.settings import TrainSettings, TuneSettings
 from forge_lab.training import CrossEntropy, Distillation, memory
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import Batch, make_batch
-from forge_lab.training.engine import Engine
+from forge_lab.training.loop import Batch, Engine, make_batch
 from forge_lab.training.optimizers import learning_rate
 
 from support import small_model
@@ -219,7 +218,7 @@ def test_turning_dropout_off_for_a_check_compiles_nothing_again(graphs):
     engine, ids = Engine(CrossEntropy(model), TrainSettings(), COMPILED), torch.arange(16)[None]
 
     def logits(dropout):
-        with engine.fast_path(False, dropout=dropout):
+        with engine.fast_path.active(False, dropout=dropout):
             return model.train()(ids)
 
     assert not torch.allclose(logits(True), logits(True))
@@ -239,7 +238,7 @@ def test_dropout_in_a_compiled_checkpoint_depends_on_the_step_alone(monkeypatch)
     def updates(steps):
         engine = lora_engine(compiled=True, grad_checkpoint=True, lora_dropout=0.5)
         found = [engine.update(batch, 0.0, step).grad_norm for step in steps]
-        assert engine.compiled
+        assert engine.fast_path.compiled
         return found
 
     whole = updates([0, 1, 2])
@@ -271,7 +270,7 @@ def test_distilling_a_block_diffusion_model_gives_both_models_the_clean_row(full
 def test_compiled_lora_on_a_gpu_follows_the_cpu():
     engine = lora_engine("cuda", torch.bfloat16, compiled=True)
     assert run_uneven_steps(engine) == pytest.approx(run_uneven_steps(lora_engine()), abs=0.02)
-    assert engine.compiled
+    assert engine.fast_path.compiled
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -349,7 +348,7 @@ def test_a_gpu_runs_small_micro_batches_as_one(data, monkeypatch):
     engine = engine_for("cuda", torch.bfloat16, True, batch_size=1, grad_accum=4)
     passes = rows_in_passes(engine)
     found = [update.loss for update in run_steps(engine, data, 2)]
-    assert passes == [4, 4] and engine.compiled
+    assert passes == [4, 4] and engine.fast_path.compiled
     assert found == pytest.approx([update.loss for update in run_steps(engine_for(), data, 2)], abs=0.02)
 
 

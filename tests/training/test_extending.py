@@ -21,7 +21,7 @@ from forge_lab.data.examples import IGNORE
 from forge_lab.runs import Run
 from forge_lab.settings import TrainSettings
 from forge_lab.training import CrossEntropy, checkpoints, validation_loss
-from forge_lab.training.batches import make_batch
+from forge_lab.training.loop import make_batch
 
 from support import contents, losses, small_model
 

@@ -12,7 +12,7 @@ from forge_lab.data.windows import next_token_data
 from forge_lab.models import Transformer
 from forge_lab.runs import Run
 from forge_lab.settings import TrainSettings
-from forge_lab.training import CrossEntropy, fit, muon
+from forge_lab.training import CrossEntropy, fit, optimizers
 from forge_lab.training.optimizers import build_optimizer
 
 from support import losses, small_model
@@ -40,7 +40,7 @@ def changes_made_by(make_optimizer, steps=3):
 def test_muon_updates_as_torchs_does(dtype, tolerance):
     """torch's always computes in bf16, whose rounding is all that separates it from ours in fp32."""
     chosen = {"lr": 0.02, "weight_decay": 0.3, "momentum": 0.8}
-    ours = changes_made_by(lambda weights: muon.Muon(weights, **chosen, dtype=dtype))
+    ours = changes_made_by(lambda weights: optimizers.Muon(weights, **chosen, dtype=dtype))
     theirs = changes_made_by(
         lambda weights: torch.optim.Muon(weights, **chosen, adjust_lr_fn="match_rms_adamw")
     )
@@ -51,25 +51,25 @@ def test_muon_updates_as_torchs_does(dtype, tolerance):
 def test_orthogonalising_keeps_the_singular_vectors_and_brings_the_values_near_one():
     stack = torch.randn(3, 40, 24, generator=torch.Generator().manual_seed(0))
     left, _, right = torch.linalg.svd(stack, full_matrices=False)
-    middle = left.mT @ muon.orthogonalise(stack) @ right.mT
+    middle = left.mT @ optimizers.orthogonalise(stack) @ right.mT
     values = middle.diagonal(dim1=1, dim2=2)
     torch.testing.assert_close(middle, values.diag_embed(), atol=1e-4, rtol=0)
     assert values.min() > 0.65 and values.max() < 1.25
-    assert not muon.orthogonalise(torch.zeros(1, 4, 4)).any()
+    assert not optimizers.orthogonalise(torch.zeros(1, 4, 4)).any()
 
 
 def test_the_size_of_a_stack_changes_no_update(monkeypatch):
-    stacked = changes_made_by(lambda weights: muon.Muon(weights, 0.02, dtype=torch.float32))
-    monkeypatch.setattr(muon, "STACK_ELEMENTS", 1)
+    stacked = changes_made_by(lambda weights: optimizers.Muon(weights, 0.02, dtype=torch.float32))
+    monkeypatch.setattr(optimizers, "STACK_ELEMENTS", 1)
     torch.testing.assert_close(
-        changes_made_by(lambda weights: muon.Muon(weights, 0.02, dtype=torch.float32)), stacked
+        changes_made_by(lambda weights: optimizers.Muon(weights, 0.02, dtype=torch.float32)), stacked
     )
 
 
 @pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_muon_computes_in_fp32_where_bf16_is_slow(monkeypatch, native, dtype):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert muon.Muon([torch.ones(2, 2)], 0.1).dtype == dtype
+    assert optimizers.Muon([torch.ones(2, 2)], 0.1).dtype == dtype
 
 
 def test_muon_takes_the_layers_matrices_and_adamw_the_rest():
@@ -85,7 +85,7 @@ def test_muon_takes_the_layers_matrices_and_adamw_the_rest():
     settings = TrainSettings(optimizer="muon", max_lr=0.01, embedding_lr=0.2, muon_momentum=0.8)
     combined = build_optimizer(ours, settings)
     apart = [
-        muon.Muon(matrices, 0.01, momentum=0.8),
+        optimizers.Muon(matrices, 0.01, momentum=0.8),
         torch.optim.AdamW(groups, 0.01, betas=(0.9, 0.95), weight_decay=0.1, fused=True),
     ]
     scaler, ids = torch.amp.GradScaler("cpu"), torch.arange(24).reshape(2, 12)
@@ -114,7 +114,7 @@ def test_a_muon_run_resumes_to_the_byte(train):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-4), (torch.float32, 2e-3)])
 def test_a_run_that_release_0_1_trained_with_torchs_muon_goes_on(tmp_path, monkeypatch, dtype, tolerance):
-    monkeypatch.setattr(muon, "fast_dtype", lambda device: dtype)
+    monkeypatch.setattr(optimizers, "fast_dtype", lambda device: dtype)
     run = Run(shutil.copytree(TESTS / "pretraining/stored_muon/run", tmp_path / "run"))
     data = next_token_data(Shards(TESTS / "stored/v1/text"), 8, 0)
     model = Transformer.from_pretrained(run.latest_checkpoint())

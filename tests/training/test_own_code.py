@@ -8,8 +8,8 @@ import torch
 
 from forge_lab import ForgeError
 from forge_lab.models import transformer
+from forge_lab.models.custom_code import describe_code, edits, has_foreign_code
 from forge_lab.training import CrossEntropy, Distillation
-from forge_lab.training.own_code import describe_code, edits, has_foreign_code
 
 from support import contents, edit_json, small_model
 

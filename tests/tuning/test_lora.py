@@ -17,7 +17,7 @@ from forge_lab.recipes.generate import load_model
 from forge_lab.recipes.loading import tokenizer_of
 from forge_lab.settings import ExportSettings
 from forge_lab.training.accelerator import CompiledLayers
-from forge_lab.training.batches import make_batch
+from forge_lab.training.loop import make_batch
 
 from support import edit_json, losses
 

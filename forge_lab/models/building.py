@@ -1,0 +1,112 @@
+"""A researcher's own model: wrapping it, building it, and loading its checkpoint."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from forge_lab.checksums import STATE_FILE, stored_code
+from forge_lab.errors import ForgeError, differences
+from forge_lab.models import custom_code
+from forge_lab.models.causal import CausalModel, quietly
+from forge_lab.models.config import (
+    CONFIG_FILE,
+    PLAIN_TYPE,
+    ModelConfig,
+    OtherArchitectureError,
+    stored_config,
+)
+from forge_lab.models.families import RopeScaling
+from forge_lab.models.interface import STANDARD_CONFIG, LanguageModel, WrappedModel, config_of
+from forge_lab.models.transformer import Transformer
+from forge_lab.models.weights import config_for_weights
+
+Builder = Callable[..., nn.Module]  # takes the standard model or nothing, and returns the user's model
+
+
+def as_model(module: Any) -> LanguageModel:
+    """Return one of our models as it is, and wrap a transformers model or any other module from ids to logits."""
+    if isinstance(module, LanguageModel):
+        return module
+    if not isinstance(module, nn.Module):
+        raise ForgeError(f"A model must be a torch.nn.Module, and this is a {type(module).__name__}.")
+    if hasattr(module, "prepare_inputs_for_generation"):  # transformers, or PEFT around it
+        with suppress(NotImplementedError):  # a user's architecture need not name its embedding
+            return CausalModel(module)
+    return WrappedModel(module)
+
+
+def apply_builder(build: Builder, standard: Callable[[], nn.Module]) -> nn.Module:
+    """Return the module that a user's function builds. If it needs an argument, it gets `standard()`."""
+    if isinstance(build, nn.Module) or not callable(build):
+        raise ForgeError(f"build must be a function that returns the model, and is a {type(build).__name__}.")
+    parameters = inspect.signature(build).parameters.values()
+    needed = [
+        p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    if len(needed) > 1 or any(p.kind is p.KEYWORD_ONLY for p in needed):
+        raise ForgeError(
+            "build must take the standard model as its one argument, or no argument. "
+            "Bind the others with functools.partial."
+        )
+    given = [standard()] if needed else []
+    config = given[0].config if given and isinstance(given[0], Transformer) else None
+    module = build(*given)
+    if not isinstance(module, nn.Module):
+        raise ForgeError(f"build returned {type(module).__name__}. End it with `return model`.")
+    if config and not isinstance(
+        module, LanguageModel
+    ):  # its checkpoints must let `load_built` call `build` alike
+        setattr(module, STANDARD_CONFIG, config)
+    return module
+
+
+def load_built(folder: Path, build: Builder | None) -> nn.Module:
+    """Return what `build` makes on the CPU, with the weights in `folder`. Refuse another model, or edited code."""
+    if build is None:
+        raise custom_code.missing_builder(folder)
+    module = apply_builder(build, lambda: _standard_model(folder))
+    model = as_model(module)
+    edits = custom_code.model_edits(stored_code(folder), module)
+    if isinstance(model, CausalModel):
+        saved = {
+            key: value for key, value in stored_config(folder / CONFIG_FILE).items() if "token_id" not in key
+        }
+        simple = {
+            key: value for key, value in config_of(model).items() if isinstance(value, int | float | str)
+        }
+        edits += differences(saved, {key: value for key, value in simple.items() if key in saved})
+    if edits:
+        raise ForgeError(
+            f"{folder} was trained with another model than build returns:{edits}\nGive the function that built it. "
+            f'If the edit changes no result, set "code" to null in {folder / STATE_FILE}.'
+        )
+    model.load_weights(folder)
+    return module.eval()
+
+
+def _standard_model(folder: Path) -> nn.Module:
+    """Build the model that the folder's config describes, without the user's changes and with random weights."""
+    saved = stored_config(folder / CONFIG_FILE)
+    if fields := saved.get(STANDARD_CONFIG):
+        scaling = fields["rope_scaling"] and RopeScaling(*fields["rope_scaling"])
+        return Transformer(ModelConfig(**fields | {"rope_scaling": scaling}))
+    if saved.get("model_type") == PLAIN_TYPE:
+        raise ForgeError(
+            f"{folder} holds a module that was not made from a standard model. Give a build without arguments."
+        )
+    if not isinstance(saved.get(custom_code.KEY), list):  # a list names the changes to a transformers model
+        with suppress(OtherArchitectureError):
+            return Transformer(config_for_weights(folder))
+    with quietly():
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config._attn_implementation = config._experts_implementation = (
+            None  # either can name a kernel on the Hub
+        )
+        vars(config).pop(custom_code.KEY, None)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)

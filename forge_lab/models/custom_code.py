@@ -1,0 +1,485 @@
+"""The record of what a user has changed in a model, so that a checkpoint never passes for that of another.
+
+config.json lists the modules that differ from the standard ones, and every load compares that list. A run's
+checkpoints also describe the user's code and the options that it reads, which a resume and `load_built` compare.
+Both are text that is only compared, and never imported or run.
+
+Code is hashed as bytecode, because a class that was sent to another process, or run by `exec`, has no source.
+"""
+
+import copy
+import dis
+import functools
+import hashlib
+import inspect
+import numbers
+import re
+import sys
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from enum import Enum
+from itertools import pairwise
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from forge_lab.errors import ForgeError
+from forge_lab.kernels.transformers_calls import without_hub_kernels
+
+Description = dict[str, str]
+KEY = "custom_modules"  # in config.json
+_STANDARD = frozenset({"forge_lab", "forge_lessons", "torch"})
+# These may lie outside the installed packages. `transformers_modules` is the code that comes with a model.
+_LIBRARIES = _STANDARD | {"transformers", "transformers_modules", *sys.stdlib_module_names}
+_ROW_WISE = _STANDARD | {"transformers", "peft", "bitsandbytes"}
+# The options of torch's layers that change what they compute. Their `extra_repr` differs between its versions.
+_TORCH_OPTIONS = ("eps", "p", "approximate", "negative_slope", "alpha", "beta", "dim", "max_norm")
+_CHANGES = "your changes"
+_CODE = "bytecode of Python "
+_THIS_PYTHON = f"{_CODE}{sys.version_info.major}.{sys.version_info.minor}:"
+_TORCH_STATE = frozenset(vars(nn.Module()))
+_SCALARS = (int, float, str, Enum, type(None))
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_LAYOUT = frozenset({"NOP", "EXTENDED_ARG", "PUSH_NULL"})
+_LONGEST = 1000  # members of a container that are read
+_READS_EVERY_KEY = frozenset({"items", "values", "DICT_MERGE", "getattr", "vars", "asdict"})
+_RETURNS_NONE = frozenset({"append", "extend", "update", "__setitem__"})
+_SMALL_TENSOR = 16  # numbers
+_SHOWN = 5  # differences that an error lists
+
+
+def find_custom_modules(model: nn.Module, standard: nn.Module) -> Description:
+    """Describe, by name, each module of `model` that differs from `standard`. The model's own name is ""."""
+    found, expected = describe_modules(model), describe_modules(standard)
+    patched = {name for name, module in model.named_modules() if _custom_forward(module)}
+    changed = {name: text for name, text in found.items() if name in patched or text != expected.get(name)}
+    removed = [name for name in expected if name not in found and name.rpartition(".")[0] not in changed]
+    return changed | dict.fromkeys(removed, "nothing")
+
+
+def find_hooks(model: nn.Module) -> Description:
+    """Describe, by name, each module that has a forward hook of the user's."""
+    return {
+        f"the forward hook of {name or 'the model'}": "your own"
+        for name, module in model.named_modules()
+        if not all(is_standard(getattr(hook, "func", hook)) for hook in _hooks(module))
+    }
+
+
+@torch.no_grad()
+def hooks_only_watch(model: nn.Module, ids: Tensor) -> bool:
+    """Return whether the logits for `ids` are the same without the hooks. One may change them and return nothing."""
+    modules = list(model.modules())
+    with ExitStack() as restore:
+        for module in modules:
+            restore.enter_context(patch.object(module, "training", False))
+        hooked = model(ids)
+        for module in modules:
+            restore.enter_context(patch.multiple(module, _forward_hooks={}, _forward_pre_hooks={}))
+        return torch.equal(hooked, model(ids))
+
+
+def check_same_modules(recorded: Any, found: Mapping[str, str] | list[str], folder: object) -> None:
+    """Refuse to load a checkpoint whose `recorded` modules are not those `found` in the model.
+
+    Each is a result of `find_custom_modules` or, for a transformers model, of `own_changes`.
+    """
+    if not isinstance(recorded, dict | list):
+        raise ForgeError(f"{KEY} in the config of {folder} is damaged. Restore it from a copy.")
+    was, now = (
+        dict.fromkeys(map(str, each), "your own") if isinstance(each, list) else each
+        for each in (recorded, found)
+    )
+    lines = [
+        f"\n  {name or 'the model itself'}: saved as {was.get(name, 'standard')}, here {now.get(name, 'standard')}"
+        for name in {**was, **now}
+        if was.get(name) != now.get(name)
+    ]
+    if lines:
+        more = f"\n  and {len(lines) - _SHOWN} more" if lines[_SHOWN:] else ""
+        raise ForgeError(
+            f"{folder} holds a model with other modules than the one it is loaded into:"
+            f"{''.join(lines[:_SHOWN])}{more}\n{_how_to_load(folder)}"
+        )
+
+
+def missing_builder(folder: object) -> ForgeError:
+    """Return the error for loading a user's own model without the code that built it."""
+    return ForgeError(f"{folder} was trained with modules of your own. {_how_to_load(folder)}")
+
+
+def _how_to_load(folder: object) -> str:
+    return (
+        f"In Python, give the function that built it: fl.load({str(folder)!r}, build=...). Or build the same model, "
+        "and call model.load_weights(folder). transformers and llama.cpp cannot run modules of your own, so they "
+        "cannot be exported. To train a different model, use a new run_dir."
+    )
+
+
+def describe_code(objective: nn.Module, optimizer: object = None, before_step: object = None) -> Description:
+    """Describe each function that no installed library defines, and the numbers, text and functions that it reads.
+
+    Comments, layout and weights are left out. Of a standard objective and model, only the objective's options remain.
+    """
+    swapped = _swapped_layers(getattr(objective, "model", objective))
+
+    def walk_with(named: set[str], unread: set[str]) -> _Walk:
+        walk = _Walk(named, unread)
+        walk.module("objective", objective, with_options=True)
+        walk.found[_CHANGES] = ", ".join(sorted(walk.changes) + swapped) or "none"
+        if optimizer:
+            walk.value("optimizer", optimizer)
+        if _own_function(before_step):
+            walk.value("before_step", before_step)
+        return walk
+
+    walk = walk_with(set(), set())  # to learn which attributes and keys the code names
+    return walk_with(walk.words, walk.assigned - walk.words).found
+
+
+def unchanged(first: Description, last: Description) -> Description:
+    """Return the entries that training left as they were. The others, such as a counter, are state and not code."""
+    return {name: text for name, text in first.items() if last.get(name) == text}
+
+
+def edits(before: Description, now: Description) -> str:
+    """Return an indented line for each of the first few entries that differ, or "" if none does."""
+    lines = []
+    for name, was in before.items():
+        if (text := now.get(name, was)) == was:
+            continue
+        if not (was.startswith(_CODE) and text.startswith(_CODE)):
+            lines.append(f"\n  {name}: was {was}, now {text}")
+        elif was.startswith(_THIS_PYTHON):  # another version's bytecode cannot be compared
+            lines.append(f"\n  {name}: its code was edited")
+    return "".join(lines[:_SHOWN])
+
+
+def model_edits(before: Description, model: nn.Module) -> str:
+    """Like `edits`, for the part of an objective's description that is about its model."""
+
+    def of_model(changes: list[str]) -> str:  # a class's method is compared by its own entry
+        return ", ".join(name for name in changes if name.startswith(("a hook of model", "model."))) or "none"
+
+    holder = nn.ModuleDict({"model": model})  # which gives the model's parts the names that an objective does
+    now = describe_code(holder)
+    del now["objective"]
+    now[_CHANGES] = of_model(now[_CHANGES].split(", "))
+    return edits(
+        before | {_CHANGES: of_model(before[_CHANGES].split(", "))} if _CHANGES in before else before, now
+    )
+
+
+def has_foreign_code(model: nn.Module) -> bool:
+    """Return whether any module has a class, method or forward hook that the kit and its libraries did not write."""
+    found = _walk_model(model).found
+    packages = {type(module).__module__.partition(".")[0] for module in model.modules()}
+    return bool(packages - _ROW_WISE) or any(text.startswith(_CODE) for text in found.values())
+
+
+def own_changes(model: nn.Module) -> list[str]:
+    """Name the methods, forward hooks and swapped layers that make `model` compute other than its libraries do."""
+    return sorted(_walk_model(model).changes) + _swapped_layers(model)
+
+
+def _walk_model(model: nn.Module) -> "_Walk":
+    walk = _Walk(set(), set())
+    walk.module("model", model, with_options=False)
+    return walk
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and persistent buffers of the module itself, without those of its children."""
+    buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+    return {
+        **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
+        **{name: buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set},
+    }
+
+
+def describe_modules(model: nn.Module) -> Description:
+    """Describe each module in one line: its class, options, functions and tensor shapes."""
+    descriptions: Description = {}
+    first_names: dict[int, str] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        kind = _class_of(module)
+        if kind.extra_repr.__module__.startswith("torch."):
+            parts = [
+                f"{key}={value}"
+                for key, value in vars(module).items()
+                if key in _TORCH_OPTIONS and isinstance(value, int | float | str)
+            ]
+        else:
+            parts = [module.extra_repr()]
+        for key, value in vars(module).items():  # such as an activation
+            if inspect.isroutine(value) and not key.startswith("_") and key != "forward":
+                parts.append(f"{key}={value.__name__}")
+            elif key == "act_fn":
+                parts.append(f"{key}={type(value).__name__}")
+        for key, tensor in own_tensors(module).items():
+            first = first_names.setdefault(id(tensor), f"{name}.{key}")
+            parts.append(f"{key}={list(tensor.shape) if first == f'{name}.{key}' else first}")
+        if forward := _custom_forward(module):
+            parts.append(f"forward={forward}")
+        label = kind.__name__ if is_standard(kind) else f"custom {kind.__name__}"
+        descriptions[name] = f"{label}({', '.join(filter(None, parts))})"
+    return descriptions
+
+
+def _custom_forward(module: nn.Module) -> str | None:
+    """Return the name of a `forward` that was assigned to the module or patched into a standard class."""
+    kind = _class_of(module)
+    forward = getattr(module.forward, "__func__", module.forward)
+    if hasattr(forward, "_torchdynamo_orig_callable"):  # torch.compile's wrapper computes the same
+        forward = inspect.unwrap(forward)
+        forward = getattr(forward, "__func__", forward)
+    if forward is kind.forward and (is_standard(forward) or not is_standard(kind)):
+        return None
+    return str(getattr(forward, "__name__", type(forward).__name__))
+
+
+class _Walk:
+    """Collects a description in `found`.
+
+    Args:
+        named: The attributes and keys that the user's code names. Options that it never names do not count.
+        unread: The attributes that it assigns and never reads, such as a start time.
+    """
+
+    def __init__(self, named: set[str], unread: set[str]) -> None:
+        self.found: Description = {}
+        self.changes: set[str] = set()  # the user's methods and hooks that take the place of a library's code
+        self.words: set[str] = set()  # the names and text in the functions walked
+        self.assigned: set[str] = set()
+        self._named, self._skipped = named, _TORCH_STATE | unread
+        self._seen: dict[int, object] = {}  # holds each object, so that its id stays its own
+
+    def module(self, name: str, module: nn.Module, *, with_options: bool) -> None:
+        """Describe a tree of modules: the user's own, the torch layers in those, and what is patched into others."""
+        kind = _class_of(module)
+        if with_options := with_options or _is_own(kind.__module__):
+            self.found[name] = kind.__name__
+            if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+                self.found[f"the length of {name}"] = str(len(module))
+        self._class(kind)
+        for key, value in vars(module).items():
+            if key not in self._skipped and (with_options or _own_function(value)):
+                self.value(f"{name}.{key}", value)
+                if key == "forward" and _own_function(value):
+                    self.changes.add(f"{name}.{key}")
+        for number, hook in enumerate(_hooks(module)):
+            function = _own_function(hook) or _own_function(type(hook).__call__)
+            if function and _returns_value(function.__code__):  # the others only watch
+                self.changes.add(f"a hook of {name}")
+                self.value(f"hook {number} of {name}", hook)
+            elif function:
+                self.found[f"hook {number} of {name}"] = _THIS_PYTHON + _digest(_text(function.__code__))
+        for key, child in module.named_children():
+            of_torch = _class_of(child).__module__.startswith("torch.nn.")
+            self.module(
+                f"{name}.{key}".removeprefix("objective."), child, with_options=with_options and of_torch
+            )
+
+    def value(self, name: str, value: Any) -> None:
+        """Describe a value, with the members and attributes that code may read."""
+        if _is_plain(value := _as_python(value)):
+            text = _text(value)  # a long one is stored as a digest, because it may be a secret
+            self.found[name] = text if len(text) <= 16 or isinstance(value, float) else f"#{_digest(text)}"
+        elif isinstance(value, functools.partial):
+            self.value(name, [value.func, *value.args, value.keywords])
+        elif isinstance(value, type):
+            self.found[name] = value.__name__
+            self._class(value)
+        elif function := _own_function(value):
+            self._function(name, function)
+        elif inspect.isroutine(value):
+            self.found[name] = getattr(value, "__name__", "a function")
+        elif self._is_new(value):
+            if _is_own(type(value).__module__):
+                self._class(type(value))
+            for key, part in self._parts(value):
+                self.value(f"{name}.{key}", part)
+
+    def _parts(self, value: Any) -> list[tuple[Any, Any]]:
+        """Return the members of a container, or the attributes of an object, that code may read."""
+        if isinstance(value, list | tuple):
+            return list(enumerate(value[:_LONGEST]))
+        if isinstance(value, ModuleType) and not _is_own(value.__name__):
+            return []
+        members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        parts = [
+            (key, part)
+            for key, part in list(members.items())[:_LONGEST]
+            if _is_plain(key) and key not in self._skipped
+        ]
+        named = [(key, part) for key, part in parts if key in self._named]
+        if isinstance(value, nn.Module):
+            return parts
+        # Keys may also be computed. An object from a library may hold anything, so only named attributes count.
+        is_options = isinstance(value, dict) or _is_own(type(value).__module__)
+        return parts if is_options and (not named or self._named & _READS_EVERY_KEY) else named
+
+    def _class(self, kind: type) -> None:
+        for base in filter(self._is_new, kind.__mro__[:-1]):  # without `object`
+            is_own = _is_own(base.__module__)
+            members = {f"{base.__name__}.{key}": member for key, member in vars(base).items()}
+            if not is_own and self._is_new(file := sys.modules.get(base.__module__)):  # it may be patched
+                # torch.compile adds its generated functions to the file, under names that begin with "__".
+                patched = {key: part for key, part in vars(file or base).items() if not key.startswith("__")}
+                members |= {f"{base.__module__}.{key}": part for key, part in patched.items()}
+            for name, member in members.items():
+                key = name.rpartition(".")[2]
+                if function := _own_function(member):
+                    self._function(name, function)
+                    if not is_own or _has_library_method(base, key):
+                        self.changes.add(name)
+                elif is_own and not key.startswith("_"):
+                    self.value(name, member)
+
+    def _function(self, name: str, function: FunctionType) -> None:
+        code = function.__code__
+        self.found[name] = _THIS_PYTHON + _digest(_text(code))
+        if not self._is_new(function):
+            return
+        steps = list(_instructions(code))
+        for step in steps:
+            words = step.argval if isinstance(step.argval, tuple | frozenset) else (step.argval, step.opname)
+            known = self.assigned if step.opname == "STORE_ATTR" else self.words
+            known.update(word for word in words if isinstance(word, str))
+        read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        variables = {key: function.__globals__[key] for key in sorted(read & function.__globals__.keys())}
+        for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not assigned yet
+                variables[key] = cell.cell_contents
+        variables["the defaults"] = [function.__defaults__, function.__kwdefaults__]
+        for key, value in variables.items():
+            self.value(f"{key} in {name}", value)
+
+    def _is_new(self, value: object) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen[id(value)] = value
+        return is_new
+
+
+def _swapped_layers(model: Any) -> list[str]:
+    """Name the layers of a transformers model that are another of torch's or transformers' than its config builds."""
+    kind = _class_of(model)
+    if not is_transformers_model(model) or _is_own(kind.__module__) or getattr(model, "is_quantized", False):
+        return []
+    with torch.device("meta"), without_hub_kernels():
+        standard = dict(kind(copy.deepcopy(model.config)).named_modules())
+    found = {name: _class_of(module) for name, module in model.named_modules() if name in standard}
+    return [
+        f"{name} as {kind.__name__}"
+        for name, kind in found.items()
+        if kind is not type(standard[name]) and kind.__module__.startswith(("torch.nn.", "transformers."))
+    ]
+
+
+def _has_library_method(kind: type, name: str) -> bool:
+    return any(name in vars(base) for base in kind.__mro__[:-1] if not _is_own(base.__module__))
+
+
+def _returns_value(code: CodeType) -> bool:
+    """Return whether a function may return other than None. `lambda *_: seen.append(…)` does not."""
+    steps = list(dis.get_instructions(code))
+    first_method = next((step.argval for step in steps if step.opname in ("LOAD_METHOD", "LOAD_ATTR")), None)
+    if code.co_name == "<lambda>" and first_method in _RETURNS_NONE:
+        return False
+    return any(
+        step.opname == "RETURN_VALUE" and (before.opname, before.argval) != ("LOAD_CONST", None)
+        for before, step in pairwise(steps)
+    )
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    module = sys.modules.get("transformers.modeling_utils")  # without importing transformers
+    return module is not None and isinstance(model, module.PreTrainedModel)
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_standard(code: object) -> bool:
+    """Return whether a class or a function is ours or torch's."""
+    return str(getattr(code, "__module__", "")).partition(".")[0] in _STANDARD
+
+
+def _class_of(module: nn.Module) -> Any:
+    """Return the module's class, without the subclass that FSDP makes of it."""
+    return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed"))
+
+
+def _is_own(module_name: str | None) -> bool:
+    """Return whether a Python module is the user's: a notebook, a script, or a file outside the installed packages."""
+    name = module_name or "__main__"
+    if name.partition(".")[0] in _LIBRARIES:
+        return False
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name == "__main__" or not re.search("(site|dist)-packages", path)
+
+
+def _own_function(value: Any) -> FunctionType | None:
+    """Return the user's function that `value` is, or that it holds as a method, a property or a decorator does."""
+    if isinstance(value, FunctionType) and _is_own(value.__globals__.get("__name__")):
+        return value
+    if inspect.ismethod(value) or isinstance(value, staticmethod | classmethod):
+        return _own_function(value.__func__)
+    if isinstance(value, functools.partial):
+        return _own_function(value.func)
+    if isinstance(value, property):
+        return _own_function(value.fget)
+    wrapped = inspect.getattr_static(value, "__wrapped__", None) if callable(value) else None
+    return wrapped and _own_function(wrapped)
+
+
+def _as_python(value: Any) -> Any:
+    """Turn numpy's numbers and a small constant tensor into Python's. A tensor is rounded, as devices differ."""
+    if (
+        type(value) is Tensor
+        and value.numel() <= _SMALL_TENSOR
+        and not (value.is_meta or value.requires_grad)
+    ):
+        return [f"{number:.4g}" for number in value.flatten().tolist()]
+    return value.item() if isinstance(value, numbers.Number) and hasattr(value, "item") else value
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list | set | frozenset):
+        return len(value) <= _LONGEST and all(isinstance(part, _SCALARS) for part in value)
+    return isinstance(value, _SCALARS)
+
+
+def _text(value: Any) -> str:
+    """Spell a constant or a function's code in the same way in every process."""
+    if isinstance(value, CodeType):
+        # Python compiles `F.relu(x)` differently in a file that imports F than in a cell that does not.
+        steps = [step for step in dis.get_instructions(value) if step.opname not in _LAYOUT]
+        offsets = [step.offset for step in steps]
+        text = " ".join(f"{step.opname} {_text(_argument(value, step, offsets))}" for step in steps)
+        return text.replace("LOAD_METHOD ", "LOAD_ATTR ")
+    return repr(sorted(map(repr, value))) if isinstance(value, set | frozenset) else repr(value)
+
+
+def _argument(code: CodeType, step: dis.Instruction, offsets: list[int]) -> Any:
+    """Return an instruction's argument. A jump's is its target's place in `offsets`, which layout does not change."""
+    if step.opcode in _JUMPS:
+        return bisect_left(offsets, step.argval)
+    return code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the instructions of a function, and of the functions and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]
