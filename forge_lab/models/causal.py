@@ -164,7 +164,8 @@ class CausalModel(WrappedModel):
     def activations_per_token(self) -> int:
         """Return a lower bound on the activations that an eager training pass holds for each token."""
         layers, width = self._depth_and_width()
-        return layers * width * (1 if self.unwrapped.is_gradient_checkpointing else 9)
+        recomputes = any(getattr(module, "gradient_checkpointing", False) for module in self.modules())
+        return layers * width * (1 if recomputes else 9)
 
     def _depth_and_width(self) -> tuple[int, int]:
         config = self.network.config.get_text_config()

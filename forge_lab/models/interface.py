@@ -1,8 +1,10 @@
 """What every model has, and the wrapper that gives it to a module from elsewhere."""
 
 import functools
+import inspect
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,12 @@ from torch import Tensor, nn
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.transformers_calls import without_hub_kernels
 from forge_lab.models import custom_code
-from forge_lab.models.config import CONFIG_FILE, PLAIN_TYPE, stored_config
+from forge_lab.models.config import CONFIG_FILE, PLAIN_TYPE, ModelConfig, stored_config
 from forge_lab.models.logits import logits_of, loss_of
 from forge_lab.models.weights import copy_tensors, first_names, named_tensors, save_tensors, stored_tensors
 from forge_lab.storage import read_json
 
+Builder = Callable[..., nn.Module]  # takes the standard model or nothing, and returns the user's model
 # An attribute of a wrapped module, and a key of its config.json: the config of the model that its builder was given.
 STANDARD_CONFIG = "_standard_config"
 # Saving or loading a transformers model changes these keys of its config, and not what it computes.
@@ -191,6 +194,31 @@ class WrappedModel(LanguageModel):
 
     def activations_per_token(self) -> int:
         return getattr(self.network, "activations_per_token", lambda: 0)()
+
+
+def apply_builder(build: Builder, standard: Callable[[], nn.Module]) -> nn.Module:
+    """Return the module that a user's function builds. If it needs an argument, it gets `standard()`."""
+    if isinstance(build, nn.Module) or not callable(build):
+        raise ForgeError(f"build must be a function that returns the model, and is a {type(build).__name__}.")
+    parameters = inspect.signature(build).parameters.values()
+    needed = [
+        p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    if len(needed) > 1 or any(p.kind is p.KEYWORD_ONLY for p in needed):
+        raise ForgeError(
+            "build must take the standard model as its one argument, or no argument. "
+            "Bind the others with functools.partial."
+        )
+    given = [standard()] if needed else []
+    config = getattr(given[0], "config", None) if given else None
+    module = build(*given)
+    if not isinstance(module, nn.Module):
+        raise ForgeError(f"build returned {type(module).__name__}. End it with `return model`.")
+    if isinstance(config, ModelConfig) and not isinstance(
+        module, LanguageModel
+    ):  # its checkpoints must let `load_built` call `build` alike
+        setattr(module, STANDARD_CONFIG, config)
+    return module
 
 
 def saves_itself(module: nn.Module) -> bool:

@@ -6,9 +6,9 @@ import torch
 
 from forge_lab.data.diffusion import MaskedExamples, diffusion_data, mask_id_of
 from forge_lab.data.examples import IGNORE, SyntheticExamples, TrainingData
-from forge_lab.data.puzzles import Sorting, draw_problem, puzzle_data
 from forge_lab.training import CrossEntropy
 from forge_lab.training.loop import make_batch
+from forge_lessons.puzzles import Sorting, draw_problem, puzzle_data
 
 from support import small_model
 

@@ -1,7 +1,5 @@
-"""A researcher's own model: wrapping it, building it, and loading its checkpoint."""
+"""A researcher's own model: wrapping it, and loading its checkpoint through its builder."""
 
-import inspect
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,11 +18,16 @@ from forge_lab.models.config import (
     stored_config,
 )
 from forge_lab.models.families import RopeScaling
-from forge_lab.models.interface import STANDARD_CONFIG, LanguageModel, WrappedModel, config_of
+from forge_lab.models.interface import (
+    STANDARD_CONFIG,
+    Builder,
+    LanguageModel,
+    WrappedModel,
+    apply_builder,
+    config_of,
+)
 from forge_lab.models.transformer import Transformer
 from forge_lab.models.weights import config_for_weights
-
-Builder = Callable[..., nn.Module]  # takes the standard model or nothing, and returns the user's model
 
 
 def as_model(module: Any) -> LanguageModel:
@@ -37,31 +40,6 @@ def as_model(module: Any) -> LanguageModel:
         with suppress(NotImplementedError):  # a user's architecture need not name its embedding
             return CausalModel(module)
     return WrappedModel(module)
-
-
-def apply_builder(build: Builder, standard: Callable[[], nn.Module]) -> nn.Module:
-    """Return the module that a user's function builds. If it needs an argument, it gets `standard()`."""
-    if isinstance(build, nn.Module) or not callable(build):
-        raise ForgeError(f"build must be a function that returns the model, and is a {type(build).__name__}.")
-    parameters = inspect.signature(build).parameters.values()
-    needed = [
-        p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    if len(needed) > 1 or any(p.kind is p.KEYWORD_ONLY for p in needed):
-        raise ForgeError(
-            "build must take the standard model as its one argument, or no argument. "
-            "Bind the others with functools.partial."
-        )
-    given = [standard()] if needed else []
-    config = given[0].config if given and isinstance(given[0], Transformer) else None
-    module = build(*given)
-    if not isinstance(module, nn.Module):
-        raise ForgeError(f"build returned {type(module).__name__}. End it with `return model`.")
-    if config and not isinstance(
-        module, LanguageModel
-    ):  # its checkpoints must let `load_built` call `build` alike
-        setattr(module, STANDARD_CONFIG, config)
-    return module
 
 
 def load_built(folder: Path, build: Builder | None) -> nn.Module:
