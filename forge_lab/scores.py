@@ -13,15 +13,9 @@ from typing import Any
 
 SCORES_FILE = "scores.jsonl"
 _LOSSES = ("loss", "perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte")
-_NOT_SHOWN = {"data_dir", "split", "tasks", "include_path", "code"}  # settings that a task's name stands for
-_NOT_SHOWN |= {
-    "device",
-    "batch_size",
-    "graph",
-    "compile",
-    "run_code",
-    "trust_remote_code",
-}  # or that change no score
+# Settings that a task's name stands for, and those that change no score.
+_NOT_SHOWN = {"data_dir", "split", "tasks", "include_path", "code"}
+_NOT_SHOWN |= {"device", "batch_size", "graph", "compile", "run_code", "trust_remote_code"}
 _STAMPED_BYTES = 1 << 16  # at each end of a large file
 _STAMPED_WHOLE = 1 << 26
 

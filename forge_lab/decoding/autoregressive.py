@@ -1,102 +1,174 @@
-"""Autoregressive decoding of our transformer, with a KV cache."""
+"""Next-token decoding. `run` makes the passes with any kind of model, and `extend` samples from their logits."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from forge_lab.decoding.continuations import Continuation, PrefixCache
-from forge_lab.decoding.graphs import warn_once
-from forge_lab.decoding.layers import CompileTimer
-from forge_lab.decoding.passes import Steps, copy_cache, kept_passes, obeys_mask
-from forge_lab.decoding.reuse import foreign_modules, replays
+from forge_lab.decoding.continuations import Continuation, Generation, PrefixCache
+from forge_lab.decoding.graphs import replays
+from forge_lab.decoding.passes import Steps
 from forge_lab.decoding.sampling import Sampler
+from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
-from forge_lab.models import KVCache, Transformer
-from forge_lab.models.transformer import has_own_forward
-from forge_lab.settings.generate import DrawSettings
+from forge_lab.kernels.transformers_calls import use_equal_strides, without_hub_kernels
+from forge_lab.models import LanguageModel, Transformer
+from forge_lab.models.causal import quietly
+from forge_lab.models.logits import states_and_head
+from forge_lab.settings import GenerateSettings
 
-CACHE_UNIT = 256  # a graph's cache is a multiple of this, so that texts of similar lengths share the graph
-READ_EVERY = (
-    8  # replayed steps between two reads of their tokens, since a read leaves the GPU idle for a moment
-)
+# Maps each row's next logits, [rows, vocabulary], to its next id, [rows, 1], or to None, which ends the passes.
+Choose = Callable[[Tensor], Tensor | None]
+READ_EVERY = 8  # replayed passes between two reads of their tokens. A read leaves the GPU idle for a moment
 READ_EVERY_UNWATCHED = 64  # the same, without end tokens, stop strings or streaming
 
 
-@torch.inference_mode()
-def write(
-    model: Transformer,
+def extend(
+    model: LanguageModel,
     rows: Sequence[Continuation],
-    seeds: Sequence[int],
-    settings: DrawSettings,
+    settings: GenerateSettings,
     prefix: PrefixCache | None,
-    timer: CompileTimer,
+    *,
+    plain: bool,
+) -> list[Generation]:
+    """Extend `rows`, the longest prompt first, until each has ended. `prefix` and `plain` need a single row."""
+    # transformers gives all rows as many passes, which would take the longer prompts past the context.
+    for _, batch in groupby(rows, lambda row: isinstance(model, Transformer) or row.limit):
+        _sample(model, list(batch), settings, prefix, plain)
+    return [row.result() for row in rows]
+
+
+def _sample(
+    model: LanguageModel,
+    rows: list[Continuation],
+    settings: GenerateSettings,
+    prefix: PrefixCache | None,
+    plain: bool,
 ) -> None:
-    """Extend `rows`, as one batch, until each has ended. `prefix` needs a batch of one row."""
-    if has_own_forward(model):
-        for row, seed in zip(rows, seeds, strict=True):
-            next_logits = through_forward(model, len(row.prompt) + row.limit)
-            sampler = Sampler(settings, [seed], model.lm_head.weight.device)
-            while not row.reason:
-                row.extend(sampler(next_logits(row.prompt + row.tokens))[0].tolist())
+    """Sample one batch. Rows that have ended stay in it, so that its shapes stay, and their tokens are dropped."""
+    if not (count := max(row.limit for row in rows)):
         return
-    graphed, batches = replays(model, settings), [(rows, seeds)]
-    if (graphed or len(rows) > 1) and foreign_modules(model) and not obeys_mask(model):
-        warn_once(
-            "This model's attention ignores layout.mask, so it decodes one prompt at a time, without graphs."
-        )
-        graphed, batches = False, [([row], [seed]) for row, seed in zip(rows, seeds, strict=True)]
-    for own_rows, own_seeds in batches:
-        capacity = max(len(row.prompt) for row in own_rows) + max(row.limit for row in own_rows)
-        capacity += -capacity % CACHE_UNIT if graphed else 0
-        build = partial(Steps, model, capacity, rows=len(own_rows), graphed=graphed)
-        purpose, tokens = (len(own_rows), capacity), len(own_rows) * capacity
-        with kept_passes(model, purpose, tokens, build) if graphed else nullcontext(build()) as steps:
-            sampler = Sampler(settings, own_seeds, steps.device)
-            known, state = prefix.take(model, rows[0].prompt) if prefix else (0, None)
-            with fast_cpu_matmul():  # only the prompts' products are large enough to gain from it
-                logits = steps.begin([row.prompt for row in own_rows], known, state)
-            del state
-            _sample_and_step(steps, logits, own_rows, sampler, timer)
-            if prefix:
-                seen = (rows[0].prompt + rows[0].tokens)[:-1]
-                prefix.put(model, seen, copy_cache(steps.cache, len(seen)))
+    sampler = Sampler(settings, [row.seed for row in rows], model.device)
+    watched = any(row.is_watched for row in rows)
+    graphed = not plain and replays(model, settings)
+    read_every = (READ_EVERY if watched else READ_EVERY_UNWATCHED) if graphed else 1
+    drawn, unread = 0, list[Tensor]()
 
-
-def through_forward(model: Transformer, capacity: int) -> Callable[[list[int]], torch.Tensor]:
-    """Return a function from a growing text to its next logits, through an overridden or hooked `forward`.
-
-    If that uses no cache, each call gives it the full text.
-    """
-    cache, device = KVCache(model, 1, capacity), model.lm_head.weight.device
-    parameters = inspect.signature(model.forward).parameters.values()
-    options = (
-        {"cache": cache} if any(p.name == "cache" or p.kind == p.VAR_KEYWORD for p in parameters) else {}
-    )
-    return lambda ids: model(torch.tensor([ids[cache.length :]], device=device), **options)[:, -1]
-
-
-def _sample_and_step(
-    steps: Steps, logits: torch.Tensor, rows: Sequence[Continuation], sampler: Sampler, timer: CompileTimer
-) -> None:
-    """Sample from `logits`, [rows, vocabulary], and run the next step, until every row has ended.
-
-    Rows that have ended stay in the batch, so that its shapes stay the same. Their tokens are dropped.
-    """
-    watched = any(row.endings.possible or row.streams for row in rows)
-    read_every = (READ_EVERY if watched else READ_EVERY_UNWATCHED) if steps.graphed else 1
-    count, unread = max(row.limit for row in rows), []
-    steps.use_compiled(timer.decision)
-    for number in range(1, count + 1):
+    def choose(logits: Tensor) -> Tensor | None:
+        nonlocal drawn
         unread.append(ids := sampler(logits))
-        if len(unread) == read_every or number == count:
+        drawn += 1
+        if len(unread) == read_every or drawn == count:
             for row, tokens in zip(rows, torch.cat(unread, dim=1).tolist(), strict=True):
                 row.extend(tokens)
-            timer.record(len(unread))
-            if all(row.reason for row in rows):
-                return
-            steps.use_compiled(timer.decision)
-            unread = []
-        logits = steps.step(ids.clamp(min=0))  # NOT_FINITE is negative. It is reported at the next read
+            unread.clear()
+        # NOT_FINITE is negative. It is reported when it is read.
+        return None if all(row.reason for row in rows) else ids.clamp(min=0)
+
+    run(model, [row.prompt for row in rows], count, choose, settings, plain=plain, prefix=prefix, keep=True)
+    if prefix:
+        prefix.tokens += rows[0].tokens[:-1]  # no pass was given the last one
+
+
+def run(
+    model: LanguageModel,
+    prompts: Sequence[list[int]],
+    count: int,
+    choose: Choose,
+    settings: GenerateSettings,
+    *,
+    plain: bool = False,
+    prefix: PrefixCache | None = None,
+    keep: bool = False,
+) -> None:
+    """Run a pass over the prompts, and then one over each token that `choose` picks, until it returns None.
+
+    Args:
+        model: Our transformer or one of transformers' or, with `plain`, any model.
+        prompts: Lists of ids. `plain` and `prefix` need a single one.
+        count: The most passes that `choose` will ask for.
+        choose: Is called with the logits of each pass.
+        settings: Whether to replay graphs, and to compile.
+        plain: Use no cache, and give each pass the whole text.
+        prefix: Supplies the keys and values of the prompt's start, and then stores those of this call.
+        keep: Keep the graphs for the model's next call.
+    """
+    with without_cudnn_attention():  # cuDNN would plan anew for every length
+        if plain:
+            _run_plainly(model, prompts[0], choose)
+        elif isinstance(model, Transformer):
+            steps = Steps(model, len(prompts), max(map(len, prompts)) + count, settings)
+            _run_steps(steps, prompts, choose, prefix)
+            if keep:
+                steps.keep()
+        else:
+            _run_transformers(model, prompts, count, choose, prefix)
+
+
+def _run_plainly(model: LanguageModel, prompt: list[int], choose: Choose) -> None:
+    ids = torch.tensor([prompt], device=model.device)
+    while True:
+        states, head = states_and_head(model, ids)
+        if (chosen := choose(head(states[:, -1]))) is None:
+            return
+        ids = torch.cat([ids, chosen], dim=1)
+
+
+def _run_steps(
+    steps: Steps, prompts: Sequence[list[int]], choose: Choose, prefix: PrefixCache | None
+) -> None:
+    known, stored = prefix.take(steps.model, prompts[0]) if prefix else (0, None)
+    with fast_cpu_matmul():  # only the prompts' products are large enough to gain from it
+        logits = steps.begin(prompts, known, stored)
+    del stored
+    length = len(prompts[0])
+    while (ids := choose(logits)) is not None:
+        logits, length = steps.step(ids), length + 1
+    if prefix:
+        prefix.put(steps.model, prompts[0], steps.copy_cache(length))
+
+
+def _run_transformers(
+    model: Any, prompts: Sequence[list[int]], count: int, choose: Choose, prefix: PrefixCache | None
+) -> None:
+    """Run the model's own `generate`, which knows its cache, and force the tokens that `choose` picks."""
+    from transformers import GenerationConfig
+    from transformers.cache_utils import DynamicCache, DynamicLayer
+
+    width, ended = max(map(len, prompts)), False
+
+    def padded(rows: Sequence[list[int]]) -> Tensor:
+        return torch.tensor([[0] * (width - len(ids)) + ids for ids in rows], device=model.device)
+
+    def force_choice(_: Tensor, logits: Tensor) -> Tensor:
+        nonlocal ended
+        if ended or (ids := choose(logits)) is None:
+            ended = True
+            return logits
+        return torch.full_like(logits, -torch.inf).scatter(-1, ids, 0.0)
+
+    known, cache = prefix.take(model, prompts[0]) if prefix else (0, None)
+    if known and (surplus := cache.get_seq_length() - known):
+        cache.crop(-surplus)
+    use_equal_strides()
+    # A model's stored config may ask for sampling or a repetition penalty, which would spoil copied code.
+    stored = model.unwrapped.generation_config
+    model.unwrapped.generation_config = GenerationConfig(
+        max_new_tokens=count, do_sample=False, pad_token_id=0, use_cache=True, return_dict_in_generate=True
+    )
+    try:
+        with quietly(), without_hub_kernels(), fast_cpu_matmul():
+            cache = model.network.generate(
+                input_ids=padded(prompts),
+                attention_mask=padded([[1] * len(prompt) for prompt in prompts]),
+                logits_processor=[force_choice],
+                stopping_criteria=[lambda ids, *_, **__: torch.full((len(ids),), ended, device=ids.device)],
+                **({"past_key_values": cache} if known else {}),
+            ).past_key_values
+    finally:
+        model.unwrapped.generation_config = stored
+    # A sliding window or a recurrent state cannot be cut back to a prefix.
+    if prefix and type(cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in cache.layers):
+        prefix.put(model, prompts[0], cache)

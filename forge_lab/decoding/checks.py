@@ -1,6 +1,13 @@
-"""Checks of decoding: a batch against each of its rows alone, and cached passes against an uncached one in fp32."""
+"""Two checks of a fast path, which batches and caches: against the model's plain `forward`, and against fp32.
 
-from collections.abc import Sequence
+The plain path gives the model one whole row and nothing else, so it is right for any model. A batch or a cache may
+not be: a recurrent state carries padding along, some position encodings count it or depend on the longest row, and a
+user's layer may mix rows or positions. No config says so reliably, so the fast path is tried.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -9,168 +16,183 @@ import torch
 from torch import Tensor
 
 from forge_lab import selfcheck
-from forge_lab.decoding import autoregressive, layers, pretrained
-from forge_lab.decoding.batching import LAST, is_standard, rows_are_independent
-from forge_lab.decoding.graphs import EAGER_CALLS
-from forge_lab.decoding.passes import Passes, Steps, obeys_mask
-from forge_lab.decoding.reuse import foreign_modules, replays
-from forge_lab.kernels.attention import without_cudnn_attention
+from forge_lab.decoding import autoregressive, graphs
+from forge_lab.decoding.diffusion import attention_for
+from forge_lab.decoding.passes import Passes
+from forge_lab.errors import first_line, warn_once
 from forge_lab.kernels.switch import autocast_type
-from forge_lab.models import Transformer
+from forge_lab.models import LanguageModel, Transformer
 from forge_lab.models.causal import CausalModel
-from forge_lab.models.transformer import has_own_forward
+from forge_lab.models.logits import states_and_head
 from forge_lab.selfcheck import COMPILING, GRAPHS, Stages, Trial, logit_results
 from forge_lab.settings import GenerateSettings
 
+logger = logging.getLogger(__name__)
 Rows = list[list[int]]
-LENGTH = 128  # of a row: several of the blocks of keys that attention kernels work in
-STEPS = EAGER_CALLS + 4  # so that the last ones are replayed
-SAMPLES = 3
-COMPARED_ROWS = 2
-FURTHEST = 4096  # new tokens that `decodes_together` allows for. Few texts reach a larger `gen_length`
+LAST = 2  # positions of a row that are compared: a prompt's last, and one step after it
+MIDDLE = 256  # tokens: a row that is long enough to show a change in the position encoding
+SHORT = 32  # tokens in the longest row that is tried for a single prompt, which has no padding
+FURTHEST = 4096  # new tokens that the longest row allows for. Few texts reach a larger `gen_length`
+ROUNDINGS = 8  # a row's logits may differ by this many roundings of the model's precision,
+LEAST_TOLERANCE = 2e-5  # or by this share of their norm
+FP32_LENGTH = 128  # of a row: several of the blocks of keys that attention kernels work in
+FP32_STEPS = graphs.EAGER_CALLS + 5  # so that the last ones are replayed
+FP32_SAMPLES, FP32_ROWS = 3, 2
 
 
-def decodes_together(
-    model: Transformer | CausalModel,
-    settings: GenerateSettings,
-    prompts: Sequence[Sequence[int]],
-    gen_length: int,
-) -> bool:
-    """Return whether each of these prompts gets in a batch what it gets alone."""
-    if is_standard(model):
-        return True
-    decode: Any
-    if isinstance(model, CausalModel):
-        decode, context, block = _through_transformers, model.context, None
-    elif has_own_forward(model):  # it takes no padding mask
+@contextmanager
+def inferring(model: LanguageModel) -> Iterator[None]:
+    """Turn off dropout and gradients inside this context."""
+    training = [module for module in model.modules() if module.training]
+    if training:
+        model.eval()
+    try:
+        # Other models may store tensors, which could not be used in training if inference mode had made them.
+        with torch.inference_mode() if is_standard(model) else torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def is_standard(model: LanguageModel) -> bool:
+    """Return whether a model is our transformer without a user's code, whose fast path is known to be exact."""
+    return isinstance(model, Transformer) and not graphs.own_code(model)
+
+
+def block_size_of(model: Any) -> int | None:
+    return model.config.block_size if model.is_diffusion else None
+
+
+def choose_path(
+    model: LanguageModel, prompts: Sequence[Sequence[int]], settings: GenerateSettings, batch_size: int
+) -> tuple[bool, int]:
+    """Return whether to decode on the plain path, and the batch size."""
+    uncached = settings.cache == "none" and not model.is_diffusion
+    if uncached or not isinstance(model, Transformer | CausalModel):
+        return True, 1
+    rows, own = min(batch_size, len(prompts)), graphs.own_code(model)
+    if not (rows and own) and (rows <= 1 or isinstance(model, Transformer)):
+        return False, batch_size
+    if not own:  # first, so that a faulty kernel is not blamed on the model
+        checked(model, settings, rows, plain=False)
+    longest = max(map(len, prompts)) + min(settings.gen_length, FURTHEST) if rows > 1 else SHORT
+    fast = partial(last_logits, model, settings=settings.replace(graph=False))
+    with attention_for(model, settings):
+        if matches_plain(model, fast, min(longest, model.context)):
+            return False, batch_size
+    if own:
+        warn_once(
+            f"With {', '.join(own)}, a batch or a cache does not give this model's own logits, so each pass computes "
+            "one whole text. To be faster, pass on forward's keyword arguments, and mix tokens only in attention."
+        )
+    return bool(own), 1
+
+
+def matches_plain(model: LanguageModel, fast: Callable[[Rows, int], Tensor], longest: int) -> bool:
+    """Return whether short rows get their plain logits from `fast`, in a batch with a row of `longest` tokens.
+
+    `fast` maps rows of ids, the longest first, and a count to the logits of that many last positions of each.
+    """
+    block, generator = block_size_of(model), torch.Generator().manual_seed(0)
+    count, weight = block or LAST, next(model.parameters())
+    lengths = (max(n - n % (block or 1), count) for n in (longest, min(longest // 2, MIDDLE), 0))
+    rows = [
+        torch.randint(model.vocab_size, (n,), generator=generator, device="cpu").tolist() for n in lengths
+    ]
+    try:
+        found = fast(rows, count)[1:].float()
+    except (
+        Exception
+    ) as error:  # such as a forward that takes one row, or ids alone. Any other fault will recur
+        logger.debug("The fast path fails (%s), so each row runs alone.", first_line(error))
         return False
-    else:
-        decode = _passes if model.config.bidirectional else _steps
-        context, block = model.config.max_position_embeddings, model.config.block_size
-    longest = min(max(map(len, prompts)) + min(gen_length, FURTHEST), context)
-    eager = settings.replace(graph=False, compile=False)
-    with (
-        torch.inference_mode() if isinstance(model, Transformer) else torch.no_grad(),
-        without_cudnn_attention(),
-    ):
-        return rows_are_independent(
-            model, lambda rows: decode(model, rows, block or LAST, eager), longest, block
-        )
+    expected = _plain_logits(model, rows[1:], count).float()
+    # A model may rule tokens out with -inf. Logits that are NaN on both paths are reported later.
+    found, expected = (x.nan_to_num(0, 0, 0).flatten(1) for x in (found, expected))
+    tolerance = max(ROUNDINGS * torch.finfo(autocast_type(weight) or weight.dtype).eps, LEAST_TOLERANCE)
+    return bool(((found - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all())
 
 
-def checked(model: Transformer | CausalModel, settings: GenerateSettings, rows: int) -> GenerateSettings:
-    """Check the path that decodes batches of `rows` prompts. Return the settings without the stages that failed."""
-    weight = next(model.parameters())
-    if not (rows and selfcheck.is_checked(weight.device)):
+def checked(model: LanguageModel, settings: GenerateSettings, rows: int, *, plain: bool) -> GenerateSettings:
+    """On a GPU, check the path of `rows` prompts against fp32. Return the settings without the stages that fail."""
+    if not selfcheck.is_checked(model.device):
         return settings
-    decode: Any  # from the model and rows to the logits of each row's last positions
-    if isinstance(model, CausalModel):
-        decode, graphed, custom = _through_transformers, False, True
-    else:
-        graphed, custom = replays(model, settings), has_own_forward(model) or bool(foreign_modules(model))
-        decode = (
-            _passes if model.config.bidirectional else _through_forward if has_own_forward(model) else _steps
-        )
-        rows = 1 if has_own_forward(model) else rows
+    graphed = not plain and graphs.replays(model, settings)
     # Only a next-token step's compiled code also serves the job, whose batch size it must then have.
-    compiled = graphed and bool(settings.compile) and decode is _steps
-    rows = rows if compiled else min(rows, COMPARED_ROWS)
+    compiled = graphed and bool(settings.compile) and not model.is_diffusion
+    rows = rows if compiled else min(rows * (2 if settings.cfg_scale else 1), FP32_ROWS)
 
     def fast(ids: Rows, count: int, off: Stages) -> dict[str, Tensor]:
+        if plain:
+            return reference(ids, count)
         chosen = settings.replace(
             graph=graphed and GRAPHS not in off, compile=compiled and COMPILING not in off
         )
-        return logit_results(decode(model, ids, count, chosen)[-COMPARED_ROWS:])
+        return logit_results(last_logits(model, ids, count, chosen)[-FP32_ROWS:])
+
+    def reference(ids: Rows, count: int) -> dict[str, Tensor]:
+        return logit_results(_plain_logits(model, ids[-FP32_ROWS:], count))
 
     def trials() -> list[Trial]:
-        samples = [_random_rows(model, rows, seed) for seed in range(SAMPLES)]
-        found = [Trial(partial(fast, *sample), partial(_uncached, model, *sample)) for sample in samples]
-        if custom:  # its cache need not be exact, so it may agree with the same calls in fp32 instead
+        samples = [_random_rows(model, rows, seed) for seed in range(FP32_SAMPLES)]
+        found = [Trial(partial(fast, *sample), partial(reference, *sample)) for sample in samples]
+        if not is_standard(model):  # its cache need not be exact, so it may agree with the same calls in fp32
             found.append(Trial(found[0].fast, partial(found[0].fast, frozenset({GRAPHS}))))
         return found
 
-    shape = (rows, decode.__name__, settings.cache, settings.open_blocks, autocast_type(weight))
-    with torch.inference_mode() if isinstance(model, Transformer) else torch.no_grad():
+    shape = (rows, plain, settings.cache, settings.open_blocks, autocast_type(next(model.parameters())))
+    with attention_for(model, settings):
         own_stages = [GRAPHS] * graphed + [COMPILING] * compiled
         off = selfcheck.check("decoding", model, shape, trials, own_stages=own_stages)
     if COMPILING in off:
-        layers.distrust_compiled_layers()
+        graphs.distrust_compiled_layers()
     return settings.replace(graph=False) if GRAPHS in off else settings
 
 
-def _random_rows(model: Transformer | CausalModel, count: int, seed: int) -> tuple[Rows, int]:
-    """Return rows of two lengths, so that their masks differ, and how many last positions to compare."""
-    if isinstance(model, CausalModel):
-        vocab_size, context, block = model.vocab_size, model.context, None
-    else:
-        config = model.config
-        vocab_size, context, block = config.vocab_size, config.max_position_embeddings, config.block_size
-    unit = min(block or STEPS + 1, context if block else max(context // 4, 1))
-    longest = min(max(LENGTH // unit, 2), context // unit) * unit
-    ids = torch.randint(
-        vocab_size, (count, longest), generator=torch.Generator().manual_seed(seed), device="cpu"
+def last_logits(model: Any, rows: Rows, count: int, settings: GenerateSettings) -> Tensor:
+    """Return the logits of each row's last `count` positions from the fast path: [rows, count, vocabulary]."""
+    if model.is_diffusion:
+        return _last_diffusion_logits(model, rows, count, settings)
+    found, last = list[Tensor](), torch.tensor([row[-count:] for row in rows], device=model.device)
+
+    def record_and_force(logits: Tensor) -> Tensor | None:
+        found.append(logits.clone())
+        return last[:, len(found), None] if len(found) < count else None
+
+    autoregressive.run(
+        model, [row[: len(row) - count + 1] for row in rows], count, record_and_force, settings
     )
-    lengths = cycle((longest, max(longest // unit // 2, 1) * unit))
-    return [row[:length] for row, length in zip(ids.tolist(), lengths, strict=False)], unit
-
-
-def _uncached(model: Transformer | CausalModel, rows: Rows, count: int) -> dict[str, Tensor]:
-    device, rows = next(model.parameters()).device, rows[-COMPARED_ROWS:]
-    if isinstance(model, CausalModel):
-        model.eval()  # as when it decodes. The comparison restores its mode
-    return logit_results(torch.cat([model(torch.tensor([row], device=device))[:, -count:] for row in rows]))
-
-
-def _steps(model: Transformer, rows: Rows, count: int, settings: GenerateSettings) -> Tensor:
-    together = not foreign_modules(model) or obeys_mask(model)
-    graphed, found = together and settings.graph, []
-    for batch in [rows] if together else [[row] for row in rows]:
-        steps = Steps(
-            model,
-            autoregressive.CACHE_UNIT if graphed else max(map(len, batch)),
-            graphed=graphed,
-            rows=len(batch),
-        )
-        steps.use_compiled(settings.compile)
-        logits = [steps.begin([row[: len(row) - count + 1] for row in batch])]
-        last = torch.tensor([row[-count:] for row in batch], device=steps.device)
-        logits += [steps.step(last[:, [number]]).clone() for number in range(1, count)]
-        found.append(torch.stack(logits, dim=1))
-    return torch.cat(found)
-
-
-def _through_forward(model: Transformer, rows: Rows, count: int, _: GenerateSettings) -> Tensor:
-    [row] = rows
-    next_logits = autoregressive.through_forward(model, len(row))
-    return torch.stack([next_logits(row[:end]) for end in range(len(row) - count + 1, len(row) + 1)], dim=1)
-
-
-def _through_transformers(model: CausalModel, rows: Rows, count: int, _: GenerateSettings) -> Tensor:
-    found: list[Tensor] = []
-
-    def record_and_force(_: Tensor, logits: Tensor) -> Tensor:
-        found.append(logits)
-        ids = torch.tensor([[row[len(found) - count]] for row in rows], device=logits.device)
-        return torch.full_like(logits, -torch.inf).scatter(-1, ids, 0.0)
-
-    prompts = [row[: len(row) - count + 1] for row in rows]
-    pretrained.call_generate(model, prompts, count, logits_processor=[record_and_force])
     return torch.stack(found, dim=1)
 
 
-def _passes(model: Transformer, rows: Rows, count: int, settings: GenerateSettings) -> Tensor:
+def _last_diffusion_logits(model: Transformer, rows: Rows, count: int, settings: GenerateSettings) -> Tensor:
     """Fill the cache, and recompute the last positions. An approximate cache is exact while no token changes."""
     lengths = [len(row) for row in rows]
     passes = Passes(model, lengths, settings)
-    passes.use_compiled(False)
     canvas, windows = passes.canvas(rows), [range(length - count, length) for length in lengths]
     if passes.cache and model.config.block_size:
         passes.window(canvas, [range(length) for length in lengths], max(lengths))
     elif passes.cache:
         passes.whole(canvas)
-    for _ in range(EAGER_CALLS + 1 if passes.graphed else 1):
-        hidden = passes.window(canvas, windows, count) if passes.cache else passes.whole(canvas)
+    for _ in range(graphs.EAGER_CALLS + 1 if passes.graphed else 1):
+        states = passes.window(canvas, windows, count) if passes.cache else passes.whole(canvas)
     starts = [0 if passes.cache else window.start for window in windows]
-    return passes.head(
-        torch.stack([row[start : start + count] for row, start in zip(hidden, starts, strict=True)])
-    )
+    last = [row[start : start + count] for row, start in zip(states, starts, strict=True)]
+    return passes.head(torch.stack(last))
+
+
+def _plain_logits(model: LanguageModel, rows: Rows, count: int) -> Tensor:
+    outputs = (states_and_head(model, torch.tensor([row], device=model.device)) for row in rows)
+    return torch.cat([head(states[:, -count:]) for states, head in outputs])
+
+
+def _random_rows(model: LanguageModel, count: int, seed: int) -> tuple[Rows, int]:
+    """Return rows of two lengths, so that their masks differ, and how many last positions to compare."""
+    block, context = block_size_of(model), model.context
+    unit = min(block, context) if block else min(FP32_STEPS, max(context // 4, 1))
+    longest = min(max(FP32_LENGTH // unit, 2), context // unit) * unit
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(model.vocab_size, (count, longest), generator=generator, device="cpu")
+    lengths = cycle((longest, max(longest // unit // 2, 1) * unit))
+    return [row[:length] for row, length in zip(ids.tolist(), lengths, strict=False)], unit

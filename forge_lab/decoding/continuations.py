@@ -41,17 +41,10 @@ class Endings:
     read: Callable[[str], str] = str
 
     def __post_init__(self) -> None:
-        if isinstance(self.stop, str):
-            object.__setattr__(self, "stop", [self.stop])
         if not all(isinstance(text, str) and text for text in self.stop):
             raise ForgeError("A stop string is empty or is not text. Give each at least one character.")
         if self.stop and self.tokenizer is None:
             raise ForgeError("Stop strings need a tokenizer. Give one, or stop at end_ids.")
-
-    @property
-    def possible(self) -> bool:
-        """Whether a continuation can end before its length limit."""
-        return bool(len(self.end_ids) or self.stop)
 
 
 class Continuation:
@@ -63,6 +56,7 @@ class Continuation:
         room: The most that fit in the model's context.
         endings: End tokens, stop strings and the tokenizer.
         on_text: Called with each new piece of text. The pieces add up to the result's `text`.
+        seed: Of its samples.
     """
 
     def __init__(
@@ -72,14 +66,17 @@ class Continuation:
         room: int,
         endings: Endings,
         on_text: Callable[[str], Any] | None = None,
+        seed: int = 0,
     ) -> None:
-        self.prompt = [int(token) for token in prompt]
+        self.prompt, self.seed = [int(token) for token in prompt], seed
         self.limit, self.endings = min(gen_length, room), endings
         self.tokens: list[int] = []
         self._at_limit: FinishReason = "gen_length" if gen_length <= room else "context"
         self.reason: FinishReason | None = None if self.limit else self._at_limit
         self._on_text, self._sent = on_text, 0
-        self.streams = on_text is not None
+        self.is_watched = bool(
+            on_text or len(endings.end_ids) or endings.stop
+        )  # whether tokens are needed soon
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Append new tokens, drop any after the end, and stream the text that is now final."""
@@ -139,7 +136,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         self.reused = 0  # the tokens that the last call did not have to compute
-        self._tokens: list[int] = []
+        self.tokens: list[int] = []  # those whose keys and values it holds
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._state: Any = None
 
@@ -148,14 +145,14 @@ class PrefixCache:
         count, state = 0, self._state
         if self._model() is model:
             # The last token is always computed, since its logits are needed.
-            pairs = list(zip(self._tokens, prompt[:-1], strict=False))
+            pairs = list(zip(self.tokens, prompt[:-1], strict=False))
             count = next((n for n, (old, new) in enumerate(pairs) if old != new), len(pairs))
         self.clear()
         self.reused = count
         return count, state if count else None
 
     def put(self, model: nn.Module, tokens: list[int], state: Any) -> None:
-        self._model, self._tokens, self._state = weakref.ref(model), tokens, state
+        self._model, self.tokens, self._state = weakref.ref(model), [*tokens], state
 
 
 def check_prompt(prompt: Sequence[int], vocab_size: int, longest: int) -> None:

@@ -1,65 +1,40 @@
-"""One interface to decoding, for our transformer, causal or diffusion, and for transformers' models."""
+"""`generate_batch`, the one function that decodes with any model, and its short forms."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, cast
 
 import torch
+from torch import nn
 
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.decoding import autoregressive, pretrained
-from forge_lab.decoding.checks import checked, decodes_together
-from forge_lab.decoding.continuations import (
-    Continuation,
-    Endings,
-    Generation,
-    PrefixCache,
-    check_prompt,
-)
-from forge_lab.decoding.diffusion import fill_masks
-from forge_lab.decoding.layers import CompileTimer
+from forge_lab.decoding import autoregressive, diffusion
+from forge_lab.decoding.checks import checked, choose_path, inferring
+from forge_lab.decoding.continuations import Continuation, Endings, Generation, PrefixCache, check_prompt
+from forge_lab.decoding.diffusion import Denoising, DiffusionRow
 from forge_lab.errors import ForgeError
-from forge_lab.kernels.attention import without_cudnn_attention
-from forge_lab.models import Transformer
-from forge_lab.models.causal import CausalModel
+from forge_lab.models import LanguageModel, as_model
 from forge_lab.settings.generate import DIFFUSION_SETTINGS, DrawSettings, GenerateSettings
-
-Model = Transformer | CausalModel
-
-
-def generate(
-    model: Model, prompt: Sequence[int], settings: DrawSettings, *, end_ids: Collection[int] = ()
-) -> Generation:
-    """Continue one prompt with an autoregressive model, until an end token, `gen_length` or the context's end.
-
-    Args:
-        model: Our transformer, or a model of transformers with or without an adapter.
-        prompt: The ids to continue.
-        settings: How many tokens to draw, and how.
-        end_ids: Tokens that end the continuation.
-    """
-    if _is_diffusion(model):
-        raise ForgeError("This is a diffusion model, which does not predict the next token. Use denoise.")
-    return _decode(model, [prompt], settings, Endings(end_ids), [settings.seed], 1)[0]
 
 
 def generate_batch(
-    model: Model,
+    model: nn.Module,
     prompts: Sequence[Sequence[int]],
     settings: DrawSettings,
     *,
     end_ids: Collection[int] = (),
     tokenizer: Tokenizer | None = None,
-    stop: Sequence[str] = (),
+    stop: str | Sequence[str] = (),
     seeds: Sequence[int] | None = None,
     batch_size: int = 16,
     progress: Callable[[int], Any] | None = None,
     read: Callable[[str], str] = str,
+    on_text: Callable[[str], Any] | None = None,
+    cache: PrefixCache | None = None,
 ) -> list[Generation]:
     """Decode any number of prompts in batches. Batching changes a result only by floating-point rounding.
 
     Args:
-        model: Our transformer, or a model of transformers with or without an adapter.
+        model: Our transformer, a model of transformers with or without an adapter, or any module from ids to logits.
         prompts: Lists of ids, of any lengths.
         settings: How many tokens to draw, and how.
         end_ids: Tokens that end a continuation.
@@ -70,153 +45,113 @@ def generate_batch(
             change the model's logits, as padding does in a recurrent one, each prompt runs alone.
         progress: Called after each batch with its number of prompts.
         read: Maps the text written so far to the part that is the result's `text`, and in which `stop` is sought.
+        on_text: For one prompt: called with each new piece of its text. The pieces add up to the result's `text`,
+            and none holds half a character or the start of a stop string. A diffusion model gives each piece once
+            no mask is left before it.
+        cache: For one prompt: with the same one in each turn of a conversation, only new tokens are computed.
 
     Returns:
         A result for each prompt, in their order. For a diffusion model each is a `Denoising`.
     """
-    endings = Endings(end_ids, stop, tokenizer, read)
+    endings = Endings(end_ids, [stop] if isinstance(stop, str) else stop, tokenizer, read)
     seeds = [settings.seed] * len(prompts) if seeds is None else seeds
     if len(seeds) != len(prompts):
         raise ForgeError(f"There are {len(seeds)} seeds for {len(prompts)} prompts. Give one for each.")
     if batch_size < 1:
         raise ForgeError(f"batch_size cannot be {batch_size}. Give 1 or more.")
-    _refuse_diffusion_settings(model, settings)
-    with _explain_out_of_memory(min(batch_size, len(prompts))):
-        return _decode(model, prompts, settings, endings, seeds, batch_size, progress=progress)
+    if (on_text or cache) and not (len(prompts) == 1 and tokenizer):
+        raise ForgeError("on_text and cache need one prompt and a tokenizer. Give those, or leave them out.")
+    model = as_model(model)
+    settings = _decoding_settings(model, settings)
+    # Longest first: little is padded, and a lack of memory shows at once.
+    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
+    results: dict[int, Generation] = {}
+    try:
+        with inferring(model), diffusion.using_block_size(model, settings.block_size):
+            rows = [
+                _row(model, prompt, seed, settings, endings, on_text)
+                for prompt, seed in zip(prompts, seeds, strict=True)
+            ]
+            decode: Any = diffusion.fill if model.is_diffusion else autoregressive.extend
+            plain, batch_size = choose_path(model, prompts, settings, batch_size)
+            for start in range(0, len(order), batch_size):
+                batch = order[start : start + batch_size]
+                chosen = checked(model, settings, len(batch), plain=plain)
+                found = decode(model, [rows[i] for i in batch], chosen, cache, plain=plain)
+                results.update(zip(batch, found, strict=True))
+                if progress:
+                    progress(len(batch))
+    except torch.OutOfMemoryError:
+        batched = min(batch_size, len(prompts)) > 1
+        remedy = "Lower batch_size or gen_length." if batched else "Shorten the prompt or gen_length."
+        raise ForgeError(f"Decoding does not fit in this GPU's memory. {remedy}") from None
+    return [results[i] for i in range(len(prompts))]
+
+
+def generate(
+    model: nn.Module, prompt: Sequence[int], settings: DrawSettings, *, end_ids: Collection[int] = ()
+) -> Generation:
+    """Continue one prompt with an autoregressive model, until an end token, `gen_length` or the context's end."""
+    if as_model(model).is_diffusion:
+        raise ForgeError("This is a diffusion model, which does not predict the next token. Use denoise.")
+    return generate_batch(model, [prompt], settings, end_ids=end_ids)[0]
+
+
+def denoise(
+    model: nn.Module,
+    prompts: Sequence[Sequence[int]],
+    settings: GenerateSettings,
+    *,
+    end_ids: Collection[int] = (),
+    seeds: Sequence[int] | None = None,
+) -> list[Denoising]:
+    """Fill the masks in each prompt, and `gen_length` more after it, with a diffusion model and in one batch.
+
+    One of `end_ids` ends a row if it comes after the last given token, once no mask is left before it.
+    """
+    if not as_model(model).is_diffusion:
+        raise ForgeError("This model is autoregressive. Use generate, or train with objective=diffusion.")
+    found = generate_batch(
+        model, prompts, settings, end_ids=end_ids, seeds=seeds, batch_size=len(prompts) or 1
+    )
+    return cast("list[Denoising]", found)
 
 
 def stream(
-    model: Model,
+    model: nn.Module,
     prompt: Sequence[int],
     settings: DrawSettings,
     on_text: Callable[[str], Any],
     *,
     tokenizer: Tokenizer,
-    end_ids: Collection[int] = (),
-    stop: Sequence[str] = (),
-    cache: PrefixCache | None = None,
-    read: Callable[[str], str] = str,
+    **options: Any,
 ) -> Generation:
-    """Decode one prompt, and call `on_text` with each new piece of its text. See `generate_batch` for the rest.
-
-    The pieces add up to the result's `text`: none holds half a character or the start of a stop string.
-    With the same `cache` in each turn of a conversation, the model computes only the tokens that are new.
-    A diffusion model gives each piece once no mask is left before it. It uses `cache` only if it is a block model,
-    decoding with its exact cache and without guidance.
-    """
-    endings = Endings(end_ids, stop, tokenizer, read)
-    _refuse_diffusion_settings(model, settings)
-    with _explain_out_of_memory(1):
-        return _decode(model, [prompt], settings, endings, [settings.seed], 1, on_text, cache)[0]
+    """Decode one prompt, and call `on_text` with each new piece of its text. `options` are `generate_batch`'s."""
+    return generate_batch(model, [prompt], settings, on_text=on_text, tokenizer=tokenizer, **options)[0]
 
 
-def _decode(
-    model: Model,
-    prompts: Sequence[Sequence[int]],
-    settings: DrawSettings,
-    endings: Endings,
-    seeds: Sequence[int],
-    batch_size: int,
-    on_text: Callable[[str], Any] | None = None,
-    cache: PrefixCache | None = None,
-    progress: Callable[[int], Any] | None = None,
-) -> list[Generation]:
-    """Decode the prompts a batch at a time, and return the results in the prompts' order."""
-    # Longest first: little is padded, and a lack of memory shows at once.
-    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
-    given = settings.given()
-    chosen = GenerateSettings(
-        **{name: given[name] for name in given if name in GenerateSettings.model_fields}
-    )
-    rows_at_once = min(batch_size, len(prompts))
-    if (
-        rows_at_once > 1 and settings.gen_length and not _is_diffusion(model)
-    ):  # `fill_masks` checks for itself
-        with without_cudnn_attention():
-            checked(
-                model, chosen, rows_at_once
-            )  # first, so that a faulty kernel is not taken for the model's way
-        batch_size = batch_size if decodes_together(model, chosen, prompts, settings.gen_length) else 1
-    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    outputs: Iterator[Any]  # a list of results for each batch
-    if isinstance(model, Transformer) and model.config.bidirectional:
-        outputs = (
-            fill_masks(
-                model, [prompts[i] for i in batch], chosen, endings, [seeds[i] for i in batch], on_text, cache
-            )
-            for batch in batches
-        )
-    else:
-        rows = _continuations(model, prompts, settings.gen_length, endings, on_text)
-        outputs = _extend_batches(
-            model, rows, seeds, batches, chosen.replace(gen_length=settings.gen_length), cache
-        )
-    results: dict[int, Generation] = {}
-    for batch, output in zip(batches, outputs, strict=True):
-        results.update(zip(batch, output, strict=True))
-        if progress:
-            progress(len(batch))
-    return [results[i] for i in range(len(prompts))]
+def _decoding_settings(model: LanguageModel, settings: DrawSettings) -> GenerateSettings:
+    """Return the part of `settings` that decoding reads. Refuse diffusion's settings for any other model."""
+    fields = GenerateSettings.model_fields
+    chosen = GenerateSettings(**{name: value for name, value in settings.given().items() if name in fields})
+    if model.is_diffusion:
+        return chosen
+    for name in DIFFUSION_SETTINGS:
+        if getattr(chosen, name) not in (fields[name].default, "none"):
+            raise ForgeError(f"{name} is for diffusion models, and this one is autoregressive. Leave it out.")
+    return chosen.replace(gen_length=settings.gen_length)  # a subclass may have another default
 
 
-def _continuations(
-    model: Model,
-    prompts: Sequence[Sequence[int]],
-    gen_length: int,
+def _row(
+    model: Any,
+    prompt: Sequence[int],
+    seed: int,
+    settings: GenerateSettings,
     endings: Endings,
     on_text: Callable[[str], Any] | None,
-) -> list[Continuation]:
-    """Check the prompts of an autoregressive model, and return an empty continuation for each."""
-    if isinstance(model, CausalModel):
-        vocab_size, context = model.vocab_size, model.context
-    else:
-        vocab_size, context = model.config.vocab_size, model.config.max_position_embeddings
-    for prompt in prompts:
-        check_prompt(prompt, vocab_size, context - 1)
-    return [Continuation(ids, gen_length, context - len(ids), endings, on_text) for ids in prompts]
-
-
-def _extend_batches(
-    model: Model,
-    rows: list[Continuation],
-    seeds: Sequence[int],
-    batches: list[list[int]],
-    settings: GenerateSettings,
-    cache: PrefixCache | None,
-) -> Iterator[list[Generation]]:
-    """Decode token by token, and yield each batch's results. A batch is a list of indices into `rows`."""
-    passes = [max(rows[i].limit for i in batch) for batch in batches]
-    timer = CompileTimer(settings, sum(passes), may_end_early=any(row.endings.possible for row in rows))
-    for number, batch in enumerate(batches):
-        own_rows, own_seeds = [rows[i] for i in batch], [seeds[i] for i in batch]
-        timer.passes_left = sum(passes[number:])
-        if settings.gen_length:
-            with without_cudnn_attention():
-                chosen = checked(model, settings, len(batch))
-                if isinstance(model, CausalModel):
-                    pretrained.write(model, own_rows, own_seeds, chosen, cache)
-                else:
-                    autoregressive.write(model, own_rows, own_seeds, chosen, cache, timer)
-        yield [row.result() for row in own_rows]
-
-
-def _is_diffusion(model: Model) -> bool:
-    return not isinstance(model, CausalModel) and model.config.bidirectional
-
-
-def _refuse_diffusion_settings(model: Model, settings: DrawSettings) -> None:
-    """Raise if an autoregressive model is given a setting that only diffusion models use."""
-    if _is_diffusion(model) or not isinstance(settings, GenerateSettings):
-        return
-    for name in DIFFUSION_SETTINGS:
-        if getattr(settings, name) not in (GenerateSettings.model_fields[name].default, "none"):
-            raise ForgeError(f"{name} is for diffusion models, and this one is autoregressive. Leave it out.")
-
-
-@contextmanager
-def _explain_out_of_memory(rows: int) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        remedy = "Lower batch_size or gen_length." if rows > 1 else "Shorten the prompt or gen_length."
-        raise ForgeError(f"Decoding does not fit in this GPU's memory. {remedy}") from None
+) -> Continuation | DiffusionRow:
+    """Check a prompt, and return its state before the first pass."""
+    if model.is_diffusion:
+        return DiffusionRow(prompt, model.config, settings, endings, seed, model.device, on_text)
+    check_prompt(prompt, model.vocab_size, model.context - 1)
+    return Continuation(prompt, settings.gen_length, model.context - len(prompt), endings, on_text, seed)

@@ -1,136 +1,99 @@
-"""The forward passes of decoding, with their KV cache: `Passes` for diffusion, and `Steps` for next tokens."""
+"""Our transformer's cached passes, eager or replayed: `Steps` for next tokens, and `Passes` for diffusion."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from forge_lab.decoding.layers import Layers, Pass, joined_layers
-from forge_lab.decoding.reuse import replays, reused
-from forge_lab.models import KVCache, Transformer
-from forge_lab.models.transformer import has_own_forward
+from forge_lab.decoding import graphs
+from forge_lab.models import KVCache, ModelConfig, Transformer
+from forge_lab.models.logits import states_and_head
 from forge_lab.settings import GenerateSettings
 
-Canvas = Tensor | Sequence[list[int]]
+CACHE_UNIT = 256  # a graph's cache is a multiple of this, so that texts of similar lengths share the graph
 PREFILL_PIECE = 1024  # a block model's prompt runs this many tokens at a time, which bounds its mask's memory
 
 
-def approximates(model: Transformer, settings: GenerateSettings) -> bool:
-    """Return whether the chosen cache is approximate, as any cache is when every token attends to every other."""
-    return not model.config.block_size and settings.cache in ("prefix", "dual")
+class _Forward:
+    """Calls of a model's `forward` that share a KV cache for `rows` texts of `length` tokens.
 
-
-class Passes:
-    """A diffusion model's forward passes over rows of these `lengths`: over all positions, or over a window.
-
-    Both return hidden states, [rows, tokens, width], which `head` turns into logits. A model with a custom `forward`
-    has only full passes, which return its logits.
+    It takes over the cache and the graphs of the model's last call, if they fit and that call ran `keep`.
     """
 
-    def __init__(self, model: Transformer, lengths: Sequence[int], settings: GenerateSettings) -> None:
-        self._device, self._width = model.lm_head.weight.device, max(lengths)
-        self._block_size = size = model.config.block_size
-        visible = None  # without a mask, SDPA can use flash attention
-        if min(lengths) < self._width and not size:  # a block model's padding lies in later blocks, unseen
-            visible = (torch.arange(self._width) < torch.tensor(lengths)[:, None]).to(self._device)
-        cached = settings.cache != "none" if size else approximates(model, settings)
-        cached = cached and not has_own_forward(model)
-        self.cache = cache = KVCache(model, len(lengths), self._width) if cached else None
-        self._backbone = backbone = model.model
-
-        def run(layers: Layers, ids: Tensor, positions: Tensor) -> Tensor:
-            return _hidden(backbone, layers, ids, cache=cache, positions=positions, visible=visible)
-
-        self.graphed = replays(model, settings)
-        self.layers = layers = joined_layers(model) if self.graphed else []
-        self._whole: Callable[..., Tensor] = partial(run, ())
-        self._window: Callable[..., Tensor] = self._whole
-        self.head: Callable[[Tensor], Tensor] = model.lm_head
-        if has_own_forward(model):
-            self._whole, self.head = lambda ids, _: model(ids), nn.Identity()
-        # A block model has two graphs: for one block, and for its widest window.
-        self._by_width: dict[int, Pass] = {}
-        self._most_repeated: list[Pass] = []  # with the prefix cache no shape lasts for more than a block
-        if self.graphed:
-            variant = (visible is None, cached)
-            self._whole = whole = Pass(model, layers, run, (*variant, "whole"))
-            self._window = window = Pass(model, layers, run, (*variant, "window"))
-            for each in (whole, window):  # only the most repeated ones may later be compiled
-                each.use_compiled(False)
-            if not cached:
-                self._most_repeated = [whole]
-            elif size:
-                widths = (size, (settings.open_blocks + 1) * size)
-                self._by_width = {width: Pass(model, layers, run, (*variant, "window")) for width in widths}
-                self._most_repeated = [*self._by_width.values()]
-            elif settings.cache == "dual":
-                self._most_repeated = [window]
-        self._everywhere = self.positions = torch.arange(self._width, device=self._device)[None]
-        self._windows: tuple[Any, ...] = ()
-
-    def use_compiled(self, decision: bool | None) -> None:
-        for each in self._most_repeated:
-            each.use_compiled(decision)
-
-    def canvas(self, rows: Canvas) -> Tensor:
-        """Return the rows' ids on the device, padded on the right: [rows, width]."""
-        if isinstance(rows, Tensor):
-            return rows
-        return torch.tensor([row + [0] * (self._width - len(row)) for row in rows], device=self._device)
-
-    def whole(self, rows: Canvas) -> Tensor:
-        """Compute every position, and fill the cache."""
-        return self._whole(self.canvas(rows), self._everywhere)
-
-    def window(self, rows: Canvas, windows: Sequence[Sequence[int]], width: int) -> Tensor:
-        """Recompute each row at the positions of its window, which `positions` then holds as [rows, width].
-
-        A short window repeats its last position, to no effect. A block model's windows must be complete
-        blocks, and may be padded like this to the shape of a graph.
-        """
-        width = next((wider for wider in self._by_width if wider >= width), width)
-        # A copy to the GPU waits for it, so copy only when the window moves.
-        if self._windows != (width, *windows):
-            padded = [[*window, *[window[-1]] * (width - len(window))] for window in windows]
-            self._windows, self.positions = (width, *windows), torch.tensor(padded, device=self._device)
-        ids = self.canvas(rows).gather(1, self.positions)
-        if width in self._by_width or not self._block_size:
-            return self._by_width.get(width, self._window)(ids, self.positions)
-        assert self.cache
-        cache = _first_slots(self.cache, 1 + max(window[-1] for window in windows))
-        piece = max(PREFILL_PIECE // self._block_size, 1) * self._block_size
-        pieces = zip(ids.split(piece, dim=1), self.positions.split(piece, dim=1), strict=True)
-        return torch.cat(
-            [self._backbone(part, cache=cache, positions=places) for part, places in pieces], dim=1
+    def __init__(self, model: Transformer, rows: int, length: int, *, cached: bool, graphed: bool) -> None:
+        self.model, self.graphed, self._shape = model, graphed, (rows, length, cached)
+        # Joining comes first, since it may move the weights that a kept graph reads.
+        self._layers = graphs.joined_layers(model) if graphed else []
+        kept = graphs.take_kept(model, self._shape) if graphed else None
+        self.cache: Any
+        self.head: nn.Module  # maps the states that a pass returns to logits
+        self._graphs: dict[str, graphs.Replayed]
+        self.cache, self.head, self._graphs = kept or (
+            KVCache(model, rows, length) if cached else None,
+            nn.Identity(),
+            {},
         )
 
+    def keep(self) -> None:
+        """Keep the cache and the graphs for the model's next call."""
+        if self.graphed:
+            graphs.keep(self.model, self._shape, (self.cache, self.head, self._graphs))
 
-class Steps:
-    """An autoregressive model's forward passes over `rows` texts of at most `capacity` tokens.
+    def copy_cache(self, length: int) -> list[Tensor]:
+        """Return copies of the keys and the values of the first `length` positions."""
+        return [x[:, :, :, :length].clone() for x in (self.cache.keys, self.cache.values)]
+
+    def restore_cache(self, stored: Sequence[Tensor], length: int) -> None:
+        """Write the first `length` positions of a `copy_cache` result into the cache."""
+        for target, source in zip((self.cache.keys, self.cache.values), stored, strict=True):
+            target[:, :, :, :length] = source[:, :, :, :length]
+
+    def _states(
+        self,
+        layers: graphs.Layers,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        visible: Tensor | None = None,
+        *,
+        slots: int | None = None,
+    ) -> Tensor:
+        """Run one pass, and return states [rows, tokens, width]. It attends to the first `slots` of the cache."""
+        cache = self.cache
+        if slots is not None:
+            cache = copy.copy(cache)
+            cache.keys, cache.values = cache.keys[:, :, :, :slots], cache.values[:, :, :, :slots]
+        options = {"cache": cache, "positions": positions, "visible": visible, "layers": layers or None}
+        given = {name: value for name, value in options.items() if value is not None}
+        states, self.head = states_and_head(self.model, ids, **given)
+        return states
+
+    def _replay(self, name: str, compile: bool | None, function: Any, *inputs: Tensor) -> Tensor:
+        """Return `function(layers, *inputs)`. If `graphed`, the passes of each `name` have a graph."""
+        if not self.graphed:
+            return function((), *inputs)
+        if name not in self._graphs:
+            self._graphs[name] = graphs.Replayed(graphs.kind_of(self.model, name, self.cache is None))
+        replayed = self._graphs[name]
+        layers = replayed.choose_layers(self._layers, compile, function, inputs)
+        return replayed(partial(function, layers), *inputs)
+
+
+class Steps(_Forward):
+    """An autoregressive model's forward passes over `rows` texts of at most `length` tokens.
 
     Each row's keys start at the beginning of its cache, and a mask hides those past the row's own position.
     If the steps are `graphed`, they all have the same shapes, and the positions stay on the device.
     """
 
-    def __init__(self, model: Transformer, capacity: int, *, graphed: bool, rows: int = 1) -> None:
-        self._backbone, self._head = backbone, head = model.model, model.lm_head
-        self.layers = joined_layers(model) if graphed else []
-        self.cache = cache = KVCache(model, rows, capacity)
-
-        def run(layers: Layers, ids: Tensor, positions: Tensor) -> Tensor:
-            return head(_hidden(backbone, layers, ids, cache=cache, positions=positions)[:, -1])
-
-        self.graphed, self.device = graphed, cache.keys.device
-        self._pass = Pass(model, self.layers, run, "step") if graphed else None
-        self._positions = torch.zeros((rows, 1), dtype=torch.int64, device=self.device)
-
-    def use_compiled(self, decision: bool | None) -> None:
-        if self._pass:
-            self._pass.use_compiled(decision)
+    def __init__(self, model: Transformer, rows: int, length: int, settings: GenerateSettings) -> None:
+        graphed = graphs.replays(model, settings)
+        length += -length % CACHE_UNIT if graphed else 0
+        super().__init__(model, rows, length, cached=True, graphed=graphed)
+        self._compile = settings.compile
+        self._positions = torch.zeros((rows, 1), dtype=torch.int64, device=model.device)
 
     def begin(
         self, prompts: Sequence[list[int]], known: int = 0, stored: Sequence[Tensor] | None = None
@@ -144,24 +107,28 @@ class Steps:
             cache.keys.zero_()
             cache.values.zero_()
         if stored:
-            restore_cache(cache, stored, known)
+            self.restore_cache(stored, known)
         cache.length, cache.in_place = known, False
         # Padding on the right needs no mask: no token sees a later one, and the steps overwrite its keys.
         padded = [prompt[known:] + prompt[-1:] * (max(lengths) - len(prompt)) for prompt in prompts]
         self._positions.copy_(torch.tensor(lengths)[:, None] - 1)
-        hidden = _hidden(self._backbone, self.layers, torch.tensor(padded, device=self.device), cache=cache)
+        states = self._states(self._layers, torch.tensor(padded, device=self._positions.device))
         cache.in_place = self.graphed or min(lengths) < max(lengths)
-        return self._head(hidden.take_along_dim(self._positions[:, :, None] - known, dim=1)[:, 0])
+        return self.head(states.take_along_dim(self._positions[:, :, None] - known, dim=1)[:, 0])
 
     def step(self, ids: Tensor) -> Tensor:
         """Map each row's newest token, [rows, 1], to logits, [rows, vocabulary]."""
-        cache, positions = self.cache, self._positions.add_(1)
-        if self._pass:
-            return self._pass(ids, positions)
-        if cache.in_place:  # without a graph the shapes may change, so attend only as far as the longest row
-            cache.length += 1
-            cache = _first_slots(cache, cache.length)
-        return self._head(self._backbone(ids, cache=cache, positions=positions)[:, -1])
+        slots = None
+        if (
+            self.cache.in_place and not self.graphed
+        ):  # shapes may change, so attend only up to the longest row
+            slots = self.cache.length = self.cache.length + 1
+
+        def logits(layers: graphs.Layers, ids: Tensor, positions: Tensor) -> Tensor:
+            states = self._states(layers, ids, positions, slots=slots)
+            return self.head(states[:, -1])
+
+        return self._replay("step", self._compile, logits, ids, self._positions.add_(1))
 
     def step_back(self) -> None:
         """Forget the last `step`, so that the next one takes its position."""
@@ -169,48 +136,66 @@ class Steps:
         self.cache.length -= not self.graphed
 
 
-P = TypeVar("P", Passes, Steps)
+class Passes(_Forward):
+    """A diffusion model's forward passes over rows of these `lengths`: over all positions, or over a window.
+
+    Both return states, [rows, tokens, width], which `head` then turns into logits. If `plain`, there are only
+    whole passes, in which the model is given each row alone and nothing else.
+    """
+
+    def __init__(
+        self, model: Transformer, lengths: Sequence[int], settings: GenerateSettings, *, plain: bool = False
+    ) -> None:
+        size, width, device = model.config.block_size, max(lengths), model.device
+        graphed = not plain and graphs.replays(model, settings)
+        if size and graphed:  # extra length changes none of a block model's tokens
+            width = min(width + -width % CACHE_UNIT, model.context)
+        cached = settings.cache != "none" if size else approximates(model.config, settings)
+        super().__init__(model, len(lengths), width, cached=cached and not plain, graphed=graphed)
+        self._width, self._settings, self._plain = width, settings, plain
+        # Without a mask, SDPA can use flash attention. A block model's padding lies in later blocks, unseen.
+        padded = min(lengths) < width and not size
+        self._visible = [(torch.arange(width) < torch.tensor(lengths)[:, None]).to(device)] if padded else []
+        self._everywhere = self.positions = torch.arange(width, device=device)[None]
+        self._windows: tuple[Any, ...] = ()
+        # A block model has two graphs: for one block, and for its widest window.
+        widths = {size: "block", (settings.open_blocks + 1) * size: "blocks"} if size else {}
+        self._graph_of_width = widths if graphed else {}
+
+    def canvas(self, rows: Sequence[list[int]]) -> Tensor:
+        """Return the rows' ids on the device, padded on the right: [rows, width]."""
+        padded = [row + [0] * (self._width - len(row)) for row in rows]
+        return torch.tensor(padded, device=self.positions.device)
+
+    def whole(self, canvas: Tensor) -> Tensor:
+        """Compute every position, and fill the cache."""
+        if self._plain:
+            return torch.cat([self._states((), row) for row in canvas.split(1)])
+        compile = False if self.cache else self._settings.compile  # with a cache, few passes are whole
+        return self._replay("whole", compile, self._states, canvas, self._everywhere, *self._visible)
+
+    def window(self, canvas: Tensor, windows: Sequence[Sequence[int]], width: int) -> Tensor:
+        """Recompute each row at the positions of its window, which `positions` then holds as [rows, width].
+
+        A short window repeats its last position, to no effect. A block model's windows must be complete
+        blocks, and may be padded like this to the shape of a graph.
+        """
+        width = next((wider for wider in self._graph_of_width if wider >= width), width)
+        # A copy to the GPU waits for it, so copy only when the window moves.
+        if self._windows != (width, *windows):
+            padded = [[*window, *[window[-1]] * (width - len(window))] for window in windows]
+            self._windows, self.positions = (width, *windows), torch.tensor(padded, device=canvas.device)
+        ids, size = canvas.gather(1, self.positions), self.model.config.block_size
+        if not size or width in self._graph_of_width:
+            # With the prefix cache, no shape lasts for more than a block.
+            compile = self._settings.compile if size or self._settings.cache == "dual" else False
+            name = self._graph_of_width.get(width, "window")
+            return self._replay(name, compile, self._states, ids, self.positions, *self._visible)
+        slots, piece = 1 + max(window[-1] for window in windows), max(PREFILL_PIECE // size, 1) * size
+        pieces = zip(ids.split(piece, dim=1), self.positions.split(piece, dim=1), strict=True)
+        return torch.cat([self._states((), part, places, slots=slots) for part, places in pieces], dim=1)
 
 
-@contextmanager
-def kept_passes(model: Transformer, purpose: Hashable, tokens: int, build: Callable[[], P]) -> Iterator[P]:
-    """Yield the graphed passes of the model's last call if they still apply, or else `build()`. See `reused`."""
-    layers = joined_layers(model)  # first, since joining may move the weights that a kept graph reads
-    with reused(model, purpose, tokens, build) as passes:
-        passes.layers[:] = layers
-        yield passes
-        passes.layers.clear()  # they would keep the weights on the GPU after `model.cpu()`
-
-
-def obeys_mask(model: Transformer) -> bool:
-    """Return whether attention ignores the cache's unused slots, as batches and graphs need. Custom code may not."""
-    ids, found = torch.arange(2, device=model.lm_head.weight.device)[None], []
-    for unused in (0, 1):
-        cache = KVCache(model, 1, 16)
-        cache.values.fill_(unused)
-        model.model(ids[:, :1], cache=cache)
-        cache.in_place = True
-        found.append(model.model(ids[:, 1:], cache=cache, positions=ids[:, 1:]).float())
-    return not (found[0] - found[1]).norm() > 1e-3 * found[0].norm()
-
-
-def copy_cache(cache: KVCache, length: int) -> list[Tensor]:
-    """Return copies of the keys and the values of the first `length` positions."""
-    return [x[:, :, :, :length].clone() for x in (cache.keys, cache.values)]
-
-
-def restore_cache(cache: KVCache, stored: Sequence[Tensor], length: int) -> None:
-    """Write the first `length` positions of a `copy_cache` result into `cache`."""
-    for target, source in zip((cache.keys, cache.values), stored, strict=True):
-        target[:, :, :, :length] = source[:, :, :, :length]
-
-
-def _first_slots(cache: KVCache, count: int) -> KVCache:
-    """Return a view of the cache's first `count` positions."""
-    view = copy.copy(cache)
-    view.keys, view.values = cache.keys[:, :, :, :count], cache.values[:, :, :, :count]
-    return view
-
-
-def _hidden(backbone: nn.Module, layers: Layers, ids: Tensor, **options: Any) -> Tensor:
-    return backbone(ids, layers=layers, **options) if layers else backbone(ids, **options)
+def approximates(config: ModelConfig, settings: GenerateSettings) -> bool:
+    """Return whether the chosen cache is approximate, as any cache is when every token attends to every other."""
+    return not config.block_size and settings.cache in ("prefix", "dual")

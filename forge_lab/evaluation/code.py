@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 from forge_lab import children
 from forge_lab.children.program import PASSED
-from forge_lab.data.fim.sentinels import Sentinels
-from forge_lab.data.text.decoding import open_text
-from forge_lab.data.text.json_records import read_json_values
+from forge_lab.data.fim import Sentinels
+from forge_lab.data.text.files import open_text, read_json_values
 from forge_lab.data.tokenizer import Tokenizer, check_text
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.evaluation.function_body import BUILTINS, function_body
@@ -178,12 +177,11 @@ def _infilled_lines(scorer: Scorer, problems: Sequence[Problem], fim: FimSetting
 def _masked_lines(scorer: Scorer, problems: Sequence[Problem]) -> list[str]:
     """Generate each missing line by diffusion. The model gets as many masks as the true line has tokens."""
     tokenizer, prompts = scorer.text_tokenizer(), []
-    config: Any = scorer.model.config
     scorer.notes["Lines filled in with their true length given"] += len(problems)
     if scorer.block_size:
         scorer.notes["Lines filled in by a block model, which sees no suffix past its block"] += len(problems)
     for problem in problems:
-        masks = [config.mask_token_id] * len(tokenizer.encode_piece(problem.canonical_solution))
+        masks = [scorer.model.config.mask_token_id] * len(tokenizer.encode_piece(problem.canonical_solution))
         before, after = _around_hole(scorer, problem, scorer.context - len(masks) - len(tokenizer.begin_ids))
         prompts.append(tokenizer.begin_ids + before + masks + after)
     texts = (tokenizer.decode_piece(result.tokens) for result in scorer.complete(prompts, gen_length=0))

@@ -17,8 +17,7 @@ import tokenizers
 import torch
 from torch.utils._pytree import tree_leaves
 
-from forge_lab.data.conversations.answers import AnswerReader
-from forge_lab.data.conversations.chat import Layout, heading_template
+from forge_lab.data.conversations.chat import AnswerReader, Layout, heading_template
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.evaluation.scorer import Likelihood, Scorer, continuation_row
 from forge_lab.scores import Score, ratio_with_error

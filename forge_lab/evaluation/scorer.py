@@ -16,18 +16,17 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from forge_lab import decoding, selfcheck
-from forge_lab.data.conversations.answers import AnswerReader, opens_thinking
-from forge_lab.data.examples import IGNORE
-from forge_lab.data.formats.token_file import Row
+from forge_lab.data.conversations.chat import AnswerReader, opens_thinking
+from forge_lab.data.examples import IGNORE, Row
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.decoding.batching import LAST, is_standard, rows_are_independent
+from forge_lab.decoding.checks import block_size_of, inferring, is_standard, matches_plain
 from forge_lab.decoding.diffusion import using_block_size
+from forge_lab.decoding.graphs import own_code
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
-from forge_lab.models import Transformer
-from forge_lab.models.causal import CausalModel
-from forge_lab.models.transformer import has_own_forward
+from forge_lab.models import as_model
+from forge_lab.models.logits import logits_at
 from forge_lab.settings import EvalSettings, GenerateSettings
 
 USUAL_CONTEXT = 2048  # for a model that declares none, and for shards
@@ -69,7 +68,7 @@ def progress_bar(description: str, total: int, *, shown: bool = True) -> Any:
 
 
 class Scorer:
-    """A model for inference, as `load_model` returns it, with the settings of its evaluation.
+    """A model of any kind, with its tokenizer and the settings of its evaluation.
 
     Attributes:
         context: The most tokens that the model is given at once.
@@ -78,41 +77,22 @@ class Scorer:
     """
 
     def __init__(
-        self,
-        model: Transformer | CausalModel,
-        tokenizer: Tokenizer | None,
-        settings: EvalSettings | None = None,
+        self, model: nn.Module, tokenizer: Tokenizer | None, settings: EvalSettings | None = None
     ) -> None:
-        self.model, self.tokenizer, self.settings = model, tokenizer, settings or EvalSettings()
+        self.model: Any = as_model(model)
+        self.tokenizer, self.settings = tokenizer, settings or EvalSettings()
         self.notes: Counter[str] = Counter()
-        self._batches = (
-            0,
-            True,
-        )  # the longest row that was tried in a batch, and whether the batch was exact
-        if isinstance(model, CausalModel):
-            self.vocab_size, longest, self.end_ids = model.vocab_size, model.context, model.end_ids
-            # Rotary positions may go on past the declared context, but only `settings.context` asks for that.
-            usual = (
-                getattr(model.network.config.get_text_config(), "max_position_embeddings", None) or longest
-            )
-        else:
-            config = model.config
-            self.vocab_size, longest = config.vocab_size, config.max_position_embeddings
-            self.end_ids, usual = list(config.end_ids), longest
-        self.context = min(self.settings.context or max(usual, 0) or longest, longest)
-        if self.context == sys.maxsize:
-            self.context = USUAL_CONTEXT
-        self.bound = isinstance(model, Transformer) and model.config.bidirectional
-        if isinstance(model, Transformer) and self.bound and has_own_forward(model):
-            raise ForgeError("The bound would skip this diffusion model's own forward. Move it into a layer.")
-        self.block_size: int | None = None
-        if isinstance(model, Transformer) and self.bound:
-            given = self.settings.block_size
-            self.block_size = model.config.block_size if given is None else given or None
-        elif self.settings.block_size:
+        self.vocab_size: int = self.model.vocab_size
+        self.bound: bool = self.model.is_diffusion
+        self.context = min(self.settings.context or _declared_context(self.model), self.model.context)
+        if self.settings.block_size and not self.bound:
             raise ForgeError(
                 "block_size is for diffusion models, and this one is autoregressive. Leave it out."
             )
+        self._given_block_size = self.settings.block_size if self.bound else None
+        with using_block_size(self.model, self._given_block_size):
+            self.block_size = block_size_of(self.model)
+        self._longest_tried, self._batches_are_exact = 0, True
 
     def text_tokenizer(self) -> Tokenizer:
         """Return the tokenizer, or raise if the model has none."""
@@ -141,10 +121,13 @@ class Scorer:
         log_probs, greedy, seen = [0.0] * len(rows), [True] * len(rows), set[int]()
         with (
             progress_bar("Scoring", len(rows), shown=progress) as bar,
+            inferring(self.model),
+            using_block_size(self.model, self._given_block_size),
             fast_cpu_matmul(),
             without_cudnn_attention(),
         ):
-            self._check_path()
+            if selfcheck.is_checked(self.model.device):
+                self._check_path()
             most = self._most_rows([len(row.input_ids) for row in rows])
             for first in inputs:
                 size = min(most, max(MOST_TOKENS // len(first[0].ids), 1))
@@ -202,7 +185,7 @@ class Scorer:
                     self.model,
                     [prompts[number] for number in chosen_rows],
                     settings,
-                    end_ids={*self.end_ids, tokenizer.eos_id, *end_ids},
+                    end_ids={*self.model.end_ids, tokenizer.eos_id, *end_ids},
                     tokenizer=tokenizer,
                     stop=stop,
                     seeds=[seeds[number] for number in chosen_rows],
@@ -215,22 +198,21 @@ class Scorer:
                     self.notes[UNANSWERED] += read.still_thinks(tokenizer.decode(result.tokens))
         return [results[number] for number in range(len(prompts))]
 
-    @torch.inference_mode()
     def _most_rows(self, lengths: list[int]) -> int:
         """Return `batch_size`, or 1 if a batch of rows of these lengths would change a row's logits."""
         if self.settings.batch_size == 1 or is_standard(self.model):
             return self.settings.batch_size
-        count = self.block_size or LAST
-
-        def last_logits(rows: list[list[int]]) -> Tensor:
-            arrays = [(np.array(row), np.arange(len(row) - count, len(row))) for row in rows]
-            batch = [[_Query(0, ids, ids, last, ids, ids, False)] for ids, last in arrays]
-            return next(self._logits(batch, count * len(rows))).unflatten(0, (len(rows), count))
-
         longest = min(max(lengths, default=0) - (not self.bound), MOST_TOKENS // 2)  # longer rows run alone
-        if longest > self._batches[0] and self._batches[1]:
-            self._batches = longest, rows_are_independent(self.model, last_logits, longest, self.block_size)
-        return self.settings.batch_size if self._batches[1] else 1
+        if longest > self._longest_tried and self._batches_are_exact:
+            self._longest_tried = longest
+            self._batches_are_exact = matches_plain(self.model, self._last_logits, longest)
+        return self.settings.batch_size if self._batches_are_exact else 1
+
+    def _last_logits(self, rows: Sequence[Sequence[int]], count: int) -> Tensor:
+        """Return the logits of each row's last `count` positions from one batch: [rows, count, vocabulary]."""
+        arrays = [(np.array(row), np.arange(len(row) - count, len(row))) for row in rows]
+        batch = [[_Query(0, ids, ids, last, ids, ids, False)] for ids, last in arrays]
+        return next(self._logits(batch, count * len(rows))).unflatten(0, (len(rows), count))
 
     def _fit_to_context(self, row: Row) -> Row:
         """Check a row's ids, and cut unscored tokens from its start until it fits in the context."""
@@ -259,7 +241,7 @@ class Scorer:
         if not self.bound:
             yield _Query(index, ids[:-1], ids[:0], scored - 1, labels[scored], np.ones(len(scored)), True)
             return
-        config: Any = self.model.config
+        config = self.model.config
         if self.block_size:  # a short last block would tell the model where the text ends
             missing = min(-len(ids) % self.block_size, self.context - len(ids))
             ids = np.pad(ids, (0, missing), constant_values=config.mask_token_id)
@@ -290,11 +272,10 @@ class Scorer:
                 weights.append(np.full(count, len(block) / count / draws))
             yield np.concatenate(masked), np.concatenate(weights)
 
-    @torch.inference_mode()
     def _run(self, batch: list[list[_Query]]) -> list[tuple[_Query, np.ndarray, np.ndarray]]:
         """Run one forward pass. Return each query, its targets' log-probabilities, and whether each is the argmax."""
         queries = [query for same in batch for query in same]
-        targets = torch.from_numpy(np.concatenate([query.targets for query in queries])).to(self._device)
+        targets = torch.from_numpy(np.concatenate([query.targets for query in queries])).to(self.model.device)
         size = max(LOGITS_AT_ONCE // self.vocab_size, 1)
         scores, hits = [], []
         try:
@@ -315,45 +296,46 @@ class Scorer:
 
         def padded(rows: list[np.ndarray]) -> Tensor:
             stacked = np.stack([np.pad(row, (0, width - len(row))) for row in rows])
-            return torch.from_numpy(stacked).to(self._device)
+            return torch.from_numpy(stacked).to(self.model.device)
 
         flat = np.concatenate([n * width + q.positions for n, same in enumerate(batch) for q in same])
-        ids, positions = padded([same[0].ids for same in batch]), torch.from_numpy(flat).to(self._device)
-        if isinstance(self.model, CausalModel):
-            return iter(_logits_at(self.model, ids, positions).split(size))
-        if has_own_forward(self.model):
-            return iter(self.model(ids).flatten(0, 1)[positions].split(size))
-        options = {}
-        if self.bound:  # a causal model never sees the padding on its right
-            options["visible"] = padded([np.ones(len(same[0].ids), bool) for same in batch])
+        inputs, options = [same[0] for same in batch], {}
+        if self.bound and len(inputs[-1].ids) < width:  # a causal model never sees the padding on its right
+            options["visible"] = padded([np.ones(len(query.ids), bool) for query in inputs])
         if self.block_size:
-            options["clean_ids"] = padded([same[0].clean for same in batch])
-        with using_block_size(self.model, self.settings.block_size):
-            hidden = self.model.model(ids, **options).flatten(0, 1)[positions]
-        return map(self.model.lm_head, hidden.split(size))
+            options["clean_ids"] = padded([query.clean for query in inputs])
+        ids, places = padded([query.ids for query in inputs]), torch.from_numpy(flat).to(self.model.device)
+        try:
+            return logits_at(self.model, ids, places, size, **options)
+        except TypeError as error:
+            if "clean_ids" not in str(error):
+                raise
+            raise ForgeError(
+                f"A block model is scored with clean_ids ({error}). Have forward pass on its keyword arguments."
+            ) from None
 
-    @torch.inference_mode()
     def _check_path(self) -> None:
         """On a GPU, compare the logits of two random rows of different lengths with fp32's."""
+        length = min(CHECKED_TOKENS, self.context)
+        batched = self._most_rows([length]) > 1 if own_code(self.model) else self.settings.batch_size > 1
 
         def logits(seed: int, *_: object) -> dict[str, Tensor]:
-            ids = np.random.default_rng(seed).integers(
-                self.vocab_size, size=min(CHECKED_TOKENS, self.context)
-            )
-            rows = [ids, ids[len(ids) // 2 :]][: self.settings.batch_size]
+            ids = np.random.default_rng(seed).integers(self.vocab_size, size=length)
+            rows = [ids, ids[length // 2 :]] if batched else [ids]
             batch = [[_Query(0, row, row, np.arange(len(row)), row, row, False)] for row in rows]
-            return selfcheck.logit_results(next(self._logits(batch, 2 * CHECKED_TOKENS)))
+            return selfcheck.logit_results(next(self._logits(batch, 2 * length)))
 
         def trials() -> list[selfcheck.Trial]:
             return [selfcheck.Trial(partial(logits, seed), partial(logits, seed)) for seed in range(2)]
 
-        if selfcheck.is_checked(self._device):
-            shape = (self.block_size, min(CHECKED_TOKENS, self.context), self.settings.batch_size > 1)
-            selfcheck.check("scoring", self.model, shape, trials)
+        selfcheck.check("scoring", self.model, (self.block_size, length, batched), trials)
 
-    @property
-    def _device(self) -> torch.device:
-        return next(self.model.parameters()).device
+
+def _declared_context(model: Any) -> int:
+    """Return the context that a model was made for. Rotary positions may go on past it, if a user asks for that."""
+    config = model.unwrapped.config.get_text_config() if hasattr(model, "unwrapped") else None
+    declared = max(getattr(config, "max_position_embeddings", None) or 0, 0) or model.context
+    return USUAL_CONTEXT if declared == sys.maxsize else declared
 
 
 def _seeds(seed: int, prompts: Sequence[Sequence[int]]) -> list[int]:
@@ -363,17 +345,3 @@ def _seeds(seed: int, prompts: Sequence[Sequence[int]]) -> list[int]:
         seen[key := zlib.crc32(np.array(ids, np.int64).tobytes())] += 1
         seeds.append(int(np.random.default_rng([seed, key, seen[key]]).integers(2**63)))
     return seeds
-
-
-def _logits_at(model: CausalModel, ids: Tensor, positions: Tensor) -> Tensor:
-    """Return the logits at `positions` of the flattened batch: [positions, vocabulary]. The head skips the rest."""
-    hooked = False
-
-    def select(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        nonlocal hooked
-        hooked = True
-        return arguments[0].flatten(0, 1)[positions][None], *arguments[1:]
-
-    with model.head.register_forward_pre_hook(select):
-        logits = model(ids).flatten(0, 1)
-    return logits if hooked else logits[positions]  # some models use the head's weight without calling it

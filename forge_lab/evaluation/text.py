@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forge_lab.data.examples import IGNORE
-from forge_lab.data.formats.token_file import Row, check_row
-from forge_lab.data.shards import Shards
+from forge_lab.data.examples import IGNORE, Row
+from forge_lab.data.formats.token_file import check_row
+from forge_lab.data.shards import TAIL_SHARE, Shards, token_streams
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.data.windows import TAIL_SHARE, token_streams
 from forge_lab.errors import ForgeError
 from forge_lab.evaluation.scorer import MOST_TOKENS, USUAL_CONTEXT, Scorer, progress_bar
 from forge_lab.scores import Score, ratio_with_error

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from forge_lab import decoding
 from forge_lab.data.conversations.chat import Layout
-from forge_lab.data.text.turns import Turn
+from forge_lab.data.text.records import Turn
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
-from forge_lab.models import Transformer
-from forge_lab.models.causal import CausalModel
+from forge_lab.models import as_model
 from forge_lab.recipes.generate import stop_ids
 from forge_lab.settings import ReplySettings
 
@@ -18,7 +19,7 @@ class Chat:
     """A conversation. It formats turns as tuning does, streams each answer, and keeps the cache between turns.
 
     Args:
-        model: A model from `load_model`.
+        model: A model of any kind.
         tokenizer: The model's tokenizer.
         settings: The system prompt, and how answers are sampled.
 
@@ -28,21 +29,21 @@ class Chat:
     """
 
     def __init__(
-        self,
-        model: Transformer | CausalModel,
-        tokenizer: Tokenizer | None,
-        settings: ReplySettings | None = None,
+        self, model: nn.Module, tokenizer: Tokenizer | None, settings: ReplySettings | None = None
     ) -> None:
         if tokenizer is None:
-            raise ForgeError("This model has no tokenizer, so it cannot chat. Save one in its folder.")
-        self.model, self.layout, self.settings = model, Layout(tokenizer), settings or ReplySettings()
+            raise ForgeError(
+                "This model has no tokenizer, so it cannot chat. Save one in its folder, or load it with one."
+            )
+        self.model, self.layout, self.settings = (
+            as_model(model),
+            Layout(tokenizer),
+            settings or ReplySettings(),
+        )
         self.cache = decoding.PrefixCache()
         self.turns: list[Turn] = []
         self.notice = ""
         self._end_ids = stop_ids(model, tokenizer, chat=True)
-        self._context = (
-            model.context if isinstance(model, CausalModel) else model.config.max_position_embeddings
-        )
         self._sent = 0
 
     def reset(self) -> None:
@@ -57,10 +58,10 @@ class Chat:
         """
         settings, turns = self.settings, [*self.turns, Turn("user", message)]
         system = [Turn("system", settings.system)] if settings.system else []
-        room = self._context - min(settings.gen_length, self._context // 4)
+        room = self.model.context - min(settings.gen_length, self.model.context // 4)
         while len(prompt := self.layout.prompt_ids(system + turns)) > room and len(turns) > 1:
             turns = turns[2:]
-        length = max(min(settings.gen_length, self._context - len(prompt)), 1)
+        length = max(min(settings.gen_length, self.model.context - len(prompt)), 1)
         # Another seed for each message, so that a question asked again can get another answer.
         drawing = settings.replace(gen_length=length, seed=(settings.seed + self._sent) % 2**63)
         self._sent += 1

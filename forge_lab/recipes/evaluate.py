@@ -1,7 +1,6 @@
 """`forge-lab eval`: load the data and the model, score it, and keep the scores with its run."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,12 @@ from forge_lab.errors import ForgeError
 from forge_lab.evaluation import Scorer
 from forge_lab.evaluation.code import load_problems, score_code
 from forge_lab.evaluation.text import Text, score_text, split_of
+from forge_lab.models.interface import Builder
 from forge_lab.paths import user_path
 from forge_lab.recipes.held_out import text_of, unseen_text
 from forge_lab.recipes.infill import fim_settings_of
 from forge_lab.recipes.llm import LLM, load
-from forge_lab.recipes.loading import find_model, run_holding
+from forge_lab.recipes.loading import find_model, run_behind
 from forge_lab.scores import Score, record_scores
 from forge_lab.settings import EvalSettings, FimSettings
 
@@ -35,20 +35,21 @@ class Evaluation:
 
 
 def evaluate(
-    source: str | Path | LLM, settings: EvalSettings, *, build: Callable[..., nn.Module] | None = None
+    source: str | Path | LLM | nn.Module, settings: EvalSettings, *, build: Builder | None = None
 ) -> Evaluation:
-    """Score a model. The scores of a run's checkpoint are also saved in the run's folder.
+    """Score a model. If `source` names a run or its checkpoint, the scores are also saved in the run's folder.
 
     Args:
-        source: Anything that `find_model` takes, or an `LLM`. That may have been changed, so its scores are not saved.
-        build: For a model of your own, the function that built it for training.
+        source: Anything that `load` takes. A model in memory may have been changed, so its scores are not saved.
         settings: What to score on (`data_dir`, `tasks`, `code`), and how. With none of them, a run is scored on
             what it held out.
+        build: For a model of your own, the function that built it for training.
     """
     # The data comes first, so that a mistake shows before a large model is loaded.
-    stored = source.folder if isinstance(source, LLM) else source
-    files = find_model(stored) if stored is not None else None
-    run = run_holding(files.folder) if files else None
+    model = load(source) if isinstance(source, LLM | nn.Module) else find_model(source)
+    files = model.files if isinstance(model, LLM) else model
+    run = run_behind(files.folder) if files else None
+    checkpoint = files.folder.resolve() if files and files is model else None
     shards, texts = Shards(settings.data_dir) if settings.data_dir else None, list[Text]()
     if not (shards or settings.tasks or settings.code):
         if not run:
@@ -60,26 +61,23 @@ def evaluate(
         from forge_lab.evaluation.harness import Tasks  # an optional dependency
 
         tasks = Tasks(settings)
-    # A run that is still training may write a newer checkpoint meanwhile.
-    if files and run and not isinstance(source, LLM):
-        source = files.folder
-    llm = load(source, build=build, device=settings.device, trust_remote_code=settings.trust_remote_code)
-    tokenizer = llm.tokenizer
-    scorer, evaluation = Scorer(llm.model, tokenizer, settings), Evaluation(str(source))
+    llm = load(model, build=build, device=settings.device, trust_remote_code=settings.trust_remote_code)
+    scorer = Scorer(llm.model, llm.tokenizer, settings)
+    evaluation = Evaluation(str(checkpoint if run and checkpoint else source))
     if shards and settings.split in ("train", "all"):
         texts = [split_of(shards, settings.split)]
     elif shards:
-        texts = unseen_text(files, tokenizer, shards, whole=not settings.split)
+        texts = unseen_text(files, llm.tokenizer, shards, whole=not settings.split)
     infills = not scorer.bound and any(some[0].suffix is not None for some in problems.values())
-    fim = fim_settings_of(llm.folder) if infills and llm.folder else FimSettings()
+    fim = fim_settings_of(llm.folder) if infills else FimSettings()
 
     def keep(scores: list[Score], data: list[Path]) -> None:
         """Save the scores of one part at once, so that a later failure does not lose them."""
         evaluation.scores += scores
-        if run and files and not isinstance(source, LLM):
+        if run and checkpoint and checkpoint in run.checkpoints():
             given = settings.model_dump(mode="json", exclude_unset=True)
             try:
-                record_scores(run.path, files.folder, scores, given, data)
+                record_scores(run.path, checkpoint, scores, given, data)
             except OSError as error:
                 logger.warning("The scores cannot be kept in %s (%s).", run.path, error.strerror)
 

@@ -15,26 +15,18 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from forge_lab.checksums import STATE_FILE
-from forge_lab.data.conversations.end_tokens import CONFIG_FILE, GENERATION_FILE, with_taught_end_ids
+from forge_lab.data.conversations.chat import CONFIG_FILE, GENERATION_FILE, with_taught_end_ids
 from forge_lab.data.tokenizer import DEFINITION, Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
-from forge_lab.models import ModelConfig, Transformer
+from forge_lab.models import LanguageModel, ModelConfig, Transformer
 from forge_lab.models.adapter import Adapter, merge_adapter
-from forge_lab.models.causal import CausalModel, load_network, quietly, read_config
+from forge_lab.models.causal import load_network, quietly, read_config
 from forge_lab.models.families import FAMILIES, OWN_TYPE, OtherArchitectureError
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.rope_spellings import add_rope_spellings
 from forge_lab.models.ternary import effective_weights, pack
 from forge_lab.paths import user_path
-from forge_lab.recipes.loading import (
-    adapter_tokenizer,
-    add_taught_end_ids,
-    base_of,
-    model_folder,
-    own_config,
-    tokenizer_of,
-    write_origin,
-)
+from forge_lab.recipes.loading import base_of, load_causal, model_folder, own_config, write_origin
 from forge_lab.runs import Run
 from forge_lab.settings import ExportSettings
 from forge_lab.storage import atomic_folder
@@ -42,6 +34,7 @@ from forge_lab.storage import atomic_folder
 logger = logging.getLogger(__name__)
 # The largest relative error of the logits. Rounding the weights causes a tenth of this, or less.
 TOLERANCES = {"hf": 1e-4, "F16": 0.02, "TQ2_0": 0.02, "TQ1_0": 0.02, "Q8_0": 0.25}
+TOLERANCES |= {"merged": 1e-3, "merged in 16 bits": 0.1}
 PROBE_TOKENS = 16
 FP32_UP_TO = 4e9  # bytes of a base's files. 16 bits round part of an adapter away, but fp32 doubles the size.
 
@@ -125,8 +118,8 @@ def _refuse_existing(out: Path, to_gguf: bool, aside: Path | None = None) -> Non
 
 def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
     """Write a folder for transformers, and return a description of it."""
-    if own_config(ModelFiles.open(folder)) is None:
-        return _merge_to_hf(folder, out, settings.trust_remote_code)
+    if own_config(files := ModelFiles.open(folder)) is None:
+        return _merge_to_hf(files, out, settings.trust_remote_code)
     model = _load(folder)
     digests = _digests(effective_weights(model))
     (pack(model) if model.config.ternary else model).save_pretrained(out)
@@ -138,7 +131,7 @@ def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
     del model  # or it would be in memory twice
 
     written = Transformer.from_pretrained(out)
-    _check_tensors(_differing(digests, _digests(effective_weights(written))))
+    _check_tensors(_differing(digests, effective_weights(written)))
     _check_logits(_probe(written), logits, "hf")
     if config.model_type == OWN_TYPE:
         return f"{'a diffusion model' if config.bidirectional else 'a mix of features'} that only forge_lab loads"
@@ -146,48 +139,31 @@ def _to_hf(folder: Path, out: Path, settings: ExportSettings) -> str:
     return f"{family} with BitNet layers" if config.ternary and family != "BitNet" else family
 
 
-@torch.no_grad()
-def _merge_to_hf(folder: Path, out: Path, trust_remote_code: bool) -> str:
+def _merge_to_hf(files: ModelFiles, out: Path, trust_remote_code: bool) -> str:
     """Write an adapter merged into its base, or any model that only transformers loads. Return a description."""
-    files, cpu = ModelFiles.open(folder), torch.device("cpu")
-    adapter = Adapter.open(folder) if files.is_adapter else None
+    adapter, cpu = Adapter.open(files.folder) if files.is_adapter else None, torch.device("cpu")
     base = base_of(adapter) if adapter else files
     config = read_config(base, trust_remote_code)
     if getattr(config, "quantization_config", None):
         raise ForgeError(
-            f"{base.name} is stored quantised, so it cannot be rewritten. Use {folder} as it is."
+            f"{base.name} is stored quantised, so it cannot be rewritten. Use {files.folder} as it is."
         )
     dtype = torch.float32 if adapter and base.size <= FP32_UP_TO else config.dtype or torch.bfloat16
-    if adapter:
-        tokenizer = adapter_tokenizer(adapter, base, trust_remote_code)
-        model = CausalModel(
-            adapter.load(base, cpu, dtype, use_4bit=False, trust_remote_code=trust_remote_code)
-        )
-        add_taught_end_ids(model, tokenizer)
-        layout = f"an adapter merged into {'the unquantised base' if adapter.use_4bit else 'its base'}"
-    else:
-        tokenizer = tokenizer_of(folder, trust_remote_code)
-        model = CausalModel(load_network(base, cpu, dtype, trust_remote_code=trust_remote_code))
-        layout = config.model_type
-    probe = torch.linspace(0, model.vocab_size - 1, min(PROBE_TOKENS, model.context)).long()[None]
-    logits = model(probe).float()
+    model, tokenizer = load_causal(files, cpu, trust_remote_code, to_export=dtype)
+    logits, layout = _probe(model), config.model_type
     if adapter:
         model.network = merge_adapter(model.network)
+        layout = f"an adapter merged into {'the unquantised base' if adapter.use_4bit else 'its base'}"
     model.save_pretrained(out)
     add_rope_spellings(out)
     if tokenizer:
         tokenizer.save_pretrained(out)
-    expected = _digests(model.network.named_parameters())
+    digests = _digests(model.named_parameters())
     del model  # or it would be in memory twice
 
-    written = CausalModel(load_network(ModelFiles.open(out), cpu, dtype, trust_remote_code=trust_remote_code))
-    error = float((written(probe).float() - logits).norm() / logits.norm())
-    if not error <= (1e-3 if dtype == torch.float32 else 0.1):  # 16 bits round differently once merged
-        raise ForgeError(
-            f"Read back, the export's logits differ from the model's by {error:.1%}, so it was not kept. "
-            f"Use {folder} as it is."
-        )
-    _check_tensors(_differing(expected, _digests(written.network.named_parameters())))
+    written, _ = load_causal(ModelFiles.open(out), cpu, trust_remote_code, to_export=dtype)
+    _check_logits(_probe(written), logits, "merged" if dtype == torch.float32 else "merged in 16 bits")
+    _check_tensors(_differing(digests, written.named_parameters()))
     return f"{layout}, {str(dtype).removeprefix('torch.')}"
 
 
@@ -234,7 +210,7 @@ def _load(folder: Path) -> Transformer:
     for name, weight in model.named_parameters():
         if not weight.isfinite().all():
             raise ForgeError(f"{name} in {folder} is not finite. Export an earlier checkpoint.")
-    # An older checkpoint does not list the end tokens that tuning taught it.
+    # Without a generation config, other software would not stop at the tokens that end a tuned answer.
     if not (folder / GENERATION_FILE).is_file() and (tokenizer := tokenizer_in(folder)):
         model.update_config(eos_token_id=with_taught_end_ids(model.config.end_ids, tokenizer))
     return model
@@ -294,10 +270,10 @@ def _warn_of_other_ids(tokenizer: Tokenizer, folder: Path) -> None:
 
 
 @torch.no_grad()
-def _probe(model: Transformer) -> Tensor:
+def _probe(model: LanguageModel) -> Tensor:
     """Return the logits, [1, tokens, vocabulary], for a few ids spread over the vocabulary."""
-    count = min(PROBE_TOKENS, model.config.max_position_embeddings)
-    return model(torch.linspace(0, model.config.vocab_size - 1, count).long()[None])
+    count = min(PROBE_TOKENS, model.context)
+    return model(torch.linspace(0, model.vocab_size - 1, count).long()[None]).float()
 
 
 def _check_logits(found: Tensor, expected: Tensor, kind: str) -> None:
@@ -326,5 +302,6 @@ def _digests(weights: Iterable[tuple[str, Tensor]]) -> dict[str, bytes]:
     }
 
 
-def _differing(expected: dict[str, bytes], found: dict[str, bytes]) -> list[str]:
+def _differing(expected: dict[str, bytes], weights: Iterable[tuple[str, Tensor]]) -> list[str]:
+    found = _digests(weights)
     return [name for name in expected | found if expected.get(name) != found.get(name)]

@@ -6,17 +6,18 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from forge_lab import decoding, hardware
 from forge_lab.data.conversations.chat import Layout
-from forge_lab.data.fim.sentinels import Sentinels
+from forge_lab.data.fim import Sentinels
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
-from forge_lab.models import Transformer
-from forge_lab.models.causal import CausalModel
+from forge_lab.models import LanguageModel, as_model
 from forge_lab.models.families import OWN_TYPE
 from forge_lab.models.lora import LoraModel
 from forge_lab.recipes.loading import find_model, load_causal, load_model, own_config
-from forge_lab.settings.generate import DrawSettings, GenerateSettings
+from forge_lab.settings.generate import DrawSettings
 
 __all__ = ["MASK", "Answerer", "answerer", "complete", "load_model", "prompt_ids", "stop_ids"]
 
@@ -26,7 +27,7 @@ ANSWER_LENGTH = 512
 
 
 def complete(
-    model: Transformer | CausalModel,
+    model: nn.Module,
     tokenizer: Tokenizer | None,
     prompt: str | Sequence[int],
     settings: DrawSettings,
@@ -40,7 +41,7 @@ def complete(
     A diffusion model also fills the prompt's masks, and `text` then begins at the first of them.
 
     Args:
-        model: A model from `load_model`.
+        model: A model of any kind.
         tokenizer: The model's tokenizer. Without one, the prompt must be ids.
         prompt: The text or ids to continue.
         settings: How many tokens to draw, and how.
@@ -48,42 +49,37 @@ def complete(
         stop: Strings before the first of which the text ends.
         on_text: Called with each new piece of the text.
     """
-    chosen = GenerateSettings(
-        **{k: v for k, v in settings.given().items() if k in GenerateSettings.model_fields}
-    )
+    chat = getattr(settings, "chat", False) or input is not None
     if input is not None:
         if tokenizer is None or not isinstance(prompt, str):
             raise ForgeError("input needs a text prompt, and a model with a tokenizer. Leave it out.")
         ids = Layout(tokenizer).prompt(prompt, input)[0]
     else:
-        ids = prompt_ids(model, tokenizer, prompt, chat=chosen.chat)
-    chat = chosen.chat or input is not None
+        ids = prompt_ids(model, tokenizer, prompt, chat=chat)
     end_ids = stop_ids(model, tokenizer, chat=chat)
     if tokenizer and isinstance(prompt, str):
         with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
             end_ids = [*end_ids, *Sentinels.find(tokenizer)[:3]]
-    options: dict[str, Any] = {"tokenizer": tokenizer, "end_ids": end_ids, "stop": stop}
-    if chat and tokenizer:
-        options["read"] = Layout(tokenizer).message
-    if on_text and tokenizer:
-        return decoding.stream(model, ids, chosen, on_text, **options)
-    return decoding.generate_batch(model, [ids], chosen, **options)[0]
+    return decoding.generate_batch(
+        model,
+        [ids],
+        settings,
+        tokenizer=tokenizer,
+        end_ids=end_ids,
+        stop=stop,
+        read=Layout(tokenizer).message if chat and tokenizer else str,
+        on_text=on_text if tokenizer else None,
+    )[0]
 
 
-def stop_ids(
-    model: Transformer | CausalModel, tokenizer: Tokenizer | None, *, chat: bool = False
-) -> list[int]:
+def stop_ids(model: nn.Module, tokenizer: Tokenizer | None, *, chat: bool = False) -> list[int]:
     """Return the end tokens that the model declares, and with `chat` also those that end an answer."""
-    declared = model.end_ids if isinstance(model, CausalModel) else model.config.end_ids
+    declared = as_model(model).end_ids
     return [*declared, tokenizer.eos_id, Layout(tokenizer).end_id] if tokenizer and chat else [*declared]
 
 
 def prompt_ids(
-    model: Transformer | CausalModel,
-    tokenizer: Tokenizer | None,
-    prompt: str | Sequence[int],
-    *,
-    chat: bool = False,
+    model: Any, tokenizer: Tokenizer | None, prompt: str | Sequence[int], *, chat: bool = False
 ) -> list[int]:
     """Return the ids that the model is given. For a diffusion model, each `<|mask|>` in a text is one mask."""
     if not isinstance(prompt, str):
@@ -91,17 +87,17 @@ def prompt_ids(
             raise ForgeError("chat needs a text. Give prompt in place of prompt_ids, or leave chat off.")
         return list(prompt)
     if tokenizer is None:
-        raise ForgeError("This model has no tokenizer. Give the prompt as ids, with prompt_ids.")
-    mask_id = None if isinstance(model, CausalModel) else model.config.mask_token_id
-    if mask_id is None or MASK not in prompt:
+        raise ForgeError(
+            "This model has no tokenizer. Give the prompt as ids, with prompt_ids, or load it with a tokenizer."
+        )
+    if MASK not in prompt or not as_model(model).is_diffusion:
         ids = Layout(tokenizer).prompt(prompt)[0] if chat else tokenizer.encode_prompt(prompt)
         return ids or [tokenizer.eos_id]  # the token before every document in training
     if chat:
         raise ForgeError(f"A chat message cannot hold {MASK}. Leave chat off to fill masks.")
     first, *rest = prompt.split(MASK)
-    return tokenizer.encode_prompt(first) + [
-        i for piece in rest for i in (mask_id, *tokenizer.encode_piece(piece))
-    ]
+    after = (i for piece in rest for i in (model.config.mask_token_id, *tokenizer.encode_piece(piece)))
+    return [*tokenizer.encode_prompt(first), *after]
 
 
 class Answerer:
@@ -116,13 +112,13 @@ class Answerer:
 
     def __init__(
         self,
-        model: Transformer | CausalModel,
+        model: nn.Module,
         tokenizer: Tokenizer,
         gen_length: int = ANSWER_LENGTH,
         *,
         untuned: bool = False,
     ) -> None:
-        self.model, self._layout = model, Layout(tokenizer)
+        self.model, self._layout = as_model(model), Layout(tokenizer)
         self._end_ids = stop_ids(model, tokenizer, chat=True)
         self._settings = DrawSettings(gen_length=gen_length)
         self._switched: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -139,10 +135,8 @@ class Answerer:
 
     def answers(self, prompts: Sequence[tuple[str, str]], batch_size: int = 16) -> list[str]:
         """Answer each (instruction, input). The answer is empty where the prompt leaves no room for one."""
-        model = self.model
-        context = model.context if isinstance(model, CausalModel) else model.config.max_position_embeddings
         encoded = (self._layout.prompt(*prompt)[0] for prompt in prompts)
-        fitting = {index: ids for index, ids in enumerate(encoded) if len(ids) < context}
+        fitting = {index: ids for index, ids in enumerate(encoded) if len(ids) < self.model.context}
         if too_long := len(prompts) - len(fitting):
             logger.warning("%d prompts fill the model's whole context, and get no answer.", too_long)
         found = dict(zip(fitting, self._answer(list(fitting.values()), batch_size), strict=True))
@@ -173,7 +167,7 @@ def answerer(
         trust_remote_code: Run the Python code that comes with the model.
     """
     files = find_model(source)
-    model: Transformer | CausalModel
+    model: LanguageModel
     if (config := own_config(files)) and (config.ternary or config.model_type == OWN_TYPE):
         model, tokenizer = load_model(source, device)
     else:  # through transformers, a small base gets the same longer context as an adapter on it

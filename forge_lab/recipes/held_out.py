@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from forge_lab.data.examples import IGNORE, Example, TrainingData
-from forge_lab.data.formats.token_file import Row
-from forge_lab.data.loaders.mix import mixed_data
+from forge_lab.data.examples import IGNORE, Example, Row, TrainingData
+from forge_lab.data.mix import mixed_data
+from forge_lab.data.old_rules import ALL_RULES
 from forge_lab.data.shards import Shards
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.evaluation.text import Text, held_out_of, same_ids, split_of
 from forge_lab.models.files import ModelFiles
-from forge_lab.recipes import qat, tune_data
+from forge_lab.recipes import qat, tune
 from forge_lab.recipes.loading import run_behind
 from forge_lab.runs import Run
 from forge_lab.settings import QatSettings, TuneSettings
-from forge_lab.training.resume import fill_settings
+from forge_lab.training.resume import settle
 
 SAMPLE = 32  # documents that are looked for in a run's training data
 REPEATED_SHARE = 0.25  # of them. Unrelated corpora share fewer, such as licences
@@ -135,7 +135,7 @@ class _Conversations:
         return Text(name, description, rows.__iter__, len(rows), True, self.data.tokenizer, files)
 
     def _unseen(self) -> list[Row]:
-        # Runs of earlier releases may validate on training examples.
+        """Return the validation examples, without any that the run also trained on."""
         trained = {hash(row.input_ids.tobytes()) for row in self._trained()}
         rows = (row_of(self.data.val[index]) for index in range(len(self.data.val)))
         return [row for row in rows if hash(row.input_ids.tobytes()) not in trained]
@@ -184,8 +184,8 @@ def _data_of(run: Run, given: Shards | None = None) -> _Windows | _Conversations
         if (examples := _conversations(run, record["job"], given)).data.fingerprint == expected:
             return examples
     elif stored.get("mix") or stored.get("data_dir"):
-        for legacy in (False, True):
-            folders = [Shards(path, legacy=legacy) for path in stored.get("mix") or [stored["data_dir"]]]
+        for rules in ALL_RULES:
+            folders = [rules.shards(path) for path in stored.get("mix") or [stored["data_dir"]]]
             if _fingerprint(folders, stored.get("mix")) == expected:
                 return _Windows(folders, diffusion)
     else:
@@ -204,9 +204,9 @@ def _fingerprint(folders: list[Shards], mix: dict[str, float] | None) -> str:
 def _conversations(run: Run, job: str, given: Shards | None) -> _Conversations:
     """Load a run's examples as its trainer does."""
     if job == "tune":
-        tuning = fill_settings(TuneSettings(run_dir=run.path, resume=True), {})
-        return _Conversations(run, tune_data.load_data(tuning), tuning.dataset or "migration_pairs", None)
-    settings = fill_settings(QatSettings(run_dir=run.path, resume=True), {})
+        tuning = settle(TuneSettings(run_dir=run.path, resume=True))
+        return _Conversations(run, tune.load_data(tuning), tuning.dataset or "migration_pairs", None)
+    settings = settle(QatSettings(run_dir=run.path, resume=True))
     shards = given if given and not Path(settings.data_dir or "").exists() else Shards(str(settings.data_dir))
     data = qat.load_data(settings.replace(data_dir=shards.path))
     return _Conversations(run, data, str(shards.path), shards.fingerprint)

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from forge_lab import decoding
 from forge_lab.data.examples import Examples
-from forge_lab.data.fim import FimTransform
-from forge_lab.data.fim.sentinels import Sentinels
+from forge_lab.data.fim import FimTransform, Sentinels
 from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.decoding.checks import inferring
 from forge_lab.errors import ForgeError
-from forge_lab.models import Transformer
-from forge_lab.recipes.loading import find_model, run_holding
-from forge_lab.runs import Run
+from forge_lab.models import as_model
+from forge_lab.models.logits import logits_of
+from forge_lab.recipes.loading import find_model, run_behind
 from forge_lab.settings import FimSettings, GenerateSettings
 
 
@@ -29,20 +30,22 @@ class MiddleLoss:
     tokens: int
 
 
-def fim_settings_of(source: str | Path) -> FimSettings:
-    """Return the FIM settings that a run or a checkpoint of one was trained with.
+def fim_settings_of(source: str | Path | None) -> FimSettings:
+    """Return the FIM settings that a run, or a checkpoint or an export of one, was trained with.
 
     For any other model, they give the prefix-suffix-middle order, which published models use.
     """
-    run = run_holding(find_model(source).folder) or Run(source)
-    saved = (run.record() or {}).get("settings", {})
+    run = run_behind(find_model(source).folder) if source else None
+    saved = (run.record() or {})["settings"] if run else {}
     if saved.get("fim_rate") == 0:
         raise ForgeError(f"{source} has not learnt to fill holes. Train with a fim_rate above 0.")
-    return FimSettings.from_notebook({"fim_spm_rate": 0} | saved)
+    return FimSettings(
+        **{"fim_spm_rate": 0} | {k: v for k, v in saved.items() if k in FimSettings.model_fields}
+    )
 
 
 def infill(
-    model: Transformer,
+    model: nn.Module,
     tokenizer: Tokenizer,
     prefix: str,
     suffix: str,
@@ -69,9 +72,8 @@ def infill(
     return replace(result, text=tokenizer.decode_piece(middle))
 
 
-@torch.inference_mode()
 def middle_loss(
-    model: Transformer,
+    model: nn.Module,
     tokenizer: Tokenizer,
     examples: Examples,
     fim: FimSettings | None = None,
@@ -101,14 +103,15 @@ def middle_loss(
     if len(holes) < 2:
         raise ForgeError("There is too little validation text to cut holes in. Convert more text.")
 
-    totals, rng = [0.0, 0.0, 0.0], random.Random(0)
+    totals, rng, model = [0.0, 0.0, 0.0], random.Random(0), as_model(model)
     for number, (prefix, middle, suffix) in enumerate(holes):
         wrong = [token for part in holes[number - 1] for token in part][-len(suffix) :]
         spm = rng.random() < fim.fim_spm_rate
         layouts = [transform.sentinels.arrange(prefix, middle, shown, spm) for shown in (suffix, wrong)]
         for variant, layout in enumerate([*layouts, prefix + middle]):
-            tokens = torch.tensor(layout, device=model.lm_head.weight.device)
-            logits = model(tokens[None, :-1])[0, -len(middle) :].float()
+            tokens = torch.tensor(layout, device=model.device)
+            with inferring(model):
+                logits = logits_of(model, tokens[None, :-1])[0, -len(middle) :].float()
             totals[variant] += F.cross_entropy(logits, tokens[-len(middle) :], reduction="sum").item()
     tokens_judged = sum(len(middle) for _, middle, _ in holes)
     with_suffix, with_wrong_suffix, without_suffix = (total / tokens_judged for total in totals)

@@ -13,13 +13,16 @@ from forge_lab import hardware
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding import Generation
 from forge_lab.errors import ForgeError
-from forge_lab.models import Transformer
+from forge_lab.models import as_model
+from forge_lab.models.files import ModelFiles
+from forge_lab.models.interface import Builder, WrappedModel
 from forge_lab.recipes.chat import Chat
-from forge_lab.recipes.generate import MASK, complete
+from forge_lab.recipes.generate import MASK, complete, prompt_ids
 from forge_lab.recipes.infill import fim_settings_of, infill
-from forge_lab.recipes.loading import find_model, load_model, run_holding
+from forge_lab.recipes.loading import find_model, load_model, run_behind
 from forge_lab.runs import Run, find_run
 from forge_lab.settings import ChatSettings, EvalSettings, GenerateSettings
+from forge_lab.settings.base import takes_flags
 
 if TYPE_CHECKING:
     from forge_lab.recipes.evaluate import Evaluation
@@ -30,24 +33,37 @@ class LLM:
     """A model and its tokenizer, as `load` returns them.
 
     Attributes:
-        model: The `nn.Module`, from ids to logits.
+        model: The `nn.Module`, from ids to logits. One that is not our `Transformer` is inside it, as `network`.
         tokenizer: None if the model has none. Prompts must then be ids.
-        folder: The checkpoint or other folder that it was read from. None for a model that was given in memory.
+        files: What it was read from. None for a model that was given in memory.
     """
 
     model: Any
     tokenizer: Tokenizer | None = None
-    folder: Path | None = None
+    files: ModelFiles | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        """The checkpoint or other folder that it was read from."""
+        return self.files.folder if self.files else None
 
     @property
     def run(self) -> Run | None:
-        """The run of which `folder` is a checkpoint, if it is one."""
-        return run_holding(self.folder) if self.folder else None
+        """The run of which `folder` is a checkpoint or an export, if it is one."""
+        return run_behind(self.folder) if self.folder else None
 
     def __repr__(self) -> str:
-        count = sum(weight.numel() for weight in self.model.parameters())
-        return f"<LLM: {type(self.model).__name__}, {count:,} parameters, from {self.folder or 'memory'}>"
+        model, weights = self.model, list(self.model.parameters())
+        facts = [
+            type(getattr(model, "unwrapped", getattr(model, "network", model))).__name__,
+            *["diffusion"] * model.is_diffusion,
+            f"{sum(weight.numel() for weight in weights):,} parameters on {model.device}",
+            *["no tokenizer"] * (self.tokenizer is None),
+            f"from {self.files.name if self.files else 'memory'}",
+        ]
+        return f"<LLM: {', '.join(facts)}>"
 
+    @takes_flags(GenerateSettings)
     def complete(
         self,
         prompt: str | Sequence[int],
@@ -68,39 +84,40 @@ class LLM:
             input: If given, the prompt is an instruction about this text, and both are formatted as in tuning.
             stop: A string, or several. The text ends before the first that it holds.
             on_text: Called with each new piece of the text.
-            **flags: The fields of `GenerateSettings`, such as `gen_length`, `temperature`, `seed` and `chat`.
         """
         model, tokenizer, settings = self.model, self.tokenizer, GenerateSettings(**flags)
+        _move(model, settings.device)
         if suffix is None:
             return complete(model, tokenizer, prompt, settings, input=input, stop=stop, on_text=on_text)
         if stop:
             raise ForgeError("With suffix, the model decides where its text ends. Leave out stop or suffix.")
-        if not isinstance(model, Transformer):
-            raise ForgeError(
-                "suffix does not work with an adapter, or a model that runs through transformers. Leave it out."
-            )
         chat = settings.chat or input is not None
-        if not (tokenizer and isinstance(prompt, str)) or model.config.bidirectional or chat:
+        if not (tokenizer and isinstance(prompt, str)) or model.is_diffusion or chat:
             raise ForgeError(
                 "suffix needs a text prompt, a next-token model with a tokenizer, and no chat. "
                 f"For a diffusion model, write {MASK} in the prompt."
             )
-        fim = fim_settings_of(self.folder) if self.folder else None
-        result = infill(model, tokenizer, prompt, suffix, settings, fim)
+        result = infill(model, tokenizer, prompt, suffix, settings, fim_settings_of(self.folder))
         if on_text and result.text:
             on_text(result.text)
         return result
 
-    def chat(self, **flags: Any) -> Chat:
-        """Begin a conversation. `flags` are the fields of `ChatSettings`, such as `system` and `temperature`."""
-        return Chat(self.model, self.tokenizer, ChatSettings(**flags))
+    def prompt_ids(self, prompt: str, *, chat: bool = False) -> list[int]:
+        """Return the ids that `complete` gives the model for this text."""
+        return prompt_ids(self.model, self.tokenizer, prompt, chat=chat)
 
+    @takes_flags(ChatSettings)
+    def chat(self, **flags: Any) -> Chat:
+        """Begin a conversation. Its `send(message)` returns each answer."""
+        settings = ChatSettings(**flags)
+        _move(self.model, settings.device)
+        return Chat(self.model, self.tokenizer, settings)
+
+    @takes_flags(EvalSettings)
     def score(self, **flags: Any) -> Evaluation:
         """Score the model as it is in memory. It may have been changed, so no scores are stored with its run.
 
-        Args:
-            **flags: The fields of `EvalSettings`. Without `data_dir`, `tasks` or `code`, a run's model is scored on
-                what that run held out.
+        Without `data_dir`, `tasks` or `code`, a run's model is scored on what that run held out.
         """
         from forge_lab.recipes.evaluate import evaluate  # it imports the recipes that train
 
@@ -108,9 +125,9 @@ class LLM:
 
 
 def load(
-    source: str | Path | nn.Module | LLM,
+    source: str | Path | ModelFiles | nn.Module | LLM,
     *,
-    build: Callable[..., nn.Module] | None = None,
+    build: Builder | None = None,
     tokenizer: Tokenizer | str | Path | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
@@ -128,15 +145,23 @@ def load(
     if isinstance(source, LLM | nn.Module):
         if build:
             raise ForgeError("build is for a stored model, and this one is in memory. Leave it out.")
-        llm = source if isinstance(source, LLM) else LLM(source)
-        if device != "auto":
-            llm.model.to(hardware.pick_device(device))
+        llm = source if isinstance(source, LLM) else LLM(as_model(source))
+        _move(llm.model, device)
     else:
-        folder = find_model(source).folder
-        # A run that is still training may write a newer checkpoint meanwhile.
-        source = folder if run_holding(folder) else source
-        llm = LLM(*load_model(source, device, trust_remote_code=trust_remote_code), folder)
+        files = source if isinstance(source, ModelFiles) else find_model(source)
+        llm = LLM(*load_model(files, device, build=build, trust_remote_code=trust_remote_code), files)
     if isinstance(tokenizer, str | Path):
-        name = find_model(tokenizer).folder if find_run(tokenizer) else tokenizer
-        tokenizer = Tokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    return replace(llm, tokenizer=tokenizer) if tokenizer else llm
+        is_run = find_run(tokenizer) or Run(tokenizer).record_path.is_file()
+        folder = find_model(tokenizer).folder if is_run else tokenizer
+        tokenizer = Tokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if not isinstance(tokenizer, Tokenizer | None):
+        raise ForgeError(f"tokenizer cannot be a {type(tokenizer).__name__}. Give its folder or its name.")
+    llm = replace(llm, tokenizer=tokenizer) if tokenizer else llm
+    if type(llm.model) is WrappedModel and llm.tokenizer and not llm.model.end_ids:
+        llm.model.end_ids = [llm.tokenizer.eos_id]  # a plain module has no config that would name it
+    return llm
+
+
+def _move(model: nn.Module, device: str) -> None:
+    if device != "auto" and (target := hardware.pick_device(device)) != next(model.parameters()).device:
+        model.to(target)

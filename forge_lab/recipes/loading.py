@@ -1,23 +1,26 @@
 """Resolving a path or a name to a model, and loading it. Every command uses this, so all agree on what a path means."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from forge_lab import hardware
+from forge_lab.data.conversations.chat import with_taught_end_ids
 from forge_lab.data.conversations.chat_template import TRAIN_OPENINGS
-from forge_lab.data.conversations.end_tokens import with_taught_end_ids
-from forge_lab.data.tokenizer import CONFIG, DEFINITION, Tokenizer, tokenizer_in
+from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
 from forge_lab.hardware.device import inference_dtype
-from forge_lab.models import ModelConfig, Transformer
+from forge_lab.models import LanguageModel, ModelConfig, Transformer, as_model
 from forge_lab.models.adapter import Adapter, can_merge, merge_adapter
-from forge_lab.models.causal import CausalModel, load_network, quietly
+from forge_lab.models.causal import CausalModel, load_network
 from forge_lab.models.config import OtherArchitectureError
 from forge_lab.models.files import ModelFiles, is_hub_name
+from forge_lab.models.interface import Builder, apply_builder
 from forge_lab.models.parallel import load_tensor_parallel
 from forge_lab.models.ternary import pack
 from forge_lab.paths import user_path
@@ -79,14 +82,9 @@ def absolute_source(source: str | Path, recorded: str | None = None) -> str:
     return str(source if is_name else path)
 
 
-def run_holding(folder: Path) -> Run | None:
-    """Return the run of which `folder` is a checkpoint, if it is one."""
-    run = Run(folder.resolve().parent.parent)
-    return run if folder.resolve() in run.checkpoints() and run.record() else None
-
-
 def run_behind(path: Path) -> Run | None:
     """Return the run that `path` is, or is a checkpoint or an export of. A checkpoint may have been deleted since."""
+    path = path.resolve()
     run = Run(path.parent.parent if path.parent.name == "checkpoints" else path)
     if run.record_path.is_file():
         return run
@@ -106,41 +104,64 @@ def write_origin(source: Path, aside: Path, out: Path) -> None:
 
 
 def load_model(
-    source: str | Path, device: str = "auto", *, trust_remote_code: bool = False
-) -> tuple[Transformer | CausalModel, Tokenizer | None]:
-    """Load a model for inference, with its tokenizer if it has one.
+    source: str | Path | ModelFiles,
+    device: str = "auto",
+    *,
+    build: Builder | None = None,
+    trust_remote_code: bool = False,
+) -> tuple[LanguageModel, Tokenizer | None]:
+    """Load a model for inference, with its tokenizer if it has one. `llm.load` describes the arguments.
 
     It becomes our `Transformer` if that implements its architecture. Adapters and the others go through transformers.
-
-    Args:
-        source: Anything that `find_model` takes.
-        device: `auto`, `cpu` or a GPU such as `cuda:1`.
-        trust_remote_code: Run the Python code that comes with the model.
     """
-    files, target = find_model(source), hardware.pick_device(device)
-    if (config := own_config(files)) is None:
-        if processes.world_size() > 1:
-            raise ForgeError(
-                f"An adapter, or a model that runs through transformers, cannot be split across processes. "
-                f"Decode {source} in one."
-            )
+    files = source if isinstance(source, ModelFiles) else find_model(source)
+    target = hardware.pick_device(device)
+    dtype, config = inference_dtype(target), None if build else own_config(files)
+    if config is None and processes.world_size() > 1:
+        raise ForgeError(
+            "An adapter, a model of your own or one that runs through transformers cannot be split across "
+            f"processes. Decode {files.name} in one."
+        )
+    if config is None and not build:
         return load_causal(files, target, trust_remote_code)
     if files.revision:
         files.fetch_weights()
-    dtype = inference_dtype(target)
+    model: LanguageModel
     try:
-        if processes.world_size() > 1:
+        if build:  # it stays in fp32, since a user's code need not work in 16 bits
+            model = _load_own(files, build).to(target)
+        elif processes.world_size() > 1:
             model = load_tensor_parallel(files.folder, target, dtype)
-        elif config.ternary == "latent":
+        elif config and config.ternary == "latent":
             # Packed from fp32: rounded to bf16 first, some weights would get another code.
             model = pack(Transformer.from_pretrained(files.folder)).to(target, dtype)
         else:
             model = Transformer.from_pretrained(files.folder, device=target, dtype=dtype)
     except torch.OutOfMemoryError:
         raise ForgeError(
-            f"{source} does not fit in this GPU's free memory. Free some, or set device to cpu."
+            f"{files.name} does not fit in this GPU's free memory. Free some, or set device to cpu."
         ) from None
-    return model, tokenizer_in(files.folder)
+    return model, tokenizer_in(files.folder, trust_remote_code)
+
+
+def _load_own(files: ModelFiles, build: Builder) -> LanguageModel:
+    """Load a user's model. If it names no context, it gets its run's: it may have a table of that many positions."""
+    if files.is_adapter:
+        raise ForgeError(f"{files.name} is an adapter, whose base is a standard model. Leave build out.")
+    model: Any = as_model(
+        apply_builder(build, lambda: Transformer(ModelConfig.from_pretrained(files.folder)))
+    )
+    model.eval().load_weights(files.folder)
+    run = run_behind(files.folder)
+    trained = (run.record() or {})["settings"] if run else {}
+    if trained.get("objective") == "diffusion" and not model.is_diffusion:
+        raise ForgeError(
+            f"{files.name} was trained to fill masks, and the sampler for that needs a Transformer with a "
+            "mask_token_id. Have build change the model that it is given, and train again."
+        )
+    if model.context == sys.maxsize and trained.get("context"):
+        model.context = trained["context"]
+    return model
 
 
 def own_config(files: ModelFiles) -> ModelConfig | None:
@@ -152,37 +173,33 @@ def own_config(files: ModelFiles) -> ModelConfig | None:
 
 
 def load_causal(
-    files: ModelFiles, device: torch.device, trust_remote_code: bool
+    files: ModelFiles, device: torch.device, trust_remote_code: bool, *, to_export: torch.dtype | None = None
 ) -> tuple[CausalModel, Tokenizer | None]:
-    """Load a model through transformers. An adapter's base is held as it was in training, in 4 bits or not."""
+    """Load a model through transformers. An adapter's base is held as it was in training, in 4 bits or not.
+
+    With `to_export`, the base is held in that type, and the adapter is not merged into it.
+    """
     if trust_remote_code:
         files.fetch_code()  # its tokenizer may need some
-    dtype = inference_dtype(device)
+    dtype = to_export or inference_dtype(device)
     if not files.is_adapter:
         network = load_network(files, device, dtype, trust_remote_code=trust_remote_code)
-        return CausalModel(network).eval(), tokenizer_of(files.folder, trust_remote_code)
+        return CausalModel(network).eval(), tokenizer_in(files.folder, trust_remote_code)
     files.fetch_weights()
     adapter = Adapter.open(files.folder)
-    base = base_of(adapter)
-    network = adapter.load(
-        base, device, dtype, use_4bit=adapter.use_4bit, trust_remote_code=trust_remote_code
-    )
+    base, use_4bit = base_of(adapter), adapter.use_4bit and not to_export
+    network = adapter.load(base, device, dtype, use_4bit=use_4bit, trust_remote_code=trust_remote_code)
     # A merged model is quicker, but bf16 and NF4 would round the adapter away.
-    if dtype == torch.float32 and not adapter.use_4bit and can_merge(network):
+    if dtype == torch.float32 and not (use_4bit or to_export) and can_merge(network):
         network = merge_adapter(network)
-    model, tokenizer = CausalModel(network).eval(), adapter_tokenizer(adapter, base, trust_remote_code)
-    add_taught_end_ids(model, tokenizer)
-    return model, tokenizer
-
-
-def adapter_tokenizer(adapter: Adapter, base: ModelFiles, trust_remote_code: bool) -> Tokenizer | None:
-    """Load the adapter's tokenizer, or else its base's, set to lay prompts out as the adapter was trained."""
-    tokenizer = tokenizer_of(adapter.folder, trust_remote_code) or tokenizer_of(
+    tokenizer = tokenizer_in(adapter.folder, trust_remote_code) or tokenizer_in(
         base.folder, trust_remote_code
     )
     if tokenizer and adapter.fingerprint and tokenizer.config.get("chat_template"):
-        tokenizer.config.setdefault(TRAIN_OPENINGS, False)  # release 0.1 did not save this key
-    return tokenizer
+        tokenizer.config.setdefault(TRAIN_OPENINGS, False)
+    model = CausalModel(network).eval()
+    add_taught_end_ids(model, tokenizer)
+    return model, tokenizer
 
 
 def add_taught_end_ids(model: CausalModel, tokenizer: Tokenizer | None) -> None:
@@ -194,14 +211,9 @@ def add_taught_end_ids(model: CausalModel, tokenizer: Tokenizer | None) -> None:
 
 def base_of(adapter: Adapter) -> ModelFiles:
     """Find an adapter's base. Its run records the latest location, which an older checkpoint may not know."""
-    run = run_holding(adapter.folder)
+    run = run_behind(adapter.folder)
     latest = run and (run.record() or {})["settings"].get("model")
     return adapter.find_base(latest) if latest else adapter.find_base()
 
 
-def tokenizer_of(folder: Path, trust_remote_code: bool = False) -> Tokenizer | None:
-    """Load the tokenizer in a model's folder, in any format that transformers reads. None if there is none."""
-    if not any((folder / name).is_file() for name in (DEFINITION, CONFIG, "tokenizer.model", "vocab.json")):
-        return None
-    with quietly():
-        return Tokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+tokenizer_of = tokenizer_in

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from forge_lab import ForgeError
 from forge_lab.decoding import denoise, generate, graphs
-from forge_lab.decoding.commits import commit_count, plan_blocks
+from forge_lab.decoding.diffusion import commit_count, plan_blocks
 from forge_lab.decoding.passes import Passes
 from forge_lab.settings import GenerateSettings
 
@@ -219,7 +219,7 @@ def test_each_sampler_refuses_the_other_kind_of_model():
 def test_a_pass_never_reads_a_value_from_the_device():
     """A graph cannot, and nor can the meta device."""
     passes = Passes(lively_model().to("meta"), [4, 3], GenerateSettings(cache="dual"))
-    rows = [[5, 6, MASK, MASK], [5, 6, MASK]]
+    rows = passes.canvas([[5, 6, MASK, MASK], [5, 6, MASK]])
     assert passes.whole(rows).shape == (2, 4, 32)
     assert passes.window(rows, [[2, 3], [2]], 2).shape == (2, 2, 32)
 
@@ -230,8 +230,8 @@ def test_each_lasting_shape_is_captured_once(monkeypatch):
     monkeypatch.setattr(
         graphs, "capture", lambda _, inputs: captured.append(len(inputs[0])) or torch.ones_like
     )
-    replayed = graphs.Replayed(torch.zeros_like)
-    results = [int(replayed(torch.empty(size))[0]) for size in [1] * 7 + [2] * 2 + [3] * 5]
+    replayed = graphs.Replayed()
+    results = [int(replayed(torch.zeros_like, torch.empty(size))[0]) for size in [1] * 7 + [2] * 2 + [3] * 5]
     assert captured == [1, 3]
     assert results == [0, 0, 0, 0, 1, 1, 1, 0, 0, 0, 0, 0, 0, 1]
 
@@ -242,8 +242,8 @@ def test_a_failed_capture_falls_back_and_says_so_once(monkeypatch, caplog):
 
     monkeypatch.setattr(graphs.Replayed, "failed", False)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", unavailable)
-    for replayed in (graphs.Replayed(torch.neg), graphs.Replayed(torch.neg)):
-        assert [int(replayed(torch.tensor(i))) for i in range(8)] == [-i for i in range(8)]
+    for replayed in (graphs.Replayed(), graphs.Replayed()):
+        assert [int(replayed(torch.neg, torch.tensor(i))) for i in range(8)] == [-i for i in range(8)]
     assert caplog.text.count("Graphs do not work here") == 1
 
 

@@ -7,7 +7,7 @@ from tiny_families import roughened
 
 from forge_lab import ForgeError
 from forge_lab.decoding import generate_batch
-from forge_lab.decoding.checks import decodes_together
+from forge_lab.decoding.checks import choose_path
 from forge_lab.evaluation import Scorer, continuation_row
 from forge_lab.models.causal import CausalModel
 from forge_lab.settings import EvalSettings, GenerateSettings
@@ -58,7 +58,7 @@ def test_a_prompt_in_a_batch_gets_what_it_gets_alone(kind):
     model, settings = build(kind), GenerateSettings(gen_length=5)
     alone = [generate_batch(model, [prompt], settings)[0].tokens for prompt in PROMPTS]
     assert [result.tokens for result in generate_batch(model, PROMPTS, settings)] == alone
-    assert decodes_together(model, settings, PROMPTS, 5) == (kind == "gpt2")
+    assert choose_path(model, PROMPTS, settings, 16) == ("mixing" in kind, 16 if kind == "gpt2" else 1)
     rows = [continuation_row(prompt, [5, 6, 7]) for prompt in PROMPTS]
     together, single = (
         [

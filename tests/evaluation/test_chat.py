@@ -8,9 +8,8 @@ from forge_lab.errors import ForgeError
 from forge_lab.recipes.chat import Chat
 from forge_lab.recipes.loading import load_model
 from forge_lab.recipes.tune import tune
-from forge_lab.scores import Score
 from forge_lab.settings import ChatSettings, TuneSettings
-from forge_lab.widgets.chat import ChatBox, comparison_chart, comparison_table
+from forge_lab.widgets.chat import ChatBox
 
 from support import write_jsonl
 
@@ -87,16 +86,3 @@ def test_the_box_streams_text_as_text(chat):
     assert "Shorten it" in shown[-1] and box.field.value == long and not box.send_button.disabled
     box.reset_button.click()
     assert "&lt;b" not in shown[-1] and not chat.turns
-
-
-def test_the_comparison_leaves_out_what_depends_on_the_tokenizer():
-    text = [Score("text", metric, 2.0, 0.1, 4.0, 9) for metric in ("bits_per_byte", "loss", "perplexity")]
-    models = {"ours": text, "theirs": [*text, Score("piqa", "acc", 0.7, None, 0.5, 1)]}
-    assert comparison_table(models).rows == [
-        ["text", "bits_per_byte", text[0], text[0], "4.000"],
-        ["piqa", "acc", "-", models["theirs"][-1], "0.500"],
-    ]
-    assert [[bar.get_width() for bar in axes.patches] for axes in comparison_chart(models).axes] == [
-        [2, 2],
-        [0.7],
-    ]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from forge_lab import decoding
-from forge_lab.data.fim.sentinels import Sentinels
+from forge_lab.data.fim import Sentinels
 from forge_lab.errors import ForgeError
 from forge_lab.evaluation import Scorer
 from forge_lab.evaluation.code import Problem, load_problems, pass_at_k, run_programs, score_code

@@ -10,8 +10,7 @@ import transformers
 
 from forge_lab import ForgeError
 from forge_lab.checksums import FORMAT
-from forge_lab.data.conversations.answers import AnswerReader
-from forge_lab.data.conversations.chat import Layout, heading_template
+from forge_lab.data.conversations.chat import AnswerReader, Layout, heading_template
 from forge_lab.data.tokenizer import WHOLE_PREFIX, Tokenizer
 from forge_lab.evaluation import Scorer
 from forge_lab.evaluation.scorer import UNANSWERED

@@ -10,8 +10,7 @@ import torch
 from tiny_families import roughened
 from transformers import AutoModelForCausalLM
 
-from forge_lab.data.examples import IGNORE
-from forge_lab.data.formats.token_file import Row
+from forge_lab.data.examples import IGNORE, Row
 from forge_lab.data.shards import Shards
 from forge_lab.errors import ForgeError
 from forge_lab.evaluation import Scorer, continuation_row

@@ -5,7 +5,6 @@ import itertools
 import weakref
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -20,12 +19,11 @@ from forge_lab.decoding import (
     generate,
     generate_batch,
     graphs,
-    layers,
     release_graphs,
-    reuse,
     stream,
 )
 from forge_lab.decoding.passes import Steps
+from forge_lab.errors import warn_once
 from forge_lab.kernels import timing
 from forge_lab.models import Transformer
 from forge_lab.models.ternary import pack, ternarize
@@ -51,9 +49,9 @@ def captures(monkeypatch):
     made, capture = [], graphs.capture
     monkeypatch.setenv("FORGE_LAB_CHECK", "never")
     monkeypatch.setattr(graphs.Replayed, "failed", False)
-    monkeypatch.setattr(layers, "_compiles", {})
-    layers._seconds_spent.clear()
-    graphs.warn_once.cache_clear()
+    monkeypatch.setattr(graphs, "_compiles", {})
+    graphs._passes.clear()
+    warn_once.cache_clear()
     monkeypatch.setattr(graphs, "capture", lambda *arguments: made.append(1) or capture(*arguments))
     yield made
     assert not graphs.Replayed.failed
@@ -118,7 +116,7 @@ def traced(request, monkeypatch):
         return torch._dynamo.lookup_backend("inductor" if REAL else "eager")(graph, inputs)
 
     def reset():
-        layers._compiler.cache_clear()
+        graphs._compiler.cache_clear()
         torch.compiler.reset()
 
     compiler = partial(torch.compile, backend=backend)
@@ -146,48 +144,26 @@ def test_a_replayed_batch_with_joined_projections_gives_each_prompts_tokens(devi
 def test_one_compiled_layer_serves_all_layers_and_cache_lengths(
     device, captures, traced, family, monkeypatch
 ):
-    monkeypatch.setattr("forge_lab.decoding.autoregressive.CACHE_UNIT", 1)
+    monkeypatch.setattr("forge_lab.decoding.passes.CACHE_UNIT", 1)
     model = of_family(device, family)
     expected = tokens_of(model)
     assert not traced  # a short call does not compile
     found = tokens_of(model, compile=True)
     assert found == expected or (REAL and family == "bitnet")  # compiled, int8 levels may round otherwise
     tokens_of(model, [prompt + [3] * 4 for prompt in PROMPTS])
-    assert len(traced) == 1 and list(layers._compiles.values()) == [True]
+    assert len(traced) == 1 and list(graphs._compiles.values()) == [True]
 
 
 @pytest.mark.parametrize("fault", [lambda x: 2 * x, divmod])
 def test_a_compiled_layer_that_is_wrong_or_fails_is_not_used(device, captures, monkeypatch, caplog, fault):
-    monkeypatch.setattr(layers, "_compiler", lambda: lambda layer, *inputs: fault(layer(*inputs)))
+    monkeypatch.setattr(graphs, "_compiler", lambda: lambda layer, *inputs: fault(layer(*inputs)))
     model = lively(device)
     assert tokens_of(model, compile=True) == tokens_of(model, compile=True) == tokens_of(model, graph=False)
     assert caplog.text.count("without compiled layers") == 1 and captures
 
 
-@pytest.mark.parametrize(
-    ("passes", "may_end_early", "compile", "decided_after"),
-    [
-        (4000, False, None, None),
-        (20_000, False, None, 300),
-        (20_000, True, None, 8000),
-        (12_000, True, None, None),
-        (20_000, False, False, None),
-    ],
-)
-def test_only_a_call_that_will_repay_it_compiles(monkeypatch, passes, may_end_early, compile, decided_after):
-    """A pass takes 10 ms, so 8,000 more save the 20 s. The second hundred also waits a minute for a capture."""
-    timer = layers.CompileTimer(GenerateSettings(compile=compile), passes, may_end_early=may_end_early)
-    for done in range(100, passes + 1, 100):
-        monkeypatch.setattr(layers.time, "monotonic", lambda done=done: done / 100 + 60 * (done > 100))
-        timer.record(100)
-        if timer.decision:
-            break
-    assert (done if timer.decision else None) == decided_after
-
-
 def test_many_short_calls_add_up_to_compiling(device, captures, traced, monkeypatch):
-    ticks = iter(range(10**6))
-    monkeypatch.setattr(layers, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 2))
+    monkeypatch.setattr(graphs, "COMPILE_AFTER", 100)
     model = lively(device)
     same(model, [5])
     assert not traced
@@ -198,9 +174,7 @@ def test_many_short_calls_add_up_to_compiling(device, captures, traced, monkeypa
 
 @pytest.mark.parametrize("cache", ["prefix", "dual"])
 def test_compile_false_holds_for_every_kind_of_diffusion_pass(device, captures, traced, monkeypatch, cache):
-    ticks = iter(range(10**6))
-    monkeypatch.setattr(layers, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 100))
-    monkeypatch.setattr(layers, "COMPILE_SECONDS", 0.01)
+    monkeypatch.setattr(graphs, "COMPILE_AFTER", 1)
     settings = GenerateSettings(gen_length=16, block_length=2, cache=cache, compile=False)
     denoise(lively(device, mask_token_id=2), [[5, 6]], settings)
     assert not traced
@@ -224,11 +198,11 @@ def test_joining_copies_nothing_and_leaves_a_model_that_trains_and_saves(device,
 
 def test_a_kept_graph_holds_no_weights(device, captures, monkeypatch):
     if not REAL:  # a pretend graph holds tensors, where a real one holds addresses
-        monkeypatch.setattr(graphs, "capture", lambda function, _: function)
+        monkeypatch.setattr(graphs, "capture", lambda *_: None)
     same(model := lively(device), [5])
     storage = StorageWeakRef(model.model.layers[0].mlp.up_proj.weight.untyped_storage())
     model.double()
-    assert model in reuse._kept and storage.expired()
+    assert model in graphs._kept and storage.expired()
 
 
 def test_weights_stay_put_while_a_model_trains_or_shares_them(device, captures):
@@ -249,50 +223,27 @@ class Own(SwiGLU):
         return self.extra(self, super().forward(x))
 
 
-def count_in_an_attribute(layer, y):
+def count_calls(layer, y):
     layer.calls += 1
     return y
 
 
-def count_in_a_buffer(layer, y):
-    layer.total.add_(1)
-    return y
-
-
-def count_elsewhere(_, y, counter=itertools.count()):  # noqa: B008
-    return y * (1 + 1e-12 * next(counter))
-
-
-@pytest.mark.parametrize(
-    ("extra", "reason"),
-    [
-        (lambda _, y: y.tanh(), None),
-        (lambda _, y: y if y.sum() > 0 else -y, "waits for the GPU"),
-        (lambda _, y: y + y[y > 0].mean(), "waits for the GPU"),
-        (count_in_an_attribute, "changes a module's attributes"),
-        (count_in_a_buffer, "changes a module's attributes"),
-        (count_elsewhere, "runs other operators"),
-    ],
-)
+@pytest.mark.parametrize("extra", [lambda _, y: y if y.sum() > 0 else -y, count_calls])
 @pytest.mark.parametrize("changes", [{}, {"mask_token_id": 2}], ids=["causal", "diffusion"])
-def test_a_researchers_layer_is_replayed_or_one_line_says_why_not(
-    device, captures, caplog, changes, extra, reason
-):
+def test_a_researchers_layer_is_not_replayed_and_one_line_says_so(device, captures, caplog, changes, extra):
     model = lively(device, **changes)
     layer = model.model.layers[0].mlp
     layer.__class__, layer.extra, layer.calls = Own, extra, 0
-    layer.register_buffer("total", torch.zeros(1, device=device))
     assert tokens_of(model) == tokens_of(model) == tokens_of(model, graph=False)
-    lines = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert bool(captures) == (reason is None) and len(lines) == bool(reason)
-    assert all("Own" in line and reason in line for line in lines)
+    [line] = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert not captures and "Own" in line and "set compile to true" in line
 
 
-def test_a_researchers_layer_is_compiled_too(device, captures, traced):
+def test_a_researchers_layer_is_compiled_and_replayed_on_request(device, captures, traced):
     model = lively(device)
     model.model.layers[0].mlp.__class__, model.model.layers[0].mlp.extra = Own, lambda _, y: y.tanh()
     assert tokens_of(model, compile=True) == tokens_of(model, graph=False)
-    assert len(traced) == 1 and "tanh" in traced[0].code
+    assert len(traced) == 1 and "tanh" in traced[0].code and captures
 
 
 def test_attention_that_ignores_the_mask_is_neither_batched_nor_replayed(device, captures, caplog):
@@ -303,8 +254,8 @@ def test_attention_that_ignores_the_mask_is_neither_batched_nor_replayed(device,
     model = lively(device)
     expected = tokens_of(model, graph=False)
     model.model.layers[0].self_attn.__class__ = Unmasked
-    assert tokens_of(model) == expected and not captures
-    assert caplog.text.count("ignores layout.mask") == 1
+    assert tokens_of(model, compile=True) == expected and not captures
+    assert caplog.text.count("With Unmasked, a batch or a cache") == 1
 
 
 def test_a_conversation_keeps_its_cache_and_its_graph(device, captures, shards):
@@ -376,8 +327,9 @@ def test_tokens_stay_on_the_device(device, captures, end_ids, reads):
     assert seen.count == reads
 
 
-def test_a_step_never_reads_a_value_from_the_device():
-    steps, ids = Steps(lively("meta"), 16, graphed=True), torch.zeros(1, 3, dtype=torch.int64, device="meta")
+def test_a_step_never_reads_a_value_from_the_device(monkeypatch):
+    monkeypatch.setattr(graphs, "replays", lambda *_: True)
+    steps, ids = Steps(lively("meta"), 1, 16, SETTINGS), torch.zeros(1, 3, dtype=torch.int64, device="meta")
     assert steps.begin([[0] * 3]).shape == steps.step(ids[:, :1]).shape == (1, 400)
 
 
@@ -420,28 +372,28 @@ def test_nothing_is_kept_that_is_large_or_stale_or_outlives_its_model(device, ca
     model = lively(device)
     with torch.autocast(device, torch.bfloat16):
         generate(model, [5], SETTINGS)
-    assert model not in reuse._kept
+    assert model not in graphs._kept
     with monkeypatch.context() as patch:
-        patch.setattr(reuse, "KEPT_SHARE", 1e-9)
+        patch.setattr(graphs, "KEPT_SHARE", 1e-9)
         generate(model, [5], SETTINGS)
-    assert model not in reuse._kept
+    assert model not in graphs._kept
     generate(model, [5], SETTINGS)
     with kernels.using("swiglu"):
         generate(model, [5], SETTINGS)
     assert len(captures) == 4
-    steps = weakref.ref(reuse._kept[model][1])
+    cache = weakref.ref(graphs._kept[model][1][0])
     del model
     gc.collect()
-    assert steps() is None
+    assert cache() is None
 
 
 @pytest.mark.parametrize(("cache", "shapes"), [("none", 1), ("dual", 2)])
-def test_diffusion_captures_once_for_prompts_of_the_same_lengths(device, captures, cache, shapes):
+def test_diffusion_captures_once_for_batches_of_the_same_shape(device, captures, cache, shapes):
     model, settings = (
         lively(device, mask_token_id=2),
         GenerateSettings(gen_length=10, block_length=2, cache=cache),
     )
-    for prompts, count in (([[5, 6], [7]], 1), ([[8, 9], [3]], 1), ([[7], [5, 6]], 2)):
+    for prompts, count in (([[5, 6], [7]], 1), ([[8, 9], [3]], 1), ([[7], [5, 6]], 1), ([[7], [5] * 3], 2)):
         replayed, eager = (denoise(model, prompts, settings.replace(graph=on)) for on in (True, False))
         assert [result.tokens for result in replayed] == [result.tokens for result in eager]
         assert len(captures) == count * shapes
@@ -473,9 +425,9 @@ def test_an_empty_graph_ends_all_capturing_and_a_diverged_model_does_not(monkeyp
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
     monkeypatch.setattr(graphs.Replayed, "failed", False)
     monkeypatch.setattr(timing, "_graph_on", {})
-    replayed, x = graphs.Replayed(torch.neg), torch.tensor([value])
+    replayed, x = graphs.Replayed(), torch.tensor([value])
     for _ in range(graphs.EAGER_CALLS + 2):
-        torch.testing.assert_close(replayed(x), -x, equal_nan=True)
+        torch.testing.assert_close(replayed(torch.neg, x), -x, equal_nan=True)
     assert graphs.Replayed.failed == failed
 
 
