@@ -14,19 +14,18 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from forge_lab import hardware
 from forge_lab.checksums import STATE_FILE
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer, as_model
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.interface import Builder, apply_builder
+from forge_lab.models.own_model import load_built
 from forge_lab.models.ternary import unpack
 from forge_lab.recipes.modern import embedding_lr_for
-from forge_lab.recipes.shape import is_own, stored_shape
+from forge_lab.recipes.shape import stored_shape
 from forge_lab.runs import STAGE_2_DIR, Run
 from forge_lab.settings import TrainSettings
 from forge_lab.storage import atomic_folder, read_json, write_json
-from forge_lab.training import memory
 from forge_lab.training.checkpoints import best_checkpoint
 from forge_lab.training.parallel import build_device
 from forge_lab.training.resume import record_if_used, recorded_settings
@@ -55,15 +54,9 @@ def load(folder: Path, settings: TrainSettings, build: Builder | None = None, *,
     return model
 
 
-def load_built(folder: Path, build: Builder | None) -> Any:
-    model = built(build, lambda: Transformer(stored_shape(folder)), 0)
-    as_model(model).load_weights(folder)
-    return model
-
-
-def with_largest_batch(outline: Any, settings: T, context: int) -> T:
-    size = memory.largest_batch_size(outline, settings, context, hardware.pick_device(settings.device))
-    return settings.replace(batch_size=size, grad_accum=settings.examples_per_step // size)
+def is_own(folder: Path) -> bool:
+    """Return whether a folder holds a model that only the user's function can build."""
+    return ModelFiles.open(folder).needs_builder
 
 
 def built(build: Builder | None, standard: Callable[[], nn.Module], seed: int) -> Any:

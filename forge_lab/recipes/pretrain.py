@@ -26,7 +26,7 @@ from forge_lab.recipes.loading import absolute_source, model_folder
 from forge_lab.recipes.preset_data import preset_shards
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
-from forge_lab.training import CrossEntropy, FitResult, fit
+from forge_lab.training import CrossEntropy, FitResult, fit, memory
 from forge_lab.training.parallel import build_device
 from forge_lab.training.resume import recorded_fingerprint, resumed_checkpoint, settle
 
@@ -72,7 +72,7 @@ def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> P
         settings = settings.replace(fim_rate=PRESET_FIM_RATE)
     if given.sets_batch or resumed_checkpoint(settings):
         return settings
-    return origins.with_largest_batch(_outline(settings), settings, int(settings.context or 0))
+    return memory.with_largest_batch(_outline(settings), settings, int(settings.context or 0))
 
 
 def load_data(settings: PretrainSettings) -> TrainingData:

@@ -88,7 +88,7 @@ def resolve(settings: QatSettings, workspace: Workspace | None = None, **default
     if "grad_accum" not in defaults or given.sets_batch or settings.stage == 2 or recorded_settings(settings):
         return settings
     outline = _outline(replace(_start_config(settings), ternary="latent"), settings)
-    return origins.with_largest_batch(outline, settings, int(settings.context or 0))
+    return memory.with_largest_batch(outline, settings, int(settings.context or 0))
 
 
 def load_data(settings: QatSettings) -> TrainingData:

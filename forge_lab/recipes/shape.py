@@ -11,6 +11,7 @@ from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError, differences
 from forge_lab.models import ModelConfig, depth_config, named_config
 from forge_lab.models.config import CONFIG_FILE
+from forge_lab.models.files import ModelFiles
 from forge_lab.paths import user_path
 from forge_lab.settings.training import NAMED_SIZES, ShapeSettings
 from forge_lab.storage import read_json
@@ -85,12 +86,6 @@ def new_config(settings: Any, data: TrainingData, **changes: Any) -> ModelConfig
     return model_config(settings, **fitted, **changes)
 
 
-def is_own(folder: Path) -> bool:
-    if not (folder / CONFIG_FILE).is_file():
-        return (folder / "training_state.json").is_file() and not (folder / "adapter_config.json").is_file()
-    return bool(read_json(folder / CONFIG_FILE).get("custom_modules"))
-
-
 def stored_shape(folder: Path) -> ModelConfig:
     """Return the shape of the model in `folder`.
 
@@ -99,9 +94,9 @@ def stored_shape(folder: Path) -> ModelConfig:
     try:
         return ModelConfig.from_pretrained(folder)
     except ForgeError:
-        if not is_own(folder):
+        if not (files := ModelFiles.open(folder)).needs_builder:
             raise
-    stored = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    stored = files.stored_config()
     sizes = {name: stored[name] for name in _SIZES if stored.get(name)}
     return named_config("tiny", head_size=64, **{"max_position_embeddings": sys.maxsize} | sizes)
 

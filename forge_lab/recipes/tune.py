@@ -258,14 +258,12 @@ def _migration_pairs(rules: Rules) -> tuple[list[Conversation], list[Conversatio
 
 def _config_for_full_tuning(settings: TuneSettings, base: ModelFiles) -> ModelConfig | None:
     """Return the shape of a base that is tuned in full as our `Transformer` or as the user's own model, else None."""
-    if origins.is_own(base.folder) and not settings.full:
+    if base.needs_builder and not settings.full:
         raise ForgeError(
             f"{settings.model} is a model of your own, and adapters need a standard one. Set full."
         )
     config = (
-        (stored_shape(base.folder) if origins.is_own(base.folder) else own_config(base))
-        if settings.full
-        else None
+        (stored_shape(base.folder) if base.needs_builder else own_config(base)) if settings.full else None
     )
     if config and config.ternary:
         raise ForgeError(f"{settings.model} is ternary. Give a dense model, or go on with `forge-lab qat`.")

@@ -20,7 +20,7 @@ from forge_lab.recipes.loading import base_of, find_model
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run, run_of
 from forge_lab.settings import PretrainSettings, TuneSettings
-from forge_lab.training.integrity import latest_valid_checkpoint
+from forge_lab.training.checkpoints import latest_valid_checkpoint
 
 logger = logging.getLogger(__name__)
 # Two rows of a table count as untrained if they are this close, as a share of the median distance. The row nearest

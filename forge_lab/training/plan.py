@@ -15,7 +15,7 @@ from forge_lab.hardware.processes import Group
 from forge_lab.runs import Run, checkpoint_step, run_of
 from forge_lab.settings import TrainSettings
 from forge_lab.storage import lock_folder
-from forge_lab.training.integrity import latest_valid_checkpoint, set_aside_after
+from forge_lab.training.checkpoints import latest_valid_checkpoint, set_aside_after
 from forge_lab.training.resume import job_name, record_if_used, resumes, settle
 
 logger = logging.getLogger(__name__)

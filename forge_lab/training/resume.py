@@ -4,16 +4,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import nn
-
-from forge_lab.checksums import STATE_FILE, read_state
-from forge_lab.errors import ForgeError, differences
+from forge_lab.errors import ForgeError
 from forge_lab.runs import Run, run_of
 from forge_lab.settings import TrainSettings
-from forge_lab.training.any_model import as_json, describe_model
-from forge_lab.training.engine import Engine
-from forge_lab.training.integrity import latest_valid_checkpoint
-from forge_lab.training.own_code import Description, edits
+from forge_lab.training.checkpoints import latest_valid_checkpoint
 
 T = TypeVar("T", bound=TrainSettings)
 _ALWAYS_RECORDED = ("schedule_steps", "warmup_steps", "muon_momentum")
@@ -38,9 +32,6 @@ def settle(
     if not has_floor and settings.min_lr > settings.max_lr:  # the rate would rise to its floor
         return settings.replace(min_lr=settings.max_lr / 10)
     return settings
-
-
-fill_settings = settle
 
 
 def _inherited(settings: TrainSettings) -> dict[str, Any]:
@@ -103,75 +94,3 @@ def record_if_used(run: Run) -> dict[str, Any] | None:
             f"{run.record_path} is damaged: it lacks {', '.join(missing)}. Restore it from a copy."
         )
     return record
-
-
-def describe_method(engine: Engine) -> dict[str, Any]:
-    """Describe the model, the objective and a user's optimizer for run.json. No setting covers them."""
-    optimizer = None
-    if engine.custom_optimizer:
-        groups = [{**group, "params": len(group["params"])} for group in engine.optimizer.param_groups]
-        # Not every option: the next release of torch may add one, and the run must still resume.
-        shown = ("params", "lr", "weight_decay", "momentum", "betas")
-        groups = [{key: group[key] for key in shown if key in group} for group in groups]
-        optimizer = as_json({"class": type(engine.optimizer).__name__, "groups": groups})
-    return {
-        "model": describe_model(engine.objective.model),
-        "objective": _class_name(engine.objective),
-        "custom_optimizer": optimizer,
-    }
-
-
-def check_same_method(
-    run: Run, before: Mapping[str, Any], now: Mapping[str, Any], *, own_format: bool
-) -> None:
-    """Refuse to resume with another optimizer or model. See `describe_method`.
-
-    Args:
-        run: The run that is continued.
-        before: Its stored run.json.
-        now: The run.json that this call of `fit` would write.
-        own_format: Skip the model's config, because its own `load_weights` has compared it already.
-    """
-    changes = differences(
-        {"optimizer": before.get("custom_optimizer")}, {"optimizer": now["custom_optimizer"]}
-    )
-    if "model" in before and not own_format:
-        was, model = before["model"], now["model"]
-        changes += differences(
-            {"class": was["class"], **was["config"]}, {"class": model["class"], **model["config"]}
-        )
-    if changes:
-        raise _trained_otherwise(run, changes)
-
-
-def check_same_code(
-    run: Run, before: Mapping[str, Any], checkpoint: Path, objective: nn.Module, code: Description
-) -> Description:
-    """Refuse to resume with another objective, or with edited code. Return the entries of `code` to store again.
-
-    Args:
-        run: The run that is continued.
-        before: Its stored run.json.
-        checkpoint: Holds the description of the code that has trained it so far.
-        objective: The objective of this call of `fit`.
-        code: Its description.
-    """
-    if changes := differences(before, {"objective": _class_name(objective)}):
-        raise _trained_otherwise(run, changes)
-    stored = read_state(checkpoint).get("code") or {}
-    if changes := edits(stored, code):
-        raise ForgeError(
-            f"{run.path} was trained with other code:{changes}\nUndo that, or choose a new {run.chosen_by}. If the "
-            f'edit changes no result, set "code" to null in {checkpoint / STATE_FILE}.'
-        )
-    return {name: text for name, text in code.items() if not stored or name in stored}
-
-
-def _class_name(objective: nn.Module) -> str:
-    return type(objective).__name__.removeprefix("FSDP")
-
-
-def _trained_otherwise(run: Run, changes: str) -> ForgeError:
-    return ForgeError(
-        f"{run.path} was trained in another way:{changes}\nUse the same, or choose a new {run.chosen_by}."
-    )

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from forge_lab.cli import main
 from forge_lab.runs import Run
-from forge_lab.training import muon
+from forge_lab.training import optimizers
 
 # 45 rows do not split evenly between two ranks.
 FLAGS = (
@@ -30,7 +30,7 @@ def test_two_ranks_train_and_resume_as_one_process_does(tmp_path, monkeypatch):
     job = torchrun(__file__, tmp_path, *modes)
     output = job.communicate(timeout=600)[0]
     assert job.returncode == 0, output
-    monkeypatch.setattr(muon, "fast_dtype", in_fp32)
+    monkeypatch.setattr(optimizers, "fast_dtype", in_fp32)
     assert main([*FLAGS.split(), "--run_dir", str(tmp_path / "one"), "--max_steps", "6"]) == 0
     expected = Run(tmp_path / "one")
     for found in (Run(tmp_path / mode) for mode in modes):
@@ -42,7 +42,7 @@ def test_two_ranks_train_and_resume_as_one_process_does(tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
-    muon.fast_dtype = in_fp32
+    optimizers.fast_dtype = in_fp32
     for mode in sys.argv[2:]:
         for stop in ("3", "6"):
             where = ["--run_dir", str(Path(sys.argv[1]) / mode), "--parallel", mode]

@@ -70,7 +70,7 @@ def test_a_run_resumed_inside_the_warm_up_logs_the_same_losses(stage_1, dense_ru
 
 def test_from_scratch_the_best_validated_step_is_kept(stage_1, monkeypatch):
     scripted = iter([9.0, 5.0, 3.0, 4.0, 6.0])
-    monkeypatch.setattr("forge_lab.training.engine.Engine.evaluate", lambda *_: next(scripted))
+    monkeypatch.setattr("forge_lab.training.validation.summed_loss", lambda *_: next(scripted))
     run = stage_1(max_steps=4, context=16, val_every=1, keep_last=1, max_lr=1e-6)
     assert [checkpoint_step(folder) for folder in run.checkpoints()] == [2, 4]
     block = Transformer.from_pretrained(best_checkpoint(run)).model.layers[0]

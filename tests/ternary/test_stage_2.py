@@ -19,7 +19,7 @@ from forge_lab.recipes.loading import model_folder
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import Run, checkpoint_step
 from forge_lab.settings import QatSettings
-from forge_lab.training.batches import make_batch
+from forge_lab.training.loop import make_batch
 from forge_lessons.settings import InstructionSettings
 from forge_lessons.ternary import plan_comparison, plan_stage_2
 

@@ -12,7 +12,7 @@ from forge_lab.errors import ForgeError
 from forge_lab.recipes import tune
 from forge_lab.recipes.loading import tokenizer_of
 from forge_lab.runs import Run
-from forge_lab.training.batches import make_batch
+from forge_lab.training.loop import make_batch
 
 from support import losses, small_model, write_jsonl
 
