@@ -1,6 +1,6 @@
-"""Benchmarks that time this package and its peers in the same run."""
+"""Time this package and its peers in the same run. `python -m forge_lab.benchmarks` is the command."""
 
-from forge_lab.benchmarks.suite import run_benchmarks
-from forge_lab.benchmarks.text import to_text
+from forge_lab.benchmarks.suite import run_benchmarks, to_text
+from forge_lab.settings import BenchmarkSettings
 
-__all__ = ["run_benchmarks", "to_text"]
+__all__ = ["BenchmarkSettings", "run_benchmarks", "to_text"]

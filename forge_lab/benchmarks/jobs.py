@@ -1,64 +1,123 @@
-"""The cases that run `fit` itself on a CPU: beside transformers' Trainer, and under the dashboard."""
+"""The cases that run whole jobs on the CPU: training, tuning, scoring and preparing data."""
 
+import contextlib
+import itertools
+import json
+import os
+import random
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+import psutil
 import torch
-from torch.utils.data import IterableDataset
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from forge_lab.benchmarks.bench import Bench, NotMeasuredError
-from forge_lab.benchmarks.models import describe, llama_twin, random_model
-from forge_lab.benchmarks.results import Result, judge, speed_up
-from forge_lab.benchmarks.steps import real_text, step_settings
-from forge_lab.benchmarks.timing import Variant, compare
-from forge_lab.data.examples import IGNORE
+import forge_lab as fl
+from forge_lab.benchmarks.harness import Bench, Contender, Figure, NotMeasuredError, Result, compare
+from forge_lab.benchmarks.models import (
+    Shiftable,
+    describe,
+    llama_twin,
+    random_model,
+    real_text,
+    step_settings,
+)
+from forge_lab.data import Shards
+from forge_lab.data.examples import IGNORE, Example, TrainingData
+from forge_lab.data.fim import fim_windows
+from forge_lab.evaluation import Scorer
+from forge_lab.recipes import tune as tuning
 from forge_lab.runs import Run
-from forge_lab.training import CrossEntropy, fit
+from forge_lab.settings import EvalSettings, FimSettings, TrainSettings, TuneSettings
+from forge_lab.training import fit
 
-LEAD_IN = 1 / 3  # of the watched time. The dashboard draws more often at first, so that the first rows show.
+LEAD_IN = 1 / 3  # of the watched time. The dashboard draws more often at first, so that the first rows show
 
 
 def cpu_trainer(bench: Bench) -> Result:
-    """Time `fit` against transformers' Trainer, with loading and logging but without set-up and saving."""
+    """Time `fit` against transformers' Trainer."""
     bench = bench.on_cpu()
     steps, rows = bench.size.trainer_steps // (2 if bench.quick and not bench.smoke else 1), bench.size.batch
     config, data = real_text(bench)
-    settings = step_settings(bench, rows, max_steps=steps, log_every=1, val_examples=rows, weight_decay=0)
-    model, context = random_model(bench, config), config.max_position_embeddings
-    floor = bench.floor(flops=model.flops_per_token(context // 2) * rows * context)
+    new_model, context = partial(random_model, bench, config), config.max_position_embeddings
+    work = f"a step of {describe(new_model())} on {rows} × {context} tokens, on the CPU"
+    settings = step_settings(bench, rows, max_steps=steps)
+    return _against_trainer(bench, work, new_model, lambda: llama_twin(new_model()), data, settings)
+
+
+def tune(bench: Bench) -> Result:
+    """Time LoRA tuning on the migration pairs against the Trainer, which pads each batch to its longest row."""
+    from peft import get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    bench = bench.on_cpu()
+    with _stored_model(bench) as folder:
+        given = step_settings(bench, 2, 2 if bench.smoke else 8, max_steps=3 if bench.smoke else 4).given()
+        settings = tuning.resolve(
+            TuneSettings(**given, model=str(folder), run_dir=folder / "run", max_lr=3e-4)
+        )
+        data = tuning.load_data(settings)
+        new_model = partial(tuning.build_model, settings, data)
+        adapter = new_model().network.peft_config["default"]
+
+        def peer() -> nn.Module:
+            network = AutoModelForCausalLM.from_pretrained(folder)
+            torch.manual_seed(settings.seed)  # the same adapter as ours
+            return get_peft_model(network, adapter)
+
+        work = f"a step of {settings.examples_per_step} pairs at rank {settings.lora_rank}, on the CPU"
+        return _against_trainer(
+            bench, work, new_model, peer, replace(data, train=Shiftable(data.train)), settings
+        )
+
+
+def _against_trainer(
+    bench: Bench,
+    work: str,
+    our_model: Callable[[], nn.Module],
+    their_model: Callable[[], nn.Module],
+    data: TrainingData,
+    settings: TrainSettings,
+) -> Result:
+    """Time both trainers on the same steps, with loading and logging but without set-up and saving.
+
+    They are compared by their last loss and gradient norm.
+    """
+    steps, size = settings.max_steps or 0, settings.examples_per_step
+    settings = settings.replace(log_every=1, val_examples=2, weight_decay=0)
     starts: list[float] = []
 
     def stamp(*_: Any, **__: Any) -> Any:
         starts.append(time.perf_counter())
 
-    def variant(job: Callable[[Path], dict[str, Any]]) -> Variant:
-        def run() -> list[float]:
-            starts.clear()
-            with TemporaryDirectory() as folder:
-                last = job(Path(folder))
-            return [last["loss"], last["grad_norm"]]
-
-        return Variant(
-            run, floor_seconds=floor, units=steps - 2, warm_runs=1, own_seconds=lambda: starts[-1] - starts[1]
-        )
-
-    def ours(folder: Path) -> dict[str, Any]:
-        objective = CrossEntropy(random_model(bench, config))
-        done = fit(objective, data, settings.replace(run_dir=folder), before_step=lambda _: stamp() or {})
+    def ours(folder: str) -> dict[str, Any]:
+        done = fit(our_model(), data, settings.replace(run_dir=folder), before_step=lambda _: stamp() or {})
         return done.run.rows("loss")[-1]
 
-    class Rows(IterableDataset):  # which the Trainer does not shuffle
-        def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-            for index in range(steps * rows):
-                ids = torch.tensor(data.train[index].input_ids)
-                # Nothing predicts the first id, but the Trainer of transformers 5.0 would count it.
-                yield {"input_ids": ids, "labels": ids.index_fill(0, torch.tensor(0), IGNORE)}
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self) -> Iterator[Example]:
+            for step in range(steps):  # the Trainer's own sampler would not sort a step's examples by length
+                indices = random.Random(step).sample(range(step * size, (step + 1) * size), size)
+                yield from (data.train[index] for index in indices)
 
-    def theirs(folder: Path) -> dict[str, Any]:
+    def collate(examples: list[Example]) -> dict[str, Tensor]:
+        ids = pad_sequence([torch.tensor(each.input_ids).long() for each in examples], True)
+        labels = pad_sequence(
+            [torch.tensor(np.roll(each.targets, 1)).long() for each in examples], True, IGNORE
+        )
+        return {"input_ids": ids, "labels": labels}
+
+    def theirs(folder: str) -> dict[str, Any]:
         from transformers import Trainer, TrainerCallback, TrainingArguments
 
         arguments = TrainingArguments(
@@ -67,24 +126,32 @@ def cpu_trainer(bench: Bench) -> Result:
             save_strategy="no",
             report_to="none",
             max_steps=steps,
-            per_device_train_batch_size=rows,
+            per_device_train_batch_size=settings.batch_size,
+            gradient_accumulation_steps=settings.grad_accum,
             logging_steps=1,
             learning_rate=settings.max_lr,
             lr_scheduler_type="constant",
             adam_beta2=0.95,
+            remove_unused_columns=False,
         )
         callback = TrainerCallback()
         callback.on_step_begin = stamp
-        network = llama_twin(random_model(bench, config))
-        trainer = Trainer(network, arguments, train_dataset=Rows(), callbacks=[callback])
+        trainer = Trainer(their_model(), arguments, collate, Rows(), callbacks=[callback])
         trainer.train()
         return [row for row in trainer.state.log_history if "loss" in row][-1]
 
-    mine, peer = variants = compare(
-        bench, {"ours": lambda: variant(ours), "transformers' Trainer": lambda: variant(theirs)}
+    def contender(job: Callable[[str], dict[str, Any]]) -> Contender:
+        def run() -> list[float]:
+            starts.clear()
+            with TemporaryDirectory() as folder:
+                last = job(folder)
+            return [last["loss"], last["grad_norm"]]
+
+        return Contender(run, units=steps - 2, own_seconds=lambda: starts[-1] - starts[1])
+
+    return compare(
+        bench, work, {"ours": partial(contender, ours), "transformers' Trainer": partial(contender, theirs)}
     )
-    work = f"a step of {describe(model)} on {rows} × {context} tokens, on the CPU"
-    return Result(work, variants, [speed_up(mine, [peer], 1.2, applies=not bench.smoke)])
 
 
 def dashboard(bench: Bench) -> Result:
@@ -115,24 +182,163 @@ def dashboard(bench: Bench) -> Result:
             return {}
 
         settings = step_settings(bench, bench.size.batch, run_dir=folder, val_examples=bench.size.batch)
-        fit(CrossEntropy(random_model(bench, config)), data, settings, before_step=before_step)
+        fit(random_model(bench, config), data, settings, before_step=before_step)
 
-    def percent(first: int) -> float:
-        return 100 * (marks[-1][1] - marks[first][1]) / (marks[-1][0] - marks[first][0])
+    def share(label: str, first: int) -> Figure:
+        elapsed, used = np.subtract(marks[-1], marks[first]).tolist()
+        return Figure(f"share of the time, {label}", 100 * used / elapsed, "%")
 
-    lead_in = int(LEAD_IN * len(marks))
-    applies = not (bench.smoke or bench.quick)
-    figures = [
-        judge(
-            "share of the time, after the first third",
-            percent(lead_in),
-            1,
-            unit="%",
-            better="lower",
-            applies=applies,
-        ),
-        judge(
-            "share of the time, from the start", percent(0), None, unit="%", better="lower", applies=applies
-        ),
-    ]
+    figures = [share("after the first third", int(LEAD_IN * len(marks))), share("from the start", 0)]
     return Result(f"watching {marks[-1][0] - marks[0][0]:.0f} s of training on the CPU", [], figures)
+
+
+def evaluate(bench: Bench) -> Result:
+    """Time the log-likelihoods of four-way choices, through our adapter and lm-evaluation-harness's `hf` model."""
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    from forge_lab.evaluation.harness import HarnessModel
+
+    bench = bench.on_cpu()
+    lines = [line for line in Path(random.__file__).read_text().splitlines() if line.strip()]
+    pairs = [
+        ("\n".join(lines[start : start + 12]), "\n" + lines[start + 12 + choice])
+        for start in range(0, 24 if bench.smoke else 192, 12)
+        for choice in range(4)
+    ]
+    requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
+
+    def contender(model: Any) -> Contender:
+        return Contender(lambda: [score for score, _ in model.loglikelihood(requests, disable_tqdm=True)])
+
+    with _stored_model(bench) as folder:
+        llm = fl.load(folder, device="cpu")
+        builders = {
+            "ours": lambda: contender(
+                HarnessModel(Scorer(llm.model, llm.tokenizer, EvalSettings(batch_size=16)))
+            ),
+            "lm-evaluation-harness": lambda: contender(HFLM(str(folder), device="cpu", batch_size=16)),
+        }
+        return compare(bench, f"{len(pairs)} answers, scored by {describe(llm.model)} on the CPU", builders)
+
+
+def convert(bench: Bench) -> Result:
+    """Time `convert` on JSON Lines against `datasets.map` and the bare tokenizer. They must count the same tokens."""
+    import datasets
+    from transformers import AutoTokenizer
+
+    with TemporaryDirectory() as scratch:
+        source = _write_corpus(Path(scratch, "text.jsonl"), bench.size.text_megabytes)
+        vocabulary = _default_shards(bench).path
+        peer = AutoTokenizer.from_pretrained(vocabulary, split_special_tokens=True)
+        texts = [json.loads(line)["text"] for line in source.read_text().splitlines()]
+        encode = partial(peer, add_special_tokens=False, return_attention_mask=False)
+
+        def ours(folder: str) -> int:
+            shards = fl.convert(source, out=folder, tokenizer=vocabulary)
+            return shards.count_tokens() - shards.count_documents()
+
+        def mapped(processes: int | None, folder: str) -> int:
+            data = datasets.load_dataset("json", data_files=str(source), split="train", cache_dir=folder)
+            data = data.map(
+                encode, input_columns="text", remove_columns="text", batched=True, num_proc=processes
+            )
+            return sum(len(chunk.flatten()) for chunk in data.data["input_ids"].chunks)
+
+        def bare(_: str) -> int:
+            """Tokenise text that is already in memory, and keep nothing."""
+            batch = partial(peer.backend_tokenizer.encode_batch_fast, add_special_tokens=False)
+            return sum(
+                len(ids) for start in range(0, len(texts), 500) for ids in batch(texts[start : start + 500])
+            )
+
+        def contender(count_tokens: Callable[[str], int]) -> Contender:
+            def run() -> list[int]:
+                with TemporaryDirectory(dir=scratch) as folder:
+                    return [count_tokens(folder)]
+
+            return Contender(run)
+
+        jobs: dict[str, Callable[[str], int]] = {
+            "ours": ours,
+            "datasets.map, a process a core": partial(mapped, os.cpu_count()),
+            "datasets.map, the tokenizer's threads": partial(mapped, None),
+            "the tokenizer alone": bare,
+        }
+        work = f"{source.stat().st_size / 1e6:.3g} MB of Python, or {bare(''):,} tokens"
+        return compare(
+            bench, work, {name: partial(contender, job) for name, job in jobs.items()}, tolerance=1e-9
+        )
+
+
+def convert_memory(bench: Bench) -> Result:
+    """Measure the peak memory of `convert` and its workers, on an input and on one ten times as large."""
+    figures, vocabulary = [], _default_shards(bench).path
+    for megabytes in (2 * bench.size.text_megabytes, 20 * bench.size.text_megabytes):
+        with TemporaryDirectory() as folder:
+            source, peak = _write_corpus(Path(folder, "text.jsonl"), megabytes), 0
+            arguments = ["convert", str(source), "--out", f"{folder}/out", "--tokenizer", str(vocabulary)]
+            process = psutil.Popen([sys.executable, "-m", "forge_lab", *arguments])
+            while process.poll() is None:
+                with contextlib.suppress(psutil.Error):  # pages that processes share count once
+                    peak = max(
+                        peak, sum(each.memory_full_info().pss for each in (process, *process.children()))
+                    )
+                time.sleep(0.2)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, "forge-lab convert")
+        figures.append(Figure(f"peak memory for {megabytes:g} MB", peak / 1e6, " MB"))
+    return Result("converting Python files, which repeat if too few are installed", [], figures)
+
+
+def fim(bench: Bench) -> Result:
+    """Time making fill-in-the-middle examples, against decoding and encoding each window again as NeMo does."""
+    context, count = (64, 8) if bench.smoke else (1024, 2000)
+
+    def contender(fast: bool) -> Contender:
+        windows = fim_windows(_default_shards(bench), context, 0, FimSettings(fim_rate=0.5))
+        windows.transform.cutter.fast = fast
+        indices = itertools.count()  # each run makes new examples, so that no cache helps
+
+        def run() -> list[Tensor]:
+            return [torch.from_numpy(np.stack([windows[next(indices)].input_ids for _ in range(count)]))]
+
+        return Contender(run, units=count)
+
+    builders = {"ours": partial(contender, True), "encoding again": partial(contender, False)}
+    return compare(
+        bench, f"an example of {context} tokens at rate 0.5, on one core", builders, tolerance=1e-9
+    )
+
+
+@contextlib.contextmanager
+def _stored_model(bench: Bench) -> Iterator[Path]:
+    """Yield a folder with the large model's random weights, and the tokenizer of the shards."""
+    assert bench.shards.tokenizer
+    config = replace(bench.size.large, vocab_size=bench.shards.vocab_size)
+    with TemporaryDirectory() as scratch:
+        random_model(bench, config).save_pretrained(folder := Path(scratch))
+        bench.shards.tokenizer.save_pretrained(folder)
+        yield folder
+
+
+def _default_shards(bench: Bench) -> Shards:
+    """Return the standard library as `convert` tokenises it by default, with a BPE of 32,000 ids."""
+    return (
+        bench.shards if bench.smoke else fl.convert("stdlib", out=bench.workspace.path / "benchmarks/stdlib")
+    )
+
+
+def _write_corpus(path: Path, megabytes: float) -> Path:
+    """Write the installed packages' Python files as JSON Lines. A text repeats only if they run out."""
+    files = sorted(Path(torch.__file__).parents[1].rglob("*.py"))
+    random.Random(0).shuffle(files)
+    seen: set[str] = set()
+    texts = (file.read_text("utf-8", "replace") for file in files)
+    with path.open("w") as out:
+        for text in itertools.cycle(text for text in texts if text.strip() and text not in seen):
+            if out.tell() >= megabytes * 1e6:
+                break
+            seen.add(text)
+            print(json.dumps({"text": text}), file=out)
+    return path

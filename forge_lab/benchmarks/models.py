@@ -1,8 +1,8 @@
-"""Models with random weights, made on the device, and transformers' Llama with the same weights."""
+"""What the cases run on: models with random weights, their twins in transformers, and real text."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,10 +11,12 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from forge_lab.benchmarks.bench import Bench
+from forge_lab.benchmarks.harness import Bench
+from forge_lab.data.examples import IGNORE, Example, Examples, TrainingData
+from forge_lab.data.windows import next_token_data
 from forge_lab.models import ModelConfig, Transformer
-from forge_lab.models.ternary import PROJECTIONS
-from forge_lab.models.ternary_layers import PackedLinear, TernaryLinear, quantise_weight
+from forge_lab.models.ternary import PROJECTIONS, PackedLinear, TernaryLinear, quantise_weight
+from forge_lab.settings import TrainSettings
 
 
 @torch.no_grad()
@@ -67,7 +69,7 @@ def llama_twin(ours: Transformer) -> Any:
     return _tie(twin)
 
 
-def liger_patches() -> Callable[[], AbstractContextManager[None]]:
+def liger_patches() -> Callable[[], Any]:
     """Return a context manager that applies Liger-Kernel to transformers. Liger's own patching is permanent."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers.models.llama import modeling_llama
@@ -95,6 +97,44 @@ def describe(model: Transformer) -> str:
     """Format the model's size, such as "6.7B weights"."""
     count = model.count_parameters()
     return f"{count / 1e9:.2g}B weights" if count >= 1e9 else f"{count / 1e6:.3g}M weights"
+
+
+@dataclass(frozen=True)
+class Shiftable:
+    """Examples without their last target, which transformers lacks: it shifts the row to get its targets."""
+
+    examples: Examples
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> Example:
+        example = self.examples[index]
+        targets = example.targets.copy()
+        targets[-1:] = IGNORE
+        return Example(example.input_ids, targets)
+
+
+def real_text(bench: Bench) -> tuple[ModelConfig, TrainingData]:
+    """Return the config of the model that is trained, and its data, whose training examples are `Shiftable`."""
+    config = bench.size.trained
+    data = next_token_data(bench.shards, config.max_position_embeddings, bench.workspace.seed)
+    config = replace(config, vocab_size=max(config.vocab_size, data.vocab_size))
+    return config, replace(data, train=Shiftable(data.train))
+
+
+def step_settings(bench: Bench, batch_size: int, grad_accum: int = 1, **more: Any) -> TrainSettings:
+    """Return the defaults of `fit` at a constant rate, with `more` applied. The smoke size does not compile."""
+    return TrainSettings(
+        batch_size=batch_size,
+        grad_accum=grad_accum,
+        device=bench.device.type,
+        dtype="bf16" if bench.dtype == torch.bfloat16 else "fp32",
+        seed=bench.workspace.seed,
+        compile=False if bench.smoke else None,
+        warmup_steps=0,
+        min_lr=3e-4,
+    ).replace(**more)
 
 
 def _projections(model: nn.Module) -> dict[str, nn.Linear]:

@@ -1,30 +1,64 @@
-"""Running the cases in a child process, so that one that crashes, hangs or fills the memory loses no other."""
+"""Run the cases and report them. They run in a child process, so that a crash or a hang loses only one."""
 
 import json
+import logging
 import math
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
+import torch
+
 from forge_lab import children, hardware
-from forge_lab.benchmarks.cases import CASES, unmeasured, winners
+from forge_lab.benchmarks import decoding, jobs, kernels, training
+from forge_lab.benchmarks.harness import OUT_OF_MEMORY, Bench, Result, explain
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.hardware.gpus import describe_gpu
 from forge_lab.hardware.report import cpu_summary, installed_versions
 from forge_lab.hardware.system import read_system
-from forge_lab.kernels import NAMES
+from forge_lab.kernels import NAMES, switch
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import BenchmarkSettings, NotebookSettings
 from forge_lab.storage import lock_folder, write_json
+from forge_lab.training.memory import release_memory
 
-FORMAT = "forge_lab.benchmarks"
-FORMAT_VERSION = 1
-CASE_TIMEOUT_S = 1200  # for one case
-_CHILD = "forge_lab.benchmarks.cases:serve"
+CASES: dict[str, Callable[[Bench], Result]] = {
+    **{name: partial(kernels.kernel, name) for name in NAMES},
+    "pretrain": training.pretrain,
+    "muon_step": training.muon_step,
+    "accumulation": training.accumulation,
+    "small_card": training.small_card,
+    "time_to_loss": training.time_to_loss,
+    "qat": training.qat,
+    "ternary_product": kernels.ternary_product,
+    "decode": decoding.decode,
+    "decode_batch": decoding.decode_batch,
+    "lora": training.lora,
+    "diffusion": decoding.diffusion,
+    "block_pass": decoding.block_pass,
+    "block_training": training.block_training,
+    "cpu_trainer": jobs.cpu_trainer,
+    "dashboard": jobs.dashboard,
+    "tune": jobs.tune,
+    "eval": jobs.evaluate,
+    "convert": jobs.convert,
+    "convert_memory": jobs.convert_memory,
+    "fim": jobs.fim,
+}
+ON_REQUEST = ("tune", "eval", "convert", "convert_memory", "fim")  # slow, or of no interest on a rented GPU
+USUAL = tuple(name for name in CASES if name not in ON_REQUEST)
+GROUPS = {"kernels": NAMES, "all": tuple(CASES)}
+CASE_TIMEOUT_S = 1200
+WINS_BY = 1.03  # the speed-up at which a kernel is recommended. Less could be noise
+_CHILD = "forge_lab.benchmarks.suite:serve"
 
 
 def run_benchmarks(
@@ -44,21 +78,23 @@ def run_benchmarks(
         deadline: A time of `time.monotonic`. The cases that have not ended by then are not measured.
         first: Cases to run before the others, in this order.
     """
-    names = _case_names(settings.cases)
-    names = [*(name for name in first if name in names), *(name for name in names if name not in first)]
+    for name in settings.cases:
+        if name not in (known := (*CASES, *GROUPS)):
+            raise ForgeError(f"There is no benchmark {name}. {suggestion(name, known)}")
+    asked = {case for name in settings.cases or USUAL for case in GROUPS.get(name, [name])}
+    names = [name for name in dict.fromkeys((*first, *CASES)) if name in asked]
     device, workspace = hardware.pick_device(where.device), Workspace.open(where)
     if workspace.preset == "gpu" and device.type != "cuda":
         raise ForgeError("The gpu preset has 7B models, and there is no GPU here. Set preset to cpu.")
     folder = workspace.path.resolve() / "benchmarks" / time.strftime(f"{workspace.preset}_%Y%m%d_%H%M%S")
     gpu = describe_gpu(device.index, read_system()) if device.type == "cuda" else None
+    run = {"preset": workspace.preset, "quick": settings.quick, "seed": workspace.seed}
     rows: list[dict[str, Any]] = []
     report = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format": "forge_lab.benchmarks",
+        "format_version": 2,
         "folder": str(folder),
-        "preset": workspace.preset,
-        "quick": settings.quick,
-        "seed": workspace.seed,
+        **run,
         "cpu": cpu_summary(),
         "card": gpu and f"{gpu.name}, {gpu.architecture}, {gpu.memory_gb:.0f} GB",
         "dtype": "bf16" if gpu and gpu.bf16 else "fp32",
@@ -68,52 +104,55 @@ def run_benchmarks(
         "cases": rows,
         "winning_kernels": [],
     }
-    job = {"work_dir": str(workspace.path), "preset": workspace.preset, "seed": workspace.seed}
-    job |= {"device": str(device), "quick": settings.quick}
+    job = {**run, "work_dir": str(workspace.path), "device": str(device)}
     with lock_folder(folder), (folder / "log.txt").open("a") as log:
         while left := names[len(rows) :]:
-            for answer in _run_in_child({**job, "names": left}, log, deadline):
-                rows.append(answer["row"])
-                report |= {
-                    "ceilings": answer.get("ceilings", report["ceilings"]),
-                    "winning_kernels": winners(rows),
-                }
+            for row in _run_in_child(job, left, log, deadline):
+                report["ceilings"] = row.pop("ceilings", report["ceilings"])
+                rows.append(row)
+                if workspace.preset == "gpu":
+                    report["winning_kernels"] = winners(rows)
                 write_json(folder / "report.json", report)
-                on_case(rows[-1])
+                on_case(row)
     return report
 
 
-def _case_names(asked: tuple[str, ...]) -> list[str]:
-    known = (*CASES, "kernels")
-    for name in asked:
-        if name not in known:
-            raise ForgeError(f"There is no benchmark {name}. {suggestion(name, known)}")
-    return [name for name in CASES if not asked or name in asked or ("kernels" in asked and name in NAMES)]
+def winners(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """Name the kernels that clearly beat every reference that fits in memory."""
+    return [
+        row["name"]
+        for row in rows
+        if row["name"] in NAMES
+        and all(way["reason"] in (None, OUT_OF_MEMORY) for way in row["ways"])
+        and any(figure["value"] >= WINS_BY for figure in row["figures"][:1])
+    ]
 
 
-def _run_in_child(job: dict[str, Any], log: TextIO, deadline: float) -> Iterator[dict[str, Any]]:
-    """Start a child process, and yield its results as they come. If it dies, yield a failure for its case."""
+def _run_in_child(
+    job: dict[str, Any], names: list[str], log: TextIO, deadline: float
+) -> Iterator[dict[str, Any]]:
+    """Start a child process, and yield its rows as they come. If it dies, yield a failure for its case."""
     if time.monotonic() >= deadline:
-        yield from ({"row": unmeasured(name, "out of time", False)} for name in job["names"])
+        yield from (_row(name, Result(""), "out of time") for name in names)
         return
-    with TemporaryDirectory() as scratch, Path(scratch, "answers.jsonl").open("w+") as file:
-        command = children.python(_CHILD, json.dumps({**job, "out": file.name}))
+    with TemporaryDirectory() as scratch, Path(scratch, "rows.jsonl").open("w+") as file:
+        command = children.python(_CHILD, json.dumps({**job, "names": names, "out": file.name}))
         environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
-        left, line, last_answer, ended = list(job["names"]), "", time.monotonic(), False
+        line, last_answer, ended = "", time.monotonic(), False
         with children.Child(command, deadline - time.monotonic(), None, environment, log=log) as child:
-            while left and time.monotonic() < min(last_answer + CASE_TIMEOUT_S, deadline):
+            while names and time.monotonic() < min(last_answer + CASE_TIMEOUT_S, deadline):
                 line += file.readline()
                 if line.endswith("\n"):
-                    yield (answer := json.loads(line))
-                    if answer["row"]["failed"]:
+                    yield (row := json.loads(line))
+                    if row["failed"]:
                         return
-                    left, line, last_answer = left[1:], "", time.monotonic()
+                    names, line, last_answer = names[1:], "", time.monotonic()
                 elif ended:
                     break
                 else:
                     ended = child.wait(0.2)  # once it has, the file is read once more
-            if left and time.monotonic() < deadline:
-                yield {"row": unmeasured(left[0], _exit_reason(child.status), True)}
+            if names and time.monotonic() < deadline:
+                yield _row(names[0], Result(""), _exit_reason(child.status), failed=True)
 
 
 def _exit_reason(status: int | None) -> str:
@@ -121,3 +160,107 @@ def _exit_reason(status: int | None) -> str:
         return f"it gave no answer in {CASE_TIMEOUT_S} s"
     cause = children.describe(status)
     return f"its process ended ({cause})" + (", as when memory runs out" if status == -signal.SIGKILL else "")
+
+
+def serve() -> None:
+    """In the child: run the cases of the JSON job in `sys.argv`, and append each one's row to its file.
+
+    It ends after a failure, which can spoil a GPU's context.
+    """
+    job = json.loads(sys.argv[1])
+    workspace = Workspace(Path(job["work_dir"]), job["preset"], job["seed"])
+    bench = Bench(workspace, torch.device(job["device"]), job["quick"])
+    ceilings = bench.ceilings
+    for name in job["names"]:
+        row = _run_case(name, bench)
+        with Path(job["out"]).open("a") as file:
+            print(json.dumps(row | {"ceilings": ceilings}), file=file)
+        if row["failed"]:
+            return
+        torch.compiler.reset()
+        release_memory()
+
+
+def _run_case(name: str, bench: Bench) -> dict[str, Any]:
+    """Run one case, and return its row of the report. An error is recorded in the row, not raised."""
+    began = time.monotonic()
+    torch.manual_seed(bench.workspace.seed)
+    logger, warnings = logging.getLogger("forge_lab"), BufferingHandler(1000)
+    logger.addHandler(warnings)  # a fallback, from a graph or from compiling, changes what a time means
+    try:
+        row = _row(name, CASES[name](bench))
+    except Exception as error:
+        row = _row(name, Result(""), *explain(error))
+    logger.removeHandler(warnings)
+    chosen = switch.chosen if bench.on_gpu and name not in NAMES else ()
+    return row | {
+        "warnings": sorted({record.getMessage() for record in warnings.buffer}),
+        "kernels": [used for used in chosen if used not in switch.failures],
+        "elapsed_s": round(time.monotonic() - began, 1),
+    }
+
+
+def _row(name: str, result: Result, reason: str | None = None, failed: bool = False) -> dict[str, Any]:
+    outcome = {"reason": reason, "failed": failed or any(timing.failed for timing in result.ways)}
+    return {"name": name, **asdict(result), **outcome, "warnings": [], "kernels": [], "elapsed_s": None}
+
+
+def to_text(report: dict[str, Any]) -> str:
+    """Format a whole report: every case, and then the machine."""
+    return "\n\n".join([*map(case_text, report["cases"]), closing_text(report)])
+
+
+def case_text(case: dict[str, Any]) -> str:
+    """Format one case: its timings, warnings and figures."""
+    if case["reason"]:
+        return f"{case['name']}: {_absence(case)}"
+    width = max((len(way["name"]) for way in case["ways"]), default=0)
+    lines = [f"{way['name']:<{width}}  {_timing_text(way)}" for way in case["ways"]]
+    if case["kernels"]:
+        lines.append(f"with the kernels {', '.join(case['kernels'])}")
+    lines += [f"warning: {warning}" for warning in case["warnings"]]
+    lines += ["=> {label}: {value:.3g}{unit}".format(**figure) for figure in case["figures"]]
+    return "\n  ".join([f"{case['name']}: {case['work']}", *lines])
+
+
+def closing_text(report: dict[str, Any]) -> str:
+    """Format the machine, the versions, and the kernels that won."""
+    lines = [
+        f"Card: {report['card'] or 'none'}. CPU: {report['cpu']}.",
+        "Versions: " + ", ".join(f"{name} {version}" for name, version in report["versions"].items()) + ".",
+        f"Preset: {report['preset']}{', quick' if report['quick'] else ''}, in {report['dtype']}.",
+    ]
+    if ceilings := report["ceilings"]:
+        rates = f"{ceilings['flops'] / 1e12:.3g} TFLOP/s and {ceilings['bytes'] / 1e9:,.0f} GB/s"
+        sheet = f" The data sheet has {report['peak']['bf16_tflops']:g} TFLOP/s." if report["peak"] else ""
+        lines.append(f"Floors are from the ceilings measured here: {rates}.{sheet}")
+    if report["preset"] == "smoke":
+        lines.append("The smoke size shows that the cases run. Its figures say nothing about speed.")
+    elif report["preset"] != "gpu":
+        lines.append("These sizes say nothing about a GPU.")
+    lines.append(f"The JSON and the log are in {report['folder']}.")
+    won = report["winning_kernels"]
+    lines.append(
+        "Add the kernels that won on this card to the default:" if won else "No kernel won in this run:"
+    )
+    return "\n".join([*lines, f"{switch.VARIABLE}={','.join(['auto', *won])}"])
+
+
+def _timing_text(way: dict[str, Any]) -> str:
+    if (seconds := way["seconds"]) is None:
+        return _absence(way)
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    parts = [f"{seconds * scale:6.4g} {unit:<2}"]
+    if len(samples := way["samples"]) > 1:
+        parts[0] += f" ±{(max(samples) - min(samples)) / seconds / 2:.0%}"
+    if way["floor_seconds"]:
+        parts.append(f"{seconds / way['floor_seconds']:,.2f}× its floor")
+    if way["peak_bytes"]:
+        parts.append(f"peak {way['peak_bytes'] / 1e6:,.1f} MB")
+    if way["difference"] is not None:
+        parts.append(f"agrees to {way['difference']:.1g}")
+    return ", ".join(parts)
+
+
+def _absence(row: dict[str, Any]) -> str:
+    return f"{'FAILED' if row['failed'] else 'not measured'}: {row['reason']}"

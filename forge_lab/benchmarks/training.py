@@ -1,196 +1,134 @@
-"""The cases that time a training step."""
+"""The cases that time training steps: ours, and those of a plain loop over transformers, on the same batches."""
 
-from collections.abc import Callable
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from forge_lab.benchmarks.bench import Bench, NotMeasuredError
-from forge_lab.benchmarks.models import describe, liger_patches, llama_twin, random_model, round_weights
-from forge_lab.benchmarks.results import Figure, Result, fastest, judge, ratio, speed_up
-from forge_lab.benchmarks.steps import (
-    PlainLoop,
-    Shiftable,
-    engine_for,
-    first_batches,
-    real_text,
-    step_settings,
-    stepping,
+import forge_lab as fl
+from forge_lab.benchmarks.harness import (
+    Bench,
+    Contender,
+    Figure,
+    Found,
+    Noisy,
+    NotMeasuredError,
+    Result,
+    Timing,
+    agree,
+    compare,
+    peak_bytes,
+    ratios,
 )
-from forge_lab.benchmarks.timing import OUT_OF_MEMORY, Variant, compare, drop_out_of_memory, seconds_of
+from forge_lab.benchmarks.models import (
+    Shiftable,
+    describe,
+    liger_patches,
+    llama_twin,
+    random_model,
+    real_text,
+    round_weights,
+    step_settings,
+)
+from forge_lab.data.diffusion import MaskedExamples
 from forge_lab.data.examples import Examples, SyntheticExamples
-from forge_lab.data.loaders.diffusion import MaskedExamples
 from forge_lab.models import Transformer
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.lora import LoraModel
 from forge_lab.models.ternary import ternarize
-from forge_lab.recipes.tune import AnswerLoss
-from forge_lab.settings import TuneSettings
+from forge_lab.settings import TrainSettings, TuneSettings
+from forge_lab.training import CrossEntropy, validation_loss
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import Batch, make_batch
-from forge_lab.training.engine import Engine
+from forge_lab.training.loop import Batch, Engine, make_batch
+from forge_lab.training.optimizers import learning_rate
 
-SMALL_CARD_GB = 4
-DRIVER_GB = 0.5  # left for the driver and the libraries, which torch does not count
-
-
-class _Pretraining:
-    """The variants of one pretraining step. All start from the same weights and see the same rows."""
-
-    def __init__(self, bench: Bench, batch_size: int, grad_accum: int = 1) -> None:
-        self.bench, self.settings = bench, step_settings(bench, batch_size, grad_accum)
-        self.config, data = real_text(bench)
-        self.batches = first_batches(data.train, batch_size * grad_accum, 8)
-        context, model = self.config.max_position_embeddings, self.model()
-        # A causal model needs half of the attention that `flops_per_token` counts.
-        flops = model.flops_per_token(context // 2) * self.batches[0].count_tokens()
-        self.floor_seconds = bench.floor(flops=flops)
-        times = f", {grad_accum} times over" if grad_accum > 1 else ""
-        self.work = f"a step of {describe(model)} on {batch_size} × {context} tokens{times}"
-
-    def model(self) -> Transformer:
-        return random_model(self.bench, self.config)
-
-    def ours(
-        self, change: Callable[[Transformer], Transformer] = lambda model: model, **more: bool | str
-    ) -> Variant:
-        engine = engine_for(change(self.model()), self.settings.replace(**more))
-        return stepping(engine, self.batches, self.floor_seconds)
-
-    def transformers(self, *, compiled: bool = False) -> Variant:
-        loop = PlainLoop(self.bench, llama_twin(self.model()), self.settings, compiled=compiled)
-        return stepping(loop, self.batches, self.floor_seconds)
-
-    def liger(self) -> Variant:
-        if not self.bench.on_gpu:
-            raise NotMeasuredError("Liger-Kernel needs a GPU")
-        patched = liger_patches()
-        with patched():
-            variant = self.transformers()
-
-        def run() -> object:
-            with patched():
-                return variant.run()
-
-        return replace(variant, run=run)
+# At random weights the loss and the norm hardly depend on attention. This gradient does, and it passes every layer.
+PROBED = "layers.0.self_attn.q_proj.weight"
+SMALL_CARD_GB = 3.5  # of a 4 GB card. The driver and the libraries take the rest, which torch does not count
+ADAMW_RATES = (5e-4, 1e-3, 2e-3)
+RACE_LENGTHS = (0.2, 0.3, 0.4, 0.5, 0.7, 1.0)  # of our runs, as shares of the peer's steps
+Curve = Iterator[tuple[float, float]]  # seconds of training, and the validation loss that they give
 
 
 def pretrain(bench: Bench) -> Result:
     """Time a pretraining step against transformers: compiled, with Liger-Kernel, and eager."""
     step = _Pretraining(bench, bench.size.batch)
-    ours, *peers = variants = compare(
-        bench,
-        {
-            "ours": step.ours,
-            "transformers + torch.compile": partial(step.transformers, compiled=True),
-            "transformers + Liger-Kernel": step.liger,
-            "transformers, eager": step.transformers,
-        },
-    )
-    peers = drop_out_of_memory(peers)
-    peer = fastest(peers)
-    memory = judge(
-        f"memory against {peer.name}",
-        ratio(ours.peak_bytes, peer.peak_bytes) if ours.seconds and peer.seconds else None,
-        0.75,
-        better="lower",
-        applies=bench.full_size,
-        needs=[ours, *peers],
-    )
-    return Result(step.work, variants, [speed_up(ours, peers, 1.3, applies=bench.full_size), memory])
+    builders: dict[str, Callable[[], Contender]] = {
+        "ours": step.ours,
+        "transformers + torch.compile": partial(step.transformers, compiled=True),
+        "transformers + Liger-Kernel": step.liger,
+        "transformers, eager": step.transformers,
+    }
+    return compare(bench, step.work, builders)
 
 
 def muon_step(bench: Bench) -> Result:
     """Time the `gpu` preset's step, with Muon, against compiled transformers with the cheaper AdamW."""
     step = _Pretraining(bench, bench.size.batch, 2)
-    ours, peer = variants = compare(
-        bench,
-        {
-            "ours, Muon": partial(step.ours, optimizer="muon"),
-            "transformers + torch.compile, AdamW": partial(step.transformers, compiled=True),
-        },
-    )
-    return Result(step.work, variants, [speed_up(ours, [peer], 1.13, applies=bench.full_size)])
+    builders = {
+        "ours, Muon": partial(step.ours, optimizer="muon"),
+        "transformers + torch.compile, AdamW": partial(step.transformers, compiled=True),
+    }
+    return compare(bench, step.work, builders)
 
 
 def accumulation(bench: Bench) -> Result:
     """Time a step of small micro-batches against eager transformers. Ours may run several as one."""
     step = _Pretraining(bench, bench.size.small_batch, bench.size.batch // bench.size.small_batch)
-    ours, peer = variants = compare(bench, {"ours": step.ours, "transformers, eager": step.transformers})
-    return Result(step.work, variants, [speed_up(ours, [peer], 5.5, applies=bench.full_size)])
+    return compare(bench, step.work, {"ours": step.ours, "transformers, eager": step.transformers})
 
 
 def small_card(bench: Bench) -> Result:
     """Measure a step's peak memory with the allocator limited to a 4 GB card's, so that fragmentation counts."""
     step = _Pretraining(bench, bench.size.small_batch)
-    limit, applies = SMALL_CARD_GB - DRIVER_GB, bench.full_size
     if bench.on_gpu:
         torch.cuda.empty_cache()
         total = torch.cuda.get_device_properties(bench.device).total_memory
-        room = limit * 1e9 + torch.cuda.memory_reserved(bench.device)  # others' workspaces
+        room = SMALL_CARD_GB * 1e9 + torch.cuda.memory_reserved(bench.device)  # the libraries' workspaces
         torch.cuda.set_per_process_memory_fraction(min(room / total, 1.0))
     try:
-        [ours] = compare(bench, {"ours, grad_checkpoint": partial(step.ours, grad_checkpoint=True)})
+        result = compare(
+            bench, step.work, {"ours, grad_checkpoint": partial(step.ours, grad_checkpoint=True)}
+        )
     finally:
         if bench.on_gpu:
             torch.cuda.set_per_process_memory_fraction(1.0)
-    peak = ratio(ours.peak_bytes, 1e9) if ours.seconds else None
-    figure = judge("peak memory", peak, limit, unit=" GB", better="lower", applies=applies, needs=[ours])
-    if applies and ours.reason == OUT_OF_MEMORY:
-        figure.verdict = "missed"
-    return Result(step.work, [ours], [figure])
+    if result.ways[0].seconds and (peak := result.ways[0].peak_bytes):
+        result.figures.append(Figure("peak memory", peak / 1e9, " GB"))
+    return result
 
 
 def qat(bench: Bench) -> Result:
-    """Time a ternary training step against a dense one."""
+    """Time a ternary step against a dense one, whose weights are rounded so that only the activations differ."""
     step = _Pretraining(bench, bench.size.batch)
-
-    def dense() -> Variant:  # with the rounded weights, so that only the activations' rounding sets it apart
-        return replace(step.ours(round_weights), tolerance=0.1)
-
-    ternary, peer = variants = compare(
-        bench, {"ours, ternary": partial(step.ours, ternarize), "ours, dense": dense}
-    )
-    cost = ratio(ternary.seconds, peer.seconds)
-    figure = judge("time against dense", cost, 1.05, better="lower", applies=bench.full_size, needs=variants)
-    return Result(step.work, variants, [figure])
+    builders = {"ours": partial(step.ours, ternarize), "a dense step": partial(step.ours, round_weights)}
+    return compare(bench, step.work, builders, tolerance=0.1)
 
 
 def block_training(bench: Bench) -> Result:
-    """Time a block-diffusion training step against a next-token step on the same text.
-
-    Both start from the same random weights, at which their losses must be alike.
-    """
+    """Time a block-diffusion step against a next-token step. At the same random weights, their losses are alike."""
     size, (config, data) = bench.size, real_text(bench)
     mask_id = config.vocab_size - 1  # a new id would give the head an odd size, which a GPU multiplies slowly
 
-    def variant(examples: Examples, **changes: Any) -> Variant:
-        engine = engine_for(random_model(bench, replace(config, **changes)), step_settings(bench, size.batch))
-        step = stepping(engine, first_batches(examples, size.batch, 8), 0)
-        return replace(
-            step, check=lambda: step.check()[:1] if step.check else [], floor_seconds=None, tolerance=0.1
-        )
+    def contender(examples: Examples, **changes: Any) -> Contender:
+        engine = _engine(random_model(bench, replace(config, **changes)), step_settings(bench, size.batch))
+        return replace(_stepping(engine, _batches(examples, size.batch, 8)), check=lambda found: found[:1])
 
     noised = MaskedExamples(data.train, mask_id, bench.workspace.seed, block_size=size.block)
-    ours, peer = variants = compare(
-        bench,
-        {
-            "ours, block diffusion": partial(variant, noised, mask_token_id=mask_id, block_size=size.block),
-            "ours, next token": partial(variant, data.train),
-        },
-    )
-    cost = ratio(ours.seconds, peer.seconds)
-    figure = judge(
-        "time against next token", cost, 2.3, better="lower", applies=bench.full_size, needs=variants
-    )
-    return Result(
-        f"a step on {size.batch} × {config.max_position_embeddings} tokens, in blocks of {size.block}",
-        variants,
-        [figure],
-    )
+    builders = {
+        "ours": partial(contender, noised, mask_token_id=mask_id, block_size=size.block),
+        "a next-token step": partial(contender, data.train),
+    }
+    work = f"a step on {size.batch} × {config.max_position_embeddings} tokens, in blocks of {size.block}"
+    return compare(bench, work, builders, tolerance=0.1)
 
 
 def lora(bench: Bench) -> Result:
@@ -198,24 +136,23 @@ def lora(bench: Bench) -> Result:
     rows, length = bench.size.tuned_tokens
     frozen = random_model(bench, bench.size.large, bench.dtype)
     settings = TuneSettings(**step_settings(bench, rows).given(), lora_targets="attention")
-    examples = SyntheticExamples(frozen.config.vocab_size, length, [settings.seed])
-    batches = first_batches(Shiftable(examples), rows, 4)
+    batches = _batches(Shiftable(SyntheticExamples(frozen.vocab_size, length, [settings.seed])), rows, 4)
     multiplied = frozen.count_parameters() - frozen.model.embed_tokens.weight.numel()
     attention = 6 * frozen.config.num_hidden_layers * frozen.config.hidden_size * length
     floor = bench.floor(flops=(4 * multiplied + attention) * rows * length)
-
     compiling: list[Figure] = []
 
     def new_engine() -> Engine:
         network = llama_twin(frozen).requires_grad_(False)
-        model = LoraModel(ModelFiles("random", Path()), settings, bench.device, bench.dtype, network)
-        return Engine(AnswerLoss(model), settings, Accelerator.choose(settings))
+        return _engine(
+            LoraModel(ModelFiles("random", Path()), settings, bench.device, bench.dtype, network), settings
+        )
 
-    def ours() -> Variant:
-        compiling.extend(_cost_of_compiling(bench, new_engine(), frozen.config.vocab_size))
-        return stepping(new_engine(), batches, floor)
+    def ours() -> Contender:
+        compiling.extend(_cost_of_compiling(bench, new_engine()))
+        return _stepping(new_engine(), batches, floor)
 
-    def peft() -> Variant:
+    def peft() -> Contender:
         from peft import LoraConfig, get_peft_model
 
         config = LoraConfig(
@@ -226,31 +163,209 @@ def lora(bench: Bench) -> Result:
         )
         network = llama_twin(frozen)
         torch.manual_seed(settings.seed)  # the same adapter as ours
-        return stepping(PlainLoop(bench, get_peft_model(network, config), settings), batches, floor)
+        return _stepping(PlainLoop(bench, get_peft_model(network, config), settings), batches, floor)
 
-    mine, peer = variants = compare(bench, {"ours": ours, "PEFT, eager": peft})
     work = f"a step at rank {settings.lora_rank} on {describe(frozen)}, {rows} × {length} tokens"
-    return Result(work, variants, [speed_up(mine, [peer], 1.5, applies=bench.full_size), *compiling])
+    result = compare(bench, work, {"ours": ours, "PEFT, eager": peft})
+    return replace(result, figures=result.figures + compiling)
 
 
-def _cost_of_compiling(bench: Bench, engine: Engine, vocab_size: int) -> list[Figure]:
+def _cost_of_compiling(bench: Bench, engine: Engine) -> list[Figure]:
     """Time the first step on rows of uneven length, and count the compiles that further lengths cause."""
-    if not engine.compiled:
-        return []
     rows, length = bench.size.tuned_tokens
 
-    def uneven(longest: int) -> Batch:
-        examples = [SyntheticExamples(vocab_size, longest - row, [0])[row] for row in range(rows)]
-        return make_batch(examples, range(rows))
+    def step(longest: int) -> None:
+        examples = [
+            SyntheticExamples(bench.size.large.vocab_size, longest - row, [0])[row] for row in range(rows)
+        ]
+        engine.update(make_batch(examples, range(rows)), 0.0)
 
-    first = seconds_of(bench, lambda: engine.update(uneven(length - 1), 0.0))
+    first = bench.seconds(partial(step, length - 1)) if engine.fast_path.compiled else 0
+    if not engine.fast_path.compiled:  # perhaps it has just failed, which the case's warnings then say
+        return []
     compiles: list[None] = []
-    if engine.compiled:  # unless it has just failed, which the case's warnings then say
-        engine.compiled.on_compile = lambda: compiles.append(None)
+    engine.fast_path.compiled.on_compile = lambda: compiles.append(None)
     for longest in (length // 2, length // 2 + 3, length):
-        engine.update(uneven(longest), 0.0)
-    applies = bench.full_size and engine.compiled is not None
-    return [
-        judge("first step", first, 30, unit=" s", better="lower", applies=applies),
-        judge("compiles for three more lengths", len(compiles), 0, unit="", better="lower", applies=applies),
-    ]
+        step(longest)
+    return [Figure("first step", first, " s"), Figure("compiles for three more lengths", len(compiles), "")]
+
+
+def time_to_loss(bench: Bench) -> Result:
+    """Race `pretrain` with the modern recipe to the loss that AdamW reaches at the best of three rates.
+
+    Every run completes its schedule, so ours is run at growing lengths until one reaches the goal. Compiling and
+    validating are not timed.
+    """
+    if bench.quick:
+        raise NotMeasuredError("quick leaves out the race")
+    steps, rows, (config, data) = bench.size.race_steps, bench.size.batch, real_text(bench)
+    batches = _batches(data.train, rows, steps)
+    usual = step_settings(bench, rows, val_examples=min(max(rows, 16), len(data.val)))
+    tokens = batches[0].count_tokens()
+
+    def peer(rate: float) -> tuple[float, float, float, list[float]]:
+        """Return the validation loss, the seconds, the rate, and the first step's loss and norm."""
+        cosine = {"schedule": "cosine", "schedule_steps": steps, "warmup_steps": steps // 10}
+        settings = usual.replace(**cosine, max_lr=rate, min_lr=rate / 10)
+        loop = PlainLoop(bench, llama_twin(random_model(bench, config)), settings, compiled=True)
+        first = loop.update(batches[0], 0.0)  # moves no weight, and compiles
+        seconds = sum(
+            bench.seconds(partial(loop.update, batch, learning_rate(step, settings)))
+            for step, batch in enumerate(batches, 1)
+        )
+        return validation_loss(loop.model, data, settings), seconds, rate, first
+
+    def ours() -> Curve:
+        yield 0.0, math.log(config.vocab_size)  # a head of zeros gives a uniform distribution
+        flags = {
+            name: value for name, value in usual.given().items() if name not in ("warmup_steps", "min_lr")
+        }
+        flags |= {
+            "recipe": "modern",
+            "data_dir": bench.shards.path,
+            "context": config.max_position_embeddings,
+        }
+        for length in (math.ceil(share * steps) for share in RACE_LENGTHS):
+            with TemporaryDirectory() as folder:
+                replace(config, tie_word_embeddings=False).save_pretrained(Path(folder))
+                flags |= {"run_dir": f"{folder}/run", "config": f"{folder}/config.json"}
+                done = fl.pretrain(**flags, max_steps=length, val_every=length, log_every=1)
+                assert done  # only a detached run gives none
+                rate = statistics.median(row["tok_per_sec"] for row in done.run.rows("loss")[1:])
+                yield length * tokens / rate, done.run.rows("val_loss")[-1]["val_loss"]
+
+    goal, seconds, rate, first = min(run for run in map(peer, ADAMW_RATES) if math.isfinite(run[0]))
+    # The recipes start from different weights, so the two loops are compared on the peer's.
+    difference = agree(
+        _engine(random_model(bench, config), usual).update(batches[0], 0.0)[:2], first, bench.tolerance
+    )
+    theirs = Timing(
+        f"transformers + torch.compile, AdamW at {rate}", seconds, [seconds], difference=difference
+    )
+    if math.isfinite(seconds := crossing(ours(), goal)):
+        mine = Timing("ours", seconds, [seconds])
+    else:
+        mine = Timing("ours", reason=f"it did not get there in {steps} steps")
+    work = f"to a validation loss of {goal:.3f}, the peer's best in {steps} steps of {tokens:,} tokens"
+    return Result(work, [mine, theirs], ratios([mine, theirs]))
+
+
+def crossing(curve: Curve, goal: float) -> float:
+    """Return the seconds at which the loss reaches the goal, interpolated linearly. Infinite if it never does."""
+    then, higher = next(curve)
+    for seconds, loss in curve:
+        if loss <= goal < higher:
+            return then + (seconds - then) * (higher - goal) / (higher - loss)
+        then, higher = seconds, loss
+    return math.inf
+
+
+class _Pretraining:
+    """The contenders for one pretraining step. All start from the same weights and see the same rows."""
+
+    def __init__(self, bench: Bench, batch_size: int, grad_accum: int = 1) -> None:
+        self.bench, self.settings = bench, step_settings(bench, batch_size, grad_accum)
+        self.config, data = real_text(bench)
+        self.batches = _batches(data.train, batch_size * grad_accum, 8)
+        context, model = self.config.max_position_embeddings, random_model(bench, self.config)
+        # A causal model needs half of the attention that `flops_per_token` counts.
+        self.floor = bench.floor(flops=model.flops_per_token(context // 2) * self.batches[0].count_tokens())
+        times = f", {grad_accum} times over" if grad_accum > 1 else ""
+        self.work = f"a step of {describe(model)} on {batch_size} × {context} tokens{times}"
+
+    def ours(
+        self, change: Callable[[Transformer], Transformer] = lambda model: model, **more: Any
+    ) -> Contender:
+        engine = _engine(change(random_model(self.bench, self.config)), self.settings.replace(**more))
+        return _stepping(engine, self.batches, self.floor)
+
+    def transformers(self, *, compiled: bool = False) -> Contender:
+        model = llama_twin(random_model(self.bench, self.config))
+        return _stepping(
+            PlainLoop(self.bench, model, self.settings, compiled=compiled), self.batches, self.floor
+        )
+
+    def liger(self) -> Contender:
+        if not self.bench.on_gpu:
+            raise NotMeasuredError("Liger-Kernel needs a GPU")
+        patched = liger_patches()
+        with patched():
+            loop = PlainLoop(self.bench, llama_twin(random_model(self.bench, self.config)), self.settings)
+        loop.update = patched()(loop.update)  # type: ignore[method-assign]
+        return _stepping(loop, self.batches, self.floor)
+
+
+class PlainLoop:
+    """The usual training loop over transformers: autocast, the model's own loss, clipping and fused AdamW."""
+
+    def __init__(self, bench: Bench, model: Any, settings: TrainSettings, *, compiled: bool = False) -> None:
+        self.model, self._bench, self._settings = model.train(), bench, settings
+        self._forward = bench.compiled(model) if compiled else model
+        self._trained = [weight for weight in model.parameters() if weight.requires_grad]
+        embedding = model.get_input_embeddings().weight
+        groups: list[dict[str, Any]] = [
+            {"params": [w for w in self._trained if w.ndim > 1 and w is not embedding]},
+            {"params": [w for w in self._trained if w.ndim == 1 or w is embedding], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(
+            groups, betas=(0.9, 0.95), weight_decay=settings.weight_decay, fused=True
+        )
+
+    def update(self, batch: Batch, rate: float) -> list[float]:
+        """Make one step at this learning rate, and return the loss and the gradient's norm."""
+        device, dtype = self._bench.device, self._bench.dtype
+        total = torch.zeros((), device=device)
+        for part in batch.split(self._settings.batch_size, device):
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                output = self._forward(input_ids=part["input_ids"], labels=part["input_ids"], use_cache=False)
+            loss = output.loss / self._settings.grad_accum
+            del output  # its logits would otherwise live through the backward pass
+            loss.backward()
+            total += loss.detach()
+        norm = nn.utils.clip_grad_norm_(self._trained, self._settings.grad_clip)
+        found = torch.stack([total, norm]).tolist()  # before the step, which the next batch can then overlap
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return found
+
+
+def _engine(model: nn.Module, settings: TrainSettings) -> Engine:
+    return Engine(CrossEntropy(model), settings, Accelerator.choose(settings))
+
+
+def _batches(examples: Examples, size: int, count: int) -> list[Batch]:
+    """Build the first `count` batches of `size` examples ahead of the timing, as a trainer's workers would."""
+    return [make_batch(examples, range(step * size, (step + 1) * size)) for step in range(count)]
+
+
+def _stepping(trainer: Engine | PlainLoop, batches: Sequence[Batch], floor: float | None = None) -> Contender:
+    """Return a contender that runs one update. It is checked by its first loss, norm and `PROBED` gradient."""
+    model, optimizer = trainer.objective if isinstance(trainer, Engine) else trainer.model, trainer.optimizer
+    endless = itertools.cycle(batches)
+
+    def run() -> Sequence[float]:
+        return trainer.update(next(endless), 1e-4)[:2]
+
+    def check(found: Sequence[float]) -> Found:
+        probed = [w for name, w in model.named_parameters() if name.endswith(PROBED) and w.requires_grad]
+        return [*found, *(Noisy(_first_gradient(optimizer, weight)) for weight in probed)]
+
+    def memory() -> int:
+        held = [
+            *model.parameters(),
+            *(tensor for state in optimizer.state.values() for tensor in state.values()),
+        ]
+        return peak_bytes(held[0].device, run, held)
+
+    return Contender(run, check, memory, floor)
+
+
+def _first_gradient(optimizer: torch.optim.Optimizer, weight: Tensor) -> Tensor:
+    """Read the gradient from the optimizer: after one update, the first moment is a fixed share of it."""
+    [group] = (group for group in optimizer.param_groups if any(held is weight for held in group["params"]))
+    state = optimizer.state[weight]
+    if "exp_avg" in state:
+        return state["exp_avg"] / (1 - group["betas"][0])
+    return state["momentum_buffer"] / (1 - group["momentum"])

@@ -11,7 +11,7 @@ from forge_lab.kernels import attention, cross_entropy, norm, rope, swiglu, tern
 from forge_lab.kernels.switch import NAMES
 
 
-class Example(NamedTuple):
+class KernelCall(NamedTuple):
     """A kernel, its reference, and inputs for both. Inputs that training differentiates require a gradient."""
 
     reference: Callable[..., Any]
@@ -19,7 +19,7 @@ class Example(NamedTuple):
     inputs: tuple[Any, ...]
 
 
-def example(name: str, device: torch.device | str, dtype: torch.dtype, **size: int) -> Example:
+def example(name: str, device: torch.device | str, dtype: torch.dtype, **size: int) -> KernelCall:
     """Build seeded inputs for a kernel.
 
     Args:
@@ -39,25 +39,25 @@ class _Examples:
     def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
         self._device, self._dtype, self._generator = device, dtype, torch.Generator().manual_seed(0)
 
-    def cross_entropy(self, rows: int = 32_768, width: int = 768, vocabulary: int = 32_000) -> Example:
+    def cross_entropy(self, rows: int = 32_768, width: int = 768, vocabulary: int = 32_000) -> KernelCall:
         targets = self._integers(0, vocabulary, rows, dtype=torch.int64)
         targets[1::7] = cross_entropy.IGNORE
         trained = _trained(self._normal(rows, width), self._normal(vocabulary, width) / width**0.5)
         inputs = (*trained, targets, self._normal(rows).float().abs())
-        return Example(cross_entropy.reference, cross_entropy.kernel, inputs)
+        return KernelCall(cross_entropy.reference, cross_entropy.kernel, inputs)
 
-    def add_rms_norm(self, rows: int = 32_768, width: int = 768) -> Example:
+    def add_rms_norm(self, rows: int = 32_768, width: int = 768) -> KernelCall:
         trained = _trained(self._normal(rows, width), self._normal(rows, width), self._normal(width))
-        return Example(norm.reference, norm.kernel, (*trained, 1e-5))
+        return KernelCall(norm.reference, norm.kernel, (*trained, 1e-5))
 
-    def swiglu(self, rows: int = 32_768, width: int = 2048) -> Example:
+    def swiglu(self, rows: int = 32_768, width: int = 2048) -> KernelCall:
         trained = _trained(self._normal(rows, width), self._normal(rows, width))
-        return Example(swiglu.reference, swiglu.kernel, trained)
+        return KernelCall(swiglu.reference, swiglu.kernel, trained)
 
-    def rope(self, batch: int = 32, tokens: int = 1024, heads: int = 12, head_dim: int = 64) -> Example:
+    def rope(self, batch: int = 32, tokens: int = 1024, heads: int = 12, head_dim: int = 64) -> KernelCall:
         trained = _trained(self._normal(batch, tokens, heads, head_dim).transpose(1, 2))
         angles = 3 * self._normal(1, 1, tokens, head_dim // 2).float()
-        return Example(rope.reference, rope.kernel, (*trained, angles.cos(), angles.sin()))
+        return KernelCall(rope.reference, rope.kernel, (*trained, angles.cos(), angles.sin()))
 
     def cached_attention(
         self,
@@ -67,19 +67,19 @@ class _Examples:
         heads: int = 32,
         kv_heads: int = 32,
         head_dim: int = 128,
-    ) -> Example:
+    ) -> KernelCall:
         q = self._normal(batch, tokens, heads, head_dim).transpose(1, 2)
         k, v = self._normal(2, batch, kv_heads, keys, head_dim)
-        return Example(attention.reference, attention.kernel, (q, k, v))
+        return KernelCall(attention.reference, attention.kernel, (q, k, v))
 
-    def ternary_gemv(self, outputs: int = 11_008, width: int = 4096) -> Example:
+    def ternary_gemv(self, outputs: int = 11_008, width: int = 4096) -> KernelCall:
         x = self._normal(1, width)
         inputs = (x, self._packed(outputs, width), x.new_full((1,), 50))
-        return Example(ternary.reference_gemv, ternary.gemv_kernel, inputs)
+        return KernelCall(ternary.reference_gemv, ternary.gemv_kernel, inputs)
 
-    def ternary_matmul(self, rows: int = 1024, outputs: int = 11_008, width: int = 4096) -> Example:
+    def ternary_matmul(self, rows: int = 1024, outputs: int = 11_008, width: int = 4096) -> KernelCall:
         inputs = (self._integers(-127, 128, rows, width), self._packed(outputs, width))
-        return Example(ternary.reference_matmul, ternary.matmul_kernel, inputs)
+        return KernelCall(ternary.reference_matmul, ternary.matmul_kernel, inputs)
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._device, self._dtype)

@@ -8,9 +8,9 @@ from forge_lab.settings.base import Settings
 
 
 class BenchmarkSettings(Settings):
-    """Settings of `benchmarks/speed.py` and notebook 08."""
+    """Settings of `python -m forge_lab.benchmarks` and notebook 08."""
 
-    cases: tuple[str, ...] = Field((), description="names of the cases to run; if empty, all of them")
+    cases: tuple[str, ...] = Field((), description="names of the cases to run; if empty, the usual ones")
     quick: bool = Field(
         False, description="run fewer rounds, and skip the compiled peers and the race to a target loss"
     )

@@ -10,34 +10,23 @@ from forge_lab.widgets.display import Table
 OURS, PEER = "C0", "0.7"
 
 
-def targets_table(report: dict[str, Any]) -> Table:
-    """Tabulate each measured figure beside its target. A case that was not measured shows the reason."""
-    rows = []
+def figures_table(report: dict[str, Any]) -> Table:
+    """Tabulate each case's figures. What failed or was not measured is listed below them, with the reason."""
+    rows, notes = [], [_caption(report)]
+    absent: dict[str, list[str]] = {}  # the names for each reason
     for case in report["cases"]:
-        if case["reason"]:
-            rows.append(
-                [case["name"], "", "", "", "failed" if case["failed"] else "not measured", case["reason"]]
-            )
-        for figure in case["figures"]:
-            value, target, unit = figure["value"], figure["target"], figure["unit"]
-            bound = "≥" if figure["better"] == "higher" else "≤"
-            rows.append(
-                [
-                    *(case["name"], figure["label"], "" if value is None else f"{value:.3g}{unit}"),
-                    *(
-                        "" if target is None else f"{bound} {target:g}{unit}",
-                        figure["verdict"],
-                        figure["reason"] or "",
-                    ),
-                ]
-            )
-    notes = [_caption(report)]
-    notes += [f"{case['name']}: {warning}" for case in report["cases"] for warning in case["warnings"]]
-    return Table(["case", "figure", "here", "target", "verdict", "why"], rows, notes)
+        name = case["name"]
+        rows += [[name, each["label"], f"{each['value']:.3g}{each['unit']}"] for each in case["figures"]]
+        notes += [f"{name}: {warning}" for warning in case["warnings"]]
+        for label, row in [(name, case), *((f"{name} ({way['name']})", way) for way in case["ways"])]:
+            if row["reason"]:
+                absent.setdefault(_absence(row), []).append(label)
+    notes += [f"{', '.join(labels)}: {reason}" for reason, labels in absent.items()]
+    return Table(["case", "figure", "here"], rows, notes)
 
 
 def times_chart(report: dict[str, Any]) -> Figure:
-    """Plot a panel for each timed case, with each variant's median time, range over the rounds, and lower bound."""
+    """Plot a panel for each timed case, with each contender's median time, range over the rounds, and floor."""
     cases = [case for case in report["cases"] if any(way["seconds"] for way in case["ways"])]
     heights = [len(case["ways"]) + 0.5 for case in cases] or [1]
     figure = Figure(figsize=(10, 1 + 0.22 * sum(heights) + 0.75 * len(cases)), dpi=96, layout="constrained")
@@ -52,13 +41,12 @@ def times_chart(report: dict[str, Any]) -> Figure:
         longest = max(max(way["samples"]) for way in ways if way["seconds"])
         scale, unit = (1, "s") if longest >= 1 else (1e3, "ms") if longest >= 1e-3 else (1e6, "µs")
         for row, way in enumerate(ways):
-            end, label = 0, f"{'failed' if way['failed'] else 'not measured'}: {way['reason']}"[:90]
+            end, label = 0, _absence(way)[:90]
             if way["seconds"]:
-                ours = way["name"].startswith(("ours", "Triton"))
+                ours = way["name"].startswith("ours")
                 end, label = max(way["samples"]) * scale, f"{way['seconds'] * scale:.3g} {unit}"
-                label += (
-                    f", peak {way['peak_bytes'] / 1e6:,.0f} MB" if (way["peak_bytes"] or 0) >= 1e6 else ""
-                )
+                if (way["peak_bytes"] or 0) >= 1e6:
+                    label += f", peak {way['peak_bytes'] / 1e6:,.0f} MB"
                 axes.barh(row, way["seconds"] * scale, height=0.7, color=OURS if ours else PEER)
                 axes.hlines(row, min(way["samples"]) * scale, end, color="black", linewidth=1)
                 if way["floor_seconds"]:
@@ -76,12 +64,10 @@ def times_chart(report: dict[str, Any]) -> Figure:
     return figure
 
 
+def _absence(row: dict[str, Any]) -> str:
+    return f"{'failed' if row['failed'] else 'not measured'}: {row['reason']}"
+
+
 def _caption(report: dict[str, Any]) -> str:
-    """Name the device and the preset, with a warning if the preset is too small to judge speed."""
-    warning = {
-        "gpu": "",
-        "cpu": " No GPU target is judged at this size.",
-        "smoke": " Too small to judge speed.",
-    }
-    size = f"Preset {report['preset']}, {report['dtype']}.{warning[report['preset']]}"
-    return f"{report['card'] or report['cpu']}. {size}"
+    warning = " Too small to judge speed." if report["preset"] == "smoke" else ""
+    return f"{report['card'] or report['cpu']}. Preset {report['preset']}, {report['dtype']}.{warning}"

@@ -2,17 +2,17 @@ import json
 
 import pytest
 
-from forge_lab.decoding import graphs, layers
+from forge_lab.decoding import graphs
 from forge_lab.selfcheck.fallback import LOG_VARIABLE
 
 
 @pytest.fixture(autouse=True)
 def no_decoding_of_an_earlier_test(monkeypatch):
     monkeypatch.setattr(graphs.Replayed, "failed", False)
-    monkeypatch.setattr(layers, "_compiles", {})
-    layers._compiler.cache_clear()
+    monkeypatch.setattr(graphs, "_compiles", {})
+    graphs._compiler.cache_clear()
     yield
-    layers._compiler.cache_clear()
+    graphs._compiler.cache_clear()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from forge_lab import ForgeError
-from forge_lab.benchmarks.timing import _working_bytes
+from forge_lab.benchmarks.harness import peak_bytes
 from forge_lab.data.diffusion import MaskedExamples, diffusion_data
 from forge_lab.data.examples import SyntheticExamples
 from forge_lab.data.windows import next_token_data
@@ -453,7 +453,7 @@ def test_the_check_takes_less_memory_than_the_leanest_job(fresh_checks, checks, 
     batch, model = make_batch(examples, range(rows)), (DECODED | TRAINED)[kind]()
     settings = TrainSettings(batch_size=rows, grad_accum=1, grad_checkpoint=True)
     engine = Engine(as_objective(model), settings, Accelerator(cpu, torch.bfloat16, False))
-    peak = partial(_working_bytes, SimpleNamespace(on_gpu=False))
+    peak = partial(peak_bytes, cpu)
     checking = peak(lambda: engine.checks.before_step(engine, list(batch.split(rows, cpu)), False))
     assert checking < peak(lambda: [engine.update(batch, 0.01) for _ in range(2)]) and len(checks()) == 1
 

@@ -10,8 +10,7 @@ from forge_lab.selfcheck import fallback
 from forge_lab.settings import GenerateSettings, TrainSettings
 from forge_lab.training import CrossEntropy
 from forge_lab.training.accelerator import Accelerator
-from forge_lab.training.batches import make_batch
-from forge_lab.training.engine import Engine
+from forge_lab.training.loop import Engine, make_batch
 
 from support import small_model
 
