@@ -33,7 +33,8 @@ class ProgressDisplay:
         running = status["state"] == "running"
         if self._bar is None and not running:
             return False
-        row = next((row for row in reversed(self._run.last_rows()) if is_number(row.get("loss"))), {})
+        rows = [row for row in self._run.last_rows() if is_number(row.get("loss"))]
+        row = rows[-1] if rows else {}
         step, loss = max(status.get("step", 0), row.get("step", 0)), row.get("loss")
         stop, name = self._run.settings().get("max_steps"), self._run.name
         name = name if name.isprintable() else repr(name)

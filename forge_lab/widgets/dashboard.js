@@ -151,17 +151,14 @@ class Chart {
 
 /** A metric's series: for each run its line, and its validations as dots. The loss's panel has val_loss too. */
 function seriesOf(key, runs, view) {
-  return runs.flatMap((run, index) => {
-    const xOf = (row) => row[view.x] ?? (view.x === "tokens" && run.tokens_per_step ? row.step * run.tokens_per_step : null);
-    return run.rows.map((rows, kind) => {
-      const dots = kind === 1, field = dots && key === "loss" ? "val_loss" : key;
-      const points = rows
-        .filter((row) => Object.hasOwn(row, field) && xOf(row) !== null)
-        .map((row) => ({ x: xOf(row), y: row[field], step: row.step }));
-      smooth(points, dots || NOT_SMOOTHED.has(key) ? 0 : view.smoothing);
-      return { name: run.name + (field === key ? "" : ", validation"), colour: colour(index), dots, points };
-    });
-  });
+  return runs.flatMap((run, index) => run.rows.map((rows, kind) => {
+    const dots = kind === 1, field = dots && key === "loss" ? "val_loss" : key;
+    const points = rows
+      .filter((row) => Object.hasOwn(row, field) && Object.hasOwn(row, view.x))
+      .map((row) => ({ x: row[view.x], y: row[field], step: row.step }));
+    smooth(points, dots || NOT_SMOOTHED.has(key) ? 0 : view.smoothing);
+    return { name: run.name + (field === key ? "" : ", validation"), colour: colour(index), dots, points };
+  }));
 }
 
 /** The `LiveState` that a `Charts` widget draws. frontend.py says why that is a widget of its own. */

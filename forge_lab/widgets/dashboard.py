@@ -200,9 +200,7 @@ class Dashboard:
             for history in self._histories:
                 earlier, recent = zip(*(_split(series.rows()) for series in history.series), strict=True)
                 older.append(earlier)
-                runs.append(
-                    {"name": history.name, "tokens_per_step": history.tokens_per_step(), "recent": recent}
-                )
+                runs.append({"name": history.name, "recent": recent})
             frame = {
                 "table": (table if self._histories else "") + escape(self._stop_error),
                 # A click may not arrive while a cell runs. There, the interrupt is the stop button.

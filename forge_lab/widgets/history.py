@@ -1,6 +1,5 @@
 """What runs have logged: reading it as it grows, in bounded memory, and showing it as a table and as curves."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -13,6 +12,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run, find_run, parse_row
 from forge_lab.storage import is_number
+from forge_lab.upgrade import upgrade_row
 from forge_lab.widgets.display import Table, literal_legend
 
 MOST_POINTS = 1000
@@ -83,13 +83,13 @@ class History:
 
     def _clear(self) -> None:
         """Forget everything read so far, so that the next refresh starts from the top of the log."""
-        self.settings: dict[str, Any] = {}
+        self.record: dict[str, Any] = {"job": "", "settings": {}}
         self.train, self.val = Thinned(), Thinned(MOST_DOTS)
         self.other = Thinned()  # rows that hold neither loss, such as those of a user's own logger
         self.series = (self.train, self.val, self.other)
         self.metrics: dict[str, None] = {}  # every key that has had a value, in order of appearance
         self._started: object = "never"
-        self._job, self._offset = "", 0
+        self._offset = 0
 
     def _find(self) -> Run:
         return Run((isinstance(self._source, str) and find_run(self._source)) or self._source)
@@ -99,11 +99,10 @@ class History:
         """The latest step in the log or the status. The status may lag, as it is written only every few seconds."""
         return max(self.status.get("step", 0), self.train.latest.get("step", 0))
 
-    def tokens_per_step(self) -> int | None:
-        """Compute the tokens in a step, for older logs that do not count them. None if examples vary in length."""
-        if self._job not in ("pretrain", "qat") or self.settings.get("stage") == 2:
-            return None
-        return math.prod(self.settings.get(name) or 0 for name in ("batch_size", "grad_accum", "context"))
+    @property
+    def max_steps(self) -> int | None:
+        """The step at which the run stops, if it has one."""
+        return self.record["settings"].get("max_steps")
 
     def refresh(self) -> None:
         """Read the status and the new rows."""
@@ -125,8 +124,7 @@ class History:
         # Every start of a trainer cuts the log back, and then publishes a new start time.
         if self.status.get("started") != self._started:
             self._clear()
-            record = self.run.record() or {"job": "", "settings": {}}
-            self.name, self._job, self.settings = self.run.name, record["job"], record["settings"]
+            self.name, self.record = self.run.name, self.run.record() or self.record
             self._started = self.status.get("started")
         with suppress(FileNotFoundError):
             if (size := self.run.log_path.stat().st_size) - self._offset > READ_WHOLE:
@@ -138,7 +136,7 @@ class History:
     def _add(self, row: dict[str, Any]) -> None:
         """Add a row's finite numbers to the series that the row belongs to."""
         series = self.val if "val_loss" in row else self.train if "loss" in row else self.other
-        numbers = {key: value for key, value in row.items() if is_number(value)}
+        numbers = {key: value for key, value in upgrade_row(row, self.record).items() if is_number(value)}
         self.metrics |= dict.fromkeys(numbers)
         series.add(numbers)
 
@@ -160,7 +158,7 @@ class History:
         """Estimate the time to the stop step from the latest rows, validation and saving included."""
         rows = [row for row in self.train.rows()[-20:] if "elapsed_s" in row]
         steps, elapsed = ([row[key] for row in rows] for key in ("step", "elapsed_s"))
-        stop = self.settings.get("max_steps")
+        stop = self.max_steps
         if self.status["state"] != "running" or stop is None or len(steps) < 2 or steps[-1] <= steps[0]:
             return None
         return (stop - self.step) * (elapsed[-1] - elapsed[0]) / (steps[-1] - steps[0])
@@ -172,7 +170,7 @@ def status_table(histories: Sequence[History], *, preparing: bool = False) -> Ta
     rows, notes, listings = [], [], []
     for history in histories:
         train, val, status = history.train.latest, history.val.latest, history.status
-        stop, left, state = history.settings.get("max_steps"), history.seconds_left(), status["state"]
+        stop, left, state = history.max_steps, history.seconds_left(), status["state"]
         if state == "new":
             state = "not begun" if preparing else "no run"
             notes += [] if preparing else [f"{history.run.path.resolve()} holds no run."]

@@ -102,7 +102,6 @@ def test_no_damage_to_one_run_hides_another(tmp_path_factory, monkeypatch, name)
         histories = [History(folder) for folder in (bad, tmp_path / "good")]
         for history in histories:
             history.refresh()
-            history.tokens_per_step()
         assert "wanted" in status_table(histories).html()
 
 

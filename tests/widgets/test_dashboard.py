@@ -174,6 +174,13 @@ def test_time_left_follows_the_pace_and_a_silent_run_is_dead(tmp_path):
     assert refreshed(tmp_path).status["state"] == "dead"
 
 
+def test_a_log_that_does_not_count_tokens_can_be_plotted_against_them(tmp_path):
+    writer, settings = RunWriter(Run(tmp_path)), {"batch_size": 2, "grad_accum": 3, "context": 8}
+    writer.begin({"job": "pretrain", "settings": settings, "data": {}}, 0)
+    writer.log(row(5))
+    assert refreshed(tmp_path).train.points("tokens") == ([5], [240])
+
+
 def test_a_half_written_row_is_read_once_it_is_whole(tmp_path):
     line, history = json.dumps(row(1)) + "\n", History(begin(tmp_path).run.path)
     for piece, expected in ((line[:9], []), (line[9:-1], []), ("\n", [1])):
