@@ -16,13 +16,13 @@ from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError
 from forge_lab.launch.trainers import outcome, run_job
+from forge_lab.models import as_model
 from forge_lab.recipes import origins
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, Run, checkpoint_step, run_of
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.settings.cells import assigned_names, executed_cells
 from forge_lab.training import FitResult, fit
-from forge_lab.training.any_model import load_model
 from forge_lab.training.objectives import as_objective
 from forge_lab.widgets.dashboard import Dashboard
 
@@ -260,7 +260,7 @@ def _run_job(job: Job, settings: TrainSettings, how: LaunchSettings, before: Run
         else:
             result = run_job(job, settings, how, after=before.path if before else None, attach=True)
         if result and isinstance(job, Fit) and not how.in_process:  # a copy has trained
-            load_model(job.objective.model, result.checkpoint)
+            as_model(job.objective.model).load_weights(result.checkpoint)
             job.objective.to(hardware.pick_device(settings.device))
         return result
     finally:

@@ -97,7 +97,7 @@ def launch(
         _wait_for_training(run, _start(run, request, job, settings))
         return outcome(run.path)
 
-    from forge_lab.training.signals import deferred_signals
+    from forge_lab.training.trainer import deferred_signals
 
     with deferred_signals() as signals:
         _wait_for_end(run, _start(run, request, job, settings), signals)
