@@ -24,22 +24,16 @@ from forge_lab.errors import ForgeError  # noqa: E402
 TORCH = "torch==2.13.0"  # the version that is tested; an existing torch is kept
 INDEX = "https://download.pytorch.org/whl/"
 ROCM = "rocm7.2"
+TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 # Whichever of these is installed is pinned, so that pip fails rather than replace it.
-KEPT = (
-    "torch",
-    "torchvision",
-    "torchaudio",
-    "triton",
-    "triton-rocm",
-    "pytorch-triton-rocm",
-    "pytorch-triton",
-)
+KEPT = ("torch", "torchvision", "torchaudio", *TRITONS)
 # These need the environment's own bin/ and share/, so they are installed even if an existing torch's Python has them.
 OWN = (
     *("jupyterlab", "jupyterlab_widgets", "jupyter_core", "jupyter_server", "ipykernel", "papermill"),
     *("pytest", "ruff", "mypy", "import-linter"),
 )
-STATE = "forge_lab.json"
+STATE = "forge_lab.json"  # what earlier set-ups recorded in the environment
+FAILED = "the installation failed; pip's reason is above. Running this again continues it."
 
 # A script for `inspect` to run in another interpreter. It does not import torch, which would take seconds.
 _INSPECT = """
@@ -66,11 +60,10 @@ def say(text: str) -> None:
 
 def inspect(python: str | Path) -> dict[str, Any] | None:
     """Return what an interpreter has installed and where, or None unless it is a working Python 3.10 or later."""
+    command = [python, "-c", _INSPECT, *KEPT, *OWN, "pip"]
     try:
-        done = subprocess.run(
-            [python, "-c", _INSPECT, *KEPT, *OWN, "pip"], capture_output=True, text=True, cwd="/"
-        )
-        facts: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+        printed = subprocess.run(command, capture_output=True, text=True, cwd="/").stdout
+        facts: dict[str, Any] = json.loads(printed.splitlines()[-1])
     except (OSError, ValueError, IndexError):
         return None
     return facts if facts["supported"] else None
@@ -108,23 +101,24 @@ def older_cuda() -> str | None:
     return None if driver >= 580 else "cu129" if card >= 10 else "cu126"  # 12.6 has no code for Blackwell
 
 
-def pip(venv: Path, *arguments: str) -> bool:
-    """Run `pip install` in the environment, and return whether it succeeded."""
-    command = [str(venv / "bin/python"), "-m", "pip", "install", "--disable-pip-version-check", *arguments]
-    return subprocess.run(command, stdout=sys.stderr).returncode == 0
+def run(python: str | Path, *arguments: str | Path) -> bool:
+    """Run a Python with its output on stderr, and return whether it succeeded."""
+    return subprocess.run([python, *arguments], stdout=sys.stderr).returncode == 0
+
+
+def pip(venv: Path, *arguments: str | Path) -> bool:
+    return run(venv / "bin/python", "-m", "pip", "install", "--disable-pip-version-check", *arguments)
 
 
 def install_torch(venv: Path, build: str) -> None:
     """Install a build of torch. Only the CPU build has a fallback: a GPU never silently gets another build."""
     say(f"installing torch ({build})")
     pip(venv, "--quiet", "pip>=24")  # older ones reject some wheels on PyTorch's index for their spelling
+    variant = ROCM if build == "rocm" else older_cuda() if build == "cuda" else None
     if "://" in build:
         done = pip(venv, "torch", "--index-url", build)
-    elif build == "rocm":
-        # The +rocm suffix stops pip from choosing a CPU or CUDA wheel from its other sources.
-        done = pip(venv, f"{TORCH}+{ROCM}", "--index-url", INDEX + ROCM)
-    elif build == "cuda" and (older := older_cuda()):
-        done = pip(venv, f"{TORCH}+{older}", "--index-url", INDEX + older)
+    elif variant:  # its suffix stops pip from choosing another build from its other sources
+        done = pip(venv, f"{TORCH}+{variant}", "--index-url", INDEX + variant)
     elif build == "cuda" or platform.system() != "Linux":
         done = pip(venv, TORCH)
     else:
@@ -159,8 +153,7 @@ def create(venv: Path, request: str) -> None:
             path.unlink()
     # Debian's Python can lack ensurepip. One that has torch has pip, which is then shared like torch.
     options = ["--without-pip"] if donor and "pip" in donor["versions"] else []
-    made = subprocess.run([python, "-m", "venv", *options, venv], stdout=sys.stderr).returncode == 0
-    if not made or not (facts := inspect(venv / "bin/python")):
+    if not run(python, "-m", "venv", *options, venv) or not (facts := inspect(venv / "bin/python")):
         raise ForgeError(f"{python} could not make a venv. On Debian or Ubuntu: apt install python3-venv")
     if donor:
         say(f"keeping torch {donor['versions']['torch']} of {python}")
@@ -178,30 +171,21 @@ def install_project(venv: Path, versions: dict[str, str], extras: list[str]) -> 
     pins.write_text("".join(f"{name}==={versions[name]}\n" for name in KEPT if name in versions))
     say("installing forge_lab and what it needs")
     project = f"{CHECKOUT}[{','.join(extras)}]" if extras else str(CHECKOUT)
-    if not pip(venv, "--constraint", str(pins), "--editable", project):
+    if not pip(venv, "--constraint", pins, "--editable", project):
         raise ForgeError(
-            "the installation failed; pip's reason is above. Running this again continues it. If torch "
-            f"{versions['torch']} is in conflict, it is never replaced: FORGE_LAB_TORCH=rocm (or cuda, cpu) "
-            "gives the environment a torch of its own."
+            f"{FAILED} If torch {versions['torch']} is in conflict, it is never replaced: "
+            "FORGE_LAB_TORCH=rocm (or cuda, cpu) gives the environment a torch of its own."
         )
     facts = inspect(venv / "bin/python")
     assert facts, "pip has just run in this environment"
     copies = [f"{name}=={facts['versions'][name]}" for name in OWN if name in facts["borrowed"]]
     if copies and not pip(venv, "--no-deps", "--ignore-installed", *copies):
-        raise ForgeError("the installation failed; pip's reason is above. Running this again continues it.")
+        raise ForgeError(FAILED)
     # A CPU torch comes without Triton. The tests use Triton's interpreter, and skip if it is missing.
     if "dev" in extras and not facts["triton"] and platform.system() == "Linux":
         # torch 2.6's compiler imports a class that Triton 3.3 removed, even to compile for a CPU.
         triton = "triton<3.3" if versions["torch"].startswith("2.6.") else "triton"
-        pip(venv, "--constraint", str(pins), triton)
-
-
-def read_state(venv: Path) -> dict[str, Any]:
-    """Read what earlier set-ups recorded in the environment, or return {} if there is nothing valid."""
-    try:
-        return dict(json.loads((venv / STATE).read_text()))
-    except (OSError, ValueError):
-        return {}
+        pip(venv, "--constraint", pins, triton)
 
 
 def write_state(venv: Path, state: dict[str, Any]) -> None:
@@ -210,7 +194,9 @@ def write_state(venv: Path, state: dict[str, Any]) -> None:
 
 def provide_torch(venv: Path, request: str) -> dict[str, Any]:
     """Make sure that the environment exists and has the requested build of torch. Return its recorded state."""
-    state = read_state(venv)
+    state: dict[str, Any] = {}
+    with contextlib.suppress(OSError, ValueError):
+        state = dict(json.loads((venv / STATE).read_text()))
     facts = inspect(venv / "bin/python")
     version = facts["versions"].get("torch") if facts else None
     has_torch = version is not None
@@ -226,7 +212,7 @@ def provide_torch(venv: Path, request: str) -> dict[str, Any]:
                 "Delete it, or name another folder in FORGE_LAB_VENV."
             )
         if "pip" not in facts["versions"]:
-            subprocess.run([venv / "bin/python", "-m", "ensurepip"], stdout=sys.stderr)
+            run(venv / "bin/python", "-m", "ensurepip")
         if has_torch:
             return {**state, "adopted": True}
         install_torch(venv, request or suitable_build())
@@ -239,11 +225,20 @@ def provide_torch(venv: Path, request: str) -> dict[str, Any]:
     return {"torch": request, "folder": str(venv.resolve())}
 
 
-def ensure(venv: Path, extras: list[str], request: str) -> None:
-    """Run the set-up stages that are not done yet. Each stage is recorded only once it is complete."""
+def main(folder: str, *wanted: str) -> None:
+    """Set up the environment in `folder` with the `wanted` extras. Each stage is recorded once it is done."""
+    request = os.environ.get("FORGE_LAB_TORCH", "")
+    if request not in ("", "rocm", "cuda", "cpu") and "://" not in request:
+        raise ForgeError(
+            f"FORGE_LAB_TORCH cannot be {request!r}. Use rocm, cuda, cpu or a wheel index's URL."
+        )
+    venv = Path(folder)
+    venv.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):  # some network file systems have no locks
+        fcntl.flock(os.open(venv, os.O_RDONLY), fcntl.LOCK_EX)  # a second run.sh waits until this one exits
     state = provide_torch(venv, request)
     source = hashlib.sha256(bytes(CHECKOUT) + (CHECKOUT / "pyproject.toml").read_bytes()).hexdigest()
-    extras = sorted({*extras, *state.get("extras", [])})
+    extras = sorted({*wanted, *state.get("extras", [])})
     if (state.get("source"), state.get("extras")) == (source, extras) and (venv / "bin/forge-lab").exists():
         return
     facts = inspect(venv / "bin/python")
@@ -255,24 +250,6 @@ def ensure(venv: Path, extras: list[str], request: str) -> None:
     write_state(venv, {**state, "source": None})
     install_project(venv, facts["versions"], extras)
     write_state(venv, {**state, "source": source, "extras": extras})
-
-
-def main(folder: str, *extras: str) -> None:
-    """Set up the environment in `folder` with the project's `extras`, holding a lock on the folder."""
-    request = os.environ.get("FORGE_LAB_TORCH", "")
-    if request not in ("", "rocm", "cuda", "cpu") and "://" not in request:
-        raise ForgeError(
-            f"FORGE_LAB_TORCH cannot be {request!r}. Use rocm, cuda, cpu or a wheel index's URL."
-        )
-    venv = Path(folder)
-    venv.mkdir(parents=True, exist_ok=True)
-    lock = os.open(venv, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)  # a second run.sh waits for the first
-        ensure(venv, list(extras), request)
-    finally:
-        os.close(lock)
 
 
 if __name__ == "__main__":
