@@ -21,6 +21,7 @@ from forge_lab.kernels import switch
 from forge_lab.kernels.switch import autocast_type
 from forge_lab.kernels.timing import new_graph, recording
 from forge_lab.models import LanguageModel, Transformer
+from forge_lab.models.custom_code import own_changes
 from forge_lab.models.projections import is_plain, join
 from forge_lab.models.transformer import Backbone
 from forge_lab.selfcheck import shared_stages
@@ -42,7 +43,7 @@ _kept: WeakKeyDictionary[nn.Module, tuple[Hashable, Any]] = WeakKeyDictionary()
 
 
 def own_code(model: LanguageModel) -> list[str]:
-    """Name the modules that run a user's code: a class or a `forward` of theirs, or a hook on the whole model.
+    """Name the user's code in a model: modules with a class or a `forward` of theirs, and hooks that return a value.
 
     Nothing is assumed of that code. It may keep state, wait for the GPU, or mix a batch's rows.
     """
@@ -53,7 +54,9 @@ def own_code(model: LanguageModel) -> list[str]:
         for code in (type(module), module.forward)
         if not str(getattr(code, "__module__", "")).startswith(known)
     }
-    return sorted(names if is_plain(model) else {*names, "a hook on the model"})
+    if not all(map(is_plain, model.modules())):
+        names.update(change for change in own_changes(model) if change.startswith("a hook"))
+    return sorted(names)
 
 
 def replays(model: LanguageModel, settings: GenerateSettings) -> bool:

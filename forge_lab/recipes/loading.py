@@ -12,7 +12,7 @@ from forge_lab import hardware
 from forge_lab.data.conversations.chat import with_taught_end_ids
 from forge_lab.data.conversations.chat_template import TRAIN_OPENINGS
 from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
-from forge_lab.errors import ForgeError
+from forge_lab.errors import ForgeError, warn_once
 from forge_lab.hardware import processes
 from forge_lab.hardware.device import inference_dtype
 from forge_lab.models import LanguageModel, ModelConfig, Transformer, as_model
@@ -20,15 +20,15 @@ from forge_lab.models.adapter import Adapter, can_merge, merge_adapter
 from forge_lab.models.causal import CausalModel, load_network
 from forge_lab.models.config import OtherArchitectureError
 from forge_lab.models.files import ModelFiles, is_hub_name
-from forge_lab.models.interface import Builder, apply_builder
+from forge_lab.models.interface import Builder
+from forge_lab.models.own_model import load_built
 from forge_lab.models.parallel import load_tensor_parallel
 from forge_lab.models.ternary import pack
 from forge_lab.paths import user_path
 from forge_lab.recipes.origins import is_outdated
 from forge_lab.runs import STAGE_2_DIR, Run, find_run
 from forge_lab.storage import read_json, write_json
-from forge_lab.training.checkpoints import best_checkpoint
-from forge_lab.training.integrity import latest_valid_checkpoint, warn_once
+from forge_lab.training.checkpoints import best_checkpoint, latest_valid_checkpoint
 
 ORIGIN_FILE = "origin.json"  # in an export: where its run is, and the fingerprint of that run's data
 
@@ -148,10 +148,7 @@ def _load_own(files: ModelFiles, build: Builder) -> LanguageModel:
     """Load a user's model. If it names no context, it gets its run's: it may have a table of that many positions."""
     if files.is_adapter:
         raise ForgeError(f"{files.name} is an adapter, whose base is a standard model. Leave build out.")
-    model: Any = as_model(
-        apply_builder(build, lambda: Transformer(ModelConfig.from_pretrained(files.folder)))
-    )
-    model.eval().load_weights(files.folder)
+    model: Any = as_model(load_built(files.folder, build))
     run = run_behind(files.folder)
     trained = (run.record() or {})["settings"] if run else {}
     if trained.get("objective") == "diffusion" and not model.is_diffusion:
