@@ -89,9 +89,9 @@ def choose_task(settings: SortingSettings, workspace: Workspace, prompt: str = "
         raise ForgeError("digits is a setting of the sorting task. Leave it out, or set task to sorting.")
     if "task" in given:
         return settings
-    if settings.run_name or settings.run_dir:
-        if record := run_of(_named(settings, workspace, "diffusion")).record():
-            return settings.replace(task=record["settings"]["task"])
+    named = settings.run_name or settings.run_dir
+    if named and (record := run_of(_named(settings, workspace, "diffusion")).record()):
+        return settings.replace(task=record["settings"]["task"])
     return settings.replace(task="sorting" if "digits" in given or is_digits(prompt) else "words")
 
 
