@@ -1,5 +1,6 @@
 """What the notebooks show. Text from users and models is always escaped. Nothing here imports torch."""
 
+from forge_lab.widgets.benchmarks import figures_table, times_chart
 from forge_lab.widgets.chat import ChatBox
 from forge_lab.widgets.dashboard import Dashboard, compare_runs
 from forge_lab.widgets.denoising import decision_map, player
@@ -14,10 +15,12 @@ __all__ = [
     "compare_runs",
     "decision_map",
     "diff_view",
+    "figures_table",
     "label_view",
     "paste_box",
     "picture",
     "player",
     "report_view",
+    "times_chart",
     "token_view",
 ]

@@ -1,15 +1,12 @@
-"""A box to chat in, and several models' scores side by side."""
+"""A box to chat in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from html import escape
 from typing import Any, Protocol
 
 import ipywidgets
-from matplotlib.figure import Figure
 
 from forge_lab.errors import ForgeError
-from forge_lab.scores import Score
-from forge_lab.widgets.display import Table
 from forge_lab.widgets.waiting import WaitingSign
 
 _BUBBLE = "white-space:pre-wrap; line-height:1.4; margin:4px 0; padding:6px 10px; border-radius:6px"
@@ -18,7 +15,6 @@ _STYLES = {
     "model": f"{_BUBBLE}; margin-right:15%; background:rgba(128,128,128,.15); font-family:monospace",
     "notice": "line-height:1.4; opacity:.7; font-style:italic",
 }
-_PER_TOKEN = ("loss", "perplexity")  # metrics that cannot be compared between tokenizers
 
 
 class Conversation(Protocol):
@@ -81,52 +77,3 @@ class ChatBox(ipywidgets.VBox):
         )
         # The classes keep MathJax from typesetting whatever stands between two dollar signs.
         self.transcript.value = f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
-
-
-def comparison_table(models: Mapping[str, Sequence[Score]], notes: Sequence[str] = ()) -> Table:
-    """Tabulate each named model's scores in a column, with a row for each task and metric and `notes` below."""
-    rows = [
-        [
-            task,
-            metric,
-            *(scores.get(name, "-") for name in models),
-            "-" if chance is None else f"{chance:.3f}",
-        ]
-        for (task, metric), (scores, chance) in _group_by_metric(models).items()
-    ]
-    return Table(["task", "metric", *models, "chance"], rows, notes)
-
-
-def comparison_chart(models: Mapping[str, Sequence[Score]]) -> Figure:
-    """Plot a panel for each task and metric: a bar with its standard error for each model, and a line at chance."""
-    measures, names = _group_by_metric(models), list(models)
-    columns = min(len(measures), 3)
-    rows = -(-len(measures) // columns)
-    figure = Figure(figsize=(11, rows * (1.1 + 0.35 * len(names))), dpi=96, layout="constrained")
-    for number, ((task, metric), (scores, chance)) in enumerate(measures.items()):
-        axes = figure.add_subplot(rows, columns, number + 1)
-        for name, score in scores.items():
-            place = names.index(name)
-            axes.barh(place, score.value, xerr=score.stderr, color=f"C{place}", capsize=3)
-        if chance:
-            axes.axvline(chance, color="grey", linestyle="--")
-        axes.set_yticks(range(len(names)), names if number % columns == 0 else [], parse_math=False)
-        axes.set_ylim(len(names) - 0.4, -0.6)
-        axes.set_title(task, fontsize=10, parse_math=False)
-        lower = metric == "bits_per_byte" or "perplexity" in metric
-        axes.set_xlabel(metric + " (lower is better)" * lower + "; dashed: chance" * bool(chance), fontsize=9)
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure
-
-
-def _group_by_metric(
-    models: Mapping[str, Sequence[Score]],
-) -> dict[tuple[str, str], tuple[dict[str, Score], float | None]]:
-    """Map each (task, metric) to every model's score, and the first model's chance level."""
-    measures: dict[tuple[str, str], tuple[dict[str, Score], float | None]] = {}
-    for name, scores in models.items():
-        by_bytes = {score.task for score in scores if score.metric == "bits_per_byte"}
-        for score in scores:
-            if not (score.task in by_bytes and score.metric in _PER_TOKEN):
-                measures.setdefault((score.task, score.metric), ({}, score.chance))[0][name] = score
-    return measures

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from forge_lab.data import Shards
 from forge_lab.errors import ForgeError
-from forge_lab.models.ternary_layers import quantise_weight
+from forge_lab.models.ternary import quantise_weight
 from forge_lab.recipes import origins, pretrain, qat
 from forge_lab.recipes.export import unused_name
 from forge_lab.recipes.loading import absolute_source, find_model
