@@ -18,7 +18,7 @@ from forge_lab.checksums import STATE_FILE
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer, as_model
 from forge_lab.models.files import ModelFiles
-from forge_lab.models.interface import Builder, apply_builder
+from forge_lab.models.interface import Builder, WrappedModel, apply_builder
 from forge_lab.models.own_model import load_built
 from forge_lab.models.ternary import unpack
 from forge_lab.recipes.modern import embedding_lr_for
@@ -80,7 +80,8 @@ def store(model: nn.Module, tokenizer: Any, run: Run) -> tuple[Path, Builder | N
         if not (folder := _copy_folder(run, ModelFiles.open(aside).fingerprint)).exists():
             with suppress(OSError):  # another rank came first
                 aside.rename(folder)
-    return folder, (lambda: model) if is_own(folder) else None
+    module = model.network if isinstance(model, WrappedModel) else model  # as the user's builder returns it
+    return folder, (lambda: module) if is_own(folder) else None
 
 
 def with_embedding_lr(settings: T, folder: Path) -> T:

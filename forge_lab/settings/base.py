@@ -13,7 +13,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.paths import user_path
-from forge_lab.settings.cells import current_variables
 
 S = TypeVar("S", bound="Settings")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,18 +46,6 @@ class Settings(BaseModel):
             raise ForgeError("\n".join(self._explain(problem) for problem in error.errors())) from None
         except RecursionError:
             raise ForgeError("A setting's value is nested too deeply. Check its brackets.") from None
-
-    @classmethod
-    def from_notebook(cls: type[S], namespace: Mapping[str, Any]) -> S:
-        """Build the settings from a notebook's variables.
-
-        Args:
-            namespace: The notebook's `globals()`. A value of `"auto"` leaves a setting unset, except for `prompt`.
-                A variable from before the parameters cell last ran does not count.
-        """
-        namespace = current_variables(namespace)
-        values = {name: namespace[name] for name in cls.model_fields if name in namespace}
-        return cls(**{name: value for name, value in values.items() if name == "prompt" or value != "auto"})
 
     def given(self) -> dict[str, Any]:
         """Return the settings that were set explicitly, without those left at their defaults."""

@@ -61,12 +61,12 @@ class GenerateSettings(DrawSettings):
     cache: Literal["exact", "none", "prefix", "dual"] = Field(
         "exact",
         description="the KV cache: exact (a block-diffusion model's finished blocks), none, or the approximate prefix"
-        " (tokens before the block) and dual (tokens on both sides)",
+        " (tokens before the block) and dual (tokens on both sides); none also works for an autoregressive model",
     )
     graph: bool = Field(True, description="on a GPU, replay a repeated pass as a CUDA or HIP graph")
     compile: bool | None = Field(
         None,
-        description="torch.compile the layers inside that graph; if none, only when the call is long enough to gain",
+        description="torch.compile the layers inside that graph; if none, after 10,000 passes; true also replays your own layers",
     )
 
     @model_validator(mode="after")

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from forge_lab.data.examples import IGNORE
+from forge_lab.data.tokenizer import tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.recipes import tune
-from forge_lab.recipes.loading import tokenizer_of
 from forge_lab.runs import Run
 from forge_lab.training.loop import make_batch
 
@@ -82,7 +82,7 @@ def test_either_stage_of_qat_starts_from_it_and_keeps_its_template(chat_run, sha
     assert shares[0] < shares[-1] == 1
     for stage in "12":
         saved = Run(tmp_path / stage).latest_checkpoint()
-        assert tokenizer_of(saved).config["chat_template"] == TEMPLATE
+        assert tokenizer_in(saved).config["chat_template"] == TEMPLATE
         assert 6 in json.loads((saved / "generation_config.json").read_text())["eos_token_id"]
 
 
