@@ -130,11 +130,6 @@ class Steps(_Forward):
 
         return self._replay("step", self._compile, logits, ids, self._positions.add_(1))
 
-    def step_back(self) -> None:
-        """Forget the last `step`, so that the next one takes its position."""
-        self._positions.sub_(1)
-        self.cache.length -= not self.graphed
-
 
 class Passes(_Forward):
     """A diffusion model's forward passes over rows of these `lengths`: over all positions, or over a window.

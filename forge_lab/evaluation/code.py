@@ -200,7 +200,8 @@ def _around_hole(scorer: Scorer, problem: Problem, room: int) -> tuple[list[int]
 def run_programs(programs: Sequence[str], settings: EvalSettings) -> list[bool]:
     """Return whether each program runs to its end, in a process and a folder of its own.
 
-    The limits on time and memory guard against mistakes. This is no sandbox: a program has the user's rights.
+    It runs as a module and not as `__main__`, with empty input, and dies with this process. The limits on time and
+    memory guard against mistakes. This is no sandbox: a program has the user's rights.
     """
     limits = str(settings.time_limit), str(settings.memory_limit << 20)
     command = children.python("forge_lab.children.program:main", *limits)
