@@ -373,7 +373,8 @@ class Code:
 
 def edited(text: AnyStr, edits: Iterable[tuple[int, int, AnyStr]]) -> AnyStr:
     """Return `text` with each (start, end, new) applied. An edit that overlaps an earlier one is dropped."""
-    pieces, done = [], 0
+    pieces: list[AnyStr] = []
+    done = 0
     for start, end, new in sorted(edits, key=lambda edit: edit[:2]):
         if start >= done:
             pieces += [text[done:start], new]
