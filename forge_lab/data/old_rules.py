@@ -5,7 +5,7 @@ the fingerprint matches. A new run always gets `Rules()`, and no other module of
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,10 +15,13 @@ from forge_lab.data.conversations.chat_template import TRAIN_OPENINGS
 from forge_lab.data.examples import Example, TrainingData
 from forge_lab.data.instructions import labelled_data, tuning_data
 from forge_lab.data.shards import Shards
-from forge_lab.data.text.corpus import Corpus
-from forge_lab.data.text.records import Conversation
+from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS, Corpus, Part
+from forge_lab.data.text.files import File
+from forge_lab.data.text.folders import choose_data, walk
+from forge_lab.data.text.records import Conversation, Document, is_preference
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
+from forge_lab.paths import user_path
 from forge_lab.settings import TuneSettings
 
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
@@ -54,8 +57,26 @@ class _OldShards(Shards):
 
 
 class _OldCorpus(Corpus):
-    def __init__(self, sources: Any) -> None:
-        super().__init__(sources, legacy=True)
+    """Every record of the one source was for training, whatever its split, its marks or its secrets."""
+
+    def _list_sources(self) -> list[File | str]:
+        [source] = self.sources
+        if source in (STDLIB, STDLIB_FUNCTIONS) or not (folder := user_path(source)).is_dir():
+            return super()._list_sources()
+        notes = self._standing_notes
+        return [*choose_data(folder, list(walk(folder, notes)), self._settings, notes)]
+
+    def _parts_of(self, split: str) -> list[Part]:
+        return [part for part in self._parts if part.split == split == "train"]
+
+    def _records_of(self, part: Part, split: str) -> Iterator[tuple[Any, str]]:
+        for record, place in self._records(part, counted=True):
+            if is_preference(record):  # its other fields were read, as if it had no pair
+                del record["rejected"]
+            yield record, place
+
+    def _screened(self, document: Document, record: Any, part: Part) -> Document:
+        return document
 
 
 def _unique(example: Example) -> object:

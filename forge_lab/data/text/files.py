@@ -8,6 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -17,10 +19,211 @@ from forge_lab.paths import refuse_pointer
 from forge_lab.settings import ReadSettings
 
 MAX_RECORD_CHARS = 1 << 26  # the most characters in a line, a JSON value or a CSV field
+# A tokenizer needs about a hundred bytes for each token of a text, so a huge file is cut at line ends.
+MAX_DOCUMENT_CHARS, PIECE = 1 << 22, 1 << 18
+RECORD_ENDINGS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".jsonlines": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+_COLUMNAR = ("parquet", "arrow")
+MAX_DEPTH = 64  # levels of nesting
+_DECODER = json.JSONDecoder(strict=False)
+_BLANK = re.compile(r"[\s\ufeff]*")  # concatenated files have byte order marks on later lines
+HEADER_WITHIN = 30  # lines
+_DELIMITERS = ",;\t|"
+# How pandas, R, databases and spreadsheets spell a missing value. "None" and "N/A" are often real answers.
+_MISSING = frozenset(("nan", "NaN", "NA", "<NA>", "NULL", "null", "\\N", "#N/A"))
 
 
 class NotTextError(ForgeError):
     """The file is binary, or its encoding is not the expected one."""
+
+
+@dataclass(eq=False)
+class File:
+    """A file to read.
+
+    Attributes:
+        path: The file.
+        settings: How to read it.
+        among_code: Read a .json or .csv as plain text, and skip a binary file rather than refuse it.
+        functions: Its documents are its Python functions, each with its docstring as the question.
+        split: The data set's own split that it belongs to: train, val or test.
+        error: Why it was skipped, if it was.
+    """
+
+    path: Path
+    settings: ReadSettings
+    among_code: bool = True
+    functions: bool = False
+    split: str = "train"
+    error: str = ""
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def format(self) -> str:
+        """One of parquet, arrow, jsonl, json, csv and text.
+
+        Content with known fields decides. Otherwise the suffix does, so that its reader can report what is wrong.
+        """
+        by_ending = RECORD_ENDINGS.get(ending := ending_of(self.path), "text")
+        if format := columnar_format(self.path):
+            return format
+        if self.among_code and by_ending != "jsonl" and not is_prose(self.path):
+            return "text"
+        found = _format_of_content(self.path, self.settings, tables=not (self.among_code and ending))
+        return found or ("text" if self.among_code else by_ending)
+
+    def records(self, notes: Counter[str], formats: Counter[str]) -> Iterator[tuple[Any, str]]:
+        """Yield each record or plain text, with its place. Count the file in `formats`, and losses in `notes`."""
+        try:
+            if self.format == "text" and ending_of(self.path) in RECORD_ENDINGS:
+                notes["JSON and CSV files among other files, read as plain text"] += 1
+            first = next(records := self._read(notes), None)
+        except NotTextError as error:
+            if not self.among_code:
+                raise
+            self.error, note = str(error), "binary files, or files in another encoding, left out"
+            notes[
+                next((old for old in notes if old.startswith(note)), f"{note} (such as {self.path.name})")
+            ] += 1
+            return
+        if first:
+            formats[self.format] += 1
+            yield first
+            yield from records
+
+    def may_have_key(self, key: str) -> bool:
+        """Return False if this JSON file certainly has no object with `key`, in any spelling."""
+        spelled, block = re.compile(rf'"\s*{key}\s*"', re.IGNORECASE), ""
+        with suppress(ForgeError), open_text(self.path, self.settings.encoding) as text:
+            while more := text.read(1 << 16):
+                if spelled.search(block := block[-256:] + more):
+                    break
+            else:
+                return False
+        return True
+
+    def _read(self, notes: Counter[str]) -> Iterator[tuple[Any, str]]:
+        path, name, key = self.path, self.name, self.settings.text_key
+        if self.format in _COLUMNAR:
+            rows = enumerate(_columnar_rows(path, self.format), 1)
+            yield from ((drop_null_keys(row), f"{name}, row {number}") for number, row in rows)
+            return
+        with open_text(path, self.settings.encoding) as text:
+            if self.format == "text":
+                yield from ((piece, name) for piece in split_long_text(text, notes, "files"))
+                return
+            parse = read_json_lines if self.format == "jsonl" else read_json_values
+            is_table = self.format == "csv"
+            records = (
+                read_csv(text, path, key, notes) if is_table else _unwrap_records(parse(text, path), key)
+            )
+            yield from ((record, f"{name}, line {line}") for line, record in records)
+
+
+def ending_of(path: Path) -> str:
+    """Return the file's suffix in lower case, ignoring a compression suffix such as .gz."""
+    return Path(re.sub(r"\.(gz|gzip|zstd?|xz|bz2)$", "", path.name.lower())).suffix
+
+
+def is_prose(path: Path) -> bool:
+    """Return whether the name is a plain text file's, or says nothing about the format, like wiki_00."""
+    return bool(re.fullmatch(r"(\.(txt|text|md|rst|raw|\d+))?", ending_of(path)))
+
+
+def columnar_format(path: Path) -> str | None:
+    """Return "parquet" or "arrow", or None for any other file."""
+    with path.open("rb") as file:
+        head = file.read(8)
+    if head.startswith(b"PAR1") and ending_of(path) not in (".txt", ".md"):
+        return "parquet"
+    if head == b"ARROW1\0\0" or (head.startswith(b"\xff" * 4) and is_prose(path)):
+        return "arrow"
+    by_ending = RECORD_ENDINGS.get(ending_of(path))
+    return by_ending if by_ending in _COLUMNAR else None
+
+
+def has_records(path: Path, settings: ReadSettings) -> bool:
+    """Return whether a file holds records with known fields."""
+    tables = ending_of(path) in RECORD_ENDINGS  # source code can look like a table
+    return bool(columnar_format(path) or _format_of_content(path, settings, tables=tables))
+
+
+def is_one_object(path: Path, settings: ReadSettings) -> bool:
+    """Return whether this is a small JSON file with a single object, as metadata usually is."""
+    if RECORD_ENDINGS.get(ending_of(path)) not in ("json", "jsonl") or path.stat().st_size > 1 << 20:
+        return False
+    with suppress(ForgeError), open_text(path, settings.encoding) as text:
+        if text.read(4096).lstrip().startswith("{"):
+            text.seek(0)
+            records = _unwrap_records(read_json_values(text, path), settings.text_key)
+            return len(list(itertools.islice(records, 2))) == 1
+    return False
+
+
+def _format_of_content(path: Path, settings: ReadSettings, *, tables: bool) -> str | None:
+    """Return the format if the file starts with a readable record. CSV is tried only with `tables`."""
+    with open_text(path, settings.encoding) as text:
+        head = text.read(1 << 16)
+    if head.lstrip().startswith(("{", "[")):
+        with suppress(ForgeError), open_text(path, settings.encoding) as text:
+            _, first = next(_unwrap_records(read_json_values(text, path), settings.text_key), (0, None))
+            if is_record(first, settings.text_key):
+                return _json_format(head)
+    elif (
+        tables
+        and RECORD_ENDINGS.get(ending_of(path), "csv") == "csv"
+        and _is_table(head, path, settings.text_key)
+    ):
+        return "csv"
+    return None
+
+
+def _json_format(head: str) -> str:
+    """Return "jsonl" if the first line of `head` is a complete JSON object, and otherwise "json"."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(json.loads(head.lstrip().partition("\n")[0], strict=False), dict):
+            return "jsonl"
+    return "json"  # this reader also handles JSON Lines whose first line is longer than `head`
+
+
+def _is_table(head: str, path: Path, text_key: str | None) -> bool:
+    """Return whether `head` starts a table. Without a table's suffix, the header and first rows must be regular."""
+    if (header := find_header(head.split("\n"), text_key)) is None:
+        return False
+    if ending_of(path) in RECORD_ENDINGS:
+        return True
+    if len(header.names) < 2 or header.spaced or not all(name.isidentifier() for name in header.names):
+        return False
+    with suppress(ForgeError):
+        return bool(list(itertools.islice(read_csv(io.StringIO(head), path, text_key, Counter()), 3)))
+    return False
+
+
+def _unwrap_records(records: Iterator[tuple[int, Any]], text_key: str | None) -> Iterator[tuple[int, Any]]:
+    """Replace a wrapper such as {"version": 1, "data": [...]} by the records in its only list of them."""
+    for line, record in records:
+        if text_key and isinstance(record, list) and record and is_turn(record[0]):
+            yield from ((line, turn) for turn in record)
+            continue
+        if isinstance(record, dict) and not has_known_fields(tuple(record), text_key):
+            lists = [value for value in record.values() if isinstance(value, list) and value]
+            lists = [v for v in lists if is_record(v[0], text_key)]
+            if len(lists) == 1 and not is_turn(lists[0][0]):
+                yield from ((line, inner) for inner in lists[0])
+                continue
+        yield line, record
 
 
 @contextmanager
@@ -36,9 +239,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
             yield text
     except UnicodeError as error:
         with _open(path, encoding, "replace") as text:
-            line = next(
-                (number for number, line in enumerate(lines_of(text, path), 1) if "\ufffd" in line), 1
-            )
+            line = next((n for n, line in enumerate(lines_of(text, path), 1) if "\ufffd" in line), 1)
         raise NotTextError(
             f"{path}, line {line} is not {getattr(error, 'encoding', encoding)} text. "
             "Save the file as UTF-8, or name its encoding (Windows programs often use cp1252)."
@@ -103,159 +304,6 @@ def _encoding_of(path: Path, head: bytes, given: str | None) -> str:
     return encoding
 
 
-# A tokenizer needs about a hundred bytes for each token of a text, so a huge file is cut at line ends.
-MAX_DOCUMENT_CHARS, PIECE = 1 << 22, 1 << 18
-RECORD_ENDINGS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".jsonlines": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-}
-_COLUMNAR = ("parquet", "arrow")
-
-
-def ending_of(path: Path) -> str:
-    """Return the file's suffix in lower case, ignoring a compression suffix such as .gz."""
-    return Path(re.sub(r"\.(gz|gzip|zstd?|xz|bz2)$", "", path.name.lower())).suffix
-
-
-def is_prose(path: Path) -> bool:
-    """Return whether the name is a plain text file's, or says nothing about the format, like wiki_00."""
-    return bool(re.fullmatch(r"(\.(txt|text|md|rst|raw|\d+))?", ending_of(path)))
-
-
-def columnar_format(path: Path) -> str | None:
-    """Return "parquet" or "arrow", or None for any other file."""
-    with path.open("rb") as file:
-        head = file.read(8)
-    if head.startswith(b"PAR1") and ending_of(path) not in (".txt", ".md"):
-        return "parquet"
-    if head == b"ARROW1\0\0" or (head.startswith(b"\xff" * 4) and is_prose(path)):
-        return "arrow"
-    by_ending = RECORD_ENDINGS.get(ending_of(path))
-    return by_ending if by_ending in _COLUMNAR else None
-
-
-def format_of(path: Path, settings: ReadSettings, *, among_code: bool) -> str:
-    """Return the file's format: parquet, arrow, jsonl, json, csv or text.
-
-    Content with known fields decides. Otherwise the suffix does, so that its reader can report what is wrong.
-
-    Args:
-        path: The file.
-        settings: How to read it.
-        among_code: It is in a folder of source code. A .json or .csv is then plain text, and so is a .jsonl
-            without known fields.
-    """
-    by_ending = RECORD_ENDINGS.get(ending_of(path), "text")
-    if format := columnar_format(path):
-        return format
-    if among_code and by_ending != "jsonl" and not is_prose(path):
-        return "text"
-    return _format_of_content(path, settings, tables=not (among_code and ending_of(path))) or (
-        "text" if among_code else by_ending
-    )
-
-
-def has_records(path: Path, settings: ReadSettings) -> bool:
-    """Return whether a file holds records with known fields."""
-    tables = ending_of(path) in RECORD_ENDINGS  # source code can look like a table
-    return bool(columnar_format(path) or _format_of_content(path, settings, tables=tables))
-
-
-def is_one_object(path: Path, settings: ReadSettings) -> bool:
-    """Return whether this is a small JSON file with a single object, as metadata usually is."""
-    if RECORD_ENDINGS.get(ending_of(path)) not in ("json", "jsonl") or path.stat().st_size > 1 << 20:
-        return False
-    with suppress(ForgeError), open_text(path, settings.encoding) as text:
-        if text.read(4096).lstrip().startswith("{"):
-            text.seek(0)
-            records = _unwrap_records(read_json_values(text, path), settings.text_key)
-            return len(list(itertools.islice(records, 2))) == 1
-    return False
-
-
-def _format_of_content(path: Path, settings: ReadSettings, *, tables: bool) -> str | None:
-    """Return the format if the file starts with a readable record. CSV is tried only with `tables`."""
-    with open_text(path, settings.encoding) as text:
-        head = text.read(1 << 16)
-    if head.lstrip().startswith(("{", "[")):
-        with suppress(ForgeError), open_text(path, settings.encoding) as text:
-            _, first = next(_unwrap_records(read_json_values(text, path), settings.text_key), (0, None))
-            if is_record(first, settings.text_key):
-                return _json_format(head)
-    elif (
-        tables
-        and RECORD_ENDINGS.get(ending_of(path), "csv") == "csv"
-        and _is_table(head, path, settings.text_key)
-    ):
-        return "csv"
-    return None
-
-
-def read_records(
-    path: Path, format: str, settings: ReadSettings, notes: Counter[str]
-) -> Iterator[tuple[Any, str]]:
-    """Yield each record or plain text of a file in `format`, with its place. `notes` counts what is left out or cut."""
-    key = settings.text_key
-    if format in _COLUMNAR:
-        rows = enumerate(_columnar_rows(path, format), 1)
-        yield from ((drop_null_keys(row), f"{path}, row {number}") for number, row in rows)
-        return
-    with open_text(path, settings.encoding) as text:
-        if format == "text":
-            yield from ((piece, str(path)) for piece in split_long_text(text, notes, "files"))
-            return
-        if format == "csv":
-            records = read_csv(text, path, key, notes)
-        else:
-            records = _unwrap_records(
-                (read_json_lines if format == "jsonl" else read_json_values)(text, path), key
-            )
-        yield from ((record, f"{path}, line {line}") for line, record in records)
-
-
-def _json_format(head: str) -> str:
-    """Return "jsonl" if the first line of `head` is a complete JSON object, and otherwise "json"."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(json.loads(head.lstrip().partition("\n")[0], strict=False), dict):
-            return "jsonl"
-    return "json"  # this reader also handles JSON Lines whose first line is longer than `head`
-
-
-def _is_table(head: str, path: Path, text_key: str | None) -> bool:
-    """Return whether `head` starts a table. Without a table's suffix, the header and first rows must be regular."""
-    if (header := find_header(head.split("\n"), text_key)) is None:
-        return False
-    if ending_of(path) in RECORD_ENDINGS:
-        return True
-    if len(header.names) < 2 or header.spaced or not all(name.isidentifier() for name in header.names):
-        return False
-    with suppress(ForgeError):
-        return bool(list(itertools.islice(read_csv(io.StringIO(head), path, text_key, Counter()), 3)))
-    return False
-
-
-def _unwrap_records(records: Iterator[tuple[int, Any]], text_key: str | None) -> Iterator[tuple[int, Any]]:
-    """Replace a wrapper such as {"version": 1, "data": [...]} by the records in its only list of them."""
-    for line, record in records:
-        if text_key and isinstance(record, list) and record and is_turn(record[0]):
-            yield from ((line, turn) for turn in record)
-            continue
-        if isinstance(record, dict) and not has_known_fields(record, text_key):
-            lists = [value for value in record.values() if isinstance(value, list) and value]
-            lists = [v for v in lists if is_record(v[0], text_key)]
-            if len(lists) == 1 and not is_turn(lists[0][0]):
-                yield from ((line, inner) for inner in lists[0])
-                continue
-        yield line, record
-
-
 def split_long_text(text: IO[str], notes: Counter[str], kind: str) -> Iterator[str]:
     """Yield the text in one piece, or cut at line ends if it is very long. `kind` names it in `notes`."""
     rest = text.read(MAX_DOCUMENT_CHARS + 1)
@@ -307,11 +355,6 @@ def _columnar_rows(path: Path, format: str) -> Iterator[dict[str, Any]]:
         raise ForgeError(
             f"{path} is a damaged {format.title()} file ({first_line(error)}). Copy it again."
         ) from None
-
-
-MAX_DEPTH = 64  # levels of nesting
-_DECODER = json.JSONDecoder(strict=False)
-_BLANK = re.compile(r"[\s\ufeff]*")  # concatenated files have byte order marks on later lines
 
 
 def read_json_lines(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
@@ -419,19 +462,12 @@ class _JsonStream:
 def _check_depth(value: Any, source: str, start: int, end: int) -> Any:
     """Return `value`, or raise if it is nested too deeply. Python's own limit depends on its version."""
     if source.count("[", start, end) + source.count("{", start, end) > MAX_DEPTH:
-        level = [value]
+        level = [value] if isinstance(value, (dict, list)) else []
         for _ in range(MAX_DEPTH):
-            level = [
-                inner
-                for outer in level
-                for inner in (
-                    outer.values() if isinstance(outer, dict) else outer if isinstance(outer, list) else ()
-                )
-                if isinstance(inner, (dict, list))
-            ]
-            if not level:
-                return value
-        raise RecursionError
+            contents = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+            level = [inner for content in contents for inner in content if isinstance(inner, (dict, list))]
+        if level:
+            raise RecursionError
     return value
 
 
@@ -439,12 +475,6 @@ def _json_error(path: Path, line: int, error: Exception, remedy: str) -> ForgeEr
     if isinstance(error, RecursionError):
         return ForgeError(f"{path}, line {line} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     return ForgeError(f"{path}, line {line} is not valid JSON ({getattr(error, 'msg', error)}). {remedy}")
-
-
-HEADER_WITHIN = 30  # lines
-_DELIMITERS = ",;\t|"
-# How pandas, R, databases and spreadsheets spell a missing value. "None" and "N/A" are often real answers.
-_MISSING = frozenset(("nan", "NaN", "NA", "<NA>", "NULL", "null", "\\N", "#N/A"))
 
 
 class Header(NamedTuple):
@@ -468,7 +498,7 @@ def find_header(lines: Sequence[str], text_key: str | None) -> Header | None:
                 continue  # a row of data, in which "text" or "code" is only a value
             if len(names) > 1 and all(name.isidentifier() for name in names) and f"{delimiter} " not in line:
                 widths.add((delimiter, len(names)))
-            if has_known_fields(names, text_key):
+            if has_known_fields(tuple(names), text_key):
                 found.append(
                     Header(number, delimiter, names, line.count(f"{delimiter} ") == len(names) - 1 > 0)
                 )
@@ -520,9 +550,8 @@ def read_csv(
                 f"value that holds {delimiter!r} or a line break, and remove any notes below the table."
             )
         if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            skipped[
-                "quoted values with tabs and line breaks, which may be several rows and a stray quote"
-            ] += 1
+            note = "quoted values with tabs and line breaks, which may be several rows and a stray quote"
+            skipped[note] += 1
         if [cell.strip().lstrip("\ufeff") for cell in cells] == header.names:
             skipped["repeated headers"] += 1
         else:

@@ -2,16 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, chain, islice
 from pathlib import Path
-from typing import NamedTuple
 
 from forge_lab.data.formats.recognise import is_clutter, is_documentation
 from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
 from forge_lab.data.splits import splits_of
 from forge_lab.data.text import files
-from forge_lab.data.text.files import NotTextError, open_text
+from forge_lab.data.text.files import File, NotTextError, open_text
 from forge_lab.data.text.private import GitIgnore, is_credentials
 from forge_lab.errors import ForgeError
 from forge_lab.paths import refuse_pointer
@@ -30,56 +29,62 @@ _METADATA = re.compile(
 )
 
 
-class File(NamedTuple):
-    """A file to read.
-
-    Attributes:
-        path: The file.
-        among_code: Read a .json or .csv as plain text, and skip a binary file rather than refuse it.
-        functions: Read its Python functions as documents, each with its docstring as the question.
-        split: The data set's own split that it belongs to: train, val or test.
-    """
-
-    path: Path
-    among_code: bool = True
-    functions: bool = False
-    split: str = "train"
-
-
-def files_in(
-    folder: Path, settings: ReadSettings, notes: Counter[str], *, private: bool = False
-) -> list[File]:
+def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[File]:
     """Return the files to read under `folder`, in order, and count the others in `notes`.
 
     Raises if its data cannot be read, so that a README or metadata is never converted in the data's place.
-    With `private`, credentials and the files that Git ignores are read too.
     """
-    ignored = dict(_walk(folder, notes, GitIgnore.above(folder.resolve()), folder.resolve()))
-    if private:
-        return _choose(folder, list(ignored), settings, notes)
+    ignored = walk(folder, notes)
     found = without_credentials([path for path in ignored if not ignored[path]], notes)
     if not (listed := [path for path in ignored if ignored[path]]):
-        return _choose(folder, found, settings, notes)
+        return choose_data(folder, found, settings, notes)
     notes[f"files that .gitignore lists left out ({names_of(listed)})"] += len(listed)
-    chosen = [] if all(map(is_documentation, found)) else _choose(folder, found, settings, notes)
+    chosen = [] if all(map(is_documentation, found)) else choose_data(folder, found, settings, notes)
     # A test split is no training data, even if Git ignores its counterpart.
-    unread = set(filter(_is_data, listed))
+    unread = {
+        path for path in listed if files.is_prose(path) or files.ending_of(path) in files.RECORD_ENDINGS
+    }
     sources = dict.fromkeys([*(file.path for file in chosen), *unread], folder)
-    splits = splits_of(sources, records=records_among(chosen), unread=unread)
-    if not any(splits[file.path] == "train" for file in chosen):
+    splits = splits_of(sources, records=_records_among(chosen), unread=unread)
+    for file in chosen:
+        file.split = splits[file.path]
+    if not any(file.split == "train" for file in chosen):
         raise ForgeError(
             f"{folder} has nothing to train on but files that Git ignores ({names_of(listed)}), and those may be "
             "private. To read them, name them as sources, or remove them from .gitignore."
         )
-    return [file._replace(split=splits[file.path]) for file in chosen]
+    return chosen
 
 
-def records_among(chosen: Iterable[File]) -> set[Path]:
+def assign_splits(named_by: Mapping[File, Path], notes: Counter[str]) -> None:
+    """Set the split of each file, given the source that named it, and list the held-out ones in `notes`."""
+    sources = {file.path: source for file, source in named_by.items()}
+    splits = splits_of(sources, records=_records_among(named_by))
+    splits |= {file.path: file.split for file in named_by if file.split != "train"}
+    if "train" not in splits.values():
+        raise ForgeError(
+            f"{', '.join(dict.fromkeys(map(str, sources.values())))} has only validation and test splits "
+            f"({names_of(splits)}). Add the training split, or name one file alone to read it anyway."
+        )
+    for file in named_by:
+        file.split = splits[file.path]
+    for split, fate in (("val", "taken for validation"), ("test", "of the test split left out")):
+        if held := [path for path in splits if splits[path] == split]:
+            shown = (path.relative_to(sources[path].parent).as_posix() for path in held)
+            notes[f"files {fate} ({names_of(shown)})"] = len(held)
+
+
+def walk(folder: Path, notes: Counter[str]) -> dict[Path, bool]:
+    """Return each file under `folder`, and whether Git ignores it. Skip hidden ones, clutter and folders of shards."""
+    return dict(_walk(folder, notes, GitIgnore.above(folder.resolve()), folder.resolve()))
+
+
+def _records_among(chosen: Iterable[File]) -> set[Path]:
     """Return the files that are named like records and read as such."""
     return {f.path for f in chosen if not f.among_code and files.ending_of(f.path) in files.RECORD_ENDINGS}
 
 
-def _choose(folder: Path, found: list[Path], settings: ReadSettings, notes: Counter[str]) -> list[File]:
+def choose_data(folder: Path, found: list[Path], settings: ReadSettings, notes: Counter[str]) -> list[File]:
     """Return the data among the files `found` in `folder`."""
     content = [path for path in found if not is_documentation(path)]
     endings = _record_endings(content, settings)
@@ -90,7 +95,7 @@ def _choose(folder: Path, found: list[Path], settings: ReadSettings, notes: Coun
     scripts = list(islice(sources, MAX_SCRIPTS + 1))
     if len(scripts) > MAX_SCRIPTS:
         if not _records_outweigh(tables, chain(prose, scripts, sources), settings):
-            return [File(path) for path in found]
+            return [File(path, settings) for path in found]
         prose, others = [], []  # a repository that publishes a data set: its text files belong to the code
 
     for path in content:  # a clone without Git LFS has the README and the scripts, but none of the data
@@ -111,14 +116,14 @@ def _choose(folder: Path, found: list[Path], settings: ReadSettings, notes: Coun
     binary = [] if has_prose else [path for path in others if path not in scripts]
     only_configs = all(path.suffix in _CONFIG_ENDINGS for path in scripts) and (binary or has_prose or tables)
     if scripts and not mostly_records and not only_configs:
-        return [File(path) for path in found]
+        return [File(path, settings) for path in found]
 
     suspects = objects if mostly_records or not has_prose else tables
     records = set(tables) - {path for path in suspects if not files.has_records(path, settings)}
     records -= {path for path in objects if _METADATA.fullmatch(path.name)}
     if not records and not has_prose:
         if binary:  # the error from reading the largest one names the cause
-            return [File(max(binary, key=lambda path: path.stat().st_size), among_code=False)]
+            return [File(max(binary, key=lambda path: path.stat().st_size), settings, among_code=False)]
         if found and all(path in objects and _METADATA.fullmatch(path.name) for path in tables):
             raise ForgeError(
                 f"{folder} holds no data, only {names_of(found)}. To convert such a file, name it."
@@ -130,7 +135,9 @@ def _choose(folder: Path, found: list[Path], settings: ReadSettings, notes: Coun
     if left_out := [path for path in found if path not in chosen]:
         notes[f"files beside the data left out ({names_of(left_out)})"] += len(left_out)
     return [
-        File(path, among_code=path not in records and len(chosen) > 1) for path in found if path in chosen
+        File(path, settings, among_code=path not in records and len(chosen) > 1)
+        for path in found
+        if path in chosen
     ]
 
 
@@ -139,10 +146,6 @@ def without_credentials(paths: list[Path], notes: Counter[str]) -> list[Path]:
     if secret := list(filter(is_credentials, paths)):
         notes[f"files of credentials left out ({names_of(secret)})"] += len(secret)
     return [path for path in paths if not is_credentials(path)]
-
-
-def _is_data(path: Path) -> bool:
-    return files.is_prose(path) or files.ending_of(path) in files.RECORD_ENDINGS
 
 
 def _record_endings(paths: list[Path], settings: ReadSettings) -> set[str]:
@@ -168,10 +171,7 @@ def _has_records(path: Path, settings: ReadSettings) -> bool:
 def _walk(
     folder: Path, notes: Counter[str], rules: GitIgnore, place: Path, above: tuple[Path, ...] = ()
 ) -> Iterator[tuple[Path, bool]]:
-    """Yield each file under `folder` and whether Git ignores it. Skip hidden ones, clutter and folders of shards.
-
-    `place` is the folder's absolute path, as `rules` know it.
-    """
+    """Do what `walk` does. `place` is the folder's absolute path, as `rules` know it."""
     above, rules = (*above, folder.resolve()), rules.inside(place)
     listed = _saved_dataset_files(folder)
     for path in sorted(folder.iterdir()):

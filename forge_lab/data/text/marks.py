@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 # Each of these may also follow "is_". A verdict judges any record, even one of plain text.
@@ -13,6 +14,7 @@ _ON = ("label", "labels", "weight", "train", "training", "trainable", "train_det
 _ON_LOSS = ("loss", "loss_mask", "step_loss_mask")
 _OFF = ("mask", "masked")
 _MARK = re.compile(f"(?:is_?)?({'|'.join((*_GOOD, *_BAD, *_ON, *_ON_LOSS, *_OFF))})")
+_match_mark = lru_cache(maxsize=1024)(_MARK.fullmatch)  # every record has the same few keys
 # These may hold a class, the number of an option or a count of votes instead.
 MAYBE_CLASSES = frozenset({"label", "labels", "correct", "incorrect", "wrong", "good", "bad"})
 _GRADES = 10  # the most values that a scale such as good, fair and bad may have
@@ -24,7 +26,7 @@ def bad_marks(fields: Mapping[str, Any], *, has_answer: bool = True) -> set[str]
     return {
         key
         for key, value in fields.items()
-        if (name := _MARK.fullmatch(key))
+        if (name := _match_mark(key))
         and (has_answer or name[1] in (*_GOOD, *_BAD))
         and any(map(_is_true if name[1] in (*_BAD, *_OFF) else _is_false, _values(value)))
     }

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -14,6 +14,52 @@ from forge_lab.data.formats.token_file import check_row
 from forge_lab.data.shards import LARGEST_VOCABULARY
 from forge_lab.data.text.marks import bad_marks, is_flag
 from forge_lab.errors import ForgeError
+
+TEXT_KEYS = ("text", "content", "code")
+_TURN_KEYS = ("conversations", "messages")
+_QUESTION_KEYS = ("prompt", "question", "query", "input")
+_ANSWER_KEYS = ("output", "response", "completion", "answer")
+# The (question, answer) field names of layouts other than Alpaca's. The first pair that a record has is used.
+_PAIRS = (
+    *product(_QUESTION_KEYS, ("completion", "response", "answer", "output")),
+    ("problem", "solution"),
+)
+_PREFERENCE = ("chosen", "rejected")
+_ANSWERED_IN = (*_TURN_KEYS, *_ANSWER_KEYS, "conversation", "completions", "solution")
+_SPEAKERS = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call"),
+    "tool": ("tool", "function", "ipython", "observation"),
+}
+_ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# A turn's fields that reach the chat template unchanged. Each is read by some model's template.
+_TURN_FIELDS = ("name", "tool_call_id", "tool_plan", "tools", "functions", "function_calls", *_REASONING_KEYS)
+_TEMPLATE_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
+
+
+class Turn(NamedTuple):
+    """One message of a conversation.
+
+    Attributes:
+        role: system, user, assistant or tool. Also `input`, for Alpaca's input to the preceding instruction,
+            and `options`, for an empty first turn whose `fields` are the chat template's arguments (`tools`).
+        content: The text.
+        trained: Whether its tokens count in the loss.
+        fields: Other fields for the chat template, such as `tool_calls` and `reasoning_content`.
+        marks: Its fields that mark it as not to be learnt. `Corpus` then turns `trained` off.
+    """
+
+    role: str
+    content: str
+    trained: bool = False
+    fields: dict[str, Any] | None = None
+    marks: frozenset[str] = frozenset()
+
+
+Conversation = list[Turn]
+Document = str | Conversation | Row
 
 
 @lru_cache(maxsize=1024)
@@ -70,44 +116,9 @@ def as_text(value: Any, place: str) -> str:
     return value
 
 
-_SPEAKERS = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call"),
-    "tool": ("tool", "function", "ipython", "observation"),
-}
-_ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# A turn's fields that reach the chat template unchanged. Each is read by some model's template.
-_TURN_FIELDS = ("name", "tool_call_id", "tool_plan", "tools", "functions", "function_calls", *_REASONING_KEYS)
-_TEMPLATE_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
-
-
-class Turn(NamedTuple):
-    """One message of a conversation.
-
-    Attributes:
-        role: system, user, assistant or tool. Also `input`, for Alpaca's input to the preceding instruction,
-            and `options`, for an empty first turn whose `fields` are the chat template's arguments (`tools`).
-        content: The text.
-        trained: Whether its tokens count in the loss.
-        fields: Other fields for the chat template, such as `tool_calls` and `reasoning_content`.
-        marks: Its fields that mark it as not to be learnt. `Corpus` then turns `trained` off.
-    """
-
-    role: str
-    content: str
-    trained: bool = False
-    fields: dict[str, Any] | None = None
-    marks: frozenset[str] = frozenset()
-
-
-Conversation = list[Turn]
-
-
 def is_turn(value: Any) -> bool:
     """Return whether a JSON value is one message of a conversation, rather than a record."""
-    if not isinstance(value, Mapping):
+    if not isinstance(value, dict):
         return False
     fields = {field_name(key): inner for key, inner in value.items()}
     speaker = field_name(str(fields.get("role") or fields.get("from")))
@@ -119,14 +130,12 @@ def preamble(fields: dict[str, Any], place: str) -> Conversation:
     options = {}
     if tools := fields.get("tools") or fields.get("functions"):
         listed = [parse_json_cell(tool) for tool in as_list(tools, "tools", place)]
-        if not all(isinstance(tool, Mapping) for tool in listed):
+        if not all(isinstance(tool, dict) for tool in listed):
             raise ForgeError(
                 f"{place} should have JSON schemas in tools. Fix that record, or remove the field."
             )
         options["tools"] = listed or None
-    if isinstance(documents := fields.get("documents"), list) and all(
-        isinstance(d, Mapping) for d in documents
-    ):
+    if isinstance(documents := fields.get("documents"), list) and all(isinstance(d, dict) for d in documents):
         options["documents"] = documents or None
     if isinstance(switches := parse_json_cell(fields.get("chat_template_kwargs")), Mapping):
         options |= {name: switches.get(name) for name in _TEMPLATE_SWITCHES}
@@ -154,7 +163,7 @@ def parse_turns(value: Any, name: str, place: str) -> Conversation:
 
 def _parse_turn(turn: Any, place: str) -> Turn:
     """Convert one message, in OpenAI's or ShareGPT's format, to a `Turn`."""
-    fields = fields_of(turn, place) if isinstance(turn, Mapping) else {}
+    fields = fields_of(turn, place) if isinstance(turn, dict) else {}
     speaker = fields.get("role") or fields.get("from")
     if speaker is None or fields.keys().isdisjoint(("content", "value", "tool_calls", "function_call")):
         raise ForgeError(f"{place} has a turn without role and content (or from and value). Add them.")
@@ -165,7 +174,7 @@ def _parse_turn(turn: Any, place: str) -> Turn:
     calls = fields.get("tool_calls") or fields.get("function_call")
     if speaker == "function_call":  # LLaMA-Factory's ShareGPT files have the call as the turn's text
         content, calls = None, content
-    if role == "tool" and isinstance(content, Mapping):
+    if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list) and (thoughts := [part for part in content if _type_of(part) == "thinking"]):
         reasoning = "".join(
@@ -186,11 +195,10 @@ def _tool_calls(value: Any, place: str) -> list[Any]:
     if not isinstance(calls := parse_json_cell(value), list):
         calls = [calls]
     wrapped = [
-        c if isinstance(c, Mapping) and "function" in c else {"type": "function", "function": c}
-        for c in calls
+        c if isinstance(c, dict) and "function" in c else {"type": "function", "function": c} for c in calls
     ]
     if not all(
-        isinstance(c["function"], Mapping) and isinstance(c["function"].get("name"), str) for c in wrapped
+        isinstance(c["function"], dict) and isinstance(c["function"].get("name"), str) for c in wrapped
     ):
         raise ForgeError(f"{place} has a tool call without a function's name. Fix that record.")
     return wrapped
@@ -205,7 +213,7 @@ def _template_fields(fields: dict[str, Any], place: str) -> dict[str, Any] | Non
 
 def _type_of(part: Any) -> Any:
     """Return the `type` of a part of a message's content, or the Python type's name if the part is not a dict."""
-    return part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
+    return part.get("type", "text") if isinstance(part, dict) else type(part).__name__
 
 
 def message_text(value: Any, place: str) -> str:
@@ -223,23 +231,8 @@ def message_text(value: Any, place: str) -> str:
     return "".join(as_text(part["text"], place) for part in value)
 
 
-TEXT_KEYS = ("text", "content", "code")
-_TURN_KEYS = ("conversations", "messages")
-_QUESTION_KEYS = ("prompt", "question", "query", "input")
-_ANSWER_KEYS = ("output", "response", "completion", "answer")
-# The (question, answer) field names of layouts other than Alpaca's. The first pair that a record has is used.
-_PAIRS = (
-    *product(_QUESTION_KEYS, ("completion", "response", "answer", "output")),
-    ("problem", "solution"),
-)
-_PREFERENCE = ("chosen", "rejected")
-_ANSWERED_IN = (*_TURN_KEYS, *_ANSWER_KEYS, "conversation", "completions", "solution")
-
-
-Document = str | Conversation | Row
-
-
-def has_known_fields(keys: Iterable[str], text_key: str | None) -> bool:
+@lru_cache(maxsize=1024)
+def has_known_fields(keys: tuple[str, ...], text_key: str | None) -> bool:
     """Return whether a record with these keys has a layout that can be read, or the field `text_key`."""
     names = {field_name(key) for key in keys}
     if text_key:
@@ -250,7 +243,7 @@ def has_known_fields(keys: Iterable[str], text_key: str | None) -> bool:
 
 def is_record(value: Any, text_key: str | None) -> bool:
     """Return whether a JSON value is a readable record: an object with known fields, or a list of turns."""
-    return has_known_fields(value, text_key) if isinstance(value, Mapping) else holds_turns(value)
+    return has_known_fields(tuple(value), text_key) if isinstance(value, dict) else holds_turns(value)
 
 
 def wanted_fields(text_key: str | None) -> str:
@@ -261,30 +254,28 @@ def wanted_fields(text_key: str | None) -> str:
     )
 
 
-def document_of(record: Any, place: str, text_key: str | None, *, legacy: bool = False) -> Document:
+def document_of(fields: Any, place: str, text_key: str | None) -> Document:
     """Convert one record to a document.
 
     Args:
-        record: A parsed JSON value, or a table's row as a dict.
+        fields: The record: a parsed JSON value or a table's row. An object has passed through `fields_of`.
         place: The record's file and line, for error messages.
         text_key: A field to read as plain text, whatever else the record has.
-        legacy: Pass over `chosen` and `rejected`, as earlier releases did.
     """
-    if isinstance(record, list) and record and isinstance(record[0], Mapping):
-        return parse_turns(record, "the record", place)
-    if not isinstance(record, Mapping):
-        return as_text(record, place)
-    fields = fields_of(record, place)
-    if not has_known_fields(fields, text_key):
+    if isinstance(fields, list) and fields and isinstance(fields[0], dict):
+        return parse_turns(fields, "the record", place)
+    if not isinstance(fields, dict):
+        return as_text(fields, place)
+    if not has_known_fields(tuple(fields), text_key):
         raise ForgeError(
-            f"{place} has no field {wanted_fields(text_key)}; it has {', '.join(map(str, record)) or 'none'}. "
+            f"{place} has no field {wanted_fields(text_key)}; it has {', '.join(fields) or 'none'}. "
             "Name the one that holds the text with text_key."
         )
     if text_key:
         return as_text(fields[field_name(text_key)], place)
     if "input_ids" in fields:
         return _token_row(fields, place)
-    if not legacy and _is_pair(fields):
+    if is_preference(fields):
         return _chosen(fields, place)
     if turns := next((key for key in _TURN_KEYS if fields.get(key)), None):
         return preamble(fields, place) + parse_turns(fields[turns], turns, place)
@@ -295,7 +286,7 @@ def document_of(record: Any, place: str, text_key: str | None, *, legacy: bool =
             )
         answer = next((key for key in answers if fields[key] not in (None, "")), answers[0])
         return _exchange(fields, "instruction", answer, place)
-    if is_turn(record):
+    if is_turn(fields):
         raise ForgeError(
             f"{place} is a single turn of a conversation. Put each conversation's turns in one list, "
             "or set text_key to content to read the turns as plain text."
@@ -308,34 +299,28 @@ def document_of(record: Any, place: str, text_key: str | None, *, legacy: bool =
     return _exchange(fields, *next((p for p in pairs if fields[p[1]]), pairs[0]), place) if pairs else ""
 
 
-def is_preference(record: Any) -> bool:
+def is_preference(fields: Any) -> bool:
     """Return whether a record's `chosen` and `rejected` are two answers, and not flags on another one."""
-    return isinstance(record, Mapping) and _is_pair({field_name(key): value for key, value in record.items()})
-
-
-def _is_pair(fields: dict[str, Any]) -> bool:
-    """Like `is_preference`, for a record whose keys are already normalised."""
-    if not fields.keys() >= set(_PREFERENCE):
+    if not (isinstance(fields, dict) and "chosen" in fields and "rejected" in fields):
         return False
     other = any(map(fields.get, (*_ANSWERED_IN, *TEXT_KEYS)))
     return not (other and all(is_missing(fields[key]) or is_flag(fields[key]) for key in _PREFERENCE))
 
 
-def marks_on(record: Any, place: str, text_key: str | None) -> set[str]:
+def marks_on(fields: Any, text_key: str | None) -> set[str]:
     """Return the fields that mark a record as bad. Beside plain text or token ids, only a verdict does."""
-    if not isinstance(record, Mapping) or field_name(text_key) in (*_QUESTION_KEYS, "instruction", "problem"):
+    if not isinstance(fields, dict) or field_name(text_key) in (*_QUESTION_KEYS, "instruction", "problem"):
         return set()
-    fields = fields_of(record, place)
     if "input_ids" in fields:  # these have a value for each token
-        fields |= dict.fromkeys(("labels", "loss_mask", "mask"))
-    if _is_pair(fields):  # either answer may be "No" or "0"
-        fields |= dict.fromkeys(_PREFERENCE)
+        fields = fields | dict.fromkeys(("labels", "loss_mask", "mask"))
+    if is_preference(fields):  # either answer may be "No" or "0"
+        fields = fields | dict.fromkeys(_PREFERENCE)
     return bad_marks(fields, has_answer=not fields.keys().isdisjoint(_ANSWERED_IN))
 
 
 def labelled_answers(record: Any, name: str, on_turns: bool) -> Iterator[tuple[Any, str]]:
     """Yield the field `name` with the answer that it belongs to: a record's own, or those of the record's turns."""
-    fields = fields_of(record, "A record") if isinstance(record, Mapping) else {"messages": record}
+    fields = record if isinstance(record, dict) else {"messages": record}
     answer = next((fields[key] for key in (*_ANSWERED_IN, *TEXT_KEYS) if fields.get(key)), "")
     turns = listed if holds_turns(listed := parse_json_cell(answer)) else []
     turns = [fields_of(turn, "A turn") for turn in turns if is_turn(turn)]
