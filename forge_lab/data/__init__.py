@@ -1,7 +1,7 @@
 """Text, tokenizers, token shards, and the examples that are cut from them. Nothing here imports torch."""
 
 from forge_lab.data.conversations.chat import Layout
-from forge_lab.data.diffusion import diffusion_data, mask_id_of
+from forge_lab.data.diffusion import MaskedExamples, diffusion_data, mask_id_of
 from forge_lab.data.examples import IGNORE, Example, Examples, Row, SyntheticExamples, TrainingData
 from forge_lab.data.fim import Cutter, FimTransform, FimWindows, Segment, fim_windows
 from forge_lab.data.shards import Shards, token_streams
@@ -18,6 +18,7 @@ __all__ = [
     "FimTransform",
     "FimWindows",
     "Layout",
+    "MaskedExamples",
     "Row",
     "Segment",
     "Shards",

@@ -11,6 +11,7 @@ from forge_lab.data.formats.token_file import PAD_ID, boundaries_of
 from forge_lab.data.shards import TAIL_SHARE, Shards, TokenStream
 from forge_lab.errors import ForgeError
 
+logger = logging.getLogger(__name__)
 MIN_RATE = 0.001  # the lowest masking rate, which keeps the weight 1 / rate finite
 
 
@@ -106,11 +107,12 @@ def mask_id_of(data: TrainingData) -> int:
     return data.vocab_size if found is None else found
 
 
-logger = logging.getLogger(__name__)
-
-
 class PaddedRows:
-    """Shuffled documents as next-token examples, padded with `end_id`.
+    """Shuffled labelled documents as next-token examples, one in each, padded with `end_id`.
+
+    If documents were packed end to end, the next prompt would show a bidirectional model where an answer ends. Here
+    the end token fills the rest of the row and is a target, so the model learns to choose its answer's length among
+    the masks. A block-diffusion model never sees a later block, so its rows need less filling.
 
     `documents` is [documents, 2]: each one's start and stop in `stream`. A row has `width` tokens or, with a
     `block_size`, ends with the block in which its document ends, if that comes first.

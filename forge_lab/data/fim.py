@@ -27,6 +27,14 @@ _SPELLINGS = (
     ("▁<PRE>", "▁<MID>", "▁<SUF>", "<pad>"),  # CodeLlama
     ("<PRE>", "<MID>", "<SUF>", "<pad>"),
 )
+# Positions at which every known pre-tokenizer starts a new word, whatever the surrounding text: before a space that
+# follows a visible ASCII character, and before a line end that follows a letter or a digit. BPE never merges across
+# words, so the tokens between two such positions do not change.
+_WORD_START = re.compile(rb"(?<=[!-~]) |(?<=[0-9A-Za-z])[\r\n]")
+_LAST_WORD_START = re.compile(rb"(?s:.*)(?:(?<=[!-~])(?= )|(?<=[0-9A-Za-z])(?=[\r\n]))")
+_ADDED = 4  # three sentinels and an end token
+LOOK_AROUND = 65_536  # tokens searched on each side for a document's start and its separators
+_SAMPLE = 16_384  # tokens read at each of 16 places, to estimate the documents' lengths
 
 
 class Sentinels(NamedTuple):
@@ -92,15 +100,8 @@ def with_sentinels(tokenizer: Tokenizer, extra_tokens: Mapping[Any, str] | None 
     return tokenizer.with_special_tokens(spelt)
 
 
-# Positions at which every known pre-tokenizer starts a new word, whatever the surrounding text: before a space that
-# follows a visible ASCII character, and before a line end that follows a letter or a digit. BPE never merges across
-# words, so the tokens between two such positions do not change.
-_WORD_START = re.compile(rb"(?<=[!-~]) |(?<=[0-9A-Za-z])[\r\n]")
-_LAST_WORD_START = re.compile(rb"(?s:.*)(?:(?<=[!-~])(?= )|(?<=[0-9A-Za-z])(?=[\r\n]))")
-
-
 class Cutter:
-    """Cuts tokenised text for fill-in-the-middle.
+    """Cuts tokenised text at any character, so that each part has the ids that it would have alone.
 
     If `fast`, only the tokens near a cut are encoded again. Otherwise each part is encoded again in full.
     """
@@ -181,9 +182,6 @@ def _bytes_of_tokens(tokenizer: Tokenizer) -> list[bytes]:
         else:
             table[number] = token.encode()
     return table
-
-
-_ADDED = 4  # three sentinels and an end token
 
 
 class Segment(NamedTuple):
@@ -304,10 +302,6 @@ class FimTransform:
         spm = draws[2] < self.settings.fim_spm_rate
         body = [pre, suf, suffix, mid, prefix, middle] if spm else [pre, prefix, suf, suffix, mid, middle]
         return [Segment("plain", ids[begin:first].tolist()), *body, Segment("end", [end])], complete
-
-
-LOOK_AROUND = 65_536  # tokens searched on each side for a document's start and its separators
-_SAMPLE = 16_384
 
 
 class FimWindows:

@@ -18,7 +18,6 @@ from forge_lab.data.examples import Row
 from forge_lab.data.formats.recognise import (
     IN_MEMORY,
     find_token_files,
-    legacy_validation,
     open_token_file,
     partition_entries,
 )
@@ -48,10 +47,9 @@ class Shards:
     Args:
         path: A folder of shards, or one shard.
         tokenizer: For shards that came without one. If they have their own, it must be the same.
-        legacy: Split other tools' shards as runs of earlier releases did, which validate on the test split too.
     """
 
-    def __init__(self, path: str | Path, tokenizer: Tokenizer | None = None, *, legacy: bool = False) -> None:
+    def __init__(self, path: str | Path, tokenizer: Tokenizer | None = None) -> None:
         self.path = user_path(path)
         self.tokenizer = tokenizer
         self.manifest: dict[str, Any] | None = None
@@ -65,7 +63,7 @@ class Shards:
         if has_our_file(self.path, MANIFEST):
             self._open_ours()
         else:
-            self._open_foreign(legacy)
+            self._open_foreign()
 
     def __repr__(self) -> str:
         return f"Shards({str(self.path)!r})"
@@ -148,7 +146,7 @@ class Shards:
             )
 
     def _warn_without_begin_token(self) -> None:
-        """Warn if documents lack the begin token that prompts get, as those of other tools and release 0.1 may."""
+        """Warn if documents lack the begin token that prompts get, as those of other tools may."""
         if self.labelled or not self.tokenizer or self.tokenizer.begin_ids in ([], [self.tokenizer.eos_id]):
             return
         file = next((file for file in self.files() if file.tokens), None)
@@ -166,9 +164,8 @@ class Shards:
         """Open one shard and record it under `split`."""
         if len(self._mapped) == 100:  # each mapping holds a descriptor, and the usual limit is 1,024
             with suppress(ValueError, OSError):
-                resource.setrlimit(
-                    resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-                )
+                _, highest = resource.getrlimit(resource.RLIMIT_NOFILE)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (highest, highest))
         file = open_token_file(path)
         self.paths[split].append(path)
         self.formats.add(file.format)
@@ -178,7 +175,7 @@ class Shards:
             self._mapped[path] = file
         return file
 
-    def _open_foreign(self, legacy: bool) -> None:
+    def _open_foreign(self) -> None:
         """Open shards without our manifest. File and folder names decide their splits."""
         if has_our_file(self.path, UNFINISHED):
             raise ForgeError(
@@ -189,10 +186,7 @@ class Shards:
             raise ForgeError(
                 f"{self.path} {found}. Make shards with `forge-lab convert SRC --out DIR` or notebook 02."
             )
-        splits = self._splits_of(paths)
-        if legacy:
-            splits = dict.fromkeys(paths, "train") | dict.fromkeys(legacy_validation(paths), "val")
-        for path, split in splits.items():
+        for path, split in self._splits_of(paths).items():
             if split == "test":
                 self.notes[TEST_SHARDS] = self.notes.get(TEST_SHARDS, 0) + 1
             else:

@@ -24,8 +24,8 @@ from forge_lab.storage import atomic_write, read_json, write_json
 DEFINITION = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 _OLDER_CONFIG = "special_tokens_map.json"
-# A key of the config. If it is false, `begin_ids` holds at most the `bos_token`, as in the shards and checkpoints
-# that were written without this key. Their models never saw the other tokens.
+# A key of the config. If it is false, or missing from our shards or checkpoint, `begin_ids` holds at most the
+# `bos_token`: that model never saw the other tokens.
 WHOLE_PREFIX = "whole_prefix"
 END_OF_TEXT = "<|endoftext|>"
 # A trained BPE gives these the first ids, in this order.
@@ -47,6 +47,7 @@ INCOMPLETE = "\ufffd"  # what a tokenizer gives for part of a character's bytes
 _CONTEXT_TOKENS = 8
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the class that loads tokenizer.json unchanged
+# Qwen's pattern for splitting a text into words.
 _QWEN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -1,11 +1,9 @@
 """Converting text, instruction data or token shards to our shards, .npy pairs or .ndlist."""
 
 import logging
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise, tee
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from forge_lab.data.conversion.encoding import Encoder, batches
-from forge_lab.data.conversion.writing import ShardFolder, ShardWriter, check_same_conversion
+from forge_lab.data.conversion.writing import Content, ShardFolder, check_same_conversion
 from forge_lab.data.examples import IGNORE, Row
 from forge_lab.data.formats.recognise import one_of_each, open_token_file
 from forge_lab.data.formats.streams import FLAT_FORMATS
@@ -32,18 +30,6 @@ from forge_lab.storage import write_json
 logger = logging.getLogger(__name__)
 TOKENIZER_SAMPLE = 100_000_000  # characters from the start of the corpus on which a BPE is trained
 TEXT_VAL_FRACTION = 0.02
-
-
-@dataclass
-class _Rows:
-    """The (row, split) pairs that remain to be written, and what the manifest records about them."""
-
-    rows: Iterable[tuple[Row, str | None]]
-    tokenizer: Tokenizer | None
-    vocab_size: int
-    labelled: bool
-    val_fraction: float
-    notes: Counter[str] = field(default_factory=Counter)
 
 
 def convert(
@@ -77,19 +63,11 @@ def convert(
         return _reopen(Shards(out), job, origin, settings)
 
     with ShardFolder.claim(out, origin) as folder:
-        if done := sum(entry["documents"] for entry in folder.entries):
+        if done := folder.documents:
             logger.info("Continuing after %s documents.", f"{done:,}")
-        source = job.prepare(done, out if done else None)
-        if source.tokenizer:
-            source.tokenizer.save_pretrained(out)
-        _write(source, folder, settings, done)
-        report = job.report()
-        folder.finish(
-            source.vocab_size,
-            source.labelled,
-            source.tokenizer,
-            report | {"notes": {**report["notes"], **source.notes}},
-        )
+        content = job.content(done, out if done else None)
+        folder.write(content, settings)
+        folder.finish(content, job.report())
     return Shards(out)
 
 
@@ -110,7 +88,7 @@ def _reopen(
             return shards  # they were made with another installation of Python
         # A copy has new modification times, so only its content can tell whether it is the same source.
         same_size = before.get("source_bytes") in (None, origin["source_bytes"])
-        if same_size and _holds_rows(shards, job.prepare(0, shards.path)):
+        if same_size and _holds_rows(shards, job.content(0, shards.path)):
             before |= {key: origin[key] for key in ("sources", "fingerprint", "source_bytes")}
             with suppress(OSError):  # read-only shards are compared again next time
                 write_json(shards.path / MANIFEST, manifest)
@@ -118,26 +96,23 @@ def _reopen(
     return shards
 
 
-def _holds_rows(shards: Shards, source: _Rows) -> bool:
-    """Return whether the two splits of `shards` together hold exactly the rows of `source`, in their order."""
+def _holds_rows(shards: Shards, content: Content) -> bool:
+    """Return whether the two splits of `shards` together hold exactly the rows of `content`, in their order."""
     stored = {split: shards.rows(split) for split in SPLITS}
     heads = {split: next(rows, None) for split, rows in stored.items()}
-    total = shards.count_documents()
-    for row, own in tqdm(
-        source.rows, "Comparing the source with the shards", total, leave=False, disable=None
-    ):
-        for split, head in heads.items():
-            if (
-                head is not None
-                and own in (None, split)
-                and np.array_equal(head.input_ids, row.input_ids)
-                and np.array_equal(head.labels_or_ids(), row.labels_or_ids())
-            ):
-                heads[split] = next(stored[split], None)
-                break
-        else:
+    title, total = "Comparing the source with the shards", shards.count_documents()
+    for row, own in tqdm(content.rows, title, total, leave=False, disable=None):
+        splits = SPLITS if content.val_fraction else [own]
+        if (split := next((name for name in splits if _equal(heads[name], row)), None)) is None:
             return False
+        heads[split] = next(stored[split], None)
     return all(head is None for head in heads.values())
+
+
+def _equal(one: Row | None, other: Row) -> bool:
+    if one is None or not np.array_equal(one.input_ids, other.input_ids):
+        return False
+    return np.array_equal(one.labels_or_ids(), other.labels_or_ids())
 
 
 def _load_tokenizer(name: str | Path, settings: ConvertSettings) -> Tokenizer:
@@ -156,24 +131,6 @@ def _has_tokenizer(shards: Shards, settings: ConvertSettings) -> bool:
     return given == used
 
 
-def _write(source: _Rows, folder: ShardFolder, settings: ConvertSettings, done: int) -> None:
-    with tempfile.TemporaryFile(dir=folder.path) as spool:
-        writer = ShardWriter(
-            folder,
-            spool,
-            settings,
-            vocab_size=source.vocab_size,
-            labelled=source.labelled,
-            val_fraction=source.val_fraction,
-        )
-        total = settings.max_documents
-        for row, split in tqdm(
-            source.rows, "Converting", total, initial=done, unit=" documents", disable=None
-        ):
-            writer.add(row, split)
-        writer.close()
-
-
 class _FromCorpus:
     """A conversion whose sources are text or records."""
 
@@ -182,31 +139,34 @@ class _FromCorpus:
         self.paths, self.fingerprint = self._corpus.paths, self._corpus.fingerprint()
         self._text_bytes = 0
 
-    def prepare(self, done: int, tokenizer_folder: Path | None) -> _Rows:
+    def content(self, done: int, tokenizer_folder: Path | None) -> Content:
         """Return the rows after the first `done`. `tokenizer_folder` has the tokenizer of an earlier attempt."""
         corpus, settings = self._corpus, self._settings
         if (first := next(iter(corpus), None)) is None:
             notes = "".join(f" {reason.capitalize()}: {count}." for reason, count in corpus.notes.items())
             raise ForgeError(f"There is no text in {', '.join(corpus.sources)}.{notes} Give text or records.")
-        own_split = next(corpus.validation(), None) is not None
+        if next(corpus.validation(), None) is not None:
+            fraction = 0.0
+        elif settings.val_fraction is None:
+            fraction = 0 if isinstance(first, Row) else TEXT_VAL_FRACTION
+        else:
+            fraction = settings.val_fraction
         if isinstance(first, Row):
-            return self._prepare_rows(done, own_split)
+            return self._tokenised_content(done, fraction)
         if tokenizer_folder and (tokenizer_folder / DEFINITION).is_file():
             tokenizer = _load_tokenizer(tokenizer_folder, settings)
         elif settings.tokenizer:
             tokenizer = _load_tokenizer(settings.tokenizer, settings)
         else:
-            sample = next(batches(corpus, TOKENIZER_SAMPLE))
-            tokenizer = Tokenizer.train(
-                chain.from_iterable(map(texts_in, sample)), settings.vocab_size or 32_000
-            )
+            texts = chain.from_iterable(map(texts_in, next(batches(corpus, TOKENIZER_SAMPLE))))
+            tokenizer = Tokenizer.train(texts, settings.vocab_size or 32_000)
         encoder = Encoder(tokenizer, settings)
         documents, splits = tee(islice(self._count_bytes(tokenizer), done, None))
         encoded = encoder.rows(document for document, _ in documents)
-        rows = ((row, split if own_split else None) for row, (_, split) in zip(encoded, splits, strict=True))
-        fraction = TEXT_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
-        fraction = 0 if own_split else fraction
-        return _Rows(rows, tokenizer, tokenizer.vocab_size, isinstance(first, list), fraction, encoder.notes)
+        rows = zip(encoded, (split for _, split in splits), strict=True)
+        return Content(
+            rows, tokenizer, tokenizer.vocab_size, isinstance(first, list), fraction, encoder.notes
+        )
 
     def report(self) -> dict[str, Any]:
         return {"formats": self._corpus.formats, "text_bytes": self._text_bytes, "notes": self._corpus.notes}
@@ -221,8 +181,8 @@ class _FromCorpus:
                     self._corpus.notes["bytes that the tokenizer has no token for left out"] += lost
             yield document, split
 
-    def _prepare_rows(self, done: int, own_split: bool) -> _Rows:
-        """Prepare records that are already tokenised. This pass finds their largest id, and a second writes them."""
+    def _tokenised_content(self, done: int, fraction: float) -> Content:
+        """Return records that are tokenised already. This pass finds their largest id, and a second writes them."""
         settings, place = self._settings, ", ".join(self._corpus.sources)
         tokenizer = Tokenizer.from_pretrained(settings.tokenizer) if settings.tokenizer else None
         limit = tokenizer.vocab_size if tokenizer else settings.vocab_size
@@ -231,10 +191,8 @@ class _FromCorpus:
             largest = max(largest, check_row(row, limit or 2**63, place))
             labelled |= row.labels is not None
         notes: Counter[str] = Counter()
-        rows = ((row, split if own_split else None) for row, split in self._token_rows())
-        remaining = islice(_trim_padding(rows, settings, notes), done, None)
-        fraction = 0 if own_split else settings.val_fraction or 0
-        return _Rows(remaining, tokenizer, limit or largest + 1, labelled, fraction, notes)
+        rows = islice(_trim_padding(self._token_rows(), settings, notes), done, None)
+        return Content(rows, tokenizer, limit or largest + 1, labelled, fraction, notes)
 
     def _token_rows(self) -> Iterator[tuple[Row, str]]:
         return ((row, split) for row, split in self._corpus.with_splits() if isinstance(row, Row))
@@ -254,24 +212,22 @@ class _FromShards:
                     f"{shards.path} has another tokenizer than {sources[0]}. Convert them separately."
                 )
         # A shell's *.bin *.idx names each shard twice, and numbers them in the wrong order.
-        self._paths = {
-            s: one_of_each(path for shards in self._sets for path in shards.paths[s]) for s in SPLITS
-        }
+        train, val = (one_of_each(path for shards in self._sets for path in shards.paths[s]) for s in SPLITS)
         foreign = {
             path: shards.path if shards.path.is_dir() else path
             for shards in self._sets
             for path in ([] if shards.manifest else shards.paths["train"])
         }
-        named = splits_of(foreign, foreign)  # each source was opened alone, and now they are compared
-        self._tests = sum(named.get(path) == "test" for path in self._paths["train"])
+        named = splits_of(foreign, foreign)  # each source was opened alone, and here they are compared
+        self._tests = sum(named.get(path) == "test" for path in train)
         self._paths = {
-            "train": [path for path in self._paths["train"] if named.get(path, "train") == "train"],
-            "val": one_of_each([*self._paths["val"], *(path for path in named if named[path] == "val")]),
+            "train": [path for path in train if named.get(path, "train") == "train"],
+            "val": one_of_each([*val, *(path for path in named if named[path] == "val")]),
         }
         self.paths = [path for paths in self._paths.values() for path in paths]
         self.fingerprint = fingerprint_of(map(file_state, self.paths))
 
-    def prepare(self, done: int, _tokenizer_folder: Path | None) -> _Rows:
+    def content(self, done: int, _tokenizer_folder: Path | None) -> Content:
         """Verify the source shards, and return their rows after the first `done`."""
         settings, notes = self._settings, Counter[str]()
         for shards in self._sets:
@@ -287,7 +243,7 @@ class _FromShards:
         rows = islice(_trim_padding(self._rows(), settings, notes), done, settings.max_documents)
         labelled = any(shards.labelled for shards in self._sets)
         fraction = 0 if self._paths["val"] else settings.val_fraction or 0
-        return _Rows(rows, self._tokenizer, vocab_size, labelled, fraction, notes)
+        return Content(rows, self._tokenizer, vocab_size, labelled, fraction, notes)
 
     def report(self) -> dict[str, Any]:
         formats = Counter(name for shards in self._sets for name in shards.formats)
@@ -295,15 +251,13 @@ class _FromShards:
         notes += Counter({TEST_SHARDS: self._tests})
         return {"formats": formats, "text_bytes": None, "notes": notes}
 
-    def _rows(self) -> Iterator[tuple[Row, str | None]]:
-        """Yield (row, split). An existing split is kept."""
-        keep = bool(self._paths["val"])
+    def _rows(self) -> Iterator[tuple[Row, str]]:
         for split, paths in self._paths.items():
             for file in map(open_token_file, paths):
                 rows: Iterable[Row] = file
                 if file.format in FLAT_FORMATS and self._tokenizer:
                     rows = _documents_in(file, self._tokenizer.eos_id)
-                yield from ((row, split if keep else None) for row in rows)
+                yield from ((row, split) for row in rows)
 
 
 def _documents_in(pieces: Iterable[Row], eos_id: int) -> Iterator[Row]:
@@ -314,16 +268,13 @@ def _documents_in(pieces: Iterable[Row], eos_id: int) -> Iterator[Row]:
 
 
 def _trim_padding(
-    rows: Iterable[tuple[Row, str | None]], settings: ConvertSettings, notes: Counter[str]
-) -> Iterator[tuple[Row, str | None]]:
+    rows: Iterable[tuple[Row, str]], settings: ConvertSettings, notes: Counter[str]
+) -> Iterator[tuple[Row, str]]:
     """For a matrix format, remove and count a row's trailing (id 0, label -100), which would read as padding."""
     for row, split in rows:
-        if settings.to != "shards" and (trailing := _trailing_padding(row)):
-            notes["untrained ids 0 at the end of a row, which became padding"] += trailing
-            row = Row(row.input_ids[:-trailing], row.labels_or_ids()[:-trailing])
+        if settings.to != "shards":
+            real = np.flatnonzero((row.input_ids != PAD_ID) | (row.labels_or_ids() != IGNORE))
+            if trailing := len(row.input_ids) - int(real.max(initial=-1)) - 1:
+                notes["untrained ids 0 at the end of a row, which became padding"] += trailing
+                row = Row(row.input_ids[:-trailing], row.labels_or_ids()[:-trailing])
         yield row, split
-
-
-def _trailing_padding(row: Row) -> int:
-    real = np.flatnonzero((row.input_ids != PAD_ID) | (row.labels_or_ids() != IGNORE))
-    return len(row.input_ids) - (int(real[-1]) + 1 if len(real) else 0)

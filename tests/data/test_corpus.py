@@ -11,7 +11,7 @@ import pytest
 from xopen import xopen
 
 from forge_lab import ForgeError
-from forge_lab.data.text import files
+from forge_lab.data.text import files, parsers
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.records import Turn
 from forge_lab.settings import ReadSettings
@@ -235,7 +235,7 @@ def test_what_is_ambiguous_is_refused_with_file_line_and_cause(tmp_path, name, c
 @pytest.mark.parametrize("length", [1001, 300_000])
 @pytest.mark.parametrize("content", ['{"text": "a"}\n{"text": "%s"}', '[{"text": "%s"}]', '{"text": "%s"}'])
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, content, length):
-    monkeypatch.setattr(files, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(parsers, "MAX_RECORD_CHARS", 1000)
     with pytest.raises(ForgeError, match="1,000 characters"):
         read(tmp_path / "a.json", content % ("x" * length))
 

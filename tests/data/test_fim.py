@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import LlamaTokenizer, Qwen2Tokenizer
 
 from forge_lab import ForgeError
-from forge_lab.data.conversion import words
+from forge_lab.data.conversion import encoding
 from forge_lab.data.fim import FimTransform, Sentinels, fim_windows
 from forge_lab.data.shards import Shards
 from forge_lab.data.text.corpus import Corpus
@@ -160,9 +160,9 @@ def test_on_real_code_the_fast_way_gives_the_same_and_encodes_little(kinds, kind
 
 @pytest.mark.parametrize("kind", ["ours", "starcoder", "qwen", "codellama"])
 def test_the_word_cache_gives_the_tokenizers_ids(kinds, kind, monkeypatch):
-    monkeypatch.setattr(words, "MAX_CACHED", 500)
+    monkeypatch.setattr(encoding, "MAX_CACHED", 500)
     tokenizer = kinds[kind][0]
-    cache = words.WordCache(tokenizer)
+    cache = encoding.WordCache(tokenizer)
     assert cache.usable == (kind != "codellama")
 
     @given(st.lists(TEXTS | st.text("ab1 '\n._é\u0301s"), max_size=4))

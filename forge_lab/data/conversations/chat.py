@@ -31,6 +31,12 @@ _HEADING_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}{{ headings['assistant'] }}{% endif %}"
 )
 _TEMPLATE_ONLY_FIELDS = {"tools", "documents", "tool_calls", "function_calls", "reasoning_content"}
+_OPEN = r"(?:<(?:\w+:)?(?:think|thinking|thought)>|\[THINK\]|<\|channel\|>analysis<\|message\|>)"
+_CLOSE = r"(?:</(?:\w+:)?(?:think|thinking|thought)>|\[/THINK\]|<\|channel\|>final<\|message\|>)"
+# Up to the first closing tag and the blank lines or the one space after it. The first line's indentation stays.
+_THINKING = re.compile(rf"(?s:.*?){_CLOSE}(?:\s*\n| (?! ))?")
+CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
 
 
 class Layout:
@@ -160,21 +166,10 @@ def heading_template(tokenizer: Tokenizer) -> str:
     template = _with_begin(tokenizer)
     templated = Tokenizer(tokenizer.backend.to_str(), tokenizer.config | {"chat_template": template})
     sample = [[Turn("system", "Be brief."), *exchange("Hello", "", "Yes."), *exchange("Add 1", "", "2")]]
-    [ours], [theirs] = (
-        HeadingFormat(tokenizer).encode_batch(sample),
-        TemplateFormat(templated).encode_batch(sample),
-    )
-    return (
-        template
-        if np.array_equal(ours.input_ids, theirs.input_ids)
-        else template + "{# tokenised as one text #}"
-    )
-
-
-_OPEN = r"(?:<(?:\w+:)?(?:think|thinking|thought)>|\[THINK\]|<\|channel\|>analysis<\|message\|>)"
-_CLOSE = r"(?:</(?:\w+:)?(?:think|thinking|thought)>|\[/THINK\]|<\|channel\|>final<\|message\|>)"
-# Up to the first closing tag and the blank lines or the one space after it. The first line's indentation stays.
-_THINKING = re.compile(rf"(?s:.*?){_CLOSE}(?:\s*\n| (?! ))?")
+    [ours] = HeadingFormat(tokenizer).encode_batch(sample)
+    [theirs] = TemplateFormat(templated).encode_batch(sample)
+    same = np.array_equal(ours.input_ids, theirs.input_ids)
+    return template if same else template + "{# tokenised as one text #}"
 
 
 def opens_thinking(prompt: str) -> bool:
@@ -213,10 +208,6 @@ class AnswerReader:
 def without_space(space: str, text: str) -> str:
     """Return `text` without as much of `space` as it begins with."""
     return text[next(n for n in range(len(space), -1, -1) if text.startswith(space[:n])) :]
-
-
-CONFIG_FILE = "config.json"
-GENERATION_FILE = "generation_config.json"
 
 
 def declared_end_ids(path: Path) -> list[int]:

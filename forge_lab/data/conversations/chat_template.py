@@ -26,7 +26,7 @@ from forge_lab.errors import ForgeError, first_line
 Message = dict[str, Any]
 Span = tuple[int, int]
 # A key of the tokenizer's config. If it is false, what the template writes at the start of an answer (Qwen3's empty
-# think block) belongs to the prompt, as it did in release 0.1. Otherwise the model is trained to write it.
+# think block) belongs to the prompt. Otherwise the model is trained to write it.
 TRAIN_OPENINGS = "train_answer_openings"
 # Marker strings that no real text contains. Both are removed before tokenising.
 _PLACEHOLDER = {"role": "assistant", "content": "\ufdd07190462853\ufdd1"}
@@ -168,9 +168,8 @@ class TemplateFormat:
             marked = self._render(blanked, options)
         except ForgeError:  # some templates refuse a tool's result without its call
             return []
-        if self._ignores_role("tool", blanked, options, marked) > self._ignores_role(
-            "tool", messages, options, text
-        ):
+        skips_results = self._ignores_role("tool", blanked, options, marked)
+        if skips_results and not self._ignores_role("tool", messages, options, text):
             return []  # other templates skip the result, which would then be labelled as part of the answer
         *frames, last = marked.split(_PLACEHOLDER["content"])
         frames = [frame.removesuffix(opening) for frame in frames]

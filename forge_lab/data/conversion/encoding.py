@@ -25,6 +25,14 @@ from forge_lab.settings import ConvertSettings
 
 BATCH = 500_000  # characters handed to a worker at once
 MAX_WORKERS = 32  # one process reads and writes for all of them
+# Matches up to the next place where an ASCII letter or digit is followed by any other ASCII character. Every known
+# tokenizer ends a word there. The first alternative is only a fast path for the usual case.
+_STRETCH = re.compile(
+    r"[^0-9A-Za-z]*[0-9A-Za-z]+(?![0-9A-Za-z\x80-\U0010ffff])"
+    r"|.+?(?:(?<=[0-9A-Za-z])(?![0-9A-Za-z\x80-\U0010ffff])|\Z)",
+    re.DOTALL,
+)
+MAX_CACHED = 4_000_000  # characters, which take about 50 MB
 _Encoded = tuple[list[Row], Counter[str]]
 
 
@@ -130,18 +138,8 @@ def batches(documents: Iterable[Document], characters: int) -> Iterator[list[Doc
         yield batch
 
 
-# Matches up to the next place where an ASCII letter or digit is followed by any other ASCII character. Every known
-# tokenizer ends a word there. The first alternative is only a fast path for the usual case.
-_STRETCH = re.compile(
-    r"[^0-9A-Za-z]*[0-9A-Za-z]+(?![0-9A-Za-z\x80-\U0010ffff])"
-    r"|.+?(?:(?<=[0-9A-Za-z])(?![0-9A-Za-z\x80-\U0010ffff])|\Z)",
-    re.DOTALL,
-)
-MAX_CACHED = 4_000_000  # characters, which take about 50 MB
-
-
 class WordCache:
-    """Encodes texts to the same ids as the tokenizer, but calls it only for words that are not cached."""
+    """Encodes texts to the tokenizer's ids, faster. BPE never merges across words, so each is encoded only once."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import re
+import tempfile
 from array import array
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from tqdm import tqdm
 
 from forge_lab.data.examples import Row
 from forge_lab.data.formats import matrices, streams
 from forge_lab.data.formats.token_file import boundaries_of
 from forge_lab.data.shards import FORMAT, FORMAT_VERSION, MANIFEST, UNFINISHED, file_sha256, has_our_file
-from forge_lab.data.tokenizer import Tokenizer
+from forge_lab.data.tokenizer import CONFIG, DEFINITION, Tokenizer
 from forge_lab.errors import ForgeError, differences
 from forge_lab.settings import ConvertSettings
 from forge_lab.storage import LOCK, PARTIAL, lock_folder, read_versioned, write_json
@@ -26,10 +30,29 @@ _ROWS_VERSION = 3
 _OUR_FILES = re.compile(
     r"(.+_\d+(\.labels)?\.(bin|idx|ndlist|pt\.(ids|lbl)\.npy)|tokenizer(_config)?\.json|manifest\.json)(\.partial)?"
 )
+_SPOOLED = np.dtype("<i4")
 
 
 class OtherConversionError(ForgeError):
     """The folder holds shards of other sources or settings."""
+
+
+@dataclass
+class Content:
+    """The rows of a conversion, and what its manifest records about them.
+
+    Attributes:
+        rows: Those that remain to be written, each with the split that its source gives it.
+        val_fraction: If it is above 0, a hash of each row decides its split instead.
+        notes: What was left out or cut. It is complete once `rows` has been read.
+    """
+
+    rows: Iterable[tuple[Row, str]]
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    labelled: bool
+    val_fraction: float
+    notes: Counter[str]
 
 
 class ShardFolder:
@@ -70,20 +93,36 @@ class ShardFolder:
         write_json(self.path / UNFINISHED, {"format": FORMAT, "format_version": FORMAT_VERSION, **progress})
         self.entries += entries
 
-    def finish(
-        self, vocab_size: int, labelled: bool, tokenizer: Tokenizer | None, report: dict[str, Any]
-    ) -> None:
+    @property
+    def documents(self) -> int:
+        return sum(entry["documents"] for entry in self.entries)
+
+    def write(self, content: Content, settings: ConvertSettings) -> None:
+        """Write the tokenizer, and the rows as shards."""
+        if content.tokenizer:
+            content.tokenizer.save_pretrained(self.path)
+        total, done = settings.max_documents, self.documents
+        with tempfile.TemporaryFile(dir=self.path) as spool:
+            writer = _ShardWriter(self, spool, content, settings)
+            for row, split in tqdm(
+                content.rows, "Converting", total, initial=done, unit=" documents", disable=None
+            ):
+                writer.add(row, split)
+            writer.close()
+
+    def finish(self, content: Content, report: dict[str, Any]) -> None:
         """Write the manifest, which marks the conversion as complete. `report` is added to its `origin`."""
+        tokenizer = content.tokenizer
         manifest = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
-            "vocab_size": vocab_size,
-            "labelled": labelled,
+            "vocab_size": content.vocab_size,
+            "labelled": content.labelled,
             "tokenizer": tokenizer and {"sha256": tokenizer.sha256, "eos_id": tokenizer.eos_id},
-            "documents": sum(entry["documents"] for entry in self.entries),
+            "documents": self.documents,
             "tokens": sum(entry["tokens"] for entry in self.entries),
             "shards": self.entries,
-            "origin": self.origin | report,
+            "origin": self.origin | report | {"notes": {**report["notes"], **content.notes}},
         }
         write_json(self.path / MANIFEST, manifest)
 
@@ -104,7 +143,7 @@ class ShardFolder:
     def _remove_leftovers(self) -> None:
         """Delete the files of ours that no complete shard needs."""
         needed = {name for entry in self.entries for name in entry["files"]}
-        needed |= {"tokenizer.json", "tokenizer_config.json"} if needed else set()
+        needed |= {DEFINITION, CONFIG} if needed else set()
         for path in self.path.iterdir():
             if _OUR_FILES.fullmatch(path.name) and path.name not in needed:
                 path.unlink()
@@ -135,41 +174,24 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
     return changes
 
 
-_SPOOLED = np.dtype("<i4")
+class _ShardWriter:
+    """Splits rows into training and validation, and writes them as shards, with little memory however large one is.
 
-
-class ShardWriter:
-    """Splits rows into training and validation, and writes them as shards.
-
-    A hash of its ids decides a row's split, so duplicates are never in both.
-
-    Args:
-        folder: Where the shards go.
-        spool: A scratch file for the current shard's rows. Every format's header needs all the lengths.
-        settings: The format, shard size and seed.
-        vocab_size: Decides the dtype of the ids.
-        labelled: Whether labels are stored too.
-        val_fraction: The share of rows for validation.
+    A hash of its ids decides a row's split, so duplicates are never in both. The current shard's rows wait in the
+    scratch file `spool`, because every format's header needs all their lengths.
     """
 
     def __init__(
-        self,
-        folder: ShardFolder,
-        spool: IO[bytes],
-        settings: ConvertSettings,
-        *,
-        vocab_size: int,
-        labelled: bool,
-        val_fraction: float,
+        self, folder: ShardFolder, spool: IO[bytes], content: Content, settings: ConvertSettings
     ) -> None:
         self._folder, self._spool, self._settings = folder, spool, settings
-        self._dtype = streams.token_type(vocab_size)
-        self._labelled, self._val_fraction = labelled, val_fraction
+        self._dtype = streams.token_type(content.vocab_size)
+        self._labelled, self._val_fraction = content.labelled, content.val_fraction
         self._key = str(settings.seed).encode()
         self._trained: set[float] = set()  # the draws of the rows written before any was held out
         self._lengths, self._draws, self._tokens, self._widest = array("q"), array("d"), 0, 0
 
-    def add(self, row: Row, split: str | None = None) -> None:
+    def add(self, row: Row, split: str) -> None:
         """Add a row to `split`, or to the one that its hash picks."""
         length = len(row.input_ids)
         if self._lengths and self._is_full(length):
@@ -178,10 +200,9 @@ class ShardWriter:
         self._spool.write(content)
         if self._labelled:
             self._spool.write(row.labels_or_ids().astype(_SPOOLED, copy=False).tobytes())
-        if split is None and self._val_fraction:
-            self._draws.append(
-                int.from_bytes(hashlib.sha256(self._key + content).digest()[:8], "big") / 2**64
-            )
+        if self._val_fraction:
+            digest = hashlib.sha256(self._key + content).digest()
+            self._draws.append(int.from_bytes(digest[:8], "big") / 2**64)
         else:
             self._draws.append(-1 if split == "val" else 1)
         self._lengths.append(length)

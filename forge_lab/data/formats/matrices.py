@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -20,9 +20,17 @@ from forge_lab.storage import atomic_write
 
 IDS, LABELS = ".ids.npy", ".lbl.npy"
 NAMES = ("input_ids", "labels")
-MASK = "attention_mask"
+_MASK = "attention_mask"
 _MAX_HEADER_BYTES = 16_384
 _MAX_DEFLATE_RATIO = 1_100  # deflate cannot shrink anything more than 1,032 times
+NDLIST_MAGIC = b"\0\x04NDAR"  # after the count of arrays
+MAX_CELLS = (2**31 - 1) // 8  # a DJL array's byte count is a signed 32-bit number
+_DJL_TYPES = {
+    f"{sign}INT{bits}": f"{kind}{bits // 8}"
+    for sign, kind in (("", "i"), ("U", "u"))
+    for bits in (8, 16, 32, 64)
+}
+_DJL_TYPES |= {"BOOLEAN": "u1", "FLOAT32": "f4"}  # an attention mask may be either
 
 
 def read_npy(path: Path) -> TokenFile:
@@ -44,16 +52,14 @@ def read_npy(path: Path) -> TokenFile:
 def read_npz(path: Path) -> TokenFile:
     """Load the ids and labels of an npz file into memory."""
     arrays = {}
-    with open_zip(path) as archive:
+    with _open_zip(path) as archive:
         for name in archive.namelist():
             try:
                 content = archive.read(name)
             except Exception as error:  # zipfile, zlib, bz2 and lzma each have their own
                 raise damaged(path, f"{name} does not unpack ({first_line(error)})") from None
-            shape, order, dtype, offset = _npy_header(io.BytesIO(content), len(content), path)
-            array = np.frombuffer(content, dtype, math.prod(shape), offset)
-            arrays[name.removesuffix(".npy")] = array.reshape(shape, order=order)
-    return from_named_arrays(path, "npz", arrays)
+            arrays[name.removesuffix(".npy")] = _parse_npy(np.frombuffer(content, "u1"), path)
+    return _from_named(path, "npz", arrays)
 
 
 def read_safetensors(path: Path) -> TokenFile:
@@ -64,23 +70,23 @@ def read_safetensors(path: Path) -> TokenFile:
             arrays = {
                 name: file.get_tensor(name)
                 for name in names
-                if len(names) <= 2 or name.lower() in (*NAMES, MASK)
+                if len(names) <= 2 or name.lower() in (*NAMES, _MASK)
             }
     except Exception as error:  # a type that NumPy lacks is not a SafetensorError
         raise damaged(path, first_line(error)) from None
-    return from_named_arrays(path, "safetensors", arrays)
+    return _from_named(path, "safetensors", arrays)
 
 
-def from_named_arrays(path: Path, format: str, arrays: Mapping[str, np.ndarray]) -> TokenFile:
+def _from_named(path: Path, format: str, arrays: Mapping[str, np.ndarray]) -> TokenFile:
     """Build a `TokenFile` from arrays named input_ids, labels and attention_mask, or numbered 0 and 1."""
     arrays = {name.lower(): array for name, array in arrays.items()}
     if "input_ids" in arrays:
         file = TokenFile.from_matrices(path, format, arrays["input_ids"], arrays.get("labels"))
-        if MASK not in arrays:
+        if _MASK not in arrays:
             return file
-        if (real := np.atleast_2d(arrays[MASK]) != 0).shape != file.ids.shape:
+        if (real := np.atleast_2d(arrays[_MASK]) != 0).shape != file.ids.shape:
             raise damaged(
-                path, f"input_ids has the shape {list(file.ids.shape)}, but {MASK} {list(real.shape)}"
+                path, f"input_ids has the shape {list(file.ids.shape)}, but {_MASK} {list(real.shape)}"
             )
         labels = None if file.labels is None else file.labels[real]
         return TokenFile(path, format, file.ids[real], labels, boundaries_of(real.sum(1)))
@@ -106,7 +112,7 @@ def padded(rows: Iterable[Row], width: int, name: str) -> Iterator[np.ndarray]:
         yield line
 
 
-def open_zip(path: Path) -> zipfile.ZipFile:
+def _open_zip(path: Path) -> zipfile.ZipFile:
     """Open a zip archive. Raise if its directory claims more data than the file can hold."""
     try:
         archive = zipfile.ZipFile(path)
@@ -123,17 +129,12 @@ def open_zip(path: Path) -> zipfile.ZipFile:
 
 
 def _map_npy(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
-        shape, order, dtype, offset = _npy_header(file, path.stat().st_size, path)
-    array = mapped(path, dtype, offset, math.prod(shape))
-    return array.reshape(shape, order=order)
+    return _parse_npy(mapped(path, "u1", 0, path.stat().st_size), path)
 
 
-def _npy_header(
-    file: IO[bytes], size: int, path: Path
-) -> tuple[tuple[int, ...], Literal["C", "F"], np.dtype, int]:
-    """Return the shape, the memory order, the dtype and the data's offset."""
-    head = io.BytesIO(file.read(_MAX_HEADER_BYTES))
+def _parse_npy(content: np.ndarray, path: Path) -> np.ndarray:
+    """Return a view of the array in the bytes of a .npy file. `np.load` would allocate whatever a header claims."""
+    head = io.BytesIO(content[:_MAX_HEADER_BYTES].tobytes())
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the spelling of old or damaged headers
@@ -143,32 +144,30 @@ def _npy_header(
         raise damaged(path, f"its .npy header is not readable ({first_line(error)})") from None
     if dtype.kind not in "biuf" or not all(0 <= side < 2**40 for side in shape):
         raise damaged(path, f"it holds {dtype} {list(shape)}, not a matrix of integers")
-    if size != (expected := head.tell() + math.prod(shape) * dtype.itemsize):
-        raise damaged(path, f"an array has {size:,} bytes where its header claims {expected:,}")
-    return shape, "F" if fortran else "C", dtype, head.tell()
+    if len(content) != (expected := head.tell() + math.prod(shape) * dtype.itemsize):
+        raise damaged(path, f"an array has {len(content):,} bytes where its header claims {expected:,}")
+    return content[head.tell() :].view(dtype).reshape(shape, order="F" if fortran else "C")
 
 
-def read_torch_lists(path: Path) -> TokenFile:
-    """Load a .pt shard into memory, without running any code from it."""
-    content = _load(path)
-    if not isinstance(content, dict):
-        content = {}
-    content = {str(key).lower(): value for key, value in content.items() if value is not None}
+def read_pt(path: Path) -> TokenFile:
+    """Load a .pt shard into memory: a dict whose `input_ids` and `labels` are lists of 1-D tensors, or matrices."""
+    items = loaded.items() if isinstance(loaded := _load_pt(path), dict) else ()
+    content = {str(key).lower(): value for key, value in items if value is not None}
     if "input_ids" not in content:
         raise ForgeError(f"{path} is not a dict with input_ids, so it is not a shard. Check the path.")
-    columns = {name: _column(content[name], name, path) for name in (*NAMES, MASK) if name in content}
+    columns = {name: _column(content[name], name, path) for name in (*NAMES, _MASK) if name in content}
     ids = columns["input_ids"]
     if any(isinstance(column, list) != isinstance(ids, list) for column in columns.values()):
         raise damaged(path, f"{' and '.join(columns)} should all be lists of tensors")
     if not isinstance(ids, list):
-        return from_named_arrays(path, "pt", columns)
+        return _from_named(path, "pt", columns)
     for name, column in columns.items():
         if len(column) != len(ids):
             raise damaged(path, f"it has {len(ids):,} rows of input_ids, but {len(column):,} of {name}")
         for number, (row, other) in enumerate(zip(ids, column, strict=True)):
             if len(row) != len(other):
                 raise damaged(path, f"row {number} has {len(row):,} input_ids, but {len(other):,} {name}")
-    if masks := columns.pop(MASK, None):
+    if masks := columns.pop(_MASK, None):
         columns = {
             name: [row[mask != 0] for row, mask in zip(rows, masks, strict=True)]
             for name, rows in columns.items()
@@ -178,11 +177,11 @@ def read_torch_lists(path: Path) -> TokenFile:
     return TokenFile(path, "pt", _concatenate(ids), labels, boundaries_of([len(row) for row in ids]))
 
 
-def _load(path: Path) -> Any:
-    """Load a .pt file with `weights_only=True`, and turn any failure into a `ForgeError`."""
+def _load_pt(path: Path) -> Any:
+    """Load a .pt file without running any code from it, and turn any failure into a `ForgeError`."""
     import torch  # only this format needs torch
 
-    open_zip(path).close()
+    _open_zip(path).close()
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")
@@ -207,7 +206,7 @@ def _column(value: Any, name: str, path: Path) -> Any:
     if sum(array.size for array in arrays) > 64 * path.stat().st_size:
         raise damaged(path, f"{name} claims far more numbers than the file has bytes")
     for number, array in enumerate(arrays if several else []):
-        if array.ndim != 1 or (array.size and array.dtype.kind not in ("biuf" if name == MASK else "iu")):
+        if array.ndim != 1 or (array.size and array.dtype.kind not in ("biuf" if name == _MASK else "iu")):
             raise damaged(
                 path, f"row {number} of {name} is {array.dtype} {list(array.shape)}, not 1-D integers"
             )
@@ -218,24 +217,14 @@ def _concatenate(rows: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, np.int64), *rows], dtype=np.int64, casting="unsafe")
 
 
-NDLIST_MAGIC = b"\0\x04NDAR"  # after the count of arrays
-MAX_CELLS = (2**31 - 1) // 8  # an array's byte count is a signed 32-bit number
-_TYPES = {
-    f"{sign}INT{bits}": f"{kind}{bits // 8}"
-    for sign, kind in (("", "i"), ("U", "u"))
-    for bits in (8, 16, 32, 64)
-}
-_TYPES |= {"BOOLEAN": "u1", "FLOAT32": "f4"}  # an attention mask may be either
-
-
 def read_ndlist(path: Path) -> TokenFile:
     """Memory-map the ids and labels of an .ndlist file."""
     with path.open("rb") as file:
-        reader = _Reader(path, file)
+        reader = _NdlistReader(path, file)
         arrays = dict(reader.array(number) for number in range(reader.number(">i")))
         if file.tell() != reader.size:
             raise damaged(path, f"{reader.size - file.tell():,} bytes follow its last array")
-    return from_named_arrays(path, "ndlist", arrays)
+    return _from_named(path, "ndlist", arrays)
 
 
 def write_ndlist(path: Path, shape: tuple[int, int], arrays: Mapping[str, Iterable[np.ndarray]]) -> None:
@@ -254,8 +243,11 @@ def _string(text: str) -> bytes:
     return struct.pack(">H", len(text)) + text.encode()
 
 
-class _Reader:
-    """Parses an .ndlist, checking every length in its headers against the file's size."""
+class _NdlistReader:
+    """Parses an .ndlist, checking every length in its headers against the file's size.
+
+    Headers are big-endian, and a string is a 16-bit length and UTF-8 bytes.
+    """
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self._path, self._file, self.size = path, file, path.stat().st_size
@@ -274,9 +266,9 @@ class _Reader:
         start = self._skip(size := self.number(">i"))
         if storage != "DENSE" or order not in (b"<", b">"):
             raise damaged(self._path, f"{name} is {storage!r} in the byte order {order!r}")
-        if type_name not in _TYPES:
+        if type_name not in _DJL_TYPES:
             return name, np.empty(0, "f4")  # rejected later as non-integer, if this array is needed
-        dtype = np.dtype(order.decode() + _TYPES[type_name])
+        dtype = np.dtype(order.decode() + _DJL_TYPES[type_name])
         if (
             len(shape) > 8
             or not all(0 <= side < 2**31 for side in shape)

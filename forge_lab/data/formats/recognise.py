@@ -18,10 +18,23 @@ _READERS: dict[str, Callable[[Path], TokenFile]] = {
     "nanogpt": streams.read_nanogpt,
     "safetensors": matrices.read_safetensors,
     "npz": matrices.read_npz,
-    "pt": matrices.read_torch_lists,
+    "pt": matrices.read_pt,
 }
 IN_MEMORY = ("safetensors", "npz", "pt")  # the others are memory-mapped
 FORMATS = tuple(_READERS)
+_ENDINGS = re.compile(r"(\.(pt|ids|lbl|labels|npy|npz|ndlist|safetensors|bin|idx))+$", re.IGNORECASE)
+_SUBFOLDERS = ("train", "val", "valid", "validation", "dev", "test", "data")
+_DOCUMENTATION = re.compile(
+    r"(readme([-_.]\w+)?|(data_)?licen[cs]e([-_]\w+)?|notice|copying|citation|changelog|contributing|datasheet"
+    r"|(data|dataset|model)[-_]?card)(\.(md|txt|rst|html|pdf|cff|bib))?|requirements\.txt"
+    r"|(dataset_infos?|dataset_dict|tokenizer\w*)\.json|.*\.pkl",
+    re.IGNORECASE,
+)
+_CLUTTER = re.compile(
+    r"_(SUCCESS|(common_)?metadata|(committed|started)_\d+)|__MACOSX|__pycache__|desktop\.ini|Thumbs\.db|~\$.*"
+    r"|(sha\d+|md5|check)sums?(\.txt)?|.*\.(sha\d+|md5|crc)|.*:Zone\.Identifier|cache-\w+\.arrow|nohup\.out",
+    re.IGNORECASE,
+)
 
 
 def open_token_file(path: Path) -> TokenFile:
@@ -82,22 +95,6 @@ def _head(path: Path) -> bytes:
         return file.read(512)
 
 
-_ENDINGS = re.compile(r"(\.(pt|ids|lbl|labels|npy|npz|ndlist|safetensors|bin|idx))+$", re.IGNORECASE)
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
-_SUBFOLDERS = ("train", "val", "valid", "validation", "dev", "test", "data")
-_DOCUMENTATION = re.compile(
-    r"(readme([-_.]\w+)?|(data_)?licen[cs]e([-_]\w+)?|notice|copying|citation|changelog|contributing|datasheet"
-    r"|(data|dataset|model)[-_]?card)(\.(md|txt|rst|html|pdf|cff|bib))?|requirements\.txt"
-    r"|(dataset_infos?|dataset_dict|tokenizer\w*)\.json|.*\.pkl",
-    re.IGNORECASE,
-)
-_CLUTTER = re.compile(
-    r"_(SUCCESS|(common_)?metadata|(committed|started)_\d+)|__MACOSX|__pycache__|desktop\.ini|Thumbs\.db|~\$.*"
-    r"|(sha\d+|md5|check)sums?(\.txt)?|.*\.(sha\d+|md5|crc)|.*:Zone\.Identifier|cache-\w+\.arrow|nohup\.out",
-    re.IGNORECASE,
-)
-
-
 def find_token_files(path: Path) -> list[Path]:
     """Return the shards that a file, a Megatron prefix or a folder holds.
 
@@ -147,14 +144,6 @@ def one_of_each(paths: Iterable[Path]) -> list[Path]:
     return [
         best[key] for key in sorted(best, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(20), str(key)))
     ]
-
-
-def legacy_validation(paths: list[Path]) -> set[Path]:
-    """Return the shards on which runs of earlier releases validate: those named for validation or for test."""
-    named = {path for path in paths if _HELD_OUT.search(path.name) or _HELD_OUT.fullmatch(path.parent.name)}
-    if len(named) == len(paths):
-        named = {path for path in paths if _HELD_OUT.search(path.name)}
-    return named if len(named) < len(paths) else set()
 
 
 def is_documentation(path: Path) -> bool:

@@ -19,6 +19,11 @@ LABEL_TYPE = np.dtype("<i4")
 # Magic, version, type code, count of sequences, count of documents + 1.
 _HEADER = struct.Struct("<9sQBQQ")
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
+FLAT_FORMATS = ("nanogpt", "llm.c")  # one stream, with no document boundaries
+# Each magic number's version and dtype: GPT-2's files, then Llama 3's.
+LLMC = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
+_LLMC_HEADER = 1024
+_MAX_ROW_TOKENS = 1 << 24  # a flat stream is cut into rows that fit in memory
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -86,13 +91,6 @@ def _read_index(index: Path) -> tuple[np.dtype, np.ndarray]:
     if not edges or firsts[0] != 0 or firsts[-1] != sequences or (firsts[1:] < firsts[:-1]).any():
         raise damaged(index, "its documents do not cover its sequences in order")
     return dtype, starts[firsts]
-
-
-FLAT_FORMATS = ("nanogpt", "llm.c")
-# Each magic number's version and dtype: GPT-2's files, then Llama 3's.
-LLMC = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
-_LLMC_HEADER = 1024
-_MAX_ROW_TOKENS = 1 << 24  # a stream has no document boundaries, but a row must fit in memory
 
 
 def read_nanogpt(path: Path) -> TokenFile:

@@ -17,6 +17,7 @@ from forge_lab.data.text import files, stdlib
 from forge_lab.data.text.files import File
 from forge_lab.data.text.folders import assign_splits, files_in, total_size, without_credentials
 from forge_lab.data.text.marks import MAYBE_CLASSES, holds_classes
+from forge_lab.data.text.parsers import MAX_RECORD_CHARS
 from forge_lab.data.text.private import holds_private_key
 from forge_lab.data.text.records import (
     Document,
@@ -224,9 +225,9 @@ class Corpus:
         for part in self._parts_of(split):
             for document in self._read(part, split):
                 length = sum(map(len, texts_in(document)))
-                if length > files.MAX_RECORD_CHARS:  # Parquet and Arrow skip the check on a line's length
+                if length > MAX_RECORD_CHARS:  # Parquet and Arrow skip the check on a line's length
                     raise ForgeError(
-                        f"{part.name} holds a record of more than {files.MAX_RECORD_CHARS:,} characters. Split it."
+                        f"{part.name} holds a record of more than {MAX_RECORD_CHARS:,} characters. Split it."
                     )
                 if reason := _reason_to_skip(document, length, held_out):
                     self.notes[reason] += 1

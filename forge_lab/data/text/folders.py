@@ -85,7 +85,12 @@ def _records_among(chosen: Iterable[File]) -> set[Path]:
 
 
 def choose_data(folder: Path, found: list[Path], settings: ReadSettings, notes: Counter[str]) -> list[File]:
-    """Return the data among the files `found` in `folder`."""
+    """Return the data among the files `found` in `folder`.
+
+    Of a folder of code, that is every file. Of any other, it is the records and the prose, without the README,
+    metadata and scripts that came with them.
+    """
+    as_code = [File(path, settings) for path in found]
     content = [path for path in found if not is_documentation(path)]
     endings = _record_endings(content, settings)
     tables = [path for path in content if files.ending_of(path) in endings]
@@ -95,20 +100,10 @@ def choose_data(folder: Path, found: list[Path], settings: ReadSettings, notes: 
     scripts = list(islice(sources, MAX_SCRIPTS + 1))
     if len(scripts) > MAX_SCRIPTS:
         if not _records_outweigh(tables, chain(prose, scripts, sources), settings):
-            return [File(path, settings) for path in found]
+            return as_code
         prose, others = [], []  # a repository that publishes a data set: its text files belong to the code
+    _refuse_unreadable(folder, content, endings, others)
 
-    for path in content:  # a clone without Git LFS has the README and the scripts, but none of the data
-        ending = files.ending_of(path)
-        is_data = ending in endings or files.is_prose(path) or _UNREADABLE_DATA.fullmatch(ending)
-        if is_data and path.stat().st_size < 200:
-            refuse_pointer(path, path.read_bytes())
-    packed = [path for path in others if _UNREADABLE_DATA.fullmatch(files.ending_of(path))]
-    if 2 * total_size(packed) > total_size(content):
-        raise ForgeError(
-            f"{packed[0]} cannot be read, and such files are most of {folder}. Unpack them, or save their content as "
-            "text, JSON Lines, CSV or Parquet. To convert the other files alone, name them."
-        )
     # A JSON file with a single object may be metadata or a record, so it does not count towards the records.
     objects = {path for path in tables if files.is_one_object(path, settings)}
     mostly_records = total_size(set(tables) - objects) > total_size([*prose, *scripts, *objects])
@@ -116,7 +111,7 @@ def choose_data(folder: Path, found: list[Path], settings: ReadSettings, notes: 
     binary = [] if has_prose else [path for path in others if path not in scripts]
     only_configs = all(path.suffix in _CONFIG_ENDINGS for path in scripts) and (binary or has_prose or tables)
     if scripts and not mostly_records and not only_configs:
-        return [File(path, settings) for path in found]
+        return as_code
 
     suspects = objects if mostly_records or not has_prose else tables
     records = set(tables) - {path for path in suspects if not files.has_records(path, settings)}
@@ -139,6 +134,21 @@ def choose_data(folder: Path, found: list[Path], settings: ReadSettings, notes: 
         for path in found
         if path in chosen
     ]
+
+
+def _refuse_unreadable(folder: Path, content: list[Path], endings: set[str], others: list[Path]) -> None:
+    """Raise if the data is missing, as in a clone without Git LFS, or is mostly archives, workbooks and the like."""
+    for path in content:
+        ending = files.ending_of(path)
+        is_data = ending in endings or files.is_prose(path) or _UNREADABLE_DATA.fullmatch(ending)
+        if is_data and path.stat().st_size < 200:
+            refuse_pointer(path, path.read_bytes())
+    packed = [path for path in others if _UNREADABLE_DATA.fullmatch(files.ending_of(path))]
+    if 2 * total_size(packed) > total_size(content):
+        raise ForgeError(
+            f"{packed[0]} cannot be read, and such files are most of {folder}. Unpack them, or save their content as "
+            "text, JSON Lines, CSV or Parquet. To convert the other files alone, name them."
+        )
 
 
 def without_credentials(paths: list[Path], notes: Counter[str]) -> list[Path]:
