@@ -72,7 +72,7 @@ def test_long_and_empty_examples_are_counted_and_none_is_cut(settings, records, 
     odd = [records[0] | {"output": "x; " * 200}, records[0] | {"output": ""}]
     path = write_jsonl(tmp_path / "odd.jsonl", records + odd)
     data = load(settings(tmp_path, dataset=path, context=100))
-    assert data.train.too_long == 1 and len(data.train.examples) == len(records)
+    assert data.train.left_out == 1 and len(data.train.examples) == len(records)
     assert all(example.targets[-1] == data.tokenizer.eos_id for example in data.train.examples)
     assert "1 of 8 examples are longer than the context of 100" in caplog.text
     assert "1 conversations without an answer left out" in caplog.text
