@@ -20,7 +20,7 @@ from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.data.windows import next_token_data
 from forge_lab.recipes.convert import convert
 from forge_lab.settings import ConvertSettings, FimSettings, ReadSettings
-from forge_lab.training.batches import step_batches
+from forge_lab.training.loop import step_batches
 
 from support import write_jsonl
 
