@@ -1,9 +1,11 @@
 """A researcher's own model: wrapping it, and loading its checkpoint through its builder."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from forge_lab.checksums import STATE_FILE, stored_code
@@ -26,8 +28,9 @@ from forge_lab.models.interface import (
     apply_builder,
     config_of,
 )
+from forge_lab.models.ternary import ternarize
 from forge_lab.models.transformer import Transformer
-from forge_lab.models.weights import config_for_weights
+from forge_lab.models.weights import check_modules, config_for_weights
 
 
 def as_model(module: Any) -> LanguageModel:
@@ -46,7 +49,10 @@ def load_built(folder: Path, build: Builder | None) -> nn.Module:
     """Return what `build` makes on the CPU, with the weights in `folder`. Refuse another model, or edited code."""
     if build is None:
         raise custom_code.missing_builder(folder)
-    module = apply_builder(build, lambda: _standard_model(folder))
+    with torch.random.fork_rng(devices=[]):  # the builder draws weights
+        module = _built_before_rounding(folder, build) or apply_builder(
+            build, lambda: _standard_model(folder)
+        )
     model = as_model(module)
     edits = custom_code.model_edits(stored_code(folder), module)
     if isinstance(model, CausalModel):
@@ -64,6 +70,19 @@ def load_built(folder: Path, build: Builder | None) -> nn.Module:
         )
     model.load_weights(folder)
     return module.eval()
+
+
+def _built_before_rounding(folder: Path, build: Builder) -> Transformer | None:
+    """Build a dense model and then make it ternary, as `qat` does. Return None unless the folder holds that."""
+    with suppress(ForgeError):
+        if (config := ModelConfig.from_pretrained(folder)).ternary == "latent":
+            dense = replace(config_for_weights(folder), ternary=None)
+            if isinstance(model := apply_builder(build, lambda: Transformer(dense)), Transformer):
+                if not model.config.ternary:
+                    ternarize(model, sub_norms=config.sub_norms)
+                check_modules(model, folder, allow_standard=False)
+                return model
+    return None
 
 
 def _standard_model(folder: Path) -> nn.Module:

@@ -113,7 +113,7 @@ def test_the_gpu_preset_is_sized_for_the_card(pretend, shards, tmp_path, pretrai
     chosen = pretrain.resolve(PretrainSettings(data_dir=shards.path), Workspace(tmp_path, "gpu"))
     assert (chosen.config, chosen.batch_size, chosen.examples_per_step) == ("100M", pretraining, 64)
     given = QatSettings(run_dir=tmp_path / "qat", data_dir=shards.path)
-    assert qat.resolve(given, {"batch_size": 8, "grad_accum": 8}).batch_size == distilling
+    assert qat.resolve(given, batch_size=8, grad_accum=8).batch_size == distilling
     fitted = tune._defaults_for_gpu(TuneSettings(), torch.device("cuda"))
     assert (fitted["batch_size"], fitted["grad_checkpoint"]) == tuning and not fitted["use_4bit"]
 

@@ -6,10 +6,11 @@ import transformers
 from torch import nn
 
 from forge_lab import ForgeError
-from forge_lab.models import Transformer, as_model
+from forge_lab.models import Transformer, as_model, ternarize
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.interface import apply_builder
 from forge_lab.models.own_model import load_built
+from forge_lab.models.transformer import SwiGLU
 
 from support import edit_json, small_model
 
@@ -85,6 +86,17 @@ def test_a_hook_a_torch_layer_or_a_config_that_differs_is_refused(train):
         load_built(folder, first)
         with pytest.raises(ForgeError, match=r"other model|other modules"):
             load_built(folder, second)
+
+
+@pytest.mark.parametrize("rounded_first", [False, True])
+def test_a_ternary_model_loads_whether_it_was_changed_before_or_after_rounding(tmp_path, rounded_first):
+    def build(model):
+        model.model.layers[0].mlp = SwiGLU(model.config)
+        return ours(model)
+
+    model = build(ternarize(small_model())) if rounded_first else ternarize(build(small_model()))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load_built(tmp_path, build)(IDS), model.eval()(IDS))
 
 
 def test_a_plain_modules_checkpoint_loads_without_its_config(train):
