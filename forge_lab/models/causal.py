@@ -145,7 +145,7 @@ class CausalModel(WrappedModel):
         self._checkpointing = enabled
 
     @property
-    def skips_weights(self) -> bool:  # type: ignore[override]
+    def skips_weights(self) -> bool:
         """Whether a pass may leave trained weights unused: those of a vision tower, or of an idle expert."""
         config = self.network.config
         experts = any(".experts." in name and w.requires_grad for name, w in self.network.named_parameters())

@@ -34,9 +34,6 @@ class LanguageModel(nn.Module):
     `model(input_ids, targets, weights)` returns their summed cross-entropy: see `logits.cross_entropy`.
     """
 
-    own_format = True  # whether a checkpoint is more than `stored_weights()` in model.safetensors
-    skips_weights = False  # whether a pass may leave trained weights unused, which DDP must be told
-
     @property
     def vocab_size(self) -> int:
         """The number of token ids."""
@@ -60,6 +57,16 @@ class LanguageModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def is_plain_module(self) -> bool:
+        """Whether it has no checkpoint format, so that its `state_dict` is stored."""
+        return False
+
+    @property
+    def skips_weights(self) -> bool:
+        """Whether a pass may leave trained weights unused, which DDP must be told."""
+        return False
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the weights, and whatever describes the model."""
@@ -92,7 +99,6 @@ class WrappedModel(LanguageModel):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network, self.training = network, network.training
-        self.own_format = saves_itself(network) or custom_code.is_transformers_model(network)
 
     def forward(
         self, input_ids: Tensor, targets: Tensor | None = None, weights: Tensor | None = None
@@ -122,6 +128,10 @@ class WrappedModel(LanguageModel):
     def end_ids(self) -> list[int]:  # type: ignore[override]
         return list(getattr(self.network, "end_ids", ()))
 
+    @property
+    def is_plain_module(self) -> bool:
+        return not (saves_itself(self.network) or custom_code.is_transformers_model(self.network))
+
     def save_pretrained(self, folder: str | Path, *, with_weights: bool = True) -> None:
         """Write the network in its own format, as a Hugging Face folder, or else as its `state_dict`.
 
@@ -132,11 +142,11 @@ class WrappedModel(LanguageModel):
             network.save_pretrained(folder)
             return
         folder.mkdir(parents=True, exist_ok=True)
-        if self.own_format:
+        if not self.is_plain_module:
             self._save_network(folder)
         elif with_weights:
             save_tensors(self.stored_weights(), folder)
-        config = read_json(folder / CONFIG_FILE) if self.own_format else self._plain_config()
+        config = self._plain_config() if self.is_plain_module else read_json(folder / CONFIG_FILE)
         if modules := self._custom_modules():  # so that nothing loads it as the standard architecture
             config[custom_code.KEY] = modules
         if standard := getattr(network, STANDARD_CONFIG, None):
@@ -156,7 +166,9 @@ class WrappedModel(LanguageModel):
 
     def _custom_modules(self) -> dict[str, str] | list[str]:
         """Name the user's changes to a transformers model, or describe every part of a plain module."""
-        return (custom_code.own_changes if self.own_format else custom_code.describe_modules)(self.network)
+        return (custom_code.describe_modules if self.is_plain_module else custom_code.own_changes)(
+            self.network
+        )
 
     def load_weights(self, folder: str | Path) -> None:
         network, folder = self.network, Path(folder)
@@ -166,7 +178,10 @@ class WrappedModel(LanguageModel):
         if recorded := stored_config(folder / CONFIG_FILE).get(custom_code.KEY):
             custom_code.check_same_modules(recorded, self._custom_modules(), folder)
         stored = stored_tensors(folder)
-        if self.own_format and {name for name, _ in stored_tensors(folder)} != self.stored_weights().keys():
+        if (
+            not self.is_plain_module
+            and {name for name, _ in stored_tensors(folder)} != self.stored_weights().keys()
+        ):
             # transformers renames and splits some weights as it saves them, and only its loader undoes that.
             with without_hub_kernels():
                 loaded, report = type(network).from_pretrained(

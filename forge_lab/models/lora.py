@@ -77,7 +77,11 @@ class LoraModel(CausalModel):
                 raise ForgeError(
                     f"PEFT refuses these layers ({first_line(error)}). Change lora_targets."
                 ) from None
-        self.base, self._use_4bit, self.own_format = base, settings.use_4bit, True
+        self.base, self._use_4bit = base, settings.use_4bit
+
+    @property
+    def is_plain_module(self) -> bool:
+        return False
 
     def adapter_weights(self) -> dict[str, nn.Parameter]:
         """Return the trained weights, under the names that PEFT stores them by."""

@@ -35,8 +35,8 @@ from forge_lab.models.weights import check_modules, config_for_weights
 
 def as_model(module: Any) -> LanguageModel:
     """Return one of our models as it is, and wrap a transformers model or any other module from ids to logits."""
-    if isinstance(module, LanguageModel):
-        return module
+    if isinstance(inner := getattr(module, "_orig_mod", module), LanguageModel):  # also inside torch.compile
+        return inner
     if not isinstance(module, nn.Module):
         raise ForgeError(f"A model must be a torch.nn.Module, and this is a {type(module).__name__}.")
     if hasattr(module, "prepare_inputs_for_generation"):  # transformers, or PEFT around it
@@ -55,14 +55,16 @@ def load_built(folder: Path, build: Builder | None) -> nn.Module:
         )
     model = as_model(module)
     edits = custom_code.model_edits(stored_code(folder), module)
-    if isinstance(model, CausalModel):
-        saved = {
-            key: value for key, value in stored_config(folder / CONFIG_FILE).items() if "token_id" not in key
-        }
-        simple = {
+    if isinstance(
+        model, CausalModel
+    ):  # a config's scalars only: JSON changes the others, and saving sets token ids
+        options = {
             key: value for key, value in config_of(model).items() if isinstance(value, int | float | str)
         }
-        edits += differences(saved, {key: value for key, value in simple.items() if key in saved})
+        edits += differences(
+            stored_config(folder / CONFIG_FILE),
+            {key: value for key, value in options.items() if "token_id" not in key},
+        )
     if edits:
         raise ForgeError(
             f"{folder} was trained with another model than build returns:{edits}\nGive the function that built it. "

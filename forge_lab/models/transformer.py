@@ -35,7 +35,7 @@ from forge_lab.models.cache import KVCache as KVCache
 from forge_lab.models.cache import LayerCache
 from forge_lab.models.config import ModelConfig, training_activations, training_flops
 from forge_lab.models.interface import LanguageModel
-from forge_lab.models.logits import LazyLogits, accepts, chunks_loss, cross_entropy, delegates
+from forge_lab.models.logits import LazyLogits, chunks_loss, cross_entropy
 from forge_lab.models.projections import is_plain, project
 from forge_lab.models.ternary import pack, ternarize
 
@@ -368,9 +368,6 @@ class Transformer(LanguageModel):
         masked = (input_ids == self.config.mask_token_id) & (answers >= 0)
         return {"clean_ids": torch.where(masked, answers, input_ids)}
 
-    def forward_is_standard(self) -> bool:
-        return accepts(self, "lazy")
-
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
         """Draw random weights on the CPU, so that a seed gives the same model on every device.
@@ -492,8 +489,3 @@ class Transformer(LanguageModel):
         return training_activations(
             self.config, self.model.grad_checkpoint, full_logits=not chunks_loss(self)
         )
-
-
-def has_own_forward(model: Transformer) -> bool:
-    """Return whether a subclass or a hook may make the logits differ from `lm_head(backbone(ids))`."""
-    return not delegates(model, "lazy")

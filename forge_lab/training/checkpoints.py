@@ -108,7 +108,7 @@ def _save_model(engine: Engine, folder: Path) -> None:
         not isinstance(model, WrappedModel)
         and "with_weights" in inspect.signature(model.save_pretrained).parameters
     )
-    if not model.own_format or (isinstance(engine.strategy, Sharded) and in_parts):
+    if model.is_plain_module or (isinstance(engine.strategy, Sharded) and in_parts):
         _save_tensors(engine, model.stored_weights(), folder, "model")
         if not engine.group.rank:
             model.save_pretrained(folder, with_weights=False)

@@ -107,6 +107,10 @@ def test_the_standard_loss_runs_forward_and_never_the_head(monkeypatch):
     assert widths and 400 not in widths
 
 
+def test_a_compiled_model_keeps_its_kind():
+    assert as_model(torch.compile(small_model(mask_token_id=2), backend="eager")).is_diffusion
+
+
 def test_lazy_logits_keep_the_autocast_that_they_were_made_in():
     model = small_model()
     with torch.autocast("cpu", torch.bfloat16):
