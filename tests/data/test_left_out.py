@@ -15,6 +15,7 @@ from forge_lab import ForgeError
 from forge_lab.data.old_rules import ALL_RULES
 from forge_lab.data.shards import Shards
 from forge_lab.data.text import corpus as corpus_module
+from forge_lab.data.text import files
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.records import Turn, texts_in
 from forge_lab.recipes.convert import convert
@@ -107,6 +108,20 @@ def test_a_split_column_counts_wherever_it_first_appears(tmp_path, name):
     assert (list(corpus), list(corpus.validation())) == (["a"] * 300, ["c"])
     assert list(Corpus([write_jsonl(tmp_path / name, rows[300:])])) == []
     assert list(Corpus([write_jsonl(tmp_path / name, rows[300:301])])) == ["b"]
+
+
+@pytest.mark.parametrize("shift", range(-10, 3))
+def test_a_split_column_is_found_across_the_blocks_of_the_search(tmp_path, shift):
+    long = "a" * (2**16 - len('{"text": ""}\n{') + shift)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": long}, {" SPLIT": "dev", "text": "b"}])
+    assert list(Corpus([path]).validation()) == ["b"]
+
+
+def test_json_without_a_split_column_is_parsed_once_in_a_pass(tmp_path, monkeypatch):
+    parsed, parse = [], files.read_json_lines
+    monkeypatch.setattr(files, "read_json_lines", lambda *given: parsed.append(1) or parse(*given))
+    assert list(Corpus([write_jsonl(tmp_path / "a.jsonl", [{"text": 'a "split"'}])])) == ['a "split"']
+    assert len(parsed) == 1
 
 
 def test_a_split_named_alone_is_read_and_held_out_splits_alone_are_refused(tmp_path):
