@@ -76,9 +76,8 @@ def tune(bench: Bench) -> Result:
             return get_peft_model(network, adapter)
 
         work = f"a step of {settings.examples_per_step} pairs at rank {settings.lora_rank}, on the CPU"
-        return _against_trainer(
-            bench, work, new_model, peer, replace(data, train=Shiftable(data.train)), settings
-        )
+        shifted = replace(data, train=Shiftable(data.train))
+        return _against_trainer(bench, work, new_model, peer, shifted, settings)
 
 
 def _against_trainer(

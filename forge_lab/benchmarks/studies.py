@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -50,26 +51,24 @@ def diffusion_conversion(
     Three models of its shape train with AdamW on the same examples: from random weights, converted, and converted
     with shifted logits. Their validation loss is an upper bound on the negative log-likelihood.
     """
-    flags: dict[str, Any] = {
-        "objective": "diffusion",
-        "block_size": block_size,
-        "recipe": "classic",
-        "seed": seed,
-    }
-    flags |= {
-        "data_dir": shards,
-        "context": context,
-        "batch_size": batch_size,
-        "grad_accum": 1,
-        "num_workers": 0,
-    }
-    flags |= {
-        "max_steps": max_steps,
-        "val_every": max_steps,
-        "save_every": max_steps,
-        "val_examples": val_examples,
-    }
-    flags |= {"schedule": "wsd", "max_lr": max_lr, "min_lr": max_lr / 10, "warmup_steps": max_steps // 10}
+    train = partial(
+        fl.pretrain,
+        objective="diffusion",
+        recipe="classic",
+        block_size=block_size,
+        data_dir=shards,
+        context=context,
+        batch_size=batch_size,
+        grad_accum=1,
+        max_steps=max_steps,
+        val_every=max_steps,
+        val_examples=val_examples,
+        schedule="wsd",
+        max_lr=max_lr,
+        min_lr=max_lr / 10,
+        warmup_steps=max_steps // 10,
+        seed=seed,
+    )
     starts: dict[str, dict[str, Any]] = {
         "from scratch": {"config": str(model_folder(model) / "config.json")},
         "converted": {"init": model},
@@ -78,7 +77,7 @@ def diffusion_conversion(
     rows = []
     for name, start in starts.items():
         with TemporaryDirectory() as folder:
-            result = fl.pretrain(run_dir=Path(folder, "run"), **flags, **start)
+            result = train(run_dir=Path(folder, "run"), **start)
             if not result or result.state != "finished":
                 raise ForgeError("Training was stopped, so there is nothing to compare.")
             first, *_, last = result.run.rows("val_loss")

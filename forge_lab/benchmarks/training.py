@@ -218,30 +218,23 @@ def time_to_loss(bench: Bench) -> Result:
     def ours() -> Curve:
         yield 0.0, math.log(config.vocab_size)  # a head of zeros gives a uniform distribution
         flags = {
-            name: value for name, value in usual.given().items() if name not in ("warmup_steps", "min_lr")
+            name: getattr(usual, name) for name in ("device", "dtype", "seed", "compile", "val_examples")
         }
-        flags |= {
-            "recipe": "modern",
-            "data_dir": bench.shards.path,
-            "context": config.max_position_embeddings,
-        }
+        flags |= {"data_dir": bench.shards.path, "context": config.max_position_embeddings, "log_every": 1}
+        train = partial(fl.pretrain, recipe="modern", batch_size=rows, grad_accum=1, **flags)
         for length in (math.ceil(share * steps) for share in RACE_LENGTHS):
             with TemporaryDirectory() as folder:
                 replace(config, tie_word_embeddings=False).save_pretrained(Path(folder))
-                flags |= {"run_dir": f"{folder}/run", "config": f"{folder}/config.json"}
-                done = fl.pretrain(**flags, max_steps=length, val_every=length, log_every=1)
+                done = train(run_dir=f"{folder}/run", config=f"{folder}/config.json", max_steps=length)
                 assert done  # only a detached run gives none
                 rate = statistics.median(row["tok_per_sec"] for row in done.run.rows("loss")[1:])
                 yield length * tokens / rate, done.run.rows("val_loss")[-1]["val_loss"]
 
     goal, seconds, rate, first = min(run for run in map(peer, ADAMW_RATES) if math.isfinite(run[0]))
     # The recipes start from different weights, so the two loops are compared on the peer's.
-    difference = agree(
-        _engine(random_model(bench, config), usual).update(batches[0], 0.0)[:2], first, bench.tolerance
-    )
-    theirs = Timing(
-        f"transformers + torch.compile, AdamW at {rate}", seconds, [seconds], difference=difference
-    )
+    found = _engine(random_model(bench, config), usual).update(batches[0], 0.0)[:2]
+    name = f"transformers + torch.compile, AdamW at {rate}"
+    theirs = Timing(name, seconds, [seconds], difference=agree(found, first, bench.tolerance))
     if math.isfinite(seconds := crossing(ours(), goal)):
         mine = Timing("ours", seconds, [seconds])
     else:
