@@ -31,12 +31,3 @@ __all__ = [
     "next_token_data",
     "token_streams",
 ]
-
-# Paths of modules that were joined, until their importers have followed.
-import importlib as _i, sys as _s  # noqa
-
-_m = {'conversations.answers': 'conversations.chat', 'conversations.end_tokens': 'conversations.chat', 'conversion.shard_folder': 'conversion.writing', 'conversion.shard_writer': 'conversion.writing', 'conversion.words': 'conversion.encoding', 'fim.pieces': 'fim', 'fim.sentinels': 'fim', 'fim.transform': 'fim', 'formats.flat': 'formats.streams', 'formats.megatron': 'formats.streams', 'formats.ndlist': 'formats.matrices', 'formats.torch_lists': 'formats.matrices', 'formats.folders': 'formats.recognise', 'formats.splits': 'splits', 'loaders.diffusion': 'diffusion', 'loaders.padded_rows': 'diffusion', 'loaders.mix': 'mix', 'text.csv_records': 'text.files', 'text.decoding': 'text.files', 'text.json_records': 'text.files', 'text.documents': 'text.records', 'text.fields': 'text.records', 'text.turns': 'text.records', 'text.folder_contents': 'text.folders'}  # fmt: skip # noqa
-_s.modules[f'{__name__}.loaders'] = _i.import_module(__name__)
-for _old, _new in _m.items():
-    _s.modules[f"{__name__}.{_old}"] = _i.import_module(f"{__name__}.{_new}")
-_s.modules[f"{__name__}.windows"].__dict__.update(FimWindows=FimWindows, TAIL_SHARE=0.05)
