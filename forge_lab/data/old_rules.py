@@ -16,7 +16,7 @@ from forge_lab.data.examples import Example, TrainingData
 from forge_lab.data.instructions import labelled_data, tuning_data
 from forge_lab.data.shards import Shards
 from forge_lab.data.text.corpus import STDLIB, STDLIB_FUNCTIONS, Corpus, Part
-from forge_lab.data.text.files import File
+from forge_lab.data.text.files import SourceFile
 from forge_lab.data.text.folders import choose_data, walk
 from forge_lab.data.text.records import Conversation, Document, is_preference
 from forge_lab.data.tokenizer import Tokenizer
@@ -59,7 +59,7 @@ class _OldShards(Shards):
 class _OldCorpus(Corpus):
     """Every record of the one source was for training, whatever its split, its marks or its secrets."""
 
-    def _list_sources(self) -> list[File | str]:
+    def _list_sources(self) -> list[SourceFile | str]:
         [source] = self.sources
         if source in (STDLIB, STDLIB_FUNCTIONS) or not (folder := user_path(source)).is_dir():
             return super()._list_sources()

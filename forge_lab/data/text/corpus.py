@@ -14,7 +14,7 @@ from typing import Any
 from forge_lab.data.examples import Row
 from forge_lab.data.splits import split_named
 from forge_lab.data.text import files, stdlib
-from forge_lab.data.text.files import File
+from forge_lab.data.text.files import SourceFile
 from forge_lab.data.text.folders import assign_splits, files_in, total_size, without_credentials
 from forge_lab.data.text.marks import MAYBE_CLASSES, holds_classes
 from forge_lab.data.text.parsers import MAX_RECORD_CHARS
@@ -59,7 +59,7 @@ class _Stream:
                 yield files.drop_null_keys(row), f"{self.name}, {self.own_name} row {number}"
 
 
-Part = File | _Stream
+Part = SourceFile | _Stream
 
 
 class Corpus:
@@ -85,7 +85,7 @@ class Corpus:
         self._first: tuple[type, str] | None = None  # the kind of the first document, and where it is from
         self._classes: dict[tuple[Part, str, bool], bool] = {}
         self._listed = self._list_sources()
-        self._files = [part for part in self._listed if isinstance(part, File)]
+        self._files = [part for part in self._listed if isinstance(part, SourceFile)]
         self.paths = [file.path for file in self._files]
 
     def __iter__(self) -> Iterator[Document]:
@@ -112,20 +112,20 @@ class Corpus:
 
     # Which files and data sets are read.
 
-    def _list_sources(self) -> list[File | str]:
+    def _list_sources(self) -> list[SourceFile | str]:
         """Return the sources' files, each with its split, and the names of their data sets."""
-        listed: list[File | str] = []
-        own: dict[File, Path] = {}  # the user's files, with the source that named each
+        listed: list[SourceFile | str] = []
+        own: dict[SourceFile, Path] = {}  # the user's files, with the source that named each
         for source in self.sources:
             path, settings, notes = user_path(source), self._settings, self._standing_notes
             if source in (STDLIB, STDLIB_FUNCTIONS):
-                listed += [File(p, settings, functions=source != STDLIB) for p in stdlib.stdlib_files()]
+                listed += [SourceFile(p, settings, functions=source != STDLIB) for p in stdlib.stdlib_files()]
             elif source and (path.is_dir() or path.is_file()):
                 if path.is_dir():
                     found = files_in(path, settings, notes)
                 else:  # one of several may come from a shell's *
                     wanted = [path] if len(self.sources) == 1 else without_credentials([path], notes)
-                    found = [File(path, settings, among_code=False) for path in wanted]
+                    found = [SourceFile(path, settings, among_code=False) for path in wanted]
                 listed += found
                 own |= dict.fromkeys(found, path)
             elif source.startswith(DATASET_PREFIX) or looks_like_hub_name(source):
@@ -142,7 +142,9 @@ class Corpus:
     @cached_property
     def _parts(self) -> list[Part]:
         """The files, and each data set's splits. Finding those needs the network, so it waits for the first pass."""
-        nested = ([part] if isinstance(part, File) else self._open_dataset(part) for part in self._listed)
+        nested = (
+            [part] if isinstance(part, SourceFile) else self._open_dataset(part) for part in self._listed
+        )
         return [part for parts in nested for part in parts]
 
     def _open_dataset(self, source: str) -> list[_Stream]:
@@ -171,7 +173,7 @@ class Corpus:
         """Yield the records from which the meaning of a field is judged: all, unless only a few are wanted."""
         limit = self._settings.max_documents
         # A file's fault is reported by the pass, after the shards before it are written. A stream's may not recur.
-        with suppress(ForgeError) if isinstance(part, File) else nullcontext():
+        with suppress(ForgeError) if isinstance(part, SourceFile) else nullcontext():
             yield from (record for record, _ in islice(self._records(part), limit and max(limit, _SURVEY)))
 
     def _has_split_field(self, part: Part) -> bool:
@@ -180,7 +182,7 @@ class Corpus:
             if part.format not in ("json", "jsonl"):
                 return part.format != "text" and any(map(_split_field, islice(self._survey(part), 1)))
             # Searching the text is much quicker than parsing it, but reads all of it.
-            if self._settings.max_documents or (isinstance(part, File) and part.may_have_key("split")):
+            if self._settings.max_documents or (isinstance(part, SourceFile) and part.may_have_key("split")):
                 return any(map(_split_field, self._survey(part)))
         return False
 
@@ -248,7 +250,7 @@ class Corpus:
             raise files.NotTextError(lost[0].error)
 
     def _read(self, part: Part, split: str) -> Iterator[Document]:
-        functions = isinstance(part, File) and part.functions
+        functions = isinstance(part, SourceFile) and part.functions
         for record, place in self._records_of(part, split):
             document = document_of(record, place, self._settings.text_key)
             if functions:
@@ -263,7 +265,9 @@ class Corpus:
         """Return the document with no loss on its bad turns, or None if it is bad itself or holds a private key."""
         if self._is_bad(part, marks_on(record, self._settings.text_key)):
             reason = "answers marked as bad"
-        elif isinstance(part, File) and isinstance(record, str) and self._is_table_with_bad_answers(part):
+        elif (
+            isinstance(part, SourceFile) and isinstance(record, str) and self._is_table_with_bad_answers(part)
+        ):
             reason = "JSON and CSV files with answers marked as bad"
         elif any(map(holds_private_key, texts_in(document))):
             reason = "documents with a private key"
@@ -287,7 +291,7 @@ class Corpus:
                 return True
         return False
 
-    def _is_table_with_bad_answers(self, file: File) -> bool:
+    def _is_table_with_bad_answers(self, file: SourceFile) -> bool:
         """Return whether a file among code, which would be read as one text, is a table of good and bad answers."""
         if file.among_code and files.ending_of(file.path) in files.RECORD_ENDINGS:
             with suppress(ForgeError):

@@ -39,7 +39,7 @@ class NotTextError(ForgeError):
 
 
 @dataclass(eq=False)
-class File:
+class SourceFile:
     """A file to read.
 
     Attributes:

@@ -10,7 +10,7 @@ from forge_lab.data.formats.recognise import is_clutter, is_documentation
 from forge_lab.data.shards import MANIFEST, UNFINISHED, has_our_file
 from forge_lab.data.splits import splits_of
 from forge_lab.data.text import files
-from forge_lab.data.text.files import File, NotTextError, open_text
+from forge_lab.data.text.files import NotTextError, SourceFile, open_text
 from forge_lab.data.text.private import GitIgnore, is_credentials
 from forge_lab.errors import ForgeError
 from forge_lab.paths import refuse_pointer
@@ -29,7 +29,7 @@ _METADATA = re.compile(
 )
 
 
-def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[File]:
+def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[SourceFile]:
     """Return the files to read under `folder`, in order, and count the others in `notes`.
 
     Raises if its data cannot be read, so that a README or metadata is never converted in the data's place.
@@ -56,7 +56,7 @@ def files_in(folder: Path, settings: ReadSettings, notes: Counter[str]) -> list[
     return chosen
 
 
-def assign_splits(named_by: Mapping[File, Path], notes: Counter[str]) -> None:
+def assign_splits(named_by: Mapping[SourceFile, Path], notes: Counter[str]) -> None:
     """Set the split of each file, given the source that named it, and list the held-out ones in `notes`."""
     sources = {file.path: source for file, source in named_by.items()}
     splits = splits_of(sources, records=_records_among(named_by))
@@ -79,18 +79,20 @@ def walk(folder: Path, notes: Counter[str]) -> dict[Path, bool]:
     return dict(_walk(folder, notes, GitIgnore.above(folder.resolve()), folder.resolve()))
 
 
-def _records_among(chosen: Iterable[File]) -> set[Path]:
+def _records_among(chosen: Iterable[SourceFile]) -> set[Path]:
     """Return the files that are named like records and read as such."""
     return {f.path for f in chosen if not f.among_code and files.ending_of(f.path) in files.RECORD_ENDINGS}
 
 
-def choose_data(folder: Path, found: list[Path], settings: ReadSettings, notes: Counter[str]) -> list[File]:
+def choose_data(
+    folder: Path, found: list[Path], settings: ReadSettings, notes: Counter[str]
+) -> list[SourceFile]:
     """Return the data among the files `found` in `folder`.
 
     Of a folder of code, that is every file. Of any other, it is the records and the prose, without the README,
     metadata and scripts that came with them.
     """
-    as_code = [File(path, settings) for path in found]
+    as_code = [SourceFile(path, settings) for path in found]
     content = [path for path in found if not is_documentation(path)]
     endings = _record_endings(content, settings)
     tables = [path for path in content if files.ending_of(path) in endings]
@@ -118,7 +120,7 @@ def choose_data(folder: Path, found: list[Path], settings: ReadSettings, notes: 
     records -= {path for path in objects if _METADATA.fullmatch(path.name)}
     if not records and not has_prose:
         if binary:  # the error from reading the largest one names the cause
-            return [File(max(binary, key=lambda path: path.stat().st_size), settings, among_code=False)]
+            return [SourceFile(max(binary, key=lambda path: path.stat().st_size), settings, among_code=False)]
         if found and all(path in objects and _METADATA.fullmatch(path.name) for path in tables):
             raise ForgeError(
                 f"{folder} holds no data, only {names_of(found)}. To convert such a file, name it."
@@ -130,7 +132,7 @@ def choose_data(folder: Path, found: list[Path], settings: ReadSettings, notes: 
     if left_out := [path for path in found if path not in chosen]:
         notes[f"files beside the data left out ({names_of(left_out)})"] += len(left_out)
     return [
-        File(path, settings, among_code=path not in records and len(chosen) > 1)
+        SourceFile(path, settings, among_code=path not in records and len(chosen) > 1)
         for path in found
         if path in chosen
     ]
