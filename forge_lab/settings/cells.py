@@ -50,24 +50,3 @@ def cell_parameters(namespace: Mapping[str, Any]) -> dict[str, Any]:
     if not own | injected:
         raise ForgeError("No parameters cell has run. Begin one with the line `# Parameters.`, and run it.")
     return {name: namespace[name] for name in sorted(own | injected) if name in namespace}
-
-
-def current_variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a notebook's variables, without those last assigned before its parameters cell last ran.
-
-    A kernel keeps the variable of a line that was deleted. Without those, Run All does what a fresh kernel would.
-    """
-    stale: set[str] = set()
-    seen: set[str] = set()
-    parameters: set[str] = set()
-    for source, tree in executed_cells(namespace):
-        names = assigned_names(tree)
-        # Without its heading, the cell is known by assigning most of what it did before.
-        again = (
-            2 * len(names & parameters) > len(parameters) if parameters else {"preset", "work_dir"} <= names
-        )
-        if (again or source.startswith("# Parameters")) and not source.startswith(_INJECTED):
-            stale, parameters = set(seen), names
-        stale -= names
-        seen |= names
-    return {name: value for name, value in namespace.items() if name not in stale}
