@@ -50,7 +50,7 @@ class KVCache:
         # Under tensor parallelism a rank has fewer heads than the config says.
         split = (module.kv_heads for module in model.modules() if hasattr(module, "kv_heads"))
         heads = next(split, config.num_key_value_heads)
-        shape = (config.num_hidden_layers, batch_size, heads, max_length, config.head_dim)
+        shape = (len(model.model.layers), batch_size, heads, max_length, config.head_dim)
         self.keys: Tensor = weight.new_zeros(shape)
         self.values: Tensor = weight.new_zeros(shape)
         self.length = 0

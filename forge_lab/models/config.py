@@ -198,8 +198,13 @@ class ModelConfig:
             config = replace(config, eos_token_id=ends if len(ends) > 1 else ends[0])
         return config
 
-    def save_pretrained(self, folder: Path, custom: dict[str, str] | None = None) -> None:
-        """Write config.json and generation_config.json. `custom` describes modules that are not standard."""
+    def save_pretrained(
+        self, folder: Path, custom: dict[str, str] | None = None, built_from: Any = None
+    ) -> None:
+        """Write config.json and generation_config.json.
+
+        `custom` describes the modules that are not standard, and `built_from` how their builder was called.
+        """
         kind = families.OWN_TYPE if custom else self.model_type
         values = asdict(self)
         content = (
@@ -207,6 +212,8 @@ class ModelConfig:
         )
         if options := self.added_options():
             content[_ADDED_OPTIONS] = options
+        if custom and built_from:
+            content[custom_code.BUILT_FROM] = built_from
         write_json(folder / CONFIG_FILE, content if custom is None else content | {custom_code.KEY: custom})
         tokens = {"bos_token_id": self.bos_token_id, "eos_token_id": self.eos_token_id}
         write_json(folder / GENERATION_FILE, tokens)

@@ -32,6 +32,7 @@ from forge_lab.kernels.transformers_calls import without_hub_kernels
 
 Description = dict[str, str]
 KEY = "custom_modules"  # in config.json
+BUILT_FROM = "_built_from"  # a module's attribute and a key of config.json: see `apply_builder`
 _STANDARD = frozenset({"forge_lab", "forge_lessons", "torch"})
 # These may lie outside the installed packages. `transformers_modules` is the code that comes with a model.
 _LIBRARIES = _STANDARD | {"transformers", "transformers_modules", *sys.stdlib_module_names}
@@ -41,7 +42,7 @@ _TORCH_OPTIONS = ("eps", "p", "approximate", "negative_slope", "alpha", "beta", 
 _CHANGES = "your changes"
 _CODE = "bytecode of Python "
 _THIS_PYTHON = f"{_CODE}{sys.version_info.major}.{sys.version_info.minor}:"
-_TORCH_STATE = frozenset(vars(nn.Module()))
+_TORCH_STATE = frozenset({*vars(nn.Module()), BUILT_FROM})
 _SCALARS = (int, float, str, Enum, type(None))
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _LAYOUT = frozenset({"NOP", "EXTENDED_ARG", "PUSH_NULL"})
@@ -271,6 +272,8 @@ class _Walk:
                 self.value(f"{name}.{key}", value)
                 if key == "forward" and _own_function(value):
                     self.changes.add(f"{name}.{key}")
+        if _is_own(kind.__module__):
+            self._unsaved_tensors(name, module)
         for number, hook in enumerate(_hooks(module)):
             function = _own_function(hook) or _own_function(type(hook).__call__)
             if function and _returns_value(function.__code__):  # the others only watch
@@ -283,6 +286,16 @@ class _Walk:
             self.module(
                 f"{name}.{key}".removeprefix("objective."), child, with_options=with_options and of_torch
             )
+
+    def _unsaved_tensors(self, name: str, module: nn.Module) -> None:
+        """Add a checksum of each tensor that no checkpoint holds, such as random features. Devices round differently."""
+        buffers = {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
+        for key, tensor in sorted((vars(module) | buffers).items()):
+            if type(tensor) is Tensor and not (tensor.is_meta or tensor.is_complex() or tensor.is_sparse):
+                values = tensor.detach().flatten().cpu().double().nan_to_num(0, 0, 0)
+                total = round(float(values @ torch.arange(len(values), device="cpu").double().cos()), 1)
+                # The shape is part of the name, so that a cache which has grown is not compared.
+                self.found[f"the checksum of {name}.{key} {list(tensor.shape)}"] = f"{total + 0.0:.4g}"
 
     def value(self, name: str, value: Any) -> None:
         """Describe a value, with the members and attributes that code may read."""

@@ -16,13 +16,12 @@ from forge_lab.errors import ForgeError
 from forge_lab.kernels.transformers_calls import without_hub_kernels
 from forge_lab.models import custom_code
 from forge_lab.models.config import CONFIG_FILE, PLAIN_TYPE, ModelConfig, stored_config
+from forge_lab.models.custom_code import BUILT_FROM
 from forge_lab.models.logits import logits_of, loss_of
 from forge_lab.models.weights import copy_tensors, first_names, named_tensors, save_tensors, stored_tensors
 from forge_lab.storage import read_json
 
 Builder = Callable[..., nn.Module]  # takes the standard model or nothing, and returns the user's model
-# An attribute of a wrapped module, and a key of its config.json: the config of the model that its builder was given.
-STANDARD_CONFIG = "_standard_config"
 # Saving or loading a transformers model changes these keys of its config, and not what it computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache")
 
@@ -149,8 +148,8 @@ class WrappedModel(LanguageModel):
         config = self._plain_config() if self.is_plain_module else read_json(folder / CONFIG_FILE)
         if modules := self._custom_modules():  # so that nothing loads it as the standard architecture
             config[custom_code.KEY] = modules
-        if standard := getattr(network, STANDARD_CONFIG, None):
-            config[STANDARD_CONFIG] = asdict(standard)
+        if built_from := getattr(network, BUILT_FROM, None):
+            config[BUILT_FROM] = built_from
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
 
     def _save_network(self, folder: Path) -> None:
@@ -211,8 +210,12 @@ class WrappedModel(LanguageModel):
         return getattr(self.network, "activations_per_token", lambda: 0)()
 
 
-def apply_builder(build: Builder, standard: Callable[[], nn.Module]) -> nn.Module:
-    """Return the module that a user's function builds. If it needs an argument, it gets `standard()`."""
+def apply_builder(build: Builder, standard: Callable[[], nn.Module], seed: int | None = None) -> nn.Module:
+    """Return the module that a user's function builds. If it needs an argument, it gets `standard()`.
+
+    `seed`, by default torch's current one, decides what it draws. The module's checkpoints record it and the standard
+    config, so that `load_built` can call `build` in the same way.
+    """
     if isinstance(build, nn.Module) or not callable(build):
         raise ForgeError(f"build must be a function that returns the model, and is a {type(build).__name__}.")
     parameters = inspect.signature(build).parameters.values()
@@ -224,15 +227,17 @@ def apply_builder(build: Builder, standard: Callable[[], nn.Module]) -> nn.Modul
             "build must take the standard model as its one argument, or no argument. "
             "Bind the others with functools.partial."
         )
-    given = [standard()] if needed else []
-    config = getattr(given[0], "config", None) if given else None
-    module = build(*given)
+    seed = torch.initial_seed() if seed is None else seed
+    with torch.random.fork_rng(devices=[]):
+        given = [standard()] if needed else []
+        config = getattr(given[0], "config", None) if given else None
+        torch.default_generator.manual_seed(seed)
+        module = build(*given)
     if not isinstance(module, nn.Module):
         raise ForgeError(f"build returned {type(module).__name__}. End it with `return model`.")
-    if isinstance(config, ModelConfig) and not isinstance(
-        module, LanguageModel
-    ):  # its checkpoints must let `load_built` call `build` alike
-        setattr(module, STANDARD_CONFIG, config)
+    # A Transformer has a config of its own, which training may still change.
+    is_lost = isinstance(config, ModelConfig) and not isinstance(module, LanguageModel)
+    setattr(module, BUILT_FROM, {"seed": seed, "config": asdict(config) if config and is_lost else None})
     return module
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from forge_lab.checksums import STATE_FILE, stored_code
@@ -21,7 +20,6 @@ from forge_lab.models.config import (
 )
 from forge_lab.models.families import RopeScaling
 from forge_lab.models.interface import (
-    STANDARD_CONFIG,
     Builder,
     LanguageModel,
     WrappedModel,
@@ -49,10 +47,10 @@ def load_built(folder: Path, build: Builder | None) -> nn.Module:
     """Return what `build` makes on the CPU, with the weights in `folder`. Refuse another model, or edited code."""
     if build is None:
         raise custom_code.missing_builder(folder)
-    with torch.random.fork_rng(devices=[]):  # the builder draws weights
-        module = _built_before_rounding(folder, build) or apply_builder(
-            build, lambda: _standard_model(folder)
-        )
+    seed = stored_config(folder / CONFIG_FILE).get(custom_code.BUILT_FROM, {}).get("seed", 0)
+    module = _built_before_rounding(folder, build, seed) or apply_builder(
+        build, lambda: _standard_model(folder), seed
+    )
     model = as_model(module)
     edits = custom_code.model_edits(stored_code(folder), module)
     if isinstance(
@@ -74,12 +72,12 @@ def load_built(folder: Path, build: Builder | None) -> nn.Module:
     return module.eval()
 
 
-def _built_before_rounding(folder: Path, build: Builder) -> Transformer | None:
+def _built_before_rounding(folder: Path, build: Builder, seed: int) -> Transformer | None:
     """Build a dense model and then make it ternary, as `qat` does. Return None unless the folder holds that."""
     with suppress(ForgeError):
         if (config := ModelConfig.from_pretrained(folder)).ternary == "latent":
             dense = replace(config_for_weights(folder), ternary=None)
-            if isinstance(model := apply_builder(build, lambda: Transformer(dense)), Transformer):
+            if isinstance(model := apply_builder(build, lambda: Transformer(dense), seed), Transformer):
                 if not model.config.ternary:
                     ternarize(model, sub_norms=config.sub_norms)
                 check_modules(model, folder, allow_standard=False)
@@ -90,7 +88,7 @@ def _built_before_rounding(folder: Path, build: Builder) -> Transformer | None:
 def _standard_model(folder: Path) -> nn.Module:
     """Build the model that the folder's config describes, without the user's changes and with random weights."""
     saved = stored_config(folder / CONFIG_FILE)
-    if fields := saved.get(STANDARD_CONFIG):
+    if fields := saved.get(custom_code.BUILT_FROM, {}).get("config"):
         scaling = fields["rope_scaling"] and RopeScaling(*fields["rope_scaling"])
         return Transformer(ModelConfig(**fields | {"rope_scaling": scaling}))
     if saved.get("model_type") == PLAIN_TYPE:

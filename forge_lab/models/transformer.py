@@ -51,9 +51,6 @@ class PassLayout(NamedTuple):
     parts: Parts | None = None  # a quicker form of `mask`, when a block-diffusion model trains on long rows
 
 
-Layout = PassLayout
-
-
 def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> Tensor:
     """Return the angle by which each pair of a head's features turns from one position to the next: [head_dim / 2]."""
     exponents = torch.arange(0, config.head_dim, 2, device=device).float() / config.head_dim
@@ -442,7 +439,9 @@ class Transformer(LanguageModel):
         if hooks and with_weights:  # a sharded model cannot be run by one rank, so all of its hooks count
             ids = torch.arange(8, device=self.device).view(2, 4) % self.vocab_size
             hooks = {} if custom_code.hooks_only_watch(self, ids) else hooks
-        self.config.save_pretrained(Path(folder), self.custom_modules() | hooks)
+        self.config.save_pretrained(
+            Path(folder), self.custom_modules() | hooks, getattr(self, custom_code.BUILT_FROM, None)
+        )
         if with_weights:
             weights.save_tensors(self.stored_weights(), Path(folder))
 

@@ -275,7 +275,6 @@ class _Trainer:
         self.tokens += tokens
         progress.tokens = None if progress.tokens is None else progress.tokens + tokens
         self.writer.status.update(step=progress.step, dropped_steps=progress.dropped_steps, compiling=False)
-        return update
 
     def _save_then_validate(self, signals: list[signal.Signals]) -> None:
         """End a run that was asked to stop. Saving comes first, since the job may be killed soon."""

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 from forge_lab import ForgeError
-from forge_lab.models import Transformer, as_model, ternarize
+from forge_lab.models import KVCache, Transformer, as_model, ternarize
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.interface import apply_builder
 from forge_lab.models.own_model import load_built
@@ -97,6 +97,35 @@ def test_a_ternary_model_loads_whether_it_was_changed_before_or_after_rounding(t
     model = build(ternarize(small_model())) if rounded_first else ternarize(build(small_model()))
     model.save_pretrained(tmp_path)
     assert torch.equal(load_built(tmp_path, build)(IDS), model.eval()(IDS))
+
+
+class RandomFeatures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("features", torch.randn(32, 32), persistent=False)
+        self.order = torch.randperm(32)
+
+    def forward(self, x):
+        return (x @ self.features)[..., self.order]
+
+
+def test_tensors_that_no_checkpoint_holds_are_drawn_again_or_refused(train):
+    def build(model):
+        model.model.norm = nn.Sequential(model.model.norm, RandomFeatures())
+        return model
+
+    trained = apply_builder(build, small_model, seed=5)
+    folder = train(objective=trained, max_steps=1).checkpoint
+    assert torch.equal(load_built(folder, build)(IDS), trained.eval()(IDS))
+    with pytest.raises(ForgeError, match=r"checksum of model\.model\.norm\.1\.features"):
+        train(objective=apply_builder(build, small_model, seed=6), extra_steps=1)
+
+
+def test_a_model_with_an_added_block_decodes_with_a_cache():
+    model = small_model()
+    model.model.layers.append(model.model.layers[0])
+    cache = KVCache(model, 1, 8)
+    torch.testing.assert_close(torch.cat([model(ids, cache=cache) for ids in IDS.split(1, 1)], 1), model(IDS))
 
 
 def test_a_plain_modules_checkpoint_loads_without_its_config(train):

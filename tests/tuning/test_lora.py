@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from forge_lab.data.conversations.chat import Layout
 from forge_lab.data.examples import IGNORE
+from forge_lab.data.tokenizer import tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.models.causal import CausalModel
 from forge_lab.models.files import ModelFiles
@@ -14,7 +15,6 @@ from forge_lab.models.lora import LoraModel, find_targets
 from forge_lab.recipes import tune
 from forge_lab.recipes.export import export
 from forge_lab.recipes.generate import load_model
-from forge_lab.recipes.loading import tokenizer_of
 from forge_lab.settings import ExportSettings
 from forge_lab.training.accelerator import CompiledLayers
 from forge_lab.training.loop import make_batch
@@ -289,7 +289,7 @@ def make_untrained(make_base):
         folder = make_base(tokenizer={"chat_template": TEMPLATE}, tie_word_embeddings=tied)
         network, ids = (
             theirs(folder),
-            [*map(tokenizer_of(folder).backend.token_to_id, ("▁<PRE>", "▁<EOT>"))],
+            [*map(tokenizer_in(folder).backend.token_to_id, ("▁<PRE>", "▁<EOT>"))],
         )
         for table in (network.lm_head, network.model.embed_tokens):
             table.weight.data[[3, 4, *ids]] = 0.05  # greedy decoding would take the first
@@ -337,7 +337,7 @@ def test_their_rows_train_in_fp32_beside_a_bf16_base(base, settings, tmp_path):
 @pytest.mark.parametrize("kind", ["learnt", "undeclared", "mean", "zero"])
 def test_which_tokens_count_as_untrained(make_base, settings, tmp_path, kind):
     folder = make_base(tokenizer={"chat_template": TEMPLATE})
-    network, end = theirs(folder), tokenizer_of(folder).backend.token_to_id("▁<EOT>")
+    network, end = theirs(folder), tokenizer_in(folder).backend.token_to_id("▁<EOT>")
     if kind in ("mean", "zero"):
         network.lm_head.weight.data += 0.1
         network.lm_head.weight.data[end] = network.lm_head.weight.data.mean(0) if kind == "mean" else 0
@@ -350,7 +350,7 @@ def test_which_tokens_count_as_untrained(make_base, settings, tmp_path, kind):
 
 
 def test_an_unused_id_beyond_the_embedding_is_no_reason_to_refuse(base, make_base, settings, tmp_path):
-    tokenizer = tokenizer_of(base)
+    tokenizer = tokenizer_in(base)
     folder = make_base(vocab_size=tokenizer.backend.token_to_id("<FILL_ME>"))
     assert tune.tune(settings(tmp_path, model=folder, max_steps=1)).step == 1
 

@@ -1,1 +1,0 @@
-from forge_lab.training.loop import Engine as Engine

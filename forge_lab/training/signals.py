@@ -1,1 +1,0 @@
-from forge_lab.training.trainer import deferred_signals as deferred_signals
