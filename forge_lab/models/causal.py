@@ -176,7 +176,7 @@ def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:
     """Return transformers' config. Refuses what is not a next-token model, before any weight is fetched."""
     stored = files.stored_config()
     if files.needs_builder:
-        raise custom_code.missing_builder(files.name)
+        raise custom_code.missing_builder(files.name, stored.get(custom_code.KEY))
     if stored.get("model_type") in (llada.MODEL_TYPE, *DIFFUSION_FAMILIES):
         raise ForgeError(f"{files.name} is a diffusion model. Give one that predicts the next token.")
     if "bitnet" in str(stored.get("quantization_config")):

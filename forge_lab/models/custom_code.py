@@ -108,9 +108,11 @@ def check_same_modules(recorded: Any, found: Mapping[str, str] | list[str], fold
         )
 
 
-def missing_builder(folder: object) -> ForgeError:
-    """Return the error for loading a user's own model without the code that built it."""
-    return ForgeError(f"{folder} was trained with modules of your own. {_how_to_load(folder)}")
+def missing_builder(folder: object, recorded: object = None) -> ForgeError:
+    """Return the error for loading a user's own model without its code. It names the first `recorded` module."""
+    first = next(iter(recorded.items()), None) if isinstance(recorded, dict) else None
+    example = f" ({first[0] or 'the model itself'}: saved as {first[1]})" if first else ""
+    return ForgeError(f"{folder} was trained with modules of your own{example}. {_how_to_load(folder)}")
 
 
 def _how_to_load(folder: object) -> str:
@@ -288,7 +290,7 @@ class _Walk:
             )
 
     def _unsaved_tensors(self, name: str, module: nn.Module) -> None:
-        """Add a checksum of each tensor that no checkpoint holds, such as random features. Devices round differently."""
+        """Add a rounded checksum of each tensor that no checkpoint holds, such as random features."""
         buffers = {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
         for key, tensor in sorted((vars(module) | buffers).items()):
             if type(tensor) is Tensor and not (tensor.is_meta or tensor.is_complex() or tensor.is_sparse):

@@ -107,14 +107,14 @@ class WrappedModel(LanguageModel):
         return loss_of(self.network, input_ids, targets, weights)
 
     @functools.cached_property
-    def vocab_size(self) -> int:  # type: ignore[override]
+    def vocab_size(self) -> int:
         if isinstance(size := getattr(self.network, "vocab_size", None), int):
             return size
         with torch.no_grad():
             return self(torch.zeros(1, 2, dtype=torch.long, device=self.device)).shape[2]
 
     @functools.cached_property
-    def context(self) -> int:  # type: ignore[override]
+    def context(self) -> int:
         config = config_of(self.network)
         limits = (
             config.get("max_position_embeddings"),
@@ -124,7 +124,7 @@ class WrappedModel(LanguageModel):
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), sys.maxsize)
 
     @functools.cached_property
-    def end_ids(self) -> list[int]:  # type: ignore[override]
+    def end_ids(self) -> list[int]:
         return list(getattr(self.network, "end_ids", ()))
 
     @property

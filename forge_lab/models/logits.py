@@ -150,7 +150,7 @@ def loss_of(model: nn.Module, input_ids: Tensor, targets: Tensor, weights: Tenso
     return cross_entropy(logits, targets, weights)
 
 
-def training_inputs(model: Any, input_ids: Tensor, targets: Tensor) -> dict[str, Tensor]:
+def training_inputs(model: Any, input_ids: Tensor, targets: Tensor) -> dict[str, Any]:
     """Return the options for the logits that predict `targets`. Only block diffusion has any: the unmasked ids."""
     return model.training_inputs(input_ids, targets) if hasattr(model, "training_inputs") else {}
 

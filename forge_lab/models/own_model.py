@@ -45,9 +45,10 @@ def as_model(module: Any) -> LanguageModel:
 
 def load_built(folder: Path, build: Builder | None) -> nn.Module:
     """Return what `build` makes on the CPU, with the weights in `folder`. Refuse another model, or edited code."""
+    saved = stored_config(folder / CONFIG_FILE)
     if build is None:
-        raise custom_code.missing_builder(folder)
-    seed = stored_config(folder / CONFIG_FILE).get(custom_code.BUILT_FROM, {}).get("seed", 0)
+        raise custom_code.missing_builder(folder, saved.get(custom_code.KEY))
+    seed = saved.get(custom_code.BUILT_FROM, {}).get("seed", 0)
     module = _built_before_rounding(folder, build, seed) or apply_builder(
         build, lambda: _standard_model(folder), seed
     )
@@ -60,7 +61,7 @@ def load_built(folder: Path, build: Builder | None) -> nn.Module:
             key: value for key, value in config_of(model).items() if isinstance(value, int | float | str)
         }
         edits += differences(
-            stored_config(folder / CONFIG_FILE),
+            saved,
             {key: value for key, value in options.items() if "token_id" not in key},
         )
     if edits:
