@@ -150,7 +150,7 @@ def _run_transformers(
         return torch.full_like(logits, -torch.inf).scatter(-1, ids, 0.0)
 
     known, cache = prefix.take(model, prompts[0]) if prefix else (0, None)
-    if known and (surplus := cache.get_seq_length() - known):
+    if cache is not None and (surplus := cache.get_seq_length() - known):
         cache.crop(-surplus)
     use_equal_strides()
     # A model's stored config may ask for sampling or a repetition penalty, which would spoil copied code.

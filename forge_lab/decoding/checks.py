@@ -19,7 +19,7 @@ from forge_lab import selfcheck
 from forge_lab.decoding import autoregressive, graphs
 from forge_lab.decoding.diffusion import attention_for
 from forge_lab.decoding.passes import Passes
-from forge_lab.errors import first_line, warn_once
+from forge_lab.errors import ForgeError, first_line, warn_once
 from forge_lab.kernels.switch import autocast_type
 from forge_lab.models import LanguageModel, Transformer
 from forge_lab.models.causal import CausalModel
@@ -42,7 +42,11 @@ FP32_SAMPLES, FP32_ROWS = 3, 2
 
 @contextmanager
 def inferring(model: LanguageModel) -> Iterator[None]:
-    """Turn off dropout and gradients inside this context."""
+    """Turn off dropout and gradients inside this context. Refuse a model whose kind is unclear."""
+    if not model.is_diffusion and any(getattr(part, "is_diffusion", False) for part in model.modules()):
+        raise ForgeError(
+            "This module wraps a diffusion model, and would pass for a next-token one. Subclass Transformer."
+        )
     training = [module for module in model.modules() if module.training]
     if training:
         model.eval()

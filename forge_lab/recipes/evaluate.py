@@ -63,7 +63,7 @@ def evaluate(
         tasks = Tasks(settings)
     llm = load(model, build=build, device=settings.device, trust_remote_code=settings.trust_remote_code)
     scorer = Scorer(llm.model, llm.tokenizer, settings)
-    evaluation = Evaluation(str(checkpoint if run and checkpoint else source))
+    evaluation = Evaluation(files.name if files else repr(llm))
     if shards and settings.split in ("train", "all"):
         texts = [split_of(shards, settings.split)]
     elif shards:

@@ -189,9 +189,8 @@ def load_causal(
     # A merged model is quicker, but bf16 and NF4 would round the adapter away.
     if dtype == torch.float32 and not (use_4bit or to_export) and can_merge(network):
         network = merge_adapter(network)
-    tokenizer = tokenizer_in(adapter.folder, trust_remote_code) or tokenizer_in(
-        base.folder, trust_remote_code
-    )
+    tokenizer = tokenizer_in(adapter.folder, trust_remote_code)
+    tokenizer = tokenizer or tokenizer_in(base.folder, trust_remote_code)
     if tokenizer and adapter.fingerprint and tokenizer.config.get("chat_template"):
         tokenizer.config.setdefault(TRAIN_OPENINGS, False)
     model = CausalModel(network).eval()

@@ -67,6 +67,7 @@ def test_one_file_gives_the_trainers_validation_loss_however_it_is_named(book, t
         (result.run.path, None),
         (result.run.path, shards),
         (copy, shards),
+        (exported, None),
         (exported, again),
         (result.checkpoint, again),
     ):

@@ -147,6 +147,11 @@ def test_an_approximate_cache_is_refused_for_a_layer_that_it_would_change():
         generate_batch(model, [[5]], GenerateSettings(gen_length=4, cache="dual"))
 
 
+def test_a_wrapped_diffusion_model_does_not_pass_for_a_next_token_one():
+    with pytest.raises(ForgeError, match="wraps a diffusion model"):
+        fl.load(nn.Sequential(small_model(mask_token_id=2))).complete([5])
+
+
 def test_without_a_cache_each_pass_gets_the_whole_text():
     model, widths = roughened(small_model()), []
     expected = fl.load(model).complete([5, 6], gen_length=3)
