@@ -88,7 +88,7 @@ class Lab:
         A name that is nearly one of them, such as `max_step`, is refused, since it would have no effect. Any other
         unknown name is taken for a parameter of your own.
         """
-        known = {name for each in (kind, *self._read) for name in each.model_fields}
+        known = set(kind.model_fields).union(*(read.model_fields for read in self._read))
         for name in self._parameters:
             if name not in known and (nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.85)):
                 raise ForgeError(
