@@ -67,7 +67,7 @@ def _sample(
         # NOT_FINITE is negative. It is reported when it is read.
         return None if all(row.reason for row in rows) else ids.clamp(min=0)
 
-    run(model, [row.prompt for row in rows], count, choose, settings, plain=plain, prefix=prefix, keep=True)
+    run(model, [row.prompt for row in rows], count, choose, settings, plain=plain, prefix=prefix, reuse=True)
     if prefix:
         prefix.tokens += rows[0].tokens[:-1]  # no pass was given the last one
 
@@ -81,7 +81,7 @@ def run(
     *,
     plain: bool = False,
     prefix: PrefixCache | None = None,
-    keep: bool = False,
+    reuse: bool = False,
 ) -> None:
     """Run a pass over the prompts, and then one over each token that `choose` picks, until it returns None.
 
@@ -93,16 +93,15 @@ def run(
         settings: Whether to replay graphs, and to compile.
         plain: Use no cache, and give each pass the whole text.
         prefix: Supplies the keys and values of the prompt's start, and then stores those of this call.
-        keep: Keep the graphs for the model's next call.
+        reuse: Use the graphs of the model's last call, and keep these for the next. A check captures its own.
     """
     with without_cudnn_attention():  # cuDNN would plan anew for every length
         if plain:
             _run_plainly(model, prompts[0], choose)
         elif isinstance(model, Transformer):
-            steps = Steps(model, len(prompts), max(map(len, prompts)) + count, settings)
+            steps = Steps(model, len(prompts), max(map(len, prompts)) + count, settings, reuse=reuse)
             _run_steps(steps, prompts, choose, prefix)
-            if keep:
-                steps.keep()
+            steps.keep()
         else:
             _run_transformers(model, prompts, count, choose, prefix)
 

@@ -63,7 +63,7 @@ def fill(
     # Guidance doubles the batch: after the rows come their copies with every given token masked.
     unprompted = [[row.mask_id] * len(row.ids) for row in rows] if settings.cfg_scale else []
     canvases = [row.ids for row in rows] + unprompted
-    passes = Passes(model, [len(ids) for ids in canvases], settings, plain=plain)
+    passes = Passes(model, [len(ids) for ids in canvases], settings, plain=plain, reuse=True)
     # The keys of guidance's masked copy depend on where the prompt ends, so they cannot be reused.
     prefix, row = prefix if size and passes.cache and not unprompted else None, rows[0]
     if prefix:

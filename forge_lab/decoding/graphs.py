@@ -23,7 +23,7 @@ from forge_lab.kernels.timing import new_graph, recording
 from forge_lab.models import LanguageModel, Transformer
 from forge_lab.models.custom_code import own_changes
 from forge_lab.models.projections import is_plain, join
-from forge_lab.models.transformer import Backbone
+from forge_lab.models.transformer import Attention, Backbone
 from forge_lab.selfcheck import shared_stages
 from forge_lab.settings import GenerateSettings
 
@@ -54,6 +54,10 @@ def own_code(model: LanguageModel) -> list[str]:
         for code in (type(module), module.forward)
         if not str(getattr(code, "__module__", "")).startswith(known)
     }
+    attention = [module for module in model.modules() if isinstance(module, Attention)]
+    shapes = {(each.kv_heads, each.head_dim, each.bidirectional) for each in attention}
+    if len(shapes) > 1:  # a cache has one shape
+        names.add("attention layers that differ")
     if not all(map(is_plain, model.modules())):
         names.update(change for change in own_changes(model) if change.startswith("a hook"))
     return sorted(names)

@@ -20,14 +20,17 @@ PREFILL_PIECE = 1024  # a block model's prompt runs this many tokens at a time, 
 class _Forward:
     """Calls of a model's `forward` that share a KV cache for `rows` texts of `length` tokens.
 
-    It takes over the cache and the graphs of the model's last call, if they fit and that call ran `keep`.
+    With `reuse`, it takes over the cache and the graphs that the model's last call kept, if they fit.
     """
 
-    def __init__(self, model: Transformer, rows: int, length: int, *, cached: bool, graphed: bool) -> None:
+    def __init__(
+        self, model: Transformer, rows: int, length: int, *, cached: bool, graphed: bool, reuse: bool
+    ) -> None:
         self.model, self.graphed, self._shape = model, graphed, (rows, length, cached)
+        self._reuses = graphed and reuse
         # Joining comes first, since it may move the weights that a kept graph reads.
         self._layers = graphs.joined_layers(model) if graphed else []
-        kept = graphs.take_kept(model, self._shape) if graphed else None
+        kept = graphs.take_kept(model, self._shape) if self._reuses else None
         self.cache: Any
         self.head: nn.Module  # maps the states that a pass returns to logits
         self._graphs: dict[str, graphs.Replayed]
@@ -38,8 +41,8 @@ class _Forward:
         )
 
     def keep(self) -> None:
-        """Keep the cache and the graphs for the model's next call."""
-        if self.graphed:
+        """Keep the cache and the graphs for the model's next call, if `reuse` was given."""
+        if self._reuses:
             graphs.keep(self.model, self._shape, (self.cache, self.head, self._graphs))
 
     def copy_cache(self, length: int) -> list[Tensor]:
@@ -88,10 +91,12 @@ class Steps(_Forward):
     If the steps are `graphed`, they all have the same shapes, and the positions stay on the device.
     """
 
-    def __init__(self, model: Transformer, rows: int, length: int, settings: GenerateSettings) -> None:
+    def __init__(
+        self, model: Transformer, rows: int, length: int, settings: GenerateSettings, *, reuse: bool = False
+    ) -> None:
         graphed = graphs.replays(model, settings)
         length += -length % CACHE_UNIT if graphed else 0
-        super().__init__(model, rows, length, cached=True, graphed=graphed)
+        super().__init__(model, rows, length, cached=True, graphed=graphed, reuse=reuse)
         self._compile = settings.compile
         self._positions = torch.zeros((rows, 1), dtype=torch.int64, device=model.device)
 
@@ -139,14 +144,22 @@ class Passes(_Forward):
     """
 
     def __init__(
-        self, model: Transformer, lengths: Sequence[int], settings: GenerateSettings, *, plain: bool = False
+        self,
+        model: Transformer,
+        lengths: Sequence[int],
+        settings: GenerateSettings,
+        *,
+        plain: bool = False,
+        reuse: bool = False,
     ) -> None:
         size, width, device = model.config.block_size, max(lengths), model.device
         graphed = not plain and graphs.replays(model, settings)
         if size and graphed:  # extra length changes none of a block model's tokens
             width = min(width + -width % CACHE_UNIT, model.context)
         cached = settings.cache != "none" if size else approximates(model.config, settings)
-        super().__init__(model, len(lengths), width, cached=cached and not plain, graphed=graphed)
+        super().__init__(
+            model, len(lengths), width, cached=cached and not plain, graphed=graphed, reuse=reuse
+        )
         self._width, self._settings, self._plain = width, settings, plain
         # Without a mask, SDPA can use flash attention. A block model's padding lies in later blocks, unseen.
         padded = min(lengths) < width and not size

@@ -210,6 +210,3 @@ def base_of(adapter: Adapter) -> ModelFiles:
     run = run_behind(adapter.folder)
     latest = run and (run.record() or {})["settings"].get("model")
     return adapter.find_base(latest) if latest else adapter.find_base()
-
-
-tokenizer_of = tokenizer_in

@@ -71,6 +71,16 @@ def hooked(model):
     return model
 
 
+def looped(model):
+    model.model.layers.append(model.model.layers[0])
+    return model
+
+
+def fewer_heads(model):
+    model.model.layers[1].self_attn = small_model(num_key_value_heads=1).model.layers[1].self_attn
+    return model
+
+
 def recurrent():
     return Recurrent()
 
@@ -90,6 +100,8 @@ IN_MEMORY = {
     "subclass": (lambda: Capped(small_model().config), False),
     "mixes positions": (lambda: token_shift(small_model()), True),
     "hook that mixes positions": (lambda: hooked(small_model()), True),
+    "looped": (lambda: looped(small_model()), False),
+    "one layer has fewer heads": (lambda: fewer_heads(small_model()), True),
     "plain": (recurrent, False),
     "transformers": (lambda: squared_relu(llama()), False),
     "transformers that mixes positions": (edited_llama, True),

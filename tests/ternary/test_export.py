@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from forge_lab.data.tokenizer import Tokenizer
-from forge_lab.models import Transformer, ternary_layers
+from forge_lab.models import Transformer, ternary
 from forge_lab.models.ternary import ternarize
 from forge_lab.recipes import export
 from forge_lab.recipes.generate import load_model
@@ -312,8 +312,8 @@ def test_rope_is_exported_as_transformers_4_spells_it(cli, tmp_path, family, pub
 
 @pytest.mark.parametrize("target", ["hf", "gguf"])
 def test_an_export_that_reads_back_wrong_is_not_kept(cli, runs, tmp_path, monkeypatch, target):
-    pack_codes, quantize = ternary_layers.pack_codes, gguf.quantize
-    monkeypatch.setattr(ternary_layers, "pack_codes", lambda codes: pack_codes(-codes))
+    pack_codes, quantize = ternary.pack_codes, gguf.quantize
+    monkeypatch.setattr(ternary, "pack_codes", lambda codes: pack_codes(-codes))
     monkeypatch.setattr(gguf, "quantize", lambda values, kind: quantize(-values, kind))
     message = cli("export", runs["ternary"].path, "--to", target, "--out", tmp_path / "out", status=1)
     assert "differs from the model" in message and not list(tmp_path.iterdir())
