@@ -32,7 +32,6 @@ from forge_lab.training.resume import recorded_fingerprint, resumed_checkpoint, 
 
 logger = logging.getLogger(__name__)
 RUN_NAME = "sllm"
-PRESETS = presets.PRETRAIN
 PRESET_FIM_RATE = 0.5
 # Limits on the default context: a published model's own may be far too long to train on.
 INIT_CONTEXT = 1024
