@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from forge_lab.errors import ForgeError, NewerFormatError
 from forge_lab.storage import check_types, read_json, read_versioned
+from forge_lab.upgrade import upgrade
 
 FORMAT = "forge_lab.checkpoint"
 FORMAT_VERSION = 1
@@ -33,7 +34,7 @@ def read_state(folder: Path) -> dict[str, Any]:
     """Read a checkpoint's training_state.json."""
     state = read_versioned(folder / STATE_FILE, FORMAT, FORMAT_VERSION, _STATE_KEYS)
     check_types(folder / STATE_FILE, state, _STATE_TYPES, "Restore it from a copy.")
-    return state
+    return upgrade("checkpoint", state)
 
 
 def stored_code(folder: Path) -> dict[str, str]:

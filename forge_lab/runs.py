@@ -101,7 +101,7 @@ class Run:
             return None
         record = read_versioned(self.record_path, FORMAT, FORMAT_VERSION, ("job", "settings", "data"))
         check_types(self.record_path, record, _RECORD_TYPES, "Restore it from a copy.")
-        record = upgrade(record)
+        record = upgrade("run", record)
         settings, moved = self.relocated(record["settings"])
         return record | {"settings": settings} | ({"moved": moved} if moved else {})
 

@@ -4,7 +4,9 @@ Besides this file, only data/old_rules.py knows that there were older records. I
 """
 
 import math
-from typing import Any
+from typing import Any, Literal
+
+Kind = Literal["run", "log row", "checkpoint", "tokenizer", "adapter's tokenizer"]
 
 # For each job, the settings that a run may be too old to have recorded, where it behaved unlike today's default.
 _UNRECORDED: dict[str, dict[str, Any]] = {
@@ -15,8 +17,32 @@ _UNRECORDED: dict[str, dict[str, Any]] = {
 _UNRECORDED_IN_ANY_JOB = {"muon_momentum": 0.95, "embedding_lr": None}
 
 
-def upgrade(record: dict[str, Any]) -> dict[str, Any]:
-    """Return the content of a run.json with what its release did not record."""
+def upgrade(kind: Kind, stored: dict[str, Any], run: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return a JSON object that forge_lab stored, with what its release did not record.
+
+    Args:
+        kind: Whether it is a run.json, a row of a log, a training_state.json or a tokenizer_config.json.
+        stored: The object, which is left as it is.
+        run: For a row of a log, the run's upgraded record.
+    """
+    match kind:
+        case "run":
+            return _run(stored)
+        case "log row" if run and "tokens" not in stored and (per_step := _tokens_per_step(run)):
+            return stored | {"tokens": stored["step"] * per_step}
+        case "checkpoint" if "code" not in stored:
+            # Runs of that time began from another run's best checkpoint, and kept no copy of its weights.
+            return stored | {"may_be_a_base": True}
+        case "tokenizer":  # texts began with `bos_token` alone
+            return {"whole_prefix": False} | stored
+        case "adapter's tokenizer" if stored.get(
+            "chat_template"
+        ):  # an answer's opening was part of the prompt
+            return {"train_answer_openings": False} | stored
+    return stored
+
+
+def _run(record: dict[str, Any]) -> dict[str, Any]:
     settings = _UNRECORDED_IN_ANY_JOB | _UNRECORDED.get(record["job"], {}) | record["settings"]
     if settings.pop("val_steps", None):  # a count of batches
         settings["val_examples"] = record["data"].get("val_examples") or 1
@@ -27,21 +53,9 @@ def upgrade(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"settings": settings}
 
 
-def upgrade_row(row: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
-    """Return a row of a run's log with its count of tokens, which the first release did not log.
-
-    It is known only where every example has the same length.
-    """
-    settings = record["settings"]
-    if "tokens" in row or record["job"] not in ("pretrain", "qat") or settings.get("stage") == 2:
-        return row
-    per_step = math.prod(settings.get(name) or 0 for name in ("batch_size", "grad_accum", "context"))
-    return row | {"tokens": row["step"] * per_step} if per_step else row
-
-
-def others_may_rely_on(state: dict[str, Any]) -> bool:
-    """Return whether a checkpoint's state is from a release whose runs kept no copy of the weights they began from.
-
-    They began from a run's best checkpoint, so the best of these is never pruned.
-    """
-    return "code" not in state
+def _tokens_per_step(run: dict[str, Any]) -> int:
+    """Return the number of tokens in each of a run's steps, or 0 if its examples differ in length."""
+    settings = run["settings"]
+    if run["job"] not in ("pretrain", "qat") or settings.get("stage") == 2:
+        return 0
+    return math.prod(settings.get(name) or 0 for name in ("batch_size", "grad_accum", "context"))

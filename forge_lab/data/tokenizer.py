@@ -20,6 +20,7 @@ from forge_lab.checksums import refuse_damaged
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.paths import user_path
 from forge_lab.storage import atomic_write, read_json, write_json
+from forge_lab.upgrade import upgrade
 
 DEFINITION = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
@@ -119,7 +120,7 @@ class Tokenizer:
                 return cls._with_end_token(tokenizers.Tokenizer.from_file(str(path)), {})
             config = read_json(path / CONFIG) if (path / CONFIG).is_file() else {}
             if _is_ours(path):
-                config.setdefault(WHOLE_PREFIX, False)
+                config = upgrade("tokenizer", config)
             if _loads_without_transformers(path, config):
                 return cls((path / DEFINITION).read_text("utf-8"), _completed_config(path, config))
             return cls._through_transformers(

@@ -10,7 +10,6 @@ import torch
 
 from forge_lab import hardware
 from forge_lab.data.conversations.chat import with_taught_end_ids
-from forge_lab.data.conversations.chat_template import TRAIN_OPENINGS
 from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError, warn_once
 from forge_lab.hardware import processes
@@ -29,6 +28,7 @@ from forge_lab.recipes.origins import is_outdated
 from forge_lab.runs import STAGE_2_DIR, Run, find_run
 from forge_lab.storage import read_json, write_json
 from forge_lab.training.checkpoints import best_checkpoint, latest_valid_checkpoint
+from forge_lab.upgrade import upgrade
 
 ORIGIN_FILE = "origin.json"  # in an export: where its run is, and the fingerprint of that run's data
 
@@ -191,8 +191,8 @@ def load_causal(
         network = merge_adapter(network)
     tokenizer = tokenizer_in(adapter.folder, trust_remote_code)
     tokenizer = tokenizer or tokenizer_in(base.folder, trust_remote_code)
-    if tokenizer and adapter.fingerprint and tokenizer.config.get("chat_template"):
-        tokenizer.config.setdefault(TRAIN_OPENINGS, False)
+    if tokenizer and adapter.fingerprint:
+        tokenizer.config = upgrade("adapter's tokenizer", tokenizer.config)
     model = CausalModel(network).eval()
     add_taught_end_ids(model, tokenizer)
     return model, tokenizer

@@ -66,7 +66,8 @@ class GenerateSettings(DrawSettings):
     graph: bool = Field(True, description="on a GPU, replay a repeated pass as a CUDA or HIP graph")
     compile: bool | None = Field(
         None,
-        description="torch.compile the layers inside that graph; if none, after 10,000 passes; true also replays your own layers",
+        description="torch.compile the layers inside that graph; if none, after 10,000 passes; "
+        "true also replays your own layers",
     )
 
     @model_validator(mode="after")

@@ -35,7 +35,6 @@ from forge_lab.runs import Run
 from forge_lab.storage import PARTIAL, atomic_folder, fsync, write_json
 from forge_lab.training.loop import Engine
 from forge_lab.training.parallel import Sharded
-from forge_lab.upgrade import others_may_rely_on
 
 logger = logging.getLogger(__name__)
 PART_BYTES = 4 * 10**9  # the largest safetensors file, which bounds the memory that saving needs
@@ -222,7 +221,7 @@ def prune_checkpoints(run: Run, keep_last: int) -> None:
     """Delete old checkpoints. Keep the newest `keep_last` and the best. Never delete one that cannot be read."""
     losses = _val_losses(run)
     ranked = _by_val_loss(losses)
-    kept = ranked[:1] + [folder for folder in ranked if others_may_rely_on(read_state(folder))][:1]
+    kept = ranked[:1] + [folder for folder in ranked if read_state(folder).get("may_be_a_base")][:1]
     for folder in run.checkpoints()[: -keep_last or 0]:
         if folder in losses and folder not in kept:
             _rescue_added_files(folder, run.path / f"from_{folder.name}")
@@ -231,7 +230,7 @@ def prune_checkpoints(run: Run, keep_last: int) -> None:
 
 def _rescue_added_files(checkpoint: Path, refuge: Path) -> None:
     """Move what the user has put into a checkpoint, such as an export, to the folder `refuge`."""
-    listed = read_state(checkpoint).get("files")  # version 1 has no list
+    listed = read_state(checkpoint).get("files")
     own = listed or [path.name for path in checkpoint.iterdir() if path.suffix in (".json", ".safetensors")]
     for path in sorted(checkpoint.iterdir()):
         if path.name not in (*own, STATE_FILE):

@@ -25,7 +25,7 @@ from forge_lab.hardware.processes import process_group, report_peer_failure
 from forge_lab.models.custom_code import Description, describe_code, unchanged
 from forge_lab.models.interface import saves_itself
 from forge_lab.run_writer import NullWriter, RunWriter
-from forge_lab.runs import Run
+from forge_lab.runs import Run, run_of
 from forge_lab.settings import TrainSettings
 from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator
@@ -44,7 +44,6 @@ from forge_lab.training.method import check_same_code, check_same_method, descri
 from forge_lab.training.objectives import as_objective
 from forge_lab.training.optimizers import OptimizerFactory, learning_rate
 from forge_lab.training.plan import Plan, lock_run, make_plan, with_suitable_embedding_rate
-from forge_lab.training.resume import run_of
 from forge_lab.training.validation import Validation
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run, find_run, parse_row
 from forge_lab.storage import is_number
-from forge_lab.upgrade import upgrade_row
+from forge_lab.upgrade import upgrade
 from forge_lab.widgets.display import Table, literal_legend
 
 MOST_POINTS = 1000
@@ -136,7 +136,8 @@ class History:
     def _add(self, row: dict[str, Any]) -> None:
         """Add a row's finite numbers to the series that the row belongs to."""
         series = self.val if "val_loss" in row else self.train if "loss" in row else self.other
-        numbers = {key: value for key, value in upgrade_row(row, self.record).items() if is_number(value)}
+        row = upgrade("log row", row, self.record)
+        numbers = {key: value for key, value in row.items() if is_number(value)}
         self.metrics |= dict.fromkeys(numbers)
         series.add(numbers)
 

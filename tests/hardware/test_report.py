@@ -2,10 +2,10 @@ import io
 import json
 
 import pytest
-from forge_lessons.machine import diagnosis_list, report_table, speed_chart
 
 from forge_lab.hardware import examine
 from forge_lab.hardware.checks import Probe
+from forge_lessons.machine import diagnosis_list, report_table, speed_chart
 
 
 @pytest.fixture

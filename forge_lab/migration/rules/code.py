@@ -379,7 +379,8 @@ def edited(text: AnyStr, edits: Iterable[tuple[int, int, AnyStr]]) -> AnyStr:
         if start >= done:
             pieces += [text[done:start], new]
             done = end
-    return text[:0].join([*pieces, text[done:]])
+    pieces.append(text[done:])
+    return text[:0].join(pieces)
 
 
 def within(spans: Iterable[Span]) -> Callable[[int], bool]:
