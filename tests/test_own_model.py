@@ -7,6 +7,8 @@ from torch import nn
 
 import forge_lab as fl
 from forge_lab.models import ModelConfig, Transformer
+from forge_lab.models.ternary import ternary_layers
+from forge_lab.models.transformer import Block, SwiGLU
 
 from support import losses, write_jsonl
 
@@ -24,10 +26,10 @@ SMALL |= {"device": "cpu"}
 class SquaredReluMLP(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.up, self.down = nn.Linear(width, width), nn.Linear(width, width)
+        self.up_proj, self.down_proj = nn.Linear(width, width), nn.Linear(width, width)
 
     def forward(self, x):
-        return self.down(self.up(x).relu().square())
+        return self.down_proj(self.up_proj(x).relu().square())
 
 
 class BilinearMLP(nn.Module):
@@ -108,7 +110,10 @@ def test_it_is_sampled_scored_and_chatted_with(trained):
         "a"
     )
     by_name = fl.eval(result.run.path, build=build, limit=1, context=32).scores
-    assert by_name and fl.eval(mine, limit=1, context=32).scores == by_name
+    evaluation = fl.eval(mine, limit=1, context=32)
+    assert (
+        by_name and evaluation.scores == by_name and f"{by_name[0].metric}: {by_name[0]}" in str(evaluation)
+    )
 
 
 def test_it_is_never_loaded_into_another_model(trained, tmp_path):
@@ -166,6 +171,38 @@ def test_a_builder_changes_a_standard_model_that_a_job_starts_from(shards, tmp_p
         run_dir=tmp_path / "same", init=dense.run.path, build=lambda: Transformer(config), **flags
     )
     assert same.run.rows("val_loss")[0]["val_loss"] == pytest.approx(dense.val_loss, rel=1e-5)
+
+
+def deeper(model):
+    count = len(model.model.layers)
+    model.update_config(num_hidden_layers=count + 1)
+    model.model.layers.append(Block(model.config, count))
+    return model
+
+
+def drawn_again(model):
+    model.model.layers[0].mlp = SwiGLU(model.config)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "layers"), [(deeper, 2), (drawn_again, 1), (lambda model: swapped(deeper(model)), 2)]
+)
+def test_a_builder_is_applied_once_however_often_it_is_given(shards, tmp_path, build, layers):
+    flags = SMALL | {"data_dir": shards.path, "context": 32, "build": build}
+    fl.pretrain(run_dir=tmp_path / "first", depth=1, **flags)
+    first = fl.pretrain(run_dir=tmp_path / "first", extra_steps=1, build=build, device="cpu")
+    more = fl.pretrain(run_dir=tmp_path / "more", init=first.run.path, **flags)
+    assert more.run.rows("val_loss")[0]["val_loss"] == pytest.approx(first.val_loss, rel=1e-5)
+    ternary = fl.qat(run_dir=tmp_path / "ternary", init=more.run.path, **flags)
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"instruction": f"{n}", "output": "x"} for n in range(20)])
+    tuned = fl.tune(
+        run_dir=tmp_path / "tuned", model=more.run.path, dataset=chats, full=True, build=build, **SMALL
+    )
+    for result in (first, more, ternary, tuned):
+        model = fl.load(result.run.path, build=build).model
+        assert len(model.model.layers) == layers
+        assert ("model.layers.0.mlp.down_proj" in ternary_layers(model)) == (result is ternary)
 
 
 def test_it_trains_in_two_processes(shards, tmp_path):

@@ -212,7 +212,7 @@ class ModelConfig:
         )
         if options := self.added_options():
             content[_ADDED_OPTIONS] = options
-        if custom and built_from:
+        if built_from:
             content[custom_code.BUILT_FROM] = built_from
         write_json(folder / CONFIG_FILE, content if custom is None else content | {custom_code.KEY: custom})
         tokens = {"bos_token_id": self.bos_token_id, "eos_token_id": self.eos_token_id}

@@ -51,6 +51,11 @@ _READS_EVERY_KEY = frozenset({"items", "values", "DICT_MERGE", "getattr", "vars"
 _RETURNS_NONE = frozenset({"append", "extend", "update", "__setitem__"})
 _SMALL_TENSOR = 16  # numbers
 _SHOWN = 5  # differences that an error lists
+_HOW_TO_LOAD = (
+    "In Python, add build=... to this call, with the function that built the model, if one did. Or build the same "
+    "model, and call model.load_weights(folder). To train a different model, use a new run_dir. Modules of your "
+    "own cannot be exported."
+)
 
 
 def find_custom_modules(model: nn.Module, standard: nn.Module) -> Description:
@@ -104,7 +109,7 @@ def check_same_modules(recorded: Any, found: Mapping[str, str] | list[str], fold
         more = f"\n  and {len(lines) - _SHOWN} more" if lines[_SHOWN:] else ""
         raise ForgeError(
             f"{folder} holds a model with other modules than the one it is loaded into:"
-            f"{''.join(lines[:_SHOWN])}{more}\n{_how_to_load(folder)}"
+            f"{''.join(lines[:_SHOWN])}{more}\n{_HOW_TO_LOAD}"
         )
 
 
@@ -112,15 +117,7 @@ def missing_builder(folder: object, recorded: object = None) -> ForgeError:
     """Return the error for loading a user's own model without its code. It names the first `recorded` module."""
     first = next(iter(recorded.items()), None) if isinstance(recorded, dict) else None
     example = f" ({first[0] or 'the model itself'}: saved as {first[1]})" if first else ""
-    return ForgeError(f"{folder} was trained with modules of your own{example}. {_how_to_load(folder)}")
-
-
-def _how_to_load(folder: object) -> str:
-    return (
-        f"In Python, give the function that built it: fl.load({str(folder)!r}, build=...). Or build the same model, "
-        "and call model.load_weights(folder). transformers and llama.cpp cannot run modules of your own, so they "
-        "cannot be exported. To train a different model, use a new run_dir."
-    )
+    return ForgeError(f"{folder} was trained with modules of your own{example}. {_HOW_TO_LOAD}")
 
 
 def describe_code(objective: nn.Module, optimizer: object = None, before_step: object = None) -> Description:

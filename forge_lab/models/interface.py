@@ -230,15 +230,23 @@ def apply_builder(build: Builder, standard: Callable[[], nn.Module], seed: int |
     seed = torch.initial_seed() if seed is None else seed
     with torch.random.fork_rng(devices=[]):
         given = [standard()] if needed else []
-        config = getattr(given[0], "config", None) if given else None
+        fields = _fields_of(given[0]) if given else {}
         torch.default_generator.manual_seed(seed)
         module = build(*given)
     if not isinstance(module, nn.Module):
         raise ForgeError(f"build returned {type(module).__name__}. End it with `return model`.")
-    # A Transformer has a config of its own, which training may still change.
-    is_lost = isinstance(config, ModelConfig) and not isinstance(module, LanguageModel)
-    setattr(module, BUILT_FROM, {"seed": seed, "config": asdict(config) if config and is_lost else None})
+    if hasattr(module, BUILT_FROM):  # it was in memory, and an earlier call made it
+        return module
+    # A Transformer stores its own config, which training may still change. Record only what that will not hold.
+    kept = _fields_of(module) if isinstance(module, LanguageModel) else {}
+    lost = {name: value for name, value in fields.items() if name not in kept or kept[name] != value}
+    setattr(module, BUILT_FROM, {"seed": seed, "config": lost})
     return module
+
+
+def _fields_of(module: nn.Module) -> dict[str, Any]:
+    config = getattr(module, "config", None)
+    return asdict(config) if isinstance(config, ModelConfig) else {}
 
 
 def saves_itself(module: nn.Module) -> bool:

@@ -54,20 +54,17 @@ def load_built(folder: Path, build: Builder | None) -> nn.Module:
     )
     model = as_model(module)
     edits = custom_code.model_edits(stored_code(folder), module)
-    if isinstance(
-        model, CausalModel
-    ):  # a config's scalars only: JSON changes the others, and saving sets token ids
+    if isinstance(model, CausalModel):
+        # A config's scalars only: JSON changes the others, and saving sets token ids.
         options = {
             key: value for key, value in config_of(model).items() if isinstance(value, int | float | str)
         }
-        edits += differences(
-            saved,
-            {key: value for key, value in options.items() if "token_id" not in key},
-        )
+        edits += differences(saved, {key: value for key, value in options.items() if "token_id" not in key})
     if edits:
         raise ForgeError(
-            f"{folder} was trained with another model than build returns:{edits}\nGive the function that built it. "
-            f'If the edit changes no result, set "code" to null in {folder / STATE_FILE}.'
+            f"{folder} was trained with another model than build returns:{edits}\nGive the function that built it, "
+            f'or leave build out if none did. If the edit changes no result, set "code" to null in '
+            f"{folder / STATE_FILE}."
         )
     model.load_weights(folder)
     return module.eval()
@@ -76,8 +73,9 @@ def load_built(folder: Path, build: Builder | None) -> nn.Module:
 def _built_before_rounding(folder: Path, build: Builder, seed: int) -> Transformer | None:
     """Build a dense model and then make it ternary, as `qat` does. Return None unless the folder holds that."""
     with suppress(ForgeError):
-        if (config := ModelConfig.from_pretrained(folder)).ternary == "latent":
-            dense = replace(config_for_weights(folder), ternary=None)
+        config = ModelConfig.from_pretrained(folder)
+        if config.ternary == "latent" and (standard := _standard_config(folder)):
+            dense = replace(standard, ternary=None)
             if isinstance(model := apply_builder(build, lambda: Transformer(dense), seed), Transformer):
                 if not model.config.ternary:
                     ternarize(model, sub_norms=config.sub_norms)
@@ -86,19 +84,27 @@ def _built_before_rounding(folder: Path, build: Builder, seed: int) -> Transform
     return None
 
 
-def _standard_model(folder: Path) -> nn.Module:
-    """Build the model that the folder's config describes, without the user's changes and with random weights."""
+def _standard_config(folder: Path) -> ModelConfig | None:
+    """Return the config of the model that the folder's builder was given, or None if that was no `Transformer`."""
     saved = stored_config(folder / CONFIG_FILE)
-    if fields := saved.get(custom_code.BUILT_FROM, {}).get("config"):
-        scaling = fields["rope_scaling"] and RopeScaling(*fields["rope_scaling"])
-        return Transformer(ModelConfig(**fields | {"rope_scaling": scaling}))
-    if saved.get("model_type") == PLAIN_TYPE:
+    fields = saved.get(custom_code.BUILT_FROM, {}).get("config") or {}
+    if scaling := fields.get("rope_scaling"):
+        fields["rope_scaling"] = RopeScaling(*scaling)
+    # A list names the changes to a transformers model.
+    if saved.get("model_type") != PLAIN_TYPE and not isinstance(saved.get(custom_code.KEY), list):
+        with suppress(OtherArchitectureError):
+            return replace(config_for_weights(folder), **fields)
+    return ModelConfig(**fields) if fields else None
+
+
+def _standard_model(folder: Path) -> nn.Module:
+    """Build the model that the folder's builder was given, with random weights."""
+    if standard := _standard_config(folder):
+        return Transformer(standard)
+    if stored_config(folder / CONFIG_FILE).get("model_type") == PLAIN_TYPE:
         raise ForgeError(
             f"{folder} holds a module that was not made from a standard model. Give a build without arguments."
         )
-    if not isinstance(saved.get(custom_code.KEY), list):  # a list names the changes to a transformers model
-        with suppress(OtherArchitectureError):
-            return Transformer(config_for_weights(folder))
     with quietly():
         from transformers import AutoConfig, AutoModelForCausalLM
 

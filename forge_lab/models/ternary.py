@@ -126,9 +126,11 @@ def ternarize(model: M, *, sub_norms: bool = False) -> M:
     linears = {name: layer for name, layer in model.named_modules() if name.rpartition(".")[2] in PROJECTIONS}
     if ternary_layers(model):
         raise ForgeError("This model is ternary already. Give a dense one.")
-    if {name.rpartition(".")[2] for name in linears} != set(PROJECTIONS):
+    found = {"gate_proj", *(name.rpartition(".")[2] for name in linears)}  # an MLP need not have a gate
+    if missing := [name for name in PROJECTIONS if name not in found]:
         raise ForgeError(
-            f"Only a model with a Llama's layers ({', '.join(PROJECTIONS)}) can be made ternary."
+            f"Only a model with a Llama's layers can be made ternary, and this one has no {' or '.join(missing)}. "
+            "Give your own linear layers those names."
         )
     for name, linear in linears.items():
         if type(linear) is not nn.Linear:

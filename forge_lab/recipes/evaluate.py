@@ -33,6 +33,9 @@ class Evaluation:
     results: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    def __str__(self) -> str:
+        return "\n".join([*(f"{score.task}, {score.metric}: {score}" for score in self.scores), *self.notes])
+
 
 def evaluate(
     source: str | Path | LLM | nn.Module, settings: EvalSettings, *, build: Builder | None = None

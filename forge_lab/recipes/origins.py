@@ -17,6 +17,7 @@ from torch import nn
 from forge_lab.checksums import STATE_FILE
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer, as_model
+from forge_lab.models.custom_code import BUILT_FROM
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.interface import Builder, WrappedModel, apply_builder
 from forge_lab.models.own_model import load_built
@@ -40,10 +41,10 @@ def load(folder: Path, settings: TrainSettings, build: Builder | None = None, *,
     Args:
         folder: A checkpoint, or a model's folder.
         settings: The run's settings.
-        build: Builds the user's own model, which `folder` holds. A standard model is given to it to change.
+        build: Builds the model that `folder` holds. If no builder made that model, it is given to `build` to change.
         lazily: Under FSDP, leave the weights to be read a shard at a time. Turn it off to edit them first.
     """
-    if is_own(folder):
+    if is_own(folder) or (build and was_built(folder)):
         return unpack(load_built(folder, build))
     at_once = build or not lazily or stored_shape(folder).ternary == "packed"
     device = "cpu" if at_once else build_device(settings)
@@ -57,6 +58,12 @@ def load(folder: Path, settings: TrainSettings, build: Builder | None = None, *,
 def is_own(folder: Path) -> bool:
     """Return whether a folder holds a model that only the user's function can build."""
     return ModelFiles.open(folder).needs_builder
+
+
+def was_built(folder: Path) -> bool:
+    """Return whether a user's function made the model in a folder. The result may still be a standard model."""
+    files = ModelFiles.open(folder)
+    return files.needs_builder or BUILT_FROM in files.stored_config()
 
 
 def built(build: Builder | None, standard: Callable[[], nn.Module], seed: int) -> Any:

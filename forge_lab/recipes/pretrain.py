@@ -162,7 +162,7 @@ def _model(settings: PretrainSettings, data: TrainingData, build: Builder | None
     checkpoint = resumed_checkpoint(settings)
     if settings.init and not checkpoint:
         return _continued_model(settings, data, mask_id, build)
-    if checkpoint and build and origins.is_own(checkpoint):
+    if checkpoint and build and origins.was_built(checkpoint):
         return origins.load(checkpoint, settings, build)
     if checkpoint:
         shape.check_config_file(settings, config := shape.stored_shape(checkpoint))

@@ -102,7 +102,7 @@ def build_objective(settings: QatSettings, data: TrainingData, build: Builder | 
     Args:
         settings: The result of `resolve`.
         data: The result of `load_data`.
-        build: Builds a model of your own, which must have a Llama's seven projections.
+        build: Builds a model of your own, whose linear layers must have a Llama's names.
     """
     source, teacher = _weights_folder(settings), _origin(settings, "teacher")
     config = _student_config(settings, data, source)

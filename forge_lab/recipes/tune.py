@@ -281,9 +281,8 @@ def _full_model(
     memory.check_fits(outline, settings, 2, hardware.pick_device(settings.device))  # before any download
     base.fetch_weights()
     model = origins.load(base.folder, settings, build)
-    if isinstance(
-        model, Transformer
-    ):  # its context grows to the longest example, whose positions tuning teaches it
+    if isinstance(model, Transformer):
+        # Its context grows to the longest example, whose positions tuning teaches it.
         examples = (part[index] for part in (data.train, data.val) for index in range(len(part)))
         longest = max(len(example.input_ids) + 1 for example in examples)
         model.update_config(max_position_embeddings=max(config.max_position_embeddings, longest))

@@ -73,9 +73,9 @@ def check_same_code(
     stored = stored_code(checkpoint)
     if changes := edits(stored, code):
         raise ForgeError(
-            f"{run.path} was trained with other code:{changes}\nUndo that, give the `build` that it began with, "
-            f'or choose a new {run.chosen_by}. If the edit changes no result, set "code" to null in '
-            f"{checkpoint / STATE_FILE}."
+            f"{run.path} was trained with other code:{changes}\nIf it began with a `build`, give that again. "
+            f"Undo any edit, or choose a new {run.chosen_by}. If the edit changes no result, set "
+            f'"code" to null in {checkpoint / STATE_FILE}.'
         )
     return {name: text for name, text in code.items() if not stored or name in stored}
 
