@@ -44,7 +44,7 @@ def upgrade(kind: Kind, stored: dict[str, Any], run: dict[str, Any] | None = Non
 
 def _run(record: dict[str, Any]) -> dict[str, Any]:
     settings = _UNRECORDED_IN_ANY_JOB | _UNRECORDED.get(record["job"], {}) | record["settings"]
-    if settings.pop("val_steps", None):  # a count of batches
+    if settings.pop("val_steps", None) or "val_examples" not in settings:  # it counted batches
         settings["val_examples"] = record["data"].get("val_examples") or 1
     if "planned" not in record:
         # Such a run keeps its schedule, however long it gets. It also passes on its settings without `resume`,

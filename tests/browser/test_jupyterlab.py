@@ -67,7 +67,7 @@ def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_re
     )
     lab.set_parameters(work_dir="work", run_dir="run", data_dir=str(shards.path), run_name=HOSTILE)
     lab.command("notebook:run-all-cells")
-    training = panel.locator(".jp-CodeCell", has_text="result = train(")
+    training = panel.locator(".jp-CodeCell", has_text="result = lab.train(")
     expect(training.get_by_role("cell", name="running")).to_be_visible()
     seen = set()
 
@@ -98,7 +98,7 @@ def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_re
     lab.command("notebook:run-all-cells")
     expect(training.get_by_text("no result yet")).to_be_visible()
     panel = lab.save_and_reload("04.ipynb")
-    training = panel.locator(".jp-CodeCell", has_text="result = train(")
+    training = panel.locator(".jp-CodeCell", has_text="result = lab.train(")
     training.get_by_role("button", name=f"Stop {HOSTILE}").click()
     expect(training.locator(".jp-RenderedImage img")).to_be_visible()
     lab.save()

@@ -76,8 +76,8 @@ def looped(model):
     return model
 
 
-def fewer_heads(model):
-    model.model.layers[1].self_attn = small_model(num_key_value_heads=1).model.layers[1].self_attn
+def with_heads(model, count):
+    model.model.layers[1].self_attn = small_model(num_key_value_heads=count).model.layers[1].self_attn
     return model
 
 
@@ -101,7 +101,11 @@ IN_MEMORY = {
     "mixes positions": (lambda: token_shift(small_model()), True),
     "hook that mixes positions": (lambda: hooked(small_model()), True),
     "looped": (lambda: looped(small_model()), False),
-    "one layer has fewer heads": (lambda: fewer_heads(small_model()), True),
+    "one layer has fewer heads": (
+        lambda: with_heads(small_model(), 1),
+        False,
+    ),  # one head broadcasts in the cache
+    "one layer has more heads": (lambda: with_heads(small_model(num_key_value_heads=1), 2), True),
     "plain": (recurrent, False),
     "transformers": (lambda: squared_relu(llama()), False),
     "transformers that mixes positions": (edited_llama, True),

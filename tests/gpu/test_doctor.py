@@ -51,7 +51,7 @@ def test_the_commands_of_every_preset_parse(preset):
     convert, first, chains = checkup.plan(preset, gpus=8)
     planned = {job.name: parse(shlex.split(job.line)) for job in (convert, first, *sum(chains, []))}  # noqa: RUF017
     assert planned["pretrain"].settings.config == ("100M" if preset == "gpu" else "tiny")
-    assert planned["two GPUs"].launch.nproc == 2
+    assert planned["two GPUs"].flags["nproc"] == 2
 
 
 def test_a_failure_a_hang_and_the_end_of_time_lose_no_other_part(cli, tmp_path, monkeypatch):

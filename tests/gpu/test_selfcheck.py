@@ -372,7 +372,7 @@ def test_a_table_that_a_layer_builds_on_first_use_is_not_left_in_fp32(pretend, w
     model = ours().to("cuda", torch.bfloat16)
     expected = tokens(model)
     model.model.layers[0].mlp.__class__ = WithTable
-    assert tokens(model) == expected and not warned()
+    assert tokens(model, compile=True) == expected and not warned()
 
 
 def test_weights_that_hide_attention_vouch_for_no_others(pretend, warned, checks):

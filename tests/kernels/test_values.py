@@ -210,9 +210,13 @@ def test_a_model_trains_the_same_with_kernels(launched, dtype, compiled):
     targets[0, :2] = -100
     objective = CrossEntropy(model)
     if compiled:
-        objective = torch.compile(
-            objective, fullgraph=True, backend="aot_eager" if DEVICE == "cpu" else "inductor"
-        )
+
+        @torch.compile(fullgraph=True, backend="aot_eager" if DEVICE == "cpu" else "inductor")
+        def objective(ids, targets):  # a compiled `forward` has no lazy logits, and so no chunked loss
+            return cross_entropy.head_cross_entropy(
+                model.model(ids).flatten(0, 1), model.lm_head.weight, targets.flatten()
+            )
+
     results = []
     for names in ("none", "all"):
         assert not launched
@@ -234,7 +238,7 @@ def test_a_model_decodes_the_same_with_kernels(launched, kind, needed):
     for weight in model.parameters():
         weight.data *= 10 if weight.ndim > 1 else 1
     model = (pack(ternarize(model)) if kind == "packed" else model).to(DEVICE)
-    settings = GenerateSettings(gen_length=3, cache="dual")
+    settings = GenerateSettings(gen_length=3, **({"cache": "dual"} if kind == "diffusion" else {}))
 
     def tokens(*names):
         with kernels.using(*names):

@@ -84,11 +84,11 @@ def test_a_config_file_gives_the_shape_and_may_be_deleted_once_the_run_has_begun
 
 
 def test_a_resumed_run_says_that_it_keeps_its_validation_set(pretrained, caplog):
-    pretrained("run", "--depth", 1, "--synthetic", "--max_steps", 1, "--val_examples", 2)
+    pretrained("run", "--depth", 1, "--synthetic", "--max_steps", 1)
     pretrained("run", "--extra_steps", 1)
     assert "val_examples" not in caplog.text
     pretrained("run", "--extra_steps", 1, "--val_examples", 50)
-    assert "keeps its 4 validation examples" in caplog.text
+    assert "keeps its 8 validation examples" in caplog.text
 
 
 @pytest.mark.parametrize(

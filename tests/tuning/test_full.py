@@ -144,15 +144,15 @@ def test_a_mixture_of_experts_trains_on_transformers_loss_and_validates_on_cross
     mask = torch.arange(ids.shape[1]) < torch.tensor(batch.lengths)[:, None]
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = reference(ids, mask.long(), labels=targets, shift_labels=targets, output_router_logits=True)
-    loss = objective(**batch.tensors) / batch.target_count
+    loss = objective.train()(**batch.tensors) / batch.target_count
     torch.testing.assert_close(loss, expected.loss)
     (loss + expected.loss).backward()
     ours = dict(objective.model.network.named_parameters())
     for name, weight in reference.named_parameters():
         torch.testing.assert_close(ours[name].grad, weight.grad, atol=1e-5, rtol=1e-3)
     plain = torch.nn.functional.cross_entropy(expected.logits.transpose(1, 2), targets)
-    torch.testing.assert_close(objective.cross_entropy(**batch.tensors) / batch.target_count, plain)
     assert loss > plain + 1e-3 and objective(**batch.idle().tensors) == 0
+    torch.testing.assert_close(objective.eval().cross_entropy(**batch.tensors) / batch.target_count, plain)
 
 
 def test_its_rate_follows_the_width_and_adapter_settings_are_refused(base, tmp_path):

@@ -146,7 +146,8 @@ def test_generate_takes_the_run_and_its_export(tuned, records, cli, tmp_path):
     text = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Output:\n".format(**record)
     result = json.loads(cli("generate", run, "--prompt", text, "--json"))
     assert (result["text"], result["finish_reason"], result["tokens"][-1]) == (record["output"], "end", 2)
-    assert "suffix" in cli("generate", run, "--prompt", "a", "--suffix", "b", status=1)
+    hole = ["--prompt", "a", "--suffix", "b", "--gen_length", 4]
+    assert cli("generate", run, *hole) == cli("generate", tmp_path / "merged", *hole)
 
 
 def test_another_architecture_generates_as_in_transformers_without_its_stored_penalty(make_base, cli):
