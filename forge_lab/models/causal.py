@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.kernels.cross_entropy import IGNORE, summed_cross_entropy
 from forge_lab.kernels.transformers_calls import uncached_pass, wants_hub_kernels, without_hub_kernels
-from forge_lab.models import custom_code, families, llada
+from forge_lab.models import custom_modules, families, llada
 from forge_lab.models.diffusion_families import DIFFUSION_FAMILIES
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.interface import WrappedModel
@@ -176,7 +176,7 @@ def read_config(files: ModelFiles, trust_remote_code: bool = False) -> Any:
     """Return transformers' config. Refuses what is not a next-token model, before any weight is fetched."""
     stored = files.stored_config()
     if files.needs_builder:
-        raise custom_code.missing_builder(files.name, stored.get(custom_code.KEY))
+        raise custom_modules.missing_builder(files.name, stored.get(custom_modules.KEY))
     if stored.get("model_type") in (llada.MODEL_TYPE, *DIFFUSION_FAMILIES):
         raise ForgeError(f"{files.name} is a diffusion model. Give one that predicts the next token.")
     if "bitnet" in str(stored.get("quantization_config")):

@@ -12,7 +12,7 @@ from forge_lab.checksums import is_plain_checkpoint
 from forge_lab.data.conversations.chat import CONFIG_FILE as CONFIG_FILE
 from forge_lab.data.conversations.chat import GENERATION_FILE, declared_end_ids
 from forge_lab.errors import ForgeError, suggestion
-from forge_lab.models import custom_code, diffusion_families, families, llada
+from forge_lab.models import custom_modules, diffusion_families, families, llada
 from forge_lab.models.families import Form, RopeScaling
 from forge_lab.models.families import OtherArchitectureError as OtherArchitectureError
 from forge_lab.storage import read_json, write_json
@@ -175,7 +175,7 @@ class ModelConfig:
         path = folder if folder.is_file() else folder / CONFIG_FILE
         saved = stored_config(path)
         if (kind := str(saved.get("model_type"))) == PLAIN_TYPE:
-            raise custom_code.missing_builder(folder)
+            raise custom_modules.missing_builder(folder)
         if kind == llada.MODEL_TYPE:
             values = llada.config_fields(saved, path)
         elif kind in diffusion_families.DIFFUSION_FAMILIES:
@@ -213,8 +213,10 @@ class ModelConfig:
         if options := self.added_options():
             content[_ADDED_OPTIONS] = options
         if built_from:
-            content[custom_code.BUILT_FROM] = built_from
-        write_json(folder / CONFIG_FILE, content if custom is None else content | {custom_code.KEY: custom})
+            content[custom_modules.BUILT_FROM] = built_from
+        write_json(
+            folder / CONFIG_FILE, content if custom is None else content | {custom_modules.KEY: custom}
+        )
         tokens = {"bos_token_id": self.bos_token_id, "eos_token_id": self.eos_token_id}
         write_json(folder / GENERATION_FILE, tokens)
 
@@ -228,7 +230,7 @@ def stored_config(path: Path) -> dict[str, Any]:
 
 def needs_builder(saved: Mapping[str, Any]) -> bool:
     """Return whether a config.json is that of a user's own model, which loads only with the code that built it."""
-    return saved.get("model_type") == PLAIN_TYPE or bool(saved.get(custom_code.KEY))
+    return saved.get("model_type") == PLAIN_TYPE or bool(saved.get(custom_modules.KEY))
 
 
 def training_flops(config: ModelConfig, parameters: int, context: int) -> int:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.transformers_calls import without_hub_kernels
-from forge_lab.models import custom_code
+from forge_lab.models import custom_code, custom_modules
 from forge_lab.models.config import CONFIG_FILE, PLAIN_TYPE, ModelConfig, stored_config
-from forge_lab.models.custom_code import BUILT_FROM
+from forge_lab.models.custom_modules import BUILT_FROM
 from forge_lab.models.logits import logits_of, loss_of
 from forge_lab.models.weights import copy_tensors, first_names, named_tensors, save_tensors, stored_tensors
 from forge_lab.storage import read_json
@@ -147,7 +147,7 @@ class WrappedModel(LanguageModel):
             save_tensors(self.stored_weights(), folder)
         config = self._plain_config() if self.is_plain_module else read_json(folder / CONFIG_FILE)
         if modules := self._custom_modules():  # so that nothing loads it as the standard architecture
-            config[custom_code.KEY] = modules
+            config[custom_modules.KEY] = modules
         if built_from := getattr(network, BUILT_FROM, None):
             config[BUILT_FROM] = built_from
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
@@ -165,7 +165,7 @@ class WrappedModel(LanguageModel):
 
     def _custom_modules(self) -> dict[str, str] | list[str]:
         """Name the user's changes to a transformers model, or describe every part of a plain module."""
-        return (custom_code.describe_modules if self.is_plain_module else custom_code.own_changes)(
+        return (custom_modules.describe_modules if self.is_plain_module else custom_code.own_changes)(
             self.network
         )
 
@@ -174,8 +174,8 @@ class WrappedModel(LanguageModel):
         if saves_itself(network):
             network.load_weights(folder)
             return
-        if recorded := stored_config(folder / CONFIG_FILE).get(custom_code.KEY):
-            custom_code.check_same_modules(recorded, self._custom_modules(), folder)
+        if recorded := stored_config(folder / CONFIG_FILE).get(custom_modules.KEY):
+            custom_modules.check_same_modules(recorded, self._custom_modules(), folder)
         stored = stored_tensors(folder)
         if (
             not self.is_plain_module

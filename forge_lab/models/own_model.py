@@ -9,7 +9,7 @@ from torch import nn
 
 from forge_lab.checksums import STATE_FILE, stored_code
 from forge_lab.errors import ForgeError, differences
-from forge_lab.models import custom_code
+from forge_lab.models import custom_code, custom_modules
 from forge_lab.models.causal import CausalModel, quietly
 from forge_lab.models.config import (
     CONFIG_FILE,
@@ -47,8 +47,8 @@ def load_built(folder: Path, build: Builder | None) -> nn.Module:
     """Return what `build` makes on the CPU, with the weights in `folder`. Refuse another model, or edited code."""
     saved = stored_config(folder / CONFIG_FILE)
     if build is None:
-        raise custom_code.missing_builder(folder, saved.get(custom_code.KEY))
-    seed = saved.get(custom_code.BUILT_FROM, {}).get("seed", 0)
+        raise custom_modules.missing_builder(folder, saved.get(custom_modules.KEY))
+    seed = saved.get(custom_modules.BUILT_FROM, {}).get("seed", 0)
     module = _built_before_rounding(folder, build, seed) or apply_builder(
         build, lambda: _standard_model(folder), seed
     )
@@ -87,11 +87,11 @@ def _built_before_rounding(folder: Path, build: Builder, seed: int) -> Transform
 def _standard_config(folder: Path) -> ModelConfig | None:
     """Return the config of the model that the folder's builder was given, or None if that was no `Transformer`."""
     saved = stored_config(folder / CONFIG_FILE)
-    fields = saved.get(custom_code.BUILT_FROM, {}).get("config") or {}
+    fields = saved.get(custom_modules.BUILT_FROM, {}).get("config") or {}
     if scaling := fields.get("rope_scaling"):
         fields["rope_scaling"] = RopeScaling(*scaling)
     # A list names the changes to a transformers model.
-    if saved.get("model_type") != PLAIN_TYPE and not isinstance(saved.get(custom_code.KEY), list):
+    if saved.get("model_type") != PLAIN_TYPE and not isinstance(saved.get(custom_modules.KEY), list):
         with suppress(OtherArchitectureError):
             return replace(config_for_weights(folder), **fields)
     return ModelConfig(**fields) if fields else None
@@ -112,5 +112,5 @@ def _standard_model(folder: Path) -> nn.Module:
         config._attn_implementation = config._experts_implementation = (
             None  # either can name a kernel on the Hub
         )
-        vars(config).pop(custom_code.KEY, None)
+        vars(config).pop(custom_modules.KEY, None)
         return AutoModelForCausalLM.from_config(config, trust_remote_code=False)

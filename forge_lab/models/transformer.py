@@ -23,7 +23,7 @@ from forge_lab.kernels.norm import add_rms_norm
 from forge_lab.kernels.rope import rope
 from forge_lab.kernels.swiglu import swiglu
 from forge_lab.kernels.switch import autocast_type
-from forge_lab.models import custom_code, llada, weights
+from forge_lab.models import custom_modules, llada, weights
 from forge_lab.models.block_attention import (
     Parts,
     attend_in_parts,
@@ -435,12 +435,12 @@ class Transformer(LanguageModel):
     def save_pretrained(self, folder: str | Path, *, with_weights: bool = True) -> None:
         """Write a Hugging Face folder. Without `with_weights`, the caller writes `stored_weights()`, as FSDP does."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        hooks = custom_code.find_hooks(self)
+        hooks = custom_modules.find_hooks(self)
         if hooks and with_weights:  # a sharded model cannot be run by one rank, so all of its hooks count
             ids = torch.arange(8, device=self.device).view(2, 4) % self.vocab_size
-            hooks = {} if custom_code.hooks_only_watch(self, ids) else hooks
+            hooks = {} if custom_modules.hooks_only_watch(self, ids) else hooks
         self.config.save_pretrained(
-            Path(folder), self.custom_modules() | hooks, getattr(self, custom_code.BUILT_FROM, None)
+            Path(folder), self.custom_modules() | hooks, getattr(self, custom_modules.BUILT_FROM, None)
         )
         if with_weights:
             weights.save_tensors(self.stored_weights(), Path(folder))
@@ -461,7 +461,7 @@ class Transformer(LanguageModel):
         """Describe, by name, each module that differs from what `Transformer(self.config)` builds."""
         with torch.device("meta"):
             standard = Transformer(self.config)
-        return custom_code.find_custom_modules(self, standard)
+        return custom_modules.find_custom_modules(self, standard)
 
     def update_config(self, **changes: Any) -> None:
         """Change fields that need no new weights, such as `max_position_embeddings` or `rope_theta`."""

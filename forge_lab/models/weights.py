@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from forge_lab.checksums import refuse_damaged
 from forge_lab.errors import ForgeError, differences, first_line
-from forge_lab.models import custom_code, families, llada
+from forge_lab.models import custom_modules, families, llada
 from forge_lab.models.config import CONFIG_FILE, ModelConfig
 from forge_lab.paths import refuse_pointer
 from forge_lab.storage import read_json
@@ -35,7 +35,7 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {
         f"{path}.{name}" if path else name: tensor
         for path, part in module.named_modules(remove_duplicate=False)
-        for name, tensor in custom_code.own_tensors(part).items()
+        for name, tensor in custom_modules.own_tensors(part).items()
     }
 
 
@@ -176,11 +176,11 @@ def check_modules(model: Any, folder: Path, *, allow_standard: bool) -> None:
     With `allow_standard`, a folder without custom modules passes too, so that a subclass can start from it. So
     does any folder without a record, since other software writes none.
     """
-    recorded = read_json(folder / CONFIG_FILE).get(custom_code.KEY)
+    recorded = read_json(folder / CONFIG_FILE).get(custom_modules.KEY)
     if recorded or (recorded is not None and not allow_standard):
-        hooks = custom_code.find_hooks(model) if isinstance(recorded, dict) else {}
+        hooks = custom_modules.find_hooks(model) if isinstance(recorded, dict) else {}
         hooks = {name: text for name, text in hooks.items() if name in recorded}  # the others may only watch
-        custom_code.check_same_modules(recorded, model.custom_modules() | hooks, folder)
+        custom_modules.check_same_modules(recorded, model.custom_modules() | hooks, folder)
 
 
 def check_initial_weights(model: nn.Module) -> None:
@@ -192,7 +192,7 @@ def check_initial_weights(model: nn.Module) -> None:
         is_torch_layer = type(module).__module__.startswith("torch.nn.modules.") and not isinstance(
             module, nn.ParameterList | nn.ParameterDict
         )
-        unset = buffers if is_torch_layer else custom_code.own_tensors(module)
+        unset = buffers if is_torch_layer else custom_modules.own_tensors(module)
         if unset and not hasattr(module, "set_initial_weights"):
             raise ForgeError(
                 f"{name}.{next(iter(unset))} would lose the value that __init__ gives it. "

@@ -17,7 +17,7 @@ from torch import nn
 from forge_lab.checksums import STATE_FILE
 from forge_lab.errors import ForgeError
 from forge_lab.models import Transformer, as_model
-from forge_lab.models.custom_code import BUILT_FROM
+from forge_lab.models.custom_modules import BUILT_FROM
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.interface import Builder, WrappedModel, apply_builder
 from forge_lab.models.own_model import load_built

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from forge_lab.data.examples import Example, Examples
 from forge_lab.errors import ForgeError
-from forge_lab.models.custom_code import is_standard, is_transformers_model
+from forge_lab.models.custom_code import is_transformers_model
+from forge_lab.models.custom_modules import is_standard
 from forge_lab.models.interface import LanguageModel, WrappedModel, saves_itself
 from forge_lab.models.logits import cross_entropy, delegates, logits_of, training_inputs
 from forge_lab.training.checkpoints import optimizer_state

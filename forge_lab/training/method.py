@@ -9,7 +9,8 @@ from torch import nn
 
 from forge_lab.checksums import STATE_FILE, stored_code
 from forge_lab.errors import ForgeError, differences
-from forge_lab.models.custom_code import Description, edits
+from forge_lab.models.custom_code import edits
+from forge_lab.models.custom_modules import Description
 from forge_lab.models.interface import config_of
 from forge_lab.runs import Run
 from forge_lab.training.loop import Engine

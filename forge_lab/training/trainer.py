@@ -22,7 +22,8 @@ from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError, TerminatedError
 from forge_lab.hardware.processes import process_group, report_peer_failure
-from forge_lab.models.custom_code import Description, describe_code, unchanged
+from forge_lab.models.custom_code import describe_code, unchanged
+from forge_lab.models.custom_modules import Description
 from forge_lab.models.interface import saves_itself
 from forge_lab.run_writer import NullWriter, RunWriter
 from forge_lab.runs import Run, run_of
