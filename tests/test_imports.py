@@ -19,7 +19,8 @@ OPTIONAL = [
     ("modules", "absent"),
     [
         (
-            "forge_lab, forge_lab.cli, forge_lab.api, forge_lab.recipes.convert, forge_lab.widgets",
+            "forge_lab, forge_lab.cli, forge_lab.runs, forge_lab.settings, forge_lab.recipes.convert, "
+            "forge_lab.api, forge_lab.widgets",
             ["torch"],
         ),
         (

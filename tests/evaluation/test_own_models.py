@@ -101,10 +101,8 @@ IN_MEMORY = {
     "mixes positions": (lambda: token_shift(small_model()), True),
     "hook that mixes positions": (lambda: hooked(small_model()), True),
     "looped": (lambda: looped(small_model()), False),
-    "one layer has fewer heads": (
-        lambda: with_heads(small_model(), 1),
-        False,
-    ),  # one head broadcasts in the cache
+    # One head broadcasts in the cache.
+    "one layer has fewer heads": (lambda: with_heads(small_model(), 1), False),
     "one layer has more heads": (lambda: with_heads(small_model(num_key_value_heads=1), 2), True),
     "plain": (recurrent, False),
     "transformers": (lambda: squared_relu(llama()), False),
