@@ -256,7 +256,7 @@ class DiffusionRow:
         self.stored = self._block_start(self.open[0].positions[0])
         sizes, filled = [len(block.masks) for block in self.open], [block.filled for block in self.open]
         proposals = zip(self.open, *(each.split(sizes) for each in self._propose(logits)), strict=True)
-        for number, (block, tokens, confidences) in enumerate(proposals):
+        for number, (block, tokens, probabilities, confidences) in enumerate(proposals):
             if number == 0:
                 order, count = self._choose(block, confidences)
                 block.steps_left -= 1
@@ -264,7 +264,7 @@ class DiffusionRow:
                 order, count = self._choose_ahead(block, confidences, filled[number - 1] >= NEARLY_FULL)
             chosen, places = order[:count], block.masks[order[:count]]
             canvas[:, places] = tokens[chosen]
-            self.confidences[places] = confidences[chosen]
+            self.confidences[places] = probabilities[chosen]
             self.decided_at.index_fill_(0, places, self.passes)
             block.masks = block.masks[order[count:]].sort().values
         self.open = [block for block in self.open if len(block.masks)]
@@ -292,12 +292,18 @@ class DiffusionRow:
         count = max(confident_count(confidences, self.settings), int(at_least_one))
         return confidences.argsort(descending=True, stable=True), count
 
-    def _propose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a token and its probability for each open mask. The sum is in fp64: in fp32, many would tie at 1."""
+    def _propose(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return for each open mask a token, its probability, and the mask's confidence: that of its likeliest token.
+
+        The confidence decides what is committed, so it must not depend on the draw: unlikely tokens would be drawn
+        again, and the samples would not follow the model. The sum is in fp64: in fp32, many would tie at 1.
+        """
         weights = (logits - logits.amax(-1, keepdim=True)).exp_()
+        total = weights.sum(-1, dtype=torch.float64)
         logits[:, self.mask_id] = logits[:, self.config.vocab_size :] = -math.inf
+        weights[:, self.mask_id] = weights[:, self.config.vocab_size :] = 0
         tokens = draw(logits, self.settings.temperature, self.settings.top_p, self.generator)
-        return tokens[:, 0], weights.gather(-1, tokens)[:, 0] / weights.sum(-1, dtype=torch.float64)
+        return tokens[:, 0], weights.gather(-1, tokens)[:, 0] / total, weights.amax(-1) / total
 
     def read(self, ids: list[int]) -> None:
         """Copy in the canvas's ids from `settled` on. Those before the first mask extend the text, or end the row."""

@@ -42,7 +42,10 @@ class GenerateSettings(DrawSettings):
     )
     cfg_scale: float = Field(0.0, ge=0, description="strength of classifier-free guidance; 0 turns it off")
     threshold: float | None = Field(
-        None, ge=0, le=1, description="unmask every token whose probability is at least this"
+        None,
+        ge=0,
+        le=1,
+        description="unmask every position whose likeliest token has this probability or more",
     )
     factor: float | None = Field(
         None,

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -178,6 +179,44 @@ def test_temperature_tempers_the_draw_and_not_the_confidence():
     assert all(
         r.confidences[0] == pytest.approx(float(logits.softmax(-1)[r.tokens[0]]), 1e-4) for r in results
     )
+
+
+def model_of(joint):
+    """Return a model whose predictions are the exact conditionals of `joint`, [2, 2, 2], over ids 0 and 1."""
+    model = lively_model(vocab_size=4, num_hidden_layers=1)
+    model.lm_head.weight.data = torch.eye(4, 32).double()
+    outcomes = torch.cartesian_prod(*[torch.arange(2)] * 3)
+
+    def predict(_module, inputs, states):
+        ids = inputs[0][:, None]
+        if ids.shape[-1] != 3:  # the sampler first tries the model on ids of its own
+            return states
+        fitting = ((ids == outcomes) | (ids == MASK)).all(-1) * joint.flatten()
+        marginals = torch.einsum("ro,opt->rpt", fitting, F.one_hot(outcomes, 32).float())
+        return marginals.log().clamp(min=-100).to(states)
+
+    model.model.register_forward_hook(predict)
+    return model
+
+
+@pytest.mark.parametrize("rule", [{}, {"threshold": 0.99}])
+def test_samples_follow_the_models_distribution(rule):
+    joint = torch.tensor([[[0.3, 0.05], [0.1, 0.15]], [[0.0, 0.2], [0.15, 0.05]]])
+    settings = GenerateSettings(gen_length=0, temperature=1, **rule)
+    results = denoise(model_of(joint), [[MASK] * 3] * 2000, settings, seeds=range(2000))
+    shares = (torch.tensor([result.tokens for result in results]) @ torch.tensor([4, 2, 1])).bincount() / 2000
+    torch.testing.assert_close(shares, joint.flatten(), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("rule", [{}, {"steps": 2}, {"threshold": 0.5}, {"factor": 2.5}])
+def test_the_draw_does_not_decide_which_positions_are_committed(rule):
+    def first_pass(**sampling):
+        result = one([5, 6], gen_length=8, **rule, **sampling)
+        return [(i, token) for i, token in enumerate(result.tokens) if result.decided_at[i] == 1]
+
+    drawn = [dict(first_pass(temperature=1, seed=seed)) for seed in range(10)]
+    assert all(each.keys() == dict(first_pass()).keys() for each in drawn)
+    assert any(each != drawn[0] for each in drawn)
 
 
 def test_the_seed_decides_a_random_order():
