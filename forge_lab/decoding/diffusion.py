@@ -31,6 +31,8 @@ from forge_lab.settings import GenerateSettings
 
 # Once the previous block is this full, a block commits its best token even below the threshold.
 NEARLY_FULL = 0.9
+# The Gumbel noise on the masks' log-odds at temperature 1. It reorders only masks of similar confidence.
+ORDER_NOISE = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -274,11 +276,15 @@ class DiffusionRow:
         ranks = confidences
         if self.settings.remasking == "random":
             ranks = torch.rand(len(ranks), generator=self.generator, device=ranks.device)
+        elif self.settings.temperature and not confident_count(confidences, self.settings):
+            # Of equally open choices, the most confident is the one that the model has most overestimated.
+            noise = torch.empty_like(ranks).exponential_(generator=self.generator).log_()
+            ranks = ranks.logit(1e-12) - ORDER_NOISE * self.settings.temperature * noise
         if self.config.block_size and self.config.shifted_logits:
             # A block's first token is predicted from the block before, which cannot see this one. Waiting would
             # not improve its prediction, so it is committed first, and the others are then chosen to fit it.
             first = block.masks % self.config.block_size == 0
-            ranks, confidences = ranks.masked_fill(first, 2), confidences.masked_fill(first, 1)
+            ranks, confidences = ranks.masked_fill(first, math.inf), confidences.masked_fill(first, 1)
         return ranks.argsort(descending=True, stable=True), commit_count(
             confidences, block.steps_left, self.settings
         )

@@ -211,12 +211,24 @@ def test_samples_follow_the_models_distribution(rule):
 @pytest.mark.parametrize("rule", [{}, {"steps": 2}, {"threshold": 0.5}, {"factor": 2.5}])
 def test_the_draw_does_not_decide_which_positions_are_committed(rule):
     def first_pass(**sampling):
-        result = one([5, 6], gen_length=8, **rule, **sampling)
-        return [(i, token) for i, token in enumerate(result.tokens) if result.decided_at[i] == 1]
+        result = one([5, 6], gen_length=8, temperature=1, **rule, **sampling)
+        return {i: token for i, token in enumerate(result.tokens) if result.decided_at[i] == 1}
 
-    drawn = [dict(first_pass(temperature=1, seed=seed)) for seed in range(10)]
-    assert all(each.keys() == dict(first_pass()).keys() for each in drawn)
-    assert any(each != drawn[0] for each in drawn)
+    # A tiny top_p draws the likeliest tokens, with the same random numbers.
+    pairs = [(first_pass(seed=seed), first_pass(seed=seed, top_p=1e-9)) for seed in range(10)]
+    assert all(drawn.keys() == likeliest.keys() for drawn, likeliest in pairs)
+    assert any(drawn != likeliest for drawn, likeliest in pairs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "first"),
+    [({}, {1}), ({"temperature": 1}, {1, 2}), ({"temperature": 1, "threshold": 0.945}, {1})],
+)
+def test_sampling_varies_the_order_only_among_similar_confidences(settings, first):
+    marginals = torch.tensor([[0.5, 0.5], [0.95, 0.05], [0.94, 0.06]])
+    model = model_of(torch.einsum("i,j,k->ijk", *marginals))
+    results = denoise(model, [[MASK] * 3] * 40, GenerateSettings(gen_length=0, **settings), seeds=range(40))
+    assert {result.decided_at.index(1) for result in results} == first
 
 
 def test_the_seed_decides_a_random_order():
