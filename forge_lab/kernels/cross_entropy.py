@@ -18,7 +18,7 @@ from forge_lab.kernels.switch import autocast_type, enabled, failures, operation
 IGNORE = -100  # PyTorch's default `ignore_index`
 CHUNK_LOGITS = 2**26
 LARGE_CARD = 15e9  # bytes. On a GPU this large, fused chunks are 4 times as large: faster, for 0.8 GB more
-CPU_CHUNK_LOGITS = 2**22  # small enough for the CPU's cache
+CPU_CHUNK_LOGITS = 2**21  # small enough for the CPU's cache, and for the allocator to reuse
 MIN_CHUNK_ROWS = 512  # each chunk adds to the head's whole gradient, so fewer rows would waste bandwidth
 
 _compile: Callable[[Any], Any] | None = None

@@ -6,7 +6,7 @@ import functools
 import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ from forge_lab.hardware.device import keep_compiler_cache
 from forge_lab.hardware.processes import Group, world_size
 from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
+from forge_lab.kernels.cpu_training import fused_loops
 from forge_lab.kernels.cross_entropy import compiling_chunks
 from forge_lab.models.custom_code import has_foreign_code
 from forge_lab.settings import TrainSettings
@@ -71,9 +72,15 @@ class Accelerator:
         enabled = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if enabled else None, enabled)
 
-    def fast_matmul(self) -> AbstractContextManager[None]:
-        """Use the faster library for a CPU's matmuls. Unlike `autocast`, keep the backward pass inside it."""
-        return fast_cpu_matmul() if self.device.type == "cpu" else nullcontext()
+    @contextmanager
+    def cpu_kernels(self) -> Iterator[None]:
+        """Use a CPU's faster matmuls, attention and RoPE. Unlike `autocast`, keep the backward pass inside it."""
+        on_cpu = self.device.type == "cpu"
+        with (
+            fast_cpu_matmul() if on_cpu else nullcontext(),
+            fused_loops() if on_cpu and not self.compile else nullcontext(),
+        ):
+            yield
 
 
 class FastPath:

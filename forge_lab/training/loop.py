@@ -165,7 +165,7 @@ class Engine:
                 with (
                     seeded_rng(device, self.settings.seed, step, number * world + rank),
                     self.strategy.accumulating(last=number == len(micro_batches) - 1),
-                    self.accelerator.fast_matmul(),
+                    self.accelerator.cpu_kernels(),
                 ):
                     with self.accelerator.autocast():
                         sums = loss_parts(self.strategy.forward(**micro_batch))
@@ -186,7 +186,7 @@ class Engine:
     def evaluating(self) -> Iterator[None]:
         """Enter evaluation mode, without gradients. Validation is too short to be worth compiling."""
         self.objective.eval()
-        with torch.no_grad(), self.strategy.evaluating(), self.accelerator.fast_matmul():
+        with torch.no_grad(), self.strategy.evaluating(), self.accelerator.cpu_kernels():
             yield
 
 
