@@ -335,6 +335,7 @@ def generate(
     open_blocks: int = ...,
     open_at: float = ...,
     cache: Literal["exact", "none", "prefix", "dual"] = ...,
+    lookup: bool = ...,
     graph: bool = ...,
     compile: bool | None = ...,
 ) -> Generation:
@@ -362,6 +363,7 @@ def eval(
     open_blocks: int = ...,
     open_at: float = ...,
     cache: Literal["exact", "none", "prefix", "dual"] = ...,
+    lookup: bool = ...,
     graph: bool = ...,
     compile: bool | None = ...,
     tasks: str | Path | None = ...,
@@ -409,6 +411,7 @@ def chat(
     open_blocks: int = ...,
     open_at: float = ...,
     cache: Literal["exact", "none", "prefix", "dual"] = ...,
+    lookup: bool = ...,
     graph: bool = ...,
     compile: bool | None = ...,
     system: str | Path | None = ...,

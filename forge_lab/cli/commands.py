@@ -93,6 +93,7 @@ def export(arguments: Namespace) -> None:
 
 def generate(arguments: Namespace) -> None:
     """Print the prompt, and then the new text as it is written."""
+    from forge_lab.kernels import cpu
     from forge_lab.launch.rank import as_rank
     from forge_lab.recipes.generate import MASK
     from forge_lab.recipes.llm import load
@@ -111,7 +112,11 @@ def generate(arguments: Namespace) -> None:
             before = ""
 
         options = {name: getattr(arguments, name) for name in ("suffix", "input", "stop")}
-        result = llm.complete(prompt, on_text=None if arguments.json else show, **options, **arguments.flags)
+        with cpu.only_if_repaid(
+            settings.gen_length * sum(weight.numel() for weight in llm.model.parameters())
+        ):
+            on_text = None if arguments.json else show
+            result = llm.complete(prompt, on_text=on_text, **options, **arguments.flags)
         if arguments.json:
             print(json.dumps({name: value for name, value in asdict(result).items() if value is not None}))
         elif result.text is None:

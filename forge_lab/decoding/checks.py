@@ -160,9 +160,9 @@ def last_logits(model: Any, rows: Rows, count: int, settings: GenerateSettings) 
         return _last_diffusion_logits(model, rows, count, settings)
     found, last = list[Tensor](), torch.tensor([row[-count:] for row in rows], device=model.device)
 
-    def record_and_force(logits: Tensor) -> Tensor | None:
-        found.append(logits.clone())
-        return last[:, len(found), None] if len(found) < count else None
+    def record_and_force(logits: Tensor) -> autoregressive.Next | None:
+        found.append(logits[:, 0].clone())
+        return autoregressive.Next(last[:, len(found), None]) if len(found) < count else None
 
     autoregressive.run(
         model, [row[: len(row) - count + 1] for row in rows], count, record_and_force, settings

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import nn
@@ -19,11 +19,11 @@ class Generation:
     """The result of decoding one prompt: the new tokens, and why decoding stopped.
 
     `tokens` include the end token, or the token that completed a stop string. `text` includes neither, and is
-    None without a tokenizer.
+    None without a tokenizer. There are fewer `forward_passes` than tokens if guesses were right.
     """
 
     tokens: list[int]
-    forward_passes: int
+    forward_passes: int = field(compare=False)
     finish_reason: FinishReason
     text: str | None = None
 
@@ -71,6 +71,7 @@ class Continuation:
         self.prompt, self.seed = [int(token) for token in prompt], seed
         self.limit, self.endings = min(gen_length, room), endings
         self.tokens: list[int] = []
+        self.guessed = 0  # of those tokens, the ones that needed no pass of their own
         self._at_limit: FinishReason = "gen_length" if gen_length <= room else "context"
         self.reason: FinishReason | None = None if self.limit else self._at_limit
         self._on_text, self._sent = on_text, 0
@@ -105,7 +106,7 @@ class Continuation:
     def result(self) -> Generation:
         assert self.reason
         text = self._settled_text() if self.endings.tokenizer else None
-        return Generation(self.tokens, len(self.tokens), self.reason, text)
+        return Generation(self.tokens, len(self.tokens) - self.guessed, self.reason, text)
 
     def _settled_text(self) -> str:
         """Return the text, without a tail that more tokens could turn into a character or a stop string."""

@@ -121,7 +121,7 @@ def _run_passes(rows: list[DiffusionRow], canvas: Tensor, passes: Passes, settin
             places = rows[number].predicting_positions()
             columns = places if whole else torch.searchsorted(passes.positions[number], places)
             opened.append(states[number :: len(rows)].index_select(1, columns))
-        logits = passes.head(torch.cat(opened, dim=1)).float()
+        logits = passes.logits(torch.cat(opened, dim=1)).float()
         # Guidance moves the logits away from those of the masked prompt.
         guided = logits[1] + (settings.cfg_scale + 1) * (logits[0] - logits[1]) if copies > 1 else logits[0]
         for number, own in zip(working, guided.split([each.shape[1] for each in opened]), strict=True):

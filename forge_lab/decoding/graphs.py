@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from forge_lab.errors import first_line, warn_once
 from forge_lab.hardware.device import keep_compiler_cache
-from forge_lab.kernels import switch
+from forge_lab.kernels import cpu, switch
 from forge_lab.kernels.switch import autocast_type
 from forge_lab.kernels.timing import new_graph, recording
 from forge_lab.models import LanguageModel, Transformer
@@ -86,6 +86,15 @@ def replays(model: LanguageModel, settings: GenerateSettings) -> bool:
         )
         return False
     return True
+
+
+def tapes(model: LanguageModel, settings: GenerateSettings) -> bool:
+    """Return whether to replay passes on a CPU. Like a graph, a tape would skip a user's Python."""
+    if not (settings.graph and isinstance(model, Transformer) and model.device.type == "cpu"):
+        return False
+    standard = all(map(is_plain, model.modules())) and not own_code(model)
+    weight = model.model.norm.weight
+    return standard and weight.dtype == torch.float32 and not autocast_type(weight) and cpu.is_on()
 
 
 class Replayed:

@@ -1,49 +1,103 @@
 """Sample tokens from logits, without reading anything back from the device."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from forge_lab.settings.generate import DrawSettings
 
 NOT_FINITE = -1  # what `Sampler` gives for logits with a NaN, or without a finite maximum
+PAGE = 16  # tokens whose noise is drawn at once
 
 
 class Sampler:
-    """The next-token sampler of a batch. A row's tokens depend only on its own seed and logits."""
+    """The next-token sampler of a batch.
 
-    def __init__(self, settings: DrawSettings, seeds: Sequence[int], device: torch.device) -> None:
-        self._settings, self._seeds = settings, seeds
-        self._generators = {seed: torch.Generator(device).manual_seed(seed) for seed in set(seeds)}
+    A row's nth token depends only on its seed, n and its logits. So neither the other rows nor a guess changes it.
+    """
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """Map logits, [rows, vocabulary], to ids, [rows, 1]."""
-        if self._settings.temperature == 0:
-            ids = logits.argmax(-1, keepdim=True)
+    def __init__(self, settings: DrawSettings, device: torch.device) -> None:
+        self._settings, self._device = settings, device
+        self._noise: dict[int, tuple[torch.Generator, list[Tensor]]] = {}
+
+    def __call__(self, logits: Tensor, rows: Sequence[tuple[int, int]]) -> Tensor:
+        """Map logits, [rows, tokens, vocabulary], to ids, [rows, tokens].
+
+        `rows` has each row's seed, and the number of its earlier tokens.
+        """
+        temperature, top_p = self._settings.temperature, self._settings.top_p
+        if temperature == 0:
+            peaks, ids = likeliest(logits)
         else:
-            noise = {seed: _noise(logits[0], generator) for seed, generator in self._generators.items()}
-            rows = torch.stack([noise[seed] for seed in self._seeds] if len(noise) > 1 else [*noise.values()])
-            ids = _pick(logits, self._settings.temperature, self._settings.top_p, rows)
-        return ids.where(logits.amax(-1, keepdim=True).isfinite(), NOT_FINITE)
+            noise = [
+                self._noise_at(seed, done + n, logits) for seed, done in rows for n in range(logits.shape[1])
+            ]
+            ids = _pick(logits.flatten(0, 1), temperature, top_p, torch.stack(noise)).view(logits.shape[:2])
+            peaks = logits.amax(-1)
+        return ids.where(peaks.isfinite(), NOT_FINITE)
+
+    def _noise_at(self, seed: int, index: int, logits: Tensor) -> Tensor:
+        if seed not in self._noise:
+            self._noise[seed] = torch.Generator(self._device).manual_seed(seed), []
+        generator, pages = self._noise[seed]
+        while len(pages) <= index // PAGE:
+            pages.append(_noise(PAGE, logits, generator))
+        return pages[index // PAGE][index % PAGE]
+
+
+def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `logits.max(-1)`. On a CPU, NumPy's vectorised argmax is several times as fast."""
+    if logits.device.type != "cpu" or logits.dtype != torch.float32:
+        return logits.max(-1)
+    ids = torch.from_numpy(logits.numpy(force=True).argmax(-1, keepdims=True))
+    return logits.gather(-1, ids)[..., 0], ids[..., 0]
 
 
 def draw(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
     """Sample ids, [rows, 1], from logits, [rows, vocabulary], with temperature and nucleus (top-p) sampling."""
     if temperature == 0:
-        return logits.argmax(-1, keepdim=True)
-    return _pick(logits, temperature, top_p, _noise(logits, generator))
+        return likeliest(logits)[1][:, None]
+    return _pick(logits, temperature, top_p, _noise(len(logits), logits, generator))
 
 
-def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Return exponential noise. The argmax of probabilities divided by it is a sample from them."""
-    return torch.empty(like.shape, dtype=torch.float64, device=like.device).exponential_(generator=generator)
+def _noise(count: int, logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Return exponential noise for `count` samples: [count, 2, the root of the vocabulary's size]."""
+    side = math.isqrt(logits.shape[-1] - 1) + 1
+    noise = torch.empty((count, 2, side), dtype=torch.float64, device=logits.device)
+    return noise.exponential_(generator=generator)
 
 
 def _pick(logits: Tensor, temperature: float, top_p: float, noise: Tensor) -> Tensor:
-    """Sample as `torch.multinomial` does from the sorted probabilities, but without its check, a GPU sync."""
-    scaled = (logits.double() - logits.amax(-1, keepdim=True)).div_(temperature)
-    order = logits.argsort(dim=-1, descending=True, stable=True)
-    probabilities = scaled.softmax(-1).gather(-1, order)
-    probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= top_p, 0)
-    return order.gather(-1, probabilities.div_(noise).argmax(-1, keepdim=True))
+    """Lay the vocabulary out as a square, and sample a line of it and then a token in that line.
+
+    The argmax of weights divided by exponential noise is a sample from them, which rounding seldom changes. Two
+    such draws need far less noise than one over the whole vocabulary.
+    """
+    side, tiny = noise.shape[-1], torch.finfo(torch.float32).tiny
+    weights = (
+        (logits.float() - logits.amax(-1, keepdim=True)).div_(min(max(temperature, tiny), 1 / tiny)).exp_()
+    )
+    if top_p < 1:
+        weights = _nucleus(weights, top_p)
+    square = F.pad(weights, (0, side * side - weights.shape[1])).view(-1, side, side)
+    line = (square.sum(-1) / noise[:, 0]).argmax(-1, keepdim=True)
+    chosen = square.gather(1, line[:, :, None].expand(-1, 1, side))[:, 0]
+    return line * side + (chosen / noise[:, 1]).argmax(-1, keepdim=True)
+
+
+def _nucleus(weights: Tensor, top_p: float) -> Tensor:
+    """Keep the fewest weights that hold `top_p` of each row's sum, and zero the others. Ties keep the first."""
+    if weights.device.type == "cpu":  # NumPy's vectorised sort is twenty times as fast
+        ordered = torch.from_numpy(np.sort(weights.numpy(force=True))).flip(-1)
+    else:
+        ordered = weights.sort(descending=True).values
+    sums = ordered.cumsum(-1, dtype=torch.float64)
+    last = torch.searchsorted(sums, top_p * sums[:, -1:]).clamp_(max=weights.shape[1] - 1)
+    least = ordered.gather(-1, last)
+    above, equal = weights > least, weights == least
+    room = last + 1 - above.sum(-1, keepdim=True)
+    return weights * (above | (equal & (equal.cumsum(-1) <= room)))

@@ -5,6 +5,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
@@ -22,6 +23,8 @@ from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.decoding.checks import block_size_of, inferring, is_standard, matches_plain
 from forge_lab.decoding.diffusion import using_block_size
 from forge_lab.decoding.graphs import own_code
+from forge_lab.decoding.prefixes import Tree
+from forge_lab.decoding.sampling import likeliest
 from forge_lab.errors import ForgeError
 from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
@@ -109,15 +112,12 @@ class Scorer:
         """Score the labels of each row, given the tokens before them. A row's first token is never scored.
 
         A row that is too long loses context at its start. Rows with the same input share a pass, as the
-        one-token choices of a question do.
+        one-token choices of a question do. Our next-token transformer also computes a shared start only once.
         """
         rows = [self._fit_to_context(row) for row in rows]
         self.notes["Likelihoods computed without cfg_scale, which only guides generation"] += (
             len(rows) if self.settings.cfg_scale else 0
         )
-        order = sorted(range(len(rows)), key=lambda i: (-len(rows[i][0]), rows[i][0].tobytes()))
-        queries = (query for index in order for query in self._queries(index, rows[index]))
-        inputs = (list(same) for _, same in groupby(queries, lambda q: q.ids.tobytes() + q.clean.tobytes()))
         log_probs, greedy, seen = [0.0] * len(rows), [True] * len(rows), set[int]()
         with (
             progress_bar("Scoring", len(rows), shown=progress) as bar,
@@ -125,13 +125,12 @@ class Scorer:
             using_block_size(self.model, self._given_block_size),
             fast_cpu_matmul(),
             without_cudnn_attention(),
+            _explaining_memory(),
         ):
             if selfcheck.is_checked(self.model.device):
                 self._check_path()
-            most = self._most_rows([len(row.input_ids) for row in rows])
-            for first in inputs:
-                size = min(most, max(MOST_TOKENS // len(first[0].ids), 1))
-                for query, scores, hits in self._run([first, *islice(inputs, size - 1)]):
+            for batch, logits in self._passes(rows):
+                for query, scores, hits in self._score(batch, logits):
                     log_probs[query.row] += float(scores @ query.weights)
                     greedy[query.row] &= bool(hits.all()) or not query.decides_greedy
                     seen.add(query.row)
@@ -272,20 +271,39 @@ class Scorer:
                 weights.append(np.full(count, len(block) / count / draws))
             yield np.concatenate(masked), np.concatenate(weights)
 
-    def _run(self, batch: list[list[_Query]]) -> list[tuple[_Query, np.ndarray, np.ndarray]]:
-        """Run one forward pass. Return each query, its targets' log-probabilities, and whether each is the argmax."""
+    def _passes(self, rows: Sequence[Row]) -> Iterator[tuple[list[list[_Query]], Iterator[Tensor]]]:
+        """Yield the queries of each forward pass, grouped by input, and their logits in pieces."""
+        order = sorted(range(len(rows)), key=lambda i: (-len(rows[i][0]), rows[i][0].tobytes()))
+        queries = (query for index in order for query in self._queries(index, rows[index]))
+        inputs = (list(same) for _, same in groupby(queries, lambda q: q.ids.tobytes() + q.clean.tobytes()))
+        size = max(LOGITS_AT_ONCE // self.vocab_size, 1)
+        if is_standard(self.model) and not self.bound:
+            groups = list(inputs)
+            wanted = [np.concatenate([query.positions for query in same]) for same in groups]
+            tree = Tree([same[0].ids for same in groups], wanted)
+            if tree.suits(self.model):
+                for branches, states, head, _ in tree.passes(self.model):
+                    places = torch.from_numpy(np.concatenate([branch.places for branch in branches]))
+                    logits = map(head, states[places.to(states.device)].split(size))
+                    yield [groups[branch.row] for branch in branches], logits
+                return
+            inputs = (same for same in groups)
+        most = self._most_rows([len(row.input_ids) for row in rows])
+        for first in inputs:
+            batch = [first, *islice(inputs, min(most, max(MOST_TOKENS // len(first[0].ids), 1)) - 1)]
+            yield batch, self._logits(batch, size)
+
+    def _score(
+        self, batch: list[list[_Query]], pieces: Iterator[Tensor]
+    ) -> list[tuple[_Query, np.ndarray, np.ndarray]]:
+        """Return each query of a pass, its targets' log-probabilities, and whether each is the argmax."""
         queries = [query for same in batch for query in same]
         targets = torch.from_numpy(np.concatenate([query.targets for query in queries])).to(self.model.device)
-        size = max(LOGITS_AT_ONCE // self.vocab_size, 1)
         scores, hits = [], []
-        try:
-            for logits, wanted in zip(self._logits(batch, size), targets.split(size), strict=True):
-                scores.append(logits.float().log_softmax(-1).gather(1, wanted[:, None])[:, 0])
-                hits.append(logits.argmax(-1) == wanted)
-        except torch.OutOfMemoryError:
-            raise ForgeError(
-                "Scoring does not fit in this GPU's memory. Lower batch_size or context."
-            ) from None
+        for logits in pieces:
+            wanted, targets = targets[: len(logits)], targets[len(logits) :]
+            scores.append(logits.float().log_softmax(-1).gather(1, wanted[:, None])[:, 0])
+            hits.append(likeliest(logits)[1] == wanted)
         ends = np.cumsum([len(query.targets) for query in queries])[:-1]
         per_query = (np.split(torch.cat(parts).cpu().numpy(), ends) for parts in (scores, hits))
         return list(zip(queries, *per_query, strict=True))
@@ -329,6 +347,14 @@ class Scorer:
             return [selfcheck.Trial(partial(logits, seed), partial(logits, seed)) for seed in range(2)]
 
         selfcheck.check("scoring", self.model, (self.block_size, length, batched), trials)
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ForgeError("Scoring does not fit in this GPU's memory. Lower batch_size or context.") from None
 
 
 def _declared_context(model: Any) -> int:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from forge_lab.kernels import cpu
 from forge_lab.kernels.switch import enabled, operation
 
 MAX_QUERIES = 64
@@ -28,6 +29,8 @@ def cached_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
         mask: [batch or 1, 1, tokens or 1, keys], true for the keys that a query sees. A cache's length is given
             this way, and so stays on the device.
     """
+    if (attended := cpu.attention(q, k, v, mask)) is not None:
+        return attended.transpose(1, 2)
     fits = (
         enabled("cached_attention", q, k, v)
         and q.shape[2] <= MAX_QUERIES

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from forge_lab.kernels import cpu
 from forge_lab.kernels.switch import enabled, operation
 
 WIDEST = 8192  # a row has to fit in one program's registers
@@ -22,7 +23,11 @@ def add_rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -
     """
     tensors = (x, weight) if update is None else (x, weight, update)
     fits = enabled("add_rms_norm", *tensors) and x.shape[-1] <= WIDEST
-    return kernel(x, update, weight, eps) if fits else reference(x, update, weight, eps)
+    if fits:
+        return kernel(x, update, weight, eps)
+    total = x if update is None else (x + update).to(x.dtype)
+    normed = cpu.rms_norm(total, weight, eps)
+    return reference(total, None, weight, eps) if normed is None else (total, normed)
 
 
 def reference(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

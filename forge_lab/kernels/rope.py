@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forge_lab.kernels import cpu_training
+from forge_lab.kernels import cpu, cpu_training
 from forge_lab.kernels.switch import enabled, operation
 
 
@@ -13,6 +13,8 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate `x`, [batch, heads, tokens, head_dim]. `cos` and `sin` are [batch or 1, 1, tokens, head_dim / 2]."""
     if cpu_training.takes(x, cos, sin) and not (cos.requires_grad or sin.requires_grad):
         return cpu_training.rope(x, cos, sin)
+    if (turned := cpu.rope(x, cos, sin)) is not None:
+        return turned
     return kernel(x, cos, sin) if enabled("rope", x) else reference(x, cos, sin)
 
 

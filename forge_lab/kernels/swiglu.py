@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from forge_lab.kernels import cpu
 from forge_lab.kernels.switch import enabled, operation
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Return silu(gate) * up for two tensors of one shape, with the kernel where it applies."""
+    if (gated := cpu.swiglu(gate, up)) is not None:
+        return gated
     fits = enabled("swiglu", gate, up) and gate.dtype == up.dtype
     return kernel(gate, up) if fits else reference(gate, up)
 

@@ -5,11 +5,13 @@ hold weight + 1 for the four quarters of the rows.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from forge_lab.kernels import cpu
 from forge_lab.kernels.switch import enabled, operation
 
 PER_BYTE = 4
@@ -20,8 +22,6 @@ WIDEST_GEMV = 2**19  # beyond it the kernel's 32-bit sums could overflow
 GEMV_TILINGS = ((1, 256, 1, True), (2, 1024, 4, True), (4, 512, 2, True), (2, 512, 2, False))
 # A program's rows, packed columns and depth. Smaller int8 tiles lose the matrix instruction on gfx942.
 MATMUL_TILINGS = ((16, 16, 128), (64, 16, 64))
-# Without these instructions PyTorch's integer matmul is a plain loop.
-_INT8_CPU = torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_is_vnni_supported", bool)()
 
 
 def pack_codes(codes: Tensor) -> Tensor:
@@ -53,9 +53,12 @@ def packed_products(
         joined: The matrices of up to three layers, concatenated, so that one launch multiplies them all.
     """
     rows = x.detach().reshape(-1, x.shape[-1])
-    # Compiled, the rounding is fused into the norm or the gate before it, which a kernel would prevent.
-    in_kernel = (_suits_gemv(rows) or enabled("ternary_matmul", x)) and not torch.compiler.is_compiling()
-    products = rounded_products((_round_kernel if in_kernel else round_rows)(rows), layers, x.dtype, joined)
+    products: list[Any] = [cpu.packed_linear(rows, *layer) for layer in layers]
+    if any(product is None for product in products):
+        # Compiled, the rounding is fused into the norm or the gate before it, which a kernel would prevent.
+        in_kernel = (_suits_gemv(rows) or enabled("ternary_matmul", x)) and not torch.compiler.is_compiling()
+        rounded = (_round_kernel if in_kernel else round_rows)(rows)
+        products = rounded_products(rounded, layers, x.dtype, joined)
     return [product.view(*x.shape[:-1], product.shape[1]) for product in products]
 
 
@@ -87,13 +90,9 @@ def ternary_matmul(x: Tensor, packed: Tensor) -> Tensor:
 
 
 def reference_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """Compute `ternary_matmul` without Triton: in int8 where the device can, and otherwise in floats."""
-    if 128 * x.shape[1] <= 2**24 and x.numel():
-        if x.is_cuda:
-            return _int8_or_float_matmul(x, packed)[0]
-        if _INT8_CPU and x.device.type == "cpu" and min(packed.shape) > 1:
-            return _integer_matmul(x.contiguous(), packed.contiguous().view(torch.int8))
-    return _float_matmul(x, packed)[0]
+    """Compute `ternary_matmul` without Triton: in int8 on a GPU, and otherwise in floats."""
+    in_integers = x.is_cuda and 128 * x.shape[1] <= 2**24 and x.numel()
+    return (_int8_or_float_matmul if in_integers else _float_matmul)(x, packed)[0]
 
 
 def reference_gemv(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:

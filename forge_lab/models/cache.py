@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from forge_lab.kernels import cpu
 
 
 class LayerCache(NamedTuple):
@@ -22,9 +25,10 @@ class LayerCache(NamedTuple):
         `positions` is [batch or 1, tokens].
         """
         if self.start is None:
-            # The compiler does an indexed assignment in place. For `scatter_` it would copy the whole cache.
-            self.keys[self.rows, :, positions] = keys.transpose(1, 2).to(self.keys.dtype)
-            self.values[self.rows, :, positions] = values.transpose(1, 2).to(self.values.dtype)
+            for new, stored in ((keys, self.keys), (values, self.values)):
+                if cpu.write_at(new, positions, stored) is None:
+                    # The compiler does an indexed assignment in place. For `scatter_` it would copy the whole cache.
+                    stored[self.rows, :, positions] = new.transpose(1, 2).to(stored.dtype)
             return self.keys, self.values
         end = self.start + keys.shape[2]
         self.keys[:, :, self.start : end] = keys
@@ -61,3 +65,11 @@ class KVCache:
         """Return a view of one layer's keys and values."""
         start = None if self.in_place else self.length
         return LayerCache(self.keys[number], self.values[number], self._rows, start)
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        """Drop all but these rows, given in order. They move up in place, so no memory is added."""
+        for new, old in enumerate(rows):
+            if new != old:
+                self.keys[:, new], self.values[:, new] = self.keys[:, old], self.values[:, old]
+        self.keys, self.values = self.keys[:, : len(rows)], self.values[:, : len(rows)]
+        self._rows = self._rows[: len(rows)]

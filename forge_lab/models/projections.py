@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from forge_lab.kernels.narrow import NarrowWeight
 from forge_lab.models.ternary import PackedLinear, TernaryLinear
 
 
@@ -68,14 +69,18 @@ def _share_one_buffer(parameters: list[Tensor]) -> Tensor:
         return joined
 
 
+def is_hooked(module: nn.Module) -> bool:
+    hooks = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return any(hooks)
+
+
 def is_plain(module: nn.Module) -> bool:
     """Return whether calling the module runs its class's `forward` and nothing else, on an ordinary weight."""
-    hooked = (
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    )
     weight = getattr(module, "weight", None)
-    ordinary = weight is None or type(weight) in (nn.Parameter, Tensor)
-    return ordinary and not hooked and "forward" not in module.__dict__
+    ordinary = weight is None or type(weight) in (nn.Parameter, Tensor, NarrowWeight)
+    return ordinary and not is_hooked(module) and "forward" not in module.__dict__

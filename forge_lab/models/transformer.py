@@ -200,7 +200,11 @@ class Backbone(nn.Module):
         super().__init__()
         self.config = config
         self.grad_checkpoint = False
-        self.embed_tokens = nn.Embedding(config.embedding_rows, config.hidden_size)
+        # On "meta", a random table would import the compiler, which takes longer than a short job.
+        table = torch.zeros(config.embedding_rows, config.hidden_size)
+        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False)
+        if not table.is_meta:
+            self.embed_tokens.reset_parameters()
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
@@ -225,7 +229,7 @@ class Backbone(nn.Module):
             input_ids: [batch, tokens].
             cache: The keys and values of earlier tokens, when decoding.
             positions: [batch or 1, tokens]. By default they follow the tokens in `cache`, or start at 0.
-            visible: [batch, keys], false for padding.
+            visible: [batch, keys], false for padding. Or the whole attention mask, [batch, tokens, keys].
             layers: Run in place of `self.layers`. Decoding passes compiled ones.
             clean_ids: `input_ids` before masking. With them, a block-diffusion model computes each block as if the
                 earlier blocks were finished: see block_attention.py. Other models ignore them.
@@ -258,8 +262,11 @@ class Backbone(nn.Module):
         self, positions: Tensor, cache: KVCache | None, visible: Tensor | None, block_size: int | None
     ) -> PassLayout:
         """Build the mask and RoPE's tables. With `block_size`, they cover a noised row and then its clean row."""
-        if block_size:
-            mask: Tensor | None = training_mask(positions, block_size)
+        mask: Tensor | None
+        if visible is not None and visible.ndim == 3:
+            mask, visible = visible[:, None], None
+        elif block_size:
+            mask = training_mask(positions, block_size)
             positions, visible = positions.repeat(1, 2), None if visible is None else visible.repeat(1, 2)
         else:
             mask = self._causal_mask(positions, cache)
@@ -384,7 +391,7 @@ class Transformer(LanguageModel):
             getattr(module, "set_initial_weights", lambda: None)()
 
     def _allocate(self, device: torch.device | str) -> None:
-        self.to_empty(device=device)
+        self._apply(lambda x: torch.empty(x.shape, dtype=x.dtype, device=device))  # `to_empty` imports sympy
         if self.config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
@@ -392,7 +399,12 @@ class Transformer(LanguageModel):
 
     @classmethod
     def from_pretrained(
-        cls, folder: str | Path, *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+        cls,
+        folder: str | Path,
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        narrow: bool = False,
     ) -> Transformer:
         """Load one of our checkpoints, or a Hugging Face Llama, Mistral, Qwen, BitNet or diffusion model.
 
@@ -401,6 +413,7 @@ class Transformer(LanguageModel):
                 one with swapped modules, see `load_built`.
             device: On "meta", no weights are read until `fill_weights` is called.
             dtype: Of the weights.
+            narrow: On a CPU, leave fp32 matrices that are stored in bf16 at that width: see `NarrowWeight`.
         """
         config, on_meta = weights.config_for_weights(Path(folder)), torch.device(device).type == "meta"
         if cls is Transformer or on_meta:
@@ -412,7 +425,7 @@ class Transformer(LanguageModel):
         weights.check_modules(model, Path(folder), allow_standard=True)
         model._origin = Path(folder)
         if not on_meta:
-            weights.load_weights(model, Path(folder))
+            weights.load_weights(model, Path(folder), narrow=narrow)
         return model.eval()
 
     @staticmethod

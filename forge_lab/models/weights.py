@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from forge_lab.checksums import refuse_damaged
 from forge_lab.errors import ForgeError, differences, first_line
+from forge_lab.kernels.narrow import can_narrow, make_narrow, stored_values
 from forge_lab.models import custom_modules, families, llada
 from forge_lab.models.config import CONFIG_FILE, ModelConfig
 from forge_lab.paths import refuse_pointer
@@ -101,10 +102,13 @@ def _weight_files(folder: Path, stem: str) -> list[Path]:
 
 
 @torch.no_grad()
-def copy_tensors(targets: Mapping[str, Tensor], stored: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+def copy_tensors(
+    targets: Mapping[str, Tensor], stored: Iterable[tuple[str, Tensor]], folder: Path, *, narrow: bool = False
+) -> None:
     """Copy the tensors that are `stored` in `folder` one at a time, so that a model is never in memory twice.
 
     Names, shapes and kinds must agree. A tied target may be stored under any of its names, or under several.
+    With `narrow`, a matrix that is stored in bf16 stays at that width where it can.
     """
     missing, extra = {id(tensor): name for name, tensor in first_names(targets).items()}, []
     for name, tensor in stored:
@@ -118,8 +122,11 @@ def copy_tensors(targets: Mapping[str, Tensor], stored: Iterable[tuple[str, Tens
         elif target.is_floating_point() != tensor.is_floating_point():
             raise ForgeError(f"{name} in {folder} is {tensor.dtype}, which its config does not explain.")
         elif missing.pop(id(target), None):
-            target.copy_(tensor)
-        elif not torch.equal(target, tensor.to(target)):
+            if narrow and tensor.dtype == torch.bfloat16 and can_narrow(target):
+                make_narrow(target, tensor.clone(memory_format=torch.contiguous_format))  # it maps the file
+            else:
+                target.copy_(tensor)
+        elif not torch.equal(held := stored_values(target), tensor.to(held)):
             extra.append([other for other, tied in targets.items() if tied is target][-1])
     if missing or extra:
         raise ForgeError(
@@ -133,7 +140,7 @@ def _list_names(names: Iterable[str]) -> str:
     return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "") or "none"
 
 
-def load_weights(model: nn.Module, folder: Path) -> None:
+def load_weights(model: nn.Module, folder: Path, *, narrow: bool = False) -> None:
     """Copy the folder's tensors into a `Transformer`, from the names and scales of the family that saved them."""
     saved = read_json(folder / CONFIG_FILE)
     stored_name = llada.tensor_name if saved.get("model_type") == llada.MODEL_TYPE else str
@@ -149,7 +156,7 @@ def load_weights(model: nn.Module, folder: Path) -> None:
             if name in targets or not (name.endswith(".inv_freq") or name.startswith("v_head.")):
                 yield name, tensor
 
-    copy_tensors(targets, tensors(), folder)
+    copy_tensors(targets, tensors(), folder, narrow=narrow)
 
 
 def config_for_weights(folder: Path) -> ModelConfig:

@@ -14,6 +14,7 @@ from forge_lab.data.fim import Sentinels
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.errors import ForgeError
 from forge_lab.models import LanguageModel, as_model
+from forge_lab.models.causal import ROTARY_CONTEXT
 from forge_lab.models.families import OWN_TYPE
 from forge_lab.models.lora import LoraModel
 from forge_lab.recipes.loading import find_model, load_causal, load_model, own_config
@@ -168,8 +169,10 @@ def answerer(
     """
     files = find_model(source)
     model: LanguageModel
-    if (config := own_config(files)) and (config.ternary or config.model_type == OWN_TYPE):
-        model, tokenizer = load_model(source, device)
+    config = own_config(files)
+    is_long = config and not config.bidirectional and config.max_position_embeddings >= ROTARY_CONTEXT
+    if config and (is_long or config.ternary or config.model_type == OWN_TYPE):
+        model, tokenizer = load_model(files, device, trust_remote_code=trust_remote_code)
     else:  # through transformers, a small base gets the same longer context as an adapter on it
         model, tokenizer = load_causal(files, hardware.pick_device(device), trust_remote_code)
     if tokenizer is None:

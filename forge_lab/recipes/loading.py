@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from forge_lab.data.tokenizer import Tokenizer, tokenizer_in
 from forge_lab.errors import ForgeError, warn_once
 from forge_lab.hardware import processes
 from forge_lab.hardware.device import inference_dtype
+from forge_lab.kernels.narrow import narrow_linears
 from forge_lab.models import LanguageModel, ModelConfig, Transformer, as_model
 from forge_lab.models.adapter import Adapter, can_merge, merge_adapter
 from forge_lab.models.causal import CausalModel, load_network
@@ -136,7 +138,7 @@ def load_model(
             # Packed from fp32: rounded to bf16 first, some weights would get another code.
             model = pack(Transformer.from_pretrained(files.folder)).to(target, dtype)
         else:
-            model = Transformer.from_pretrained(files.folder, device=target, dtype=dtype)
+            model = Transformer.from_pretrained(files.folder, device=target, dtype=dtype, narrow=True)
     except torch.OutOfMemoryError:
         raise ForgeError(
             f"{files.name} does not fit in this GPU's free memory. Free some, or set device to cpu."
@@ -171,31 +173,48 @@ def own_config(files: ModelFiles) -> ModelConfig | None:
 
 def load_causal(
     files: ModelFiles, device: torch.device, trust_remote_code: bool, *, to_export: torch.dtype | None = None
-) -> tuple[CausalModel, Tokenizer | None]:
+) -> tuple[Any, Tokenizer | None]:
     """Load a model through transformers. An adapter's base is held as it was in training, in 4 bits or not.
 
-    With `to_export`, the base is held in that type, and the adapter is not merged into it.
+    A base with a merged adapter becomes our `Transformer`, if that computes the same. With `to_export`, the base
+    is held in that type, and the adapter is not merged into it.
     """
     if trust_remote_code:
         files.fetch_code()  # its tokenizer may need some
     dtype = to_export or inference_dtype(device)
     if not files.is_adapter:
         network = load_network(files, device, dtype, trust_remote_code=trust_remote_code)
+        if not to_export:
+            narrow_linears(network)
         return CausalModel(network).eval(), tokenizer_in(files.folder, trust_remote_code)
     files.fetch_weights()
     adapter = Adapter.open(files.folder)
     base, use_4bit = base_of(adapter), adapter.use_4bit and not to_export
     network = adapter.load(base, device, dtype, use_4bit=use_4bit, trust_remote_code=trust_remote_code)
     # A merged model is quicker, but bf16 and NF4 would round the adapter away.
-    if dtype == torch.float32 and not (use_4bit or to_export) and can_merge(network):
+    merges = dtype == torch.float32 and not (use_4bit or to_export) and can_merge(network)
+    if merges:
         network = merge_adapter(network)
+        narrow_linears(network)
     tokenizer = tokenizer_in(adapter.folder, trust_remote_code)
     tokenizer = tokenizer or tokenizer_in(base.folder, trust_remote_code)
     if tokenizer and adapter.fingerprint:
         tokenizer.config = upgrade("adapter's tokenizer", tokenizer.config)
     model = CausalModel(network).eval()
     add_taught_end_ids(model, tokenizer)
-    return model, tokenizer
+    return _as_transformer(model, base) if merges else model, tokenizer
+
+
+def _as_transformer(model: CausalModel, base: ModelFiles) -> LanguageModel:
+    """Return our transformer around a merged model's weights, since it decodes faster. Or else return the model."""
+    config, weights = own_config(base), dict(model.network.named_parameters())
+    if config is None or config.max_position_embeddings != model.context:
+        return model
+    tied = "lm_head.weight" not in weights
+    config = replace(
+        config, vocab_size=model.vocab_size, eos_token_id=model.end_ids or None, tie_word_embeddings=tied
+    )
+    return Transformer.from_weights(config, weights.__getitem__)
 
 
 def add_taught_end_ids(model: CausalModel, tokenizer: Tokenizer | None) -> None:

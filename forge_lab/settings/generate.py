@@ -66,7 +66,13 @@ class GenerateSettings(DrawSettings):
         description="the KV cache: exact (a block-diffusion model's finished blocks), none, or the approximate prefix"
         " (tokens before the block) and dual (tokens on both sides); none also works for an autoregressive model",
     )
-    graph: bool = Field(True, description="on a GPU, replay a repeated pass as a CUDA or HIP graph")
+    lookup: bool = Field(
+        True,
+        description="guess tokens from the text so far, and check them in one pass; the tokens stay the same",
+    )
+    graph: bool = Field(
+        True, description="record a repeated pass and replay it: on a GPU, as a CUDA or HIP graph"
+    )
     compile: bool | None = Field(
         None,
         description="torch.compile the layers inside that graph; if none, after 10,000 passes; "

@@ -13,9 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._dynamo import exc
 from torch._functorch import config as autograd_config
-from torch.fx.experimental import _config as symbolic_shapes
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from forge_lab import hardware
@@ -34,7 +32,6 @@ from forge_lab.training.objectives import CrossEntropy, has_custom_loss
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 RECOMPILE_LIMIT = 64  # per layer class and process. A notebook soon exceeds PyTorch's default of 8
-_TRACING_ERRORS = (exc.Unsupported, exc.UserError, exc.InternalTorchDynamoError, exc.FailOnRecompileLimitHit)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -169,7 +166,9 @@ def _may_mix_rows(objective: CrossEntropy) -> bool:
 def _raised_by_compiler(error: Exception) -> bool:
     """Return whether compiling failed. torch 2.6 does not wrap an error from compiling the backward pass."""
     modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return isinstance(error, exc.TorchDynamoException) or "torch._inductor.compile_fx" in modules
+    return (
+        isinstance(error, torch._dynamo.exc.TorchDynamoException) or "torch._inductor.compile_fx" in modules
+    )
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:
@@ -218,7 +217,7 @@ class CompiledLayers:
             )
             if any_length:  # without these, floats become symbols and equal sizes share one
                 stack.enter_context(torch._dynamo.config.patch(specialize_float=True))
-                stack.enter_context(symbolic_shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+                stack.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
             # Otherwise, on a GPU, dropout that a compiled checkpoint recomputes gets generators of its own, which
             # are seeded once. A resumed run would draw other masks.
             if hasattr(autograd_config, "graphsafe_rng_functionalization"):
@@ -249,7 +248,7 @@ class CompiledLayers:
             if kind not in self._untraceable:
                 try:
                     return compiled(*args, **kwargs)
-                except _TRACING_ERRORS as error:  # raised while tracing, so nothing has run
+                except _tracing_errors() as error:  # raised while tracing, so nothing has run
                     self._untraceable.add(kind)
                     logger.info(
                         "%s runs uncompiled: torch %s cannot trace it.", kind.__name__, torch.__version__
@@ -319,3 +318,9 @@ def _with_input_gradient(forward: Callable[..., Any]) -> Callable[..., Any]:
         return forward(*args, **kwargs)
 
     return call
+
+
+def _tracing_errors() -> tuple[type[Exception], ...]:
+    from torch._dynamo import exc  # it takes longer to import than torch does
+
+    return exc.Unsupported, exc.UserError, exc.InternalTorchDynamoError, exc.FailOnRecompileLimitHit

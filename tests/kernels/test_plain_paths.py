@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from forge_lab import kernels
 from forge_lab.kernels import attention, cross_entropy
 from forge_lab.models import Transformer
 from forge_lab.models.projections import project
@@ -181,7 +182,7 @@ def test_a_shared_ternary_input_is_rounded_once(packed):
     warm_up(model, 2)(1)
     model, results = pack(model) if packed else model, []
     for inputs in (4, 7):
-        with Operators() as operators:
+        with kernels.using(), Operators() as operators:  # the CPU's kernel rounds for itself
             loss = textbook(model)
         assert operators.count("amax") == inputs
         results.append(loss if packed else (loss, gradients(loss, model)))

@@ -45,13 +45,24 @@ def test_tokens_are_drawn_as_transformers_would_draw_them(temperature, top_p):
 
 
 @pytest.mark.parametrize("top_p", [1.0, 0.8])
-def test_a_seed_draws_what_torchs_multinomial_draws(top_p):
-    """That was the first release's sampler, so a seed goes on giving the same text."""
-    logits = torch.randn(50, 30, generator=torch.Generator().manual_seed(1))
-    shares, order = (logits.double() / 0.7).softmax(-1).sort(descending=True)
-    shares[shares.cumsum(-1) - shares >= top_p] = 0
-    expected = order.gather(-1, torch.multinomial(shares, 1, generator=torch.Generator().manual_seed(3)))
-    assert torch.equal(draw(logits, 0.7, top_p, torch.Generator().manual_seed(3)), expected)
+def test_every_token_of_a_vocabulary_that_is_no_square_gets_its_share(top_p):
+    logits, count = torch.randn(1, 203, generator=torch.Generator().manual_seed(1)), 50_000
+    expected = count * TopPLogitsWarper(top_p)(None, logits).softmax(-1)[0]
+    drawn = draw(logits.expand(count, -1), 1, top_p, torch.Generator().manual_seed(3)).flatten().bincount()
+    assert len(drawn) <= 203
+    drawn, kept = torch.nn.functional.pad(drawn, (0, 203 - len(drawn))), expected > 0
+    chi_square, freedom = ((drawn - expected)[kept] ** 2 / expected[kept]).sum(), kept.sum() - 1
+    assert not drawn[~kept].any() and chi_square < freedom + 4 * (2 * freedom) ** 0.5
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1e-300, 0.999), (1.0, 1e-9), (1e300, 1e-9)])
+def test_extreme_settings_draw_an_allowed_token(temperature, top_p):
+    logits = torch.tensor([[3.0, -torch.inf, 1.0, 2.0, -torch.inf]]).expand(200, -1)
+    assert draw(logits, temperature, top_p, torch.Generator().manual_seed(0)).unique().tolist() == [0]
+
+
+def test_top_p_keeps_no_more_of_equal_tokens_than_it_needs():
+    assert draw(torch.zeros(500, 8), 1, 0.3, torch.Generator().manual_seed(0)).unique().tolist() == [0, 1, 2]
 
 
 class Negated(Transformer):

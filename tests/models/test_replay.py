@@ -319,18 +319,18 @@ def test_the_diffusion_sampler_chooses_on_the_device(device, captures):
     assert seen.count == 24 // 8 + 2  # the canvas every eighth pass, and the two lists of the history
 
 
-@pytest.mark.parametrize(("end_ids", "reads"), [((), 1), ([400], 2)])
-def test_tokens_stay_on_the_device(device, captures, end_ids, reads):
+@pytest.mark.parametrize(("end_ids", "lookup", "reads"), [((), False, 1), ([400], False, 2), ((), True, 2)])
+def test_tokens_stay_on_the_device(device, captures, end_ids, lookup, reads):
     same(model := lively(device), [5])
     with Reads() as seen:
-        generate(model, [5], SETTINGS, end_ids=end_ids)
+        generate(model, [5], SETTINGS.replace(lookup=lookup), end_ids=end_ids)
     assert seen.count == reads
 
 
 def test_a_step_never_reads_a_value_from_the_device(monkeypatch):
     monkeypatch.setattr(graphs, "replays", lambda *_: True)
     steps, ids = Steps(lively("meta"), 1, 16, SETTINGS), torch.zeros(1, 3, dtype=torch.int64, device="meta")
-    assert steps.begin([[0] * 3]).shape == steps.step(ids[:, :1]).shape == (1, 400)
+    assert steps.begin([[0] * 3]).shape == steps.step(ids[:, :1]).shape == (1, 1, 400)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,106 @@
+"""fp32 weights that are held in bf16, the width in which most models are published, until something needs more.
+
+Decoding reads every weight for each token, so half of the bytes take half of the time. The arithmetic stays in fp32.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from forge_lab.kernels import cpu
+
+# What can be asked of a narrow weight without its values.
+_FACTS = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda", "is_meta")),
+    *(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad", "grad_fn", "is_leaf")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, torch.numel, Tensor.__len__, Tensor.element_size),
+    *(Tensor.is_floating_point, Tensor.requires_grad_),
+}
+
+
+class NarrowWeight(nn.Parameter):
+    """An fp32 parameter whose values are stored in bf16, as `narrow_values`.
+
+    `F.linear` and `F.embedding` read those, if no gradient is needed. Any other use first makes it an ordinary
+    parameter, in place, so that training, editing, moving and saving a model work as they always do.
+    """
+
+    narrow_values: Tensor
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The compiler cannot follow a tensor that changes its class.
+        call = torch.compiler.disable(_call) if torch.compiler.is_compiling() else _call
+        return call(function, args, kwargs or {})
+
+    def widen(self) -> None:
+        values = self.narrow_values
+        del self.narrow_values
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        with torch.inference_mode(self.is_inference()):  # or it could never be trained
+            self.data = values.float()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self.widen()
+        return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self.widen()
+        return self.__reduce_ex__(protocol)
+
+
+def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function in _FACTS:
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+    if function in (F.linear, F.embedding) and (result := _read(function, *args, **kwargs)) is not None:
+        return result
+    for weight in tree_leaves((args, kwargs)):
+        if isinstance(weight, NarrowWeight):
+            weight.widen()
+    return function(*args, **kwargs)
+
+
+def _read(
+    function: Any, input: Tensor, weight: Any, bias: Tensor | None = None, **options: Any
+) -> Tensor | None:
+    """Return `F.linear` or `F.embedding` of a narrow weight, or None if it must be widened."""
+    if not isinstance(weight, NarrowWeight) or (weight.requires_grad and torch.is_grad_enabled()):
+        return None
+    if function is F.embedding:
+        return None if options.get("max_norm") else F.embedding(input, weight.narrow_values).float()
+    product = cpu.linear(input.contiguous(), weight.narrow_values)
+    return product if product is None or bias is None else product + bias
+
+
+def stored_values(weight: Tensor) -> Tensor:
+    """Return the tensor that holds a weight's values, without widening it."""
+    return weight.narrow_values if isinstance(weight, NarrowWeight) else weight
+
+
+def can_narrow(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and (weight.ndim, weight.dtype, weight.device.type) == (
+        2,
+        torch.float32,
+        "cpu",
+    )
+
+
+@torch.no_grad()
+def narrow_linears(model: nn.Module) -> None:
+    """Narrow the weight of each linear layer whose values are all bf16 numbers."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear and can_narrow(layer.weight):
+            values = layer.weight.bfloat16().contiguous()
+            if torch.equal(values.float(), layer.weight):
+                make_narrow(layer.weight, values)
+
+
+def make_narrow(weight: Tensor, values: Tensor) -> None:
+    """Make an fp32 parameter hold these bf16 `values`, in place, and free its own memory."""
+    weight.data = torch.full((), torch.nan, device="cpu").expand(values.shape)  # never read
+    weight.__class__ = NarrowWeight
+    weight.narrow_values = values  # type: ignore[attr-defined]
