@@ -14,7 +14,14 @@ _UNRECORDED: dict[str, dict[str, Any]] = {
     "sorting": {"task": "sorting"},
     "tune": {"balance_weight": 0.0},
 }
-_UNRECORDED_IN_ANY_JOB = {"muon_momentum": 0.95, "embedding_lr": None}
+_UNRECORDED_IN_ANY_JOB = {
+    "muon_momentum": 0.95,
+    "embedding_lr": None,
+    "norm_lr": None,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.95,
+    "quick_muon": False,
+}
 
 
 def upgrade(kind: Kind, stored: dict[str, Any], run: dict[str, Any] | None = None) -> dict[str, Any]:

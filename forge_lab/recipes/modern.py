@@ -1,7 +1,8 @@
 """The `modern` recipe: initial weights, rates and a schedule that reach a loss in fewer steps than AdamW.
 
 Muon trains the layers. The head is untied, and it and each block's output projections start at zero. The
-embedding starts large and learns fast. The ideas are modded-nanogpt's and nanochat's; the model stays a Llama.
+embedding starts large, and it and the norms learn fast. The ideas are modded-nanogpt's and nanochat's;
+the model stays a Llama.
 """
 
 import math
@@ -13,9 +14,14 @@ from forge_lab.models import ModelConfig, Transformer, llada, weights
 from forge_lab.recipes.shape import stored_shape
 from forge_lab.settings import PretrainSettings
 from forge_lab.training.plan import LARGE_EMBEDDING
+from forge_lab.training.resume import recorded_settings
 
 EMBEDDING_GAIN = 50  # takes the usual initial deviation, 0.02, to 1
 EMBEDDING_LR = 0.2
+NORM_LR_RATIO = 5  # to max_lr. A gain is near 1, where the other weights are near 0.02
+SMALL_STEP = (
+    32  # tokens for each unit of width. Up to here, Muon's five iterations add a sixth or more to a step
+)
 _EMBEDDING = "model.embed_tokens.weight"
 _ZERO = ("o_proj.weight", "down_proj.weight")
 
@@ -42,6 +48,16 @@ def with_recipe(settings: PretrainSettings, config: ModelConfig) -> PretrainSett
             "tie_embeddings": False,
             "embedding_lr": rounded(EMBEDDING_LR * settings.max_lr / usual_lr),
         }
+    if not settings.init:
+        tuned = {
+            "norm_lr": rounded(NORM_LR_RATIO * settings.max_lr),
+            "adam_beta1": 0.6,
+            "adam_beta2": 0.99,
+            "quick_muon": settings.examples_per_step * (settings.context or 0)
+            <= SMALL_STEP * config.hidden_size,
+        }
+        recorded = recorded_settings(settings)  # so that the command which made a run still opens it
+        values |= {name: recorded.get(name, value) for name, value in tuned.items()}
     return settings.with_defaults(values)
 
 

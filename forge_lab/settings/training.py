@@ -53,6 +53,12 @@ class TrainSettings(Settings):
     embedding_lr: float | None = Field(
         None, gt=0, description="the embedding's learning rate after the warm-up; if none, max_lr"
     )
+    norm_lr: float | None = Field(
+        None, gt=0, description="the learning rate of the norms' gains after the warm-up; if none, max_lr"
+    )
+    adam_beta1: float = Field(0.9, ge=0, lt=1, description="the decay of adamw's mean gradient")
+    adam_beta2: float = Field(0.95, ge=0, lt=1, description="the decay of adamw's mean squared gradient")
+    quick_muon: bool = Field(False, description="orthogonalise in three coarse iterations instead of five")
     muon_momentum: float | None = Field(
         None, ge=0, lt=1, description="muon's momentum; if none, 0.85 in a short run and up to 0.95"
     )

@@ -18,8 +18,10 @@ from forge_lab.training.objectives import CrossEntropy
 logger = logging.getLogger(__name__)
 OptimizerFactory = Callable[[Any], torch.optim.Optimizer]  # from the model to its optimizer
 # Keller Jordan's quintic Newton-Schulz iteration. The coefficients and the step count are torch.optim.Muon's.
-_A, _B, _C = 3.4445, -4.775, 2.0315
-_ITERATIONS = 5
+_QUINTICS = 5 * ((3.4445, -4.775, 2.0315),)
+# Each is the quintic nearest to 1 on what the last leaves of [0.005, 1], with a margin of 2% for rounding, as in
+# Polar Express. The third is then scaled by 0.9, so that real updates are as large as those of `_QUINTICS`.
+_QUICK_QUINTICS = ((8.14, -23.0368, 16.3967), (3.8518, -2.764, 0.5084), (2.8427, -2.0553, 0.4119))
 STACK_ELEMENTS = 2**26  # the most in one stack, so that a large model needs little temporary memory
 
 
@@ -47,8 +49,9 @@ def build_optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.O
     rate, which the engine scales by the schedule.
     """
     tables = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)}
+    gains = {layer.weight for layer in module.modules() if isinstance(layer, nn.RMSNorm | nn.LayerNorm)}
     for_muon = _layer_matrices(module) if settings.optimizer == "muon" else set()
-    embeddings, hidden, matrices, vectors = [], [], [], []
+    embeddings, norms, hidden, matrices, vectors = [], [], [], [], []
     for weight in module.parameters():
         if not weight.requires_grad:
             continue
@@ -58,17 +61,22 @@ def build_optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.O
             hidden.append(weight)
         elif weight.ndim > 1:
             matrices.append(weight)
+        elif weight in gains:
+            norms.append(weight)
         else:
             vectors.append(weight)
     groups: list[dict[str, Any]] = [
         {"params": matrices, "weight_decay": settings.weight_decay},
         {"params": vectors, "weight_decay": 0.0},
         {"params": embeddings, "weight_decay": 0.0, "lr": settings.embedding_lr or settings.max_lr},
+        {"params": norms, "weight_decay": 0.0, "lr": settings.norm_lr or settings.max_lr},
     ]
-    adamw = torch.optim.AdamW(groups, lr=settings.max_lr, betas=(0.9, 0.95), fused=True)
+    betas = (settings.adam_beta1, settings.adam_beta2)
+    adamw = torch.optim.AdamW(groups, lr=settings.max_lr, betas=betas, fused=True)
     if hidden:
         momentum = settings.planned()["muon_momentum"]
-        return _Combined(adamw, Muon(hidden, settings.max_lr, settings.weight_decay, momentum))
+        muon = Muon(hidden, settings.max_lr, settings.weight_decay, momentum, quick=settings.quick_muon)
+        return _Combined(adamw, muon)
     if settings.optimizer == "muon":
         logger.info("Muon takes the matrices inside an nn.ModuleList, and found none. AdamW trains all.")
     return adamw
@@ -134,6 +142,7 @@ class Muon(torch.optim.Optimizer):
         weight_decay: Decoupled decay, as in AdamW.
         momentum: The share of the running mean of gradients that each step keeps.
         dtype: The precision of the orthogonalisation. None takes `fast_dtype`.
+        quick: Orthogonalise more coarsely than torch does, in 60% of the arithmetic.
     """
 
     def __init__(
@@ -143,9 +152,11 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         dtype: torch.dtype | None = None,
+        quick: bool = False,
     ) -> None:
         super().__init__(weights, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         self.dtype = dtype or fast_dtype(self.param_groups[0]["params"][0].device)
+        self.quick = quick
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -168,7 +179,10 @@ class Muon(torch.optim.Optimizer):
         )
         torch._foreach_lerp_(buffers, grads, 1 - group["momentum"])
         nesterov = torch.stack(torch._foreach_lerp(grads, buffers, group["momentum"])).to(self.dtype)
-        updates = _orthogonalise_shards(nesterov, weights[0]) if sharded else orthogonalise(nesterov)
+        if sharded:
+            updates = _orthogonalise_shards(nesterov, weights[0], self.quick)
+        else:
+            updates = orthogonalise(nesterov, self.quick)
         # The fused foreach kernels need the weights' dtype and strides.
         updates = updates.to(shards[0].dtype, memory_format=torch.contiguous_format).contiguous()
         torch._foreach_mul_(shards, 1 - group["lr"] * group["weight_decay"])
@@ -181,14 +195,17 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def orthogonalise(stack: Tensor) -> Tensor:
+def orthogonalise(stack: Tensor, quick: bool = False) -> Tensor:
     """Move the singular values of each matrix in `stack` [matrices, rows, columns] close to 1."""
     tall = stack.shape[1] > stack.shape[2]
     x = stack.mT if tall else stack  # so that the Gram matrix is the smaller of the two
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(_ITERATIONS):
+    for number, (a, b, c) in enumerate(_QUICK_QUINTICS if quick else _QUINTICS):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+        if quick and not number:  # a nearer start: by Gershgorin's theorem, no singular value then exceeds 1
+            scales = gram.abs().sum(2, keepdim=True).clamp(min=1e-12).rsqrt()
+            x, gram = x.mul_(scales), gram.mul_(scales).mul_(scales.mT)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
 
 
@@ -202,7 +219,7 @@ def _stacks(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         yield from (matrices[start : start + count] for start in range(0, len(matrices), count))
 
 
-def _orthogonalise_shards(stack: Tensor, weight: Any) -> Tensor:
+def _orthogonalise_shards(stack: Tensor, weight: Any, quick: bool) -> Tensor:
     """Gather a stack of shards that are split as the DTensor `weight` is, and return this rank's part."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -210,5 +227,5 @@ def _orthogonalise_shards(stack: Tensor, weight: Any) -> Tensor:
     split = [Shard(each.dim + 1) if each.is_shard() else each for each in weight.placements]
     shape, stride = torch.Size([len(stack), rows, columns]), (rows * columns, columns, 1)
     gathered = DTensor.from_local(stack, mesh, split, shape=shape, stride=stride).full_tensor()
-    result = DTensor.from_local(orthogonalise(gathered), mesh, [Replicate()] * mesh.ndim)
+    result = DTensor.from_local(orthogonalise(gathered, quick), mesh, [Replicate()] * mesh.ndim)
     return result.redistribute(mesh, split).to_local()

@@ -74,6 +74,22 @@ def test_it_sets_its_own_schedule_and_gives_way_to_the_user():
     assert halved.min_lr == pytest.approx(settings.min_lr / 2, rel=0.01)
 
 
+def test_muon_is_quick_only_in_a_small_step():
+    assert pretrain.resolve(MODERN).quick_muon
+    assert not pretrain.resolve(MODERN.replace(grad_accum=9)).quick_muon
+
+
+def test_the_command_of_an_earlier_release_still_opens_its_run(tmp_path):
+    given = MODERN.replace(run_dir=tmp_path, max_steps=1, context=8, num_workers=0, val_examples=2)
+    then = {"norm_lr": None, "adam_beta1": 0.9, "adam_beta2": 0.95, "quick_muon": False}
+    first = pretrain.pretrain(given.replace(**then))
+    record = first.run.record()
+    record["settings"] = {name: value for name, value in record["settings"].items() if name not in then}
+    first.run.record_path.write_text(json.dumps(record))
+    assert pretrain.pretrain(given).checkpoint == first.checkpoint
+    assert pretrain.resolve(given.replace(resume=True)).given().items() >= then.items()
+
+
 def test_a_tied_embedding_keeps_the_scale_and_the_rate_of_a_head():
     settings = pretrain.resolve(MODERN.replace(tie_embeddings=True))
     model = pretrain.build_model(settings, pretrain.load_data(settings))

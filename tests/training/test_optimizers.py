@@ -58,6 +58,22 @@ def test_orthogonalising_keeps_the_singular_vectors_and_brings_the_values_near_o
     assert not optimizers.orthogonalise(torch.zeros(1, 4, 4)).any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("decades", [0, 1, 2, 6, 100])
+def test_quick_orthogonalising_is_bounded_and_as_large_as_the_usual_kind(dtype, decades):
+    """The singular values fall by this many powers of ten. With 100, the rank is 1."""
+    left, _, right = torch.linalg.svd(
+        torch.randn(3, 96, 64, generator=torch.Generator().manual_seed(0)), False
+    )
+    stack = ((left * torch.logspace(0, -decades, 64)) @ right).to(dtype)
+    quick, usual = (optimizers.orthogonalise(stack, quick).float() for quick in (True, False))
+    assert torch.linalg.svdvals(quick).max() < 1.45
+    if decades in (1, 2):  # both kinds oscillate around 1, which only a spread of values averages out
+        assert torch.cosine_similarity(quick.flatten(), usual.flatten(), 0) > 0.85
+        assert 0.8 < quick.norm() / usual.norm() < 1.2
+    assert not optimizers.orthogonalise(torch.zeros(1, 4, 4), quick=True).any()
+
+
 def test_the_size_of_a_stack_changes_no_update(monkeypatch):
     stacked = changes_made_by(lambda weights: optimizers.Muon(weights, 0.02, dtype=torch.float32))
     monkeypatch.setattr(optimizers, "STACK_ELEMENTS", 1)
@@ -80,13 +96,14 @@ def test_muon_takes_the_layers_matrices_and_adamw_the_rest():
     groups = [
         {"params": [named.pop("lm_head.weight")]},
         {"params": [named.pop("model.embed_tokens.weight")], "weight_decay": 0, "lr": 0.2},
-        {"params": list(named.values()), "weight_decay": 0},
+        {"params": list(named.values()), "weight_decay": 0, "lr": 0.05},
     ]
     settings = TrainSettings(optimizer="muon", max_lr=0.01, embedding_lr=0.2, muon_momentum=0.8)
+    settings = settings.replace(norm_lr=0.05, adam_beta1=0.6, adam_beta2=0.99, quick_muon=True)
     combined = build_optimizer(ours, settings)
     apart = [
-        optimizers.Muon(matrices, 0.01, momentum=0.8),
-        torch.optim.AdamW(groups, 0.01, betas=(0.9, 0.95), weight_decay=0.1, fused=True),
+        optimizers.Muon(matrices, 0.01, momentum=0.8, quick=True),
+        torch.optim.AdamW(groups, 0.01, betas=(0.6, 0.99), weight_decay=0.1, fused=True),
     ]
     scaler, ids = torch.amp.GradScaler("cpu"), torch.arange(24).reshape(2, 12)
     for _ in range(3):
