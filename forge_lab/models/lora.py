@@ -63,6 +63,8 @@ class LoraModel(CausalModel):
         with quietly(), torch.random.fork_rng(devices=[]):
             from peft import LoraConfig, get_peft_model
 
+            from forge_lab.models.lora_layer import fuse_adapters
+
             config = LoraConfig(
                 task_type="CAUSAL_LM",
                 r=settings.lora_rank,
@@ -78,6 +80,7 @@ class LoraModel(CausalModel):
                     f"PEFT refuses these layers ({first_line(error)}). Change lora_targets."
                 ) from None
         self.base, self._use_4bit = base, settings.use_4bit
+        fuse_adapters(self.network)
 
     @property
     def is_plain_module(self) -> bool:

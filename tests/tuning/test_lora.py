@@ -95,6 +95,19 @@ def test_a_row_without_targets_gives_every_adapter_a_zero_gradient(settings, tmp
     assert model(batch["input_ids"]).shape[:2] == batch["input_ids"].shape
 
 
+def test_peft_can_still_disable_and_merge_the_adapter(settings, tmp_path):
+    model, batch = prepared(settings(tmp_path))
+    base = model.eval()(batch["input_ids"])
+    for weight in model.adapter_weights().values():
+        torch.nn.init.normal_(weight, std=0.05)
+    adapted = model(batch["input_ids"])
+    assert not torch.allclose(adapted, base, atol=1e-3)
+    with model.network.disable_adapter():
+        torch.testing.assert_close(model(batch["input_ids"]), base)
+    model.network.merge_adapter()
+    torch.testing.assert_close(model(batch["input_ids"]), adapted)
+
+
 def test_a_gpus_kind_of_step_compiles_with_a_bf16_base_and_fp32_adapters(settings, tmp_path, monkeypatch):
     model, batch = prepared(chosen := settings(tmp_path, lora_dropout=0))
     half = LoraModel(model.base, chosen, torch.device("cpu"), torch.bfloat16)
