@@ -46,13 +46,25 @@ def only_if_repaid(work: int) -> Iterator[None]:
         _thread.skips = False
 
 
-@functools.cache
-def compiled() -> Any:
-    """Import the kernels, which compiles them or reads numba's cache, and check their vector code against PyTorch."""
+@contextmanager
+def loading() -> Iterator[None]:
+    """Import kernels in this block, which compiles them or reads numba's cache. An error becomes a warning."""
     threads = torch.get_num_threads()
     notice = threading.Timer(4, logger.info, ["Loading the CPU kernels. The first time, they are compiled."])
     notice.start()
     try:
+        yield
+    except Exception as error:  # numba and LLVM raise many kinds
+        warn_once(f"The CPU kernels do not work here ({first_line(error)}), so PyTorch does their work.")
+    finally:
+        notice.cancel()
+        torch.set_num_threads(threads)  # numba starts OpenMP with a count of its own
+
+
+@functools.cache
+def compiled() -> Any:
+    """Load the kernels, and check their vector code against PyTorch. Returns None if either fails."""
+    with loading():
         from forge_lab.kernels import cpu_numba
 
         with torch._C.DisableTorchFunction():
@@ -61,13 +73,8 @@ def compiled() -> Any:
             cpu_numba.linear(x.numpy(), x.bfloat16().view(torch.int16).numpy(), out.numpy(), 1)
             if not torch.equal(out.double(), x.double() @ x.double().T):
                 raise ArithmeticError("a product is wrong")
-    except Exception as error:  # numba and LLVM raise many kinds
-        warn_once(f"The CPU kernels do not work here ({first_line(error)}), so PyTorch does their work.")
-        return None
-    finally:
-        notice.cancel()
-        torch.set_num_threads(threads)  # numba starts OpenMP with a count of its own
-    return cpu_numba
+        return cpu_numba
+    return None
 
 
 def _operation(*, always: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -5,7 +5,8 @@ It is replaced inside PyTorch's dispatcher, so a model from transformers or a us
 """
 
 import functools
-import logging
+import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,13 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forge_lab.errors import first_line
-from forge_lab.kernels import switch
+from forge_lab.kernels import cpu, switch
 
-logger = logging.getLogger(__name__)
 SMALLEST = 2**16  # numbers in the queries. Less work would not repay loading numba, and compiling once
 MULTIPLE = 32  # of a head's features: two of the widest vectors
 _active = threading.Lock()
+_forked = False  # from a process that had numba's OpenMP threads. numba would end this one at its first loop
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = "numba.np.ufunc.omppool" in sys.modules
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 @contextmanager
@@ -49,6 +57,7 @@ def takes(x: Tensor, *others: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and _active.locked()
+        and not _forked
         and all(
             type(each) is Tensor
             and each.is_cpu
@@ -68,15 +77,11 @@ def takes(x: Tensor, *others: Tensor) -> bool:
 
 @functools.cache
 def _loops() -> Any:
-    threads = torch.get_num_threads()
-    try:
+    with cpu.loading():
         from forge_lab.kernels import training_numba
-    except Exception as error:  # such as a NumPy that is too new for numba
-        logger.warning("numba does not work here (%s), so training is slower.", first_line(error))
-        return None
-    finally:
-        torch.set_num_threads(threads)  # starting numba's threads resets OpenMP's count, which torch shares
-    return training_numba
+
+        return training_numba
+    return None
 
 
 def _run(name: str, *arguments: Tensor | float) -> None:

@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import sys
 
 import pytest
@@ -101,6 +102,19 @@ def test_rope_and_its_gradient_are_pytorchs(tables):
     torch.testing.assert_close(found, with_gradients(rope.reference(x, angles.cos(), angles.sin()), x))
 
 
+def test_a_forked_process_can_train_after_its_parent():
+    def attend():
+        q = heads(1, 1, 8, 32)
+        with fused_loops():
+            F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    attend()
+    child = multiprocessing.get_context("fork").Process(target=lambda: (torch.set_num_threads(1), attend()))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
 def test_without_numba_there_is_a_warning_and_pytorch_does_the_work(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "forge_lab.kernels.training_numba", None)
     monkeypatch.delattr(forge_lab.kernels, "training_numba", raising=False)
@@ -108,4 +122,4 @@ def test_without_numba_there_is_a_warning_and_pytorch_does_the_work(monkeypatch,
     q = heads(1, 1, 8, 32)
     with fused_loops(), caplog.at_level(logging.WARNING):
         assert not is_fused(F.scaled_dot_product_attention(q, q, q, is_causal=True))
-    assert "numba does not work here" in caplog.text
+    assert "do not work here" in caplog.text
