@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import forge_lab as fl
-from forge_lab.benchmarks.harness import Bench, Contender, Figure, NotMeasuredError, Result, compare
+from forge_lab.benchmarks.harness import (
+    Bench,
+    Contender,
+    Figure,
+    NotMeasuredError,
+    Result,
+    compare,
+    peak_bytes,
+)
 from forge_lab.benchmarks.models import (
     Shiftable,
     describe,
@@ -35,7 +43,10 @@ from forge_lab.benchmarks.models import (
 from forge_lab.data import Shards
 from forge_lab.data.examples import IGNORE, Example, TrainingData
 from forge_lab.data.fim import fim_windows
+from forge_lab.errors import ForgeError
 from forge_lab.evaluation import Scorer
+from forge_lab.models.files import ModelFiles
+from forge_lab.presets import BASES
 from forge_lab.recipes import tune as tuning
 from forge_lab.runs import Run
 from forge_lab.settings import EvalSettings, FimSettings, TrainSettings, TuneSettings
@@ -45,112 +56,130 @@ LEAD_IN = 1 / 3  # of the watched time. The dashboard draws more often at first,
 
 
 def cpu_trainer(bench: Bench) -> Result:
-    """Time `fit` against transformers' Trainer."""
+    """Time a whole `fit` against transformers' Trainer."""
+    from transformers import Trainer, TrainingArguments
+
     bench = bench.on_cpu()
     steps, rows = bench.size.trainer_steps // (2 if bench.quick and not bench.smoke else 1), bench.size.batch
     config, data = real_text(bench)
     new_model, context = partial(random_model, bench, config), config.max_position_embeddings
-    work = f"a step of {describe(new_model())} on {rows} × {context} tokens, on the CPU"
+
+    def peer(arguments: dict[str, Any], **parts: Any) -> Any:
+        return Trainer(llama_twin(new_model()), TrainingArguments(**arguments), **parts)
+
+    work = f"{steps} steps of {describe(new_model())} on {rows} × {context} tokens, on the CPU"
     settings = step_settings(bench, rows, max_steps=steps)
-    return _against_trainer(bench, work, new_model, lambda: llama_twin(new_model()), data, settings)
+    return _against_trainer(bench, work, new_model, {"transformers' Trainer": peer}, data, settings)
 
 
 def tune(bench: Bench) -> Result:
-    """Time LoRA tuning on the migration pairs against the Trainer, which pads each batch to its longest row."""
+    """Time LoRA tuning on the migration pairs against TRL's SFTTrainer, which pads each batch to its longest row.
+
+    Both compute in fp32. TRL's gradient checkpointing is turned off, which makes it faster.
+    """
     from peft import get_peft_model
     from transformers import AutoModelForCausalLM
+    from trl import SFTConfig, SFTTrainer
 
     bench = bench.on_cpu()
     with _stored_model(bench) as folder:
-        given = step_settings(bench, 2, 2 if bench.smoke else 8, max_steps=3 if bench.smoke else 4).given()
-        settings = tuning.resolve(
-            TuneSettings(**given, model=str(folder), run_dir=folder / "run", max_lr=3e-4)
-        )
+        base = str(folder)
+        with contextlib.suppress(ForgeError):  # the default base, if it has been downloaded
+            if not bench.smoke and ModelFiles.open(BASES["cpu"]).fetch_weights():
+                base = BASES["cpu"]
+        given = step_settings(bench, 2, 2 if bench.smoke else 8, max_steps=2).given()
+        settings = tuning.resolve(TuneSettings(**given, model=base, run_dir=folder / "run", max_lr=3e-4))
         data = tuning.load_data(settings)
         new_model = partial(tuning.build_model, settings, data)
         adapter = new_model().network.peft_config["default"]
 
-        def peer() -> nn.Module:
-            network = AutoModelForCausalLM.from_pretrained(folder)
+        def peer(arguments: dict[str, Any], **parts: Any) -> Any:
+            network = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
             torch.manual_seed(settings.seed)  # the same adapter as ours
-            return get_peft_model(network, adapter)
+            config = SFTConfig(
+                **arguments, gradient_checkpointing=False, dataset_kwargs={"skip_prepare_dataset": True}
+            )
+            return SFTTrainer(get_peft_model(network, adapter), config, **parts)
 
-        work = f"a step of {settings.examples_per_step} pairs at rank {settings.lora_rank}, on the CPU"
+        name = "random weights" if base == str(folder) else base
+        work = f"2 steps of {settings.examples_per_step} pairs at rank {settings.lora_rank} on {name}, on the CPU"
         shifted = replace(data, train=Shiftable(data.train))
-        return _against_trainer(bench, work, new_model, peer, shifted, settings)
+        return _against_trainer(bench, work, new_model, {"TRL's SFTTrainer": peer}, shifted, settings)
 
 
 def _against_trainer(
     bench: Bench,
     work: str,
     our_model: Callable[[], nn.Module],
-    their_model: Callable[[], nn.Module],
+    peers: dict[str, Callable[..., Any]],
     data: TrainingData,
     settings: TrainSettings,
 ) -> Result:
-    """Time both trainers on the same steps, with loading and logging but without set-up and saving.
+    """Time whole runs of the same steps: building the model, validating at both ends, logging and saving.
 
-    They are compared by their last loss and gradient norm.
+    They are compared by their last loss and gradient norm. A peer is a function that returns a Trainer.
     """
-    steps, size = settings.max_steps or 0, settings.examples_per_step
-    settings = settings.replace(log_every=1, val_examples=2, weight_decay=0)
-    starts: list[float] = []
+    from datasets import Dataset
 
-    def stamp(*_: Any, **__: Any) -> Any:
-        starts.append(time.perf_counter())
+    steps, size = settings.max_steps or 0, settings.examples_per_step
+    settings = settings.replace(log_every=1, val_examples=settings.batch_size, weight_decay=0)
 
     def ours(folder: str) -> dict[str, Any]:
-        done = fit(our_model(), data, settings.replace(run_dir=folder), before_step=lambda _: stamp() or {})
-        return done.run.rows("loss")[-1]
+        return fit(our_model(), data, settings.replace(run_dir=folder)).run.rows("loss")[-1]
 
-    class Rows(torch.utils.data.IterableDataset):
-        def __iter__(self) -> Iterator[Example]:
-            for step in range(steps):  # the Trainer's own sampler would not sort a step's examples by length
-                indices = random.Random(step).sample(range(step * size, (step + 1) * size), size)
-                yield from (data.train[index] for index in indices)
-
-    def collate(examples: list[Example]) -> dict[str, Tensor]:
-        ids = pad_sequence([torch.tensor(each.input_ids).long() for each in examples], True)
-        labels = pad_sequence(
-            [torch.tensor(np.roll(each.targets, 1)).long() for each in examples], True, IGNORE
+    def table(examples: Iterable[Example]) -> Any:
+        return Dataset.from_list(
+            [{"input_ids": e.input_ids, "labels": np.roll(e.targets, 1)} for e in examples]
         )
-        return {"input_ids": ids, "labels": labels}
 
-    def theirs(folder: str) -> dict[str, Any]:
-        from transformers import Trainer, TrainerCallback, TrainingArguments
+    def collate(rows: list[dict[str, list[int]]]) -> dict[str, Tensor]:
+        ids, labels = ([torch.tensor(row[name]) for row in rows] for name in ("input_ids", "labels"))
+        return {
+            "input_ids": pad_sequence(ids, True),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], True),
+            "labels": pad_sequence(labels, True, IGNORE),
+        }
 
-        arguments = TrainingArguments(
-            output_dir=folder,
-            use_cpu=True,
-            save_strategy="no",
-            report_to="none",
-            max_steps=steps,
-            per_device_train_batch_size=settings.batch_size,
-            gradient_accumulation_steps=settings.grad_accum,
-            logging_steps=1,
-            learning_rate=settings.max_lr,
-            lr_scheduler_type="constant",
-            adam_beta2=0.95,
-            remove_unused_columns=False,
+    # The Trainer's own sampler would not sort a step's examples by length.
+    order = (random.Random(n).sample(range(n * size, (n + 1) * size), size) for n in range(steps))
+    train = table(data.train[index] for index in itertools.chain(*order))
+    val = table(Shiftable(data.val)[index] for index in range(settings.val_examples))
+
+    def theirs(peer: Callable[..., Any], folder: str) -> dict[str, Any]:
+        arguments = {
+            "output_dir": folder,
+            "use_cpu": True,
+            "bf16": False,
+            "report_to": "none",
+            "max_steps": steps,
+            "per_device_train_batch_size": settings.batch_size,
+            "per_device_eval_batch_size": settings.batch_size,
+            "gradient_accumulation_steps": settings.grad_accum,
+            "eval_on_start": True,
+            "eval_strategy": "steps",
+            "eval_steps": steps,
+            "logging_steps": 1,
+            "learning_rate": settings.max_lr,
+            "lr_scheduler_type": "constant",
+            "adam_beta2": 0.95,
+            "remove_unused_columns": False,
+        }
+        trainer = peer(
+            arguments, data_collator=collate, train_dataset=train.to_iterable_dataset(), eval_dataset=val
         )
-        callback = TrainerCallback()
-        callback.on_step_begin = stamp
-        trainer = Trainer(their_model(), arguments, collate, Rows(), callbacks=[callback])
         trainer.train()
         return [row for row in trainer.state.log_history if "loss" in row][-1]
 
     def contender(job: Callable[[str], dict[str, Any]]) -> Contender:
         def run() -> list[float]:
-            starts.clear()
             with TemporaryDirectory() as folder:
                 last = job(folder)
             return [last["loss"], last["grad_norm"]]
 
-        return Contender(run, units=steps - 2, own_seconds=lambda: starts[-1] - starts[1])
+        return Contender(run, peak_bytes=partial(peak_bytes, bench.device, run))
 
-    return compare(
-        bench, work, {"ours": partial(contender, ours), "transformers' Trainer": partial(contender, theirs)}
-    )
+    jobs = {"ours": ours} | {name: partial(theirs, peer) for name, peer in peers.items()}
+    return compare(bench, work, {name: partial(contender, job) for name, job in jobs.items()})
 
 
 def dashboard(bench: Bench) -> Result:
@@ -314,7 +343,9 @@ def fim(bench: Bench) -> Result:
 def _stored_model(bench: Bench) -> Iterator[Path]:
     """Yield a folder with the large model's random weights, and the tokenizer of the shards."""
     assert bench.shards.tokenizer
-    config = replace(bench.size.large, vocab_size=bench.shards.vocab_size)
+    config = replace(
+        bench.size.large, vocab_size=bench.shards.vocab_size, eos_token_id=bench.shards.tokenizer.eos_id
+    )
     with TemporaryDirectory() as scratch:
         random_model(bench, config).save_pretrained(folder := Path(scratch))
         bench.shards.tokenizer.save_pretrained(folder)

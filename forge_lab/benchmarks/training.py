@@ -53,8 +53,9 @@ from forge_lab.training.optimizers import learning_rate
 # At random weights the loss and the norm hardly depend on attention. This gradient does, and it passes every layer.
 PROBED = "layers.0.self_attn.q_proj.weight"
 SMALL_CARD_GB = 3.5  # of a 4 GB card. The driver and the libraries take the rest, which torch does not count
-ADAMW_RATES = (5e-4, 1e-3, 2e-3)
-RACE_LENGTHS = (0.2, 0.3, 0.4, 0.5, 0.7, 1.0)  # of our runs, as shares of the peer's steps
+ADAMW_RATES = (0.015, 0.025, 0.04)  # over the root of the width. The second is the classic recipe's
+TIMED_STEPS = 40
+RACE_LENGTHS = (0.3, 0.4, 0.5, 0.7, 1.0)  # of our runs, as shares of the peer's steps
 Curve = Iterator[tuple[float, float]]  # seconds of training, and the validation loss that they give
 
 
@@ -193,27 +194,34 @@ def _cost_of_compiling(bench: Bench, engine: Engine) -> list[Figure]:
 def time_to_loss(bench: Bench) -> Result:
     """Race `pretrain` with the modern recipe to the loss that AdamW reaches at the best of three rates.
 
-    Every run completes its schedule, so ours is run at growing lengths until one reaches the goal. Compiling and
-    validating are not timed.
+    Every run completes its schedule, so ours is run at growing lengths until one reaches the goal. A run's time is
+    its steps times its median step, without compiling and validating. AdamW's losses come from our own loop, which
+    is checked against the peer's and is quicker. On a CPU the peer is eager, as transformers' Trainer is.
     """
     if bench.quick:
         raise NotMeasuredError("quick leaves out the race")
     steps, rows, (config, data) = bench.size.race_steps, bench.size.batch, real_text(bench)
     batches = _batches(data.train, rows, steps)
-    usual = step_settings(bench, rows, val_examples=min(max(rows, 16), len(data.val)))
+    usual = step_settings(bench, rows, val_examples=min(16 if bench.smoke else 128, len(data.val)))
     tokens = batches[0].count_tokens()
 
-    def peer(rate: float) -> tuple[float, float, float, list[float]]:
-        """Return the validation loss, the seconds, the rate, and the first step's loss and norm."""
+    def adamw(rate: float) -> tuple[float, float]:
+        """Return the validation loss at this rate, and the rate."""
         cosine = {"schedule": "cosine", "schedule_steps": steps, "warmup_steps": steps // 10}
         settings = usual.replace(**cosine, max_lr=rate, min_lr=rate / 10)
-        loop = PlainLoop(bench, llama_twin(random_model(bench, config)), settings, compiled=True)
+        engine = _engine(model := random_model(bench, config), settings)
+        for step, batch in enumerate(batches, 1):
+            engine.update(batch, learning_rate(step, settings))
+        return validation_loss(model, data, settings), rate
+
+    def peer(rate: float) -> Timing:
+        loop = PlainLoop(bench, llama_twin(random_model(bench, config)), usual, compiled=bench.on_gpu)
         first = loop.update(batches[0], 0.0)  # moves no weight, and compiles
-        seconds = sum(
-            bench.seconds(partial(loop.update, batch, learning_rate(step, settings)))
-            for step, batch in enumerate(batches, 1)
-        )
-        return validation_loss(loop.model, data, settings), seconds, rate, first
+        found = _engine(random_model(bench, config), usual).update(batches[0], 0.0)[:2]
+        times = [bench.seconds(partial(loop.update, batch, rate / 10)) for batch in batches[:TIMED_STEPS]]
+        name = f"transformers{' + torch.compile' if bench.on_gpu else ', eager'}, AdamW at {rate:.2g}"
+        seconds = steps * statistics.median(times)
+        return Timing(name, seconds, [seconds], difference=agree(found, first, bench.tolerance))
 
     def ours() -> Curve:
         yield 0.0, math.log(config.vocab_size)  # a head of zeros gives a uniform distribution
@@ -230,11 +238,9 @@ def time_to_loss(bench: Bench) -> Result:
                 rate = statistics.median(row["tok_per_sec"] for row in done.run.rows("loss")[1:])
                 yield length * tokens / rate, done.run.rows("val_loss")[-1]["val_loss"]
 
-    goal, seconds, rate, first = min(run for run in map(peer, ADAMW_RATES) if math.isfinite(run[0]))
-    # The recipes start from different weights, so the two loops are compared on the peer's.
-    found = _engine(random_model(bench, config), usual).update(batches[0], 0.0)[:2]
-    name = f"transformers + torch.compile, AdamW at {rate}"
-    theirs = Timing(name, seconds, [seconds], difference=agree(found, first, bench.tolerance))
+    runs = (adamw(rate / config.hidden_size**0.5) for rate in ADAMW_RATES)
+    goal, rate = min(run for run in runs if math.isfinite(run[0]))
+    theirs = peer(rate)
     if math.isfinite(seconds := crossing(ours(), goal)):
         mine = Timing("ours", seconds, [seconds])
     else:
