@@ -32,6 +32,7 @@ OWN = (
     *("jupyterlab", "jupyterlab_widgets", "jupyter_core", "jupyter_server", "ipykernel", "papermill"),
     *("pytest", "ruff", "mypy", "import-linter"),
 )
+HARNESS = "eval"  # the extra that every environment gets, unless it cannot be installed
 STATE = "forge_lab.json"  # what earlier set-ups recorded in the environment
 FAILED = "the installation failed; pip's reason is above. Running this again continues it."
 
@@ -170,8 +171,15 @@ def install_project(venv: Path, versions: dict[str, str], extras: list[str]) -> 
     pins = venv / "constraints.txt"
     pins.write_text("".join(f"{name}==={versions[name]}\n" for name in KEPT if name in versions))
     say("installing forge_lab and what it needs")
-    project = f"{CHECKOUT}[{','.join(extras)}]" if extras else str(CHECKOUT)
-    if not pip(venv, "--constraint", pins, "--editable", project):
+
+    def install(names: list[str]) -> bool:
+        project = f"{CHECKOUT}[{','.join(names)}]" if names else str(CHECKOUT)
+        return pip(venv, "--constraint", pins, "--editable", project)
+
+    if not (done := install(extras)):
+        say("trying without lm-evaluation-harness, which only the task scores need")
+        done = install([name for name in extras if name != HARNESS])
+    if not done:
         raise ForgeError(
             f"{FAILED} If torch {versions['torch']} is in conflict, it is never replaced: "
             "FORGE_LAB_TORCH=rocm (or cuda, cpu) gives the environment a torch of its own."
@@ -238,7 +246,7 @@ def main(folder: str, *wanted: str) -> None:
         fcntl.flock(os.open(venv, os.O_RDONLY), fcntl.LOCK_EX)  # a second run.sh waits until this one exits
     state = provide_torch(venv, request)
     source = hashlib.sha256(bytes(CHECKOUT) + (CHECKOUT / "pyproject.toml").read_bytes()).hexdigest()
-    extras = sorted({*wanted, *state.get("extras", [])})
+    extras = sorted({HARNESS, *wanted, *state.get("extras", [])})
     if (state.get("source"), state.get("extras")) == (source, extras) and (venv / "bin/forge-lab").exists():
         return
     facts = inspect(venv / "bin/python")

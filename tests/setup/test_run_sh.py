@@ -33,7 +33,8 @@ def build_editable(wheel_directory, config_settings=None, metadata_directory=Non
 
 def wheel(folder, name, version, files, requires=(), script=None):
     info = f"{name}-{version}.dist-info"
-    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", "Provides-Extra: dev"]
+    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    lines += ["Provides-Extra: dev", "Provides-Extra: eval"]
     files = {
         **files,
         f"{info}/METADATA": "\n".join([*lines, *(f"Requires-Dist: {r}" for r in requires), ""]),
@@ -59,7 +60,7 @@ class Sandbox:
         self.wheels.mkdir()
         self.torch("2.13.0+cpu")
         self.torch("99.0")
-        for name in ("jupyterlab", "pytest"):
+        for name in ("jupyterlab", "pytest", "lm_eval"):
             wheel(self.wheels, name, "1.0", {f"{name}.py": ECHO})
         wheel(self.wheels, "triton", "99.0", {"triton.py": ""})
         self.requires("torch")
@@ -79,7 +80,7 @@ class Sandbox:
         return wheel(self.wheels, "torch", version, {"torch.py": source})
 
     def requires(self, *names):
-        requires = [*names, "jupyterlab", "pytest; extra == 'dev'"]
+        requires = [*names, "jupyterlab", "pytest; extra == 'dev'", "lm_eval; extra == 'eval'"]
         wheel(self.checkout, "forge_lab", "1", {"echo.py": ECHO}, requires, "forge-lab = echo:main")
         (self.checkout / "pyproject.toml").write_text(f"{PYPROJECT}# {names}\n")
 
@@ -151,6 +152,18 @@ def test_a_changed_project_is_refreshed_and_a_broken_environment_repaired(box):
 
     (box.venv / "bin/python").unlink()
     assert box.seen()["build"] == "2.13.0+cpu"
+
+
+def test_the_harness_is_installed_if_it_can_be_also_into_an_older_environment(box):
+    harness = (box.wheels / "lm_eval-1.0-py3-none-any.whl").rename(box.root / "lm_eval-1.0-py3-none-any.whl")
+    assert "without lm-evaluation-harness" in box.seen()["log"]
+    assert box.seen()["log"] == "" and not list(box.venv.glob("lib/*/site-packages/lm_eval.py"))
+
+    shutil.move(harness, box.wheels)
+    state = box.venv / "forge_lab.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"extras": []}))
+    assert "without" not in box.seen()["log"]
+    assert list(box.venv.glob("lib/*/site-packages/lm_eval.py"))
 
 
 def test_a_torch_in_another_environment_is_kept(box):
