@@ -8,7 +8,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -207,7 +207,7 @@ class Tasks:
             os.environ.setdefault("HF_ALLOW_CODE_EVAL", "1")
         self._manager = TaskManager(include_path=folder, include_defaults=False)
         if not set(names) <= set(self._manager.all_subtasks):  # listing the built-in tasks takes seconds
-            self._manager = TaskManager(include_path=folder)
+            self._manager = TaskManager(include_path=folder) if folder else _built_in_tasks()
         self._seed, self._folder = settings.seed, folder
         self._chosen: list[Any] = []
         self._tasks: dict[str, Any] = {}
@@ -317,6 +317,11 @@ class Tasks:
             return None
         odds = [1 / len(task.doc_to_choice(s["doc"])) for name, task in tasks.items() for s in samples[name]]
         return sum(odds) / len(odds)
+
+
+@cache
+def _built_in_tasks() -> Any:
+    return TaskManager()
 
 
 @contextmanager
