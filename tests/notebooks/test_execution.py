@@ -165,7 +165,7 @@ def test_05_goes_on_from_04_to_a_table_and_exports(series):
 
 @pytest.mark.parametrize(
     ("original", "label"),
-    [("fim_cuts", "lines"), ("007", "bilinear"), ("qat", "row_scales"), ("small_base_lora", "random_b")],
+    [("fim_seed0", "lines"), ("007", "bilinear"), ("qat", "row_scales"), ("small_base_lora", "random_b")],
 )
 def test_a_variant_differs_from_its_baseline_in_code_alone(series, original, label):
     runs = series[0] / "runs" / "smoke"
