@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from html import escape
 from itertools import cycle
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 import ipywidgets
-import numpy as np
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from forge_lab import hardware
 from forge_lab.data import Tokenizer, TrainingData, diffusion_data, mask_id_of
-from forge_lab.decoding import Denoising, Generation, denoise, generate_batch
+from forge_lab.decoding import Denoising, denoise, generate_batch
 from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.recipes import modern
@@ -45,6 +45,7 @@ Objective = Literal["diffusion", "block", "autoregressive"]
 OBJECTIVES: tuple[Objective, ...] = ("diffusion", "block", "autoregressive")
 LLADA = "GSAI-ML/LLaDA-8B-Instruct"
 LLADA_NEEDS_GB = 19  # 16 for its weights in bf16, and room to compute
+TIMED = 10  # problems that each strategy also solves one at a time, for its speed
 
 _SORTING = {
     "max_steps": 4000,
@@ -61,7 +62,7 @@ _SORTING = {
     "compile": False,
 }
 _WORDS = _SORTING | {
-    "max_steps": 1200,
+    "max_steps": 2400,
     "optimizer": "muon",
     "muon_momentum": 0.9,
     "max_lr": 8e-3,
@@ -69,7 +70,7 @@ _WORDS = _SORTING | {
     "embedding_lr": 0.05,
     "schedule": "wsd",
     "decay_share": 0.65,
-    "val_every": 200,
+    "val_every": 400,
 }
 _SMOKE = {"val_every": 50, "val_examples": 64}
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
@@ -241,7 +242,7 @@ def strategies(task: Task, model: Transformer) -> dict[str, tuple[str, GenerateS
 
 @dataclass(frozen=True)
 class StrategyScore:
-    """A strategy's means over the problems, each decoded alone. A partly right answer counts as wrong."""
+    """A strategy's means over the problems. A partly right answer counts as wrong."""
 
     name: str
     accuracy: float
@@ -255,23 +256,17 @@ class StrategyScore:
         return self.tokens / self.passes
 
 
-def compare(
-    solvers: Mapping[str, Callable[[str], Generation]],
-    prompts: Sequence[str],
-    is_right: Callable[[str, str], bool],
-) -> list[StrategyScore]:
-    """Score each named solver. They take turns on each prompt, so a busy machine slows them all alike."""
+def time_in_turns(solvers: Mapping[str, Callable[[str], object]], prompts: Sequence[str]) -> dict[str, float]:
+    """Return each solver's mean seconds for a prompt. They take turns, so a busy machine slows them all alike."""
     for solver in solvers.values():
         solver(prompts[0])  # a first call pays for setting up
-    figures: dict[str, list[list[float]]] = {name: [] for name in solvers}
+    seconds = dict.fromkeys(solvers, 0.0)
     for prompt in prompts:
         for name, solver in solvers.items():
             began = time.perf_counter()
-            result = solver(prompt)
-            seconds = time.perf_counter() - began
-            right = is_right(prompt, result.text or "")
-            figures[name].append([right, result.forward_passes, seconds, len(result.tokens)])
-    return [StrategyScore(name, *np.mean(rows, axis=0).tolist()) for name, rows in figures.items()]
+            solver(prompt)
+            seconds[name] += (time.perf_counter() - began) / len(prompts)
+    return seconds
 
 
 def score(
@@ -286,13 +281,18 @@ def score(
         problems: How many problems each strategy solves.
         only: Families of strategies, such as "thresholds". By default all are scored.
     """
-    solvers, families = {}, {}
+    prompts = [unseen(task, index).prompt for index in range(problems)]
+    ids, solvers, scores = list(map(tokenizer.encode, prompts)), {}, []
     for model in models:
         for name, (family, settings) in strategies(task, model).items():
             if not only or family in only:
-                solvers[name], families[name] = partial(complete, model, tokenizer, settings=settings), family
-    scores = compare(solvers, [unseen(task, index).prompt for index in range(problems)], task.is_right)
-    return [replace(each, family=families[each.name]) for each in scores]
+                solvers[name] = partial(complete, model, tokenizer, settings=settings)
+                results = generate_batch(model, ids, settings, tokenizer=tokenizer, batch_size=100)
+                right = fmean(map(task.is_right, prompts, (each.text or "" for each in results)))
+                passes = fmean(each.forward_passes for each in results)
+                scores.append(StrategyScore(name, right, passes, 0, task.answer_length, family))
+    seconds = time_in_turns(solvers, prompts[:TIMED])
+    return [replace(each, seconds=seconds[each.name]) for each in scores]
 
 
 def unseen(task: Task, index: int = 0) -> Problem:
@@ -309,6 +309,7 @@ def variety(task: Task, models: Sequence[Transformer], tokenizer: Tokenizer, sam
         "one token a step",
         "all in one step",
         "threshold 0.9",
+        "block model, one token a step",
         "block model, threshold 0.9",
         "autoregressive",
     )
@@ -317,7 +318,9 @@ def variety(task: Task, models: Sequence[Transformer], tokenizer: Tokenizer, sam
         for name, (_, settings) in strategies(task, model).items():
             if name in main:
                 prompts, warm = [tokenizer.encode(prompt)] * samples, settings.replace(temperature=1)
-                results = generate_batch(model, prompts, warm, tokenizer=tokenizer, seeds=range(samples))
+                results = generate_batch(
+                    model, prompts, warm, tokenizer=tokenizer, seeds=range(samples), batch_size=100
+                )
                 right = [each.text for each in results if task.is_right(prompt, each.text or "")]
                 rows.append([name, len(right), len(set(right))])
     header = ["strategy", f"right, of {samples} samples", "different right answers"]

@@ -12,8 +12,10 @@ from forge_lab.settings import GenerateSettings
 from forge_lab.widgets import decision_map, player
 from forge_lab.widgets.display import png
 from forge_lessons import diffusion
-from forge_lessons.diffusion import StrategyScore, compare, score_chart, score_table
+from forge_lessons.diffusion import StrategyScore, score_chart, score_table
 from forge_lessons.puzzles import Sorting, puzzle_data
+
+from support import small_model
 
 RESULT = Denoising(
     [7, 8, 9], 3, "gen_length", positions=[1, 3, 4], decided_at=[2, 3, 1], confidences=[0.2, 0.9, 1.0]
@@ -44,18 +46,21 @@ def test_the_map_greys_a_position_until_it_is_decided():
     assert png(figure)
 
 
-def test_solvers_take_turns_and_only_whole_answers_count():
+def test_solvers_take_turns_and_their_first_call_is_not_timed(monkeypatch):
     calls = []
+    monkeypatch.setattr(diffusion, "time", SimpleNamespace(perf_counter=lambda: len("".join(calls))))
+    solvers = {"a": calls.append, "b": lambda prompt: calls.append(2 * prompt)}
+    assert diffusion.time_in_turns(solvers, ["x", "xyz"]) == {"a": 2, "b": 4}
+    assert calls == ["x", "xx", "x", "xx", "xyz", "xyzxyz"]
 
-    def solver(name, answer):
-        return lambda prompt: calls.append(name) or Generation([], len(prompt), "end", answer(prompt))
 
-    solvers = {"a": solver("a", str.upper), "b": solver("b", str.title)}
-    scores = compare(solvers, ["x", "xyz"], lambda prompt, text: text == prompt.upper())
-    assert calls == ["a", "b"] * 3
-    assert [(score.name, score.accuracy, score.passes) for score in scores] == [("a", 1, 2), ("b", 0.5, 2)]
-    [judged] = compare({"b": solver("b", str.title)}, ["xyz"], lambda p, text: text.lower() == p)
-    assert judged.accuracy == 1
+def test_only_whole_answers_count(monkeypatch):
+    task, tokenizer = Sorting(8), puzzle_data(Sorting(8), 0).tokenizer
+    first, second = (diffusion.unseen(task, index).answer for index in range(2))
+    results = [Generation([], 2, "end", first), Generation([], 5, "end", second[:-1])]
+    monkeypatch.setattr(diffusion, "generate_batch", lambda *_, **__: results)
+    [score] = diffusion.score(task, [small_model()], tokenizer, 2)
+    assert (score.name, score.accuracy, score.passes) == ("autoregressive", 0.5, 3.5) and score.seconds > 0
 
 
 def test_the_chart_and_the_table_show_the_scores():
