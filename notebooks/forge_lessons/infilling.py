@@ -27,6 +27,7 @@ from forge_lab.settings import ConvertSettings, FimSettings, GenerateSettings, P
 from forge_lab.storage import atomic_write
 from forge_lab.widgets import Table
 from forge_lab.widgets.tokens import BLUE, GREEN, GREY, ORANGE, coloured, spell
+from forge_lessons.settings import FimDataSettings as FimDataSettings
 
 _COLOURS = {"prefix": BLUE, "middle": GREEN, "suffix": ORANGE, "sentinel": GREY, "plain": "none"}
 _RATES = {"fim_rate": "rate", "fim_spm_rate": "SPM rate", "fim_fragment_rate": "fragment rate"}
