@@ -228,6 +228,7 @@ def qat(
     sub_norms: bool = ...,
     lambda_steps: int | None = ...,
     distill: float = ...,
+    distill_steps: int | None = ...,
     teacher: str | Path | None = ...,
     epochs: int = ...,
     nproc: int = ...,

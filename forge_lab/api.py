@@ -310,7 +310,7 @@ def _train(
     if isinstance(settings, QatSettings) and settings.stage == 2 and not how.in_process:
         from forge_lab.recipes.qat import resolve
 
-        settings = resolve(settings)  # stage 2's folder may be inside run_dir
+        settings = resolve(settings, own_model=bool(build))  # stage 2's folder may be inside run_dir
     result = run_job(partial(job, build=build) if build else job, settings, how)
     if how.detach and not result:
         run = run_of(settings)

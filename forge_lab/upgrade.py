@@ -11,6 +11,7 @@ Kind = Literal["run", "log row", "checkpoint", "tokenizer", "adapter's tokenizer
 # For each job, the settings that a run may be too old to have recorded, where it behaved unlike today's default.
 _UNRECORDED: dict[str, dict[str, Any]] = {
     "pretrain": {"recipe": "classic"},
+    "qat": {"distill_steps": 0},
     "sorting": {"task": "sorting"},
     "tune": {"balance_weight": 0.0},
 }
@@ -57,6 +58,8 @@ def _run(record: dict[str, Any]) -> dict[str, Any]:
         # Such a run keeps its schedule, however long it gets. It also passes on its settings without `resume`,
         # since the command that made it would now get other defaults, and so be refused.
         record = record | {"planned": [], "always_inherited": True}
+    if record["job"] == "qat" and "distill_steps" not in record["settings"]:  # it began with AdamW's defaults
+        record = record | {"always_inherited": True}
     return record | {"settings": settings}
 
 

@@ -29,7 +29,7 @@ class Teacher(NamedTuple):
 
     hidden: Tensor  # [rows, its width]
     head: Tensor  # [vocabulary, its width]
-    share: float
+    share: float | Tensor
 
 
 @contextmanager
@@ -162,14 +162,14 @@ def _row_losses(logits: Tensor, targets: Tensor, weights: Tensor, gradient: bool
 
 
 def _distilled_row_losses(
-    logits: Tensor, targets: Tensor, weights: Tensor, teacher_logits: Tensor, share: float
+    logits: Tensor, targets: Tensor, weights: Tensor, teacher_logits: Tensor, share: float | Tensor
 ) -> list[Tensor]:
     """Return each row's weighted cross-entropy, and its gradient towards a mixture of the target and the teacher."""
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
     targets, weights = targets[:, None], weights[:, None]
     losses = torch.where(weights == 0, 0, -log_probs.gather(1, targets) * weights).flatten()
     hit = torch.arange(logits.shape[1], device=logits.device) == targets
-    mixture = teacher_logits.softmax(-1, dtype=torch.float32).mul_(share).add_(hit, alpha=1 - share)
+    mixture = teacher_logits.softmax(-1, dtype=torch.float32).mul_(share).add_(hit * (1 - share))
     return [losses, log_probs.exp_().sub_(mixture).mul_(weights).to(logits.dtype)]
 
 

@@ -3,7 +3,9 @@
 import copy
 import logging
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +42,11 @@ from forge_lab.training.resume import (
 )
 
 logger = logging.getLogger(__name__)
+Hook = Callable[[int], Mapping[str, float]]
 RUN_NAME = "qat"
 LONGEST_CONTEXT = 2048
-LONGEST_WARM_UP = 1000
+LONGEST_FADE = 5000  # steps; λ's warm-up takes a fifth of them
+TUNED_WIDTH = 256  # the rates are for this width
 STAGE_2 = {
     "batch_size": 2,
     "grad_accum": 5,
@@ -51,25 +55,28 @@ STAGE_2 = {
     "val_every": 1000,
     "num_workers": 0,  # each worker would load its own copy of a shard
 }
-STAGE_2_LR = 3e-4  # up to a width of STAGE_2_WIDTH. It falls in proportion for a wider model.
-STAGE_2_WIDTH = 256
+STAGE_2_FROM_TERNARY = {"optimizer": "adamw", "schedule": "cosine", "decay_share": 0.2, "warmup_steps": 0}
+STAGE_2_LR = 3e-4  # it falls in proportion for a wider model
 _OTHER_ORDER = 2**63  # added to the seed, or stage 1 would replay the windows that pretraining just saw
 
 
 def qat(settings: QatSettings, build: Builder | None = None) -> FitResult:
     """Train a ternary model as `settings` say, or resume doing so. Notebook 05 takes the same steps one at a time."""
-    settings = resolve(settings)
+    settings = resolve(settings, own_model=bool(build))
     data = load_data(settings)
     return train(build_objective(settings, data, build), data, settings)
 
 
-def resolve(settings: QatSettings, workspace: Workspace | None = None, **defaults: Any) -> QatSettings:
+def resolve(
+    settings: QatSettings, workspace: Workspace | None = None, *, own_model: bool = False, **defaults: Any
+) -> QatSettings:
     """Return `settings` with every default filled in.
 
     Args:
         settings: What the user set. The rest comes from the run being resumed, then the preset, then the stage.
         workspace: A notebook's work folder. It supplies the preset and the default `run_dir` and shards, which
             are made if they are missing.
+        own_model: Whether `build_objective` will be given a `build`.
         **defaults: Values to add to the preset's.
     """
     if workspace:
@@ -81,7 +88,7 @@ def resolve(settings: QatSettings, workspace: Workspace | None = None, **default
         given = given.replace(init=absolute_source(given.init, recorded_settings(given).get("init")))
     if "epochs" in given.given() and settle(given).stage == 2:  # they replace the resumed run's length
         given = given.with_defaults({"max_steps": None})
-    settings = settle(given, defaults, _with_stage_defaults)
+    settings = settle(given, defaults, partial(_with_stage_defaults, own_model=own_model))
     if workspace and not settings.data_dir:
         shards = preset_shards(workspace) if settings.stage == 1 else preset_instructions(workspace)
         settings = settings.replace(data_dir=shards.path)
@@ -113,6 +120,7 @@ def build_objective(settings: QatSettings, data: TrainingData, build: Builder | 
     logger.info("Training needs %s.", needed)
     logger.info("The weights come from %s.", source or "a random draw")
 
+    dense = teacher and _load_teacher(teacher, settings, build)
     new_norms = bool(source and config.sub_norms and not _read_config(source).sub_norms)
     if source:
         model = origins.load(source, settings, build, lazily=not new_norms)  # calibrating needs the weights
@@ -123,7 +131,6 @@ def build_objective(settings: QatSettings, data: TrainingData, build: Builder | 
         ternarize(model, sub_norms=config.sub_norms)
         if new_norms:
             calibrate_sub_norms(model, torch.tensor(data.train[0].input_ids)[None])
-    dense = teacher and origins.load(teacher, settings, build if origins.is_own(teacher) else None)
     _pin_origins(settings, source, teacher)
     return Distillation(model, dense, settings.distill) if dense else CrossEntropy(model)
 
@@ -136,9 +143,7 @@ def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:
 
 
 def train(objective: torch.nn.Module, data: TrainingData, settings: QatSettings, **options: Any) -> FitResult:
-    """Call `fit` while λ, the share of the ternary weights in the forward pass, rises to 1.
-
-    Stage 2 also saves after each shard.
+    """Call `fit` with `ramps`. Stage 2 also saves after each shard.
 
     Args:
         objective: The result of `build_objective`.
@@ -150,10 +155,29 @@ def train(objective: torch.nn.Module, data: TrainingData, settings: QatSettings,
         settings = settings.with_defaults({"val_examples": len(data.val)})
         if settings.max_steps is None and settings.extra_steps is None:
             settings = settings.replace(max_steps=settings.epochs * rows.steps_per_epoch)
-        settings = _with_lambda_steps(settings)
+        settings = _with_ramp_steps(settings)
         options.setdefault("is_milestone", rows.ends_shard)
-    options.setdefault("before_step", warm_up(objective, settings.lambda_steps or 0))
+    options["before_step"] = ramps(objective, settings, options.get("before_step"))
     return fit(objective, data, settings, **options)
+
+
+def ramps(objective: torch.nn.Module, settings: QatSettings, hook: Hook | None = None) -> Hook:
+    """Return a `before_step` for `fit` that raises λ to 1, and lowers the teacher's share of the loss to 0.
+
+    At a constant share, a teacher that the student has overtaken would hold it back for good.
+    `hook` takes the place of λ's warm-up.
+    """
+    hook = hook or warm_up(objective, settings.lambda_steps or 0)
+    if not (isinstance(objective, Distillation) and (steps := settings.distill_steps)):
+        return hook
+
+    @wraps(hook)  # so that `fit` still notices an edit to the user's hook
+    def before_step(step: int) -> Mapping[str, float]:
+        share = settings.distill * max(1 - step / steps, 0)
+        objective.share = share and torch.full((), share, device=next(objective.parameters()).device)
+        return {"distill": share, **hook(step)}
+
+    return before_step
 
 
 def starting_point(source: str | Path) -> Path:
@@ -178,7 +202,7 @@ def _in_own_folder(settings: QatSettings) -> QatSettings:
     return settings.replace(run_dir=run.path / STAGE_2_DIR).with_defaults({"init": run.path})
 
 
-def _with_stage_defaults(settings: QatSettings) -> QatSettings:
+def _with_stage_defaults(settings: QatSettings, own_model: bool) -> QatSettings:
     """Add the defaults that follow from the stage, and from the model that it starts from."""
     if settings.stage == 2:
         _refuse_outdated(settings)
@@ -186,16 +210,25 @@ def _with_stage_defaults(settings: QatSettings) -> QatSettings:
     if settings.init is None:
         settings = shape.resolve_shape(settings, settings.device)
     source, config = _weights_folder(settings), _start_config(settings)
-    if settings.stage == 1:  # stage 2's length may depend on its data, so `train` does this
-        settings = _with_lambda_steps(settings)
-    elif source and not config.ternary:  # a tuned dense model needs stage 1's rates, and λ's warm-up
-        settings = settings.with_defaults(STAGE_2)
+    is_dense = source and not config.ternary
+    # Distillation takes only a model's logits, so it would leave out any loss that the user's own model adds.
+    if not (settings.teacher or (source and is_dense and not (own_model or origins.is_own(source)))):
+        settings = settings.with_defaults({"distill": 0})
+    if settings.stage == 1 or is_dense:  # a tuned dense model needs stage 1's rates, and λ's warm-up
+        rate = QatSettings().max_lr * math.sqrt(TUNED_WIDTH / config.hidden_size)
+        settings = settings.with_defaults(
+            {"max_lr": rounded(rate / (4 if settings.optimizer == "adamw" else 1))}
+        )
     else:
         if settings.lambda_steps and settings.lambda_steps != recorded_settings(settings).get("lambda_steps"):
             raise ForgeError("In stage 2, λ is 1 throughout. Leave lambda_steps out.")
-        rate = rounded(STAGE_2_LR * min(STAGE_2_WIDTH / config.hidden_size, 1))
-        settings = settings.with_defaults({**STAGE_2, "max_lr": rate, "warmup_steps": 0, "lambda_steps": 0})
+        rate = rounded(STAGE_2_LR * min(TUNED_WIDTH / config.hidden_size, 1))
+        settings = settings.with_defaults({**STAGE_2_FROM_TERNARY, "max_lr": rate, "lambda_steps": 0})
         settings = settings.with_defaults({"min_lr": settings.max_lr})  # a constant rate
+    if source and config.ternary:  # a lower λ would undo the rounding that it has learnt to work with
+        settings = settings.with_defaults({"lambda_steps": 0})
+    # Stage 2's length may depend on its data, so `train` sets its ramps.
+    settings = _with_ramp_steps(settings) if settings.stage == 1 else settings.with_defaults(STAGE_2)
     if settings.distill:
         settings = settings.replace(teacher=_pinned_teacher(settings))
     longest = config.max_position_embeddings
@@ -205,22 +238,22 @@ def _with_stage_defaults(settings: QatSettings) -> QatSettings:
     return origins.with_embedding_lr(settings, source) if source else settings
 
 
-def _with_lambda_steps(settings: QatSettings) -> QatSettings:
-    """Default `lambda_steps` to a fifth of the run, and at most `LONGEST_WARM_UP`."""
-    if settings.lambda_steps is not None:
-        return settings
-    length = settings.schedule_steps or settings.max_steps or settings.extra_steps or math.inf
-    return settings.replace(lambda_steps=int(min(length / 5, LONGEST_WARM_UP)))
+def _with_ramp_steps(settings: QatSettings) -> QatSettings:
+    """Default `distill_steps` to the run's length, at most `LONGEST_FADE`, and `lambda_steps` to a fifth of that."""
+    length = settings.schedule_steps or settings.max_steps or settings.extra_steps or LONGEST_FADE
+    length = min(length, LONGEST_FADE)
+    steps = {"lambda_steps": length // 5, "distill_steps": length if settings.distill else 0}
+    return settings.replace(**{name: n for name, n in steps.items() if getattr(settings, name) is None})
 
 
 def _check_settings(settings: QatSettings) -> None:
     if settings.init and settings.random_init:
         raise ForgeError("init and random_init both say where the weights come from. Leave one out.")
     shape.check_no_shape_with_init(settings, allowed=("config",))
-    if settings.distill and not (settings.teacher or settings.init):
+    if settings.given().get("distill") and not (settings.teacher or settings.init):
         raise ForgeError("distill needs a model to learn from. Give init or teacher.")
     if settings.teacher and not settings.distill:
-        raise ForgeError("A teacher has no effect while distill is 0. Set distill, for example to 0.5.")
+        raise ForgeError("A teacher has no effect while distill is 0. Leave one of them out.")
     if settings.stage == 1 and settings.epochs != 1:
         raise ForgeError("epochs is for stage 2. Give stage 1 its length with max_steps.")
 
@@ -245,6 +278,12 @@ def _origin(settings: QatSettings, role: origins.Role) -> Path | None:
     record = record_if_used(run := run_of(settings))
     unchanged = record and record["settings"].get(role) == source
     return (origins.kept(run, role) if unchanged else None) or starting_point(source)
+
+
+def _load_teacher(folder: Path, settings: QatSettings, build: Builder | None) -> torch.nn.Module:
+    if origins.is_own(folder):  # copied, because `build` may return the same module for the student
+        return copy.deepcopy(origins.load(folder, settings, build))
+    return origins.load(folder, settings)
 
 
 def _pin_origins(settings: QatSettings, source: Path | None, teacher: Path | None) -> None:

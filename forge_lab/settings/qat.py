@@ -28,10 +28,20 @@ class QatSettings(ShapeSettings, TrainSettings):
         None, ge=2, description="tokens in one example; if none, the model's context, at most 2,048"
     )
     sub_norms: bool = Field(False, description="add a norm before each block's two output projections")
+    optimizer: Literal["adamw", "muon"] = Field(
+        "muon", description="muon for the matrices inside the layers, or adamw, which is stage 2's default"
+    )
     max_lr: float = Field(
-        1e-3,
+        4e-3,
         gt=0,
-        description="learning rate after the warm-up; ternary weights need a high one to change value",
+        description="learning rate after the warm-up; the default is for muon at a width of 256, and falls with "
+        "the width's square root",
+    )
+    schedule: Literal["cosine", "wsd"] = Field(
+        "wsd", description=TrainSettings.model_fields["schedule"].description
+    )
+    decay_share: float = Field(
+        0.9, gt=0, le=1, description=TrainSettings.model_fields["decay_share"].description
     )
     min_lr: float = Field(2e-5, ge=0, description=TrainSettings.model_fields["min_lr"].description)
     lambda_steps: int | None = Field(
@@ -39,7 +49,17 @@ class QatSettings(ShapeSettings, TrainSettings):
         ge=0,
         description="steps over which quantisation (λ) rises from 0 to 1; if none, a fifth of the run, at most 1,000",
     )
-    distill: float = Field(0.0, ge=0, le=1, description="weight of the distillation loss, from 0 to 1")
+    distill: float = Field(
+        0.8,
+        ge=0,
+        le=1,
+        description="the teacher's share of the loss at the start; 0 without a teacher or a dense init",
+    )
+    distill_steps: int | None = Field(
+        None,
+        ge=0,
+        description="steps over which that share falls to 0; 0 keeps it constant; if none, the run's, at most 5,000",
+    )
     teacher: str | None = Field(None, description="the model to distil from; if none, init")
     epochs: int = Field(1, ge=1, description="stage 2's passes over the shards, unless max_steps is set")
 

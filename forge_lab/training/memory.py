@@ -17,6 +17,7 @@ from forge_lab.models import as_model
 from forge_lab.models.logits import chunks_loss
 from forge_lab.settings import TrainSettings
 from forge_lab.training.objectives import CrossEntropy
+from forge_lab.training.optimizers import layer_matrices
 
 S = TypeVar("S", bound=TrainSettings)
 GB = 1e9
@@ -46,7 +47,7 @@ def release_memory() -> None:
 class Estimate(NamedTuple):
     """A lower bound on the bytes that training needs in one process."""
 
-    state: int  # the weights, plus a gradient and Adam's two moments for each trained one
+    state: int  # the weights, plus a gradient and Adam's two moments, or Muon's one, for each trained one
     activations: int  # of one eager pass
 
     def __str__(self) -> str:
@@ -71,6 +72,8 @@ def estimate(
     as_model(objective.model).set_grad_checkpoint(settings.grad_checkpoint)
     bytes_per_value = 4 if device.type == "cpu" or settings.dtype == "fp32" else 2
     state = sum(w.numel() * (16 if w.requires_grad else w.element_size()) for w in objective.parameters())
+    if settings.optimizer == "muon":
+        state -= 4 * sum(w.numel() for w in layer_matrices(objective) if w.requires_grad)
     return Estimate(
         state // (world_size() if settings.parallel == "fsdp" else 1),
         bytes_per_value

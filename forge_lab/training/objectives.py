@@ -60,15 +60,16 @@ class Distillation(CrossEntropy):
     Args:
         model: The student, which is trained.
         teacher: A model with the same vocabulary. It is frozen.
-        share: The teacher's weight in the mixture, from 0 to 1.
+        share: The teacher's weight in the mixture, from 0 to 1. If it changes during a run, set it to a tensor,
+            so that the loss is not compiled again for each value.
     """
 
-    def __init__(self, model: nn.Module, teacher: nn.Module, share: float) -> None:
+    def __init__(self, model: nn.Module, teacher: nn.Module, share: float | Tensor) -> None:
         super().__init__(model)
         self.teacher, self.share = teacher.requires_grad_(False), share
 
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        if not self.training:
+        if not (self.training and (isinstance(self.share, Tensor) or self.share)):
             return self.cross_entropy(input_ids, targets, weights)
         with torch.no_grad():
             taught = _lazy_logits(self.teacher.eval(), input_ids, targets)

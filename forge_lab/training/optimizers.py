@@ -50,7 +50,7 @@ def build_optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.O
     """
     tables = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)}
     gains = {layer.weight for layer in module.modules() if isinstance(layer, nn.RMSNorm | nn.LayerNorm)}
-    for_muon = _layer_matrices(module) if settings.optimizer == "muon" else set()
+    for_muon = layer_matrices(module) if settings.optimizer == "muon" else set()
     embeddings, norms, hidden, matrices, vectors = [], [], [], [], []
     for weight in module.parameters():
         if not weight.requires_grad:
@@ -110,7 +110,8 @@ def build_custom_optimizer(factory: OptimizerFactory, objective: CrossEntropy) -
     return optimizer
 
 
-def _layer_matrices(module: nn.Module) -> set[nn.Parameter]:
+def layer_matrices(module: nn.Module) -> set[nn.Parameter]:
+    """Return the weights that Muon takes."""
     stacks = (part for part in module.modules() if isinstance(part, nn.ModuleList))
     return {weight for stack in stacks for weight in stack.parameters() if weight.ndim == 2}
 

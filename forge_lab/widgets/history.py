@@ -226,7 +226,7 @@ def curves(histories: Sequence[History]) -> Figure:
         lines += loss.plot(*history.val.points("val_loss"), "o-", color=f"C{number}", markersize=4)
         labels += [f"{history.name}: training", f"{history.name}: validation"]
     title = None
-    if len(histories) > 2:  # two entries a run would cover the curves
+    if len(labels) > 4 or sum(map(len, labels)) > 100:  # two entries a run would cover the curves
         lines, labels, title = lines[1::2], [history.name for history in histories], "dots: validation"
     literal_legend(loss, lines, labels, loc="best", fontsize=9, title=title, title_fontsize=9)
     loss.get_legend().set_in_layout(False)  # type: ignore[union-attr]  # a long name would squeeze the panels

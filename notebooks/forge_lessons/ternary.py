@@ -1,5 +1,6 @@
 """Notebook 05: the runs that it compares, and histograms of how rounding changes a layer's weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +33,8 @@ __all__ = [
 ]
 
 RUN_NAME = "ternary"
-DISTILL = 0.25
+# The twin's rates, as a share of the ternary run's. Its weights need not move far enough to round differently.
+TWIN_RATES = {"max_lr": 0.5, "min_lr": 0.5, "embedding_lr": 1}
 EXPORTS_DIR = "exports"
 # The parameters that apply to stage 2 as well as to stage 1.
 BOTH_STAGES = {
@@ -43,21 +45,20 @@ REACH = 3.05  # of a histogram, in mean magnitudes; with 61 bins, -1, 0 and 1 ea
 
 
 class TernaryRuns(NamedTuple):
-    """A dense checkpoint, and the settings of three runs that continue from it on the same tokens."""
+    """A dense checkpoint, and the settings of two runs that continue from it on the same tokens."""
 
     dense: Path
-    plain: QatSettings
-    distilled: QatSettings
+    qat: QatSettings
     twin: QatSettings  # stays dense
 
     @property
     def trial(self) -> QatSettings:
-        """The settings for variants of `plain`, with λ at 1 throughout."""
-        return self.plain.replace(lambda_steps=0, init=self.plain.init and self.dense)
+        """The settings for variants of `qat`, with λ at 1 throughout and no teacher."""
+        return self.qat.replace(lambda_steps=0, distill=0, teacher=None, init=self.qat.init and self.dense)
 
     def trained_steps(self) -> int:
-        """Return the step at which all three runs have finished, as the disk has it. Raise if there is none."""
-        runs = [run_of(settings) for settings in (self.plain, self.distilled, self.twin)]
+        """Return the step at which both runs have finished, as the disk has it. Raise if there is none."""
+        runs = [run_of(settings) for settings in (self.qat, self.twin)]
         steps = [checkpoint_step(run.latest_checkpoint()) if run.checkpoints() else 0 for run in runs]
         if len(set(steps)) > 1 or any(run.status()["state"] != "finished" for run in runs):
             found = ", ".join(
@@ -71,25 +72,26 @@ class TernaryRuns(NamedTuple):
 
     def best(self) -> dict[str, tuple[Path, int]]:
         """Return each run's checkpoint with the lowest validation loss, and its step, by the run's label."""
-        named = {"QAT": self.plain, "QAT with distillation": self.distilled, "dense twin": self.twin}
+        named = {"QAT": self.qat, "dense twin": self.twin}
         best = {name: qat.starting_point(run_of(settings).path) for name, settings in named.items()}
         return {name: (checkpoint, checkpoint_step(checkpoint)) for name, checkpoint in best.items()}
 
     def had_one_schedule(self) -> bool:
-        """Return whether the runs logged the same rates and λ. They may not if max_steps changed between them."""
-        logged: dict[tuple[str, int], float] = {}
-        rows = (row for run in (self.plain, self.distilled, self.twin) for row in run_of(run).rows("lr"))
-        values = ((key, row["step"], row[key]) for row in rows for key in ("lr", "lambda") if key in row)
-        return all(logged.setdefault((key, step), value) == value for key, step, value in values)
+        """Return whether the runs' rates rose and fell together. They may not if max_steps changed between them."""
+        first, second = (
+            {row["step"]: row["lr"] / run.max_lr for row in run_of(run).rows("lr")}
+            for run in (self.qat, self.twin)
+        )
+        return all(math.isclose(first[step], second[step]) for step in first.keys() & second.keys())
 
 
 def plan_comparison(settings: QatSettings, workspace: Workspace) -> TernaryRuns:
-    """Return the dense checkpoint and the settings of notebook 05's three runs.
+    """Return the dense checkpoint and the settings of notebook 05's two runs.
 
     Missing shards are converted, and a missing dense model is pretrained.
 
     Args:
-        settings: What the user set. `run_dir`, if given, is the folder that holds the three runs.
+        settings: What the user set. `run_dir`, if given, is the folder that holds the two runs.
         workspace: Supplies the preset, the default folder and notebook 04's model.
     """
     label = f"{settings.run_name}_{RUN_NAME}" if settings.run_name else RUN_NAME
@@ -98,20 +100,19 @@ def plan_comparison(settings: QatSettings, workspace: Workspace) -> TernaryRuns:
     same = bool(begun) and _names_the_same(settings.init, begun["init"])
     dense, start = _dense_model(settings, workspace, Run(folder / "qat"), same)
     text = settings.data_dir or begun.get("data_dir") or preset_shards(workspace).path
-    shared = settings.replace(stage=1, epochs=1, data_dir=text)
+    shared = settings.replace(stage=1, epochs=1, data_dir=text).given()
 
-    def run(name: str, defaults: dict[str, Any], **changes: Any) -> QatSettings:
+    def run(name: str, given: dict[str, Any], defaults: dict[str, Any]) -> QatSettings:
         init = (same and _begun_with(Run(folder / name)).get("init")) or start
-        changes |= {"init": None} if settings.random_init else {"init": init, "config": None}
-        chosen = shared.replace(run_dir=folder / name, run_name=name, **changes)
+        origin = {"init": None} if settings.random_init else {"init": init, "config": None}
+        chosen = QatSettings(**given | origin | {"run_dir": folder / name, "run_name": name})
         return qat.resolve(chosen, workspace, **defaults)
 
-    return TernaryRuns(
-        dense,
-        plain=run("qat", {}, distill=0, teacher=None),
-        distilled=run("distilled", {"distill": DISTILL, "teacher": start}),
-        twin=run("dense_twin", {}, distill=0, teacher=None),
-    )
+    first = run("qat", shared, {})
+    rates = {name: share * rate for name, share in TWIN_RATES.items() if (rate := getattr(first, name))}
+    method = first.model_dump(include={"optimizer", "schedule", "decay_share"})
+    untaught = {name: value for name, value in shared.items() if name not in {*rates, "teacher"}}
+    return TernaryRuns(dense, first, run("dense_twin", untaught | {"distill": 0}, rates | method))
 
 
 def plan_stage_2(

@@ -156,10 +156,10 @@ def test_05_goes_on_from_04_to_a_table_and_exports(series):
         name: (float(a), float(b))
         for name, a, b in re.findall(rf">([\w ]+){cell}([\d.]+){cell}([\d.]+) MB", shown)
     }
-    assert list(table) == ["dense", "rounded without training", "QAT", "QAT with distillation", "dense twin"]
+    assert list(table) == ["dense", "rounded without training", "QAT", "dense twin"]
     assert table["QAT"][0] < table["rounded without training"][0] > table["dense"][0]
     assert table["QAT"][1] < table["dense"][1] / 4
-    [exports] = (runs / "007_ternary" / "distilled" / "stage2" / "exports").glob("step_00000004_*")
+    [exports] = (runs / "007_ternary" / "qat" / "stage2" / "exports").glob("step_00000004_*")
     assert sorted(path.name for path in exports.iterdir()) == ["TQ1_0.gguf", "TQ2_0.gguf", "hf"]
 
 

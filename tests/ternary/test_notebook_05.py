@@ -82,13 +82,13 @@ def stop_at(monkeypatch):
 
 def test_unequal_runs_get_no_table_and_a_best_checkpoint_has_its_own_step(notebook, stop_at):
     notebook.table(val_every=1)
-    stop_at("distilled", 4)
+    stop_at("qat", 4)
     with pytest.raises(ForgeError, match="stopped at step"):
         notebook.run(PLAN, TRAIN, max_steps=7)
-    with pytest.raises(ForgeError, match="qat is at step 7, distilled is at step 5, dense_twin is at step 3"):
+    with pytest.raises(ForgeError, match="qat is at step 5, dense_twin is at step 3"):
         notebook.run(TABLE)
     for cell in (STAGE_2, EXPORT):
-        with pytest.raises(ForgeError, match="distilled has not finished"):
+        with pytest.raises(ForgeError, match="qat has not finished"):
             notebook.run(cell)
 
     early = Run(notebook.folder / "qat").checkpoints()[0]
@@ -96,6 +96,14 @@ def test_unequal_runs_get_no_table_and_a_best_checkpoint_has_its_own_step(notebo
     assert notebook.table()["QAT"][1] == checkpoint_step(early) < 7
     assert "trained for 7 steps" in str(notebook.variables["notes"])
     assert "Not a fair" not in str(notebook.variables["notes"])
+
+
+@pytest.mark.parametrize(("edited", "rate"), [({}, 8e-3), ({"max_lr": 1e-3, "distill": 0.5}, 1e-3)])
+def test_the_twin_has_half_the_rate_and_no_teacher(notebook, edited, rate):
+    notebook.run(PLAN, **edited)
+    _, ternary, twin = notebook.variables["runs"]
+    assert (ternary.max_lr, twin.max_lr) == (rate, rate / 2) and twin.embedding_lr == ternary.embedding_lr
+    assert ternary.teacher == ternary.init and not (twin.teacher or twin.distill)
 
 
 def test_runs_that_were_planned_for_different_lengths_are_no_fair_comparison(notebook, stop_at):
@@ -108,7 +116,7 @@ def test_runs_that_were_planned_for_different_lengths_are_no_fair_comparison(not
 
 def test_stage_2_and_the_exports_are_made_again_from_new_weights(notebook, stop_at):
     notebook.table()
-    second = Run(notebook.folder / "distilled" / "stage2")
+    second = Run(notebook.folder / "qat" / "stage2")
     stop_at("stage2", 0)
     notebook.run(STAGE_2)
     with pytest.raises(ForgeError, match="stage2 has not finished"):
@@ -133,7 +141,7 @@ def test_stage_2_and_the_exports_are_made_again_from_new_weights(notebook, stop_
 @pytest.mark.parametrize("init", ["auto", "sllm"])
 def test_it_goes_on_after_04_has_pruned_the_dense_model(notebook, cli, stop_at, init):
     began_from = best_checkpoint(notebook.dense)
-    stop_at("qat", 1)  # so that two runs begin only afterwards
+    stop_at("qat", 1)  # so that the twin begins only afterwards
     with pytest.raises(ForgeError, match="stopped at step"):
         notebook.table(init=init)
     loss = notebook.variables["before"]
@@ -141,8 +149,8 @@ def test_it_goes_on_after_04_has_pruned_the_dense_model(notebook, cli, stop_at, 
     assert not began_from.exists()
     notebook.table()
     assert notebook.variables["before"] == loss
-    starts = {Run(notebook.folder / name).rows("val_loss")[0]["val_loss"] for name in ("qat", "distilled")}
-    assert starts == {notebook.variables["after"]}
+    starts = [Run(notebook.folder / name).rows("val_loss")[0]["val_loss"] for name in ("qat", "dense_twin")]
+    assert starts == [notebook.variables["after"], loss]
     notebook.run("def straight_through", VARIANTS)
     notebook.table(run_name="again")
     assert notebook.variables["before"] < loss

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import forge_lab as fl
 from forge_lab.checksums import read_state
 from forge_lab.data.examples import IGNORE
 from forge_lab.models import Transformer, named_config
@@ -54,6 +55,84 @@ def test_training_wins_back_what_rounding_cost(stage_1, dense_run, device):
     assert rounded > before and rounded - trained > 0.9 * (rounded - before)
 
 
+def test_by_default_a_dense_start_teaches_until_the_last_step(stage_1, dense_run):
+    run = stage_1(init=dense_run.path, max_steps=4)
+    assert [row["distill"] for row in run.rows("loss")] == pytest.approx([0.6, 0.4, 0.2, 0])
+    constant = stage_1("constant", init=dense_run.path, max_steps=4, distill=0.6, distill_steps=0)
+    assert losses(run.path)[2] == pytest.approx(losses(constant.path)[2], rel=1e-4)  # after one equal update
+    assert losses(run.path)[4] != pytest.approx(losses(constant.path)[4], rel=1e-4)
+    assert stage_1(extra_steps=2).rows("loss")[-1]["distill"] == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"optimizer": "muon", "max_lr": 4e-3, "schedule": "wsd", "distill": 0.8, "distill_steps": 100}),
+        ({"max_steps": None}, {"lambda_steps": 1000, "distill_steps": 5000}),
+        ({"optimizer": "adamw"}, {"max_lr": 1e-3, "distill": 0.8}),
+        ({"distill": 0}, {"max_lr": 4e-3, "teacher": None, "lambda_steps": 20}),
+        ({"init": None, "depth": 16}, {"optimizer": "muon", "max_lr": 2e-3, "distill": 0, "teacher": None}),
+        ({"init": None, "teacher": "DENSE"}, {"distill": 0.8}),
+        ({"init": "TERNARY"}, {"optimizer": "muon", "lambda_steps": 0, "distill": 0, "teacher": None}),
+        ({"init": "TERNARY", "stage": 2}, {"optimizer": "adamw", "max_lr": 3e-4, "teacher": None}),
+    ],
+)
+def test_the_defaults_suit_the_start_and_what_was_set(dense_run, tmp_path, given, expected):
+    ternarize(small_model()).save_pretrained(tmp_path / "ternary")
+    models = {"DENSE": dense_run.path, "TERNARY": tmp_path / "ternary"}
+    given = {"run_dir": tmp_path / "run", "init": "DENSE", "max_steps": 100} | given
+    settings = qat.resolve(QatSettings(**{name: models.get(value, value) for name, value in given.items()}))
+    assert settings.model_dump(include=set(expected)) == expected
+    assert qat.resolve(settings) == settings
+
+
+def test_a_model_of_the_users_own_is_taught_only_on_request(dense_run, shards, tmp_path):
+    def with_a_gain(model):
+        model.model.layers[0].mlp.gain = torch.nn.Linear(2, 2)
+        return model
+
+    flags = SMALL | {"data_dir": shards.path, "max_steps": 2, "device": "cpu"}
+    built = fl.qat(run_dir=tmp_path / "built", init=dense_run.path, build=with_a_gain, **flags)
+    assert built.run.record()["objective"] == "CrossEntropy"
+    own = with_a_gain(Transformer.from_pretrained(dense_run.latest_checkpoint()))
+    taught = fl.qat(run_dir=tmp_path / "taught", init=own, distill=0.5, **flags)
+    assert taught.run.record()["objective"] == "Distillation" and taught.step == 2
+
+
+def test_a_hook_of_the_users_own_leaves_the_fade_and_may_not_be_edited(dense_run, shards, tmp_path):
+    def train(hook, steps):
+        chosen = {"run_dir": tmp_path, "init": dense_run.path, "data_dir": shards.path, "device": "cpu"}
+        settings = qat.resolve(QatSettings(**SMALL, **chosen, max_steps=steps, resume=True))
+        data = qat.load_data(settings)
+        return qat.train(qat.build_objective(settings, data), data, settings, before_step=hook).run
+
+    row = train(lambda step: {"mine": step}, 2).rows("loss")[0]
+    assert (row["mine"], row["distill"]) == (1, 0.4) and "lambda" not in row
+    with pytest.raises(fl.ForgeError, match="other code"):
+        train(lambda step: {"mine": -step}, 3)
+
+
+def test_a_run_from_before_muon_and_the_fade_keeps_its_recipe(stage_1, dense_run):
+    command = {"init": dense_run.path, "distill": 0.25, "schedule_steps": 5}
+    recipe = {"optimizer": "adamw", "max_lr": 1e-3, "schedule": "cosine", "decay_share": 0.2}
+    whole = stage_1("whole", max_steps=4, distill_steps=0, **command, **recipe)
+    old = stage_1(max_steps=2, distill_steps=0, **command, **recipe)
+    settings = {name: value for name, value in old.settings().items() if name != "distill_steps"}
+    edit_json(old.record_path, settings=settings)
+    stage_1(max_steps=2, **command)  # the command that made it finds it finished
+    edit_json(old.record_path, settings=settings)
+    assert losses(stage_1(extra_steps=2).path) == losses(whole.path)
+
+
+def test_with_muon_a_teacher_costs_little_more_memory_than_adamw_alone():
+    with torch.device("meta"):
+        alone = CrossEntropy(Transformer(named_config("3B")))
+        taught = Distillation(alone.model, Transformer(named_config("3B")), 0.5)
+    cuda = torch.device("cuda")
+    before = memory.estimate(alone, QatSettings(optimizer="adamw"), 2048, cuda).state
+    assert before < memory.estimate(taught, QatSettings(), 2048, cuda).state < 1.03 * before
+
+
 def test_a_run_resumed_inside_the_warm_up_logs_the_same_losses(stage_1, dense_run):
     chosen = {
         "init": dense_run.path,
@@ -100,7 +179,7 @@ def test_10b_is_built_on_the_meta_device_and_refused_before_it_is_allocated(stag
     with torch.device("meta"):
         model = ternarize(Transformer(named_config("10B")), sub_norms=True)
     assert round(model.count_parameters() / 1e9, 1) == 9.9 and len(ternary_layers(model)) == 7 * 45
-    needed = memory.estimate(CrossEntropy(model), QatSettings(), 2048, torch.device("cuda"))
+    needed = memory.estimate(CrossEntropy(model), QatSettings(optimizer="adamw"), 2048, torch.device("cuda"))
     assert needed.state == 16 * model.count_parameters()
     assert sum(weight.nbytes for weight in pack(model).parameters()) < 3.1e9
 
@@ -115,7 +194,7 @@ def test_10b_is_built_on_the_meta_device_and_refused_before_it_is_allocated(stag
     ("changes", "message"),
     [
         ({"distill": 0.5}, "Give init or teacher"),
-        ({"teacher": "DENSE"}, "no effect while distill is 0"),
+        ({"teacher": "DENSE", "distill": 0}, "no effect while distill is 0"),
         ({"init": "DENSE", "config": "tiny"}, "its own shape, which is not tiny"),
         ({"init": "DENSE", "random_init": True}, "Leave one out"),
         ({"init": "DENSE", "context": 65}, "has a context of 64"),
@@ -184,6 +263,6 @@ def test_a_checkpoint_inside_the_warm_up_of_lambda_has_its_ternary_loss(stage_1,
 def test_a_short_run_leaves_both_warm_ups_and_a_lengthened_one_learns_on(stage_1):
     chosen = {"depth": 1, "context": 16, "warmup_steps": "none"}
     rows = stage_1(max_steps=10, **chosen).rows("loss")
-    assert max(row["lr"] for row in rows[:2]) == 1e-3 and rows[2]["lambda"] == 1
+    assert max(row["lr"] for row in rows[:2]) == 8e-3 and rows[2]["lambda"] == 1
     longer, new = stage_1(max_steps=100, resume=True, **chosen), stage_1("new", max_steps=100, **chosen)
     assert longer.rows("val_loss")[-1]["val_loss"] < new.rows("val_loss")[-1]["val_loss"] + 0.1

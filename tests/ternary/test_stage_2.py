@@ -282,7 +282,7 @@ def test_the_gpu_preset_goes_through_both_stages(shards, rows, tmp_path):
     few = {"max_steps": 1, "val_examples": 2, "num_workers": 0, "device": "cpu", "parallel": "fsdp"}
     chosen = QatSettings(init=tmp_path / "dense", data_dir=shards.path, **few)
     workspace = Workspace(tmp_path, "gpu")
-    first = plan_comparison(chosen, workspace).distilled
+    first = plan_comparison(chosen, workspace).qat
     assert first.examples_per_step == 64 and qat.qat(first).step == 1
     second = plan_stage_2(first, chosen, InstructionSettings(instructions_dir=rows), workspace)
     assert (second.max_steps, second.parallel) == (10_000, "fsdp")
