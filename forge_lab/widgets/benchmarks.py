@@ -26,8 +26,9 @@ def figures_table(report: dict[str, Any]) -> Table:
 
 
 def times_chart(report: dict[str, Any]) -> Figure:
-    """Plot a panel for each timed case, with each contender's median time, range over the rounds, and floor."""
-    cases = [case for case in report["cases"] if any(way["seconds"] for way in case["ways"])]
+    """Plot a panel for each case that ran beside a peer, with the median times, their ranges and their floors."""
+    timed = [case | {"ways": [way for way in case["ways"] if way["seconds"]]} for case in report["cases"]]
+    cases = [case for case in timed if len(case["ways"]) > 1] or [case for case in timed if case["ways"]]
     heights = [len(case["ways"]) + 0.5 for case in cases] or [1]
     figure = Figure(figsize=(10, 1 + 0.22 * sum(heights) + 0.75 * len(cases)), dpi=96, layout="constrained")
     figure.suptitle(_caption(report), fontsize=10, parse_math=False)
@@ -38,20 +39,21 @@ def times_chart(report: dict[str, Any]) -> Figure:
         figure.subplots(len(cases), squeeze=False, height_ratios=heights)[:, 0], cases, strict=True
     ):
         ways = case["ways"]
-        longest = max(max(way["samples"]) for way in ways if way["seconds"])
+        ends = [max(*way["samples"], way["floor_seconds"] or 0) for way in ways]
+        longest = max(ends)
         scale, unit = (1, "s") if longest >= 1 else (1e3, "ms") if longest >= 1e-3 else (1e6, "µs")
-        for row, way in enumerate(ways):
-            end, label = 0, _absence(way)[:90]
-            if way["seconds"]:
-                ours = way["name"].startswith("ours")
-                end, label = max(way["samples"]) * scale, f"{way['seconds'] * scale:.3g} {unit}"
-                if (way["peak_bytes"] or 0) >= 1e6:
-                    label += f", peak {way['peak_bytes'] / 1e6:,.0f} MB"
-                axes.barh(row, way["seconds"] * scale, height=0.7, color=OURS if ours else PEER)
-                axes.hlines(row, min(way["samples"]) * scale, end, color="black", linewidth=1)
-                if way["floor_seconds"]:
-                    axes.vlines(way["floor_seconds"] * scale, row - 0.45, row + 0.45, color="C1", linewidth=2)
-            axes.text(end, row, f"  {label}", va="center", fontsize=8, parse_math=False)
+        for row, (way, end) in enumerate(zip(ways, ends, strict=True)):
+            label = f"{way['seconds'] * scale:.3g} {unit}"
+            if (way["peak_bytes"] or 0) >= 1e6:
+                label += f", peak {way['peak_bytes'] / 1e6:,.0f} MB"
+            colour = OURS if way["name"].startswith("ours") else PEER
+            axes.barh(row, way["seconds"] * scale, height=0.7, color=colour)
+            axes.hlines(
+                row, min(way["samples"]) * scale, max(way["samples"]) * scale, color="black", linewidth=1
+            )
+            if way["floor_seconds"]:
+                axes.vlines(way["floor_seconds"] * scale, row - 0.45, row + 0.45, color="C1", linewidth=2)
+            axes.text(end * scale, row, f"  {label}", va="center", fontsize=8, parse_math=False)
         axes.set_yticks(range(len(ways)), [way["name"] for way in ways])
         axes.set(xlim=(0, 1.3 * longest * scale), ylim=(len(ways) - 0.5, -0.5))
         axes.set_title(f"{case['name']}: {case['work']}", loc="left", fontsize=9, parse_math=False)

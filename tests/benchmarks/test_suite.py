@@ -67,6 +67,8 @@ def test_the_chart_and_the_table_show_every_case(smoke):
     [qat] = [case for case in report["cases"] if case["name"] == "qat"]
     lengths = [bar.get_width() for bar in panels["qat"].patches]
     assert lengths[1] / lengths[0] == pytest.approx(qat["figures"][0]["value"])
+    assert all(len(axes.get_yticks()) == len(axes.patches) > 1 for axes in panels.values())  # only what ran
+    assert len(times_chart(report | {"cases": [qat | {"ways": qat["ways"][:1]}]}).axes) == 1
     assert not times_chart(report | {"cases": []}).axes
 
 
