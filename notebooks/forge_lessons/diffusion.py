@@ -45,7 +45,6 @@ Objective = Literal["diffusion", "block", "autoregressive"]
 OBJECTIVES: tuple[Objective, ...] = ("diffusion", "block", "autoregressive")
 LLADA = "GSAI-ML/LLaDA-8B-Instruct"
 LLADA_NEEDS_GB = 19  # 16 for its weights in bf16, and room to compute
-TIMED = 10  # problems that each strategy also solves one at a time, for its speed
 
 _SORTING = {
     "max_steps": 4000,
@@ -291,7 +290,7 @@ def score(
                 right = fmean(map(task.is_right, prompts, (each.text or "" for each in results)))
                 passes = fmean(each.forward_passes for each in results)
                 scores.append(StrategyScore(name, right, passes, 0, task.answer_length, family))
-    seconds = time_in_turns(solvers, prompts[:TIMED])
+    seconds = time_in_turns(solvers, prompts[::10])  # one at a time is slow, so only every tenth
     return [replace(each, seconds=seconds[each.name]) for each in scores]
 
 
