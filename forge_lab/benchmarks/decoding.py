@@ -2,6 +2,7 @@
 
 Contenders need not write the same tokens, since rounding can break a near tie. Instead, an uncached pass scores each
 contender's own tokens: the logit of each, divided by the highest, must be about 1. For a wrong token it is about 0.
+Guessing is off, since random weights soon repeat one token.
 """
 
 import copy
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from forge_lab.benchmarks.harness import Bench, Contender, Result, compare, held_bytes, peak_bytes
 from forge_lab.benchmarks.models import describe, llama_twin, packed_twin, random_model, round_weights
 from forge_lab.decoding import Denoising, denoise, generate_batch
+from forge_lab.kernels.narrow import narrow_linears
 from forge_lab.models import Transformer
 from forge_lab.settings import GenerateSettings
 
@@ -47,6 +49,26 @@ def decode(bench: Bench) -> Result:
             )
     work = f"a token of {count}, from {describe(dense)} at batch 1"
     return compare(bench, work, {**builders, "transformers' generate": transformers}, TOLERANCE)
+
+
+def decode_packed(bench: Bench) -> Result:
+    """Time a packed model of width 2,048 against our own dense decoding, with its weights in bf16."""
+    wide = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12, "vocab_size": 32_000}
+    config = replace(
+        bench.size.large,
+        **{} if bench.smoke else wide | {"num_attention_heads": 16, "num_key_value_heads": 4},
+    )
+    dense = random_model(bench, config, torch.bfloat16).to(bench.dtype).eval()
+    packed = packed_twin(dense)
+    for weight in round_weights(dense).parameters():
+        weight.data.copy_(weight.data.bfloat16())
+    narrow_linears(dense)  # the two share their head
+    prompts = [_random_prompt(dense, SHORT_PROMPT)]
+    builders = {
+        name: partial(_generating, bench, model, dense, prompts)
+        for name, model in {"ours, ternary": packed, "our dense model": dense}.items()
+    }
+    return compare(bench, f"a token of {bench.size.new_tokens}, from {describe(dense)}", builders, TOLERANCE)
 
 
 def decode_batch(bench: Bench) -> Result:
@@ -107,7 +129,7 @@ def _generating(
 ) -> Contender:
     """Return a contender that continues the prompts together. The last one is checked."""
     own = copy.copy(model)  # shares the layers, but keeps its own graphs between turns
-    settings = GenerateSettings(gen_length=bench.size.new_tokens, compile=compiled)
+    settings = GenerateSettings(gen_length=bench.size.new_tokens, compile=compiled, lookup=False)
     step = _writing(bench, own, judge, prompts[-1], lambda: generate_batch(own, prompts, settings)[-1].tokens)
     floor = bench.floor(moved=_read_bytes(model) / len(prompts))
     return replace(step, units=step.units * len(prompts), floor_seconds=floor)

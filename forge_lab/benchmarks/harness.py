@@ -33,6 +33,7 @@ from forge_lab.errors import first_line
 from forge_lab.hardware.device import inference_dtype
 from forge_lab.hardware.speed import copy_rates, matmul_rates, seconds_per_call
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
+from forge_lab.kernels.narrow import stored_values
 from forge_lab.models import ModelConfig, named_config
 from forge_lab.recipes.preset_data import preset_shards
 from forge_lab.recipes.workspace import Workspace
@@ -370,5 +371,5 @@ def peak_bytes(device: torch.device, work: Callable[[], object], held: Iterable[
 
 def held_bytes(tensors: Iterable[Tensor]) -> int:
     """Sum the tensors' memory, counting shared storage once."""
-    storages = [tensor.untyped_storage() for tensor in tensors]
+    storages = [stored_values(tensor).untyped_storage() for tensor in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

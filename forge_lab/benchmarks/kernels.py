@@ -99,6 +99,8 @@ def ternary_product(bench: Bench) -> Result:
             "ours with rounding": (lambda x, weight: packed_products(x, [(weight, scale)]), row, packed),
             "F.linear": (lambda x, weight: [F.linear(x, weight)], row, codes.to(bench.dtype)),
         }
+        if not bench.on_gpu:  # its one kernel always rounds
+            contenders["ours"] = contenders.pop("ours with rounding")
         return compare(
             bench, "", {f"{name}, {shape}": partial(contender, *each) for name, each in contenders.items()}
         )

@@ -18,7 +18,7 @@ from typing import Any, TextIO
 import torch
 
 from forge_lab import children, hardware
-from forge_lab.benchmarks import decoding, jobs, kernels, training
+from forge_lab.benchmarks import decoding, jobs, kernels, published, training
 from forge_lab.benchmarks.harness import OUT_OF_MEMORY, Bench, Result, explain
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.hardware.gpus import describe_gpu
@@ -41,6 +41,9 @@ CASES: dict[str, Callable[[Bench], Result]] = {
     "ternary_product": kernels.ternary_product,
     "decode": decoding.decode,
     "decode_batch": decoding.decode_batch,
+    "decode_packed": decoding.decode_packed,
+    "prose": published.prose,
+    "copying": published.copying,
     "lora": training.lora,
     "diffusion": decoding.diffusion,
     "block_pass": decoding.block_pass,
@@ -48,12 +51,13 @@ CASES: dict[str, Callable[[Bench], Result]] = {
     "cpu_trainer": jobs.cpu_trainer,
     "dashboard": jobs.dashboard,
     "tune": jobs.tune,
-    "eval": jobs.evaluate,
+    "eval": published.choices,
     "convert": jobs.convert,
     "convert_memory": jobs.convert_memory,
     "fim": jobs.fim,
 }
-ON_REQUEST = ("tune", "eval", "convert", "convert_memory", "fim")  # slow, or of no interest on a rented GPU
+# Slow, or of no interest on a rented GPU.
+ON_REQUEST = ("decode_packed", "tune", "eval", "convert", "convert_memory", "fim")
 USUAL = tuple(name for name in CASES if name not in ON_REQUEST)
 GROUPS = {"kernels": NAMES, "all": tuple(CASES)}
 CASE_TIMEOUT_S = 1200
