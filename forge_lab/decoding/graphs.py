@@ -48,17 +48,18 @@ def own_code(model: LanguageModel) -> list[str]:
     Nothing is assumed of that code. It may keep state, wait for the GPU, or mix a batch's rows.
     """
     known = _OUR_CODE if isinstance(model, Transformer) else _OUR_CODE + _THEIR_CODE
+    modules = list(model.modules())
     names = {
         type(module).__name__
-        for module in model.modules()
+        for module in modules
         for code in (type(module), module.forward)
         if not str(getattr(code, "__module__", "")).startswith(known)
     }
-    attention = [module for module in model.modules() if isinstance(module, Attention)]
+    attention = [module for module in modules if isinstance(module, Attention)]
     shapes = {(each.kv_heads, each.head_dim, each.bidirectional) for each in attention}
     if len(shapes) > 1:  # a cache has one shape
         names.add("attention layers that differ")
-    if not all(map(is_plain, model.modules())):
+    if not all(map(is_plain, modules)):
         names.update(change for change in own_changes(model) if change.startswith("a hook"))
     return sorted(names)
 

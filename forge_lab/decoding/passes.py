@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from forge_lab.decoding import graphs
-from forge_lab.decoding.prefixes import Tree
+from forge_lab.decoding.prefixes import PASS_TOKENS, Tree
 from forge_lab.kernels import cpu
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.kernels.narrow import stored_values
@@ -90,7 +90,8 @@ class _Forward:
             cache.keys, cache.values = cache.keys[:, :, :, :slots], cache.values[:, :, :, :slots]
         options = {"cache": cache, "positions": positions, "visible": visible, "layers": layers or None}
         given = {name: value for name, value in options.items() if value is not None}
-        states, self.head = states_and_head(self.model, ids, **given)
+        with cpu.fusing(self.taped):
+            states, self.head = states_and_head(self.model, ids, **given)
         return states
 
     def _replay(self, name: str, compile: bool | None, function: Any, *inputs: Tensor) -> Tensor:
@@ -158,11 +159,21 @@ class Steps(_Forward):
         if len(prompts) > 1 and not graphs.own_code(self.model):
             tree = Tree([np.array(prompt) for prompt in prompts], [np.array([n - 1]) for n in lengths])
             if tree.suits(self.model):
-                return self._begin_shared(tree)
+                with cpu.fusing(self.taped):
+                    return self._begin_shared(tree)
         # Padding on the right needs no mask: no token sees a later one, and the steps overwrite its keys.
         padded = [prompt[known:] + prompt[-1:] * (max(lengths) - len(prompt)) for prompt in prompts]
-        states = self._states(self._layers, torch.tensor(padded, device=self._next.device))
+        ids = torch.tensor(padded, device=self._next.device)
+        states = self._in_pieces(ids, known) if self.taped else self._states(self._layers, ids)
         return self.head(states.take_along_dim(self._next[:, :, None] - 1 - known, dim=1)[:, 0])[:, None]
+
+    def _in_pieces(self, ids: Tensor, start: int) -> Tensor:
+        """Return the states of prompts whose first `start` tokens are known. A piece's activations fit a CPU's cache."""
+        self.cache.in_place, states = True, []  # with a mask, attention goes to the CPU's kernel
+        for piece in ids.split(max(PASS_TOKENS["cpu"] // len(ids), 16), dim=1):
+            positions = torch.arange(start, start := start + piece.shape[1], device=ids.device)[None]
+            states.append(self._states((), piece, positions, slots=start))
+        return torch.cat(states, dim=1)
 
     def _begin_shared(self, tree: Tree) -> Tensor:
         """Compute what the prompts share once, and copy its keys and values to each row."""

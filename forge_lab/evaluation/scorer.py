@@ -26,6 +26,7 @@ from forge_lab.decoding.graphs import own_code
 from forge_lab.decoding.prefixes import Tree
 from forge_lab.decoding.sampling import likeliest
 from forge_lab.errors import ForgeError
+from forge_lab.kernels import cpu
 from forge_lab.kernels.attention import without_cudnn_attention
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
 from forge_lab.models import as_model
@@ -124,6 +125,7 @@ class Scorer:
             inferring(self.model),
             using_block_size(self.model, self._given_block_size),
             fast_cpu_matmul(),
+            cpu.fusing(is_standard(self.model)),
             without_cudnn_attention(),
             _explaining_memory(),
         ):

@@ -77,13 +77,23 @@ def compiled() -> Any:
     return None
 
 
+@contextmanager
+def fusing(on: bool = True) -> Iterator[None]:
+    """Use the kernels for norms, RoPE, gates and cached attention inside this block."""
+    before, _thread.fuses = getattr(_thread, "fuses", False), on
+    try:
+        yield
+    finally:
+        _thread.fuses = before
+
+
 def _operation(*, always: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Run an operation only in fp32 inference on a CPU: while a tape records or, with `always`, at any time."""
+    """Run an operation only in fp32 inference on a CPU: inside `fusing` or, with `always`, anywhere."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def run(x: Tensor, *others: Any) -> Any:
-            if torch.compiler.is_compiling() or not (always or getattr(_thread, "tape", None)):
+            if torch.compiler.is_compiling() or not (always or getattr(_thread, "fuses", False)):
                 return None
             if x.device.type != "cpu" or torch.jit.is_tracing() or switch.autocast_type(x):
                 return None
@@ -210,7 +220,7 @@ def record(
     A result is valid until the next replay.
     """
     held = [tensor.clone() for tensor in inputs]
-    with Tape() as tape:
+    with fusing(), Tape() as tape:
         output = function(*held)
 
     def replay(*inputs: Tensor) -> Tensor:
@@ -224,7 +234,7 @@ def record(
 
 
 class Tape(TorchFunctionMode):
-    """Runs the code inside it with the kernels, and records each call, to make it again on the same memory.
+    """Records each call of PyTorch or of a kernel, to make it again on the same memory. `F.linear` becomes a kernel.
 
     A replay runs none of the Python between the calls, which takes as long as a small model's arithmetic.
 

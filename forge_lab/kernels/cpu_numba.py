@@ -19,6 +19,7 @@ from forge_lab.kernels.vectors_numba import (
 )
 
 ROWS = 3 if LANES == 8 else 4  # of a tile, which has four columns. AVX2 has only 16 registers for its sums
+PACKED_ROWS = 1 if LANES == 8 else 2
 BLOCK_BYTES = 2**18  # of the input's rows, which stay in the L2 cache while the weights pass
 BAND = 256  # rows of the weights, which stay in the L3 cache while those blocks pass
 ZERO, ONE = np.float32(0), np.float32(1)
@@ -46,32 +47,30 @@ def _fma4(x, vectors, sums):
 
 
 @_inline
+def _four(first, last):
+    return first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
+
+
+@_inline
 def _tile(x, weight, out, row, count, column):
-    """Compute four columns of `count` rows of `x @ weight.T`. Past the last column, it repeats that one."""
-    last = len(weight) - 1
-    columns = column, min(column + 1, last), min(column + 2, last), min(column + 3, last)
-    zero = splat(ZERO)
+    """Compute four columns of `count` rows of `x @ weight.T`. The compiler drops the sums of any further rows."""
+    rows, columns, zero = _four(row, row + count - 1), _four(column, len(weight) - 1), splat(ZERO)
     a = b = c = d = zero, zero, zero, zero
     for step in range(x.shape[1] // LANES):
         k = step * LANES
-        for line in range(0, 4 * LANES, 64 // weight.itemsize):  # the tile after the next
-            prefetch(weight, column + 8, 4 * k + line)
-        w = load(weight, columns[0], k), load(weight, columns[1], k)
-        vectors = w + (load(weight, columns[2], k), load(weight, columns[3], k))  # noqa: RUF005
-        a = _fma4(load(x, row, k), vectors, a)
-        if count > 1:
-            b = _fma4(load(x, row + 1, k), vectors, b)
-        if count > 2:
-            c = _fma4(load(x, row + 2, k), vectors, c)
-        if count > 3:
-            d = _fma4(load(x, row + 3, k), vectors, d)
-    _write(out, row, columns, a)
+        prefetch(weight, column + 8, 4 * k)  # the tile after the next
+        inputs = load(x, rows[0], k), load(x, rows[1], k), load(x, rows[2], k), load(x, rows[3], k)
+        a = _fma4(load(weight, columns[0], k), inputs, a)
+        b = _fma4(load(weight, columns[1], k), inputs, b)
+        c = _fma4(load(weight, columns[2], k), inputs, c)
+        d = _fma4(load(weight, columns[3], k), inputs, d)
+    _write(out, row, columns, (a[0], b[0], c[0], d[0]))
     if count > 1:
-        _write(out, row + 1, columns, b)
+        _write(out, row + 1, columns, (a[1], b[1], c[1], d[1]))
     if count > 2:
-        _write(out, row + 2, columns, c)
+        _write(out, row + 2, columns, (a[2], b[2], c[2], d[2]))
     if count > 3:
-        _write(out, row + 3, columns, d)
+        _write(out, row + 3, columns, (a[3], b[3], c[3], d[3]))
 
 
 @_inline
@@ -130,20 +129,39 @@ def _round_rows(x, scale):
     return levels, sums, divisors
 
 
+@njit(fastmath=False, cache=True, error_model="numpy", forceinline=True)
+def _write_packed(rounded, packed, out, line, row, dots):
+    """Add the columns that fill no vector to a line's four dot products with a row, and write them out scaled."""
+    (levels, sums, divisors), (height, width) = rounded, packed.shape
+    for pair in range(4):
+        total = dots[pair] >> 2 * pair
+        for k in range(width - width % (2 * LANES), width):
+            total += (packed[line, k] >> 2 * pair & 3) * np.intp(levels[row, k])
+        out[row, pair * height + line] = (
+            np.float32(total - sums[row]) / divisors[row]
+        )  # a code is its weight + 1
+
+
 @njit(fastmath=False, cache=True, error_model="numpy", _nrt=False)
 def _packed_product(rounded, packed, out, start, end):
-    (levels, sums, divisors), (height, width) = rounded, packed.shape
-    whole, block = width - width % (2 * LANES), max(BLOCK_BYTES // (16 * width), 4)
+    levels, width = rounded[0], packed.shape[1]
+    whole, block = width - width % (2 * LANES), max(BLOCK_BYTES // (4 * width), 2) * 2
     for top in range(0, len(levels), block):
         for line in range(start, end):
-            for row in range(top, min(top + block, len(levels))):
-                dots = masked_dots(packed, line, 0, whole, levels[row])
-                for pair in range(4):
-                    total = dots[pair] >> 2 * pair
-                    for k in range(whole, width):
-                        total += (packed[line, k] >> 2 * pair & 3) * np.intp(levels[row, k])
-                    # A code is its weight + 1.
-                    out[row, pair * height + line] = np.float32(total - sums[row]) / divisors[row]
+            for row in range(top, min(top + block, len(levels)), PACKED_ROWS):
+                if PACKED_ROWS == 2 and row + 1 < len(levels):
+                    dots = masked_dots(packed, line, 0, whole, (levels[row], levels[row + 1]))
+                    _write_packed(rounded, packed, out, line, row, dots[0])
+                    _write_packed(rounded, packed, out, line, row + 1, dots[1])
+                else:
+                    _write_packed(
+                        rounded,
+                        packed,
+                        out,
+                        line,
+                        row,
+                        masked_dots(packed, line, 0, whole, (levels[row],))[0],
+                    )
 
 
 @njit(f"void({_2}, uint8[:, :], {_1}, {_2}, intp)", parallel=True, **_OPTIONS)
@@ -254,7 +272,8 @@ def _attend(q, k, v, mask, out, part, parts):
             zero = splat(ZERO)
             sums = zero, zero, zero, zero
             for key in range(end):
-                prefetch(values, key + 16, d + LANES)
+                if d % (4 * LANES) == 0:
+                    prefetch(values, key + 8, d)
                 p = splat(scores[0, key]), splat(scores[1, key]), splat(scores[2, key]), splat(scores[3, key])
                 sums = _fma4(load(values, key, d), p, sums)
             for n in range(count):

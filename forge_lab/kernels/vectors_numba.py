@@ -51,6 +51,15 @@ def _neighbours(builder, a, b, count):
     )
 
 
+def _add_lanes(builder, add, vectors):
+    """Return a tuple of four vectors' sums. Neighbouring lanes are added in pairs, so the four share the work."""
+    first, second = (add(*_neighbours(builder, *vectors[n : n + 2], LANES)) for n in (0, 2))
+    sums = add(*_neighbours(builder, first, second, LANES))
+    while sums.type.count > 4:
+        sums = add(*_neighbours(builder, sums, sums, sums.type.count // 2))
+    return cgutils.pack_array(builder, [builder.extract_element(sums, _INT(n)) for n in range(4)])
+
+
 @intrinsic
 def load(_, array, row, column):
     """Return the numbers from `array[row, column]` on. An array of int16 holds the bits of bf16 numbers."""
@@ -77,10 +86,12 @@ def store(_, array, row, column, values):
 
 @intrinsic
 def prefetch(_, array, row, column):
-    """Ask for `array[row, column]` to be brought into the L2 cache. It may lie past the array's end."""
+    """Ask for four vectors from `array[row, column]` on to be brought into the L2 cache. They may lie past the array's end."""
 
     def emit(context, builder, signature, arguments):
-        _prefetch(builder, _address(context, builder, signature, arguments))
+        first = _address(context, builder, signature, arguments)
+        for offset in range(0, 4 * LANES, 512 // array.dtype.bitwidth):  # a cache line at a time
+            _prefetch(builder, builder.gep(first, [_INT(offset)]))
 
     return types.void(array, types.intp, types.intp), emit
 
@@ -109,48 +120,43 @@ def fma(_, a, b, c):
 
 @intrinsic
 def totals(_, vectors):
-    """Return the sum of the lanes of each of four vectors. Neighbours are added in pairs, so they share the work."""
+    """Return the sum of the lanes of each of four vectors."""
 
     def emit(context, builder, signature, arguments):
-        def add_neighbours(a, b, count):
-            return builder.fadd(*_neighbours(builder, a, b, count))
-
-        a, b, c, d = cgutils.unpack_tuple(builder, arguments[0])
-        sums = add_neighbours(add_neighbours(a, b, LANES), add_neighbours(c, d, LANES), LANES)
-        while sums.type.count > 4:
-            sums = add_neighbours(sums, sums, sums.type.count // 2)
-        return cgutils.pack_array(builder, [builder.extract_element(sums, _INT(n)) for n in range(4)])
+        return _add_lanes(builder, builder.fadd, cgutils.unpack_tuple(builder, arguments[0]))
 
     return types.UniTuple(types.float32, 4)(vectors), emit
 
 
 @intrinsic
-def masked_dots(_, packed, row, start, length, levels):
-    """Return the dot products of `length` bytes from `packed[row, start]` on with int16 `levels`, once for each
-    pair of bits, with the others masked out.
+def masked_dots(_, packed, line, start, length, levels):
+    """Multiply `length` bytes from `packed[line, start]` on by each of `levels`, a tuple of int16 rows.
 
-    `length` is a multiple of 2 * LANES. The sums of neighbouring 16-bit products become one instruction.
+    Each row gets four dot products: one for each pair of a byte's bits, with the others masked out. `length` is a
+    multiple of 2 * LANES. The sum of two neighbouring 16-bit products becomes one instruction.
     """
 
     def emit(context, builder, signature, arguments):
         wide, shorts = ir.VectorType(_INT, 2 * LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
         first, index = _address(context, builder, signature, arguments), arguments[2].type
-        x = context.make_array(levels)(context, builder, arguments[4]).data
-        sums = [cgutils.alloca_once_value(builder, _INTS(None)) for _ in range(4)]
+        rows = cgutils.unpack_tuple(builder, arguments[4])
+        rows = [context.make_array(levels.dtype)(context, builder, row).data for row in rows]
+        sums = [[cgutils.alloca_once_value(builder, _INTS(None)) for _ in range(4)] for _ in rows]
         with cgutils.for_range_slice(builder, index(0), arguments[3], index(2 * LANES)) as (column, _):
             _prefetch(builder, builder.gep(first, [builder.add(column, index(4096))]))
             codes = builder.zext(_load(builder, builder.gep(first, [column]), 2 * LANES), shorts)
-            factors = builder.sext(_load(builder, builder.gep(x, [column]), 2 * LANES), wide)
-            for pair, total in enumerate(sums):
-                masked = builder.and_(codes, shorts([3 << 2 * pair] * 2 * LANES))
-                products = builder.mul(builder.sext(masked, wide), factors)
-                added = builder.add(*_neighbours(builder, products, products, LANES))
-                builder.store(builder.add(builder.load(total), added), total)
-        name, kind = f"llvm.vector.reduce.add.v{LANES}i32", ir.FunctionType(_INT, [_INTS])
-        reduce = cgutils.get_or_insert_function(builder.module, kind, name)
-        return cgutils.pack_array(builder, [builder.call(reduce, [builder.load(total)]) for total in sums])
+            for row, own in zip(rows, sums, strict=True):
+                factors = builder.sext(_load(builder, builder.gep(row, [column]), 2 * LANES), wide)
+                for pair, total in enumerate(own):
+                    masked = builder.and_(codes, shorts([3 << 2 * pair] * 2 * LANES))
+                    products = builder.mul(builder.sext(masked, wide), factors)
+                    added = builder.add(*_neighbours(builder, products, products, LANES))
+                    builder.store(builder.add(builder.load(total), added), total)
+        dots = (_add_lanes(builder, builder.add, [*map(builder.load, own)]) for own in sums)
+        return cgutils.pack_array(builder, [*dots])
 
-    return types.UniTuple(types.int32, 4)(packed, types.intp, types.intp, types.intp, levels), emit
+    result = types.UniTuple(types.UniTuple(types.int32, 4), len(levels))
+    return result(packed, types.intp, types.intp, types.intp, levels), emit
 
 
 @intrinsic

@@ -46,7 +46,7 @@ def threads(request, monkeypatch):
 
 def recorded(kernel, function, *inputs):
     """Return `function(*inputs)`, which must launch this kernel."""
-    with cpu.Tape() as tape:
+    with cpu.fusing(), cpu.Tape() as tape:
         result = function(*inputs)
     assert kernel in [getattr(getattr(call, "func", None), "__name__", None) for call in tape.calls]
     return result
@@ -119,7 +119,7 @@ def test_the_same_values_with_avx2_alone(tmp_path):
 
 
 def test_a_position_outside_the_cache_is_refused():
-    with cpu.Tape(), pytest.raises(IndexError):
+    with cpu.fusing(), pytest.raises(IndexError):
         cpu.write_at(torch.ones(1, 1, 1, 16), torch.tensor([[4]]), torch.zeros(1, 1, 4, 16))
 
 
