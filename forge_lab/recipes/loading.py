@@ -207,7 +207,10 @@ def load_causal(
 
 def _as_transformer(model: CausalModel, base: ModelFiles) -> LanguageModel:
     """Return our transformer around a merged model's weights, since it decodes faster. Or else return the model."""
-    config, weights = own_config(base), dict(model.network.named_parameters())
+    config, weights = None, dict(model.network.named_parameters())
+    if type(model.network).__module__.startswith("transformers.models."):  # not the base's own code
+        with suppress(ForgeError):
+            config = own_config(base)
     if config is None or config.max_position_embeddings != model.context:
         return model
     tied = "lm_head.weight" not in weights
