@@ -22,6 +22,8 @@ WIDEST_GEMV = 2**19  # beyond it the kernel's 32-bit sums could overflow
 GEMV_TILINGS = ((1, 256, 1, True), (2, 1024, 4, True), (4, 512, 2, True), (2, 512, 2, False))
 # A program's rows, packed columns and depth. Smaller int8 tiles lose the matrix instruction on gfx942.
 MATMUL_TILINGS = ((16, 16, 128), (64, 16, 64))
+# Without these instructions PyTorch's integer matmul is a plain loop.
+_INT8_CPU = torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_is_vnni_supported", bool)()
 
 
 def pack_codes(codes: Tensor) -> Tensor:
@@ -53,7 +55,10 @@ def packed_products(
         joined: The matrices of up to three layers, concatenated, so that one launch multiplies them all.
     """
     rows = x.detach().reshape(-1, x.shape[-1])
-    products: list[Any] = [cpu.packed_linear(rows, *layer) for layer in layers]
+    large = (
+        _INT8_CPU and len(rows) >= 64 and rows.shape[1] >= 1024
+    )  # PyTorch's int8 matmul is then the faster
+    products: list[Any] = [None if large else cpu.packed_linear(rows, *layer) for layer in layers]
     if any(product is None for product in products):
         # Compiled, the rounding is fused into the norm or the gate before it, which a kernel would prevent.
         in_kernel = (_suits_gemv(rows) or enabled("ternary_matmul", x)) and not torch.compiler.is_compiling()
@@ -90,9 +95,13 @@ def ternary_matmul(x: Tensor, packed: Tensor) -> Tensor:
 
 
 def reference_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """Compute `ternary_matmul` without Triton: in int8 on a GPU, and otherwise in floats."""
-    in_integers = x.is_cuda and 128 * x.shape[1] <= 2**24 and x.numel()
-    return (_int8_or_float_matmul if in_integers else _float_matmul)(x, packed)[0]
+    """Compute `ternary_matmul` without Triton: in int8 where the device can, and otherwise in floats."""
+    if 128 * x.shape[1] <= 2**24 and x.numel():
+        if x.is_cuda:
+            return _int8_or_float_matmul(x, packed)[0]
+        if _INT8_CPU and x.device.type == "cpu" and min(packed.shape) > 1:
+            return _integer_matmul(x.contiguous(), packed.contiguous().view(torch.int8))
+    return _float_matmul(x, packed)[0]
 
 
 def reference_gemv(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:

@@ -20,8 +20,12 @@ def cases():
     )  # strided, and past int16
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real=True))])
-def test_the_layout_is_transformers_and_the_product_is_exact(device):
+@pytest.mark.parametrize(
+    ("device", "integers"),
+    [("cpu", False), ("cpu", True), pytest.param("cuda", False, marks=pytest.mark.gpu(real=True))],
+)
+def test_the_layout_is_transformers_and_the_product_is_exact(monkeypatch, device, integers):
+    monkeypatch.setattr(ternary, "_INT8_CPU", integers)
     for x, codes in cases():
         packed = pack_codes(codes)
         assert torch.equal(packed, pack_weights(codes.clone()))
