@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from forge_lab.benchmarks.harness import Bench, Contender, Result, compare, held_bytes, peak_bytes
+from forge_lab.benchmarks.harness import WIDE, Bench, Contender, Result, compare, held_bytes, peak_bytes
 from forge_lab.benchmarks.models import describe, llama_twin, packed_twin, random_model, round_weights
 from forge_lab.decoding import Denoising, denoise, generate_batch
 from forge_lab.kernels.narrow import narrow_linears
@@ -53,11 +53,7 @@ def decode(bench: Bench) -> Result:
 
 def decode_packed(bench: Bench) -> Result:
     """Time a packed model of width 2,048 against our own dense decoding, with its weights in bf16."""
-    wide = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12, "vocab_size": 32_000}
-    config = replace(
-        bench.size.large,
-        **{} if bench.smoke else wide | {"num_attention_heads": 16, "num_key_value_heads": 4},
-    )
+    config = bench.size.large if bench.smoke else WIDE
     dense = random_model(bench, config, torch.bfloat16).to(bench.dtype).eval()
     packed = packed_twin(dense)
     for weight in round_weights(dense).parameters():

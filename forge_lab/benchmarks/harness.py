@@ -85,6 +85,7 @@ def _llama(width: int, mlp: int, layers: int, vocabulary: int, **more: Any) -> M
     return replace(config, **more)
 
 
+WIDE = _llama(2048, 5632, 12, 32_000, num_key_value_heads=4)
 SIZES = {
     "gpu": Size(
         trained=named_config("100M"),

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,17 +39,17 @@ from forge_lab.benchmarks.models import (
     random_model,
     real_text,
     step_settings,
+    stored_model,
 )
 from forge_lab.data import Shards
 from forge_lab.data.examples import IGNORE, Example, TrainingData
 from forge_lab.data.fim import fim_windows
 from forge_lab.errors import ForgeError
-from forge_lab.evaluation import Scorer
 from forge_lab.models.files import ModelFiles
 from forge_lab.presets import BASES
 from forge_lab.recipes import tune as tuning
 from forge_lab.runs import Run
-from forge_lab.settings import EvalSettings, FimSettings, TrainSettings, TuneSettings
+from forge_lab.settings import FimSettings, TrainSettings, TuneSettings
 from forge_lab.training import fit
 
 LEAD_IN = 1 / 3  # of the watched time. The dashboard draws more often at first, so that the first rows show
@@ -82,7 +82,7 @@ def tune(bench: Bench) -> Result:
     from trl import SFTConfig, SFTTrainer
 
     bench = bench.on_cpu()
-    with _stored_model(bench) as folder:
+    with stored_model(bench) as folder:
         base = str(folder)
         with contextlib.suppress(ForgeError):  # the default base, if it has been downloaded
             if not bench.smoke and ModelFiles.open(BASES["cpu"]).fetch_weights():
@@ -220,36 +220,6 @@ def dashboard(bench: Bench) -> Result:
     return Result(f"watching {marks[-1][0] - marks[0][0]:.0f} s of training on the CPU", [], figures)
 
 
-def evaluate(bench: Bench) -> Result:
-    """Time the log-likelihoods of four-way choices, through our adapter and lm-evaluation-harness's `hf` model."""
-    from lm_eval.api.instance import Instance
-    from lm_eval.models.huggingface import HFLM
-
-    from forge_lab.evaluation.harness import HarnessModel
-
-    bench = bench.on_cpu()
-    lines = [line for line in Path(random.__file__).read_text().splitlines() if line.strip()]
-    pairs = [
-        ("\n".join(lines[start : start + 12]), "\n" + lines[start + 12 + choice])
-        for start in range(0, 24 if bench.smoke else 192, 12)
-        for choice in range(4)
-    ]
-    requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
-
-    def contender(model: Any) -> Contender:
-        return Contender(lambda: [score for score, _ in model.loglikelihood(requests, disable_tqdm=True)])
-
-    with _stored_model(bench) as folder:
-        llm = fl.load(folder, device="cpu")
-        builders = {
-            "ours": lambda: contender(
-                HarnessModel(Scorer(llm.model, llm.tokenizer, EvalSettings(batch_size=16)))
-            ),
-            "lm-evaluation-harness": lambda: contender(HFLM(str(folder), device="cpu", batch_size=16)),
-        }
-        return compare(bench, f"{len(pairs)} answers, scored by {describe(llm.model)} on the CPU", builders)
-
-
 def convert(bench: Bench) -> Result:
     """Time `convert` on JSON Lines against `datasets.map` and the bare tokenizer. They must count the same tokens."""
     import datasets
@@ -337,19 +307,6 @@ def fim(bench: Bench) -> Result:
     return compare(
         bench, f"an example of {context} tokens at rate 0.5, on one core", builders, tolerance=1e-9
     )
-
-
-@contextlib.contextmanager
-def _stored_model(bench: Bench) -> Iterator[Path]:
-    """Yield a folder with the large model's random weights, and the tokenizer of the shards."""
-    assert bench.shards.tokenizer
-    config = replace(
-        bench.size.large, vocab_size=bench.shards.vocab_size, eos_token_id=bench.shards.tokenizer.eos_id
-    )
-    with TemporaryDirectory() as scratch:
-        random_model(bench, config).save_pretrained(folder := Path(scratch))
-        bench.shards.tokenizer.save_pretrained(folder)
-        yield folder
 
 
 def _default_shards(bench: Bench) -> Shards:

@@ -146,3 +146,16 @@ def _tie(model: Any) -> Any:
     if model.config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
     return model
+
+
+@contextmanager
+def stored_model(bench: Bench) -> Iterator[Path]:
+    """Yield a folder with the large model's random weights, and the tokenizer of the shards."""
+    assert bench.shards.tokenizer
+    config = replace(
+        bench.size.large, vocab_size=bench.shards.vocab_size, eos_token_id=bench.shards.tokenizer.eos_id
+    )
+    with TemporaryDirectory() as scratch:
+        random_model(bench, config).save_pretrained(folder := Path(scratch))
+        bench.shards.tokenizer.save_pretrained(folder)
+        yield folder

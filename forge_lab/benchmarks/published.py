@@ -16,7 +16,7 @@ import torch
 
 import forge_lab as fl
 from forge_lab.benchmarks.harness import Bench, Contender, NotMeasuredError, Result, compare, peak_bytes
-from forge_lab.benchmarks.jobs import _stored_model as stored_model
+from forge_lab.benchmarks.models import stored_model
 from forge_lab.decoding import generate
 from forge_lab.errors import ForgeError
 from forge_lab.evaluation import Scorer

@@ -22,7 +22,7 @@ from forge_lab.models.projections import is_hooked
 from forge_lab.settings import GenerateSettings
 
 READ_EVERY = 8  # replayed passes between two reads of their tokens. A read leaves the GPU idle for a moment
-READ_EVERY_UNWATCHED = 64  # the same, without end tokens, stop strings, streaming or guesses
+READ_EVERY_UNWATCHED = 64  # the same, without end tokens, stop strings, streaming or copying
 DROP_AT = 0.25  # the share of a batch's rows that must have ended before they are taken out of it
 
 
@@ -76,7 +76,8 @@ class _Writer:
         self.guesses = settings.lookup and free and (ours or (len(rows) == 1 and _can_rewind(model)))
         self._drops = free and ours and not graphed  # a graph needs the same shapes
         self._lookups = {row: Lookup(row.prompt) for row in rows} if self.guesses else {}
-        watched = self.guesses or any(row.is_watched for row in rows)
+        copies = any(lookup.guess(0)[0] for lookup in self._lookups.values())  # the prompt's end has a match
+        watched = copies or any(row.is_watched for row in rows)
         self._read_every = (READ_EVERY if watched else READ_EVERY_UNWATCHED) if graphed else 1
         self._unread: list[Tensor] = []
         self._guessed: list[list[int]] = []  # each row's guess in the last pass
@@ -97,7 +98,9 @@ class _Writer:
         lookups = [None if row.reason else self._lookups.get(row) for row in rows]
         room = min(row.limit - len(row.tokens) for row in rows if not row.reason)
         self._guessed = guess_together(lookups, room, ids.device) if self.guesses else []
-        if not (self._guessed or kept or rejected):
+        if self._guessed:
+            self._read_every = min(self._read_every, READ_EVERY)
+        elif not (kept or rejected):
             return Next(ids.clamp(min=0))
         guessed = self._guessed or [[]] * len(rows)
         inputs = [[*(row.tokens[-1:] or [0]), *guess] for row, guess in zip(rows, guessed, strict=True)]

@@ -168,7 +168,7 @@ class Steps(_Forward):
         return self.head(states.take_along_dim(self._next[:, :, None] - 1 - known, dim=1)[:, 0])[:, None]
 
     def _in_pieces(self, ids: Tensor, start: int) -> Tensor:
-        """Return the states of prompts whose first `start` tokens are known. A piece's activations fit a CPU's cache."""
+        """Return the states of the prompts' tokens from `start` on. A piece's activations fit in a CPU's cache."""
         self.cache.in_place, states = True, []  # with a mask, attention goes to the CPU's kernel
         for piece in ids.split(max(PASS_TOKENS["cpu"] // len(ids), 16), dim=1):
             positions = torch.arange(start, start := start + piece.shape[1], device=ids.device)[None]

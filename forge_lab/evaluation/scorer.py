@@ -36,6 +36,7 @@ from forge_lab.settings import EvalSettings, GenerateSettings
 USUAL_CONTEXT = 2048  # for a model that declares none, and for shards
 MOST_TOKENS = 8192  # in one pass, unless a single row is longer
 LOGITS_AT_ONCE = 2**26
+CPU_LOGITS_AT_ONCE = 2**22  # a larger tensor costs a page fault for every 4 KB
 CHECKED_TOKENS = 128
 CUT = "Prompts cut to fit the context"
 UNANSWERED = "Answers that are empty, because the model was still thinking (raise gen_length)"
@@ -278,7 +279,8 @@ class Scorer:
         order = sorted(range(len(rows)), key=lambda i: (-len(rows[i][0]), rows[i][0].tobytes()))
         queries = (query for index in order for query in self._queries(index, rows[index]))
         inputs = (list(same) for _, same in groupby(queries, lambda q: q.ids.tobytes() + q.clean.tobytes()))
-        size = max(LOGITS_AT_ONCE // self.vocab_size, 1)
+        on_cpu = self.model.device.type == "cpu"
+        size = max((CPU_LOGITS_AT_ONCE if on_cpu else LOGITS_AT_ONCE) // self.vocab_size, 32)
         if is_standard(self.model) and not self.bound:
             groups = list(inputs)
             wanted = [np.concatenate([query.positions for query in same]) for same in groups]

@@ -86,7 +86,7 @@ def store(_, array, row, column, values):
 
 @intrinsic
 def prefetch(_, array, row, column):
-    """Ask for four vectors from `array[row, column]` on to be brought into the L2 cache. They may lie past the array's end."""
+    """Bring four vectors from `array[row, column]` on into the L2 cache. They may lie past the array's end."""
 
     def emit(context, builder, signature, arguments):
         first = _address(context, builder, signature, arguments)

@@ -319,11 +319,11 @@ def test_the_diffusion_sampler_chooses_on_the_device(device, captures):
     assert seen.count == 24 // 8 + 2  # the canvas every eighth pass, and the two lists of the history
 
 
-@pytest.mark.parametrize(("end_ids", "lookup", "reads"), [((), False, 1), ([400], False, 2), ((), True, 2)])
-def test_tokens_stay_on_the_device(device, captures, end_ids, lookup, reads):
+@pytest.mark.parametrize(("end_ids", "reads"), [((), 1), ([400], 2)])
+def test_tokens_stay_on_the_device(device, captures, end_ids, reads):
     same(model := lively(device), [5])
     with Reads() as seen:
-        generate(model, [5], SETTINGS.replace(lookup=lookup), end_ids=end_ids)
+        generate(model, [5], SETTINGS, end_ids=end_ids)
     assert seen.count == reads
 
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import tokenizers
@@ -36,6 +37,7 @@ _ESCAPED = re.compile(_ESCAPE.format(r"(\d{1,9}?)"))
 # Tags that answers contain on purpose and templates look for. They are not escaped, even if they are special tokens.
 _ANSWER_TAGS = re.compile(r"</?(\w+:)?(think|tool_call)>|\[/?THINK\]")
 _EMPTY_THINK = re.compile(r"<think>\s*</think>\s*\Z")
+_renderers: WeakKeyDictionary[Tokenizer, dict[str, Any]] = WeakKeyDictionary()
 
 
 class _Rendered(NamedTuple):
@@ -53,16 +55,11 @@ class TemplateFormat:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        from transformers import PreTrainedTokenizerFast  # slow to import; renders in Jinja's sandbox
-
         self._tokenizer = tokenizer
         self.notes: Counter[str] = Counter()
         config = tokenizer.config
         named = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str)}
-        self._renderer = PreTrainedTokenizerFast(
-            tokenizer_object=_copy_backend(tokenizer.backend), chat_template=config["chat_template"], **named
-        )
-        self._backend = _copy_backend(self._renderer.backend_tokenizer)
+        self._renderer, self._backend = _renderer_of(tokenizer, config["chat_template"], named)
         self._added = self._backend.get_added_tokens_decoder()
         self._special_ids = {
             t.content: n for n, t in self._added.items() if t.special or t.content in named.values()
@@ -334,6 +331,20 @@ class TemplateFormat:
                 f"The chat template refuses the conversation that begins {begins!r} ({first_line(error)}). "
                 "Fix that record, or set chat_template to false to use plain headings."
             ) from None
+
+
+def _renderer_of(
+    tokenizer: Tokenizer, template: Any, named: dict[str, str]
+) -> tuple[Any, tokenizers.Tokenizer]:
+    """Return transformers' tokenizer for this template, and a copy of its backend. Both are slow to make, and kept."""
+    from transformers import PreTrainedTokenizerFast  # slow to import; renders in Jinja's sandbox
+
+    kept, key = _renderers.setdefault(tokenizer, {}), repr((template, named))
+    if key not in kept:
+        backend = _copy_backend(tokenizer.backend)
+        renderer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **named)
+        kept[key] = renderer, _copy_backend(renderer.backend_tokenizer)
+    return kept[key]
 
 
 def _copy_backend(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
