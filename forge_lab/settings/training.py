@@ -88,7 +88,7 @@ class TrainSettings(Settings):
         "ddp",
         description="with several processes: ddp copies the model to each, and fsdp shards it across them",
     )
-    num_workers: int = Field(2, ge=0, description="processes that prepare batches")
+    num_workers: int = Field(2, ge=0, description="processes that prepare batches; on a CPU, none unless set")
     log_every: int = Field(10, ge=1, description="steps between rows of the log")
     report_to: Literal["tensorboard", "wandb", "tensorboard,wandb", "wandb,tensorboard"] | None = Field(
         None, description="also send the log to tensorboard, wandb, or both (separated by a comma)"

@@ -47,13 +47,15 @@ def train_steps(
 
     `steps` counts from 0, and `before_step` and the schedule count from 1.
     """
-    settings = engine.settings
+    settings, on_gpu = engine.settings, engine.accelerator.device.type == "cuda"
+    # On a CPU a worker has no idle core to use, and after its fork the trainer copies each page that it writes.
+    workers = settings.num_workers if on_gpu or "num_workers" in settings.given() else 0
     batches = step_batches(
         examples,
         settings.examples_per_step,
         steps,
-        num_workers=settings.num_workers,
-        pin_memory=engine.accelerator.device.type == "cuda",
+        num_workers=workers,
+        pin_memory=on_gpu,
         rank_slice=engine.rank_slice,
     )
     with closing(batches):

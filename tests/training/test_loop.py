@@ -66,6 +66,15 @@ def test_the_status_says_when_a_step_compiles(train, monkeypatch):
     assert seen == [True, True, False, False] and run.status()["compiling"] is False
 
 
+def test_a_cpu_forks_workers_only_if_asked(train, monkeypatch):
+    forks, fork = [], os.fork
+    monkeypatch.setattr(os, "fork", lambda: forks.append(1) or fork())
+    train("unset", max_steps=1, num_workers=None)
+    assert not forks
+    train("asked", max_steps=1, num_workers=1)
+    assert forks
+
+
 def test_workers_and_the_shape_of_micro_batches_change_nothing(train, tmp_path):
     train("plain", max_steps=8)
     train("workers", max_steps=8, num_workers=2)
