@@ -7,8 +7,7 @@ A case is a function from a `Bench` to a `Result`, listed in `suite.CASES`:
         contenders = {"ours": lambda: Contender(lambda: [-x]), "a product": lambda: Contender(lambda: [-1 * x])}
         return compare(bench, "negating a million numbers", contenders)
 
-`torch.utils.benchmark` does not fit: it cannot alternate contenders or time a part of a call, and it repeats its
-warm-up for every sample.
+`torch.utils.benchmark` does not fit: it cannot alternate contenders, and it repeats its warm-up for every sample.
 """
 
 from __future__ import annotations
@@ -211,7 +210,6 @@ class Contender:
         peak_bytes: Measures a run's memory, usually through the function of this name.
         floor_seconds: From `Bench.floor`, for one unit.
         units: The work in one run, such as its tokens. Times are reported for one unit.
-        own_seconds: Returns the part of the last run that counts. Such a run must warm itself up.
     """
 
     run: Callable[[], Any]
@@ -219,7 +217,6 @@ class Contender:
     peak_bytes: Callable[[], int] | None = None
     floor_seconds: float | None = None
     units: int = 1
-    own_seconds: Callable[[], float] | None = None
 
 
 @dataclass
@@ -279,9 +276,9 @@ def compare(
             timing.difference = agree(found, expected, tolerance or bench.tolerance)
         if contender.peak_bytes:
             timing.peak_bytes = contender.peak_bytes()
-        elif not contender.own_seconds:
+        else:
             contender.run()  # a second call may compile again, or capture a graph
-        ready.append((timing, contender, (contender.own_seconds or (lambda: bench.seconds(contender.run)))()))
+        ready.append((timing, contender, bench.seconds(contender.run)))
 
     for timing in timings:
         with _noting_failure(timing):
@@ -296,8 +293,7 @@ def compare(
             if not timing.reason:
                 with _noting_failure(timing):
                     mean = bench.seconds(contender.run, 1 if bench.smoke else math.ceil(SAMPLE_S / seconds))
-                    counted = contender.own_seconds() if contender.own_seconds else mean
-                    timing.samples.append(counted / contender.units)
+                    timing.samples.append(mean / contender.units)
     for timing, contender, _ in ready:
         if not timing.reason:
             timing.seconds, timing.floor_seconds = statistics.median(timing.samples), contender.floor_seconds
