@@ -268,7 +268,7 @@ def test_a_short_job_from_the_shell_loads_no_compiler(tmp_path):
     command = [
         sys.executable,
         "-c",
-        f"import sys, torch; before = set(sys.modules); {code}",
+        f"import sys, torch.utils.checkpoint; before = set(sys.modules); {code}",
         "generate",
         tmp_path,
     ]

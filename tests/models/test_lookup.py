@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tiny_families import roughened
 
 from forge_lab.decoding import PrefixCache, generate, generate_batch, graphs, prefixes, stream
-from forge_lab.decoding.lookup import Lookup
+from forge_lab.decoding.lookup import WIDTHS, Lookup
 from forge_lab.evaluation import Scorer, continuation_row
 from forge_lab.models.causal import CausalModel
 from forge_lab.models.ternary import pack, ternarize
@@ -63,7 +63,9 @@ def test_the_longest_match_is_followed_and_a_loop_goes_on():
 @pytest.mark.parametrize("graph", [True, False])
 @pytest.mark.parametrize("draw", [{}, {"temperature": 0.15, "top_p": 0.9}], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("kind", ["dense", "window", "packed"])
-def test_guesses_save_passes_and_change_no_token(device, graph, draw, kind):
+def test_guesses_save_passes_and_change_no_token(device, graph, draw, kind, monkeypatch):
+    if draw:  # whether samples hold a long match is up to the device's generator
+        monkeypatch.setitem(WIDTHS, "cuda", {2: 16})
     model = looping(sliding_window=6 if kind == "window" else None)
     model = (pack(ternarize(model)) if kind == "packed" else model).to(device)
     chosen = SETTINGS.replace(**draw, graph=graph)
