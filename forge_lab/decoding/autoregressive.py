@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from forge_lab.decoding.continuations import Continuation, Generation, PrefixCache
-from forge_lab.decoding.graphs import own_code, replays
+from forge_lab.decoding.graphs import is_observed, replays
 from forge_lab.decoding.lookup import Lookup, guess_together
 from forge_lab.decoding.passes import Steps
 from forge_lab.decoding.sampling import Sampler
@@ -18,7 +18,6 @@ from forge_lab.kernels.transformers_calls import use_equal_strides, without_hub_
 from forge_lab.models import LanguageModel, Transformer
 from forge_lab.models.causal import quietly
 from forge_lab.models.logits import accepts, states_and_head
-from forge_lab.models.projections import is_hooked
 from forge_lab.settings import GenerateSettings
 
 READ_EVERY = 8  # replayed passes between two reads of their tokens. A read leaves the GPU idle for a moment
@@ -71,7 +70,7 @@ class _Writer:
         self._rows, self._sampler = rows, Sampler(settings, model.device)
         graphed = not plain and replays(model, settings)
         # A user's code and hooks see the passes of plain decoding, and no others.
-        free = not (plain or own_code(model) or any(map(is_hooked, model.modules())))
+        free = not (plain or is_observed(model))
         ours = isinstance(model, Transformer)
         self.guesses = settings.lookup and free and (ours or (len(rows) == 1 and _can_rewind(model)))
         self._drops = free and ours and not graphed  # a graph needs the same shapes

@@ -22,7 +22,7 @@ from forge_lab.kernels.switch import autocast_type
 from forge_lab.kernels.timing import new_graph, recording
 from forge_lab.models import LanguageModel, Transformer
 from forge_lab.models.custom_code import own_changes
-from forge_lab.models.projections import is_plain, join
+from forge_lab.models.projections import is_hooked, is_plain, join
 from forge_lab.models.transformer import Attention, Backbone
 from forge_lab.selfcheck import shared_stages
 from forge_lab.settings import GenerateSettings
@@ -64,6 +64,20 @@ def own_code(model: LanguageModel) -> list[str]:
     return sorted(names)
 
 
+def is_observed(model: LanguageModel) -> bool:
+    """Return whether any of a user's Python runs in a pass: their code, a hook, or a function that a module holds."""
+    modules, shared = list(model.modules()), nn.modules.module
+    held = (value for module in modules for value in vars(module).values() if callable(value))
+    known = ("forge_lab.", "torch", *_THEIR_CODE)
+    return bool(
+        shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or any(map(is_hooked, modules))
+        or any(not str(getattr(value, "__module__", "")).startswith(known) for value in held)
+        or own_code(model)
+    )
+
+
 def replays(model: LanguageModel, settings: GenerateSettings) -> bool:
     """Return whether to decode from graphs. A replay runs no Python, so a user's code needs `compile` to ask for it."""
     if (
@@ -93,7 +107,7 @@ def tapes(model: LanguageModel, settings: GenerateSettings) -> bool:
     """Return whether to replay passes on a CPU. Like a graph, a tape would skip a user's Python."""
     if not (settings.graph and isinstance(model, Transformer) and model.device.type == "cpu"):
         return False
-    standard = all(map(is_plain, model.modules())) and not own_code(model)
+    standard = all(map(is_plain, model.modules())) and not is_observed(model)
     weight = model.model.norm.weight
     return standard and weight.dtype == torch.float32 and not autocast_type(weight) and cpu.is_on()
 

@@ -14,10 +14,8 @@ CANDIDATES = 16  # of the latest occurrences, among which the longest match is s
 # The tokens in a row's pass, by the shortest match that earns them. Each width is replayed separately, so they are
 # few. A GPU waits for the host after each guess, so it makes only those that are likely to be right.
 WIDTHS = {"cpu": {3: 4, 8: 12}, "cuda": {6: 16}}
-MOST_TOKENS = {
-    "cpu": 16,
-    "cuda": 64,
-}  # in a pass. With more, its arithmetic takes longer than reading the weights
+# In a pass. With more, its arithmetic takes longer than reading the weights.
+MOST_TOKENS = {"cpu": 16, "cuda": 64}
 
 
 class Lookup:

@@ -22,9 +22,7 @@ from forge_lab.settings import GenerateSettings
 
 CACHE_UNIT = 256  # a graph's cache is a multiple of this, so that texts of similar lengths share the graph
 PREFILL_PIECE = 1024  # a block model's prompt runs this many tokens at a time, which bounds its mask's memory
-TAPED_TOKENS = (
-    64  # in a pass that a CPU replays. A tape holds all of its activations, and a larger pass gains little
-)
+TAPED_TOKENS = 64  # in a pass that a CPU replays. A tape holds all of its activations
 TAPES = 3  # that are kept at once
 
 

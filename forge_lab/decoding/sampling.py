@@ -22,7 +22,7 @@ class Sampler:
 
     def __init__(self, settings: DrawSettings, device: torch.device) -> None:
         self._settings, self._device = settings, device
-        self._noise: dict[int, tuple[torch.Generator, list[Tensor]]] = {}
+        self._pages: dict[tuple[int, int], Tensor] = {}  # the noise in use, by its seed and number
 
     def __call__(self, logits: Tensor, rows: Sequence[tuple[int, int]]) -> Tensor:
         """Map logits, [rows, tokens, vocabulary], to ids, [rows, tokens].
@@ -33,20 +33,22 @@ class Sampler:
         if temperature == 0:
             peaks, ids = likeliest(logits)
         else:
-            noise = [
-                self._noise_at(seed, done + n, logits) for seed, done in rows for n in range(logits.shape[1])
-            ]
-            ids = _pick(logits.flatten(0, 1), temperature, top_p, torch.stack(noise)).view(logits.shape[:2])
+            noise = self._noise_for(
+                [(seed, done + n) for seed, done in rows for n in range(logits.shape[1])], logits
+            )
+            ids = _pick(logits.flatten(0, 1), temperature, top_p, noise).view(logits.shape[:2])
             peaks = logits.amax(-1)
         return ids.where(peaks.isfinite(), NOT_FINITE)
 
-    def _noise_at(self, seed: int, index: int, logits: Tensor) -> Tensor:
-        if seed not in self._noise:
-            self._noise[seed] = torch.Generator(self._device).manual_seed(seed), []
-        generator, pages = self._noise[seed]
-        while len(pages) <= index // PAGE:
-            pages.append(_noise(PAGE, logits, generator))
-        return pages[index // PAGE][index % PAGE]
+    def _noise_for(self, tokens: Sequence[tuple[int, int]], logits: Tensor) -> Tensor:
+        """Return the noise of each token, given as its row's seed and its index. Keep only the pages that it is on."""
+        wanted = {(seed, index // PAGE) for seed, index in tokens}
+        self._pages = {key: page for key, page in self._pages.items() if key in wanted}
+        for seed, number in wanted - self._pages.keys():
+            mixed = np.random.SeedSequence([int(seed) % 2**64, number]).generate_state(1, np.uint64)
+            generator = torch.Generator(self._device).manual_seed(int(mixed[0]))
+            self._pages[seed, number] = _noise(PAGE, logits, generator)
+        return torch.stack([self._pages[seed, index // PAGE][index % PAGE] for seed, index in tokens])
 
 
 def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -358,7 +358,7 @@ def _explaining_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise ForgeError("Scoring does not fit in this GPU's memory. Lower batch_size or context.") from None
+        raise ForgeError("Scoring does not fit in this GPU's memory. Lower context or batch_size.") from None
 
 
 def _declared_context(model: Any) -> int:

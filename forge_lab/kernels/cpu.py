@@ -95,7 +95,8 @@ def _operation(*, always: bool = False) -> Callable[[Callable[..., Any]], Callab
         def run(x: Tensor, *others: Any) -> Any:
             if torch.compiler.is_compiling() or not (always or getattr(_thread, "fuses", False)):
                 return None
-            if x.device.type != "cpu" or torch.jit.is_tracing() or switch.autocast_type(x):
+            traced = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+            if x.device.type != "cpu" or traced or switch.autocast_type(x):
                 return None
             with torch._C.DisableTorchFunction():  # the tape records the launch alone
                 tensors = [each for each in (x, *others) if isinstance(each, Tensor)]
@@ -285,7 +286,7 @@ class Tape(TorchFunctionMode):
             self.complete = False
             return
         with torch._C.DisableTorchFunction():
-            given = {x.untyped_storage().data_ptr() for x in inputs if isinstance(x, Tensor)}
+            given = {x.untyped_storage().data_ptr() for x in inputs if type(x) in (Tensor, nn.Parameter)}
             if all(output.untyped_storage().data_ptr() in given for output in outputs):
                 return
         if isinstance(result, Tensor):

@@ -137,9 +137,8 @@ def _write_packed(rounded, packed, out, line, row, dots):
         total = dots[pair] >> 2 * pair
         for k in range(width - width % (2 * LANES), width):
             total += (packed[line, k] >> 2 * pair & 3) * np.intp(levels[row, k])
-        out[row, pair * height + line] = (
-            np.float32(total - sums[row]) / divisors[row]
-        )  # a code is its weight + 1
+        # A code is its weight + 1.
+        out[row, pair * height + line] = np.float32(total - sums[row]) / divisors[row]
 
 
 @njit(fastmath=False, cache=True, error_model="numpy", _nrt=False)

@@ -3,12 +3,13 @@
 Decoding reads every weight for each token, so half of the bytes take half of the time. The arithmetic stays in fp32.
 """
 
+import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from forge_lab.kernels import cpu
 
@@ -36,12 +37,25 @@ class NarrowWeight(nn.Parameter):
         call = torch.compiler.disable(_call) if torch.compiler.is_compiling() else _call
         return call(function, args, kwargs or {})
 
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Give a copy of the values to the calls that skip `__torch_function__`, such as `torch.func`'s."""
+        if operator._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError(
+                "This weight is held in bf16. Call `model.float()` before changing it this way."
+            )
+        args, kwargs = tree_map_only(cls, lambda weight: weight.narrow_values.float(), (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
     def widen(self) -> None:
-        values = self.narrow_values
-        del self.narrow_values
-        self.__class__ = nn.Parameter  # type: ignore[assignment]
-        with torch.inference_mode(self.is_inference()):  # or it could never be trained
-            self.data = values.float()
+        with (
+            torch._C.DisableTorchFunctionSubclass(),
+            torch.inference_mode(False),
+        ):  # or it could never be trained
+            wide = nn.Parameter(self.narrow_values.float(), self.requires_grad)
+            wide.grad = self.grad
+        _swap(self, wide)
+        wide.narrow_values = vars(self).pop("narrow_values")  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         self.widen()
@@ -61,7 +75,11 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for weight in tree_leaves((args, kwargs)):
         if isinstance(weight, NarrowWeight):
             weight.widen()
-    return function(*args, **kwargs)
+    result = function(*args, **kwargs)
+    # `nn.Parameter(weight)` detaches it, and insists on getting the weight's own class back.
+    if function is Tensor.detach and sys._getframe(2).f_code is nn.Parameter.__new__.__code__:
+        return nn.Parameter(result, requires_grad=False)
+    return result
 
 
 def _read(
@@ -101,6 +119,19 @@ def narrow_linears(model: nn.Module) -> None:
 
 def make_narrow(weight: Tensor, values: Tensor) -> None:
     """Make an fp32 parameter hold these bf16 `values`, in place, and free its own memory."""
-    weight.data = torch.full((), torch.nan, device="cpu").expand(values.shape)  # never read
-    weight.__class__ = NarrowWeight
+    with torch.inference_mode(False):
+        shell = Tensor._make_wrapper_subclass(
+            NarrowWeight,
+            values.shape,
+            dtype=torch.float32,
+            device=values.device,
+            requires_grad=weight.requires_grad,
+        )
+    _swap(weight, shell)
     weight.narrow_values = values  # type: ignore[attr-defined]
+
+
+def _swap(a: Tensor, b: Tensor) -> None:
+    """Exchange what two tensor objects are. Unlike `torch.utils.swap_tensors`, it works inside a call on them."""
+    a.__class__, b.__class__ = type(b), type(a)
+    torch._C._swap_tensor_impl(a, b)

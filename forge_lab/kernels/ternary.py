@@ -55,9 +55,8 @@ def packed_products(
         joined: The matrices of up to three layers, concatenated, so that one launch multiplies them all.
     """
     rows = x.detach().reshape(-1, x.shape[-1])
-    large = (
-        _INT8_CPU and len(rows) >= 64 and rows.shape[1] >= 1024
-    )  # PyTorch's int8 matmul is then the faster
+    # For many wide rows, PyTorch's int8 matmul beats the CPU's kernel.
+    large = _INT8_CPU and len(rows) >= 64 and rows.shape[1] >= 1024
     products: list[Any] = [None if large else cpu.packed_linear(rows, *layer) for layer in layers]
     if any(product is None for product in products):
         # Compiled, the rounding is fused into the norm or the gate before it, which a kernel would prevent.

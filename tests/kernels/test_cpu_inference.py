@@ -259,6 +259,40 @@ def test_any_other_use_finds_an_ordinary_fp32_model(published, tmp_path, use):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
+def per_sample_gradients(model):
+    def total(weights):
+        return torch.func.functional_call(model, weights, (IDS,)).sum()
+
+    return torch.func.grad(total)(dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        per_sample_gradients,
+        lambda model: torch.no_grad()(torch.vmap(model))(IDS[None]),
+        lambda model: torch.vmap(torch.sum)(model.lm_head.weight),
+        lambda model: torch.tensor(model.lm_head.weight),
+        lambda model: torch.as_tensor(model.lm_head.weight, dtype=torch.float64),
+        lambda model: torch.nn.Parameter(model.lm_head.weight),
+        lambda model: torch.nn.Embedding.from_pretrained(model.lm_head.weight)(IDS),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:There is a performance drop")
+def test_calls_that_go_round_torch_function_get_the_values(published, read):
+    found = read(fl.load(published, device="cpu").model)
+    torch.testing.assert_close(found, read(Transformer.from_pretrained(published)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_global_hook_and_a_swapped_function_see_every_token():
+    model, seen = lively(), []
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        generate(model, [5] * 9, SETTINGS)
+    model.model.layers[0].mlp.act_fn = lambda x: seen.append("called") or F.silu(x)
+    generate(model, [5] * 9, SETTINGS)
+    assert seen.count(model.model) == seen.count("called") == 10
+
+
 def test_a_short_job_from_the_shell_loads_no_compiler(tmp_path):
     lively().save_pretrained(tmp_path)
     code = (
