@@ -215,10 +215,10 @@ def _with_stage_defaults(settings: QatSettings, own_model: bool) -> QatSettings:
     if not (settings.teacher or (source and is_dense and not (own_model or origins.is_own(source)))):
         settings = settings.with_defaults({"distill": 0})
     if settings.stage == 1 or is_dense:  # a tuned dense model needs stage 1's rates, and λ's warm-up
+        # A ternary start has no rounding to repair, and the full rate would undo what it has learnt.
+        gently = settings.optimizer == "adamw" or (source and config.ternary)
         rate = QatSettings().max_lr * math.sqrt(TUNED_WIDTH / config.hidden_size)
-        settings = settings.with_defaults(
-            {"max_lr": rounded(rate / (4 if settings.optimizer == "adamw" else 1))}
-        )
+        settings = settings.with_defaults({"max_lr": rounded(rate / (4 if gently else 1))})
     else:
         if settings.lambda_steps and settings.lambda_steps != recorded_settings(settings).get("lambda_steps"):
             raise ForgeError("In stage 2, λ is 1 throughout. Leave lambda_steps out.")

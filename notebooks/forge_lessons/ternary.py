@@ -14,6 +14,7 @@ from forge_lab.models.ternary import quantise_weight
 from forge_lab.recipes import origins, pretrain, qat
 from forge_lab.recipes.export import unused_name
 from forge_lab.recipes.loading import absolute_source, find_model
+from forge_lab.recipes.modern import rounded
 from forge_lab.recipes.preset_data import preset_instructions, preset_shards
 from forge_lab.recipes.qat import build_twin
 from forge_lab.recipes.workspace import Workspace
@@ -33,8 +34,8 @@ __all__ = [
 ]
 
 RUN_NAME = "ternary"
-# The twin's rates, as a share of the ternary run's. Its weights need not move far enough to round differently.
-TWIN_RATES = {"max_lr": 0.5, "min_lr": 0.5, "embedding_lr": 1}
+# The twin's rates, as a share of the ternary run's. docs/ternary.md has the search for its best.
+TWIN_RATES = {"max_lr": 0.75, "min_lr": 0.75, "embedding_lr": 1}
 EXPORTS_DIR = "exports"
 # The parameters that apply to stage 2 as well as to stage 1.
 BOTH_STAGES = {
@@ -82,7 +83,9 @@ class TernaryRuns(NamedTuple):
             {row["step"]: row["lr"] / run.max_lr for row in run_of(run).rows("lr")}
             for run in (self.qat, self.twin)
         )
-        return all(math.isclose(first[step], second[step]) for step in first.keys() & second.keys())
+        return all(
+            math.isclose(first[step], second[step], rel_tol=0.01) for step in first.keys() & second.keys()
+        )
 
 
 def plan_comparison(settings: QatSettings, workspace: Workspace) -> TernaryRuns:
@@ -109,7 +112,9 @@ def plan_comparison(settings: QatSettings, workspace: Workspace) -> TernaryRuns:
         return qat.resolve(chosen, workspace, **defaults)
 
     first = run("qat", shared, {})
-    rates = {name: share * rate for name, share in TWIN_RATES.items() if (rate := getattr(first, name))}
+    rates = {
+        name: rounded(share * rate) for name, share in TWIN_RATES.items() if (rate := getattr(first, name))
+    }
     method = first.model_dump(include={"optimizer", "schedule", "decay_share"})
     untaught = {name: value for name, value in shared.items() if name not in {*rates, "teacher"}}
     return TernaryRuns(dense, first, run("dense_twin", untaught | {"distill": 0}, rates | method))

@@ -99,10 +99,10 @@ def test_unequal_runs_get_no_table_and_a_best_checkpoint_has_its_own_step(notebo
 
 
 @pytest.mark.parametrize(("edited", "rate"), [({}, 8e-3), ({"max_lr": 1e-3, "distill": 0.5}, 1e-3)])
-def test_the_twin_has_half_the_rate_and_no_teacher(notebook, edited, rate):
+def test_the_twin_has_its_own_rate_and_no_teacher(notebook, edited, rate):
     notebook.run(PLAN, **edited)
     _, ternary, twin = notebook.variables["runs"]
-    assert (ternary.max_lr, twin.max_lr) == (rate, rate / 2) and twin.embedding_lr == ternary.embedding_lr
+    assert (ternary.max_lr, twin.max_lr) == (rate, 0.75 * rate) and twin.embedding_lr == ternary.embedding_lr
     assert ternary.teacher == ternary.init and not (twin.teacher or twin.distill)
 
 

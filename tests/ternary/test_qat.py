@@ -73,7 +73,7 @@ def test_by_default_a_dense_start_teaches_until_the_last_step(stage_1, dense_run
         ({"distill": 0}, {"max_lr": 4e-3, "teacher": None, "lambda_steps": 20}),
         ({"init": None, "depth": 16}, {"optimizer": "muon", "max_lr": 2e-3, "distill": 0, "teacher": None}),
         ({"init": None, "teacher": "DENSE"}, {"distill": 0.8}),
-        ({"init": "TERNARY"}, {"optimizer": "muon", "lambda_steps": 0, "distill": 0, "teacher": None}),
+        ({"init": "TERNARY"}, {"max_lr": 2.83e-3, "lambda_steps": 0, "distill": 0, "teacher": None}),
         ({"init": "TERNARY", "stage": 2}, {"optimizer": "adamw", "max_lr": 3e-4, "teacher": None}),
     ],
 )
