@@ -5,7 +5,9 @@ Each operation returns None where its kernel does not apply, and its caller then
 
 import functools
 import logging
+import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +30,26 @@ LOADING_WORK = 2**31  # multiplications on which the kernels save the 0.7 s that
 FACTS = frozenset({"size", "dim", "numel", "nelement", "stride", "__len__", "is_contiguous", "element_size"})
 IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|.shift)__")
 _thread = threading.local()
+forked = False  # from a process that had numba's OpenMP threads. numba would end this one at its first parallel loop
+
+
+def _note_fork() -> None:
+    global forked
+    forked = "numba.np.ufunc.omppool" in sys.modules
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def share_threads() -> int:
+    """Give numba as many threads as PyTorch has, and return their number."""
+    import numba
+
+    threads = 1 if forked else min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    if getattr(_thread, "threads", None) != threads:
+        numba.set_num_threads(threads)
+        _thread.threads = threads
+    return threads
 
 
 def is_on() -> bool:
@@ -122,13 +144,7 @@ def _launch(kernel: Callable[..., None], *inputs: Any, work: int = 0) -> None:
     """Run a kernel, and record it. With `work`, a count of multiplications, it uses PyTorch's number of threads."""
     arguments = [x.numpy(force=True) if isinstance(x, Tensor) else x for x in inputs]
     if work:
-        import numba
-
-        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-        if threads > 1 and getattr(_thread, "threads", None) != threads:
-            numba.set_num_threads(threads)
-            _thread.threads = threads
-        arguments.append(max(min(threads, work // SHARED_WORK), 1))
+        arguments.append(max(min(share_threads(), work // SHARED_WORK), 1))
     kernel(*arguments)
     if tape := getattr(_thread, "tape", None):
         tape.calls.append(functools.partial(kernel, *arguments))

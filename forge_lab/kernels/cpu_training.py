@@ -5,8 +5,6 @@ It is replaced inside PyTorch's dispatcher, so a model from transformers or a us
 """
 
 import functools
-import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,15 +18,6 @@ from forge_lab.kernels import cpu, switch
 SMALLEST = 2**16  # numbers in the queries. Less work would not repay loading numba, and compiling once
 MULTIPLE = 32  # of a head's features: two of the widest vectors
 _active = threading.Lock()
-_forked = False  # from a process that had numba's OpenMP threads. numba would end this one at its first loop
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = "numba.np.ufunc.omppool" in sys.modules
-
-
-os.register_at_fork(after_in_child=_note_fork)
 
 
 @contextmanager
@@ -57,7 +46,7 @@ def takes(x: Tensor, *others: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and _active.locked()
-        and not _forked
+        and not cpu.forked
         and all(
             type(each) is Tensor
             and each.is_cpu
@@ -85,9 +74,7 @@ def _loops() -> Any:
 
 
 def _run(name: str, *arguments: Tensor | float) -> None:
-    import numba
-
-    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    cpu.share_threads()
     getattr(_loops(), name)(*(x.detach().numpy() if isinstance(x, Tensor) else x for x in arguments))
 
 

@@ -14,9 +14,7 @@ from numba.extending import intrinsic
 from forge_lab.kernels.vectors_numba import LANES, fma, load, splat, store, vector
 
 BLOCK = 2 * LANES
-_ROUNDER = (
-    1.5 * 2**23 + 127
-)  # adding it rounds to a whole number, and leaves an fp32 exponent in the low bits
+_ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to a whole number, and leaves an exponent in the low bits
 _SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(6, -1, -1))
 _inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)  # quicker to compile
 _HEADS = float32[:, :, :, :]  # with any strides, so that one compile serves all. The last must be contiguous

@@ -19,9 +19,7 @@ from forge_lab.training.resume import recorded_settings
 EMBEDDING_GAIN = 50  # takes the usual initial deviation, 0.02, to 1
 EMBEDDING_LR = 0.2
 NORM_LR_RATIO = 5  # to max_lr. A gain is near 1, where the other weights are near 0.02
-SMALL_STEP = (
-    32  # tokens for each unit of width. Up to here, Muon's five iterations add a sixth or more to a step
-)
+SMALL_STEP = 32  # tokens for each unit of width. Up to here, Muon's update adds a sixth or more to a step
 _EMBEDDING = "model.embed_tokens.weight"
 _ZERO = ("o_proj.weight", "down_proj.weight")
 
