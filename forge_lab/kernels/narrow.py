@@ -38,7 +38,9 @@ class NarrowWeight(nn.Parameter):
         return call(function, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Give a copy of the values to the calls that skip `__torch_function__`, such as `torch.func`'s."""
         if operator._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError(

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import glob
 import math
 import os
 import shutil
@@ -101,15 +102,18 @@ def with_embedding_lr(settings: T, folder: Path) -> T:
     )
 
 
-def keep_base_in(run: Run, base: ModelFiles) -> ModelFiles:
-    """Hard-link or copy `base` into `run` if it is a checkpoint, which its own run may delete later."""
-    if not (base.folder / STATE_FILE).is_file():
+def keep_base_in(run: Run, base: ModelFiles, *, always: bool = False) -> ModelFiles:
+    """Hard-link or copy `base` into `run` if it is a checkpoint, which its own run may delete later, or if `always`."""
+    is_checkpoint = (base.folder / STATE_FILE).is_file()
+    if not (always or is_checkpoint):
         return base
+    # Any other folder may hold more than its model, even `run`.
+    unrelated = [] if is_checkpoint else [glob.escape(p.name) for p in base.folder.iterdir() if p.is_dir()]
     folder = _copy_folder(run, base.fingerprint)
     try:
         if not folder.exists():
             with atomic_folder(folder) as aside:
-                ignore = shutil.ignore_patterns("optimizer*", "objective*", STATE_FILE)
+                ignore = shutil.ignore_patterns("optimizer*", "objective*", STATE_FILE, *unrelated)
                 shutil.copytree(
                     base.folder, aside, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True
                 )
@@ -119,12 +123,12 @@ def keep_base_in(run: Run, base: ModelFiles) -> ModelFiles:
     return ModelFiles.open(folder)
 
 
-def pin(run: Run, role: Role, folder: Path) -> None:
+def pin(run: Run, role: Role, folder: Path, *, always_keep: bool = False) -> None:
     """Record the model in `folder` as the run's `init` or `teacher`, and keep it. A begun run keeps its first."""
     model, known = ModelFiles.open(folder), pinned(run, role)
     if known in (None, model.fingerprint) or not (record_if_used(run) or run.status()["state"] == "running"):
         run.path.mkdir(parents=True, exist_ok=True)
-        keep_base_in(run, model)
+        keep_base_in(run, model, always=always_keep)
         if known != model.fingerprint:
             write_json(run.path / f"{role}.json", {"fingerprint": model.fingerprint})
 

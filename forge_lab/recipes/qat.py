@@ -294,7 +294,9 @@ def _pin_origins(settings: QatSettings, source: Path | None, teacher: Path | Non
     if source and not run.checkpoints():
         origins.pin(run, "init", source)
     if teacher and (not run.checkpoints() or recorded_settings(settings).get("teacher")):
-        origins.pin(run, "teacher", teacher)
+        # `init` teaches by default, and a user need not know that the run goes on needing it.
+        is_local_init = teacher == source and Path(str(settings.teacher)).is_absolute()
+        origins.pin(run, "teacher", teacher, always_keep=is_local_init)
 
 
 def _pinned_teacher(settings: QatSettings) -> str:

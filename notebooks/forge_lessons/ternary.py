@@ -16,7 +16,7 @@ from forge_lab.recipes.export import unused_name
 from forge_lab.recipes.loading import absolute_source, find_model
 from forge_lab.recipes.modern import rounded
 from forge_lab.recipes.preset_data import preset_instructions, preset_shards
-from forge_lab.recipes.qat import build_twin
+from forge_lab.recipes.qat import build_twin, ramps
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, STAGE_2_DIR, Run, checkpoint_step, run_of
 from forge_lab.settings import PretrainSettings, QatSettings
@@ -28,6 +28,7 @@ __all__ = [
     "build_twin",
     "plan_comparison",
     "plan_export",
+    "ramps",
     "plan_stage_2",
     "set_aside",
     "weight_histograms",

@@ -221,6 +221,18 @@ def test_another_tokenizer_is_refused_and_a_packed_model_is_warned_of(caplog, st
     assert stage_1(init=tmp_path / "packed", max_steps=1).checkpoints() and "is packed" in caplog.text
 
 
+def test_a_default_run_resumes_after_the_folder_that_it_began_from_is_gone(stage_1, dense_run, tmp_path):
+    llm = fl.load(dense_run.path, device="cpu")
+    llm.model.save_pretrained(folder := tmp_path / "plain")
+    llm.tokenizer.save_pretrained(folder)
+    (folder / "other files").mkdir()
+    whole = stage_1("whole", init=folder, max_steps=4)
+    stage_1(init=folder, max_steps=2, schedule_steps=4)
+    shutil.rmtree(folder)
+    run = stage_1(max_steps=4, resume=True)
+    assert losses(run) == losses(whole) and not list(run.path.rglob("other files"))
+
+
 def test_the_teacher_stays_the_checkpoint_that_it_was(stage_1, dense_run, tmp_path):
     dense = Run(shutil.copytree(dense_run.path, tmp_path / "dense"))
     first = dense.latest_checkpoint()
