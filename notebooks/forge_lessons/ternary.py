@@ -28,8 +28,8 @@ __all__ = [
     "build_twin",
     "plan_comparison",
     "plan_export",
-    "ramps",
     "plan_stage_2",
+    "ramps",
     "set_aside",
     "weight_histograms",
 ]

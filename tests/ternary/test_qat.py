@@ -230,7 +230,7 @@ def test_a_default_run_resumes_after_the_folder_that_it_began_from_is_gone(stage
     stage_1(init=folder, max_steps=2, schedule_steps=4)
     shutil.rmtree(folder)
     run = stage_1(max_steps=4, resume=True)
-    assert losses(run) == losses(whole) and not list(run.path.rglob("other files"))
+    assert losses(run.path) == losses(whole.path) and not list(run.path.rglob("other files"))
 
 
 def test_the_teacher_stays_the_checkpoint_that_it_was(stage_1, dense_run, tmp_path):
