@@ -31,7 +31,7 @@ PRETRAIN: Sizes = {
 }
 QAT_STAGE_1: Sizes = {
     "smoke": {
-        "max_steps": 10,
+        "max_steps": 30,
         "batch_size": 4,
         "grad_accum": 1,
         "log_every": 1,

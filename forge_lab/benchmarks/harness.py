@@ -359,6 +359,7 @@ def peak_bytes(device: torch.device, work: Callable[[], object], held: Iterable[
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before + held_bytes(held)
+    gc.collect()  # or earlier garbage that is freed meanwhile would be subtracted
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -151,6 +151,7 @@ def _against_trainer(
             "use_cpu": True,
             "bf16": False,
             "report_to": "none",
+            "save_only_model": True,  # its random state would start the GPU, if there is one
             "max_steps": steps,
             "per_device_train_batch_size": settings.batch_size,
             "per_device_eval_batch_size": settings.batch_size,

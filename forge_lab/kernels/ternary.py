@@ -57,7 +57,8 @@ def packed_products(
     rows = x.detach().reshape(-1, x.shape[-1])
     # For many wide rows, PyTorch's int8 matmul beats the CPU's kernel.
     large = _INT8_CPU and len(rows) >= 64 and rows.shape[1] >= 1024
-    products: list[Any] = [None if large else cpu.packed_linear(rows, *layer) for layer in layers]
+    elsewhere = large or _suits_gemv(rows) or enabled("ternary_matmul", x)
+    products: list[Any] = [None if elsewhere else cpu.packed_linear(rows, *layer) for layer in layers]
     if any(product is None for product in products):
         # Compiled, the rounding is fused into the norm or the gate before it, which a kernel would prevent.
         in_kernel = (_suits_gemv(rows) or enabled("ternary_matmul", x)) and not torch.compiler.is_compiling()

@@ -169,7 +169,8 @@ def test_05_goes_on_from_04_to_a_table_and_exports(series):
 )
 def test_a_variant_differs_from_its_baseline_in_code_alone(series, original, label):
     runs = series[0] / "runs" / "smoke"
-    [baseline], [variant] = (map(Run, runs.glob(f"{name}_{original}_*")) for name in ("baseline", label))
+    [variant] = map(Run, runs.glob(f"{label}_{original}_*"))
+    baseline = Run(runs / variant.path.name.replace(label, "baseline", 1))
     first, second = (run.record() for run in (baseline, variant))
     differing = {name for name, value in first["settings"].items() if second["settings"][name] != value}
     assert differing == {"run_dir", "run_name"} and first["data"] == second["data"]
