@@ -3,6 +3,7 @@
 Decoding reads every weight for each token, so half of the bytes take half of the time. The arithmetic stays in fp32.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -129,8 +130,27 @@ def make_narrow(weight: Tensor, values: Tensor) -> None:
             device=values.device,
             requires_grad=weight.requires_grad,
         )
+    _guard_assignment()
     _swap(weight, shell)
     weight.narrow_values = values  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _guard_assignment() -> torch.library.Library:
+    """Refuse `other.data = weight`, which would share memory that does not exist. Only this check sees it."""
+
+    def check(target: Tensor, source: Tensor) -> bool:
+        if isinstance(source, NarrowWeight):
+            raise RuntimeError(
+                "This weight is held in bf16. Assign its `.data`, or call `model.float()` first."
+            )
+        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(
+        "_has_compatible_shallow_copy_type", check, "PythonTLSSnapshot"
+    )  # only for tensor subclasses
+    return library
 
 
 def _swap(a: Tensor, b: Tensor) -> None:

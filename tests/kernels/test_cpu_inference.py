@@ -259,6 +259,14 @@ def test_any_other_use_finds_an_ordinary_fp32_model(published, tmp_path, use):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
+def test_a_narrow_weight_is_refused_as_another_tensors_data(published):
+    weight, other = fl.load(published, device="cpu").model.lm_head.weight, torch.nn.Parameter(torch.zeros(1))
+    with pytest.raises(RuntimeError, match="held in bf16"):
+        other.data = weight
+    other.data = weight.data
+    assert torch.equal(other, Transformer.from_pretrained(published).lm_head.weight)
+
+
 def per_sample_gradients(model):
     def total(weights):
         return torch.func.functional_call(model, weights, (IDS,)).sum()
