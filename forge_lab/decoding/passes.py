@@ -15,7 +15,6 @@ from forge_lab.decoding import graphs
 from forge_lab.decoding.prefixes import PASS_TOKENS, Tree
 from forge_lab.kernels import cpu
 from forge_lab.kernels.cpu_matmul import fast_cpu_matmul
-from forge_lab.kernels.narrow import stored_values
 from forge_lab.models import KVCache, ModelConfig, Transformer
 from forge_lab.models.logits import states_and_head
 from forge_lab.settings import GenerateSettings
@@ -283,7 +282,7 @@ class Passes(_Forward):
     def logits(self, states: Tensor) -> Tensor:
         """Apply the head to some of a pass's states. Their number keeps changing, so this is not replayed."""
         if self.taped and type(self.head) is nn.Linear and self.head.bias is None:
-            found = cpu.linear(states, stored_values(self.head.weight))
+            found = cpu.stored_linear(states, self.head.weight)
             if found is not None:
                 return found
         return self.head(states)

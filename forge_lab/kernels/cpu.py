@@ -237,7 +237,7 @@ def record(
     A result is valid until the next replay.
     """
     held = [tensor.clone() for tensor in inputs]
-    with fusing(), Tape() as tape:
+    with Tape() as tape:
         output = function(*held)
 
     def replay(*inputs: Tensor) -> Tensor:
@@ -279,7 +279,7 @@ class Tape(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name in FACTS:
             return function(*args, **kwargs)
-        if function is F.linear and not kwargs and (product := _stored_linear(*args[:2])) is not None:
+        if function is F.linear and not kwargs and (product := stored_linear(*args[:2])) is not None:
             if len(args) == 2 or args[2] is None:
                 return product
             function, name, args = Tensor.add_, "add_", (product, args[2])
@@ -311,5 +311,6 @@ class Tape(TorchFunctionMode):
             self.calls.append(lambda: [old.copy_(new) for old, new in zip(outputs, call(), strict=True)])
 
 
-def _stored_linear(x: Tensor, weight: Tensor) -> Tensor | None:
+def stored_linear(x: Tensor, weight: Tensor) -> Tensor | None:
+    """Return `linear` of a parameter, without widening it if it is a `NarrowWeight`."""
     return linear(x, getattr(weight, "narrow_values", weight))

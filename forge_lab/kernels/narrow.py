@@ -51,10 +51,8 @@ class NarrowWeight(nn.Parameter):
         return operator(*args, **kwargs)
 
     def widen(self) -> None:
-        with (
-            torch._C.DisableTorchFunctionSubclass(),
-            torch.inference_mode(False),
-        ):  # or it could never be trained
+        # A tensor that inference mode made could never be trained.
+        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
             wide = nn.Parameter(self.narrow_values.float(), self.requires_grad)
             wide.grad = self.grad
         _swap(self, wide)
@@ -103,11 +101,8 @@ def stored_values(weight: Tensor) -> Tensor:
 
 
 def can_narrow(weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter and (weight.ndim, weight.dtype, weight.device.type) == (
-        2,
-        torch.float32,
-        "cpu",
-    )
+    is_matrix = type(weight) is nn.Parameter and weight.ndim == 2
+    return is_matrix and weight.dtype == torch.float32 and weight.device.type == "cpu"
 
 
 @torch.no_grad()
