@@ -93,10 +93,12 @@ def _summary(run: Run) -> dict[str, Any]:
         shown = [score.to_json() for score in scores if is_number(score.value)]
         entry |= {"scores": shown, "scored_step": scored_step}
         status, record = run.status(), run.record() or {"job": None, "settings": {}}
+        if (state := run.outcome_state(status)) == "diverged":  # its best loss is often that of step 0
+            entry |= {"best_val_loss": None, "best_step": None}
         return entry | {
             "name": run.name,
             "job": record["job"],
-            "state": status["state"],
+            "state": state,
             "error": status.get("error"),
             "step": max(entry["step"], status.get("step", 0)),
             "max_steps": record["settings"].get("max_steps"),
@@ -120,8 +122,7 @@ def _code_choices(record: dict[str, Any]) -> dict[str, Any]:
 
 def _log_summary(run: Run) -> dict[str, Any]:
     """Find the last step, the best validation and the recent median speed, parsing only the lines needed."""
-    validated = (row for row, _ in run.read_log(containing=b'"val_loss"'))
-    validations = [(row["val_loss"], row["step"]) for row in validated if is_number(row.get("val_loss"))]
+    validations = [(row["val_loss"], row["step"]) for row in run.validations()]
     rows = run.last_rows()
     speeds = [row["tok_per_sec"] for row in rows if is_number(row.get("tok_per_sec"))]
     best_loss, best_step = min(validations, default=(None, None))

@@ -25,6 +25,8 @@ FORMAT_VERSION = 1
 RECORD_FILE, LAUNCH_FILE = "run.json", "launch.json"  # either makes a folder a run
 HEARTBEAT_S = 2.0
 DEAD_AFTER_S = 60.0
+DIVERGED_NATS = 0.5  # a rise in the loss that makes the perplexity 65% worse
+NOT_FINITE = "Training stopped at step"  # begins the error of a run whose loss is no longer finite
 ALIVE = ("waiting", "starting", "running")
 STAGE_2_DIR = "stage2"  # the subfolder of a ternary run in which stage 2 trains
 RUNS_VARIABLE = "FORGE_LAB_RUNS_DIR"  # the folder in which the running notebook names its runs
@@ -152,6 +154,27 @@ class Run:
             return status | {"state": launch["state"]} | error
         # A refused start leaves the run as it was. Its starter has raised the error, unless the start was queued.
         return status | error if "after" in launch else status
+
+    def outcome_state(self, status: Mapping[str, Any]) -> str:
+        """Return the state in `status`, or `diverged` if the run has ended and its loss has blown up.
+
+        That is so if it failed on a loss that is not finite, or if both its losses end well above its lowest
+        validation loss. Overfitting raises only the validation loss.
+        """
+        if status["state"] in ALIVE:
+            return status["state"]
+        if NOT_FINITE in (status.get("error") or ""):
+            return "diverged"
+        validations = [row["val_loss"] for row in self.validations()]
+        recent = [row["loss"] for row in self.last_rows() if is_number(row.get("loss"))][-5:]
+        if not (validations and recent):
+            return status["state"]
+        rise = min(validations[-1], max(recent)) - min(validations)
+        return "diverged" if rise > DIVERGED_NATS else status["state"]
+
+    def validations(self) -> list[dict[str, Any]]:
+        """Return the log's rows that have a finite validation loss, without parsing the others."""
+        return [row for row, _ in self.read_log(containing=b'"val_loss"') if is_number(row.get("val_loss"))]
 
     def launch(self, launch_id: str | None = None) -> dict[str, Any] | None:
         """Read launch.json. None if the latest start was not through `launch`, or if it has another `launch_id`."""

@@ -26,7 +26,7 @@ from forge_lab.models.custom_code import describe_code, unchanged
 from forge_lab.models.custom_modules import Description
 from forge_lab.models.interface import saves_itself
 from forge_lab.run_writer import NullWriter, RunWriter
-from forge_lab.runs import Run, run_of
+from forge_lab.runs import NOT_FINITE, Run, run_of
 from forge_lab.settings import TrainSettings
 from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator
@@ -352,7 +352,7 @@ class _Trainer:
 
     def _divergence_error(self, cause: str) -> ForgeError:
         return ForgeError(
-            f"Training stopped at step {self.progress.step}: {cause}. Earlier checkpoints are whole. "
+            f"{NOT_FINITE} {self.progress.step}: {cause}. Earlier checkpoints are whole. "
             "Start a new run with a lower max_lr or a longer warm-up, or with bf16 in place of fp16."
         )
 
