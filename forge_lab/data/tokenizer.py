@@ -46,7 +46,7 @@ _TOKENIZER_FILES = (DEFINITION, CONFIG, "tokenizer.model", "spiece.model", "voca
 _TRAINING_PIECE = re.compile(r".{1,256}(?:\Z|(?<=\S)(?=[ \n]))|.{1,256}", re.DOTALL)
 INCOMPLETE = "\ufffd"  # what a tokenizer gives for part of a character's bytes
 _CONTEXT_TOKENS = 8
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _TRANSFORMERS_CLASS = "PreTrainedTokenizerFast"  # the class that loads tokenizer.json unchanged
 # Qwen's pattern for splitting a text into words.
 _QWEN = (
@@ -299,9 +299,7 @@ class Tokenizer:
             letter, count = self.backend.token_to_id("<0x41>") or 0, 0
             decode = self.decode if previous is None or previous in special else self.decode_piece
             for is_special, run in groupby(ids, special.__contains__):
-                same = [
-                    letter if _BYTE_TOKEN.fullmatch(self.backend.id_to_token(i) or "") else i for i in run
-                ]
+                same = [letter if BYTE_TOKEN.fullmatch(self.backend.id_to_token(i) or "") else i for i in run]
                 count += 0 if is_special else len(decode(same).encode())
                 decode = self.decode  # a text begins after a special token
             return count

@@ -6,6 +6,7 @@ from typing import Any
 
 from forge_lab.data.examples import Row
 from forge_lab.data.shards import FORMAT, SPLITS, Shards, holds_shards
+from forge_lab.data.spelling import first_tokens
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.records import texts_in
 from forge_lab.errors import ForgeError
@@ -30,10 +31,12 @@ def inspect(path: str | Path, rows: int = 3, settings: ReadSettings | None = Non
         return _inspect_corpus(Corpus([path], settings), rows)
     shards = Shards(path)
     shards.verify()
-    first = list(islice(shards.rows(), rows))
-    spell = shards.tokenizer.decode if shards.tokenizer else str
-    excerpts = [spell(row.input_ids[:_EXCERPT].tolist())[:_EXCERPT] for row in first]
-    return {**summary(shards), "rows": list(map(_row_as_lists, first)), "excerpts": excerpts}
+    first = list(map(_row_as_lists, islice(shards.rows(), rows)))
+    decode = shards.tokenizer.decode if shards.tokenizer else str
+    excerpts = [
+        decode(first_tokens(shards.tokenizer, row["input_ids"], _EXCERPT))[:_EXCERPT] for row in first
+    ]
+    return {**summary(shards), "rows": first, "excerpts": excerpts}
 
 
 def summary(shards: Shards) -> dict[str, Any]:

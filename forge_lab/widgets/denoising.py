@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from forge_lab.data import Tokenizer
-from forge_lab.widgets.tokens import spell
+from forge_lab.data.spelling import character_groups, spell
 
 if TYPE_CHECKING:  # it loads torch, which the dashboard does without
     from forge_lab.decoding import Denoising
@@ -50,11 +50,12 @@ def player(result: Denoising, prompt: Sequence[int], tokenizer: Tokenizer | None
     history = dict(
         zip(result.positions, zip(result.decided_at, result.confidences, strict=True), strict=True)
     )
-    spans = []
-    for position, token in enumerate(result.filled(prompt)):
-        text = escape(spell(tokenizer, [token]))
-        if position in history:
-            step, confidence = history[position]
+    ids, spans = result.filled(prompt), []
+    for group in character_groups(tokenizer, ids):
+        text = escape(spell(tokenizer, ids[group]))
+        if decided := [history[at] for at in range(group.start, group.stop) if at in history]:
+            steps, confidences = zip(*decided, strict=True)
+            step, confidence = max(steps), min(confidences)  # a character appears with the last of its tokens
             text = (
                 '<span style="background:rgba(128,128,128,.3); margin-right:1px; padding:3px 0">'
                 f'<span title="pass {step}, confidence {confidence:.4f}" style="{_tint(confidence)}; padding:3px 1px; '

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from itertools import groupby
+from itertools import cycle, groupby
 
 from IPython.display import HTML
 
 from forge_lab.data import IGNORE, Row, Tokenizer
+from forge_lab.data.spelling import character_groups, spell
 
 # Translucent, for light and dark themes.
 BLUE, ORANGE = "rgba(31,119,180,.30)", "rgba(255,127,14,.35)"
@@ -14,24 +15,24 @@ GREEN, GREY = "rgba(44,160,44,.35)", "rgba(128,128,128,.30)"
 
 
 def token_view(tokenizer: Tokenizer | None, ids: Sequence[int]) -> HTML:
-    """Show the text of `ids` with tokens in alternating colours. Pointing at a token shows its id."""
-    spans = ((spell(tokenizer, [token]), (BLUE, ORANGE)[i % 2], str(token)) for i, token in enumerate(ids))
+    """Show the text of `ids` with tokens in alternating colours. Pointing at a token shows its id.
+
+    Tokens that share a character get one colour, and show all their ids.
+    """
+    groups = (ids[group] for group in character_groups(tokenizer, ids))
+    spans = (
+        (spell(tokenizer, tokens), colour, " ".join(map(str, tokens)))
+        for tokens, colour in zip(groups, cycle([BLUE, ORANGE]))
+    )
     return HTML(coloured(spans))
 
 
 def label_view(tokenizer: Tokenizer | None, row: Row) -> HTML:
     """Show a row's text, with the tokens that count towards the loss in green."""
-    pairs = zip(row.input_ids.tolist(), (row.labels_or_ids() != IGNORE).tolist(), strict=True)
-    runs = [(trained, [token for token, _ in run]) for trained, run in groupby(pairs, lambda pair: pair[1])]
-    spans = ((spell(tokenizer, ids), GREEN if trained else "none", "") for trained, ids in runs)
+    ids, trained = row.input_ids.tolist(), row.labels_or_ids() != IGNORE
+    runs = groupby(character_groups(tokenizer, ids), lambda group: GREEN if trained[group].any() else "none")
+    spans = ((spell(tokenizer, [i for group in run for i in ids[group]]), colour, "") for colour, run in runs)
     return HTML(coloured(spans, {"trained": GREEN, "read, but not trained": "none"}))
-
-
-def spell(tokenizer: Tokenizer | None, ids: Sequence[int]) -> str:
-    """Decode `ids` to text. Without a tokenizer, write the ids themselves."""
-    return (
-        tokenizer.decode_piece([int(token) for token in ids]) if tokenizer else "".join(f"{i} " for i in ids)
-    )
 
 
 def coloured(spans: Iterable[tuple[str, str, str]], legend: Mapping[str, str] | None = None) -> str:

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 
 from forge_lab.data import FimTransform, FimWindows, Segment, Shards, Tokenizer, TrainingData, token_streams
 from forge_lab.data.fim import Sentinels
+from forge_lab.data.spelling import spell
 from forge_lab.evaluation import Scorer, continuation_row
 from forge_lab.lab import Lab
 from forge_lab.models import Transformer
@@ -26,7 +27,7 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import ConvertSettings, FimSettings, GenerateSettings, PretrainSettings
 from forge_lab.storage import atomic_write
 from forge_lab.widgets import Table
-from forge_lab.widgets.tokens import BLUE, GREEN, GREY, ORANGE, coloured, spell
+from forge_lab.widgets.tokens import BLUE, GREEN, GREY, ORANGE, coloured
 from forge_lessons.settings import FimDataSettings as FimDataSettings
 
 _COLOURS = {"prefix": BLUE, "middle": GREEN, "suffix": ORANGE, "sentinel": GREY, "plain": "none"}
