@@ -167,7 +167,7 @@ class History:
 
 def status_table(histories: Sequence[History], *, preparing: bool = False) -> Table:
     """Tabulate each run's latest figures. With `preparing`, an empty folder is shown as a run yet to begin."""
-    header = ["run", "state", "step", "loss", "val loss", "bits / byte", "tokens / s", "MFU", "memory"]
+    header = ["run", "state", "step", "loss", "val loss", "tokens / s", "MFU", "memory"]
     rows, notes, listings = [], [], []
     for history in histories:
         train, val, status = history.train.latest, history.val.latest, history.status
@@ -185,7 +185,6 @@ def status_table(histories: Sequence[History], *, preparing: bool = False) -> Ta
                 f"{history.step:,}" + (f" / {stop:,}" if stop else ""),
                 _number(train.get("loss"), "{:.3f}"),
                 _number(val.get("val_loss"), "{:.3f}"),
-                _number(val.get("val_bpb"), "{:.3f}"),
                 _number(train.get("tok_per_sec"), "{:,.0f}"),
                 _number(train.get("mfu"), "{:.1%}"),
                 _number(train.get("vram_gb", train.get("ram_gb")), "{:.1f} GB"),

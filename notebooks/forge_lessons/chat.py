@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -183,7 +184,9 @@ def compare(
                 if first_try:  # the harness or its data is missing, for every model
                     jobs.remove(job)
                 continue
-            scores.setdefault(name, []).extend(evaluation.scores)
+            # Count examples. A score of text counts windows, whose number depends on the model's context.
+            rows = Shards(job.data_dir).count_documents() if job.data_dir else 0
+            scores.setdefault(name, []).extend(replace(s, count=rows or s.count) for s in evaluation.scores)
             # The first note on shards says which text they are, and the notebook has said that.
             notes += [f"{name}: {note}" for note in evaluation.notes[bool(job.data_dir) :]]
     return scores, notes
@@ -251,10 +254,11 @@ def comparison_table(models: Mapping[str, Sequence[Score]], notes: Sequence[str]
             metric,
             *(scores.get(name, "-") for name in models),
             "-" if chance is None else f"{chance:.3f}",
+            f"{next(iter(scores.values())).count:,}",
         ]
         for (task, metric), (scores, chance) in _group_by_metric(models).items()
     ]
-    return Table(["task", "metric", *models, "chance"], rows, notes)
+    return Table(["task", "metric", *models, "chance", "examples"], rows, notes)
 
 
 def comparison_chart(models: Mapping[str, Sequence[Score]]) -> Figure:

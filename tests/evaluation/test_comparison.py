@@ -2,6 +2,7 @@
 
 import pytest
 
+import forge_lab as fl
 from forge_lab import ForgeError
 from forge_lab.recipes import qat, tune
 from forge_lab.recipes.pretrain import pretrain
@@ -62,10 +63,22 @@ def test_the_comparison_leaves_out_what_depends_on_the_tokenizer():
     text = [Score("text", metric, 2.0, 0.1, 4.0, 9) for metric in ("bits_per_byte", "loss", "perplexity")]
     models = {"ours": text, "theirs": [*text, Score("piqa", "acc", 0.7, None, 0.5, 1)]}
     assert chat.comparison_table(models).rows == [
-        ["text", "bits_per_byte", text[0], text[0], "4.000"],
-        ["piqa", "acc", "-", models["theirs"][-1], "0.500"],
+        ["text", "bits_per_byte", text[0], text[0], "4.000", "9"],
+        ["piqa", "acc", "-", models["theirs"][-1], "0.500", "1"],
     ]
     assert [[bar.get_width() for bar in axes.patches] for axes in chat.comparison_chart(models).axes] == [
         [2, 2],
         [0.7],
     ]
+
+
+def test_the_count_is_of_examples_though_one_fills_several_contexts(shards, tmp_path):
+    base = pretrain(
+        PretrainSettings(run_dir=tmp_path / "run", data_dir=shards.path, max_steps=1, **SHAPE, **QUICK)
+    )
+    rows = [{"input_ids": [token] * 100, "labels": [token] * 100} for token in (70, 71, 72)]
+    source = write_jsonl(tmp_path / "rows.jsonl", rows)
+    long = fl.convert(source, out=tmp_path / "long", tokenizer=shards.path, val_fraction=0)
+    given = {"base": base.checkpoint}, [long.path], ComparisonSettings(), Workspace(tmp_path, "smoke")
+    [row] = chat.comparison_table(*chat.compare(*given)).rows
+    assert row[-1] == "3"
