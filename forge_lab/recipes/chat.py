@@ -75,11 +75,12 @@ class Chat:
             cache=self.cache,
             read=self.layout.message,
         )
-        notices = []
+        answer = result.text or ""
+        notices = [] if answer.strip() else ["The answer is empty."]
         if len(turns) <= len(self.turns):
             notices.append("The oldest turns no longer fit in the model's context, and were dropped.")
         if result.finish_reason != "end":
             limit = "gen_length" if length == settings.gen_length else "the end of the model's context"
             notices.append(f"The answer was cut at {limit}.")
-        self.turns, self.notice = [*turns, Turn("assistant", result.text or "")], " ".join(notices)
-        return result.text or ""
+        self.turns, self.notice = [*turns, Turn("assistant", answer)], " ".join(notices)
+        return answer

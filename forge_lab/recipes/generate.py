@@ -74,9 +74,15 @@ def complete(
 
 
 def stop_ids(model: nn.Module, tokenizer: Tokenizer | None, *, chat: bool = False) -> list[int]:
-    """Return the end tokens that the model declares, and with `chat` also those that end an answer."""
+    """Return the end tokens that the model declares, and with `chat` also those that end an answer.
+
+    A briefly tuned model still writes the sentinels of pretraining, which mark the end of a piece of text.
+    """
     declared = as_model(model).end_ids
-    return [*declared, tokenizer.eos_id, Layout(tokenizer).end_id] if tokenizer and chat else [*declared]
+    if not (tokenizer and chat):
+        return [*declared]
+    layout = Layout(tokenizer)
+    return [*declared, tokenizer.eos_id, layout.end_id, *layout.foreign_ids]
 
 
 def prompt_ids(

@@ -46,3 +46,25 @@ class WaitingText(_Watcher):
       return () => { document.removeEventListener("click", clicked, true); sign.off(null, null, el); };
     } };
     """
+
+
+class MessageSender(anywidget.AnyWidget):
+    """On a click on the button before it, empties the text field of their box and sends the kernel that text.
+
+    A field's own updates are held back while the kernel is busy, so a click can arrive before what was typed.
+    """
+
+    _esm = """
+    export default { render({ model, el }) {
+      el.classList.add("forge-sender");
+      const clicked = ({ target }) => {
+        if (target.closest("button")?.nextSibling !== el) return;
+        const field = el.parentNode.querySelector("textarea");
+        model.send({ message: field.value });
+        field.value = "";
+        field.dispatchEvent(new Event("input", { bubbles: true }));
+      };
+      document.addEventListener("click", clicked, true);
+      return () => document.removeEventListener("click", clicked, true);
+    } };
+    """

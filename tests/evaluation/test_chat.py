@@ -86,3 +86,19 @@ def test_the_box_streams_text_as_text(chat):
     assert "Shorten it" in shown[-1] and box.field.value == long and not box.send_button.disabled
     box.reset_button.click()
     assert "&lt;b" not in shown[-1] and not chat.turns
+
+
+def test_a_stopped_exchange_is_shown_and_the_model_forgets_it(chat):
+    box = ChatBox(chat)
+    box.transcript.observe(lambda change: "&lt;" in change["new"] and box.stop_button.click(), "value")
+    box.send("a")
+    assert "Stopped" in box.transcript.value and "&gt;" not in box.transcript.value and not chat.turns
+    box.transcript.unobserve_all("value")
+    box.send("a")
+    assert [turn.content for turn in chat.turns] == ["a", "<b>"] and box.stop_button.disabled
+
+
+def test_the_box_shows_any_error_of_the_model(chat):
+    chat.model.forward = lambda *_, **__: 1 / 0
+    (box := ChatBox(chat)).send("a")
+    assert "ZeroDivisionError" in box.transcript.value and box.field.value == "a"

@@ -8,15 +8,17 @@ import tokenizers as tk
 import torch
 import transformers
 
+import forge_lab as fl
 from forge_lab import ForgeError
 from forge_lab.checksums import FORMAT
 from forge_lab.data.conversations.chat import AnswerReader, Layout, heading_template
-from forge_lab.data.tokenizer import WHOLE_PREFIX, Tokenizer
+from forge_lab.data.tokenizer import RESERVED, WHOLE_PREFIX, Tokenizer
 from forge_lab.evaluation import Scorer
 from forge_lab.evaluation.scorer import UNANSWERED
 from forge_lab.recipes.chat import Chat
 from forge_lab.recipes.generate import Answerer, complete
 from forge_lab.settings import GenerateSettings
+from forge_lab.widgets import ChatBox
 
 from support import small_model
 
@@ -210,3 +212,30 @@ def test_bytes_add_up_wherever_a_window_ends():
     for cut in range(1, len(ids)):
         parts = tokenizer.count_bytes(ids[:cut]), tokenizer.count_bytes(ids[cut:], ids[cut - 1])
         assert sum(parts) == 2 * len(text.encode())
+
+
+def reciting(*tokens, tokenizer=None):
+    """A chat whose model answers with these tokens. A prompt ends with a line's end, or with a template's bracket."""
+    first, tokenizer = "]" if tokenizer else "Ċ", tokenizer or Tokenizer.train(["a"], 263)
+    return Chat(reciter(tokenizer, [first, *tokens]), tokenizer)
+
+
+@pytest.mark.parametrize("sentinel", RESERVED[1:])
+def test_a_sentinel_ends_an_answer(sentinel):
+    chat, streamed = reciting("O", "k", sentinel, "x"), []
+    assert chat.send("a", streamed.append) == "".join(streamed) == chat.turns[-1].content == "Ok"
+    assert not chat.notice
+    llm = fl.load(chat.model, tokenizer=chat.layout.tokenizer)
+    assert llm.complete("a", chat=True).text == Answerer(llm.model, llm.tokenizer)("a") == "Ok"
+
+
+def test_the_marks_of_thinking_and_of_the_template_do_not_end_an_answer():
+    tokenizer = pieces(PLAIN + "{# <|bot|> #}")
+    chat = reciting("<think>", "H", "</think>", "<|bot|>", "k", "<sop>", "x", tokenizer=tokenizer)
+    assert chat.send("a") == "<think>H</think><|bot|>k"
+
+
+@pytest.mark.parametrize("tokens", [[], ["Ġ"], ["<|fim_middle|>", "x"]])
+def test_an_empty_answer_is_called_empty(tokens):
+    (box := ChatBox(reciting(*tokens))).send("a")
+    assert box.chat.notice == "The answer is empty." and box.chat.notice in box.transcript.value

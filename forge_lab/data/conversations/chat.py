@@ -59,6 +59,22 @@ class Layout:
         return last if last in self.tokenizer.backend.get_added_tokens_decoder() else self.tokenizer.eos_id
 
     @cached_property
+    def foreign_ids(self) -> list[int]:
+        """The special tokens that have no place in a conversation, such as FIM's sentinels and padding.
+
+        Those that the template writes or that mark thinking have one, and so has the token for unknown text.
+        """
+        config, added = self.tokenizer.config, self.tokenizer.backend.get_added_tokens_decoder()
+        known = f"{config.get('chat_template')} {config.get('unk_token')}"
+        return [
+            number
+            for number, token in added.items()
+            if token.special
+            and token.content not in known
+            and not re.match(f"{_OPEN}|{_CLOSE}", token.content)
+        ]
+
+    @cached_property
     def answer_space(self) -> str:
         """The white space that the template or the tokenizer puts before an answer, and that a model writes too."""
         [row] = self.format.encode_batch([exchange("Hello", "", "Hello")])
