@@ -5,9 +5,12 @@ from __future__ import annotations
 import atexit
 import base64
 import json
+import os
+import shlex
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 from html import escape
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,24 +18,36 @@ from typing import Any
 
 import ipywidgets
 import traitlets
+from IPython import get_ipython
 from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
 
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
-from forge_lab.run_list import list_runs, runs_table
 from forge_lab.runs import ALIVE, STAGE_2_DIR, Run
+from forge_lab.widgets.comparison import RunList
+from forge_lab.widgets.curves import curves, line_style, log_panels, panels
 from forge_lab.widgets.display import Table, picture, png
-from forge_lab.widgets.history import History, curves, panels, status_table
+from forge_lab.widgets.history import History, status_table, tell_apart
+from forge_lab.widgets.reloads import answer_reloads
 
 POLL_S = 0.5
 BEAT_S = 1.0  # dashboard.js says that the view is no longer live when these beats stop
 RECENT_ROWS = 32  # a frame holds fewer rows than this of each series; the earlier ones are sent once
-# dashboard.css hides this, so it shows only where the widget cannot load.
-_NO_VIEW = (
-    '<div class="forge-no-view">No chart above? If the kernel has ended, run the cell again. In a Jupyter that '
-    "run.sh did not start, run <code>./run.sh kernel</code> and reload the page.</div>"
+STILL_S = 60.0  # the saved picture of a live run is redrawn this often
+# dashboard.css hides the still. Where JupyterLab cannot load the view, this shows it in place of the error.
+_STILL_STYLE = """<style>
+.jp-OutputArea-child:not(:has(.forge-dashboard)):has(+ * .forge-still) { display: none; }
+.jp-OutputArea-child:not(:has(.forge-dashboard)) + * .forge-still { display: block; }
+</style>"""
+_BUSY = (
+    "If this cell is still running, so is training: <code>forge-lab runs {}</code> in a terminal follows it. "
 )
+_NOT_LIVE = (
+    "<p>This view is not live. {}If the kernel has ended, run the cell again. In a Jupyter that run.sh did not start, "
+    "run <code>./run.sh kernel</code> and reload the page.</p>"
+)
+_shown: set[Dashboard] = set()  # those whose threads are running
 
 
 class LiveState(ipywidgets.Widget):
@@ -43,9 +58,13 @@ class LiveState(ipywidgets.Widget):
     # The rows before those, as [run][series][row].
     older: Any = traitlets.List().tag(sync=True, to_json=lambda rows, _: json.dumps(rows))
     beat = traitlets.Int().tag(sync=True)
-    choices = traitlets.Dict().tag(sync=True)  # the table of `compare_runs`, and each row's folder
+    choices = traitlets.Dict().tag(sync=True)  # the list of `compare_runs`
     ticked: Any = traitlets.List().tag(sync=True)
     view_id = traitlets.Unicode().tag(sync=True)  # the model id of the `Charts` widget that draws this
+    running_cell = traitlets.Unicode().tag(
+        sync=True
+    )  # the id of the cell that shows it, during a `with` block
+    still = traitlets.Dict().tag(sync=True)  # the output under the view, which a saved notebook shows instead
     final: Any = traitlets.List().tag(sync=True)  # the outputs that replace the view
 
 
@@ -53,19 +72,26 @@ class Dashboard:
     """Follows runs from a thread, so that it stays live while a cell trains.
 
     `with Dashboard(run):` is live while its block runs, and then leaves a table and a picture that stay in the saved
-    notebook. For runs in other processes, `show()` is live until `close()`, and `snapshot()` gives the picture
-    alone. Outside a block, each live run has a stop button.
+    notebook. For runs in other processes, `show()` or a cell's last line is live until `close()`, and `snapshot()`
+    gives the picture alone. Outside a block, each live run has a stop button.
 
     Args:
-        *run_dirs: Folders or names of runs. A ternary run's stage 2 is shown too, unless it has finished.
+        *run_dirs: Folders or names of runs, or lists of them. A ternary run's stage 2 is shown too, unless it has
+            finished.
         stay_live: Stay live after the block, until the runs have ended.
     """
 
-    def __init__(self, *run_dirs: str | Path, stay_live: bool = False) -> None:
-        if not run_dirs:
+    def __init__(self, *run_dirs: str | Path | Iterable[str | Path], stay_live: bool = False) -> None:
+        if not (sources := _flatten(run_dirs)):
             raise ForgeError("A dashboard needs at least one run directory.")
         self._lock, self._closing = threading.RLock(), threading.Event()
-        self._select(run_dirs)
+        self._known: dict[
+            str | Path, History
+        ] = {}  # every run that was ever selected, so that it keeps its colour
+        self._select(sources)
+        self._list: RunList | None = None  # only in `compare_runs`
+        self._pictured: object = None  # what the still shows
+        self._cell_id = ""  # the cell that shows it, if the front end says
         self._view: LiveState | None = None
         self._handles: list[DisplayHandle | None] = []  # None outside IPython
         self._thread: threading.Thread | None = None
@@ -88,12 +114,18 @@ class Dashboard:
         if not self._lingering:
             self.close()
 
+    def _ipython_display_(self) -> None:
+        if self._thread or not _can_be_live():
+            self.snapshot()
+        else:
+            self.show()
+
     def show(self) -> None:
         """Display the dashboard, and keep it up to date."""
         if self._thread:
             return
         if _can_be_live():
-            self._start(LiveState(), {"text/plain": "A live view of training"}, below={"text/html": _NO_VIEW})
+            self._start(LiveState())
         else:
             self._static = True
 
@@ -106,10 +138,9 @@ class Dashboard:
             return
         self._halt()
         try:
-            image = base64.b64encode(png(self.figure())).decode()
+            image = _encode(self.figure())
         finally:
             self._thread, self._lingering = None, False
-            atexit.unregister(self._halt)
         table = status_table(self._histories)
         outputs = [
             {"text/html": table.html(), "text/plain": repr(table)},
@@ -134,31 +165,46 @@ class Dashboard:
             self._read()
             return curves(self._histories)
 
-    def _select(self, sources: Sequence[str | Path]) -> None:
+    def _select(self, sources: Iterable[str | Path]) -> None:
         """Follow these runs from now on."""
         with self._lock:
-            self._histories = [History(source) for source in sources]
+            self._histories = [self._history(source) for source in dict.fromkeys(sources)]
 
-    def _start(self, view: LiveState, fallback: dict[str, str], below: dict[str, str] | None = None) -> None:
-        """Display `view` and start the thread. `fallback` is for viewers without widgets; `below` goes under it."""
+    def _history(self, source: str | Path) -> History:
+        if source not in self._known:
+            self._known[source] = History(source)
+            self._known[source].style = len(self._known) - 1
+        return self._known[source]
+
+    def _start(self, view: LiveState) -> None:
+        """Display `view` with its still, and start the thread."""
         from forge_lab.widgets.frontend import Charts
 
-        self._view = view
-        view.on_msg(lambda _view, message, _buffers: self._stop(message["stop"]))
+        answer_reloads()
+        if shell := get_ipython():
+            shell.events.register("pre_run_cell", _halt_views_of)  # IPython keeps a callback only once
+            self._cell_id = getattr(shell, "parent_header", {}).get("metadata", {}).get("cellId", "")
+        self._view, self._handles, self._pictured = view, [], None
+        view.on_msg(lambda _view, message, _buffers: self._answer(message))
         self._refresh()
+        self._update_still()
         charts = Charts(view)
-        view.view_id, live = charts.model_id, charts._repr_mimebundle_()[0] | fallback
-        self._handles = [display(data, raw=True, display_id=True) for data in (live, below) if data]
+        view.view_id, live = (
+            charts.model_id,
+            charts._repr_mimebundle_()[0] | {"text/plain": "A live view of training"},
+        )
+        self._handles = [display(data, raw=True, display_id=True) for data in (live, view.still)]
         self._closing.clear()
         self._thread = threading.Thread(target=self._follow, name="forge_lab dashboard", daemon=True)
         self._thread.start()
-        atexit.register(self._halt)  # a thread that is drawing when Python exits aborts the process
+        _shown.add(self)
 
     def _halt(self) -> None:
         """End the thread, and wait for it unless this is that thread."""
         self._closing.set()
         if (thread := self._thread) and thread is not threading.current_thread():
             thread.join()
+        _shown.discard(self)
 
     def _follow(self) -> None:
         """The thread's loop. After a block with `stay_live`, it closes the view when the last run has ended."""
@@ -166,12 +212,21 @@ class Dashboard:
             self._refresh()
             if self._lingering and not self._alive():
                 self.close()
+            else:
+                self._update_still()
 
     def _read(self) -> None:
         """Read each run's status and new rows from disk."""
         for history in list(self._histories):
             history.refresh()
             self._add_stage_2(history)
+        listed = self._list.entries if self._list else []
+        tell_apart(self._histories, {Path(entry["path"]): entry["name"] for entry in listed})
+        if self._list:
+            states = {str(history.run.path): history.state for history in self._histories}
+            self._list.refresh(
+                now=any(states.get(each["path"], each["state"]) != each["state"] for each in listed)
+            )
 
     def _add_stage_2(self, first: History) -> None:
         """Follow the stage 2 inside a ternary run's folder too, unless it had finished before we saw it."""
@@ -179,13 +234,22 @@ class Dashboard:
         if not path.is_dir() or any(history.run.path == path for history in self._histories):
             return
         if Run(path).status()["state"] != "finished" or first.status["state"] == "new":
-            self._histories.append(second := History(path))
+            self._histories.append(second := self._history(str(path)))
             second.refresh()
             if first.status["state"] == "new":  # the folder holds nothing else
                 self._histories.remove(first)
+                second.style = first.style
 
     def _alive(self) -> list[History]:
         return [history for history in self._histories if history.status["state"] in ALIVE]
+
+    def _table(self) -> Table:
+        """Tabulate the runs' latest figures. Under a list, leave out the state and the step, which that shows."""
+        table = status_table(self._histories, preparing=self._in_block)
+        if not self._list:
+            return table
+        header, *rows = ([row[0], *row[3:]] for row in (table.header, *table.rows))
+        return replace(table, header=list(map(str, header)), rows=rows)
 
     def _refresh(self) -> None:
         """Send the browser what has changed."""
@@ -193,24 +257,65 @@ class Dashboard:
             assert self._view
             try:
                 self._read()
-                table = status_table(self._histories, preparing=self._in_block).html()
+                table = self._table().html()
             except (ForgeError, OSError) as error:  # say so, and try again: the disk may come back
                 table = escape(str(error))
             older, runs = [], []
             for history in self._histories:
                 earlier, recent = zip(*(_split(series.rows()) for series in history.series), strict=True)
                 older.append(earlier)
-                runs.append({"name": history.name, "recent": recent})
+                colour, dashes = line_style(history)
+                runs.append({"name": history.label, "colour": colour, "dashes": dashes, "recent": recent})
             frame = {
                 "table": (table if self._histories else "") + escape(self._stop_error),
                 # A click may not arrive while a cell runs. There, the interrupt is the stop button.
                 "buttons": [] if self._in_block else [_stop_button(history) for history in self._alive()],
                 "panels": list(panels(self._histories).items()),
+                "logs": log_panels(self._histories),
                 "runs": runs,
             }
             with self._view.hold_sync():
                 self._view.older, self._view.frame = older, json.dumps(frame)
+                self._view.choices = self._list.for_browser() if self._list else {}
+                self._view.running_cell = self._cell_id if self._in_block else ""
                 self._view.beat = int(time.monotonic() / BEAT_S)
+
+    def _update_still(self) -> None:
+        """Redraw the still if it is out of date. In a block it is only a note, as drawing would slow training."""
+        with self._lock:
+            assert self._view
+            drawn = [] if self._in_block else self._histories
+            subject = [(history.label, history.state) for history in drawn]
+            subject += [(entry["path"], entry["state"]) for entry in self._list.entries] if self._list else []
+            if (key := (subject, drawn and self._alive() and time.monotonic() // STILL_S)) == self._pictured:
+                return
+            if self._in_block:
+                folder = os.path.commonpath([history.run.path.resolve() for history in self._histories])
+                html = _NOT_LIVE.format(_BUSY.format(escape(shlex.quote(folder))))
+                still = {"text/plain": "Training had not ended when this was saved."}
+            else:
+                table = self._list.table if self._list else self._table()
+                html, still = _NOT_LIVE.format("") + table.html(), {"text/plain": repr(table)}
+            if drawn:
+                still["image/png"] = _encode(curves(drawn))
+                html += f'<img alt="The runs\' curves" src="data:image/png;base64,{still["image/png"]}">'
+            still["text/html"] = (
+                f'{_STILL_STYLE}<div class="forge-still tex2jax_ignore mathjax_ignore">{html}</div>'
+            )
+            self._pictured, self._view.still = key, still
+            if self._handles and (handle := self._handles[1]):
+                handle.update(still, raw=True)
+
+    def _answer(self, message: dict[str, Any]) -> None:
+        """Answer a button: stop a run, or send the figure with the axes that the page shows."""
+        if "stop" in message:
+            return self._stop(message["stop"])
+        with self._lock:
+            assert self._view
+            self._read()
+            self._view.send(
+                {"figure": _encode(curves(self._histories, message["x"], message["log"]), dpi=200)}
+            )
 
     def _stop(self, path: str) -> None:
         """Answer a stop button: ask the live run in the folder `path` to save and stop."""
@@ -222,32 +327,52 @@ class Dashboard:
             self._stop_error = f"Cannot stop the run: {error}"
 
 
-_comparisons: dict[Path, Dashboard] = {}
+def _halt_views_of(cell: Any) -> None:
+    """End the threads of a cell's views, because running the cell again removes them from the page."""
+    for dashboard in list(_shown):
+        if dashboard._cell_id and dashboard._cell_id == cell.cell_id:
+            dashboard._halt()
 
 
-def compare_runs(folder: str | Path, *ticked: str | Path) -> None:
+@atexit.register
+def _halt_all() -> None:
+    """End every dashboard's thread. One that is drawing when Python exits aborts the process."""
+    for dashboard in list(_shown):
+        dashboard._halt()
+
+
+def compare_runs(folder: str | Path, *ticked: str | Path | Iterable[str | Path]) -> None:
     """List the runs under `folder`, and overlay the curves of those that are ticked.
 
     Args:
         folder: Any folder that holds runs, at any depth.
-        *ticked: Folders or names of the runs to tick at first.
+        *ticked: Folders or names of the runs to tick at first, or lists of them.
     """
-    folder = user_path(folder).resolve()
-    entries = list_runs(folder) if folder.exists() else []
-    table = Table(*runs_table(entries, folder), [] if entries else [f"{folder} holds no run."])
-    paths = [str(History(source).run.path.resolve()) for source in ticked]
+    runs = RunList(user_path(folder).resolve())
+    paths = [str(History(source).run.path.resolve()) for source in _flatten(ticked)]
     if not _can_be_live():
-        display(table, *([picture(Dashboard(*paths).figure())] if paths else []))
+        display(runs.table, *([picture(Dashboard(paths).figure())] if paths else []))
         return
-    view = LiveState(
-        choices={"table": table.html(), "paths": [entry["path"] for entry in entries]}, ticked=paths
-    )
-    if earlier := _comparisons.pop(folder, None):  # or each run of the cell would leave another thread
-        earlier._halt()
-    _comparisons[folder] = dashboard = Dashboard(folder)
-    dashboard._select(view.ticked)
+    dashboard, view = Dashboard(runs.folder), LiveState(ticked=paths)
+    dashboard._list, dashboard._known = runs, {}
+    dashboard._select(paths)
     view.observe(lambda change: dashboard._select(change.new), "ticked")
-    dashboard._start(view, {"text/html": table.html(), "text/plain": repr(table)})
+    dashboard._start(view)
+
+
+def _flatten(given: Iterable[Any]) -> list[str | Path]:
+    """Return the folders and names in `given`, and in any lists in it."""
+    found: list[Any] = []
+    for each in given:
+        if not isinstance(each, str | os.PathLike | Iterable):
+            raise ForgeError(f"Give a run's folder or name, not a {type(each).__name__}.")
+        found += [each] if isinstance(each, str | os.PathLike) else _flatten(each)
+    return found
+
+
+def _encode(figure: Figure, dpi: int | None = None) -> str:
+    """Render a figure as a PNG in base64."""
+    return base64.b64encode(png(figure, dpi)).decode()
 
 
 def _can_be_live() -> bool:
@@ -266,5 +391,5 @@ def _split(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[
 def _stop_button(history: History) -> dict[str, Any]:
     """Describe a run's stop button for dashboard.js."""
     asked = history.run.stop_path.exists()
-    label = f"{'Stopping' if asked else 'Stop'} {history.name}"
+    label = f"{'Stopping' if asked else 'Stop'} {history.label}"
     return {"label": label, "path": str(history.run.path), "disabled": asked}

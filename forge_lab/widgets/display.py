@@ -76,10 +76,10 @@ def literal_legend(
         text.set(text=label, parse_math=False)
 
 
-def png(figure: Figure) -> bytes:
+def png(figure: Figure, dpi: int | None = None) -> bytes:
     """Render a figure as PNG."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
+    figure.savefig(buffer, format="png", dpi=dpi)
     return buffer.getvalue()
 
 

@@ -11,6 +11,10 @@ import ipywidgets
 import traitlets
 
 
+def _read(*names: str) -> str:
+    return "\n".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in names)
+
+
 class _Watcher(anywidget.AnyWidget):
     """A script that shows the state of the widget `source`."""
 
@@ -23,8 +27,8 @@ class _Watcher(anywidget.AnyWidget):
 class Charts(_Watcher):
     """Draws a dashboard's `LiveState`."""
 
-    _esm = Path(__file__).with_name("dashboard.js").read_text(encoding="utf-8")
-    _css = Path(__file__).with_name("dashboard.css").read_text(encoding="utf-8")
+    _esm = _read("chart.js", "comparison.js", "dashboard.js")  # anywidget loads one module
+    _css = _read("dashboard.css")
 
 
 class WaitingText(_Watcher):

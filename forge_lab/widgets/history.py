@@ -1,49 +1,37 @@
-"""What runs have logged: reading it as it grows, in bounded memory, and showing it as a table and as curves."""
+"""What runs have logged: reading it as it grows, in bounded memory, and showing it as a table."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
-
 from forge_lab.errors import ForgeError
 from forge_lab.runs import Run, find_run, parse_row
 from forge_lab.storage import is_number
 from forge_lab.upgrade import upgrade
-from forge_lab.widgets.display import Table, literal_legend
+from forge_lab.widgets.display import Table
 
 MOST_POINTS = 1000
 MOST_DOTS = 200  # validations are drawn as dots, and more would merge into a band
 READ_WHOLE = 1 << 18  # bytes; more than this at once is skimmed
-_VALIDATION = b'"val_loss"'
-_TITLES = {
-    "loss": "loss (nats / token)",
-    "lr": "learning rate",
-    "grad_norm": "gradient norm",
-    "tok_per_sec": "tokens / s",
-    "vram_gb": "GPU (GB)",
-    "ram_gb": "RAM (GB)",
-    "lambda": "λ (1 is ternary)",
-}
-# Keys that get no panel: they are x axes, or the loss's panel or the table shows them already.
-_WITHOUT_PANEL = {"step", "tokens", "elapsed_s", "val_loss", "val_bpb", "mfu", "dropped_steps"}
-_COLUMNS = 4
+# Thinning keeps the rows with these extremes, so a curve has the outline that all its rows would give it.
+_EXTREMES = {"loss": (min, max), "val_loss": (min, max), "grad_norm": (max,)}
 
 
 class Thinned:
-    """A series of log rows, thinned to at most `most` evenly spaced ones. The latest row is always kept too."""
+    """A series of log rows, thinned to at most `most`, and the latest. Each interval of steps keeps its extremes."""
 
     def __init__(self, most: int = MOST_POINTS) -> None:
         self.latest: dict[str, Any] = {}
         self._most = most
         self._kept: list[dict[str, Any]] = []
-        self._spacing = 1  # one row is kept of every so many steps
+        self._spacing = 1  # the steps in an interval
 
     def add(self, row: dict[str, Any]) -> None:
-        """Add a row. When there are too many, double the spacing between those that are kept."""
+        """Add a row. When there are too many, double the length of the intervals."""
         self.latest = row
         self._keep(row)
         while len(self._kept) > self._most:
@@ -52,18 +40,24 @@ class Thinned:
                 self._keep(kept)
 
     def _keep(self, row: dict[str, Any]) -> None:
-        """Keep `row` if it is the first in its interval of `_spacing` steps."""
-        if not self._kept or row["step"] // self._spacing > self._kept[-1]["step"] // self._spacing:
-            self._kept.append(row)
+        """Add `row` to its interval, and drop the rows there that hold no extreme. The very first row stays."""
+        kept, start = self._kept, len(self._kept)
+        while start > 1 and kept[start - 1]["step"] // self._spacing >= row["step"] // self._spacing:
+            start -= 1
+        rows, chosen = [*kept[start:], row], set()
+        for key, picks in _EXTREMES.items():
+            if values := {i: each[key] for i, each in enumerate(rows) if key in each}:
+                chosen |= {pick(values, key=values.__getitem__) for pick in picks}
+        kept[start:] = [rows[i] for i in sorted(chosen or {0})]
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the kept rows in order, ending with the latest."""
         return self._kept if not self._kept or self._kept[-1] is self.latest else [*self._kept, self.latest]
 
-    def points(self, key: str) -> tuple[list[int], list[float]]:
-        """Return the steps at which the metric `key` has a value, and those values."""
-        rows = [row for row in self.rows() if key in row]
-        return [row["step"] for row in rows], [row[key] for row in rows]
+    def points(self, key: str, x: str = "step") -> tuple[list[float], list[float]]:
+        """Return the `x` of each row in which the metric `key` has a value, and those values."""
+        rows = [row for row in self.rows() if key in row and x in row]
+        return [row[x] for row in rows], [row[key] for row in rows]
 
 
 class History:
@@ -77,7 +71,11 @@ class History:
         self._source = source
         self.run = self._find()
         self.name = self.run.path.name  # `refresh` reads the real name, or says why it cannot
+        self.place = ""  # the end of its path, if another run has its name
+        self.style = 0  # the number of its colour and dashes
         self.status: dict[str, Any] = {"state": "new"}
+        self.state = "new"  # the status's state, or "diverged"
+        self._judged: object = None  # the status for which `state` was found
         self.output = ""  # the end of what a trainer printed, if it ended without a traceback
         self._clear()
 
@@ -93,6 +91,13 @@ class History:
 
     def _find(self) -> Run:
         return Run((isinstance(self._source, str) and find_run(self._source)) or self._source)
+
+    @property
+    def label(self) -> str:
+        """What the table and the legends call the run."""
+        if not self.place or Path(self.place).name == self.name:
+            return self.place or self.name
+        return f"{self.name} ({self.place})"
 
     @property
     def step(self) -> int:
@@ -115,9 +120,12 @@ class History:
             self._read()
         except (ForgeError, OSError) as error:  # the other runs of the view are still shown
             self.status = {"state": "unreadable", "error": str(error)}
+            self.state, self._judged = "unreadable", None
 
     def _read(self) -> None:
         self.status = self.run.status()
+        if (key := [self.status.get(name) for name in ("state", "step", "started")]) != self._judged:
+            self.state, self._judged = self.run.outcome_state(self.status), key  # may read the whole log
         lost = self.status["state"] in ("dead", "failed") and not self.status.get("traceback")
         explained = (self.status.get("error") or "").startswith("ForgeError")
         self.output = self.run.last_output() if lost and not explained else ""
@@ -147,11 +155,8 @@ class History:
         with self.run.log_path.open("rb") as file:
             file.seek(self._offset)
             while file.tell() < end and (text := file.read(stretch) + file.readline()):
-                lines = text.split(b"\n", 2)[:-1][:2]  # one of two neighbours is a training row
-                if (found := text.rfind(_VALIDATION)) >= 0:
-                    lines.append(text[text.rfind(b"\n", 0, found) + 1 : text.find(b"\n", found)])
-                for line in lines:
-                    if row := parse_row(line + b"\n"):
+                for start in sorted({text.rfind(b"\n", 0, place) + 1 for place in _worth_parsing(text)}):
+                    if row := parse_row(text[start : text.find(b"\n", start) + 1]):
                         self._add(row)
                 self._offset += text.rfind(b"\n") + 1
 
@@ -165,22 +170,41 @@ class History:
         return (stop - self.step) * (elapsed[-1] - elapsed[0]) / (steps[-1] - steps[0])
 
 
+def _worth_parsing(text: bytes) -> Iterator[int]:
+    """Yield a place in the first line of a stretch of the log, in its last validation, and in each extreme."""
+    yield from (0, max(text.rfind(b'"val_loss"'), 0))
+    for key, picks in _EXTREMES.items():
+        field = f'"{key}": '.encode()
+        values = re.findall(field + rb"(-?\d+\.?\d*(?:e[-+]?\d+)?)[,}]", text)
+        for found in (field + pick(values, key=float) for pick in picks if values):
+            yield max(text.find(found + b","), text.find(found + b"}"))
+
+
+def tell_apart(histories: Sequence[History], others: Mapping[Path, str]) -> None:
+    """Give a `place` to each run that shares its name with another, or with one of `others`, by folder."""
+    paths = [history.run.path.resolve() for history in histories]
+    names = {**others, **{path: history.name for path, history in zip(paths, histories, strict=True)}}
+    for path, history in zip(paths, histories, strict=True):
+        parents = [other.parent for other, name in names.items() if name == history.name]
+        history.place = os.path.relpath(path, os.path.commonpath(parents)) if len(parents) > 1 else ""
+
+
 def status_table(histories: Sequence[History], *, preparing: bool = False) -> Table:
     """Tabulate each run's latest figures. With `preparing`, an empty folder is shown as a run yet to begin."""
     header = ["run", "state", "step", "loss", "val loss", "tokens / s", "MFU", "memory"]
     rows, notes, listings = [], [], []
     for history in histories:
         train, val, status = history.train.latest, history.val.latest, history.status
-        stop, left, state = history.max_steps, history.seconds_left(), status["state"]
+        stop, left, state = history.max_steps, history.seconds_left(), history.state
         if state == "new":
             state = "not begun" if preparing else "no run"
             notes += [] if preparing else [f"{history.run.path.resolve()} holds no run."]
         elif state == "running" and status.get("compiling"):
             state = "compiling"
-            notes.append(f"{history.name}: torch.compile is building its kernels, which can take a minute.")
+            notes.append(f"{history.label}: torch.compile is building its kernels, which can take a minute.")
         rows.append(
             [
-                history.name,
+                history.label,
                 state,
                 f"{history.step:,}" + (f" / {stop:,}" if stop else ""),
                 _number(train.get("loss"), "{:.3f}"),
@@ -192,62 +216,18 @@ def status_table(histories: Sequence[History], *, preparing: bool = False) -> Ta
             ]
         )
         if status.get("dropped_steps"):
-            notes.append(f"{history.name}: {status['dropped_steps']} non-finite updates were dropped.")
+            notes.append(f"{history.label}: {status['dropped_steps']} non-finite updates were dropped.")
         if status.get("error"):
-            notes.append(f"{history.name}: {status['error']}")
+            notes.append(f"{history.label}: {status['error']}")
+        elif state == "diverged":
+            notes.append(
+                f"{history.label}: its loss blew up. Start a new run with a lower max_lr or a longer warm-up."
+            )
         elif state == "dead":
-            notes.append(f"{history.name}: its process is gone. Resume it from its last checkpoint.")
+            notes.append(f"{history.label}: its process is gone. Resume it from its last checkpoint.")
         if listing := status.get("traceback") or history.output:
             listings.append(listing)
     return Table([*header, "time left"], rows, notes, listings)
-
-
-def panels(histories: Sequence[History]) -> dict[str, str]:
-    """Return the title of each metric that gets a panel: the loss, the loop's own metrics, then any others."""
-    logged = {key: None for history in histories for key in history.metrics if key not in _WITHOUT_PANEL}
-    if all("vram_gb" in history.metrics for history in histories if "ram_gb" in history.metrics):
-        logged.pop("ram_gb", None)
-    known = {key: title for key, title in _TITLES.items() if key in logged or key == "loss"}
-    return known | {key: key for key in logged if key not in known} if histories else {}
-
-
-def curves(histories: Sequence[History]) -> Figure:
-    """Plot the loss in a large panel and each other metric in a small one, with a colour for each run."""
-    titles = panels(histories)
-    rows = max(2, (len(titles) + 2) // _COLUMNS + 1)  # the loss takes four cells
-    figure = Figure(figsize=(11, 2.2 * rows), dpi=96, layout="constrained")
-    grid = figure.add_gridspec(rows, _COLUMNS)
-    small = (grid[row, column] for row in range(rows) for column in range(2 if row < 2 else 0, _COLUMNS))
-    loss = figure.add_subplot(grid[:2, :2])
-    lines, labels = [], []
-    for number, history in enumerate(histories):
-        lines += loss.plot(*history.train.points("loss"), color=f"C{number}", alpha=0.45, linewidth=1)
-        lines += loss.plot(*history.val.points("val_loss"), "o-", color=f"C{number}", markersize=4)
-        labels += [f"{history.name}: training", f"{history.name}: validation"]
-    title = None
-    if len(labels) > 4 or sum(map(len, labels)) > 100:  # two entries a run would cover the curves
-        lines, labels, title = lines[1::2], [history.name for history in histories], "dots: validation"
-    literal_legend(loss, lines, labels, loc="best", fontsize=9, title=title, title_fontsize=9)
-    loss.get_legend().set_in_layout(False)  # type: ignore[union-attr]  # a long name would squeeze the panels
-
-    for key, label in titles.items():
-        axes = loss if key == "loss" else figure.add_subplot(next(small), sharex=loss)
-        for number, history in enumerate(histories if key != "loss" else ()):
-            for series in history.series:
-                steps, values = series.points(key)
-                if steps:
-                    marker = "." if series is history.val or len(steps) == 1 else ""
-                    axes.plot(steps, values, marker=marker, color=f"C{number}", linewidth=1.2)
-        axes.set_ylabel(label, parse_math=False)
-        axes.set_xlabel("step", fontsize=9, labelpad=1)
-        axes.grid(alpha=0.25)
-        axes.tick_params(labelsize=8)
-        axes.spines[["top", "right"]].set_visible(False)
-        if key != "loss":
-            axes.yaxis.set_major_locator(MaxNLocator(4))
-            axes.yaxis.set_major_formatter(EngFormatter(sep="") if key == "tok_per_sec" else "{x:g}")
-    loss.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    return figure
 
 
 def _number(value: float | None, template: str) -> str:

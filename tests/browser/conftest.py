@@ -59,9 +59,12 @@ class Lab:
     def save_and_reload(self, name):
         """Returns the notebook's panel in the new page."""
         self.save()
+        self.reload()
+        return self.open(name)
+
+    def reload(self):
         self.page.reload()
         self.page.wait_for_function("() => window.jupyterapp?.restored.then(() => true)")
-        return self.open(name)
 
     def save(self):
         self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")

@@ -1,15 +1,17 @@
+import csv
 import re
 import shutil
 
 import nbformat
 import numpy as np
 import pytest
+from matplotlib.image import imread
 
 from forge_lab.launch.notebooks import find_notebooks
 from forge_lab.run_writer import RunWriter
 from forge_lab.runs import ALIVE, Run, checkpoint_step
 from forge_lab.widgets.dashboard import RECENT_ROWS
-from forge_lab.widgets.history import MOST_POINTS
+from forge_lab.widgets.history import MOST_POINTS, Thinned
 
 from support import losses, outputs, wait_until
 
@@ -49,24 +51,52 @@ def follow(view):
     )
 
 
-def points_up_to(step):
-    """One point a step. Past `MOST_POINTS`: the first step, the last, and every 2nd, or 4th, and so on."""
+def points_up_to(run, step):
+    """One point a step. Past `MOST_POINTS`, those that thinning keeps."""
     if step <= MOST_POINTS:
         return step
-    spacing = 2
-    while step // spacing >= MOST_POINTS:
-        spacing *= 2
-    return len({1, *range(spacing, step, spacing), step})
+    series = Thinned()
+    for row in run.rows("loss")[:step]:
+        series.add(row)
+    return len(series.rows())
 
 
-def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_reload(lab, run, shards):
-    panel = lab.open(shutil.copy(find_notebooks(["04"])[0], lab.root / "04.ipynb").name)
+def train_04(lab, shards, name, run_dir):
+    """Runs a copy of notebook 04, which trains until it is stopped. Returns its panel."""
+    panel = lab.open(shutil.copy(find_notebooks(["04"])[0], lab.root / name).name)
     lab.set_parameters(preset="smoke", max_steps=None, num_workers=0, gen_length=4, fim_rate=0, log_every=1)
     lab.set_parameters(
         prompt="a", context=8, batch_size=1, depth=1, recipe="classic", optimizer="adamw", val_examples=2
     )
-    lab.set_parameters(work_dir="work", run_dir="run", data_dir=str(shards.path), run_name=HOSTILE)
+    lab.set_parameters(max_lr=1e-5)  # on batches this small, the usual rate makes the loss rise and fall
+    lab.set_parameters(work_dir="work", run_dir=run_dir, data_dir=str(shards.path), run_name=HOSTILE)
     lab.command("notebook:run-all-cells")
+    return panel
+
+
+def test_the_curve_goes_on_after_a_reload_while_04_trains_in_the_kernel(lab, shards):
+    panel = train_04(lab, shards, "reloaded.ipynb", "reloaded")
+    training = lab.page.locator(".jp-NotebookPanel:visible .jp-CodeCell", has_text="result = lab.train(")
+    view, run = training.locator(".forge-dashboard"), Run(lab.root / "reloaded")
+    expect(panel.get_by_role("cell", name="running")).to_be_visible()
+    for is_saved in (False, True):  # at first, the notebook on disk has no output
+        if is_saved:
+            lab.save()
+        lab.reload()
+        expect(view.get_by_role("cell", name="running")).to_be_visible()
+        step = max(losses(run.path), default=0)
+        wait_until(lambda: follow(view)[1] > step)  # noqa: B023
+        assert run.status()["state"] == "running" and not run.launch()
+        expect(training.locator(".forge-still")).to_be_hidden()
+
+    lab.command("notebook:interrupt-kernel")
+    expect(training.locator(".jp-RenderedImage img")).to_be_visible()
+    expect(training.get_by_role("cell", name="stopped")).to_be_visible()
+    lab.shut_down_kernel()
+
+
+def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_reload(lab, run, shards):
+    panel = train_04(lab, shards, "04.ipynb", "run")
     training = panel.locator(".jp-CodeCell", has_text="result = lab.train(")
     expect(training.get_by_role("cell", name="running")).to_be_visible()
     seen = set()
@@ -74,14 +104,14 @@ def test_04_is_live_saves_on_interrupt_and_detached_keeps_its_picture_after_a_re
     def keeps_up():
         table, curve, points = follow(training.locator(".forge-dashboard"))
         assert table - 1 <= curve  # the trainer counts a step just before it logs it
-        assert points == points_up_to(curve)
+        assert points == points_up_to(run, curve)
         seen.add(curve)
         return curve > 2 * RECENT_ROWS and len(seen) > 5
 
     wait_until(keeps_up)
     assert lab.page.evaluate("window.slowedScripts")
     expect(training.locator(".jp-InputPrompt")).to_have_text("[*]:")
-    expect(training.get_by_text("No chart above?")).to_be_hidden()
+    expect(training.locator(".forge-still")).to_be_hidden()
 
     lab.command("notebook:interrupt-kernel")
     expect(panel.get_by_text("the cells below have not run")).to_be_attached()
@@ -130,6 +160,10 @@ def test_ticked_runs_are_overlaid_the_controls_work_and_a_restart_ends_the_view(
         first, second, third = (np.array(point.split(","), float) for point in points)
         return list((second - first) / (third - first))
 
+    assert middle() == pytest.approx(
+        [1 / 2, 1 / 2], abs=0.01
+    )  # the loss blows up, so its axis is logarithmic
+    panel.get_by_label("log scale").uncheck()
     assert middle() == pytest.approx([1 / 2, 90 / 990], abs=0.01)
     panel.get_by_label("log scale").check()
     panel.get_by_label("x axis").select_option("tokens")
@@ -145,6 +179,56 @@ def test_ticked_runs_are_overlaid_the_controls_work_and_a_restart_ends_the_view(
     lab.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(panel.get_by_text("no longer live")).to_be_visible()
     expect(panel.locator(".forge-table")).to_be_hidden()
+    lab.shut_down_kernel()
+
+
+def test_the_list_sorts_downloads_stays_live_twice_and_is_saved_with_its_picture(lab):
+    runs = {"=1+1": (10.5, 3e-4), "b": (9.25, 1e-3), "c": (None, 5e-5), "d": (2.0, 0.02)}
+    for name, (loss, rate) in runs.items():
+        (folder := lab.root / "sorted" / name).mkdir(parents=True)
+        writer = RunWriter(Run(folder))
+        writer.begin({"job": "pretrain", "settings": {"max_lr": rate}, "data": {}}, 0)
+        writer.log({"step": 1200, "loss": 3, "val_loss": loss})
+    source = "from forge_lab.widgets import compare_runs\ncompare_runs('sorted')"
+    panel = run_cells(lab, "sorted.ipynb", source, source)
+    view = panel.locator(".jp-CodeCell").first.locator(".forge-dashboard")
+    expect(panel.locator(".forge-dashboard")).to_have_count(2)
+    for column, order in (
+        ("settings that differ", ["c", "=1+1", "b", "d"]),
+        ("best val loss", ["d", "b", "=1+1", "c"]),
+        ("best val loss", ["=1+1", "b", "d", "c"]),
+    ):
+        view.get_by_role("button", name=column).click()
+        expect(view.locator(".forge-choices td:nth-child(2)")).to_have_text(order)
+
+    def download(what):
+        with lab.page.expect_download() as started:
+            view.get_by_role("button", name=f"Download {what}").click()
+        return started.value.path()
+
+    rows = csv.DictReader(download("table").read_text().splitlines())
+    assert [(row["run"], row["steps"], row["best val loss"]) for row in rows] == [
+        ("'=1+1", "1200", "10.5"),
+        ("b", "1200", "9.25"),
+        ("d", "1200", "2.0"),
+        ("c", "1200", ""),
+    ]
+    for name in ("d", "b"):
+        view.get_by_role("checkbox", name=name, exact=True).check()
+    expect(view.locator(".forge-legend > span")).to_have_text(["d", "b"])
+    image = imread(download("figure"), "png")
+    assert image.shape[1] == 11 * 200  # inches, and dots per inch
+    pixels = (image[..., :3] * 255).round().reshape(-1, 3)
+    blue, orange, green = (31, 119, 180), (255, 127, 14), (44, 160, 44)
+    assert [(pixels == colour).all(axis=1).any() for colour in (blue, orange, green)] == [True, True, False]
+
+    expect(panel.locator(".forge-still img")).to_be_attached()
+    expect(panel.locator(".forge-still:visible, .forge-notice:visible")).to_have_count(0)
+    lab.shut_down_kernel()
+    panel = lab.save_and_reload("sorted.ipynb")
+    expect(panel.locator(".forge-still img")).to_be_visible()
+    expect(panel.get_by_role("cell", name="=1+1")).to_have_count(2)
+    expect(panel.get_by_text(re.compile("model not found|Loading widget")).first).to_be_hidden()
     lab.shut_down_kernel()
 
 

@@ -1,13 +1,17 @@
 import base64
 import io
 import json
+import random
 import subprocess
 import sys
 import time
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from IPython.core.events import EventManager, available_events
+from IPython.core.formatters import DisplayFormatter
 
 from forge_lab import ForgeError
 from forge_lab.run_writer import RunWriter
@@ -24,7 +28,7 @@ HOSTILE = "<script>alert(1)</script> $\\frac$"
 
 def begin(folder, name=None, step=0):
     writer = RunWriter(Run(folder))
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     writer.begin({"job": "pretrain", "settings": {"run_name": name, "max_steps": 100}, "data": {}}, step)
     return writer
 
@@ -122,29 +126,140 @@ def test_a_name_works_like_a_folder_and_no_run_is_said_with_the_whole_path(tmp_p
     wait_until(lambda: "2.250" in live._view.frame)
 
 
-def test_the_comparison_overlays_what_is_ticked(tmp_path):
-    for name in ("a", "b"):
-        begin(tmp_path / name, name + HOSTILE).log(row(1))
-    compare_runs(tmp_path, tmp_path / "b")
-    live = dashboard._comparisons.pop(tmp_path)
+@pytest.fixture
+def compare():
+    """Calls `compare_runs` and returns its view. Ends the threads afterwards."""
 
-    def names():
-        return [run["name"][0] for run in json.loads(live._view.frame)["runs"]]
+    def call(*arguments):
+        before = set(dashboard._shown)
+        compare_runs(*arguments)
+        [live] = dashboard._shown - before
+        return live._view
 
-    assert names() == ["b"] and "<script>" not in live._view.choices["table"]
-    for ticked, expected in ((live._view.choices["paths"], ["a", "b"]), ([], [])):
-        live._view.ticked = ticked
-        wait_until(lambda: names() == expected)  # noqa: B023
-    live._halt()
+    yield call
+    dashboard._halt_all()
 
 
-def test_ticking_a_damaged_run_says_what_is_wrong(tmp_path):
+def tick(view, *paths):
+    """Returns the label and colour of each run, once the view shows these."""
+    view.ticked = list(map(str, paths))
+    [live] = (each for each in dashboard._shown if each._view is view)
+    live._refresh()
+    live._update_still()
+    return [(run["name"], run["colour"]) for run in json.loads(view.frame)["runs"]]
+
+
+def end(folder, losses):
+    """Write a finished run that was validated at its first and last steps."""
+    with (writer := begin(folder)).alive(step=len(losses)):
+        for step, loss in enumerate(losses, 1):
+            writer.log(row(step) | {"loss": loss})
+            if step in (1, len(losses)):
+                writer.log({"step": step, "val_loss": loss})
+        writer.status["state"] = "finished"
+    return folder
+
+
+def test_a_ticked_run_keeps_its_colour_and_namesakes_are_told_apart(tmp_path, compare):
+    a, b, c = (tmp_path / name / "qat" for name in "abc")
+    for folder in (a, b, c):
+        begin(folder, HOSTILE if folder is c else None).log(row(1))
+    view = compare(tmp_path, b)
+    blue, orange, green = ("b/qat", "#1f77b4"), ("a/qat", "#ff7f0e"), (HOSTILE, "#2ca02c")
+    assert tick(view, b) == [blue] and "<script>" not in view.still["text/html"]
+    assert tick(view, a, b, c) == [orange, blue, green]
+    assert tick(view, c, a) == [green, orange]
+    assert tick(view) == [] and "image/png" not in view.still
+
+
+def test_fifty_runs_of_one_name_differ_in_label_and_style(tmp_path):
+    folders = [end(tmp_path / f"seed{seed}", [3, 2]) for seed in range(50)]
+    for folder in folders:
+        edit_json(folder / "run.json", settings={"run_name": "same"})
+    figure = Dashboard(folders).figure()
+    [legend] = figure.legends
+    assert [text.get_text() for text in legend.get_texts()] == [f"same (seed{seed})" for seed in range(50)]
+    styles = [(line.get_color(), str(line._unscaled_dash_pattern)) for line in figure.axes[0].lines[::2]]
+    assert len(set(styles)) == 50 and len({colour for colour, _ in styles[:20]}) == 20
+
+
+def test_two_lists_follow_a_run_that_stops_and_show_its_state_once(tmp_path, compare):
+    with (writer := begin(tmp_path / "a")).alive(step=1):
+        writer.log(row(1))
+        views = [compare(tmp_path, tmp_path / "a"), compare(tmp_path)]
+        assert [view.choices["rows"][0]["cells"][1] for view in views] == ["running"] * 2
+        assert "running" not in json.loads(views[0].frame)["table"]
+        writer.status["state"] = "stopped"
+    begin(tmp_path / "later")
+    for view in views:
+        wait_until(lambda: "a | stopped" in view.still["text/plain"] and len(view.choices["rows"]) == 2)  # noqa: B023
+        assert view.choices["rows"][0]["cells"][1] == "stopped"
+    assert base64.b64decode(views[0].still["image/png"]).startswith(b"\x89PNG")
+
+
+def test_running_a_cell_again_ends_only_its_own_views(tmp_path, compare, monkeypatch):
+    shell = SimpleNamespace(events=EventManager(None, available_events))
+    monkeypatch.setattr(dashboard, "get_ipython", lambda: shell)
+    for cell in ("one", "one", "two"):
+        shell.parent_header = {"metadata": {"cellId": cell}}
+        compare(tmp_path)
+    threads = [(live._cell_id, live._thread) for live in dashboard._shown]
+    shell.events.trigger("pre_run_cell", SimpleNamespace(cell_id="one"))
+    assert [cell for cell, thread in threads if thread.is_alive()] == ["two"]
+
+
+def test_ticking_a_damaged_run_says_what_is_wrong(tmp_path, compare):
     begin(tmp_path / "a").run.record_path.write_text("{")
-    compare_runs(tmp_path)
-    live = dashboard._comparisons.pop(tmp_path)
-    live._view.ticked = live._view.choices["paths"]
-    wait_until(lambda: "run.json" in json.loads(live._view.frame)["table"])
-    live._halt()
+    tick(view := compare(tmp_path), tmp_path / "a")
+    assert "run.json" in json.loads(view.frame)["table"]
+
+
+def test_a_diverged_run_is_marked_and_gets_a_log_axis(tmp_path, board):
+    good, bad = end(tmp_path / "good", [8, 5, 3]), end(tmp_path / "bad", [8, 40, 326])
+    table = status_table([refreshed(good), refreshed(bad)])
+    assert [row[1] for row in table.rows] == ["finished", "diverged"]
+    assert table.notes == ["bad: its loss blew up. Start a new run with a lower max_lr or a longer warm-up."]
+    for runs, scale, logs in (([good], "linear", []), ([good, bad], "log", ["loss", "grad_norm"])):
+        live = board(runs)
+        assert live.figure().axes[0].get_yscale() == scale and json.loads(live._view.frame)["logs"] == logs
+
+
+@pytest.mark.parametrize("at_once", [500, 60_000], ids=["followed", "skimmed"])
+def test_spikes_survive_thinning(tmp_path, at_once):
+    spikes = {
+        7_777: {"loss": 326.0},
+        23_457: {"loss": 3.5},
+        31_111: {"grad_norm": 1e22},
+        41_113: {"loss": 0.5},
+    }
+    noise, history = random.Random(0), History(begin(tmp_path).run.path)
+    for first in range(1, 60_001, at_once):
+        with history.run.log_path.open("a") as log:
+            for step in range(first, first + at_once):
+                usual = {"step": step, "loss": noise.uniform(3, 3.2), "grad_norm": noise.random()}
+                print(json.dumps(usual | spikes.get(step, {})), file=log)
+                if step % 10 == 0:
+                    print(json.dumps({"step": step, "val_loss": 9 if step == 12_340 else 3}), file=log)
+        history.refresh()
+    kept = {row["step"]: row for row in history.train.rows()}
+    assert all(spike.items() <= kept[step].items() for step, spike in spikes.items())
+    assert len(kept) <= MOST_POINTS + 1 and list(kept) == sorted(kept)
+    assert (12_340, 9) in zip(*history.val.points("val_loss"), strict=True)
+
+
+def test_a_dashboard_takes_lists_and_shows_itself_as_a_cells_last_line(tmp_path, monkeypatch):
+    a, b = end(tmp_path / "a", [3, 2]), end(tmp_path / "b", [3, 1])
+    shown = []
+    monkeypatch.setattr(dashboard, "display", lambda data, **_: shown.append(data))
+    for given in ([a, str(b)], [[a, b]], [(folder for folder in (a, b)), a]):
+        live = Dashboard(*given)
+        assert DisplayFormatter().format(live) == ({}, {})  # it has displayed itself
+        assert [run["name"] for run in json.loads(live._view.frame)["runs"]] == ["a", "b"]
+        assert "application/vnd.jupyter.widget-view+json" in shown[-2] and "image/png" in shown[-1]
+        live.close()
+    for wrong, message in (([], "at least one"), ([a, None], "not a NoneType")):
+        with pytest.raises(ForgeError, match=message):
+            Dashboard(wrong)
 
 
 def test_runs_are_overlaid_on_labelled_axes(tmp_path):
