@@ -19,7 +19,9 @@ if "LOCAL_RANK" in os.environ:
     os.environ.setdefault("HSA_NO_SCRATCH_RECLAIM", "1")
 
 __version__ = "0.2.0"
-_COMMANDS = "chat convert doctor eval export generate init inspect list_runs migrate pretrain qat run tune"
+_COMMANDS = (
+    "chat convert doctor eval export generate init inspect list_runs migrate plot pretrain qat run sweep tune"
+)
 # The module of each public name. It is imported on first use, so that torch loads only when it is needed.
 _MODULES = dict.fromkeys(_COMMANDS.split(), "api") | {
     "load": "recipes.llm",

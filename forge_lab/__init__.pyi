@@ -1,8 +1,10 @@
 # Written by scripts/write_stub.py. Do not edit.
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from matplotlib.figure import Figure
+from pandas import DataFrame
 from torch import nn
 
 from forge_lab import hardware, migration
@@ -47,11 +49,33 @@ def run(*notebooks: str | Path, **parameters: Any) -> list[Path]:
     Returns:
         The executed copies."""
 
-def list_runs(folder: str | Path | None = ...) -> list[dict[str, Any]]:
+def list_runs(
+    folder: str | Path | None = ...,
+    *,
+    group: bool = ...,
+    sort: str | None = ...,
+    out: str | Path | None = ...,
+) -> Any:
     """List the runs under a folder, with the settings in which they differ.
 
     Args:
-        folder: Searched at any depth. By default, the work folder."""
+        folder: Searched at any depth. By default, the work folder.
+        group: Join the runs that differ only in their seed, and compare each group with the best.
+        sort: `val_loss` or a score, to put the best first; or a setting's name.
+        out: Also save the table in this file, which ends in .csv, .md or .tex.
+
+    Returns:
+        A dict for each run, or with `group` a DataFrame with a row for each group."""
+
+def plot(runs: str | Path | DataFrame, *, x: str = ..., y: str = ..., out: str | Path | None = ...) -> Figure:
+    """Draw a figure of the runs under a folder, with the mean and the deviation over their seeds.
+
+    Args:
+        runs: A folder, or the rows of a table that `sweep` or `list_runs` returned.
+        x: `step`, `tokens` or `time` gives curves. A setting's name gives the final loss against that setting, and
+            `setting` stands for the first that differs. `compute` gives it against FLOPs, with a power law.
+        y: Any number in the log, such as `loss` or `val_bpb`.
+        out: Also save the figure in this file, which ends in .pdf, .png or .svg."""
 
 def convert(
     *sources: str | Path | Sequence[str | Path],
@@ -307,6 +331,25 @@ def tune(
 
     Returns:
         The result, or None while a detached run is still training."""
+
+def sweep(
+    job: str | Callable[..., Any], *, run_dir: str | Path, vary: Mapping[str, Iterable[Any]], **flags: Any
+) -> DataFrame:
+    """Train a run for each combination of values, and compare them over their seeds.
+
+    Every run is checked before the first starts. They share out the GPUs, and one that fails does not stop the
+    others. Calling this again resumes what is unfinished, and adds what is new.
+
+    Args:
+        job: `pretrain`, `qat` or `tune`.
+        run_dir: The sweep's folder. Each run gets one in it, named for its values.
+        vary: For each setting, a list of values, or a dict of names and values. `build` takes functions that return
+            a model, `loss` subclasses of `CrossEntropy`, and `optimizer` also functions from the model to an
+            optimizer. There, None is the standard one.
+        **flags: The job's other keywords, with `nproc` for each run, and `detach`.
+
+    Returns:
+        The table of `list_runs(run_dir, group=True)`."""
 
 def export(
     model: str | Path,

@@ -6,16 +6,16 @@ a docstring is the command's line in `--help`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from forge_lab import run_list
-from forge_lab.errors import ForgeError
+from forge_lab.errors import ForgeError, suggestion
 from forge_lab.paths import user_path
-from forge_lab.runs import run_of
+from forge_lab.runs import Run, run_of
 from forge_lab.settings import (
     ChatSettings,
     ConvertSettings,
@@ -35,6 +35,8 @@ from forge_lab.settings import (
 from forge_lab.settings.base import takes_flags
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
     from torch import nn
 
     from forge_lab import hardware, migration
@@ -96,13 +98,45 @@ def run(*notebooks: str | Path, **parameters: Any) -> list[Path]:
     return list(batch.run_notebooks(list(map(str, notebooks)), parameters))
 
 
-def list_runs(folder: str | Path | None = None) -> list[dict[str, Any]]:
+def list_runs(
+    folder: str | Path | None = None,
+    *,
+    group: bool = False,
+    sort: str | None = None,
+    out: str | Path | None = None,
+) -> Any:
     """List the runs under a folder, with the settings in which they differ.
 
     Args:
         folder: Searched at any depth. By default, the work folder.
+        group: Join the runs that differ only in their seed, and compare each group with the best.
+        sort: `val_loss` or a score, to put the best first; or a setting's name.
+        out: Also save the table in this file, which ends in .csv, .md or .tex.
+
+    Returns:
+        A dict for each run, or with `group` a DataFrame with a row for each group.
     """
-    return run_list.list_runs(folder or NotebookSettings().work_dir)
+    from forge_lab.comparison.tables import Listing
+
+    listing = Listing.of(folder or NotebookSettings().work_dir, group=group, sort=sort, out=out)
+    return listing.frame() if group else listing.rows
+
+
+def plot(
+    runs: str | Path | DataFrame, *, x: str = "step", y: str = "val_loss", out: str | Path | None = None
+) -> Figure:
+    """Draw a figure of the runs under a folder, with the mean and the deviation over their seeds.
+
+    Args:
+        runs: A folder, or the rows of a table that `sweep` or `list_runs` returned.
+        x: `step`, `tokens` or `time` gives curves. A setting's name gives the final loss against that setting, and
+            `setting` stands for the first that differs. `compute` gives it against FLOPs, with a power law.
+        y: Any number in the log, such as `loss` or `val_bpb`.
+        out: Also save the figure in this file, which ends in .pdf, .png or .svg.
+    """
+    from forge_lab.comparison.figures import plot
+
+    return plot(runs, x, y, out)
 
 
 @takes_flags(ConvertSettings)
@@ -198,6 +232,42 @@ def tune(
     return _train(tune, TuneSettings, "model", model, build, flags)
 
 
+def sweep(
+    job: str | Callable[..., Any], *, run_dir: str | Path, vary: Mapping[str, Iterable[Any]], **flags: Any
+) -> DataFrame:
+    """Train a run for each combination of values, and compare them over their seeds.
+
+    Every run is checked before the first starts. They share out the GPUs, and one that fails does not stop the
+    others. Calling this again resumes what is unfinished, and adds what is new.
+
+    Args:
+        job: `pretrain`, `qat` or `tune`.
+        run_dir: The sweep's folder. Each run gets one in it, named for its values.
+        vary: For each setting, a list of values, or a dict of names and values. `build` takes functions that return
+            a model, `loss` subclasses of `CrossEntropy`, and `optimizer` also functions from the model to an
+            optimizer. There, None is the standard one.
+        **flags: The job's other keywords, with `nproc` for each run, and `detach`.
+
+    Returns:
+        The table of `list_runs(run_dir, group=True)`.
+    """
+    from forge_lab import sweeps
+
+    kinds: dict[str, type[TrainSettings]] = {
+        "pretrain": PretrainSettings,
+        "qat": QatSettings,
+        "tune": TuneSettings,
+    }
+    if (name := str(getattr(job, "__name__", job))) not in kinds:
+        raise ForgeError(f"A sweep cannot run {name}. {suggestion(name, kinds)}")
+    how = _launching(flags)
+    folder = sweeps.sweep(kinds[name], vary, flags | {"run_dir": run_dir}, how)
+    if how.detach:
+        print(f"Training in the background, in {folder}.", file=sys.stderr)
+        print(f"To save and stop every run, create the file {Run(folder).stop_path}.", file=sys.stderr)
+    return list_runs(folder, group=True)
+
+
 @takes_flags(ExportSettings)
 def export(model: str | Path, *, out: str | Path, **flags: Any) -> Export:
     """Write a trained model for transformers or llama.cpp, and check what was written.
@@ -286,6 +356,11 @@ def migrate(source: str | Path, *, out: str | Path, **flags: Any) -> migration.R
     return migrate(source, out, MigrateSettings(**flags))
 
 
+def _launching(flags: dict[str, Any]) -> LaunchSettings:
+    """Take `nproc` and `detach` out of `flags`."""
+    return LaunchSettings(**{name: flags.pop(name) for name in LaunchSettings.model_fields if name in flags})
+
+
 def _train(
     job: Callable[..., FitResult],
     kind: type[TrainSettings],
@@ -297,7 +372,7 @@ def _train(
     """Run a training job, here or in new processes. `start` is the model to begin from, and `role` its setting."""
     from forge_lab.launch.trainers import run_job
 
-    how = LaunchSettings(**{name: flags.pop(name) for name in LaunchSettings.model_fields if name in flags})
+    how = _launching(flags)
     settings = kind(**flags)
     if isinstance(start, str | PathLike):
         settings = settings.replace(**{role: start})

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from IPython.core.getipython import get_ipython
@@ -17,7 +17,7 @@ from forge_lab import hardware, notebook
 from forge_lab.data import Shards, TrainingData
 from forge_lab.errors import ForgeError
 from forge_lab.models.interface import Builder
-from forge_lab.recipes import preset_data, pretrain, qat, tune
+from forge_lab.recipes import any_job, preset_data, pretrain, qat, tune
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import (
     ConvertSettings,
@@ -31,8 +31,11 @@ from forge_lab.settings import (
 )
 from forge_lab.settings.cells import cell_parameters
 from forge_lab.settings.notebook import read_settings
-from forge_lab.training import CrossEntropy, FitResult, fit
+from forge_lab.training import FitResult
 from forge_lab.widgets.display import settings_table
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T", PretrainSettings, QatSettings, TuneSettings)
@@ -144,10 +147,14 @@ class Lab:
         """Train runs one after another under one dashboard, as `forge_lab.notebook.run_jobs` describes."""
         return notebook.run_jobs([(_as_job(job), settings) for job, settings in jobs], self.launching)
 
+    def sweep(self, settings: TrainSettings, vary: Mapping[str, Any], steps: int | None = None) -> DataFrame:
+        """Sweep the run in `settings` over `vary` and the preset's seeds, as `forge_lab.notebook.sweep` describes."""
+        return notebook.sweep(settings, vary, self.workspace, self.launching, steps)
+
     def train_variants(
         self, jobs: Mapping[str, Trainable], settings: TrainSettings, steps: int | None = None
     ) -> list[FitResult]:
-        """Train labelled variants of the run in `settings`, as `forge_lab.notebook.train_variants` describes."""
+        """Train labelled variants once each, as `forge_lab.notebook.train_variants` describes."""
         labelled = {label: _as_job(job) for label, job in jobs.items()}
         return notebook.train_variants(labelled, settings, self.workspace, self.launching, steps)
 
@@ -157,49 +164,45 @@ class TrainingJob(Generic[T]):
 
     def __init__(self, settings: T) -> None:
         self.settings: T = settings
-        self._data: TrainingData | None = None
+        self._data: dict[str, TrainingData] = {}  # its own, and the latest other run's
         if isinstance(settings, TuneSettings):  # its length follows from its data
             self.settings = tune.schedule(settings, self.data())
 
-    def data(self) -> TrainingData:
-        """Return the training and validation examples."""
-        if self._data is None:
-            self._data = self._recipe().load_data(self.settings)
-        return self._data
+    def data(self, settings: T | None = None) -> TrainingData:
+        """Return the training and validation examples.
+
+        Args:
+            settings: Those of another run. With another seed, its examples come in another order.
+        """
+        own, key = any_job.data_key(self.settings), any_job.data_key(settings := settings or self.settings)
+        if key not in self._data:
+            self._data = {name: data for name, data in self._data.items() if name == own}
+            self._data[key] = any_job.recipe_of(settings).load_data(settings)
+        return self._data[key]
 
     def model(self, settings: T | None = None, build: Builder | None = None) -> Any:
         """Build the model to train. For QAT this is the objective, which holds the `model` and any teacher.
 
         Args:
-            settings: Those of another run on the same data, such as a variant's.
+            settings: Those of another run, such as a variant's.
             build: Builds a model of your own, as in `forge_lab.pretrain`.
         """
-        make = qat.build_objective if isinstance(self.settings, QatSettings) else self._recipe().build_model
-        return make(settings or self.settings, self.data(), build)
+        return any_job.build_model(settings or self.settings, self.data(settings), build)
 
     def fit(self, model: nn.Module, settings: T) -> FitResult:
         """Train a model or an objective on the job's data, in this process and without a dashboard."""
-        return _RecipeFit(model, self.data())(settings)
+        return any_job.train(model, self.data(settings), settings)
 
     def run(self, settings: T, build: Builder | None = None) -> FitResult:
-        """Build the model and train it. Given to `run_jobs` or `train_variants`, it is built only where it trains."""
+        """Build the model and train it. Given to `run_jobs` or `sweep`, it is built only where it trains."""
         return self.fit(self.model(settings, build), settings)
-
-    def _recipe(self) -> Any:
-        if isinstance(self.settings, QatSettings):
-            return qat
-        return tune if isinstance(self.settings, TuneSettings) else pretrain
 
 
 class _RecipeFit(notebook.Fit):
-    """Trains as the command of the settings does: QAT phases in its rounding, and tuning has its own objective."""
+    """Trains as the command of the settings does."""
 
     def __call__(self, settings: TrainSettings) -> FitResult:
-        if isinstance(settings, QatSettings):
-            return qat.train(self.objective, self.data, settings, **self.options)
-        if isinstance(settings, TuneSettings) and type(self.objective) is CrossEntropy:
-            return fit(tune.AnswerLoss(self.objective.model), self.data, settings, **self.options)
-        return fit(self.objective, self.data, settings, **self.options)
+        return any_job.train(self.objective, self.data, settings, **self.options)
 
 
 def _as_job(job: Trainable) -> Callable[[Any], FitResult]:

@@ -1,32 +1,41 @@
 """Training from a notebook in one call: in the kernel or in fresh processes, under a live dashboard."""
 
-import ast
+from __future__ import annotations
+
 import hashlib
 import json
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import ExecutionResult
+from IPython.display import display
 from torch import nn
 
-from forge_lab import hardware
+from forge_lab import hardware, presets, sweeps
+from forge_lab.comparison.tables import Listing
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError
+from forge_lab.launch.queue import cards_for, run_queue
 from forge_lab.launch.trainers import outcome, run_job
 from forge_lab.models import as_model
-from forge_lab.recipes import origins
+from forge_lab.models.custom_code import describe_values
+from forge_lab.recipes import any_job, origins
 from forge_lab.recipes.workspace import Workspace
-from forge_lab.runs import ALIVE, Run, checkpoint_step, run_of
+from forge_lab.runs import ALIVE, NOT_FINITE, Run, checkpoint_step, run_of
 from forge_lab.settings import LaunchSettings, TrainSettings
-from forge_lab.settings.cells import assigned_names, executed_cells
+from forge_lab.settings.cells import cell_code
 from forge_lab.training import FitResult, fit
 from forge_lab.training.objectives import as_objective
 from forge_lab.widgets.dashboard import Dashboard
+from forge_lab.widgets.display import Table
 
-__all__ = ["Fit", "run_jobs", "train", "train_variants"]
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+__all__ = ["Fit", "run_jobs", "sweep", "train", "train_variants"]
 
 Job = Callable[[Any], FitResult]  # takes a run's settings, and calls `fit` with them
 # An attribute that names the run a model was trained in. Every module gets it, so copies and wrappers keep it.
@@ -117,6 +126,58 @@ def run_jobs(
     return _run_in_turn(jobs, launching or LaunchSettings())
 
 
+def sweep(
+    settings: TrainSettings,
+    vary: Mapping[str, Any],
+    workspace: Workspace,
+    launching: LaunchSettings | None = None,
+    steps: int | None = None,
+) -> DataFrame:
+    """Sweep the run in `settings` over `vary` and the preset's seeds, under one dashboard. Show and return the table.
+
+    The sweep's folder ends in a hash of the settings. If code is varied, it also covers the calling cell and the
+    notebook's definitions that it uses, so an edit starts new runs. If the notebook's `try_your_own` is off, nothing is
+    trained and Run All ends here. A diverged run is marked in the table, and any other error is raised.
+
+    Args:
+        settings: The settled settings of the run that is varied.
+        vary: As in `forge_lab.sweep`. `variant` also takes named functions, which get a run's settings and call `fit`.
+        workspace: The work folder.
+        launching: How many processes each run has, and whether to detach them. Several GPUs are shared out.
+        steps: Train this many steps, on a schedule shortened to fit. By default, as many as the run in `settings` has.
+    """
+    how = launching or LaunchSettings()
+    seeds = range(settings.seed, settings.seed + presets.SEEDS[workspace.preset])
+    points = sweeps.grid({**vary, "seed": vary.get("seed", seeds)}, type(settings), (*sweeps.CODE, "variant"))
+    has_code = any(callable(value) for _, given in points for value in given.values())
+    shared, folder = _shared_settings(settings, workspace, steps, _cell_code() if has_code else None)
+    trials = []
+    for (values, given), run_dir in zip(points, sweeps.run_dirs(folder, [v for v, _ in points]), strict=True):
+        variant, code = given.pop("variant", None), sweeps.take_code(given)
+        if variant and any(code.values()):
+            raise ForgeError("A variant is the whole job. Give your build, loss or optimizer inside it.")
+        own = any_job.changed(shared.replace(run_dir=run_dir, run_name=None), given)
+        described = {"variant": f"{values['variant']} in {folder.name}"} if variant else describe_values(code)
+        trials.append(sweeps.Trial(values, own, variant or partial(any_job.run, **code), described))
+
+    runs, cards = [run_of(trial.settings) for trial in trials], cards_for(settings.device, how.nproc)
+    with Dashboard(*(run.path for run in runs), stay_live=how.detach):
+        pending = sweeps.pending(trials)
+        if how.in_process and (len(cards) == 1 or len(pending) < 2):
+            for trial in pending:
+                _run_trial(trial, how)
+        else:
+            run_queue(folder, [(trial.job, trial.settings) for trial in pending], how, cards)
+    if any(run.status()["state"] in ALIVE for run in runs):
+        _pause()
+    for trial, run in zip(trials, runs, strict=True):
+        if not trial.is_over():
+            raise _stopped(run, outcome(run.path))
+    listing = Listing.of(folder, group=True)
+    display(Table(*listing.table(), [*listing.notes(), f"The runs are in {folder}."]))
+    return listing.frame()
+
+
 def train_variants(
     jobs: Mapping[str, Job],
     settings: TrainSettings,
@@ -124,20 +185,24 @@ def train_variants(
     launching: LaunchSettings | None = None,
     steps: int | None = None,
 ) -> list[FitResult]:
-    """Train variants of a run with equal settings, as `run_jobs` does, and return their results.
+    """Train each labelled job once, as `run_jobs` does, with the settings that `sweep` would give it.
 
-    Each run's name ends in a hash of the settings, the calling cell's code and the notebook's definitions that it
-    uses. Edited code therefore starts new runs, and unchanged code continues or shows the existing ones.
-    If the notebook's `try_your_own` is off, nothing is trained and Run All ends here.
-
-    Args:
-        jobs: Each variant's label and job. A job that is a function gets its own run's settings.
-        settings: The settings of the run that is varied.
-        workspace: The work folder, which holds the variants' runs.
-        launching: How many processes to use, and whether to detach them.
-        steps: Train this many steps, on a schedule shortened to fit. Put the unchanged code in `jobs` too, as the
-            baseline. By default the variants train as many steps as the run in `settings` has, on its schedule.
+    Unlike a sweep, this takes a `Fit` of a model that exists already, and returns each run's result.
     """
+    data = [job.data.fingerprint for job in jobs.values() if isinstance(job, Fit)]
+    shared, folder = _shared_settings(settings, workspace, steps, [_cell_code(), data])
+    run_dirs = sweeps.run_dirs(folder, [{"variant": label} for label in jobs])
+    named = [
+        (job, shared.replace(run_dir=run_dir, run_name=label))
+        for (label, job), run_dir in zip(jobs.items(), run_dirs, strict=True)
+    ]
+    return _run_in_turn(named, launching or LaunchSettings())
+
+
+def _shared_settings(
+    settings: TrainSettings, workspace: Workspace, steps: int | None, code: object
+) -> tuple[TrainSettings, Path]:
+    """Return the settings that a run's variants share, and their folder, whose name depends on those and on `code`."""
     if not workspace.try_your_own:
         raise _EndRunAll("No variant is trained, because try_your_own is off.")
     original = run_of(settings)
@@ -149,19 +214,45 @@ def train_variants(
         length = _short_schedule(settings, steps)
     shared = settings.replace(**length, extra_steps=None, resume=True)
     identity = [
-        _cell_code(),
+        code,
         shared.model_dump(exclude=set(shared.CHANGEABLE) - {"max_steps"}),
         shared.examples_per_step,
         origins.pinned(original, "init"),
         record.get("data", {}).get("fingerprint"),
-        [job.data.fingerprint for job in jobs.values() if isinstance(job, Fit)],
     ]
     digest = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:6]
-    named = []
-    for label, job in jobs.items():
-        name = f"{label}_{original.path.name}_{digest}"  # label first, so that a glob of `NAME*` skips it
-        named.append((job, shared.replace(run_dir=workspace.run_dir(name), run_name=name)))
-    return _run_in_turn(named, launching or LaunchSettings())
+    return shared, workspace.sweep_dir(f"{original.path.name[:50]}_{digest}")
+
+
+def _cell_code() -> list[str]:
+    return cell_code(shell.user_ns if (shell := get_ipython()) else {})
+
+
+def _run_trial(trial: sweeps.Trial, how: LaunchSettings) -> None:
+    """Train one run of a sweep in the kernel. Raise unless it finishes or diverges."""
+    try:
+        result = run_job(trial.job, trial.settings, how)
+    except ForgeError as error:
+        if NOT_FINITE not in str(error):
+            raise
+    else:
+        if result and (result.state == "stopped" or result.interrupted):
+            raise _stopped(result.run, result)
+
+
+def _stopped(run: Run, result: FitResult | None) -> ForgeError:
+    if result is None:
+        return ForgeError(f"{run.name} stopped before its first step. Run this cell again to start it.")
+    return ForgeError(
+        f"{run.name} stopped at step {result.step}, and nothing after it has run. Run this cell again to continue."
+    )
+
+
+def _pause() -> NoReturn:
+    print("Training was left to the background, so there is no result yet.")
+    raise _EndRunAll(
+        "The cells below wait for the result. Once training has ended, run the cells from this one on."
+    )
 
 
 def _short_schedule(settings: TrainSettings, steps: int) -> dict[str, Any]:
@@ -176,29 +267,6 @@ def _short_schedule(settings: TrainSettings, steps: int) -> dict[str, Any]:
     }
 
 
-def _cell_code() -> list[str]:
-    """Return the running cell's code, and the latest definition of each notebook variable that it depends on.
-
-    Comments and layout are left out. Outside IPython the code is unknown, so the result differs at every call.
-    """
-    cells = [tree for _, tree in executed_cells(shell.user_ns)] if (shell := get_ipython()) else []
-    if not (cells and cells[-1].body):
-        return [uuid.uuid4().hex]
-    definitions: dict[str, list[ast.stmt]] = {}
-    for cell in cells:
-        in_cell: dict[str, list[ast.stmt]] = {}
-        for statement in cell.body:
-            for name in assigned_names(statement):
-                in_cell.setdefault(name, []).append(statement)
-        definitions |= in_cell
-    used = list(cells[-1].body)
-    for statement in used:  # grows until it holds every definition that is used, directly or not
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Name):
-                used += [found for found in definitions.pop(node.id, []) if found not in used]
-    return [ast.unparse(statement) for statement in used]
-
-
 def _run_in_turn(jobs: Sequence[tuple[Job, TrainSettings]], launching: LaunchSettings) -> list[FitResult]:
     """Train the runs one after another under one dashboard. `run_jobs` describes the behaviour."""
     runs = [run_of(settings) for _, settings in jobs]
@@ -209,23 +277,14 @@ def _run_in_turn(jobs: Sequence[tuple[Job, TrainSettings]], launching: LaunchSet
     with Dashboard(*(run.path for run in runs), stay_live=launching.detach):
         for (job, settings), run, before in zip(jobs, runs, [None, *runs], strict=False):
             results.append(result := _run_job(job, settings, launching, before))
-            if result is None and not launching.detach:
-                raise ForgeError(
-                    f"{run.name} stopped before its first step. Run this cell again to start it."
-                )
-            if result and (result.state == "stopped" or result.interrupted) and len(jobs) > 1:
-                raise ForgeError(
-                    f"{run.name} stopped at step {result.step}, and nothing after it has run. "
-                    "Run this cell again to continue."
-                )
+            ended_early = result and (result.state == "stopped" or result.interrupted) and len(jobs) > 1
+            if ended_early or (result is None and not launching.detach):
+                raise _stopped(run, result)
     ended = [result for result in results if result]
     if len(ended) < len(jobs):
         if len(jobs) == 1:
             _left_in_background[runs[0].path] = jobs[0][1]
-        print("Training was left to the background, so there is no result yet.")
-        raise _EndRunAll(
-            "The cells below wait for the result. Once training has ended, run the cells from this one on."
-        )
+        _pause()
     print(*ended, sep="\n")
     if any(result.state == "stopped" or result.interrupted for result in ended):
         _end_run_all_after_this_cell(

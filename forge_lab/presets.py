@@ -51,6 +51,7 @@ TUNE: Sizes = {
     "cpu": {"max_steps": 100, "grad_accum": 1, "val_every": 25, "val_examples": 8},  # no time for an epoch
     "gpu": {},
 }
+SEEDS = {"smoke": 2, "cpu": 2, "gpu": 3}  # for each variant in a notebook's sweep
 # The base for tuning. Under smoke it is notebook 04's model.
 BASES = {"cpu": "HuggingFaceTB/SmolLM2-135M", "gpu": "Qwen/Qwen2.5-Coder-7B-Instruct"}
 

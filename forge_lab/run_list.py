@@ -1,11 +1,15 @@
 """Summaries of the runs under a folder, which `forge-lab runs` prints and the notebooks show."""
 
+import json
 import os
 import statistics
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from forge_lab.checksums import stored_code
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
 from forge_lab.runs import Run, runs_under
@@ -29,22 +33,44 @@ def list_runs(folder: str | Path) -> list[dict[str, Any]]:
     folder = user_path(folder)
     if not folder.is_dir():
         raise ForgeError(f"{folder.resolve()} is not a folder. Give one that holds runs, such as work/runs.")
-    entries = [_summary(run) for run in runs_under(folder)]
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for entry in entries:
-        groups.setdefault(f"{entry['job']} {entry['settings'].get('stage')}", []).append(entry)
-    for peers in groups.values():
-        values: dict[str, set[str]] = {}
-        for entry in peers:
-            for name, value in entry["settings"].items():
-                values.setdefault(name, set()).add(repr(value))
-        for entry in peers:
-            entry["differs"] = {
-                name: value
-                for name, value in entry["settings"].items()
-                if len(values[name]) > 1 and name not in _NOT_COMPARED
-            }
-    return entries
+    return summarise(runs_under(folder))
+
+
+def summarise(runs: Iterable[Run]) -> list[dict[str, Any]]:
+    """Return the entries of `list_runs` for these runs."""
+    entries = [_summary(run) for run in runs]
+    shown = differing([traits_of(entry) for entry in entries], [entry["chosen"] for entry in entries])
+    return [entry | {"differs": differs} for entry, differs in zip(entries, shown, strict=True)]
+
+
+def traits_of(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return all that is known to bear on a run's result: its job, settings, labels in a sweep and fingerprints."""
+    settings = {name: value for name, value in entry["settings"].items() if name not in _NOT_COMPARED}
+    return {"job": entry["job"], **entry["varied"], **settings} | entry["varied"] | entry["fingerprints"]
+
+
+def differing(traits: Sequence[dict[str, Any]], chosen: Sequence[Iterable[str]]) -> list[dict[str, Any]]:
+    """Return the traits in which each run differs from another of the same job and stage.
+
+    A trait that no run has `chosen` is left out if it follows from those shown, as `min_lr` does from `max_lr`.
+    """
+    peers: dict[str, list[int]] = {}
+    for index, each in enumerate(traits):
+        peers.setdefault(f"{each['job']} {each.get('stage')}", []).append(index)
+    found: list[dict[str, Any]] = [{} for _ in traits]
+    for indices in peers.values():
+        spelt = [{name: repr(value) for name, value in traits[index].items()} for index in indices]
+        wanted = {name for index in indices for name in chosen[index]}
+        names = dict.fromkeys(name for each in spelt for name in each if name != "validation")
+        shown: list[str] = []
+        for name in sorted(names, key=lambda name: name not in wanted):
+            causes = [] if name in wanted else [cause for cause in shown if cause != "seed"]
+            cases = {(*map(each.get, causes), each[name]) for each in spelt if name in each}
+            if len(cases) > len({case[:-1] for case in cases}):
+                shown.append(name)
+        for index in indices:
+            found[index] = {name: traits[index][name] for name in shown if name in traits[index]}
+    return found
 
 
 def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[list[str], list[list[str]]]:
@@ -55,7 +81,7 @@ def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[l
     def row(entry: dict[str, Any]) -> list[str]:
         place = Path(entry["path"]).relative_to(root)
         differs = (
-            f"{name}={_format_setting(value, root)}"
+            f"{name}={format_setting(value, root)}"
             for name, value in entry["differs"].items()
             if name != "max_steps"
         )
@@ -85,14 +111,15 @@ def _summary(run: Run) -> dict[str, Any]:
     """Return a run's entry for `list_runs`, still without `differs`."""
     entry: dict[str, Any] = {"name": run.path.name, "path": str(run.path), "job": None, "state": "unreadable"}
     entry |= {"error": None, "step": 0, "max_steps": None, "settings": {}}
-    entry |= {"scores": [], "scored_step": None}
+    entry |= {"chosen": [], "varied": {}, "fingerprints": {}, "scores": [], "scored_step": None}
     entry |= {"best_val_loss": None, "best_step": None, "tok_per_sec": None}
     try:
         entry |= _log_summary(run)
         scored_step, scores = latest_scores(run.path)
         shown = [score.to_json() for score in scores if is_number(score.value)]
         entry |= {"scores": shown, "scored_step": scored_step}
-        status, record = run.status(), run.record() or {"job": None, "settings": {}}
+        status, record, sweep = run.status(), run.record() or _launched(run), run.sweep_entry()
+        in_code = _code_choices(record)
         if (state := run.outcome_state(status)) == "diverged":  # its best loss is often that of step 0
             entry |= {"best_val_loss": None, "best_step": None}
         return entry | {
@@ -102,10 +129,46 @@ def _summary(run: Run) -> dict[str, Any]:
             "error": status.get("error"),
             "step": max(entry["step"], status.get("step", 0)),
             "max_steps": record["settings"].get("max_steps"),
-            "settings": record["settings"] | _code_choices(record),
+            "settings": record["settings"] | in_code,
+            "chosen": sorted({*record["chosen"], *(sweep["values"] if sweep else in_code)}),
+            "varied": sweep["values"] if sweep else {},
+            "fingerprints": _fingerprints(run, record, sweep),
         }
     except Exception as error:  # whatever is wrong with one run, the others are listed
         return entry | {"error": str(error) if isinstance(error, (ForgeError, OSError)) else repr(error)}
+
+
+def _launched(run: Run) -> dict[str, Any]:
+    """Return a stand-in for the record of a run that was launched, and is waiting or failed as it started."""
+    job = (run.launch() or {}).get("job", {})
+    name = job.get("settings_class", "").rpartition(":")[2].removesuffix("Settings").lower()
+    return {"job": name or None, "settings": job.get("settings", {}), "chosen": []}
+
+
+def _fingerprints(run: Run, record: dict[str, Any], sweep: dict[str, Any] | None) -> dict[str, str]:
+    """Return short hashes of what no setting shows: the data, the validation examples, own code, and a sweep's base."""
+    found = {}
+    if "data" in record:
+        # Without a hash of the examples themselves, take all that decides them.
+        cut_by = [
+            record["settings"].get(name) for name in ("context", "objective", "block_size", "shifted_logits")
+        ]
+        found["data"] = _short_hash(record["data"].get("fingerprint"))
+        found["validation"] = _short_hash(record.get("validation") or [record["data"], cut_by])
+    if sweep:
+        found["code"] = _short_hash(sweep["code"]) if sweep["code"] else "standard"
+        return found | ({"start": sweep["start"]} if sweep["start"] else {})
+    with suppress(ForgeError, OSError, IndexError):  # no checkpoint, or a damaged one
+        # The seed may decide a tensor's checksum.
+        code = {
+            name: text for name, text in stored_code(run.checkpoints()[-1]).items() if "checksum" not in name
+        }
+        found["code"] = _short_hash(code) if any("bytecode" in text for text in code.values()) else "standard"
+    return found
+
+
+def _short_hash(content: object) -> str:
+    return f"{zlib.crc32(json.dumps(content, sort_keys=True).encode()):08x}"
 
 
 def _code_choices(record: dict[str, Any]) -> dict[str, Any]:
@@ -141,11 +204,11 @@ def _format_scores(entry: dict[str, Any]) -> str:
     return f"{brief} (step {entry['scored_step']:,})" if earlier else brief
 
 
-def _format_setting(value: object, root: Path) -> str:
-    """Format a setting's value for the table. A path near the listed folder is written relative to it."""
+def format_setting(value: object, root: Path | None = None) -> str:
+    """Format a setting's value for a table or a legend. A path near the folder `root` is written relative to it."""
     if isinstance(value, float):
         return f"{value:g}"
-    if isinstance(value, str) and value.isprintable() and (path := Path(value)).is_absolute():
+    if root and isinstance(value, str) and value.isprintable() and (path := Path(value)).is_absolute():
         near = next(
             (up for up in (root, *list(root.parents)[:2]) if path.is_relative_to(up) and up.name), None
         )

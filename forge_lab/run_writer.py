@@ -45,9 +45,6 @@ class RunWriter:
         """Write run.json, and cut the log's rows after `step`, because those steps will be trained again."""
         self._settings, self._keys = storable(record["settings"]), keys_in(record["settings"])
         record = {**record, "settings": self._settings}
-        for name in self._tracker_names():
-            if importlib.util.find_spec(name) is None:
-                raise ForgeError(f"report_to needs {name}, which is not installed. Run `pip install {name}`.")
         if not self.run.own_launch_id():
             refuse_if_launched(self.run)
             self.run.launch_path.unlink(missing_ok=True)
@@ -99,15 +96,12 @@ class RunWriter:
         with suppress(OSError):  # a full disk is reported by the log or the checkpoint, where it matters
             write_json(self.run.status_path, {**self.status, "heartbeat": time.time()})
 
-    def _tracker_names(self) -> set[str]:
-        return set(filter(None, (self._settings.get("report_to") or "").split(",")))
-
     @contextmanager
     def _tracking(self, step: int) -> Iterator[None]:
         """Open the trackers, for training that starts from `step`. One that is new to the run gets the earlier rows."""
         with ExitStack() as stack:
             stack.callback(self._trackers.clear)
-            for name in sorted(self._tracker_names()):
+            for name in _tracker_names(self._settings.get("report_to")):
                 is_new = not (self.run.path / name).exists()
                 tracker = (
                     _wandb(self.run, self._settings) if name == "wandb" else _tensorboard(self.run, step)
@@ -137,6 +131,17 @@ class NullWriter(RunWriter):
     @contextmanager
     def alive(self, **status: Any) -> Iterator[None]:
         yield
+
+
+def check_trackers(report_to: str | None) -> None:
+    """Raise `ForgeError` if a tracker that `report_to` names is not installed."""
+    for name in _tracker_names(report_to):
+        if importlib.util.find_spec(name) is None:
+            raise ForgeError(f"report_to needs {name}, which is not installed. Run `pip install {name}`.")
+
+
+def _tracker_names(report_to: str | None) -> list[str]:
+    return sorted(report_to.split(",")) if report_to else []
 
 
 def _encode_row(row: Mapping[str, Any]) -> bytes:

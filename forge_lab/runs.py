@@ -47,6 +47,9 @@ _RECORD_TYPES = {
     "model": {"class": str, "config": dict},
     "custom_optimizer": dict | None,
     "planned": list,
+    "chosen": list,
+    "validation": str,
+    "flops_per_token": int | float,
 }
 _STATE_TYPES = {  # of status.json and launch.json
     **dict.fromkeys(("state", "run_dir", "after"), str),
@@ -54,6 +57,7 @@ _STATE_TYPES = {  # of status.json and launch.json
     **dict.fromkeys(("step", "output_from"), int),
     "heartbeat": int | float,
     "process": {"host": str, "pid": int},
+    "queue": {"card": str},
     "job": {"settings_class": str, "settings": _SETTING_TYPES},
 }
 
@@ -74,6 +78,7 @@ class Run:
         self.stop_path = self.path / "stop_requested"
         self.launch_path = self.path / LAUNCH_FILE
         self.output_path = self.path / "output.log"
+        self.sweep_path = self.path / "sweep.json"
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -110,6 +115,15 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """Return the settings in the `record`, or none before training has begun."""
         return (self.record() or {}).get("settings", {})
+
+    def sweep_entry(self) -> dict[str, Any] | None:
+        """Read sweep.json: the `values` that a sweep gave this run, and what identifies its `code` and `start`."""
+        if not self.sweep_path.is_file():
+            return None
+        entry = read_json(self.sweep_path)
+        types = {"values": dict, "code": dict, "start": str}
+        check_types(self.sweep_path, dict.fromkeys(types) | entry, types, "Restore it from a copy.")
+        return entry
 
     def queued_settings(self, kind: type) -> dict[str, Any]:
         """Return the settings of a `kind` of job that was launched to wait for another run, and never began."""
@@ -153,7 +167,7 @@ class Run:
         if status["state"] not in ("finished", "stopped"):
             return status | {"state": launch["state"]} | error
         # A refused start leaves the run as it was. Its starter has raised the error, unless the start was queued.
-        return status | error if "after" in launch else status
+        return status | error if launch.keys() & {"after", "queue"} else status
 
     def outcome_state(self, status: Mapping[str, Any]) -> str:
         """Return the state in `status`, or `diverged` if the run has ended and its loss has blown up.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 SCORES_FILE = "scores.jsonl"
-_LOSSES = ("loss", "perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte")
+LOWER_IS_BETTER = ("loss", "perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte")
 # Settings that a task's name stands for, and those that change no score.
 _NOT_SHOWN = {"data_dir", "split", "tasks", "include_path", "code"}
 _NOT_SHOWN |= {"device", "batch_size", "graph", "compile", "run_code", "trust_remote_code"}
@@ -46,7 +46,7 @@ class Score:
         text = _number(self.value) + ("" if self.stderr is None else f" ± {_number(self.stderr, self.value)}")
         if not self.bound:
             return text
-        return f"≤ {text}" if self.metric in _LOSSES else f"{text} *"
+        return f"≤ {text}" if self.metric in LOWER_IS_BETTER else f"{text} *"
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -13,10 +13,12 @@ from forge_lab import api
 
 STUB = Path(api.__file__).with_name("__init__.pyi")
 HEAD = """# Written by scripts/write_stub.py. Do not edit.
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from matplotlib.figure import Figure
+from pandas import DataFrame
 from torch import nn
 
 from forge_lab import hardware, migration

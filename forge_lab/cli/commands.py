@@ -11,8 +11,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from forge_lab import api
+from forge_lab.comparison.tables import Listing
 from forge_lab.errors import ForgeError
-from forge_lab.run_list import runs_table
 from forge_lab.scores import scores_table
 from forge_lab.settings import NotebookSettings
 
@@ -52,13 +52,26 @@ def run(arguments: Namespace) -> None:
 
 def runs(arguments: Namespace) -> None:
     folder = arguments.folder or NotebookSettings().work_dir
-    entries = api.list_runs(folder)
-    if arguments.json:
-        print(json.dumps(entries, indent=2))
-    elif entries:
-        _print_table(*runs_table(entries, folder))
-    else:
-        print(f"{folder.resolve()} holds no run.")
+    _print_listing(
+        Listing.of(folder, group=arguments.group, sort=arguments.sort, out=arguments.out), arguments.json
+    )
+
+
+def sweep(job: str, arguments: Namespace) -> int:
+    """Run a sweep, and print its table. The status is 1 if a run failed, and 130 if one was stopped."""
+    vary: dict[str, list[str]] = {}
+    for name, values in arguments.vary:
+        vary.setdefault(name, []).extend(values)
+    flags = {"run_dir": None} | arguments.flags
+    api.sweep(job, vary=vary, **flags)
+    _print_listing(listing := Listing.of(flags["run_dir"], group=True), arguments.json)
+    states = set() if flags.get("detach") else {state for group in listing.rows for state in group["states"]}
+    return 1 if states & {"failed", "dead"} else 128 + signal.SIGINT if "stopped" in states else 0
+
+
+def plot(arguments: Namespace) -> None:
+    api.plot(arguments.folder, x=arguments.x, y=arguments.y, out=arguments.out)
+    print(f"The figure is in {arguments.out}")
 
 
 def convert(arguments: Namespace) -> None:
@@ -183,6 +196,17 @@ def _read_message(interactive: bool) -> str | None:
             f"The input is not {error.encoding} text. Convert it, for example with iconv."
         ) from None
     return "\n".join([*lines, line])
+
+
+def _print_listing(listing: Listing, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(listing.rows, indent=2))
+    elif listing.rows:
+        _print_table(*listing.table())
+        for note in listing.notes():
+            print(note if note.isprintable() else repr(note))
+    else:
+        print(f"{listing.folder} holds no run.")
 
 
 def _print_table(header: list[str], rows: list[list[str]]) -> None:

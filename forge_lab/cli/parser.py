@@ -1,6 +1,7 @@
 """The commands and their flags. A job's flags come from its settings class."""
 
 import argparse
+import csv
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -52,11 +53,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     group = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Any, show: Callable[..., int | None], name: str = "") -> argparse.ArgumentParser:
+    def command(
+        function: Any, show: Callable[..., int | None], name: str = "", under: Any = group
+    ) -> argparse.ArgumentParser:
         """Add the command for a function of api.py. `show` calls that function, and prints its result."""
         about, kinds = function.__doc__.splitlines()[0], getattr(function, "settings_classes", ())
         # No abbreviations: a flag added later would change what they mean.
-        added = group.add_parser(name or function.__name__, help=about, description=about, allow_abbrev=False)
+        added = under.add_parser(name or function.__name__, help=about, description=about, allow_abbrev=False)
         added.register("action", None, _Store)
         added.register("type", Path, user_path)
         added.set_defaults(command=show, parser=added, kinds=kinds)
@@ -96,6 +99,25 @@ def _parser() -> argparse.ArgumentParser:
         "folder", nargs="?", type=Path, metavar="FOLDER", help="(default: $FORGE_LAB_WORK_DIR or ./work)"
     )
 
+    listing.add_argument("--group", action="store_true", help="join runs that differ only in their seed")
+    listing.add_argument(
+        "--sort", nargs="?", const="val_loss", metavar="NAME", help="by val_loss, a score or a setting"
+    )
+    listing.add_argument("--out", type=Path, metavar="FILE", help="also save the table, as .csv, .md or .tex")
+
+    plot = command(api.plot, commands.plot)
+    plot.add_argument("folder", type=Path, metavar="FOLDER")
+    plot.add_argument("--out", required=True, type=Path, metavar="FILE", help="a .pdf, .png or .svg")
+    plot.add_argument(
+        "--x",
+        default="step",
+        metavar="NAME",
+        help="step (the default), tokens or time; a setting's name, or `setting` for the first that differs; compute",
+    )
+    plot.add_argument(
+        "--y", default="val_loss", metavar="NAME", help="a number in the log (default: val_loss)"
+    )
+
     convert = command(api.convert, commands.convert)
     convert.add_argument(
         "sources",
@@ -109,8 +131,20 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("path", type=Path, metavar="PATH")
     inspect.add_argument("--rows", type=_count, default=3, metavar="N", help="documents to show (default: 3)")
 
-    for job in (api.pretrain, api.qat, api.tune):
+    jobs, sweeps = (api.pretrain, api.qat, api.tune), []
+    for job in jobs:
         command(job, partial(commands.train, job))
+    swept = command(api.sweep, print).add_subparsers(required=True, metavar="JOB")
+    for job in jobs:
+        sweeps.append(command(job, partial(commands.sweep, job.__name__), under=swept))
+        sweeps[-1].add_argument(
+            "--vary",
+            required=True,
+            action="append",
+            type=_varied,
+            metavar="NAME=A,B",
+            help='values of a setting; may be repeated. Put one that has commas in "double quotes"',
+        )
 
     export = command(api.export, commands.export)
     export.add_argument("model", metavar="RUN_DIR", help="a run directory, a checkpoint, or a model's folder")
@@ -161,7 +195,7 @@ def _parser() -> argparse.ArgumentParser:
         "--model", dest="endpoint_model", default=unset, metavar="NAME", help="short for --endpoint_model"
     )
 
-    for reporting in (doctor, listing, inspect, generate, scoring, migrate):
+    for reporting in (doctor, listing, inspect, generate, scoring, migrate, *sweeps):
         reporting.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
@@ -184,6 +218,17 @@ def _add_settings(parser: argparse.ArgumentParser, settings: type[Settings]) -> 
 def _spellings(name: str) -> list[str]:
     """Return a setting's flag with underscores, and with hyphens if that differs."""
     return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
+
+
+def _varied(text: str) -> tuple[str, list[str]]:
+    name, _, listed = text.partition("=")
+    try:
+        [values] = csv.reader([listed], skipinitialspace=True, strict=True)
+    except csv.Error:
+        values = []
+    if not (values and all(values)):
+        raise argparse.ArgumentTypeError(f"write a setting and its values, such as seed=0,1,2, not {text!r}")
+    return name.strip().replace("-", "_"), values
 
 
 def _ids(text: str) -> list[int]:

@@ -71,6 +71,8 @@ class Supervisor:
 
     def _wait_in_queue(self) -> bool:
         """Wait for the run that this one is queued after, if any. Return whether to go on and train."""
+        if "queue" in self._launch:
+            return self._wait_for_card()
         if "after" not in self._launch:
             return True
         while (state := Run(self._launch["after"]).status()["state"]) in ALIVE:
@@ -79,6 +81,24 @@ class Supervisor:
             self._heartbeat()
             time.sleep(POLL_S)
         return state == "finished"
+
+    def _wait_for_card(self) -> bool:
+        """Wait until the earlier runs of the queue have begun and a card is free, and take it. False after a stop.
+
+        Only the first waiting run chooses a card, so no two take the same one.
+        """
+        queue = self._launch["queue"]
+        earlier = [Run(path) for path in queue["after"]]
+        while not self._should_stop() and self._is_current():
+            if free := _free_cards(earlier, queue["cards"]):
+                self._publish(state="running", queue=queue | {"card": free[0], "after": []})
+                if free[0]:
+                    names = {"CUDA_VISIBLE_DEVICES", *(os.environ.keys() & {"HIP_VISIBLE_DEVICES"})}
+                    os.environ.update(dict.fromkeys(names, free[0]))
+                return True
+            self._heartbeat()
+            time.sleep(POLL_S)
+        return False
 
     def _train(self) -> dict[str, Any]:
         """Run the ranks until they exit, forwarding any stop request. Return the final state for launch.json."""
@@ -108,8 +128,9 @@ class Supervisor:
         return {"state": "stopped"} if ended_by_us else {"state": "failed", **root_cause(failures, nproc)}
 
     def _should_stop(self) -> bool:
-        """Return whether to stop. A signal requests a stop, as does the death of an attached job's starter."""
-        if (self._signals or self._is_abandoned()) and self._is_current():
+        """Return whether to stop. A signal or a stop of the queue requests it, as does an attached starter's death."""
+        all_stop = "queue" in self._launch and Run(self._run.path.parent).stop_path.exists()
+        if (self._signals or all_stop or self._is_abandoned()) and self._is_current():
             self._run.request_stop()
         return self._run.stop_path.exists() and self._is_current()
 
@@ -132,6 +153,22 @@ class Supervisor:
         with suppress(OSError):
             if self._is_current():
                 write_json(self._run.launch_path, self._launch)
+
+
+def _free_cards(earlier: list[Run], cards: list[str]) -> list[str]:
+    """Return the cards that the `earlier` runs of a queue leave free. There are none while one of those waits."""
+    taken = set()
+    for run in reversed(earlier.copy()):
+        launch: dict[str, Any] = {"state": "ended"}
+        with suppress(ForgeError, OSError):  # one damaged run must not hold up the others
+            launch = run.launch() or launch
+        if launch["state"] not in ALIVE:
+            earlier.remove(run)  # if it is started again, it is behind this run
+        elif launch["state"] == "waiting":
+            return []
+        else:
+            taken |= set(launch.get("queue", {}).get("card", "").split(","))
+    return [card for card in cards if taken.isdisjoint(card.split(","))]
 
 
 def _signal_ranks(number: signal.Signals) -> bool:

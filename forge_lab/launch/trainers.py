@@ -81,26 +81,20 @@ def launch(
             is refused.
     """
     run = run_of(settings)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise ForgeError("torchrun has started the processes already. Leave out nproc and detach.")
-    given = json.loads(json.dumps(settings.given(), default=lambda path: str(path.resolve())))
     if how.detach and attach and run.status()["state"] in ALIVE:
-        _check_same_settings(run, given)
+        check_same_settings(run, settings)
         return None
-    kind = f"{type(settings).__module__}:{type(settings).__name__}"
-    request = {"job": {"settings_class": kind, "settings": storable(given)}, "state": "running"}
-    request |= how.model_dump()
+    request: dict[str, Any] = {"state": "running"}
     if after and Run(after).status()["state"] in ALIVE:
         request |= {"state": "waiting", "after": str(Run(after).path.resolve())}
-    _release_gpu_memory()
     if how.detach:
-        _wait_for_training(run, _start(run, request, job, settings))
+        _wait_for_training(run, start(job, settings, how, request))
         return outcome(run.path)
 
     from forge_lab.training.trainer import deferred_signals
 
     with deferred_signals() as signals:
-        _wait_for_end(run, _start(run, request, job, settings), signals)
+        _wait_for_end(run, start(job, settings, how, request), signals)
     result = outcome(run.path)
     if signal.SIGTERM in signals or (run.launch() or {}).get("terminated"):
         saved = f" Step {result.step} is saved in {run.path}: resume from it." if result else ""
@@ -130,8 +124,14 @@ def outcome(run_dir: str | Path | None) -> FitResult | None:
     )
 
 
-def _start(run: Run, request: Mapping[str, Any], job: Callable[[T], object], settings: T) -> str:
-    """Write `request` to launch.json, start a supervisor for the job, and return the launch's id."""
+def start(job: Callable[[T], object], settings: T, how: LaunchSettings, request: Mapping[str, Any]) -> str:
+    """Write launch.json with `request`, start a supervisor for the job, and return the launch's id at once."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise ForgeError("torchrun has started the processes already. Leave out nproc and detach.")
+    _release_gpu_memory()
+    run, kind = run_of(settings), f"{type(settings).__module__}:{type(settings).__name__}"
+    described = {"settings_class": kind, "settings": storable(_given_as_json(settings))}
+    request = {"job": described, **how.model_dump(), **request}
     status, us, folder = run.status(), this_process(), str(run.path.resolve())
     # A POSIX lock does not exclude the process that holds it.
     if status["state"] == "running" and status.get("process") == us:
@@ -181,11 +181,17 @@ def _wait_for_end(run: Run, launch_id: str, signals: list[signal.Signals]) -> No
                 if signals:
                     run.request_stop()
                 progress.update()
-        except KeyboardInterrupt:  # a second Ctrl-C: kill the ranks without saving
-            if (launch := run.launch(launch_id)) and launch["state"] in ALIVE:
-                with suppress(ProcessLookupError):
-                    os.kill(launch["process"]["pid"], signal.SIGQUIT)
+        except KeyboardInterrupt:  # a second Ctrl-C
+            kill(run, launch_id)
             raise
+
+
+def kill(run: Run, launch_id: str | None = None) -> None:
+    """Kill a run's ranks without saving, if this process launched it."""
+    launch = run.launch(launch_id)
+    if launch and launch["state"] in ALIVE and launch["starter"] == this_process() != launch["process"]:
+        with suppress(ProcessLookupError):
+            os.kill(launch["process"]["pid"], signal.SIGQUIT)
 
 
 def _follow(run: Run, launch_id: str) -> Iterator[None]:
@@ -230,8 +236,13 @@ def _raise_if_failed(run: Run, status: Mapping[str, Any]) -> None:
         raise ForgeError(error.removeprefix("ForgeError: ") + hint)
 
 
-def _check_same_settings(run: Run, now: Mapping[str, Any]) -> None:
-    """Raise `ForgeError` if the settings `now` differ from those of the live run, as given or as resolved."""
+def _given_as_json(settings: TrainSettings) -> dict[str, Any]:
+    return json.loads(json.dumps(settings.given(), default=lambda path: str(path.resolve())))
+
+
+def check_same_settings(run: Run, settings: TrainSettings) -> None:
+    """Raise `ForgeError` if `settings` differ from those of the live run, as given or as resolved."""
+    now = _given_as_json(settings)
     record = run.record() or {"settings": {}, "planned": []}
     settled = record["settings"]
     # An unset schedule stands for the one that the trainer planned.

@@ -14,7 +14,7 @@ import numbers
 import re
 import sys
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from itertools import pairwise
@@ -50,18 +50,32 @@ def describe_code(objective: nn.Module, optimizer: object = None, before_step: o
     """
     swapped = _swapped_layers(getattr(objective, "model", objective))
 
-    def walk_with(named: set[str], unread: set[str]) -> _Walk:
-        walk = _Walk(named, unread)
+    def visit(walk: _Walk) -> None:
         walk.module("objective", objective, with_options=True)
         walk.found[_CHANGES] = ", ".join(sorted(walk.changes) + swapped) or "none"
         if optimizer:
             walk.value("optimizer", optimizer)
         if _own_function(before_step):
             walk.value("before_step", before_step)
-        return walk
 
-    walk = walk_with(set(), set())  # to learn which attributes and keys the code names
-    return walk_with(walk.words, walk.assigned - walk.words).found
+    return _describe(visit)
+
+
+def describe_values(values: dict[str, Any]) -> Description:
+    """Describe functions and classes by name, as `describe_code` does, without calling them. None is left out."""
+
+    def visit(walk: _Walk) -> None:
+        for name, value in values.items():
+            if value is not None:
+                walk.value(name, value)
+
+    return _describe(visit)
+
+
+def _describe(visit: Callable[["_Walk"], None]) -> Description:
+    visit(first := _Walk(set(), set()))  # to learn which attributes and keys the code names
+    visit(second := _Walk(first.words, first.assigned - first.words))
+    return second.found
 
 
 def unchanged(first: Description, last: Description) -> Description:

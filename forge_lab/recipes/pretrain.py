@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from forge_lab import presets
+from forge_lab import hardware, presets
 from forge_lab.data.diffusion import MaskedExamples, diffusion_data, mask_id_of, padded_row_data
 from forge_lab.data.examples import SyntheticExamples, TrainingData
 from forge_lab.data.fim import Sentinels, with_sentinels
@@ -95,6 +95,12 @@ def build_model(settings: PretrainSettings, data: TrainingData, build: Builder |
     return _model(resolve(settings), data, build)
 
 
+def check_model(settings: PretrainSettings, data: TrainingData) -> None:
+    """Raise `ForgeError` if the standard model of resolved `settings` cannot be trained here. Loads no weights."""
+    outline = _outline(settings, vocab_size=data.vocab_size)
+    memory.check_fits(outline, settings, int(settings.context or 0), hardware.pick_device(settings.device))
+
+
 # Settings
 
 
@@ -148,9 +154,9 @@ def _diffusion_fields(settings: PretrainSettings) -> dict[str, Any]:
 # The model
 
 
-def _outline(settings: PretrainSettings) -> CrossEntropy:
-    """Build the objective on the meta device, to estimate its memory."""
-    config = _config(settings)
+def _outline(settings: PretrainSettings, **changes: Any) -> CrossEntropy:
+    """Build the objective on the meta device, to estimate its memory. `changes` apply to the model's config."""
+    config = replace(_config(settings), **{} if settings.init else changes)
     if settings.objective == "diffusion":  # blocks double the activations
         config = replace(config, mask_token_id=0, sliding_window=None, **_diffusion_fields(settings))
     with torch.device("meta"):

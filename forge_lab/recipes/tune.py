@@ -20,13 +20,14 @@ from forge_lab.data.text.records import Conversation, Document
 from forge_lab.data.tokenizer import tokenizer_in
 from forge_lab.errors import ForgeError
 from forge_lab.hardware import processes
+from forge_lab.kernels.transformers_calls import without_hub_kernels
 from forge_lab.migration import pairs
 from forge_lab.models import ModelConfig, Transformer, as_model
 from forge_lab.models.adapter import Adapter
 from forge_lab.models.causal import ROTARY_CONTEXT, CausalModel, load_network, longest_context, read_config
 from forge_lab.models.files import ModelFiles
 from forge_lab.models.interface import Builder
-from forge_lab.models.lora import LoraModel
+from forge_lab.models.lora import LoraModel, find_targets
 from forge_lab.paths import user_path
 from forge_lab.recipes import origins
 from forge_lab.recipes.generate import Answerer, answerer
@@ -137,6 +138,19 @@ def build_model(settings: TuneSettings, data: TrainingData, build: Builder | Non
     elif isinstance(model, Transformer) and data.tokenizer:
         model.update_config(eos_token_id=with_taught_end_ids(model.end_ids, data.tokenizer))
     return model
+
+
+def check_model(settings: TuneSettings, data: TrainingData) -> None:
+    """Raise `ForgeError` if the base of resolved `settings` lacks the layers to adapt. Loads no weights."""
+    if settings.full:
+        return
+    from transformers import AutoModelForCausalLM
+
+    config = read_config(base_for(settings), settings.trust_remote_code)
+    with torch.device("meta"), without_hub_kernels():
+        network = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+    find_targets(network, settings.lora_targets)
+    check_embedding(data, network.get_input_embeddings().num_embeddings, settings.model)
 
 
 # Settings

@@ -47,7 +47,7 @@ class Workspace:
 
         The folder is named like the run where that is safe and free. Otherwise a hash of the name is added.
         """
-        readable = _safe_name(name)
+        readable = safe_name(name)
         runs = self.path / "runs" / self.preset
         digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
         plain, hashed = runs / readable, runs / f"{readable[:50]}@{digest}"  # no readable name has an @
@@ -57,6 +57,10 @@ class Workspace:
             return plain if readable == name else hashed
         # A folder without a hash, such as a_b, may belong to the run "a b".
         return plain if _run_name_of(plain) in (name, None) else hashed
+
+    def sweep_dir(self, name: str) -> Path:
+        """Return the folder of a notebook's sweep. It is apart from the runs, whose list it would crowd."""
+        return (self.path / "sweeps" / self.preset / safe_name(name)).resolve()
 
     def with_run_dir(self, settings: T, name: str) -> T:
         """Return `settings`, with the folder of the run `name` if they have no `run_dir`."""
@@ -71,7 +75,7 @@ class Workspace:
         return folder
 
 
-def _safe_name(name: str) -> str:
+def safe_name(name: str) -> str:
     """Replace each character that is unsafe in a file name. The length stays the same."""
     return re.sub(r"[^\w=+.-]|^\.", "_", name)
 
@@ -90,4 +94,4 @@ def _run_name_of(folder: Path) -> str | None:
     )
     label = (started or {}).get("settings", {}).get("run_name") or ""
     # A notebook may add a suffix to run_name, such as _lora.
-    return label + spelt[len(label) :] if spelt.startswith(_safe_name(label)) else spelt
+    return label + spelt[len(label) :] if spelt.startswith(safe_name(label)) else spelt

@@ -1,6 +1,7 @@
 """The cells that a notebook's kernel has run, and the parameters that they set."""
 
 import ast
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -28,6 +29,29 @@ def assigned_names(node: ast.AST) -> set[str]:
     if isinstance(node, ast.comprehension):  # its variables are local
         return set()
     return set().union(*map(assigned_names, ast.iter_child_nodes(node)))
+
+
+def cell_code(namespace: Mapping[str, Any]) -> list[str]:
+    """Return the running cell's code, and the latest definition of each notebook variable that it depends on.
+
+    Comments and layout are left out. Without a history the code is unknown, so the result differs at every call.
+    """
+    cells = [tree for _, tree in executed_cells(namespace)]
+    if not (cells and cells[-1].body):
+        return [uuid.uuid4().hex]
+    definitions: dict[str, list[ast.stmt]] = {}
+    for cell in cells:
+        in_cell: dict[str, list[ast.stmt]] = {}
+        for statement in cell.body:
+            for name in assigned_names(statement):
+                in_cell.setdefault(name, []).append(statement)
+        definitions |= in_cell
+    used = list(cells[-1].body)
+    for statement in used:  # grows until it holds every definition that is used, directly or not
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name):
+                used += [found for found in definitions.pop(node.id, []) if found not in used]
+    return [ast.unparse(statement) for statement in used]
 
 
 def cell_parameters(namespace: Mapping[str, Any]) -> dict[str, Any]:

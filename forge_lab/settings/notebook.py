@@ -25,9 +25,7 @@ class NotebookSettings(Settings):
     )
     seed: Seed = 0
     device: Device = "auto"
-    try_your_own: bool = Field(
-        True, description="train the variant that ends a notebook; turn off for a sweep"
-    )
+    try_your_own: bool = Field(True, description="train the sweeps that end a notebook")
 
 
 def read_settings(kind: type[S], parameters: Mapping[str, Any]) -> S:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PrivateAttr, field_validator, model_validator
 
 from forge_lab.errors import suggestion
 from forge_lab.paths import user_path
@@ -16,6 +17,7 @@ from forge_lab.settings.base import Settings
 from forge_lab.settings.fim import FimSettings
 from forge_lab.settings.notebook import Device, Seed
 
+T = TypeVar("T", bound="TrainSettings")
 NAMED_SIZES = ("tiny", "100M", "150M", "1B", "3B", "10B")  # those of `forge_lab.models.named_config`
 OPEN_ENDED_STEPS = 100_000  # the default schedule of a run without max_steps
 LONGEST_WARMUP = 300
@@ -101,6 +103,30 @@ class TrainSettings(Settings):
     val_examples: int = Field(80, ge=1, description="examples in one validation")
     seed: Seed = 0
     device: Device = "auto"
+    _chosen: frozenset[str] | None = PrivateAttr(None)
+
+    @property
+    def chosen(self) -> frozenset[str]:
+        """The settings that the user or a preset chose. The others are defaults, some of which follow from these."""
+        return frozenset(self.model_fields_set) if self._chosen is None else self._chosen
+
+    def with_chosen(self: T, names: Iterable[str]) -> T:
+        """Return a copy in which only `names` count as `chosen`."""
+        copy = self.model_copy()
+        copy._chosen = frozenset(names)
+        return copy
+
+    def with_defaults(self: T, defaults: Mapping[str, Any]) -> T:
+        filled = super().with_defaults(defaults)
+        return filled if self._chosen is None else filled.with_chosen(self._chosen)
+
+    def replace(self: T, **changes: Any) -> T:
+        changed = super().replace(**changes)
+        if self._chosen is None:
+            return changed
+        return changed.with_chosen(
+            self._chosen | {n for n in changes if getattr(changed, n) != getattr(self, n)}
+        )
 
     @property
     def examples_per_step(self) -> int:

@@ -16,8 +16,8 @@ from forge_lab.runs import Run
 from forge_lab.training.loop import Engine
 
 
-def describe_method(engine: Engine) -> dict[str, Any]:
-    """Describe the model, the objective and a user's optimizer for run.json."""
+def describe_method(engine: Engine, context: int) -> dict[str, Any]:
+    """Describe the model, the objective and a user's optimizer for run.json. `context` is an example's length."""
     optimizer = None
     if engine.custom_optimizer:
         groups = [{**group, "params": len(group["params"])} for group in engine.optimizer.param_groups]
@@ -29,6 +29,7 @@ def describe_method(engine: Engine) -> dict[str, Any]:
     count = sum(weight.numel() for weight in model.parameters())
     return {
         "model": _as_json({"class": type(model).__name__, "parameters": count, "config": config_of(model)}),
+        "flops_per_token": engine.model.flops_per_token(context),
         "objective": _class_name(engine.objective),
         "custom_optimizer": optimizer,
     }

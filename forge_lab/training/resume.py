@@ -25,17 +25,19 @@ def settle(
     """
     if settings.extra_steps:
         settings = settings.with_defaults({"max_steps": None})
-    settings = settings.with_defaults(_inherited(settings))
+    inherited, chosen_before = _inherited(settings)
+    chosen = settings.chosen | chosen_before | ((preset or {}).keys() - inherited.keys())
+    settings = settings.with_defaults(inherited)
     has_floor = "min_lr" in settings.given()
     settings = settings.with_defaults(preset or {})
     settings = complete(settings) if complete else settings
     if not has_floor and settings.min_lr > settings.max_lr:  # the rate would rise to its floor
-        return settings.replace(min_lr=settings.max_lr / 10)
-    return settings
+        settings = settings.replace(min_lr=settings.max_lr / 10)
+    return settings.with_chosen(chosen)
 
 
-def _inherited(settings: TrainSettings) -> dict[str, Any]:
-    """Return the settings that the run in `run_dir` passes on, if it is being resumed."""
+def _inherited(settings: TrainSettings) -> tuple[dict[str, Any], set[str]]:
+    """Return the settings that the run in `run_dir` passes on if it is being resumed, and which of them were chosen."""
     record = record_if_used(run_of(settings)) if settings.run_dir or resumes(settings) else None
     if record and (
         resumes(settings) or (record.get("always_inherited") and record["job"] == job_name(settings))
@@ -44,7 +46,8 @@ def _inherited(settings: TrainSettings) -> dict[str, Any]:
     else:
         stored = run_of(settings).queued_settings(type(settings)) if resumes(settings) else {}
     names = type(settings).model_fields.keys() - settings.PER_START
-    return {name: value for name, value in stored.items() if name in names}
+    inherited = {name: value for name, value in stored.items() if name in names}
+    return inherited, inherited.keys() & (record["chosen"] if record else inherited)
 
 
 def resumes(settings: TrainSettings) -> bool:

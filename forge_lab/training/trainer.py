@@ -45,7 +45,7 @@ from forge_lab.training.method import check_same_code, check_same_method, descri
 from forge_lab.training.objectives import as_objective
 from forge_lab.training.optimizers import OptimizerFactory, learning_rate
 from forge_lab.training.plan import Plan, lock_run, make_plan, with_suitable_embedding_rate
-from forge_lab.training.validation import Validation
+from forge_lab.training.validation import Validation, validation_digest
 
 logger = logging.getLogger(__name__)
 MAX_CONSECUTIVE_DROPS = 10  # the run ends after this many non-finite updates in a row
@@ -150,7 +150,8 @@ class _Trainer:
         self.run, self.engine, self.data, self.hooks, self.settings = run, engine, data, hooks, plan.settings
         self.group, self.checkpoint, self.code = engine.group, plan.checkpoint, code
         self.lowest_saved = lowest_val_loss(run)
-        self.record = plan.record | describe_method(engine)
+        self.record = plan.record | describe_method(engine, len(data.train[0].input_ids))
+        self.record["validation"] = validation_digest(data.val, plan.record["data"]["val_examples"])
         if plan.earlier and plan.checkpoint:
             check_same_method(run, plan.earlier, self.record, own_format=saves_itself(engine.objective.model))
         self.writer = writer = NullWriter(run) if self.group.rank else RunWriter(run)

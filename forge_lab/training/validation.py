@@ -1,7 +1,9 @@
 """The validation loss: which examples it is measured on, and what is logged of it."""
 
+import hashlib
 import math
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -26,6 +28,15 @@ def validation_loss(model: nn.Module, data: TrainingData, settings: TrainSetting
     examples = ValidationSet(engine, data.val, settings.val_examples)
     examples.require_targets()
     return examples.loss()
+
+
+def validation_digest(examples: Examples, count: int) -> str:
+    """Hash the first `count` examples. Two runs' validation losses can be compared only if this is equal."""
+    digest = hashlib.sha256()
+    for index in range(count):
+        for part in examples[index]:
+            digest.update(b"|" if part is None else b"|" + np.asarray(part, np.float64).tobytes())
+    return digest.hexdigest()
 
 
 def summed_loss(engine: Engine, batch: Batch, count: int = 0) -> float:
