@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from forge_lab.comparison.groups import Entry, Group, group_runs, label, mean_and_deviation, sort_key
 from forge_lab.comparison.tables import output_path
@@ -81,17 +81,17 @@ Legend = list[tuple[Any, str]]
 
 
 def _curves(axes: Axes, groups: Sequence[Group], x: str, y: str, root: Path) -> Legend:
-    """Draw each group's mean curve, over the stretch that all its runs have covered, with a band of one deviation."""
+    """Draw each group's mean at each step, with a band of one deviation. `x` is the runs' median at that step."""
     legend = []
     for number, group in enumerate(groups):
         usable = group.complete() or [entry for entry in group.entries if entry["state"] != "diverged"]
-        curves = [curve for entry in usable if (curve := _logged(entry, x, y)).size]
+        curves = [curve for entry in usable if (curve := _logged(entry, "step", x, y)).size]
         along, values = np.empty(0), np.empty((1, 0))
         if curves:
-            along = min(curves, key=lambda curve: curve[0, -1])[0]
-            if len(along) > MOST_POINTS:
-                along = along[np.linspace(0, len(along) - 1, MOST_POINTS).astype(int)]
-            values = np.array([np.interp(along, *curve) for curve in curves])
+            steps = min(curves, key=lambda curve: curve[0, -1])[0]
+            steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), MOST_POINTS)).round().astype(int)]
+            along = np.median([np.interp(steps, curve[0], curve[1]) for curve in curves], axis=0)
+            values = np.array([np.interp(steps, curve[0], curve[2]) for curve in curves])
         mean = values.mean(axis=0)
         [line] = axes.plot(along, mean, marker="." if len(along) < 20 else "", **_style(number))
         if len(values) > 1:
@@ -103,7 +103,7 @@ def _curves(axes: Axes, groups: Sequence[Group], x: str, y: str, root: Path) -> 
     if not any(len(np.asarray(line.get_xdata())) for line in axes.lines):
         raise ForgeError(_nothing_logged(groups, y))
     axes.set_xlabel(_TITLES.get(x, x))
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=x != "elapsed_s"))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=x != "elapsed_s"))
     if x == "tokens":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return legend
@@ -138,8 +138,9 @@ def _finals(axes: Axes, groups: Sequence[Group], x: str, y: str, root: Path) -> 
         axes.xaxis.set_minor_locator(NullLocator())
     ticks = dict(zip(places, texts, strict=True))
     axes.set_xticks(list(ticks), list(ticks.values()), parse_math=False)
-    if len(ticks) * max(map(len, texts)) > 55:
-        axes.tick_params(axis="x", labelrotation=45, labelsize=8)
+    gaps = np.diff(axes.xaxis.get_transform().transform(np.array(list(ticks), float)).flatten())
+    if gaps.size and gaps.min() * 50 < gaps.sum() * max(map(len, texts)):  # about 50 characters fit the axis
+        axes.tick_params(axis="x", labelrotation=90, labelsize=8)
     axes.margins(x=0.08 if numeric else 0.3)
     axes.set_xlabel(x, parse_math=False)
     return legend + _omitted(groups, root)
@@ -182,7 +183,10 @@ def _scaling_law(axes: Axes, groups: Sequence[Group], y: str, root: Path) -> Leg
         xlabel=f"training compute C ({'FLOPs' if counted else '6 × weights × tokens'})",
     )
     axes.margins(0.15)
-    axes.yaxis.set_major_locator(MaxNLocator(5))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    if compute[-1] < 100 * compute[0]:
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:.0e}")
     axes.yaxis.set(major_formatter="{x:g}", minor_locator=NullLocator())
     return [(dots, ""), (law, f"{np.exp(offset):.4g} × C^{slope:.4f}"), *_omitted(groups, root)]
 
@@ -201,13 +205,16 @@ def _final_values(group: Group, y: str) -> list[float]:
     return [float(curve[1, -1]) for entry in group.complete() if (curve := _logged(entry, "step", y)).size]
 
 
-def _logged(entry: Entry, x: str, y: str) -> np.ndarray:
-    """Return a run's logged values of `x` and `y`, as [2, rows]."""
+def _logged(entry: Entry, *keys: str) -> np.ndarray:
+    """Return the values of `keys` in the rows of a run's log that have them all, as [keys, rows]."""
     run = Run(entry["path"])
-    record, key = run.record(), b"" if y == "tokens" else json.dumps(y).encode()  # old logs lack tokens
-    rows = (upgrade("log row", row, record) for row, _ in run.read_log(containing=key))
-    points = [(row[x], row[y]) for row in rows if is_number(row.get(x)) and is_number(row.get(y))]
-    return np.array(points, float).reshape(-1, 2).T
+    record, rarest = (
+        run.record(),
+        b"" if keys[-1] == "tokens" else json.dumps(keys[-1]).encode(),
+    )  # old logs lack it
+    rows = (upgrade("log row", row, record) for row, _ in run.read_log(containing=rarest))
+    points = ([row.get(key) for key in keys] for row in rows)
+    return np.array([point for point in points if all(map(is_number, point))], float).reshape(-1, len(keys)).T
 
 
 def _left_out(group: Group) -> str:
