@@ -45,6 +45,7 @@ class RunWriter:
         """Write run.json, and cut the log's rows after `step`, because those steps will be trained again."""
         self._settings, self._keys = storable(record["settings"]), keys_in(record["settings"])
         record = {**record, "settings": self._settings}
+        check_trackers(self._settings.get("report_to"))
         if not self.run.own_launch_id():
             refuse_if_launched(self.run)
             self.run.launch_path.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from forge_lab.recipes import any_job, llm, origins
 from forge_lab.recipes.loading import find_model
 from forge_lab.recipes.workspace import safe_name
 from forge_lab.run_list import format_setting
+from forge_lab.run_writer import check_trackers
 from forge_lab.runs import ALIVE, Run, run_of, runs_under
 from forge_lab.settings import LaunchSettings, QatSettings, TrainSettings, TuneSettings
 from forge_lab.storage import write_json
@@ -86,24 +87,27 @@ def sweep(
     for name in ("run_name", "extra_steps"):
         if flags.get(name):
             raise ForgeError(f"A sweep takes no {name}. It names its runs, and max_steps gives their length.")
-    if both := vary.keys() & flags.keys():
-        raise ForgeError(f"{min(both)} is both varied and set. Leave one of them out.")
     fixed = {name: value for name, value in flags.items() if name not in _OF_THE_SWEEP}
     points = grid(vary, kind, CODE)
+    if both := vary.keys() & fixed.keys():
+        raise ForgeError(f"{min(both)} is both varied and set. Leave one of them out.")
     own_model = any(callable((fixed | given).get("build")) for _, given in points)
-
-    @cache
-    def stored(model: Any) -> tuple[Path, Any]:
-        loaded = llm.load(model, build=fixed.get("build"))
-        return origins.store(loaded.model, loaded.tokenizer, Run(folder))
+    stored: dict[int, tuple[Path, Any]] = {}  # for each model in memory, its one copy and any builder
 
     def trial(values: dict[str, Any], given: dict[str, Any], run_dir: Path) -> Trial:
         code = take_code(given)
         described = describe_values(code)
         for role in ("init", "model"):
-            if isinstance(given.get(role), llm.LLM | nn.Module):
-                given[role], build = stored(given[role])
-                code["build"] = code.get("build") if "build" in vary else build
+            if isinstance(model := given.get(role), llm.LLM | nn.Module):
+                if id(model) not in stored:
+                    loaded = llm.load(model, build=fixed.get("build"))
+                    stored[id(model)] = origins.store(loaded.model, loaded.tokenizer, Run(folder))
+                given[role], build = stored[id(model)]
+                if build and "build" in vary:
+                    raise ForgeError(
+                        f"{role} is a model of your own, which build cannot replace. Vary {role}."
+                    )
+                code = code if "build" in vary else code | {"build": build}
         settings = kind(**given, run_dir=run_dir, resume=True)
         _refuse_edited(Run(run_dir), described)
         return Trial(
@@ -264,6 +268,7 @@ def _checked(
     if not (settings.max_steps or getattr(settings, "stage", 1) == 2):
         raise ForgeError("It would never end. Set max_steps.")
     make_plan(settings, data)
+    check_trackers(settings.report_to)
     if run.status()["state"] in ALIVE:
         check_same_settings(run, settings)
     elif not (code.get("build") or run.checkpoints()):

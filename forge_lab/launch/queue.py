@@ -53,6 +53,9 @@ def run_queue(folder: Path, jobs: Sequence[Queued], how: LaunchSettings, cards: 
             f"{len(jobs):,} waiting runs would hold {needed / 1e9:.1f} GB of memory. Sweep a part of the grid, "
             "and add the rest to the same run_dir later."
         )
+    for run in (run_of(settings) for _, settings in jobs):  # one that is about to end must be started again
+        while _is_alive(run) and (run.stop_path.exists() or run.status()["state"] not in ALIVE):
+            time.sleep(POLL_S)
     with deferred_signals() as signals:
         with lock_folder(folder):
             Run(folder).stop_path.unlink(missing_ok=True)

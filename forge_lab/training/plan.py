@@ -12,7 +12,6 @@ from torch import nn
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError, differences, warn_once
 from forge_lab.hardware.processes import Group
-from forge_lab.run_writer import check_trackers
 from forge_lab.runs import Run, checkpoint_step, run_of
 from forge_lab.settings import TrainSettings
 from forge_lab.storage import lock_folder
@@ -74,7 +73,6 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
                 f"Set resume to continue it, or choose a new {run.chosen_by}."
             )
     _check_schedule(resolved)
-    check_trackers(resolved.report_to)
     return Plan(resolved, checkpoint, record, before)
 
 

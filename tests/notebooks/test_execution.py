@@ -12,6 +12,7 @@ import nbformat
 import pytest
 from nbformat.sign import NotebookNotary
 
+import forge_lab as fl
 from forge_lab.data.shards import Shards
 from forge_lab.launch.notebooks import find_notebooks, shipped_notebooks
 from forge_lab.runs import Run, checkpoint_step
@@ -103,8 +104,8 @@ def test_04_again_trains_nothing(series, cli):
     printed = cli("run", "4", "-p", "preset", "smoke", "-p", "work_dir", work, "-p", "run_name", "007")
     assert "Finished at step 30" in printed
     assert (work / "runs" / "smoke" / "007" / "train_log.jsonl").read_bytes() == log
-    assert len(list((work / "runs" / "smoke").glob("bilinear_007_*"))) == 1
-    assert not list((work / "runs" / "smoke").glob("007*bilinear*"))  # a sweep finds its runs by their prefix
+    assert len(list((work / "sweeps" / "smoke").glob("007_*/build=bilinear,*"))) == 2
+    assert not list((work / "runs").rglob("*bilinear*"))  # trials would crowd the list of runs
 
 
 def test_plain_papermill_runs_04_alone_and_values_mean_what_they_say(tmp_path):
@@ -118,7 +119,7 @@ def test_plain_papermill_runs_04_alone_and_values_mean_what_they_say(tmp_path):
     assert (saved["max_steps"], saved["grad_checkpoint"], saved["max_lr"]) == (10, False, 3e-4)
     assert checkpoint_step(run.latest_checkpoint()) == 10
     assert pictures(tmp_path / "out.ipynb")
-    assert list(run.path.parent.iterdir()) == [run.path]  # no variant was trained
+    assert list(run.path.parent.iterdir()) == [run.path] and not (tmp_path / "sweeps").exists()
 
 
 def test_a_mistake_inside_a_notebook_is_one_message(cli, tmp_path):
@@ -164,15 +165,27 @@ def test_05_goes_on_from_04_to_a_table_and_exports(series):
 
 
 @pytest.mark.parametrize(
-    ("original", "label"),
-    [("fim_seed0", "lines"), ("007", "bilinear"), ("qat", "row_scales"), ("small_base_lora", "random_b")],
+    "label", ["lines", "bilinear", "row_scales", "random_b", "equal_weights", "also_questions"]
 )
-def test_a_variant_differs_from_its_baseline_in_code_alone(series, original, label):
-    runs = series[0] / "runs" / "smoke"
-    [variant] = map(Run, runs.glob(f"{label}_{original}_*"))
-    baseline = Run(runs / variant.path.name.replace(label, "baseline", 1))
-    first, second = (run.record() for run in (baseline, variant))
-    differing = {name for name, value in first["settings"].items() if second["settings"][name] != value}
-    assert differing == {"run_dir", "run_name"} and first["data"] == second["data"]
-    assert losses(baseline.path).keys() == losses(variant.path).keys()
-    assert losses(baseline.path) != losses(variant.path)
+def test_a_variant_differs_from_its_baseline_in_code_alone_and_gets_a_verdict(series, label):
+    variants = sorted((series[0] / "sweeps" / "smoke").glob(f"*/*={label},seed=*"))
+    for variant in variants:
+        baseline = variant.with_name(variant.name.replace(label, "baseline"))
+        first, second = (Run(path).record() for path in (baseline, variant))
+        differing = {name for name, value in first["settings"].items() if second["settings"][name] != value}
+        assert differing == {"run_dir"} and first["data"] == second["data"]
+        assert losses(baseline).keys() == losses(variant).keys() and losses(baseline) != losses(variant)
+    assert len(variants) == 2 and losses(variants[0]) != losses(variants[1])
+    table = fl.list_runs(variants[0].parent, group=True, sort="val_loss")
+    assert table.val_loss_count.tolist() == [2, 2] and table.verdict[1].endswith("the noise")
+    assert any(
+        label in (shown := shown_in(path)) and table.verdict[1] in shown
+        for path in series[0].glob("executed/*.ipynb")
+    )
+
+
+def test_04_ends_with_a_sweep_whose_other_rates_follow_max_lr(series):
+    runs = [Run(path).settings() for path in (series[0] / "sweeps" / "smoke").glob("007_*/max_lr=*")]
+    assert len(runs) == 6 and len({each["max_lr"] for each in runs}) == 3
+    ratios = [each["embedding_lr"] / each["max_lr"] for each in runs]
+    assert ratios == pytest.approx([ratios[0]] * 6, rel=0.01)

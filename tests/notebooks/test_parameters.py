@@ -57,7 +57,7 @@ def test_a_notebook_has_the_parts_of_a_lesson(path):
     assert cells[closing].source.startswith("## What to change next")
     variant = cells[own + 1].source
     assert any(isinstance(line, ast.ClassDef | ast.FunctionDef) for line in ast.parse(variant).body)
-    assert ("Timer(" if path.name.startswith("08") else "train_variants(") in variant  # 08 trains nothing
+    assert ("Timer(" if path.name.startswith("08") else "lab.sweep(") in variant  # 08 trains nothing
 
 
 def test_all_notebooks_together_import_from_few_modules():

@@ -1,4 +1,4 @@
-"""`train`, `run_jobs` and `train_variants`: what the reader sees is what trains."""
+"""`train`, `run_jobs`, `sweep` and `train_variants`: what the reader sees is what trains."""
 
 import copy
 import time
@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from forge_lab import ForgeError, notebook
 from forge_lab.data.examples import SyntheticExamples, TrainingData
-from forge_lab.notebook import Fit, run_jobs, train, train_variants
+from forge_lab.notebook import Fit, run_jobs, sweep, train, train_variants
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, Run, name_runs_in
 from forge_lab.settings import LaunchSettings, TrainSettings
@@ -134,6 +134,41 @@ def test_a_variant_trains_anew_exactly_when_its_code_or_settings_change(named, h
     ]
     assert len({first, *changed}) == 6
     assert run_after(helper, cell) == first
+
+
+def test_a_sweep_has_the_preset_s_seeds_and_goes_on_after_a_divergence(named, history, tmp_path):
+    def plain(settings):
+        return fit(small_model(settings.seed), DATA, settings)
+
+    def infinite(settings):
+        (model := small_model()).lm_head.weight.register_hook(lambda gradient: gradient * float("nan"))
+        return fit(model, DATA, settings)
+
+    def run(cell, **variants):
+        history.append(cell)
+        return sweep(named("a", seed=5), {"variant": variants}, Workspace(tmp_path, "gpu"), steps=10)
+
+    table = run("first = 1", infinite=infinite, plain=plain)
+    assert table.states.tolist() == [{"diverged": 3}, {"finished": 3}]
+    assert [Run(path).settings()["seed"] for path in table.runs[1]] == [5, 6, 7]
+    assert (
+        run("first = 1", infinite=lambda _: 1 / 0, plain=lambda _: 1 / 0).runs.tolist() == table.runs.tolist()
+    )
+    with pytest.raises(ZeroDivisionError):  # an edited cell trains anew
+        run("second = 1", plain=lambda _: 1 / 0)
+
+
+def test_a_detached_sweep_pauses_the_notebook_until_it_has_ended(named, history, tmp_path):
+    def run():
+        vary = {"variant": {"plain": lambda settings: fit(small_model(), DATA, settings)}}
+        return sweep(named("a"), vary, Workspace(tmp_path, "smoke"), LaunchSettings(detach=True), 2)
+
+    history.append("cell = 1")
+    with pytest.raises(notebook._EndRunAll):
+        run()
+    runs = [Run(path) for path in tmp_path.glob("sweeps/smoke/*/variant=*")]
+    wait_until(lambda: all(each.status()["state"] not in ALIVE for each in runs))
+    assert run().val_loss_count.tolist() == [2]
 
 
 def test_an_unchanged_variant_repeats_an_extended_baseline(named, history, tmp_path):

@@ -22,7 +22,7 @@ PARAMETERS, *CELLS = (
 )
 # A cell is named by a piece of its code.
 PLAN, JOB, TRAIN, TABLE = "plan_comparison", "def ternary_run", "def dense_run", "trained_steps"
-STAGE_2, EXPORT, VARIANTS = "plan_stage_2", "plan_export", "train_variants"
+STAGE_2, EXPORT, VARIANTS = "plan_stage_2", "plan_export", "lab.sweep"
 
 
 class Notebook:
