@@ -107,6 +107,11 @@ def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[l
     return header, [row(entry) for entry in entries]
 
 
+def csv_cell(value: object) -> object:
+    """Return a value for a CSV file. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
+
+
 def _summary(run: Run) -> dict[str, Any]:
     """Return a run's entry for `list_runs`, still without `differs`."""
     entry: dict[str, Any] = {"name": run.path.name, "path": str(run.path), "job": None, "state": "unreadable"}

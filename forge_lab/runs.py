@@ -173,7 +173,7 @@ class Run:
         """Return the state in `status`, or `diverged` if the run has ended and its loss has blown up.
 
         That is so if it failed on a loss that is not finite, or if both its losses end well above its lowest
-        validation loss. Overfitting raises only the validation loss.
+        validation loss, having lost most of what it had learnt. Overfitting raises only the validation loss.
         """
         if status["state"] in ALIVE:
             return status["state"]
@@ -183,8 +183,9 @@ class Run:
         recent = [row["loss"] for row in self.last_rows() if is_number(row.get("loss"))][-5:]
         if not (validations and recent):
             return status["state"]
-        rise = min(validations[-1], max(recent)) - min(validations)
-        return "diverged" if rise > DIVERGED_NATS else status["state"]
+        rise = min(validations[-1], sum(recent) / len(recent)) - min(validations)
+        learnt = validations[0] - min(validations)
+        return "diverged" if rise > max(DIVERGED_NATS, learnt / 2) else status["state"]
 
     def validations(self) -> list[dict[str, Any]]:
         """Return the log's rows that have a finite validation loss, without parsing the others."""

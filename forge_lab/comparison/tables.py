@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from forge_lab.comparison.groups import VAL_LOSS, describe, group_runs, measures_of, sign_of, sort_key
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.paths import user_path
-from forge_lab.run_list import format_setting, list_runs, runs_table, traits_of
+from forge_lab.run_list import csv_cell, format_setting, list_runs, runs_table, traits_of
 from forge_lab.storage import atomic_write
 
 if TYPE_CHECKING:
@@ -151,17 +151,13 @@ class Listing:
             file.write(text.encode(errors="backslashreplace"))
 
     def _csv(self) -> str:
-        """Return the whole numbers, one to a column. A spreadsheet would run text that begins like a formula."""
+        """Return CSV with unrounded numbers, one to a column."""
         frame = self.frame()
         if self.measure and self.rows:
             low, high = zip(*(row["interval"] or (None, None) for row in self.rows), strict=True)
             frame = frame.drop(columns="interval").assign(interval_low=low, interval_high=high)
             frame["runs"] = frame["runs"].map(len)
-
-        def as_text(cell: object) -> object:
-            return "'" + cell if isinstance(cell, str) and re.match(r"[-=+@\t\r]", cell) else cell
-
-        return frame.map(as_text).rename(columns=as_text).to_csv(index=False)
+        return frame.map(csv_cell).rename(columns=csv_cell).to_csv(index=False)
 
     def _validation_sets(self) -> int:
         return len({row["validation"] for row in self.rows} - {None})

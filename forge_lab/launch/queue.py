@@ -27,7 +27,7 @@ from forge_lab.storage import lock_folder
 from forge_lab.training.trainer import deferred_signals
 
 Queued = tuple[Callable[[Any], object], TrainSettings]  # a job, and its settings
-SUPERVISOR_BYTES = 40e6
+SUPERVISOR_BYTES = 25e6
 
 
 def cards_for(device: str, nproc: int) -> list[str]:

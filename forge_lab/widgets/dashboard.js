@@ -1,4 +1,4 @@
-// The browser's half of dashboard.py: it shows what the kernel sends, with chart.js and comparison.js.
+// The browser's half of dashboard.py: it shows what the kernel sends, with chart.js and listing.js.
 
 const VIEW = "application/vnd.jupyter.widget-view+json";
 const SILENT_MS = 5000; // the kernel sends a beat every second

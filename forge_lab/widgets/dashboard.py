@@ -25,10 +25,10 @@ from matplotlib.figure import Figure
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
 from forge_lab.runs import ALIVE, STAGE_2_DIR, Run
-from forge_lab.widgets.comparison import RunList
 from forge_lab.widgets.curves import curves, line_style, log_panels, panels
 from forge_lab.widgets.display import Table, picture, png
 from forge_lab.widgets.history import History, status_table, tell_apart
+from forge_lab.widgets.listing import RunList
 from forge_lab.widgets.reloads import answer_reloads
 
 POLL_S = 0.5

@@ -27,7 +27,7 @@ class _Watcher(anywidget.AnyWidget):
 class Charts(_Watcher):
     """Draws a dashboard's `LiveState`."""
 
-    _esm = _read("chart.js", "comparison.js", "dashboard.js")  # anywidget loads one module
+    _esm = _read("chart.js", "listing.js", "dashboard.js")  # anywidget loads one module
     _css = _read("dashboard.css")
 
 

@@ -68,7 +68,6 @@ def train_04(lab, shards, name, run_dir):
     lab.set_parameters(
         prompt="a", context=8, batch_size=1, depth=1, recipe="classic", optimizer="adamw", val_examples=2
     )
-    lab.set_parameters(max_lr=1e-5)  # on batches this small, the usual rate makes the loss rise and fall
     lab.set_parameters(work_dir="work", run_dir=run_dir, data_dir=str(shards.path), run_name=HOSTILE)
     lab.command("notebook:run-all-cells")
     return panel

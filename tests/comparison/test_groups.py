@@ -51,13 +51,15 @@ def test_only_finished_runs_count(write, seeds, groups, cli):
     assert "2 finished, 1 diverged, 1 stopped" in table and "not valid JSON" in table
 
 
-def test_overfitting_is_not_divergence(write):
-    log = write("a", 1.0, last=3.0) / "train_log.jsonl"
-    assert [(run["state"], run["best_val_loss"]) for run in fl.list_runs(write.folder)] == [
-        ("diverged", None)
-    ]
-    log.write_text(log.read_text().replace('"loss": 3.0', '"loss": 0.1'))
-    assert [(run["state"], run["best_val_loss"]) for run in fl.list_runs(write.folder)] == [("finished", 1)]
+def test_neither_overfitting_nor_a_small_relapse_is_divergence(write):
+    def outcomes():
+        return [(run["state"], run["best_val_loss"]) for run in fl.list_runs(write.folder)]
+
+    log = write("a", 1.0, last=9.0) / "train_log.jsonl"
+    write("b", 1.0, last=3.0)
+    assert outcomes() == [("diverged", None), ("finished", 1)]
+    log.write_text(log.read_text().replace('"loss": 9.0', '"loss": 0.1'))
+    assert outcomes() == [("finished", 1)] * 2
 
 
 def test_a_repeated_seed_is_no_new_sample(write, groups):

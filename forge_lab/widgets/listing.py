@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from forge_lab.run_list import list_runs, runs_table
+from forge_lab.run_list import csv_cell, list_runs, runs_table
 from forge_lab.widgets.display import Table
 
 LIST_S = 2.0
@@ -45,9 +45,5 @@ class RunList:
 
 
 def _csv_line(values: Sequence[object]) -> str:
-    """Return a line of CSV. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
-    csv.writer(line := io.StringIO()).writerow(
-        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
-        for value in values
-    )
+    csv.writer(line := io.StringIO()).writerow(map(csv_cell, values))
     return line.getvalue()

@@ -1,4 +1,4 @@
-// The browser's half of comparison.py: the list of runs, to tick, sort and download.
+// The browser's half of listing.py: the list of runs, to tick, sort and download.
 
 /** Compare two cells. Numbers inside text are compared by value, so that lr=0.0003 comes before lr=0.001. */
 function compareCells(a, b) {
