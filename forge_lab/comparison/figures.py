@@ -131,12 +131,12 @@ def _finals(axes: Axes, groups: Sequence[Group], x: str, y: str, root: Path) -> 
         (_error_bars(axes, points, y, **_style(number) | ({} if numeric else {"linestyle": ""})), text)
         for number, (text, points) in enumerate(lines.items())
     ]
-    if not any(_final_values(group, y) for group in groups):
+    drawn = zip(places, texts, groups, strict=True)
+    if not (ticks := {place: text for place, text, group in drawn if _final_values(group, y)}):
         raise ForgeError(_nothing_logged(groups, y))
-    if numeric and min(values) > 0 and max(values) >= 4 * min(values):
+    if numeric and min(ticks) > 0 and max(ticks) >= 4 * min(ticks):
         axes.set_xscale("log")
         axes.xaxis.set_minor_locator(NullLocator())
-    ticks = dict(zip(places, texts, strict=True))
     axes.set_xticks(list(ticks), list(ticks.values()), parse_math=False)
     gaps = np.diff(axes.xaxis.get_transform().transform(np.array(list(ticks), float)).flatten())
     if gaps.size and gaps.min() * 50 < gaps.sum() * max(map(len, texts)):  # about 50 characters fit the axis
