@@ -14,7 +14,7 @@ from IPython.core.interactiveshell import ExecutionResult
 from IPython.display import display
 from torch import nn
 
-from forge_lab import hardware, presets, sweeps
+from forge_lab import hardware, presets
 from forge_lab.comparison.tables import Listing
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError
@@ -27,6 +27,8 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, NOT_FINITE, Run, checkpoint_step, run_of
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.settings.cells import cell_code
+from forge_lab.sweeps import grid
+from forge_lab.sweeps.trials import Trial, blaming, checked, pending
 from forge_lab.training import FitResult, fit
 from forge_lab.training.objectives import as_objective
 from forge_lab.widgets.dashboard import Dashboard
@@ -148,26 +150,39 @@ def sweep(
     """
     how = launching or LaunchSettings()
     seeds = range(settings.seed, settings.seed + presets.SEEDS[workspace.preset])
-    points = sweeps.grid({**vary, "seed": vary.get("seed", seeds)}, type(settings), (*sweeps.CODE, "variant"))
+    points = grid.combinations(
+        {**vary, "seed": vary.get("seed", seeds)}, type(settings), (*grid.CODE, "variant")
+    )
     has_code = any(callable(value) for _, given in points for value in given.values())
-    shared, folder = _shared_settings(settings, workspace, steps, _cell_code() if has_code else None)
+    identity = [sorted(vary.keys() - {"seed"}), has_code and _cell_code()]
+    shared, folder = _shared_settings(settings, workspace, steps, identity)
     trials = []
-    for (values, given), run_dir in zip(points, sweeps.run_dirs(folder, [v for v, _ in points]), strict=True):
-        variant, code = given.pop("variant", None), sweeps.take_code(given)
+    for (values, given), run_dir in zip(points, grid.run_dirs(folder, [v for v, _ in points]), strict=True):
+        variant, code = given.pop("variant", None), grid.take_code(given)
         if variant and any(code.values()):
             raise ForgeError("A variant is the whole job. Give your build, loss or optimizer inside it.")
-        own = any_job.changed(shared.replace(run_dir=run_dir, run_name=None), given)
+        own = shared.replace(run_dir=run_dir, run_name=None)
+        if length := given.get("max_steps"):  # its own schedule, and the same validation examples
+            own = own.replace(**_short_schedule(settings, int(length)) | {"val_examples": own.val_examples})
+            own = own.with_chosen(
+                shared.chosen - {"schedule_steps", "warmup_steps", "log_every", "val_every"}
+            )
         described = {"variant": f"{values['variant']} in {folder.name}"} if variant else describe_values(code)
-        trials.append(sweeps.Trial(values, own, variant or partial(any_job.run, **code), described))
+        with blaming(run_dir):
+            trials.append(
+                Trial(values, any_job.changed(own, given), variant or partial(any_job.run, **code), described)
+            )
+    if "variant" not in vary:  # only a variant knows its own data
+        trials = checked(trials)
 
     runs, cards = [run_of(trial.settings) for trial in trials], cards_for(settings.device, how.nproc)
     with Dashboard(*(run.path for run in runs), stay_live=how.detach):
-        pending = sweeps.pending(trials)
-        if how.in_process and (len(cards) == 1 or len(pending) < 2):
-            for trial in pending:
+        left = pending(trials)
+        if how.in_process and (len(cards) == 1 or len(left) < 2):
+            for trial in left:
                 _run_trial(trial, how)
         else:
-            run_queue(folder, [(trial.job, trial.settings) for trial in pending], how, cards)
+            run_queue(folder, [(trial.job, trial.settings) for trial in left], how, cards)
     if any(run.status()["state"] in ALIVE for run in runs):
         _pause()
     for trial, run in zip(trials, runs, strict=True):
@@ -191,7 +206,7 @@ def train_variants(
     """
     data = [job.data.fingerprint for job in jobs.values() if isinstance(job, Fit)]
     shared, folder = _shared_settings(settings, workspace, steps, [_cell_code(), data])
-    run_dirs = sweeps.run_dirs(folder, [{"variant": label} for label in jobs])
+    run_dirs = grid.run_dirs(folder, [{"variant": label} for label in jobs])
     named = [
         (job, shared.replace(run_dir=run_dir, run_name=label))
         for (label, job), run_dir in zip(jobs.items(), run_dirs, strict=True)
@@ -228,7 +243,7 @@ def _cell_code() -> list[str]:
     return cell_code(shell.user_ns if (shell := get_ipython()) else {})
 
 
-def _run_trial(trial: sweeps.Trial, how: LaunchSettings) -> None:
+def _run_trial(trial: Trial, how: LaunchSettings) -> None:
     """Train one run of a sweep in the kernel. Raise unless it finishes or diverges."""
     try:
         result = run_job(trial.job, trial.settings, how)

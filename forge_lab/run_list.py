@@ -12,11 +12,19 @@ from typing import Any
 from forge_lab.checksums import stored_code
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
-from forge_lab.runs import Run, runs_under
+from forge_lab.runs import STAGE_2_DIR, Run, runs_under
 from forge_lab.scores import Score, latest_scores, scores_in_brief
 from forge_lab.storage import is_number
 
 _NOT_COMPARED = {"run_dir", "run_name", "resume", "extra_steps"}
+BOOKKEEPING = {"log_every", "save_every", "keep_last", "num_workers", "report_to"}  # these change no result
+# A fingerprint that differs is shown, unless one of these shown traits accounts for it.
+_EXPLAINED_BY = {
+    "data": {"data_dir", "mix", "dataset", "synthetic", "model", "context"},
+    "code": {"build", "loss", "optimizer", "variant", "model_class", "loss_class", "init", "model"},
+    "start": {"init", "model", "teacher"},
+    "lengthened_at": {"max_steps"},
+}
 
 
 def list_runs(folder: str | Path) -> list[dict[str, Any]]:
@@ -64,7 +72,7 @@ def differing(traits: Sequence[dict[str, Any]], chosen: Sequence[Iterable[str]])
         names = dict.fromkeys(name for each in spelt for name in each if name != "validation")
         shown: list[str] = []
         for name in sorted(names, key=lambda name: name not in wanted):
-            causes = [] if name in wanted else [cause for cause in shown if cause != "seed"]
+            causes = _EXPLAINED_BY.get(name, set() if name in wanted else set(shown) - {"seed"}) & set(shown)
             cases = {(*map(each.get, causes), each[name]) for each in spelt if name in each}
             if len(cases) > len({case[:-1] for case in cases}):
                 shown.append(name)
@@ -125,7 +133,7 @@ def _summary(run: Run) -> dict[str, Any]:
         entry |= {"scores": shown, "scored_step": scored_step}
         status, record, sweep = run.status(), run.record() or _launched(run), run.sweep_entry()
         in_code = _code_choices(record)
-        if (state := run.outcome_state(status)) == "diverged":  # its best loss is often that of step 0
+        if (state := run.outcome_state(status)) == "diverged":
             entry |= {"best_val_loss": None, "best_step": None}
         return entry | {
             "name": run.name,
@@ -151,7 +159,7 @@ def _launched(run: Run) -> dict[str, Any]:
 
 
 def _fingerprints(run: Run, record: dict[str, Any], sweep: dict[str, Any] | None) -> dict[str, str]:
-    """Return short hashes of what no setting shows: the data, the validation examples, own code, and a sweep's base."""
+    """Return what no setting shows, mostly as hashes: the data, the validation, the first weights and own code."""
     found = {}
     if "data" in record:
         # Without a hash of the examples themselves, take all that decides them.
@@ -160,9 +168,17 @@ def _fingerprints(run: Run, record: dict[str, Any], sweep: dict[str, Any] | None
         ]
         found["data"] = _short_hash(record["data"].get("fingerprint"))
         found["validation"] = _short_hash(record.get("validation") or [record["data"], cut_by])
+        found["lengthened_at"] = ",".join(map(str, record.get("lengthened_at", ()))) or "never"
+    copies = sorted(path.name.removeprefix("base_") for path in run.path.glob("base_*"))
+    if run.path.name == STAGE_2_DIR and record["settings"].get("init") == str(run.path.parent):
+        first = traits_of(_summary(Run(run.path.parent))) | {
+            "seed": None
+        }  # each seed goes on from its own stage 1
+        found["init"] = f"stage 1 {_short_hash({name: first[name] for name in first.keys() - BOOKKEEPING})}"
+    elif start := sweep["start"] if sweep else ",".join(copies):
+        found["start"] = start
     if sweep:
-        found["code"] = _short_hash(sweep["code"]) if sweep["code"] else "standard"
-        return found | ({"start": sweep["start"]} if sweep["start"] else {})
+        return found | {"code": _short_hash(sweep["code"]) if sweep["code"] else "standard"}
     with suppress(ForgeError, OSError, IndexError):  # no checkpoint, or a damaged one
         # The seed may decide a tensor's checksum.
         code = {
@@ -190,7 +206,9 @@ def _code_choices(record: dict[str, Any]) -> dict[str, Any]:
 
 def _log_summary(run: Run) -> dict[str, Any]:
     """Find the last step, the best validation and the recent median speed, parsing only the lines needed."""
-    validations = [(row["val_loss"], row["step"]) for row in run.validations()]
+    validations = [
+        (row["val_loss"], row["step"]) for row in run.validations() if row["step"]
+    ]  # step 0 is no result
     rows = run.last_rows()
     speeds = [row["tok_per_sec"] for row in rows if is_number(row.get("tok_per_sec"))]
     best_loss, best_step = min(validations, default=(None, None))

@@ -48,6 +48,7 @@ _RECORD_TYPES = {
     "custom_optimizer": dict | None,
     "planned": list,
     "chosen": list,
+    "lengthened_at": list,
     "validation": str,
     "flops_per_token": int | float,
 }

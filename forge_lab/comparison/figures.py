@@ -14,7 +14,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
-from forge_lab.comparison.groups import Entry, Group, group_runs, label, mean_and_deviation, sort_key
+from forge_lab.comparison.groups import (
+    Entry,
+    Group,
+    count_states,
+    group_runs,
+    label,
+    mean_and_deviation,
+    sort_key,
+)
 from forge_lab.comparison.tables import output_path
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.run_list import format_setting, list_runs, summarise
@@ -219,10 +227,7 @@ def _logged(entry: Entry, *keys: str) -> np.ndarray:
 
 def _left_out(group: Group) -> str:
     """Say how many of a group's runs are not complete, or return ""."""
-    if len(group.complete()) == len(group.entries):
-        return ""
-    counts = ", ".join(f"{count} {state}" for state, count in group.states().items())
-    return f" ({counts})"
+    return "" if len(group.complete()) == len(group.entries) else f" ({count_states(group.states())})"
 
 
 def _omitted(groups: Sequence[Group], root: Path) -> Legend:

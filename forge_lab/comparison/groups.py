@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from forge_lab.run_list import differing, format_setting, traits_of
+from forge_lab.run_list import BOOKKEEPING, differing, format_setting, traits_of
 from forge_lab.scores import LOWER_IS_BETTER
 
 VAL_LOSS = "val_loss"
@@ -61,7 +61,8 @@ def group_runs(entries: Sequence[Entry]) -> list[Group]:
     for entry in sorted(
         entries, key=lambda entry: -len(traits_of(entry))
     ):  # those that have begun come first
-        traits = traits_of(entry)
+        ignored = BOOKKEEPING - entry["varied"].keys()
+        traits = {name: value for name, value in traits_of(entry).items() if name not in ignored}
         seed = traits.pop("seed", None)
         if entry["state"] == "stopped" and not entry["max_steps"]:
             traits["max_steps"] = entry["step"]
@@ -129,9 +130,10 @@ def describe(groups: Sequence[Group], measure: str = VAL_LOSS) -> list[dict[str,
                 f"{name}_std": deviation,
                 f"{name}_count": len(values.get(name, [])),
             }
-        rows.append(
-            row | _against_best(values.get(measure), rivals.get(group.validation, []), sign_of(measure))
-        )
+        row |= _against_best(values.get(measure), rivals.get(group.validation, []), sign_of(measure))
+        if values.get(measure) and (lost := row["states"].get("diverged")):  # the mean flatters it
+            row["verdict"] += f", leaving out {lost} that diverged"
+        rows.append(row)
     return rows
 
 
@@ -149,6 +151,10 @@ def welch_margin(first: Sequence[float], second: Sequence[float]) -> float:
 def label(differs: dict[str, Any], root: Path | None) -> str:
     """Spell the settings that differ, for a legend or a sentence."""
     return ", ".join(f"{name}={format_setting(value, root)}" for name, value in differs.items())
+
+
+def count_states(states: dict[str, int]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in states.items())
 
 
 def sort_key(value: object) -> tuple[int, Any]:

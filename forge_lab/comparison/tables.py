@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forge_lab.comparison.groups import VAL_LOSS, describe, group_runs, measures_of, sign_of, sort_key
+from forge_lab.comparison.groups import (
+    VAL_LOSS,
+    count_states,
+    describe,
+    group_runs,
+    measures_of,
+    sign_of,
+    sort_key,
+)
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.paths import user_path
 from forge_lab.run_list import csv_cell, format_setting, list_runs, runs_table, traits_of
@@ -52,15 +60,18 @@ class Listing:
         path = output_path(out, (".csv", ".md", ".tex")) if out is not None else None
         entries = list_runs(folder)
         measures = {VAL_LOSS: None} | dict.fromkeys(name for entry in entries for name in measures_of(entry))
+        traits = [
+            traits_of(entry) | {name: entry[name] for name in _RUN_COLUMNS if not group} for entry in entries
+        ]
         if sort is not None and entries:
-            sort = _full_name(sort, measures, {name for entry in entries for name in traits_of(entry)})
+            sort = _full_name(sort, measures, {name for each in traits for name in each})
         measure = sort if sort in measures else VAL_LOSS
         if group:
             groups = group_runs(entries)
             rows, traits = describe(groups, measure), [each.traits for each in groups]
             values = [row.get(f"{measure}_mean") for row in rows]
         else:
-            rows, traits = entries, [traits_of(entry) for entry in entries]
+            rows = entries
             values = [measures_of(entry).get(measure) for entry in entries]
 
         def place(index: int) -> Any:
@@ -100,7 +111,6 @@ class Listing:
 
         def cells(row: dict[str, Any]) -> list[str]:
             differs, interval = row["differs"], row["interval"]
-            counts = ", ".join(f"{count} {state}" for state, count in row["states"].items())
             first, *others = (_mean(row, name) for name in measures)
             gap = (
                 f"{row['difference']:+.4f}"
@@ -110,7 +120,9 @@ class Listing:
             return [
                 *[str(row["validation"] or "-")] * several,
                 *(format_setting(differs[name], self.folder) if name in differs else "-" for name in names),
-                str(len(row["runs"])) if row["states"].keys() == {"finished"} else counts,
+                str(len(row["runs"]))
+                if row["states"].keys() == {"finished"}
+                else count_states(row["states"]),
                 first,
                 gap + (f" [{interval[0]:+.4f}, {interval[1]:+.4f}]" if interval else ""),
                 row["verdict"],
@@ -157,6 +169,7 @@ class Listing:
             low, high = zip(*(row["interval"] or (None, None) for row in self.rows), strict=True)
             frame = frame.drop(columns="interval").assign(interval_low=low, interval_high=high)
             frame["runs"] = frame["runs"].map(len)
+            frame["states"] = frame["states"].map(count_states)
         return frame.map(csv_cell).rename(columns=csv_cell).to_csv(index=False)
 
     def _validation_sets(self) -> int:

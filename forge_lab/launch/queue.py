@@ -62,7 +62,11 @@ def run_queue(folder: Path, jobs: Sequence[Queued], how: LaunchSettings, cards: 
             runs = [run for run in runs_under(folder) if _is_alive(run)]
             for job, settings in jobs:
                 if not (signals or _is_alive(run := run_of(settings))):
-                    queue = {"after": [str(each.path.resolve()) for each in runs], "cards": list(cards)}
+                    queue = {
+                        "after": [str(each.path.resolve()) for each in runs],
+                        "cards": list(cards),
+                        "stop": str(Run(folder).stop_path),
+                    }
                     start(job, settings, how, {"state": "waiting", "queue": queue})
                     runs.append(run)
         if signals or not how.detach:
@@ -90,7 +94,8 @@ def _wait(folder: Path, runs: list[Run], signals: list[signal.Signals]) -> None:
                 with suppress(ForgeError, OSError):  # the table shows a damaged run
                     state = run.outcome_state(run.status())
                     tqdm.write(
-                        f"{len(runs) - len(alive)} of {len(runs)}: {run.path.name} {state}", sys.stderr
+                        f"{len(runs) - len(alive)} of {len(runs)}: {run.path.relative_to(folder)} {state}",
+                        sys.stderr,
                     )
             time.sleep(POLL_S)
     except KeyboardInterrupt:  # a second Ctrl-C

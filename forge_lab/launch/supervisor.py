@@ -129,7 +129,7 @@ class Supervisor:
 
     def _should_stop(self) -> bool:
         """Return whether to stop. A signal or a stop of the queue requests it, as does an attached starter's death."""
-        all_stop = "queue" in self._launch and Run(self._run.path.parent).stop_path.exists()
+        all_stop = "queue" in self._launch and Path(self._launch["queue"]["stop"]).exists()
         if (self._signals or all_stop or self._is_abandoned()) and self._is_current():
             self._run.request_stop()
         return self._run.stop_path.exists() and self._is_current()

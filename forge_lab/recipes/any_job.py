@@ -42,6 +42,11 @@ def changed(settings: T, changes: Mapping[str, Any]) -> T:
     return settings.replace(**moved | dict(changes)).with_chosen({*settings.chosen, *changes})
 
 
+def schedule(settings: T, data: TrainingData) -> T:
+    """Return resolved `settings` with any length that follows from `data`."""
+    return settings if (recipe := recipe_of(settings)) is pretrain else recipe.schedule(settings, data)
+
+
 def data_key(settings: TrainSettings) -> str:
     """Return text that is equal for two runs if one's data can serve the other."""
     return settings.model_dump_json(exclude=_NOT_OF_THE_DATA)

@@ -147,6 +147,16 @@ def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:
     return Transformer(replace(shape.new_config(settings, data), sub_norms=False), seed=settings.seed)
 
 
+def schedule(settings: QatSettings, data: TrainingData) -> QatSettings:
+    """Return `settings` with what follows from the size of stage 2's data: its length, ramps and validation."""
+    if not isinstance(rows := data.train, InstructionExamples):
+        return settings
+    settings = settings.with_defaults({"val_examples": len(data.val)})
+    if settings.max_steps is None and settings.extra_steps is None:
+        settings = settings.replace(max_steps=settings.epochs * rows.steps_per_epoch)
+    return _with_ramp_steps(settings)
+
+
 def train(objective: torch.nn.Module, data: TrainingData, settings: QatSettings, **options: Any) -> FitResult:
     """Call `fit` with `ramps`. Stage 2 also saves after each shard.
 
@@ -156,12 +166,9 @@ def train(objective: torch.nn.Module, data: TrainingData, settings: QatSettings,
         settings: The result of `resolve`.
         **options: Further arguments of `fit`. A `before_step` takes the place of λ's warm-up.
     """
-    if isinstance(rows := data.train, InstructionExamples):
-        settings = settings.with_defaults({"val_examples": len(data.val)})
-        if settings.max_steps is None and settings.extra_steps is None:
-            settings = settings.replace(max_steps=settings.epochs * rows.steps_per_epoch)
-        settings = _with_ramp_steps(settings)
-        options.setdefault("is_milestone", rows.ends_shard)
+    settings = schedule(settings, data)
+    if isinstance(data.train, InstructionExamples):
+        options.setdefault("is_milestone", data.train.ends_shard)
     options["before_step"] = ramps(objective, settings, options.get("before_step"))
     return fit(objective, data, settings, **options)
 

@@ -49,6 +49,9 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
     if settings.extra_steps and not before:
         raise ForgeError(f"{run.path} holds no run to extend. Check the path, or start one with max_steps.")
     resolved, planned = _with_schedule(settings.replace(max_steps=stop, extra_steps=None), before)
+    lengthened = before.get("lengthened_at", []) if before else []
+    if before and step and resolved.schedule_steps != before["settings"]["schedule_steps"]:
+        lengthened = [*lengthened, step]  # its rates so far were not those of a new run of this length
     record: dict[str, Any] = {
         "job": job_name(settings),
         "settings": {
@@ -56,6 +59,7 @@ def make_plan(settings: TrainSettings, data: TrainingData) -> Plan:
             for name, value in resolved.model_dump().items()
         },
         "planned": planned,
+        "lengthened_at": lengthened,
         "chosen": sorted(settings.chosen),
         "data": {
             "fingerprint": data.fingerprint,

@@ -62,6 +62,16 @@ def test_neither_overfitting_nor_a_small_relapse_is_divergence(write):
     assert outcomes() == [("finished", 1)] * 2
 
 
+def test_the_loss_before_training_is_no_result_and_survivors_are_no_clean_win(write, seeds, groups):
+    seeds("worse", [7.2, 7.3], max_lr=1)
+    write("survivor", 3, max_lr=2), write("lost", 8, last=326, max_lr=2, seed=1)
+    worse, mixed = groups()
+    assert (
+        worse["val_loss_mean"] == pytest.approx(7.25)
+        and mixed["verdict"] == "best, leaving out 1 that diverged"
+    )
+
+
 def test_a_repeated_seed_is_no_new_sample(write, groups):
     write("a", 3.0), write("b", 3.0)
     assert [(each["val_loss_count"], each["differs"]["run"][-1]) for each in groups()] == [(1, "a"), (1, "b")]
@@ -167,7 +177,7 @@ def test_csv_has_whole_numbers_and_no_formula(saved, write):
     frame = fl.list_runs(write.folder, group=True, sort="val_loss")
     assert [float(row["val_loss_mean"]) for row in rows] == frame.val_loss_mean.tolist()
     assert [float(rows[1][f"interval_{end}"]) for end in ("low", "high")] == frame.interval[1]
-    assert rows[0]["runs"] == "2" and frame.schedule.tolist() == AWKWARD
+    assert (rows[0]["runs"], rows[0]["states"]) == ("2", "2 finished") and frame.schedule.tolist() == AWKWARD
     assert len(list(csv.DictReader(saved("runs.csv").splitlines(keepends=True)))) == 12
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import statistics
 import time
@@ -17,6 +18,7 @@ from forge_lab.hardware.gpus import Gpu, TorchView
 from forge_lab.launch import queue
 from forge_lab.runs import ALIVE, Run, runs_under
 from forge_lab.settings import PretrainSettings
+from forge_lab.sweeps import grid
 from forge_lab.training import CrossEntropy
 
 from support import contents, losses, small_model, start, wait_until, write_jsonl
@@ -149,10 +151,10 @@ def test_values_become_safe_and_distinct_folder_names(tmp_path):
         0.1 + 0.2,
         0.3,
     ]
-    folders = sweeps.run_dirs(tmp_path, [{"dataset": value} for value in values])
+    folders = grid.run_dirs(tmp_path, [{"dataset": value} for value in values])
     assert len(set(folders)) == len(values) and all(folder.parent == tmp_path for folder in folders)
     assert all(len(f.name) < 60 and f.name.isprintable() and "hunter" not in f.name for f in folders)
-    points = sweeps.grid({"max_lr": torch.tensor([0.5, 1]), "seed": range(2)}, PretrainSettings, ())
+    points = grid.combinations({"max_lr": torch.tensor([0.5, 1]), "seed": range(2)}, PretrainSettings, ())
     assert [tuple(named.values()) for named, _ in points] == [(0.5, 0), (1, 0), (0.5, 1), (1, 1)]
 
 
@@ -217,6 +219,9 @@ def test_a_loss_and_an_optimizer_are_used_and_an_edit_is_refused(tmp_path, small
         with pytest.raises(ForgeError, match="other code"):
             sweep(edited)
     assert contents(tmp_path) == before
+    shutil.rmtree(run.checkpoints_dir)  # its result is still in the table
+    with pytest.raises(ForgeError, match="other code"):
+        sweep(loss_with(3))
 
 
 def test_qat_and_tuning_sweep_from_a_model_in_memory(tmp_path, shards, small):
@@ -231,6 +236,52 @@ def test_qat_and_tuning_sweep_from_a_model_in_memory(tmp_path, shards, small):
         "tune", run_dir=tmp_path / "tune", vary={"seed": [0, 1]}, model=base, dataset=rows, max_steps=4
     )
     assert table.val_loss_count.tolist() == [2] and table.val_loss_std[0] > 0
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Sweeps train here, which saves starting a process for each run."""
+    monkeypatch.setattr(sweeps, "run_queue", lambda _, jobs, *how: [job(each) for job, each in jobs])
+
+
+def test_seeds_that_are_added_later_are_joined_only_if_they_train_alike(tmp_path, small, in_process):
+    def sweep(seeds, **flags):
+        return fl.sweep("pretrain", run_dir=tmp_path, vary={"seed": range(seeds)}, **small | flags)
+
+    sweep(1, weight_decay=0)
+    with pytest.raises(ForgeError, match=r"weight_decay: was 0\.0, now 0\.1"):
+        sweep(2)
+    assert sweep(2, weight_decay=0, log_every=3, keep_last=1).val_loss_count.tolist() == [2]
+    with pytest.raises(ForgeError, match="trained 4 steps already"):
+        sweep(2, max_steps=3)
+    table = sweep(3, weight_decay=0, max_steps=8)
+    assert dict(zip(table.lengthened_at, table.val_loss_count, strict=True)) == {"4": 2, "never": 1}
+
+
+def test_a_base_that_has_trained_further_is_shown(tmp_path, small, in_process):
+    fl.pretrain(run_dir=tmp_path / "base", **small)
+    del small["depth"]
+
+    def sweep(*rates):
+        return fl.sweep(
+            "qat", run_dir=tmp_path / "s", vary={"max_lr": rates}, init=tmp_path / "base", **small
+        )
+
+    assert "start" not in sweep(1e-3, 2e-3)
+    fl.pretrain(run_dir=tmp_path / "base", extra_steps=8)
+    first, second, third = sweep(1e-3, 2e-3, 3e-3).start
+    assert first == second != third
+
+
+def test_stage_2_goes_on_from_each_seed_s_stage_1(tmp_path, shards, small, in_process):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"instruction": f"{n}", "output": "ab"} for n in range(40)])
+    labelled = fl.convert(rows, out=tmp_path / "labelled", tokenizer=shards.path, val_fraction=0.2)
+    both = {"run_dir": tmp_path / "s", "vary": {"seed": [0, 1]}}
+    fl.sweep("qat", **both, **small | {"context": 64})
+    for epochs in (1, 2):
+        table = fl.sweep("qat", **both, stage=2, data_dir=labelled.path, epochs=epochs)
+        assert table.stage.tolist() == [1, 2] and table.val_loss_count.tolist() == [2, 2]
+        assert {Run(path).settings()["epochs"] for path in table.runs[1]} == {epochs}
 
 
 def test_each_run_has_a_card_to_itself_and_takes_the_first_free_one(tmp_path, small, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 
-from forge_lab import ForgeError, notebook
+from forge_lab import ForgeError, Lab, notebook
 from forge_lab.data.examples import SyntheticExamples, TrainingData
 from forge_lab.notebook import Fit, run_jobs, sweep, train, train_variants
 from forge_lab.recipes.workspace import Workspace
@@ -25,7 +25,7 @@ DATA = TrainingData(SyntheticExamples(400, 8, [0, 0]), SyntheticExamples(400, 8,
 @pytest.fixture
 def named(tmp_path, monkeypatch):
     """The settings of a notebook's run with some name."""
-    monkeypatch.setattr(dashboard, "png", lambda _: b"")  # most of a short run's time
+    monkeypatch.setattr(dashboard, "png", lambda *_: b"")  # most of a short run's time
     name_runs_in(tmp_path)
     small = {"max_steps": 3, "batch_size": 2, "grad_accum": 1, "val_examples": 2, "log_every": 1}
     small |= {"num_workers": 0, "device": "cpu", "resume": True}
@@ -156,6 +156,19 @@ def test_a_sweep_has_the_preset_s_seeds_and_goes_on_after_a_divergence(named, hi
     )
     with pytest.raises(ZeroDivisionError):  # an edited cell trains anew
         run("second = 1", plain=lambda _: 1 / 0)
+
+
+def test_a_sweep_of_settings_is_checked_first_and_has_its_own_folder_and_schedules(tmp_path):
+    small = {"depth": 1, "context": 8, "batch_size": 2, "grad_accum": 1, "synthetic": True, "val_examples": 2}
+    lab = Lab(preset="smoke", work_dir=tmp_path, **small)
+    settings = lab.pretrain().settings
+    with pytest.raises(ForgeError, match="Nothing was started"):
+        lab.sweep(settings, {"mlp_size": [64, 10**12]}, 2)
+    assert not (tmp_path / "sweeps").exists()
+    lab.sweep(settings, {"weight_decay": [0.5], "seed": [0]}, 2)
+    table = lab.sweep(settings, {"max_steps": [2, 6], "seed": [0]}, 2)
+    assert list(table.columns[:2]) == ["max_steps", "runs"] and table.validation.tolist() == [1, 1]
+    assert [Run(paths[0]).settings()["schedule_steps"] for paths in table.runs] == [2, 6]
 
 
 def test_a_detached_sweep_pauses_the_notebook_until_it_has_ended(named, history, tmp_path):
