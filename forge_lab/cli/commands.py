@@ -57,20 +57,20 @@ def runs(arguments: Namespace) -> None:
     )
 
 
-def sweep(job: str, arguments: Namespace) -> int:
+def sweep(arguments: Namespace) -> int:
     """Run a sweep, and print its table. The status is 1 if a run failed, and 130 if one was stopped."""
     vary: dict[str, list[str]] = {}
     for name, values in arguments.vary:
         vary.setdefault(name, []).extend(values)
     flags = {"run_dir": None} | arguments.flags
-    api.sweep(job, vary=vary, **flags)
+    api.sweep(arguments.job, vary=vary, **flags)
     _print_listing(listing := Listing.of(flags["run_dir"], group=True), arguments.json)
     states = set() if flags.get("detach") else {state for group in listing.rows for state in group["states"]}
     return 1 if states & {"failed", "dead"} else 128 + signal.SIGINT if "stopped" in states else 0
 
 
 def plot(arguments: Namespace) -> None:
-    api.plot(arguments.folder, x=arguments.x, y=arguments.y, out=arguments.out)
+    api.plot(arguments.runs, x=arguments.x, y=arguments.y, out=arguments.out)
     print(f"The figure is in {arguments.out}")
 
 

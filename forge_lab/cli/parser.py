@@ -106,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     listing.add_argument("--out", type=Path, metavar="FILE", help="also save the table, as .csv, .md or .tex")
 
     plot = command(api.plot, commands.plot)
-    plot.add_argument("folder", type=Path, metavar="FOLDER")
+    plot.add_argument("runs", type=Path, metavar="FOLDER")
     plot.add_argument("--out", required=True, type=Path, metavar="FILE", help="a .pdf, .png or .svg")
     plot.add_argument(
         "--x",
@@ -134,9 +134,9 @@ def _parser() -> argparse.ArgumentParser:
     jobs, sweeps = (api.pretrain, api.qat, api.tune), []
     for job in jobs:
         command(job, partial(commands.train, job))
-    swept = command(api.sweep, print).add_subparsers(required=True, metavar="JOB")
+    swept = command(api.sweep, print).add_subparsers(required=True, dest="job", metavar="JOB")
     for job in jobs:
-        sweeps.append(command(job, partial(commands.sweep, job.__name__), under=swept))
+        sweeps.append(command(job, commands.sweep, under=swept))
         sweeps[-1].add_argument(
             "--vary",
             required=True,

@@ -5,6 +5,7 @@ from forge_lab.data.diffusion import MaskedExamples, diffusion_data, mask_id_of
 from forge_lab.data.examples import IGNORE, Example, Examples, Row, SyntheticExamples, TrainingData
 from forge_lab.data.fim import Cutter, FimTransform, FimWindows, Segment, fim_windows
 from forge_lab.data.shards import Shards, token_streams
+from forge_lab.data.spelling import first_tokens, spell
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.tokenizer import Tokenizer
 from forge_lab.data.windows import next_token_data
@@ -27,7 +28,9 @@ __all__ = [
     "TrainingData",
     "diffusion_data",
     "fim_windows",
+    "first_tokens",
     "mask_id_of",
     "next_token_data",
+    "spell",
     "token_streams",
 ]

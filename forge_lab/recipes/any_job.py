@@ -8,7 +8,7 @@ from torch import nn
 from forge_lab.data.examples import TrainingData
 from forge_lab.models.interface import Builder
 from forge_lab.recipes import pretrain, qat, tune
-from forge_lab.runs import PATH_SETTINGS
+from forge_lab.runs import PATH_SETTINGS, run_of
 from forge_lab.settings import PretrainSettings, QatSettings, TrainSettings, TuneSettings
 from forge_lab.training import CrossEntropy, FitResult, fit
 from forge_lab.training.objectives import as_objective
@@ -37,6 +37,7 @@ def changed(settings: T, changes: Mapping[str, Any]) -> T:
         return settings.replace(**changes)
     # Only what the changes move is taken over, since a notebook's preset may have decided other defaults.
     chosen = settings.model_dump(include={*settings.chosen, *PATH_SETTINGS}, exclude_unset=True)
+    chosen["run_dir"] = run_of(settings).path / "unused"  # a run that has begun would pass on its own values
     before, after = (resolve(type(settings)(**chosen | each)).model_dump() for each in ({}, dict(changes)))
     moved = {name: value for name, value in after.items() if value != before[name]}
     return settings.replace(**moved | dict(changes)).with_chosen({*settings.chosen, *changes})

@@ -80,11 +80,11 @@ def test_json_of_another_shape_is_not_a_notebook(cli, cells):
     ("call", "message"), [("caf\udce9".encode, "not UTF-8"), (lambda: torch.empty(2**60), "too large")]
 )
 def test_a_value_that_a_library_cannot_take_gets_a_message(cli, monkeypatch, call, message):
-    monkeypatch.setattr("forge_lab.run_list.list_runs", lambda _folder: call())
+    monkeypatch.setattr("forge_lab.comparison.tables.list_runs", lambda _folder: call())
     assert message in cli("runs", status=1)
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr("forge_lab.run_list.list_runs", lambda _folder: [][0])
+    monkeypatch.setattr("forge_lab.comparison.tables.list_runs", lambda _folder: [][0])
     with pytest.raises(IndexError):
         main(["runs"])

@@ -57,7 +57,7 @@ def test_07_detached_trains_its_runs_in_turn_and_then_shows_them(cli, given, tmp
     assert runs[0].status()["heartbeat"] < runs[1].status()["started"]
 
     assert cli("run", "07", *flags).count("Finished at step 10") == 3
-    [variant] = map(Run, (tmp_path / "runs" / "smoke").glob("equal_weights_words_diffusion_*"))
-    assert ended(variant) == ["finished"]  # the closing cell left it to the background
+    trials = map(Run, tmp_path.glob("sweeps/smoke/words_diffusion_*/variant=*"))
+    assert ended(*trials) == ["finished"] * 4  # the closing cell left them to the background
     shown = str(outputs(tmp_path / "executed" / "07_diffusion_decoding.ipynb"))
     assert "forge-player" in shown and "ms a problem" in shown

@@ -165,7 +165,8 @@ def test_a_sweep_of_settings_is_checked_first_and_has_its_own_folder_and_schedul
     with pytest.raises(ForgeError, match="Nothing was started"):
         lab.sweep(settings, {"mlp_size": [64, 10**12]}, 2)
     assert not (tmp_path / "sweeps").exists()
-    lab.sweep(settings, {"weight_decay": [0.5], "seed": [0]}, 2)
+    first, again = (lab.sweep(settings, {"max_lr": [0.05], "seed": [0]}, 2) for _ in range(2))
+    assert first.equals(again) and Run(first.runs[0][0]).settings()["norm_lr"] == 0.25
     table = lab.sweep(settings, {"max_steps": [2, 6], "seed": [0]}, 2)
     assert list(table.columns[:2]) == ["max_steps", "runs"] and table.validation.tolist() == [1, 1]
     assert [Run(paths[0]).settings()["schedule_steps"] for paths in table.runs] == [2, 6]

@@ -22,5 +22,5 @@ def test_run_again_it_shows_the_newer_adapter_and_tries_variants_on_the_newer_ba
     assert not run.rows("val_loss")  # too few examples to hold one out
     shown = str(outputs(tmp_path / "executed" / "06_lora_migration.ipynb"))
     assert f"with the adapter in {run.checkpoints_dir / 'step_00000002'}" in shown
-    trials = [Run(path) for path in run.path.parent.glob("baseline_*")]
+    trials = [Run(path) for path in tmp_path.glob("sweeps/smoke/*/variant=baseline,seed=0")]
     assert sorted(trial.record()["settings"]["model"][-1] for trial in trials) == ["1", "2"]
