@@ -16,7 +16,7 @@ from forge_lab.runs import STAGE_2_DIR, Run, runs_under
 from forge_lab.scores import Score, latest_scores, scores_in_brief
 from forge_lab.storage import is_number
 
-_NOT_COMPARED = {"run_dir", "run_name", "resume", "extra_steps"}
+NOT_COMPARED = {"run_dir", "run_name", "resume", "extra_steps"}  # these name a run, or say how to start it
 BOOKKEEPING = {"log_every", "save_every", "keep_last", "num_workers", "report_to"}  # these change no result
 # A fingerprint that differs is shown, unless one of these shown traits accounts for it.
 _EXPLAINED_BY = {
@@ -53,7 +53,7 @@ def summarise(runs: Iterable[Run]) -> list[dict[str, Any]]:
 
 def traits_of(entry: dict[str, Any]) -> dict[str, Any]:
     """Return all that is known to bear on a run's result: its job, settings, labels in a sweep and fingerprints."""
-    settings = {name: value for name, value in entry["settings"].items() if name not in _NOT_COMPARED}
+    settings = {name: value for name, value in entry["settings"].items() if name not in NOT_COMPARED}
     return {"job": entry["job"], **entry["varied"], **settings} | entry["varied"] | entry["fingerprints"]
 
 
@@ -127,13 +127,13 @@ def _summary(run: Run) -> dict[str, Any]:
     entry |= {"chosen": [], "varied": {}, "fingerprints": {}, "scores": [], "scored_step": None}
     entry |= {"best_val_loss": None, "best_step": None, "tok_per_sec": None}
     try:
-        entry |= _log_summary(run)
+        entry |= _log_summary(run, validated := run.validations())
         scored_step, scores = latest_scores(run.path)
         shown = [score.to_json() for score in scores if is_number(score.value)]
         entry |= {"scores": shown, "scored_step": scored_step}
         status, record, sweep = run.status(), run.record() or _launched(run), run.sweep_entry()
         in_code = _code_choices(record)
-        if (state := run.outcome_state(status)) == "diverged":
+        if (state := run.outcome_state(status, validated)) == "diverged":
             entry |= {"best_val_loss": None, "best_step": None}
         return entry | {
             "name": run.name,
@@ -153,7 +153,7 @@ def _summary(run: Run) -> dict[str, Any]:
 
 def _launched(run: Run) -> dict[str, Any]:
     """Return a stand-in for the record of a run that was launched, and is waiting or failed as it started."""
-    job = (run.launch() or {}).get("job", {})
+    job = run.launched_job()
     name = job.get("settings_class", "").rpartition(":")[2].removesuffix("Settings").lower()
     return {"job": name or None, "settings": job.get("settings", {}), "chosen": []}
 
@@ -171,9 +171,8 @@ def _fingerprints(run: Run, record: dict[str, Any], sweep: dict[str, Any] | None
         found["lengthened_at"] = ",".join(map(str, record.get("lengthened_at", ()))) or "never"
     copies = sorted(path.name.removeprefix("base_") for path in run.path.glob("base_*"))
     if run.path.name == STAGE_2_DIR and record["settings"].get("init") == str(run.path.parent):
-        first = traits_of(_summary(Run(run.path.parent))) | {
-            "seed": None
-        }  # each seed goes on from its own stage 1
+        # Each seed goes on from its own stage 1.
+        first = traits_of(_summary(Run(run.path.parent))) | {"seed": None}
         found["init"] = f"stage 1 {_short_hash({name: first[name] for name in first.keys() - BOOKKEEPING})}"
     elif start := sweep["start"] if sweep else ",".join(copies):
         found["start"] = start
@@ -204,11 +203,9 @@ def _code_choices(record: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _log_summary(run: Run) -> dict[str, Any]:
-    """Find the last step, the best validation and the recent median speed, parsing only the lines needed."""
-    validations = [
-        (row["val_loss"], row["step"]) for row in run.validations() if row["step"]
-    ]  # step 0 is no result
+def _log_summary(run: Run, validated: list[dict[str, Any]]) -> dict[str, Any]:
+    """Find the last step, the best of the `validated` rows and the recent median speed."""
+    validations = [(row["val_loss"], row["step"]) for row in validated if row["step"]]  # step 0 is no result
     rows = run.last_rows()
     speeds = [row["tok_per_sec"] for row in rows if is_number(row.get("tok_per_sec"))]
     best_loss, best_step = min(validations, default=(None, None))

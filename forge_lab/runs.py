@@ -170,17 +170,18 @@ class Run:
         # A refused start leaves the run as it was. Its starter has raised the error, unless the start was queued.
         return status | error if launch.keys() & {"after", "queue"} else status
 
-    def outcome_state(self, status: Mapping[str, Any]) -> str:
+    def outcome_state(self, status: Mapping[str, Any], validated: list[dict[str, Any]] | None = None) -> str:
         """Return the state in `status`, or `diverged` if the run has ended and its loss has blown up.
 
         That is so if it failed on a loss that is not finite, or if both its losses end well above its lowest
         validation loss, having lost most of what it had learnt. Overfitting raises only the validation loss.
+        `validated` is the result of `validations`, if the caller has read it already.
         """
         if status["state"] in ALIVE:
             return status["state"]
         if NOT_FINITE in (status.get("error") or ""):
             return "diverged"
-        validations = [row["val_loss"] for row in self.validations()]
+        validations = [row["val_loss"] for row in (self.validations() if validated is None else validated)]
         recent = [row["loss"] for row in self.last_rows() if is_number(row.get("loss"))][-5:]
         if not (validations and recent):
             return status["state"]
@@ -196,6 +197,10 @@ class Run:
         """Read launch.json. None if the latest start was not through `launch`, or if it has another `launch_id`."""
         launch = _read_state(self.launch_path)
         return launch if launch and launch_id in (None, launch.get("id")) else None
+
+    def launched_job(self) -> dict[str, Any]:
+        """Return the `settings_class` and the given `settings` in launch.json, or nothing if there is no launch."""
+        return (self.launch() or {}).get("job", {})
 
     def own_launch_id(self) -> str | None:
         """Return the id in launch.json if that launch's supervisor started this process, and otherwise None."""

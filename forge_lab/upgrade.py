@@ -60,11 +60,9 @@ def _run(record: dict[str, Any]) -> dict[str, Any]:
         record = record | {"planned": [], "always_inherited": True}
     if record["job"] == "qat" and "distill_steps" not in record["settings"]:  # it began with AdamW's defaults
         record = record | {"always_inherited": True}
-    return (
-        {"chosen": [name for name in settings if name not in record["planned"]]}
-        | record
-        | {"settings": settings}
-    )
+    if "chosen" not in record:
+        record = record | {"chosen": [name for name in settings if name not in record["planned"]]}
+    return record | {"settings": settings}
 
 
 def _tokens_per_step(run: dict[str, Any]) -> int:

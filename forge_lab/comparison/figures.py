@@ -32,12 +32,8 @@ from forge_lab.upgrade import upgrade
 from forge_lab.widgets.display import literal_legend, png
 
 MOST_POINTS = 1000
-_ALONG = {
-    "step": "step",
-    "steps": "step",
-    "tokens": "tokens",
-    "time": "elapsed_s",
-}  # the log's key for an x axis
+# The log's key for each x axis of a curve.
+_ALONG = {"step": "step", "steps": "step", "tokens": "tokens", "time": "elapsed_s"}
 _TITLES = {
     "elapsed_s": "time (s)",
     "val_loss": "validation loss",
@@ -131,16 +127,18 @@ def _finals(axes: Axes, groups: Sequence[Group], x: str, y: str, root: Path) -> 
     texts = [format_setting(value, root) for value in values]
     numeric = all(map(is_number, values))
     places = values if numeric else [list(dict.fromkeys(texts)).index(text) for text in texts]
-    lines: dict[str, list[tuple[float, Group]]] = {}
-    for place, group in zip(places, groups, strict=True):
+    lines: dict[str, list[tuple[float, list[float]]]] = {}
+    ticks = {}
+    for place, text, group in zip(places, texts, groups, strict=True):
         others = {name: value for name, value in group.differs.items() if name != x}
-        lines.setdefault(label(others, root), []).append((place, group))
+        lines.setdefault(label(others, root), []).append((place, finals := _final_values(group, y)))
+        if finals:
+            ticks[place] = text
     legend = [
-        (_error_bars(axes, points, y, **_style(number) | ({} if numeric else {"linestyle": ""})), text)
+        (_error_bars(axes, points, **_style(number) | ({} if numeric else {"linestyle": ""})), text)
         for number, (text, points) in enumerate(lines.items())
     ]
-    drawn = zip(places, texts, groups, strict=True)
-    if not (ticks := {place: text for place, text, group in drawn if _final_values(group, y)}):
+    if not ticks:
         raise ForgeError(_nothing_logged(groups, y))
     if numeric and min(ticks) > 0 and max(ticks) >= 4 * min(ticks):
         axes.set_xscale("log")
@@ -168,19 +166,17 @@ def _scaling_law(axes: Axes, groups: Sequence[Group], y: str, root: Path) -> Leg
     if not (counted := all(per_token)):  # a model of the user's need not count its FLOPs
         per_token = [6 * entry["settings"].get("parameters", 0) for entry in firsts]
     tokens = [_logged(entry, "step", "tokens")[1].max(initial=0) for entry in firsts]
-    points = [
-        (float(flops), group)
-        for flops, (group, _) in zip(np.multiply(per_token, tokens), finals, strict=True)
-    ]
+    points = []
     lowest: dict[float, tuple[float, Group]] = {}
-    for (flops, group), (_, values) in zip(points, finals, strict=True):
+    for flops, (group, values) in zip(np.multiply(per_token, tokens).tolist(), finals, strict=True):
+        points.append((flops, values))
         if flops > 0 and 0 < np.mean(values) < lowest.get(flops, (np.inf,))[0]:
             lowest[flops] = float(np.mean(values)), group
     if len(lowest) < 2:
         raise ForgeError("A power law needs finished runs of two or more sizes. Vary depth, or max_steps.")
     compute = np.array(sorted(lowest))
     slope, offset = np.polyfit(np.log(compute), np.log([lowest[flops][0] for flops in compute]), 1)
-    dots = _error_bars(axes, points, y, color="C0", linestyle="")
+    dots = _error_bars(axes, points, color="C0", linestyle="")
     [law] = axes.plot(compute, np.exp(offset) * compute**slope, "--", color="C1")
     for flops, (value, group) in lowest.items():
         beside: Any = {"xytext": (5, 4), "textcoords": "offset points", "fontsize": 7, "parse_math": False}
@@ -199,14 +195,11 @@ def _scaling_law(axes: Axes, groups: Sequence[Group], y: str, root: Path) -> Leg
     return [(dots, ""), (law, f"{np.exp(offset):.4g} × C^{slope:.4f}"), *_omitted(groups, root)]
 
 
-def _error_bars(axes: Axes, points: Sequence[tuple[float, Group]], y: str, **style: Any) -> Any:
-    """Draw each group's mean final value at its place, with a bar of one deviation. One without any leaves a gap."""
-    means, deviations = np.array(
-        [mean_and_deviation(_final_values(group, y)) for _, group in points], float
-    ).T
-    return axes.errorbar(
-        [place for place, _ in points], means, deviations, marker="o", ms=4, capsize=3, **style
-    )
+def _error_bars(axes: Axes, points: Sequence[tuple[float, list[float]]], **style: Any) -> Any:
+    """Draw the mean of each point's values at its place, with a bar of one deviation. One without any leaves a gap."""
+    places = [place for place, _ in points]
+    means, deviations = np.array([mean_and_deviation(values) for _, values in points], float).T
+    return axes.errorbar(places, means, deviations, marker="o", ms=4, capsize=3, **style)
 
 
 def _final_values(group: Group, y: str) -> list[float]:
@@ -216,10 +209,9 @@ def _final_values(group: Group, y: str) -> list[float]:
 def _logged(entry: Entry, *keys: str) -> np.ndarray:
     """Return the values of `keys` in the rows of a run's log that have them all, as [keys, rows]."""
     run = Run(entry["path"])
-    record, rarest = (
-        run.record(),
-        b"" if keys[-1] == "tokens" else json.dumps(keys[-1]).encode(),
-    )  # old logs lack it
+    record = run.record()
+    # `upgrade` adds tokens to old rows, so no line can be skipped for lacking them.
+    rarest = b"" if keys[-1] == "tokens" else json.dumps(keys[-1]).encode()
     rows = (upgrade("log row", row, record) for row, _ in run.read_log(containing=rarest))
     points = ([row.get(key) for key in keys] for row in rows)
     return np.array([point for point in points if all(map(is_number, point))], float).reshape(-1, len(keys)).T

@@ -58,9 +58,8 @@ def group_runs(entries: Sequence[Entry]) -> list[Group]:
     no new sample, and would make the noise look small.
     """
     groups: list[Group] = []
-    for entry in sorted(
-        entries, key=lambda entry: -len(traits_of(entry))
-    ):  # those that have begun come first
+    # Runs that have begun come first, since more is known of them.
+    for entry in sorted(entries, key=lambda entry: -len(traits_of(entry))):
         ignored = BOOKKEEPING - entry["varied"].keys()
         traits = {name: value for name, value in traits_of(entry).items() if name not in ignored}
         seed = traits.pop("seed", None)

@@ -247,7 +247,7 @@ def check_same_settings(run: Run, settings: TrainSettings) -> None:
     settled = record["settings"]
     # An unset schedule stands for the one that the trainer planned.
     now = {name: value for name, value in now.items() if value is not None or name not in record["planned"]}
-    given = (run.launch() or {}).get("job", {}).get("settings", {})
+    given = run.launched_job().get("settings", {})
     changed = {name: value for name, value in now.items() if name not in settled or settled[name] != value}
     if changes := differences(settled | given, changed):
         raise ForgeError(

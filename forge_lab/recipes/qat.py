@@ -111,9 +111,8 @@ def build_objective(settings: QatSettings, data: TrainingData, build: Builder | 
         data: The result of `load_data`.
         build: Builds a model of your own, whose linear layers must have a Llama's names.
     """
-    logger.info("Training needs %s.", check_model(settings, data))
-    source, teacher = _weights_folder(settings), _origin(settings, "teacher")
-    config = _student_config(settings, data, source)
+    source, teacher, config, needed = check_model(settings, data)
+    logger.info("Training needs %s.", needed)
     logger.info("The weights come from %s.", source or "a random draw")
 
     dense = teacher and _load_teacher(teacher, settings, build)
@@ -131,13 +130,20 @@ def build_objective(settings: QatSettings, data: TrainingData, build: Builder | 
     return Distillation(model, dense, settings.distill) if dense else CrossEntropy(model)
 
 
-def check_model(settings: QatSettings, data: TrainingData) -> memory.Estimate:
-    """Return the memory that training needs. Raise `ForgeError` if it is too much, or if the teacher does not suit."""
-    config = _student_config(settings, data, _weights_folder(settings))
-    if teacher := _origin(settings, "teacher"):
+def check_model(
+    settings: QatSettings, data: TrainingData
+) -> tuple[Path | None, Path | None, ModelConfig, memory.Estimate]:
+    """Return the folders of the first weights and of the teacher, the student's shape, and the memory needed.
+
+    Raise `ForgeError` if that is too much, or if the teacher does not suit. Loads no weights.
+    """
+    source, teacher = _weights_folder(settings), _origin(settings, "teacher")
+    config = _student_config(settings, data, source)
+    if teacher:
         _check_teacher(settings, teacher, config, data)
     device = hardware.pick_device(settings.device)
-    return memory.check_fits(_outline(config, settings), settings, int(settings.context or 0), device)
+    needed = memory.check_fits(_outline(config, settings), settings, int(settings.context or 0), device)
+    return source, teacher, config, needed
 
 
 def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:

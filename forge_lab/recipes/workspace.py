@@ -85,13 +85,13 @@ def _run_name_of(folder: Path) -> str | None:
     if (folder / NAME_FILE).is_file():
         return read_json(folder / NAME_FILE).get("name")
     run = Run(folder)
-    started = run.record() or (run.launch() or {}).get("job")
+    started = run.record() or run.launched_job()
     if not started and any(folder.glob("*/run.json")):
         return None
     # Find the name as it is spelt on the disk, because some file systems ignore case.
     spelt = next((path.name for path in folder.parent.iterdir() if path.name == folder.name), None) or next(
         path.name for path in folder.parent.iterdir() if path.exists() and path.samefile(folder)
     )
-    label = (started or {}).get("settings", {}).get("run_name") or ""
+    label = started.get("settings", {}).get("run_name") or ""
     # A notebook may add a suffix to run_name, such as _lora.
     return label + spelt[len(label) :] if spelt.startswith(safe_name(label)) else spelt

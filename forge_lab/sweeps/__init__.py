@@ -12,9 +12,10 @@ from forge_lab.errors import ForgeError
 from forge_lab.launch.queue import cards_for, run_queue
 from forge_lab.models.custom_code import describe_values
 from forge_lab.recipes import any_job, llm, origins
+from forge_lab.run_list import NOT_COMPARED
 from forge_lab.runs import Run, run_of
 from forge_lab.settings import LaunchSettings, TrainSettings
-from forge_lab.sweeps.grid import CODE, OF_THE_SWEEP, combinations, run_dirs, take_code
+from forge_lab.sweeps.grid import CODE, combinations, run_dirs, take_code
 from forge_lab.sweeps.trials import Trial, blaming, checked, pending
 
 
@@ -30,7 +31,7 @@ def sweep(
     for name in ("run_name", "extra_steps"):
         if flags.get(name):
             raise ForgeError(f"A sweep takes no {name}. It names its runs, and max_steps gives their length.")
-    fixed = {name: value for name, value in flags.items() if name not in OF_THE_SWEEP}
+    fixed = {name: value for name, value in flags.items() if name not in NOT_COMPARED}
     points = combinations(vary, kind, CODE)
     if both := vary.keys() & fixed.keys():
         raise ForgeError(f"{min(both)} is both varied and set. Leave one of them out.")

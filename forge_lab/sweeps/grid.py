@@ -13,14 +13,13 @@ from forge_lab.errors import ForgeError, suggestion
 from forge_lab.keys import hide_keys, storable
 from forge_lab.recipes import llm
 from forge_lab.recipes.workspace import safe_name
-from forge_lab.run_list import format_setting
+from forge_lab.run_list import NOT_COMPARED, format_setting
 from forge_lab.runs import runs_under
 from forge_lab.settings import TrainSettings
 
 MOST_RUNS = 1000
 LONGEST_VALUE = 40  # bytes of one value in a folder's name
 CODE = ("build", "loss", "optimizer")  # these take a function or a class
-OF_THE_SWEEP = ("run_dir", "run_name", "resume", "extra_steps")
 
 
 def combinations(
@@ -34,7 +33,7 @@ def combinations(
         raise ForgeError(
             'vary takes the values of each setting, such as {"max_lr": [1e-3, 4e-3], "seed": [0, 1]}.'
         )
-    known = {*kind.model_fields, *code} - set(OF_THE_SWEEP)
+    known = {*kind.model_fields, *code} - NOT_COMPARED
     for name in vary.keys() - known:
         raise ForgeError(f"{name} cannot be varied. {suggestion(str(name), known)}")
     axes = {name: _axis(name, vary[name], kind) for name in sorted(vary, key=lambda name: name != "seed")}
@@ -54,7 +53,7 @@ def run_dirs(folder: Path, points: list[dict[str, Any]]) -> list[Path]:
     earlier = {}
     for run in runs_under(folder):
         if run.path.parent == folder and (entry := run.sweep_entry()):
-            settings = run.settings() or (run.launch() or {}).get("job", {}).get("settings", {})
+            settings = run.settings() or run.launched_job().get("settings", {})
             earlier[run.path] = (entry["values"].keys(), settings | entry["values"])
 
     def folder_for(values: dict[str, Any]) -> Path:

@@ -61,9 +61,8 @@ class LiveState(ipywidgets.Widget):
     choices = traitlets.Dict().tag(sync=True)  # the list of `compare_runs`
     ticked: Any = traitlets.List().tag(sync=True)
     view_id = traitlets.Unicode().tag(sync=True)  # the model id of the `Charts` widget that draws this
-    running_cell = traitlets.Unicode().tag(
-        sync=True
-    )  # the id of the cell that shows it, during a `with` block
+    # The id of the cell that shows it, during a `with` block.
+    running_cell = traitlets.Unicode().tag(sync=True)
     still = traitlets.Dict().tag(sync=True)  # the output under the view, which a saved notebook shows instead
     final: Any = traitlets.List().tag(sync=True)  # the outputs that replace the view
 
@@ -85,9 +84,8 @@ class Dashboard:
         if not (sources := _flatten(run_dirs)):
             raise ForgeError("A dashboard needs at least one run directory.")
         self._lock, self._closing = threading.RLock(), threading.Event()
-        self._known: dict[
-            str | Path, History
-        ] = {}  # every run that was ever selected, so that it keeps its colour
+        # Every run that was ever selected, so that it keeps its colour.
+        self._known: dict[str | Path, History] = {}
         self._select(sources)
         self._list: RunList | None = None  # only in `compare_runs`
         self._pictured: object = None  # what the still shows
@@ -189,10 +187,8 @@ class Dashboard:
         self._refresh()
         self._update_still()
         charts = Charts(view)
-        view.view_id, live = (
-            charts.model_id,
-            charts._repr_mimebundle_()[0] | {"text/plain": "A live view of training"},
-        )
+        view.view_id = charts.model_id
+        live = charts._repr_mimebundle_()[0] | {"text/plain": "A live view of training"}
         self._handles = [display(data, raw=True, display_id=True) for data in (live, view.still)]
         self._closing.clear()
         self._thread = threading.Thread(target=self._follow, name="forge_lab dashboard", daemon=True)
