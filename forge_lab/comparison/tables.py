@@ -114,7 +114,7 @@ class Listing:
             first, *others = (_mean(row, name) for name in measures)
             gap = (
                 f"{row['difference']:+.4f}"
-                if row["difference"] is not None and row["verdict"] != "best"
+                if row["difference"] is not None and not row["verdict"].startswith("best")
                 else "-"
             )
             return [

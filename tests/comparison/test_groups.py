@@ -62,10 +62,11 @@ def test_neither_overfitting_nor_a_small_relapse_is_divergence(write):
     assert outcomes() == [("finished", 1)] * 2
 
 
-def test_the_loss_before_training_is_no_result_and_survivors_are_no_clean_win(write, seeds, groups):
+def test_the_loss_before_training_is_no_result_and_survivors_are_no_clean_win(write, seeds, groups, cli):
     seeds("worse", [7.2, 7.3], max_lr=1)
     write("survivor", 3, max_lr=2), write("lost", 8, last=326, max_lr=2, seed=1)
     worse, mixed = groups()
+    assert "+0.0000" not in cli("runs", write.folder, "--group")  # the best is not compared with itself
     assert (
         worse["val_loss_mean"] == pytest.approx(7.25)
         and mixed["verdict"] == "best, leaving out 1 that diverged"
