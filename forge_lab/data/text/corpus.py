@@ -102,6 +102,15 @@ class Corpus:
         yield from ((document, "train") for document in self)
         yield from ((document, "val") for document in self.validation())
 
+    def records(self, split: str | None = None) -> Iterator[tuple[Any, str]]:
+        """Yield each record as it is stored, with its place: those of `train`, `val` or `test`, or by default all."""
+        for part in self._parts if split is None else self._parts_of(split):
+            every = split is None or part.split != "train" or self._mixed is None
+            for record, place in part.records(self.notes, self.formats):
+                fields = fields_of(record, place) if isinstance(record, dict) else record
+                if every or (_split_field(fields) or "train") == split:
+                    yield record, place
+
     def fingerprint(self) -> str:
         """Hash the files' names, sizes, modification times and splits, and the data sets' names."""
         parts = (

@@ -18,6 +18,8 @@ from forge_lab.errors import ForgeError
 TEXT_KEYS = ("text", "content", "code")
 _TURN_KEYS = ("conversations", "messages")
 _QUESTION_KEYS = ("prompt", "question", "query", "input")
+# Where a record has its prompt. The first that it fills is used.
+PROMPT_KEYS = ("prompt", *_TURN_KEYS, "conversation", "instruction", "question", "query", "problem", "input")
 _ANSWER_KEYS = ("output", "response", "completion", "answer")
 # The (question, answer) field names of layouts other than Alpaca's. The first pair that a record has is used.
 _PAIRS = (
@@ -340,8 +342,8 @@ def texts_in(document: Document) -> list[str]:
     return [str(text) for turn in document for text in (turn.content, *(turn.fields or {}).values())]
 
 
-def _exchange(fields: dict[str, Any], question: str, answer: str, place: str) -> Conversation:
-    """Build the conversation of a record with a question and an answer. Either may be a list of turns."""
+def question_turns(fields: dict[str, Any], question: str, place: str) -> Conversation:
+    """Build the turns before a record's answer. The field `question` is a text or a list of turns."""
     turns = preamble(fields, place)
     for pair in as_list(fields["history"], "history", place) if fields.get("history") else []:
         if not isinstance(pair, list) or len(pair) != 2:
@@ -355,6 +357,12 @@ def _exchange(fields: dict[str, Any], question: str, answer: str, place: str) ->
     materials = (message_text(fields.get(key), place) for key in ("input", "context") if key != question)
     if material := next((text for text in materials if text.strip()), None):
         turns.append(Turn("input", material))
+    return turns
+
+
+def _exchange(fields: dict[str, Any], question: str, answer: str, place: str) -> Conversation:
+    """Build the conversation of a record with a question and an answer. Either may be a list of turns."""
+    turns = question_turns(fields, question, place)
     if holds_turns(fields[answer]):
         return turns + parse_turns(fields[answer], answer, place)
     text, reasoning = message_text(fields[answer], place), fields.get("reasoning_content")
