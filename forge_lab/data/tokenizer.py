@@ -323,14 +323,19 @@ def tokenizer_for(model: Path, of_shards: Tokenizer | None) -> Tokenizer | None:
     of_model = tokenizer_in(model)
     if not (of_model and of_shards and vocabularies_differ(of_model, of_shards)):
         return of_shards or of_model
-    added = of_model.backend.get_added_tokens_decoder().keys()
-    vocabulary = of_model.backend.get_vocab().items()
-    older = {token: id_ for token, id_ in vocabulary if id_ < of_shards.vocab_size or id_ not in added}
-    if older != of_shards.backend.get_vocab():
+    if not extends(of_model, of_shards):
         raise ForgeError(
             f"The shards have another vocabulary than {model}. Convert them again with `--tokenizer {model}`."
         )
     return of_model
+
+
+def extends(newer: Tokenizer, older: Tokenizer) -> bool:
+    """Return whether `newer` has the vocabulary of `older`, with at most some special tokens after it."""
+    added = newer.backend.get_added_tokens_decoder().keys()
+    vocabulary = newer.backend.get_vocab().items()
+    shared = {token: id_ for token, id_ in vocabulary if id_ < older.vocab_size or id_ not in added}
+    return shared == older.backend.get_vocab()
 
 
 def check_text(text: str) -> str:

@@ -28,7 +28,7 @@ class Teacher(NamedTuple):
     """A frozen model's hidden states and head. Its prediction replaces the target for `share` of the gradient."""
 
     hidden: Tensor  # [rows, its width]
-    head: Tensor  # [vocabulary, its width]
+    head: Tensor | None  # [its vocabulary, its width]; None if `hidden` are the logits
     share: float | Tensor
 
 
@@ -116,16 +116,17 @@ def _loss_in_chunks(
     per_row = _row_losses_kernel if triton else per_row if compiler is None else compiler(per_row)
     if teacher is not None:
         teacher_chunks = iter(teacher.hidden.to(hidden.dtype).split(rows))
-        teacher_head = teacher.head.to(hidden.dtype)
+        teacher_head = None if teacher.head is None else teacher.head.to(hidden.dtype)
     matrix = head.to(hidden.dtype)
     losses, grad_hidden, grad_head = [], [], None
     for x, target, weight in zip(hidden.split(rows), targets.split(rows), weights.split(rows), strict=True):
         if teacher is None:
             loss, *grad_logits = per_row(x @ matrix.T, target, weight, any(needs_grad))
         else:
-            loss, *grad_logits = per_row(
-                x @ matrix.T, target, weight, next(teacher_chunks) @ teacher_head.T, teacher.share
-            )
+            taught = next(teacher_chunks)
+            taught = taught if teacher_head is None else taught @ teacher_head.T
+            loss, *grad_logits = per_row(x @ matrix.T, target, weight, taught, teacher.share)
+            del taught
         losses.append(loss)
         if needs_grad[0]:
             grad_hidden.append(grad_logits[0] @ matrix)
@@ -169,8 +170,14 @@ def _distilled_row_losses(
     targets, weights = targets[:, None], weights[:, None]
     losses = torch.where(weights == 0, 0, -log_probs.gather(1, targets) * weights).flatten()
     hit = torch.arange(logits.shape[1], device=logits.device) == targets
-    mixture = teacher_logits.softmax(-1, dtype=torch.float32).mul_(share).add_(hit * (1 - share))
+    mixture = teacher_probabilities(teacher_logits, logits.shape[1]).mul_(share).add_(hit * (1 - share))
     return [losses, log_probs.exp_().sub_(mixture).mul_(weights).to(logits.dtype)]
+
+
+def teacher_probabilities(logits: Tensor, size: int) -> Tensor:
+    """Return the softmax of logits [rows, vocabulary] over `size` ids. The two differ if an embedding is padded."""
+    probabilities = logits[:, :size].softmax(-1, dtype=torch.float32)
+    return F.pad(probabilities, (0, size - logits.shape[1])) if size > logits.shape[1] else probabilities
 
 
 def _test_rows(logits: Tensor, _targets: Tensor, _weights: Tensor, gradient: bool) -> tuple[Any, ...]:

@@ -104,7 +104,8 @@ class ModelFiles:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the config and of three rows of every tensor. Any training changes it, and it is quick at 7B."""
-        config = {key: value for key, value in self.stored_config().items() if key not in _NOT_IN_FINGERPRINT}
+        stored = {} if self.is_adapter else self.stored_config()
+        config = {key: value for key, value in stored.items() if key not in _NOT_IN_FINGERPRINT}
         digests = {CONFIG_FILE: json.dumps(config, sort_keys=True)}
         for path in self.fetch_weights():
             try:

@@ -172,3 +172,30 @@ def logits_at(
         return iter(model(input_ids, places=places, **options).split(size))
     states, head = states_and_head(model, input_ids, **options)
     return map(head, states.flatten(0, 1)[places].split(size))
+
+
+def factors_at(
+    model: nn.Module, input_ids: Tensor, targets: Tensor, places: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Call the model, and return its states [places, width] and the head's weight, whose product is its logits.
+
+    If the logits are more than that product, return those at `places` of the flattened batch, and None.
+    """
+    if not delegates(model, "places"):
+        logits = logits_of(model, input_ids, lazy=True, **training_inputs(model, input_ids, targets))
+        states, weight = matmul_of(logits) or (logits.flatten(0, 1), None)
+        return states[places], weight
+    head: Any = getattr(model, "head", None)
+    if not _is_bare(head):
+        return model(input_ids, places=places), None
+
+    def lazily(hidden: Tensor) -> Tensor:  # a transformers model has no `lazy`, so its head is stood in for
+        del head.forward
+        return LazyLogits.of(head, hidden.flatten(0, 1)[places][None])
+
+    head.forward = lazily
+    try:
+        logits = model(input_ids)
+    finally:
+        uncalled = vars(head).pop("forward", None)  # some models use the head's weight without calling it
+    return matmul_of(logits) or (logits.flatten(0, 1)[places] if uncalled else logits[0], None)

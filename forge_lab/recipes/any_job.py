@@ -7,15 +7,19 @@ from torch import nn
 
 from forge_lab.data.examples import TrainingData
 from forge_lab.models.interface import Builder
-from forge_lab.recipes import pretrain, qat, tune
+from forge_lab.recipes import distillation, pretrain, qat, tune
 from forge_lab.runs import PATH_SETTINGS, run_of
 from forge_lab.settings import PretrainSettings, QatSettings, TrainSettings, TuneSettings
-from forge_lab.training import CrossEntropy, FitResult, fit
+from forge_lab.settings.training import DistillSettings
+from forge_lab.training import CrossEntropy, FitResult
 from forge_lab.training.objectives import as_objective
 from forge_lab.training.optimizers import OptimizerFactory
 
 T = TypeVar("T", bound=TrainSettings)
-_NOT_OF_THE_DATA = TrainSettings.model_fields.keys() - {"seed", "batch_size", "grad_accum"}
+_NOT_OF_THE_DATA = (
+    TrainSettings.model_fields.keys() - {"seed", "batch_size", "grad_accum"}
+    | DistillSettings.model_fields.keys()
+)
 
 
 def recipe_of(settings: TrainSettings) -> Any:
@@ -66,7 +70,7 @@ def train(objective: nn.Module, data: TrainingData, settings: TrainSettings, **o
         return qat.train(objective, data, settings, **options)
     if isinstance(settings, TuneSettings) and type(objective) is CrossEntropy:
         objective = tune.AnswerLoss(objective.model)
-    return fit(objective, data, settings, **options)
+    return distillation.train(objective, data, settings, **options)
 
 
 def run(

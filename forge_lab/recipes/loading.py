@@ -26,10 +26,12 @@ from forge_lab.models.own_model import load_built
 from forge_lab.models.parallel import load_tensor_parallel
 from forge_lab.models.ternary import pack
 from forge_lab.paths import user_path
-from forge_lab.recipes.origins import is_outdated
-from forge_lab.runs import STAGE_2_DIR, Run, find_run
+from forge_lab.recipes.origins import Role, is_outdated, kept
+from forge_lab.runs import STAGE_2_DIR, Run, find_run, run_of
+from forge_lab.settings import TrainSettings
 from forge_lab.storage import read_json, write_json
 from forge_lab.training.checkpoints import best_checkpoint, latest_valid_checkpoint
+from forge_lab.training.resume import record_if_used
 from forge_lab.upgrade import upgrade
 
 ORIGIN_FILE = "origin.json"  # in an export: where its run is, and the fingerprint of that run's data
@@ -72,6 +74,15 @@ def model_folder(source: str | Path, *, best: bool = False) -> Path:
     if found.revision:
         found.fetch_weights()
     return found.folder
+
+
+def origin_folder(settings: TrainSettings, role: Role) -> Path | None:
+    """Return the folder of `init` or `teacher`: a run's best checkpoint, or the copy that a begun run has kept."""
+    if not (source := getattr(settings, role)):
+        return None
+    record = record_if_used(run := run_of(settings))
+    unchanged = record and record["settings"].get(role) == source
+    return (kept(run, role) if unchanged else None) or model_folder(source, best=True)
 
 
 def absolute_source(source: str | Path, recorded: str | None = None) -> str:

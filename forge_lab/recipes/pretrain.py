@@ -21,12 +21,12 @@ from forge_lab.errors import ForgeError
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.diffusion import to_diffusion
 from forge_lab.models.interface import Builder
-from forge_lab.recipes import modern, origins, shape
+from forge_lab.recipes import distillation, modern, origins, shape
 from forge_lab.recipes.loading import absolute_source, model_folder
 from forge_lab.recipes.preset_data import preset_shards
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.settings import PretrainSettings
-from forge_lab.training import CrossEntropy, FitResult, fit, memory
+from forge_lab.training import CrossEntropy, FitResult, memory
 from forge_lab.training.parallel import build_device
 from forge_lab.training.resume import recorded_fingerprint, resumed_checkpoint, settle
 
@@ -43,7 +43,7 @@ def pretrain(settings: PretrainSettings, build: Builder | None = None) -> FitRes
     """Pretrain a model as `settings` say, or resume doing so. Notebook 04 takes the same steps one at a time."""
     settings = resolve(settings)
     data = _data(settings)
-    return fit(_model(settings, data, build), data, settings)
+    return distillation.train(_model(settings, data, build), data, settings, build)
 
 
 def resolve(settings: PretrainSettings, workspace: Workspace | None = None) -> PretrainSettings:
@@ -97,6 +97,7 @@ def build_model(settings: PretrainSettings, data: TrainingData, build: Builder |
 
 def check_model(settings: PretrainSettings, data: TrainingData) -> None:
     """Raise `ForgeError` if the standard model of resolved `settings` cannot be trained here. Loads no weights."""
+    distillation.check_teacher(settings, data)
     outline = _outline(settings, vocab_size=data.vocab_size)
     memory.check_fits(outline, settings, int(settings.context or 0), hardware.pick_device(settings.device))
 
@@ -112,13 +113,17 @@ def _with_model_defaults(settings: PretrainSettings) -> PretrainSettings:
     longest = min(config.max_position_embeddings, INIT_CONTEXT if settings.init else NEW_CONTEXT)
     settings = settings.replace(context=settings.context or longest)
     _check_objective(settings, config)
-    settings = modern.with_recipe(settings, config)
+    settings = modern.with_recipe(distillation.with_teacher(settings), config)
     return origins.with_embedding_lr(settings, _source(settings)) if settings.init else settings
 
 
 def _check_objective(settings: PretrainSettings, config: ModelConfig) -> None:
     if settings.objective != "diffusion" and settings.init and config.bidirectional:
         raise ForgeError(f"{_source(settings)} is a diffusion model. Set objective to diffusion.")
+    if settings.objective == "diffusion" and settings.teacher:
+        raise ForgeError(
+            "A teacher predicts the next token, which diffusion does not. Leave one of them out."
+        )
     if settings.objective != "diffusion" and (settings.block_size or settings.shifted_logits):
         raise ForgeError(
             "block_size and shifted_logits are for diffusion models. Set objective to diffusion."
@@ -159,11 +164,11 @@ def _outline(settings: PretrainSettings, **changes: Any) -> CrossEntropy:
     config = replace(_config(settings), **{} if settings.init else changes)
     if settings.objective == "diffusion":  # blocks double the activations
         config = replace(config, mask_token_id=0, sliding_window=None, **_diffusion_fields(settings))
-    with torch.device("meta"):
-        return CrossEntropy(Transformer(config))
+    return distillation.outline(config, settings)
 
 
 def _model(settings: PretrainSettings, data: TrainingData, build: Builder | None) -> nn.Module:
+    distillation.check_teacher(settings, data)
     mask_id = data.train.mask_id if isinstance(data.train, MaskedExamples) else None
     checkpoint = resumed_checkpoint(settings)
     if settings.init and not checkpoint:

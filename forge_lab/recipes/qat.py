@@ -3,9 +3,8 @@
 import copy
 import logging
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +21,18 @@ from forge_lab.hardware import processes
 from forge_lab.models import ModelConfig, Transformer
 from forge_lab.models.interface import Builder
 from forge_lab.models.ternary import calibrate_sub_norms, ternarize, ternary_layers, warm_up
-from forge_lab.recipes import origins, shape
-from forge_lab.recipes.loading import absolute_source, find_model, model_folder
+from forge_lab.recipes import distillation, origins, shape
+from forge_lab.recipes.distillation import Hook
+from forge_lab.recipes.loading import absolute_source, model_folder, origin_folder
 from forge_lab.recipes.modern import rounded
 from forge_lab.recipes.preset_data import preset_instructions, preset_shards
 from forge_lab.recipes.pretrain import VERIFY_UP_TO
 from forge_lab.recipes.workspace import Workspace
-from forge_lab.runs import STAGE_2_DIR, Run, run_of
+from forge_lab.runs import STAGE_2_DIR, run_of
 from forge_lab.settings import QatSettings
 from forge_lab.training import CrossEntropy, Distillation, FitResult, fit, memory
 from forge_lab.training.parallel import build_device
 from forge_lab.training.resume import (
-    record_if_used,
     recorded_fingerprint,
     recorded_settings,
     resumed_checkpoint,
@@ -42,7 +41,6 @@ from forge_lab.training.resume import (
 )
 
 logger = logging.getLogger(__name__)
-Hook = Callable[[int], Mapping[str, float]]
 RUN_NAME = "qat"
 LONGEST_CONTEXT = 2048
 LONGEST_FADE = 5000  # steps; λ's warm-up takes a fifth of them
@@ -94,7 +92,7 @@ def resolve(
         settings = settings.replace(data_dir=shards.path)
     if "grad_accum" not in defaults or given.sets_batch or settings.stage == 2 or recorded_settings(settings):
         return settings
-    outline = _outline(replace(_start_config(settings), ternary="latent"), settings)
+    outline = distillation.outline(replace(_start_config(settings), ternary="latent"), settings)
     return memory.with_largest_batch(outline, settings, int(settings.context or 0))
 
 
@@ -111,11 +109,11 @@ def build_objective(settings: QatSettings, data: TrainingData, build: Builder | 
         data: The result of `load_data`.
         build: Builds a model of your own, whose linear layers must have a Llama's names.
     """
-    source, teacher, config, needed = check_model(settings, data)
+    source, config, needed = check_model(settings, data)
     logger.info("Training needs %s.", needed)
     logger.info("The weights come from %s.", source or "a random draw")
 
-    dense = teacher and _load_teacher(teacher, settings, build)
+    teacher = distillation.load_teacher(settings, build) if settings.teacher else None
     new_norms = bool(source and config.sub_norms and not _read_config(source).sub_norms)
     if source:
         model = origins.load(source, settings, build, lazily=not new_norms)  # calibrating needs the weights
@@ -126,24 +124,24 @@ def build_objective(settings: QatSettings, data: TrainingData, build: Builder | 
         ternarize(model, sub_norms=config.sub_norms)
         if new_norms:
             calibrate_sub_norms(model, torch.tensor(data.train[0].input_ids)[None])
-    _pin_origins(settings, source, teacher)
-    return Distillation(model, dense, settings.distill) if dense else CrossEntropy(model)
+    _pin_origins(settings, source)
+    return Distillation(model, teacher, settings.distill) if teacher else CrossEntropy(model)
 
 
 def check_model(
     settings: QatSettings, data: TrainingData
-) -> tuple[Path | None, Path | None, ModelConfig, memory.Estimate]:
-    """Return the folders of the first weights and of the teacher, the student's shape, and the memory needed.
+) -> tuple[Path | None, ModelConfig, memory.Estimate]:
+    """Return the folder of the first weights, the student's shape, and the memory needed.
 
     Raise `ForgeError` if that is too much, or if the teacher does not suit. Loads no weights.
     """
-    source, teacher = _weights_folder(settings), _origin(settings, "teacher")
+    source = _weights_folder(settings)
     config = _student_config(settings, data, source)
-    if teacher:
-        _check_teacher(settings, teacher, config, data)
+    distillation.check_teacher(settings, data)
     device = hardware.pick_device(settings.device)
-    needed = memory.check_fits(_outline(config, settings), settings, int(settings.context or 0), device)
-    return source, teacher, config, needed
+    outline = distillation.outline(config, settings)
+    needed = memory.check_fits(outline, settings, int(settings.context or 0), device)
+    return source, config, needed
 
 
 def build_twin(settings: QatSettings, data: TrainingData) -> Transformer:
@@ -182,20 +180,9 @@ def train(objective: torch.nn.Module, data: TrainingData, settings: QatSettings,
 def ramps(objective: torch.nn.Module, settings: QatSettings, hook: Hook | None = None) -> Hook:
     """Return a `before_step` for `fit` that raises λ to 1, and lowers the teacher's share of the loss to 0.
 
-    At a constant share, a teacher that the student has overtaken would hold it back for good.
     `hook` takes the place of λ's warm-up.
     """
-    hook = hook or warm_up(objective, settings.lambda_steps or 0)
-    if not (isinstance(objective, Distillation) and (steps := settings.distill_steps)):
-        return hook
-
-    @wraps(hook)  # so that `fit` still notices an edit to the user's hook
-    def before_step(step: int) -> Mapping[str, float]:
-        share = settings.distill * max(1 - step / steps, 0)
-        objective.share = share and torch.full((), share, device=next(objective.parameters()).device)
-        return {"distill": share, **hook(step)}
-
-    return before_step
+    return distillation.fading(objective, settings, hook or warm_up(objective, settings.lambda_steps or 0))
 
 
 def starting_point(source: str | Path) -> Path:
@@ -248,7 +235,9 @@ def _with_stage_defaults(settings: QatSettings, own_model: bool) -> QatSettings:
     # Stage 2's length may depend on its data, so `train` sets its ramps.
     settings = _with_ramp_steps(settings) if settings.stage == 1 else settings.with_defaults(STAGE_2)
     if settings.distill:
-        settings = settings.replace(teacher=_pinned_teacher(settings))
+        settings = settings.replace(
+            teacher=distillation.pinned_name(settings, str(settings.teacher or settings.init))
+        )
     longest = config.max_position_embeddings
     if source and (settings.context or 0) > longest:
         raise ForgeError(f"{source} has a context of {longest:,} tokens. Set context to that, or less.")
@@ -286,74 +275,24 @@ def _refuse_outdated(settings: QatSettings) -> None:
         )
 
 
-# The starting model and the teacher
+# The starting model
 
 
-def _origin(settings: QatSettings, role: origins.Role) -> Path | None:
-    """Return the folder of `init` or `teacher`. A run that has begun reads its own copy of a checkpoint."""
-    if not (source := getattr(settings, role)):
-        return None
-    record = record_if_used(run := run_of(settings))
-    unchanged = record and record["settings"].get(role) == source
-    return (origins.kept(run, role) if unchanged else None) or starting_point(source)
-
-
-def _load_teacher(folder: Path, settings: QatSettings, build: Builder | None) -> torch.nn.Module:
-    if origins.is_own(folder):  # copied, because `build` may return the same module for the student
-        return copy.deepcopy(origins.load(folder, settings, build))
-    return origins.load(folder, settings)
-
-
-def _pin_origins(settings: QatSettings, source: Path | None, teacher: Path | None) -> None:
+def _pin_origins(settings: QatSettings, source: Path | None) -> None:
     """Keep the weights that a run begins from and learns from, which their own runs may prune."""
-    run = run_of(settings)
-    if processes.rank():
-        return
-    if source and not run.checkpoints():
-        origins.pin(run, "init", source)
-    if teacher and (not run.checkpoints() or recorded_settings(settings).get("teacher")):
+    if source and not (processes.rank() or run_of(settings).checkpoints()):
+        origins.pin(run_of(settings), "init", source)
+    if settings.teacher:
         # `init` teaches by default, and a user need not know that the run goes on needing it.
-        is_local_init = teacher == source and Path(str(settings.teacher)).is_absolute()
-        origins.pin(run, "teacher", teacher, always_keep=is_local_init)
-
-
-def _pinned_teacher(settings: QatSettings) -> str:
-    """Return the teacher as a checkpoint rather than a run, so that it stays the same if its run continues."""
-    before = recorded_settings(settings).get("teacher")
-    teacher = absolute_source(str(settings.teacher or settings.init), before)
-    if not Path(teacher).is_absolute():  # a name on the Hub
-        return teacher
-    if before and (teacher == before or Path(before).parent == Run(teacher).checkpoints_dir):
-        return before  # even if it has been pruned: the run has a copy
-    # The teacher's run may have moved since, and its best checkpoint may have changed.
-    if before and (same_step := Run(teacher).checkpoints_dir / Path(before).name).is_dir():
-        return str(same_step)
-    return str(starting_point(teacher))
-
-
-def _check_teacher(settings: QatSettings, teacher: Path, student: ModelConfig, data: TrainingData) -> None:
-    """Raise if the teacher has another vocabulary than the student, or other weights than the run began with."""
-    run = run_of(settings)
-    if before := recorded_settings(settings).get("teacher"):
-        expected = origins.pinned(run, "teacher") or find_model(before, best=True).fingerprint
-        if find_model(teacher).fingerprint != expected:
-            raise ForgeError(
-                f"{run.path} was trained with another teacher than {teacher}. Give the one that it began with, "
-                f"or choose a new {run.chosen_by}."
-            )
-    tokenizer_for(teacher, data.tokenizer)
-    if (size := _read_config(teacher).vocab_size) != student.vocab_size:
-        raise ForgeError(
-            f"The teacher has {size:,} token ids and the student {student.vocab_size:,}. "
-            "Give a teacher with the student's tokenizer."
-        )
+        is_local_init = origin_folder(settings, "teacher") == source and Path(settings.teacher).is_absolute()
+        distillation.keep_teacher(settings, always=is_local_init)
 
 
 def _weights_folder(settings: QatSettings) -> Path | None:
     """Return the folder to read the weights from: the resumed run's checkpoint, else `init`, else None."""
     if checkpoint := resumed_checkpoint(settings):
         return checkpoint
-    source = _origin(settings, "init")
+    source = origin_folder(settings, "init")
     if settings.stage == 2 and not settings.random_init and not (source and _can_begin_stage_2(source)):
         raise ForgeError(
             f"Stage 2 starts from stage 1, and {source or settings.run_dir} holds no ternary model. Run stage 1 "
@@ -398,15 +337,6 @@ def _student_config(settings: QatSettings, data: TrainingData, source: Path | No
             f"{source} was made ternary without sub_norms. Leave them off, or start from a dense model."
         )
     return replace(config, ternary="latent", sub_norms=config.sub_norms or settings.sub_norms)
-
-
-def _outline(config: ModelConfig, settings: QatSettings) -> CrossEntropy:
-    """Build the objective on the meta device, to estimate its memory."""
-    teacher = _origin(settings, "teacher")
-    with torch.device("meta"):
-        if teacher:
-            return Distillation(Transformer(config), Transformer(_read_config(teacher)), settings.distill)
-        return CrossEntropy(Transformer(config))
 
 
 # The data

@@ -29,7 +29,7 @@ from forge_lab.models.files import ModelFiles
 from forge_lab.models.interface import Builder
 from forge_lab.models.lora import LoraModel, find_targets
 from forge_lab.paths import user_path
-from forge_lab.recipes import origins
+from forge_lab.recipes import distillation, origins
 from forge_lab.recipes.generate import Answerer, answerer
 from forge_lab.recipes.loading import absolute_source, add_taught_end_ids, own_config
 from forge_lab.recipes.shape import stored_shape
@@ -37,7 +37,7 @@ from forge_lab.recipes.tune_base import base_for, default_model, untrained_token
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import run_of
 from forge_lab.settings import NotebookSettings, TuneSettings
-from forge_lab.training import CrossEntropy, FitResult, fit, memory
+from forge_lab.training import CrossEntropy, FitResult, memory
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.plan import make_plan
 from forge_lab.training.resume import recorded_fingerprint, resumed_checkpoint, settle
@@ -66,7 +66,7 @@ def tune(settings: TuneSettings, build: Builder | None = None) -> FitResult:
     settings = resolve(settings)
     data = load_data(settings)
     settings = schedule(settings, data)
-    return fit(AnswerLoss(build_model(settings, data, build)), data, settings)
+    return distillation.train(AnswerLoss(build_model(settings, data, build)), data, settings, build)
 
 
 def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneSettings:
@@ -120,6 +120,7 @@ def build_model(settings: TuneSettings, data: TrainingData, build: Builder | Non
         build: Builds a model of your own, which is tuned in `full`.
     """
     plan = make_plan(schedule(settings, data), data)  # refuses a run_dir before gigabytes are read
+    distillation.check_teacher(settings, data)
     base = base_for(settings)
     if config := _config_for_full_tuning(settings, base):
         model = _full_model(base, config, settings, data, build)
@@ -142,6 +143,7 @@ def build_model(settings: TuneSettings, data: TrainingData, build: Builder | Non
 
 def check_model(settings: TuneSettings, data: TrainingData) -> None:
     """Raise `ForgeError` if the base of resolved `settings` lacks the layers to adapt. Loads no weights."""
+    distillation.check_teacher(settings, data)
     if settings.full:
         return
     from transformers import AutoModelForCausalLM
@@ -160,6 +162,7 @@ def _with_base_defaults(settings: TuneSettings, workspace: Workspace | None) -> 
     """Choose the base if none is set, and add the defaults that follow from it and from the data set's size."""
     recorded = run_of(settings).settings()
     _check_settings(settings, recorded)
+    settings = distillation.with_teacher(settings)
     fitted: dict[str, Any] = {}
     if settings.model is None:
         device = hardware.pick_device(settings.device)

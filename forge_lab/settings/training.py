@@ -211,11 +211,30 @@ class ShapeSettings(Settings):
         return self
 
 
-class PretrainSettings(FimSettings, ShapeSettings, TrainSettings):
+class DistillSettings(Settings):
+    """A teacher, whose predictions the model learns besides the data's own tokens."""
+
+    teacher: str | None = Field(
+        None, min_length=1, description="a model or run to distil from, with the same tokenizer"
+    )
+    distill: float = Field(
+        0.0, ge=0, le=1, description="the teacher's share of the loss; with a teacher, the default is 0.5"
+    )
+    distill_steps: int | None = Field(
+        None, ge=0, description="steps over which that share falls to 0; if none, it stays"
+    )
+
+
+class PretrainSettings(DistillSettings, FimSettings, ShapeSettings, TrainSettings):
     """Settings of `forge-lab pretrain` and notebook 04."""
 
-    # The data and the tokenizer are identified by their content, so their paths may change on resume.
-    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {"data_dir", "mix", "tokenizer"}
+    # The data, the tokenizer and the teacher are identified by their content, so their paths may change on resume.
+    CHANGEABLE: ClassVar[frozenset[str]] = TrainSettings.CHANGEABLE | {
+        "data_dir",
+        "mix",
+        "tokenizer",
+        "teacher",
+    }
     WARMUP_SHARE: ClassVar[float] = 0.03
 
     recipe: Literal["classic", "modern"] = Field(

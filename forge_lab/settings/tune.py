@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from forge_lab.settings.training import TrainSettings
+from forge_lab.settings.training import DistillSettings, TrainSettings
 
 
 def _default(name: str, value: float, **limits: Any) -> Any:
@@ -12,14 +12,14 @@ def _default(name: str, value: float, **limits: Any) -> Any:
     return Field(value, description=TrainSettings.model_fields[name].description, **limits)
 
 
-class TuneSettings(TrainSettings):
+class TuneSettings(DistillSettings, TrainSettings):
     """Settings of `forge-lab tune` and notebook 06."""
 
     # Never read trust_remote_code from run.json: a run's files can come from anyone.
     PER_START: ClassVar[frozenset[str]] = TrainSettings.PER_START | {"trust_remote_code"}
-    # The base model and the data are identified by their content, so their paths may change on resume.
+    # The base model, the data and the teacher are identified by their content, so their paths may change on resume.
     CHANGEABLE: ClassVar[frozenset[str]] = (
-        TrainSettings.CHANGEABLE | PER_START | {"model", "dataset", "epochs"}
+        TrainSettings.CHANGEABLE | PER_START | {"model", "dataset", "epochs", "teacher"}
     )
 
     model: str | None = Field(

@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from forge_lab.data.examples import IGNORE
 from forge_lab.errors import ForgeError
-from forge_lab.kernels.cross_entropy import Teacher, head_cross_entropy
+from forge_lab.kernels.cross_entropy import Teacher, head_cross_entropy, teacher_probabilities
 from forge_lab.models import as_model
 from forge_lab.models.interface import WrappedModel
-from forge_lab.models.logits import chunks_loss, logits_of, loss_of, matmul_of, training_inputs
+from forge_lab.models.logits import chunks_loss, factors_at, loss_of, target_positions
 
 
 class CrossEntropy(nn.Module):
@@ -59,7 +58,7 @@ class Distillation(CrossEntropy):
 
     Args:
         model: The student, which is trained.
-        teacher: A model with the same vocabulary. It is frozen.
+        teacher: A model with the same tokenizer. Either embedding may be padded. It is frozen.
         share: The teacher's weight in the mixture, from 0 to 1. If it changes during a run, set it to a tensor,
             so that the loss is not compiled again for each value.
     """
@@ -71,33 +70,33 @@ class Distillation(CrossEntropy):
     def forward(self, input_ids: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         if not (self.training and (isinstance(self.share, Tensor) or self.share)):
             return self.cross_entropy(input_ids, targets, weights)
+        places = target_positions(targets)
         with torch.no_grad():
-            taught = _lazy_logits(self.teacher.eval(), input_ids, targets)
-        logits = _lazy_logits(self.model, input_ids, targets)
-        targets, weights = targets.flatten(), None if weights is None else weights.flatten()
-        student, teacher = matmul_of(logits), matmul_of(taught)
-        if student is None or teacher is None or (weights is not None and weights.requires_grad):
-            return self._from_full_logits(logits.flatten(0, 1), taught.flatten(0, 1), targets, weights)
-        return head_cross_entropy(*student, targets, weights, Teacher(*teacher, self.share))
+            taught = Teacher(*factors_at(self.teacher.eval(), input_ids, targets, places), self.share)
+        states, head = factors_at(self.model, input_ids, targets, places)
+        targets, weights = targets.flatten()[places], None if weights is None else weights.flatten()[places]
+        if head is None or (weights is not None and weights.requires_grad):
+            return self._from_logits(_logits(states, head), _logits(*taught[:2]), targets, weights)
+        return head_cross_entropy(states, head, targets, weights, taught)
 
-    def _from_full_logits(
+    def _from_logits(
         self, logits: Tensor, teacher_logits: Tensor, targets: Tensor, weights: Tensor | None
     ) -> Tensor:
-        teacher_probs, log_probs = teacher_logits.float().softmax(-1), logits.float().log_softmax(-1)
-        row_weights = (targets != IGNORE) * (1.0 if weights is None else weights)
-        hard = (F.nll_loss(log_probs, targets, ignore_index=IGNORE, reduction="none") * row_weights).sum()
+        log_probs, row_weights = logits.float().log_softmax(-1), 1.0 if weights is None else weights
+        teacher_probs = teacher_probabilities(teacher_logits, logits.shape[1])
+        hard = (F.nll_loss(log_probs, targets, reduction="none") * row_weights).sum()
         soft = -((teacher_probs * log_probs).sum(-1) * row_weights).sum()
         mixed = torch.lerp(hard, soft, self.share)
         return hard.detach() + (mixed - mixed.detach())
 
     def activations_per_token(self) -> int:
-        """Return the student's count, plus the full logits if only the teacher makes them necessary."""
+        """Return the student's count, plus the teacher's logits if it may hold them and the student does not."""
         only_teacher = chunks_loss(self.model) and not chunks_loss(self.teacher)
-        return super().activations_per_token() + (3 * self.model.lm_head.out_features if only_teacher else 0)
+        return super().activations_per_token() + (self.model.lm_head.out_features if only_teacher else 0)
 
 
-def _lazy_logits(model: nn.Module, input_ids: Tensor, targets: Tensor) -> Tensor:
-    return logits_of(model, input_ids, lazy=True, **training_inputs(model, input_ids, targets))
+def _logits(states: Tensor, head: Tensor | None) -> Tensor:
+    return states if head is None else F.linear(states, head)
 
 
 def as_objective(module: Any) -> CrossEntropy:

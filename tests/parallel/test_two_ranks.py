@@ -33,6 +33,8 @@ JOBS = {
     # Nine rows: the third step has one, and leaves the second process idle.
     "stage_2": "qat --stage 2 --init {ternary} --data_dir {rows}",
     "lora": "tune --model {dense} --dataset {pairs} --lora_dropout 0.3 --val_fraction 0.3 --max_lr 0.01",
+    "taught": "pretrain --init {dense} --data_dir {text} --teacher {mixtral} --distill_steps 5",
+    "taught_lora": "tune --model {dense} --dataset {pairs} --val_fraction 0.3 --teacher {ternary} --batch_size 1",
     # Its experts get adapters, and the rows of its end token train.
     "experts": "tune --model {mixtral} --dataset {pairs} --val_fraction 0.3",
     # Text never reaches the adapter of its vision tower.
