@@ -108,6 +108,8 @@ def fit(
         example = data.train[0]
         context = len(example.input_ids)
         check_model(objective.model, example, data.vocab_size)
+        if getattr(settings, "distill", 0) and not hasattr(objective, "teacher"):
+            logger.warning("The settings name a teacher, and this objective has none. Use `Distillation`.")
         needed = memory.check_fits(objective, plan.settings, context, accelerator.device)
         try:
             with lock_run(run, settings, data, group) as plan:

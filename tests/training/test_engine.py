@@ -278,21 +278,22 @@ def test_distillation_in_chunks_equals_that_from_full_logits(data, device, monke
     monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 1)
     monkeypatch.setattr(cross_entropy, "MIN_CHUNK_ROWS", 24)
 
-    def updates(device, dtype, full_logits):
-        teacher = small_model(seed=1, hidden_size=16)
+    def updates(device, dtype, *full_logits):
+        student, teacher = small_model(), small_model(seed=1, hidden_size=16)
         teacher.lm_head.weight.data *= 50
-        if full_logits:
-            teacher.register_forward_hook(lambda *_: None)
+        for name in full_logits:
+            {"student": student, "teacher": teacher}[name].register_forward_hook(lambda *_: None)
         accelerator = Accelerator(torch.device(device), dtype, device == "cuda")
-        engine = Engine(Distillation(small_model(), teacher, 0.7), TrainSettings(), accelerator)
+        engine = Engine(Distillation(student, teacher, 0.7), TrainSettings(), accelerator)
         with Calls() if device == "cpu" else nullcontext() as calls:
             found = [value for update in run_steps(engine, data, 3) for value in update[:2]]
         return found, calls and max(len(args[0]) for name, args, _ in calls.seen if name.endswith("softmax"))
 
-    expected, rows = updates("cpu", torch.float32, True)
+    expected, rows = updates("cpu", torch.float32, "student", "teacher")
     assert rows == 128
+    assert updates("cpu", torch.float32, "teacher") == (pytest.approx(expected, rel=1e-4), 24)
     for dtype, error in ((torch.float32, 1e-4), (torch.float16, 0.01)):
-        found, rows = updates(device, dtype, False)
+        found, rows = updates(device, dtype)
         assert found == pytest.approx(expected, rel=error) and rows in (24, None)
 
 
