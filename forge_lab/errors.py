@@ -24,6 +24,10 @@ class NewerFormatError(ForgeError):
     """A later release wrote the file. It is not damaged, so it must not be deleted or overwritten."""
 
 
+class RewardError(ForgeError):
+    """A user's reward function failed. The run is saved first, and may resume with an edited one."""
+
+
 class PeerError(ForgeError):
     """Another rank of the same job failed, and this rank cannot continue without it."""
 

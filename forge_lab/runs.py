@@ -79,6 +79,7 @@ class Run:
         self.stop_path = self.path / "stop_requested"
         self.launch_path = self.path / LAUNCH_FILE
         self.output_path = self.path / "output.log"
+        self.answers_path = self.path / "answers.json"
         self.sweep_path = self.path / "sweep.json"
 
     def __repr__(self) -> str:
@@ -183,7 +184,7 @@ class Run:
             return "diverged"
         validations = [row["val_loss"] for row in (self.validations() if validated is None else validated)]
         recent = [row["loss"] for row in self.last_rows() if is_number(row.get("loss"))][-5:]
-        if not (validations and recent):
+        if not (validations and recent) or self.settings().get("method") == "grpo":  # a reward has any scale
             return status["state"]
         rise = min(validations[-1], sum(recent) / len(recent)) - min(validations)
         learnt = validations[0] - min(validations)

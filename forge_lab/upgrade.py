@@ -13,7 +13,7 @@ _UNRECORDED: dict[str, dict[str, Any]] = {
     "pretrain": {"recipe": "classic"},
     "qat": {"distill_steps": 0},
     "sorting": {"task": "sorting"},
-    "tune": {"balance_weight": 0.0},
+    "tune": {"balance_weight": 0.0, "method": "sft"},
 }
 _UNRECORDED_IN_ANY_JOB = {
     "muon_momentum": 0.95,

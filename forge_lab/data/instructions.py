@@ -134,6 +134,18 @@ def tuning_data(
     val, val_too_long = _encode(validation, layout, context)
     if val_too_long:
         logger.info("%d validation examples are longer than the context, and left out.", len(val_too_long))
+    return split_data(train, val, tokenizer, settings, key, left_out=len(too_long))
+
+
+def split_data(
+    train: list[Any],
+    val: list[Any],
+    tokenizer: Tokenizer,
+    settings: TuneSettings,
+    key: Callable[[Example], Hashable] = content_of,
+    left_out: int = 0,
+) -> TrainingData:
+    """Return examples as a run's data. If `val` is empty, `settings.val_fraction` of `train` is held out."""
     if not val:
         keys = list(map(key, train))
         distinct = list(dict(zip(keys, train, strict=True)).items())
@@ -144,10 +156,10 @@ def tuning_data(
     if not (val := _sample(val, MAX_VAL_EXAMPLES)):
         logger.info("No example is held out, so there is no validation loss.")
     digest = hashlib.sha256()
-    for ids, targets, _weights in (*train, EMPTY, *val):
+    for ids, targets, *_ in (*train, EMPTY, *val):
         digest.update(b"%d %b %b" % (len(ids), ids.tobytes(), targets.tobytes()))
     examples = InstructionExamples(
-        train, settings.examples_per_step, settings.seed, by_length=True, left_out=len(too_long)
+        train, settings.examples_per_step, settings.seed, by_length=True, left_out=left_out
     )
     return TrainingData(examples, val, tokenizer.vocab_size, tokenizer, digest.hexdigest())
 

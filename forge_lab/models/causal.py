@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from forge_lab.errors import ForgeError, first_line
 from forge_lab.kernels.cross_entropy import IGNORE, summed_cross_entropy
+from forge_lab.kernels.switch import autocast_type
 from forge_lab.kernels.transformers_calls import uncached_pass, wants_hub_kernels, without_hub_kernels
 from forge_lab.models import custom_modules, families, llada
 from forge_lab.models.diffusion_families import DIFFUSION_FAMILIES
@@ -61,14 +62,23 @@ class CausalModel(WrappedModel):
         weights: Tensor | None = None,
         *,
         places: Tensor | None = None,
+        positions: Tensor | None = None,
+        visible: Tensor | None = None,
     ) -> Tensor:
         """Return the logits, those at `places` of the flattened batch alone, or with `targets` their summed loss.
 
         The loss computes logits only where there is a target, and so none for a prompt. In training mode it adds
         the experts' load-balancing loss, once for each target. Right padding needs no mask in a causal model.
+        The logits may be asked for with `positions` and a whole attention mask, `visible` [batch, tokens, keys].
         """
+        options: dict[str, Any] = {}
+        if visible is not None:  # as a bias, which every kind of attention takes
+            weight = next(self.network.get_input_embeddings().parameters())
+            dtype = autocast_type(weight) or weight.dtype
+            bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+            options = {"attention_mask": bias[:, None], "position_ids": positions}
         if targets is None:
-            return self._pass(input_ids, places, {})[0]
+            return self._pass(input_ids, places, options)[0]
         places, options = target_positions(targets), {}
         if self.training and self.balance_weight:
             # Padding is the run of zeros without a target at a row's end.

@@ -79,7 +79,7 @@ class LoraModel(CausalModel):
                 raise ForgeError(
                     f"PEFT refuses these layers ({first_line(error)}). Change lora_targets."
                 ) from None
-        self.base, self._use_4bit = base, settings.use_4bit
+        self.base, self.use_4bit = base, settings.use_4bit
         fuse_adapters(self.network)
 
     @property
@@ -104,7 +104,7 @@ class LoraModel(CausalModel):
             )
         config.save_pretrained(str(folder))
         save_tensors(self.adapter_weights(), folder, ADAPTER_STEM)
-        record_base(folder, base, self._use_4bit)
+        record_base(folder, base, self.use_4bit)
 
     @torch.no_grad()
     def load_weights(self, folder: str | Path) -> None:

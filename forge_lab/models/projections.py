@@ -11,6 +11,17 @@ from forge_lab.kernels.narrow import NarrowWeight
 from forge_lab.models.ternary import PackedLinear, TernaryLinear
 
 
+class AdaptedLinear(nn.Module):
+    """A linear layer plus a LoRA adapter's `up(down(x))`, for decoding. Merging them in bf16 would round it away."""
+
+    def __init__(self, layer: nn.Module, down: Tensor, up: Tensor) -> None:
+        super().__init__()
+        self.layer, self.down, self.up = layer, nn.Parameter(down, False), nn.Parameter(up, False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x).add_(F.linear(F.linear(x, self.down), self.up))
+
+
 def project(x: Tensor, *layers: Any) -> list[Tensor]:
     """Return `[layer(x) for layer in layers]`, sharing work unless a layer is swapped, hooked or sharded."""
     first = layers[0]

@@ -17,7 +17,10 @@ from forge_lab.paths import user_path
 S = TypeVar("S", bound="Settings")
 F = TypeVar("F", bound=Callable[..., Any])
 # The settings whose text is a list with commas.
-LISTS = ("mix", "tasks", "code", "lora_targets", "report_to", "fim_extra_tokens", "include_dirs", "defines")
+LISTS = (
+    *("mix", "tasks", "code", "lora_targets", "reward", "report_to"),
+    *("fim_extra_tokens", "include_dirs", "defines"),
+)
 
 
 def combine(name: str, earlier: Any, later: Any) -> Any:

@@ -164,9 +164,9 @@ def optimizer_state(engine: Engine) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, state_dict | {"state": rest}
 
 
-def record_validation(folder: Path, val_loss: float | None) -> None:
-    """Add the validation loss to a checkpoint that was saved before it was validated."""
-    write_json(folder / STATE_FILE, read_state(folder) | {"val_loss": val_loss})
+def amend_state(folder: Path, **changes: Any) -> None:
+    """Change a saved checkpoint's state, as when it was saved before it was validated."""
+    write_json(folder / STATE_FILE, read_state(folder) | changes)
 
 
 def load_training_state(folder: Path, engine: Engine) -> TrainingState:

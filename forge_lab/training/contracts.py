@@ -75,7 +75,7 @@ def _check_logits(model: nn.Module, example: Example, vocab_size: int) -> None:
         )
     first, second = logits[:, :shared]
     # Only diffusion examples have weights, and a diffusion model is meant to look ahead.
-    if example.weights is None and (first - second).norm() > 0.02 * first.norm():
+    if getattr(example, "weights", None) is None and (first - second).norm() > 0.02 * first.norm():
         logger.warning(
             "%s's logits depend on later tokens, so it can read its targets. Is a causal mask missing?", name
         )
@@ -110,7 +110,9 @@ class SumCheck:
     """Warns, once, if a custom loss looks like a mean over its targets, which the loop would divide again."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._due = engine, has_custom_loss(engine.objective)
+        self._engine = engine
+        # An objective with its own feed also has its own divisor.
+        self._due = has_custom_loss(engine.objective) and not hasattr(engine.objective, "feed")
 
     def try_copies(self, examples: Examples) -> None:
         """Compare the loss of the first example with that of two copies. A sum doubles, and a mean does not."""

@@ -1,4 +1,4 @@
-"""The training loop: pick a step's examples, run them forward and backward, and update the weights.
+"""The training loop: take a step's examples, run them forward and backward, and update the weights.
 
 Read `train_steps`, and then `Engine.update`. trainer.py logs, validates and saves between the steps.
 """
@@ -41,23 +41,15 @@ from forge_lab.training.parallel import Replicated, Sharded, full_tensor
 
 
 def train_steps(
-    engine: Engine, examples: Examples, steps: range, before_step: Callable[[int], Mapping[str, float]]
+    engine: Engine,
+    batches: Generator[Batch, None, None],
+    steps: range,
+    before_step: Callable[[int], Mapping[str, float]],
 ) -> Generator[tuple[Batch, Update, Mapping[str, float]], None, None]:
-    """Train, and after each step yield its batch, its outcome and what `before_step` returned.
+    """Train on one of `batches` at each step, and yield it, the step's outcome and what `before_step` returned.
 
     `steps` counts from 0, and `before_step` and the schedule count from 1.
     """
-    settings, on_gpu = engine.settings, engine.accelerator.device.type == "cuda"
-    # On a CPU a worker has no idle core to use, and after its fork the trainer copies each page that it writes.
-    workers = settings.num_workers if on_gpu or "num_workers" in settings.given() else 0
-    batches = step_batches(
-        examples,
-        settings.examples_per_step,
-        steps,
-        num_workers=workers,
-        pin_memory=on_gpu,
-        rank_slice=engine.rank_slice,
-    )
     with closing(batches):
         for step, batch in zip(steps, batches, strict=False):
             metrics = before_step(step + 1)
@@ -160,7 +152,7 @@ class Engine:
         self.objective.train()
         self.objective.zero_grad()
         totals: dict[str, Tensor] = {}
-        micro_batches = self.rank_slice.split(batch, rows, self.settings.examples_per_step, device)
+        micro_batches = self.rank_slice.split(batch, rows, device)
         self.checks.before_step(self, micro_batches, self.fast_path.lengths_vary)
         with self.fast_path.active(self.fast_path.lengths_vary):
             for number, micro_batch in enumerate(micro_batches):
@@ -212,9 +204,10 @@ class Batch(NamedTuple):
     """The examples of one step or validation. `tensors` are the objective's arguments, each [rows, tokens]."""
 
     tensors: dict[str, Tensor]
-    target_count: int  # counted on the host, to avoid a wait for the GPU
+    target_count: int  # what the summed loss is divided by. Counted on the host, to avoid a wait for the GPU
     lengths: tuple[int, ...] = ()  # each row's length before padding; empty if all are equally long
     idling: bool = False  # a placeholder from `idle`
+    shared: int = 0  # the examples of all ranks, of which these are a `RankSlice`
 
     def count_tokens(self) -> int:
         """Count the input tokens, without padding."""
@@ -260,20 +253,19 @@ class RankSlice(NamedTuple):
         if rows := _nonempty_rows(
             examples, (i for place, i in enumerate(indices) if place // size % world == rank)
         ):
-            return _pad_and_stack(rows)
-        return _pad_and_stack(
-            next(rows for index in indices if (rows := _nonempty_rows(examples, [index])))
-        ).idle()
+            return _pad_and_stack(rows)._replace(shared=len(indices))
+        first = next(rows for index in indices if (rows := _nonempty_rows(examples, [index])))
+        return _pad_and_stack(first).idle()._replace(shared=len(indices))
 
-    def split(self, batch: Batch, rows: int, count: int, device: torch.device) -> list[dict[str, Tensor]]:
-        """Split this rank's share of `count` examples into micro-batches on the device, of `rows` rows in one process.
+    def split(self, batch: Batch, rows: int, device: torch.device) -> list[dict[str, Tensor]]:
+        """Split this rank's batch into micro-batches on the device, of `rows` rows in one process.
 
         A rank that has fewer than the others adds some without targets, since all must join each collective.
         """
         if self.group.size == 1:
             return list(batch.split(rows, device))
-        own = list(batch.split(self.size(count), device))
-        return own + [next(batch.idle().split(1, device)) for _ in range(self.passes(count) - len(own))]
+        own, passes = list(batch.split(self.size(batch.shared), device)), self.passes(batch.shared)
+        return own + [next(batch.idle().split(1, device)) for _ in range(passes - len(own))]
 
 
 def make_batch(examples: Examples, indices: Iterable[int]) -> Batch:

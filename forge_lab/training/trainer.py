@@ -20,35 +20,36 @@ from tqdm import tqdm
 
 from forge_lab import hardware
 from forge_lab.data.examples import TrainingData
-from forge_lab.errors import ForgeError, TerminatedError
+from forge_lab.errors import ForgeError, RewardError, TerminatedError
 from forge_lab.hardware.processes import process_group, report_peer_failure
 from forge_lab.models.custom_code import describe_code, unchanged
 from forge_lab.models.custom_modules import Description
 from forge_lab.models.interface import saves_itself
 from forge_lab.run_writer import NullWriter, RunWriter
-from forge_lab.runs import NOT_FINITE, Run, run_of
+from forge_lab.runs import NOT_FINITE, Run, checkpoint_step, run_of
 from forge_lab.settings import TrainSettings
 from forge_lab.training import memory
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.checkpoints import (
     TrainingState,
+    amend_state,
     best_checkpoint,
     load_training_state,
     lowest_val_loss,
     prune_checkpoints,
-    record_validation,
     save_checkpoint,
 )
 from forge_lab.training.contracts import SumCheck, as_metrics, check_model, check_optimizer_state
+from forge_lab.training.feed import Feed
 from forge_lab.training.loop import Batch, Engine, Update, train_steps
 from forge_lab.training.method import check_same_code, check_same_method, describe_method
 from forge_lab.training.objectives import as_objective
 from forge_lab.training.optimizers import OptimizerFactory, learning_rate
 from forge_lab.training.plan import Plan, lock_run, make_plan, with_suitable_embedding_rate
-from forge_lab.training.validation import Validation, validation_digest
 
 logger = logging.getLogger(__name__)
 MAX_CONSECUTIVE_DROPS = 10  # the run ends after this many non-finite updates in a row
+IN_BAR = ("loss", "accuracy", "reward")  # the fields of the log that the progress bar shows
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,14 @@ class FitResult:
     interrupted: bool = False  # Ctrl+C was pressed, even if the run finished anyway
 
     def __str__(self) -> str:
-        loss = "" if self.val_loss is None else f", validation loss {self.val_loss:.3f}"
+        rewarded = self.run.settings().get("method") == "grpo"  # its validation loss is minus its reward
+        name, best, sign = ("held-out reward", "highest", -1) if rewarded else ("validation loss", "lowest", 1)
+        loss = "" if self.val_loss is None else f", {name} {sign * self.val_loss + 0:.3f}"
         dropped = f", {self.dropped_steps} non-finite updates dropped" if self.dropped_steps else ""
         ended = f"{self.state.capitalize()} at step {self.step}{loss}{dropped}. Checkpoint: {self.checkpoint}"
         if self.val_loss is None or (lowest := lowest_val_loss(self.run)) >= self.val_loss:
             return ended
-        return f"{ended}\nThe lowest validation loss, {lowest:.3f}, is that of {best_checkpoint(self.run)}"
+        return f"{ended}\nThe {best} {name}, {sign * lowest + 0:.3f}, is that of {best_checkpoint(self.run)}"
 
 
 def fit(
@@ -153,7 +156,9 @@ class _Trainer:
         self.group, self.checkpoint, self.code = engine.group, plan.checkpoint, code
         self.lowest_saved = lowest_val_loss(run)
         self.record = plan.record | describe_method(engine, len(data.train[0].input_ids))
-        self.record["validation"] = validation_digest(data.val, plan.record["data"]["val_examples"])
+        feed = getattr(engine.objective, "feed", Feed)
+        self.feed: Feed = feed(engine, data, plan.record["data"]["val_examples"])
+        self.record["validation"] = self.feed.digest()
         if plan.earlier and plan.checkpoint:
             check_same_method(run, plan.earlier, self.record, own_format=saves_itself(engine.objective.model))
         self.writer = writer = NullWriter(run) if self.group.rank else RunWriter(run)
@@ -167,10 +172,7 @@ class _Trainer:
         self.consecutive_drops, self.terminated = 0, False
         self.has_updated = self.warned_of_no_target = False
         self.sum_check = SumCheck(engine)
-        self.validation = Validation(engine, data, plan.record["data"]["val_examples"])
-        # A resumed run without validation targets goes on, and logs null.
-        if not plan.checkpoint and len(data.val):
-            self.validation.main.require_targets()
+        self.feed.check(resumed=bool(plan.checkpoint))
 
     def train(self) -> FitResult:
         """Run the remaining steps, with the run directory open and signals deferred."""
@@ -188,10 +190,13 @@ class _Trainer:
             with (
                 self.writer.alive(step=progress.step, dropped_steps=progress.dropped_steps),
                 report_peer_failure(),
+                self._saving_if_reward_fails(),
             ):
+                steps = range(progress.step, self.stop_step)
+                self.feed.prepare(self.run, steps, partial(self._stop_requested, signals))
                 if progress.step == 0:
                     self._validate()
-                self._run_steps(signals)
+                self._run_steps(steps, signals)
                 self.writer.status["state"] = self._result().state
             self.group.wait()  # so that no rank's next job reads the run before rank 0 has closed it
         if self.terminated or signal.SIGTERM in signals:
@@ -199,6 +204,21 @@ class _Trainer:
                 f"Terminated. Step {progress.step} is saved in {self.run.path}: resume from it."
             )
         return replace(self._result(), interrupted=bool(signals))
+
+    @contextmanager
+    def _saving_if_reward_fails(self) -> Iterator[None]:
+        """Save the last step, without the description of the user's code: they must edit it to go on."""
+        try:
+            yield
+        except RewardError as error:
+            if not (step := self.progress.step):
+                raise
+            if not (self.checkpoint and checkpoint_step(self.checkpoint) == step):
+                self._save()
+            if not self.group.rank:
+                amend_state(self._result().checkpoint, code=None)
+            self.group.wait()
+            raise RewardError(f"{error}\nStep {step} is saved in {self.run.path}. Fix the reward, and resume.") from None
 
     def _log_start(self) -> None:
         settings, rank_slice, world = self.settings, self.engine.rank_slice, self.group.size
@@ -212,12 +232,10 @@ class _Trainer:
                 *(count, world, world),
             )
 
-    def _run_steps(self, signals: list[signal.Signals]) -> None:
+    def _run_steps(self, numbers: range, signals: list[signal.Signals]) -> None:
         """Take steps, and log, validate and save after them, until the stop step or a request to stop."""
         settings, progress = self.settings, self.progress
-        steps = train_steps(
-            self.engine, self.data.train, range(progress.step, self.stop_step), self.hooks.before_step
-        )
+        steps = train_steps(self.engine, self.feed.batches(numbers), numbers, self.hooks.before_step)
         bar = tqdm(
             total=settings.max_steps,
             initial=progress.step,
@@ -233,7 +251,8 @@ class _Trainer:
                 batch, update, hook_metrics = next(steps)
                 self._count(batch, update)
                 self.seconds += time.monotonic() - started
-                bar.set_postfix(loss=f"{update.loss:.3f}", refresh=False)
+                fields = {**self.feed.log_fields(update.parts), "loss": update.loss}
+                bar.set_postfix({n: f"{fields[n]:.3f}" for n in IN_BAR if n in fields}, refresh=False)
                 bar.update()
 
                 step, stopping = progress.step, self._stop_requested(signals)
@@ -249,7 +268,7 @@ class _Trainer:
                     return
                 if last or milestone or step % settings.val_every == 0:
                     self._validate()
-                if last and progress.val_loss is None and self.validation.main.targets:
+                if last and progress.val_loss is None and self.feed.has_val_loss:
                     raise self._divergence_error("the validation loss is not finite")
                 save_due = milestone or step % settings.save_every == 0
                 is_best = progress.val_loss is not None and progress.val_loss < self.lowest_saved
@@ -286,7 +305,7 @@ class _Trainer:
         if not self.terminated:
             self._validate()
             if not self.group.rank:
-                record_validation(self._result().checkpoint, self.progress.val_loss)
+                amend_state(self._result().checkpoint, val_loss=self.progress.val_loss)
 
     def _stop_requested(self, signals: list[signal.Signals]) -> bool:
         """Return True on every rank if any rank was asked to stop, so that all stop at the same step."""
@@ -312,9 +331,8 @@ class _Trainer:
         rate = learning_rate(self.progress.step, self.settings)
         self.writer.log(
             {
-                "step": self.progress.step,
-                "loss": update.loss,
-                **{f"loss_{name}": value for name, value in update.parts.items()},
+                **(first := {"step": self.progress.step, "loss": update.loss}),
+                **{k: v for k, v in self.feed.log_fields(update.parts).items() if k not in first},
                 "lr": rate * engine.rate_ratios[0] if engine.custom_optimizer else rate,
                 "grad_norm": update.grad_norm,
                 "tok_per_sec": round(speed, 1),
@@ -327,7 +345,7 @@ class _Trainer:
         )
 
     def _validate(self) -> None:
-        row: dict[str, Any] = {"step": self.progress.step, **self.validation.measure()}
+        row: dict[str, Any] = {"step": self.progress.step, **self.feed.validate()}
         loss = row.get("val_loss")
         self.progress.val_loss = loss if loss is not None and math.isfinite(loss) else None
         with self.engine.evaluating():

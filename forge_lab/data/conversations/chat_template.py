@@ -311,13 +311,13 @@ class TemplateFormat:
     @cached_property
     def _text_backends(self) -> tuple[tokenizers.Tokenizer, tokenizers.Tokenizer]:
         """Backends that read special tokens as text: for a row's start, and for what follows a special token."""
-        first = later = _copy_backend(self._tokenizer.backend)
+        first = later = matching_copy(self._tokenizer.backend)
         alone = self._tokenizer.encode("a")
         after_special = self._backend.encode(
             self._tokenizer.config["eos_token"] + "a", add_special_tokens=False
         )
         if after_special.ids[-len(alone) :] != alone:  # only a row's start gets a space in front
-            later = _copy_backend(self._tokenizer.piece_backend)
+            later = matching_copy(self._tokenizer.piece_backend)
         first.encode_special_tokens = later.encode_special_tokens = True
         return first, later
 
@@ -341,13 +341,13 @@ def _renderer_of(
 
     kept, key = _renderers.setdefault(tokenizer, {}), repr((template, named))
     if key not in kept:
-        backend = _copy_backend(tokenizer.backend)
+        backend = matching_copy(tokenizer.backend)
         renderer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **named)
-        kept[key] = renderer, _copy_backend(renderer.backend_tokenizer)
+        kept[key] = renderer, matching_copy(renderer.backend_tokenizer)
     return kept[key]
 
 
-def _copy_backend(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+def matching_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """Copy a backend so that it matches special tokens and has no post-processor, which would trim the offsets."""
     copy = tokenizers.Tokenizer.from_str(backend.to_str())
     copy.post_processor = None
