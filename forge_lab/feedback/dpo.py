@@ -141,7 +141,7 @@ class _Pairs(Feed):
     def _passes(self, pairs: list[Any], function: Callable[[dict[str, Tensor]], Any]) -> list[Any]:
         """Call `function` on each of this rank's micro-batches, without gradients. They are those of a step."""
         engine, device = self.engine, self.engine.accelerator.device
-        micro_batches = engine.rank_slice.split(self._batch(pairs), engine.settings.batch_size, device)
+        micro_batches = engine.rank_slice.split(self._batch(pairs), engine.settings.batch_size, len(pairs), device)
         check_validation(engine, micro_batches, True)
         with engine.evaluating(), engine.fast_path.active(True, compiled=False), engine.accelerator.autocast():
             return [function(inputs) for inputs in micro_batches]

@@ -152,7 +152,8 @@ class Engine:
         self.objective.train()
         self.objective.zero_grad()
         totals: dict[str, Tensor] = {}
-        micro_batches = self.rank_slice.split(batch, rows, device)
+        count = batch.shared or self.settings.examples_per_step
+        micro_batches = self.rank_slice.split(batch, rows, count, device)
         self.checks.before_step(self, micro_batches, self.fast_path.lengths_vary)
         with self.fast_path.active(self.fast_path.lengths_vary):
             for number, micro_batch in enumerate(micro_batches):
@@ -207,7 +208,7 @@ class Batch(NamedTuple):
     target_count: int  # what the summed loss is divided by. Counted on the host, to avoid a wait for the GPU
     lengths: tuple[int, ...] = ()  # each row's length before padding; empty if all are equally long
     idling: bool = False  # a placeholder from `idle`
-    shared: int = 0  # the examples of all ranks, of which these are a `RankSlice`
+    shared: int = 0  # the examples of all ranks, if a `RankSlice` chose these
 
     def count_tokens(self) -> int:
         """Count the input tokens, without padding."""
@@ -257,15 +258,15 @@ class RankSlice(NamedTuple):
         first = next(rows for index in indices if (rows := _nonempty_rows(examples, [index])))
         return _pad_and_stack(first).idle()._replace(shared=len(indices))
 
-    def split(self, batch: Batch, rows: int, device: torch.device) -> list[dict[str, Tensor]]:
-        """Split this rank's batch into micro-batches on the device, of `rows` rows in one process.
+    def split(self, batch: Batch, rows: int, count: int, device: torch.device) -> list[dict[str, Tensor]]:
+        """Split this rank's share of `count` examples into micro-batches on the device, of `rows` rows in one process.
 
         A rank that has fewer than the others adds some without targets, since all must join each collective.
         """
         if self.group.size == 1:
             return list(batch.split(rows, device))
-        own, passes = list(batch.split(self.size(batch.shared), device)), self.passes(batch.shared)
-        return own + [next(batch.idle().split(1, device)) for _ in range(passes - len(own))]
+        own = list(batch.split(self.size(count), device))
+        return own + [next(batch.idle().split(1, device)) for _ in range(self.passes(count) - len(own))]
 
 
 def make_batch(examples: Examples, indices: Iterable[int]) -> Batch:

@@ -39,11 +39,11 @@ def validation_digest(examples: Examples, count: int) -> str:
     return digest.hexdigest()
 
 
-def summed_loss(engine: Engine, batch: Batch) -> float:
-    """Return the summed cross-entropy. With several ranks, `batch` is this rank's slice."""
+def summed_loss(engine: Engine, batch: Batch, count: int = 0) -> float:
+    """Return the summed cross-entropy. With several ranks, `batch` is this rank's slice of `count` examples."""
     device = engine.accelerator.device
     total = torch.zeros((), device=device, dtype=torch.float64)
-    micro_batches = engine.rank_slice.split(batch, engine.settings.batch_size, device)
+    micro_batches = engine.rank_slice.split(batch, engine.settings.batch_size, count, device)
     check_validation(engine, micro_batches, bool(batch.lengths))
     with engine.evaluating(), engine.fast_path.active(bool(batch.lengths), compiled=False):
         for micro_batch in micro_batches:
@@ -71,7 +71,7 @@ class ValidationSet:
         """Return the cross-entropy in nats per target, or NaN if there is no target."""
         if not (self._batch and self.targets):
             return math.nan
-        return summed_loss(self._engine, self._batch) / self.targets
+        return summed_loss(self._engine, self._batch, self.count) / self.targets
 
     def target_ids(self) -> list[int]:
         """Return the targets that this rank holds."""
