@@ -273,6 +273,7 @@ def qat(
 def tune(
     *,
     model: str | Path | LLM | nn.Module | None = ...,
+    reward: str | Callable[..., Any] | Sequence[Callable[..., Any]] | None = ...,
     build: Callable[..., nn.Module] | None = ...,
     run_dir: str | Path | None = ...,
     run_name: str | Path | None = ...,
@@ -313,6 +314,12 @@ def tune(
     distill: float = ...,
     distill_steps: int | None = ...,
     dataset: str | Path | None = ...,
+    method: Literal["sft", "dpo", "grpo"] | None = ...,
+    beta: float = ...,
+    group_size: int = ...,
+    gen_length: int = ...,
+    temperature: float = ...,
+    chat: bool = ...,
     epochs: int = ...,
     full: bool = ...,
     use_4bit: bool = ...,
@@ -328,11 +335,13 @@ def tune(
     nproc: int = ...,
     detach: bool = ...,
 ) -> FitResult | None:
-    """Tune a LoRA adapter, or every weight, on instructions: by default for CUDA-to-ROCm migration.
+    """Tune a LoRA adapter, or every weight: on instructions, on preference pairs (DPO) or by a reward (GRPO).
 
     Args:
         model: The base: a causal model's name or folder, a run, or a model in memory. By default, one that fits
             the machine.
+        reward: A function that scores sampled answers, and is called as in TRL; several, which are added up; or
+            `FILE.py:FUNCTION`.
         build: For a model of your own, the function that builds it.
 
     Returns:

@@ -214,14 +214,17 @@ def qat(
 def tune(
     *,
     model: str | Path | LLM | nn.Module | None = None,
+    reward: str | Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
     build: Callable[..., nn.Module] | None = None,
     **flags: Any,
 ) -> FitResult | None:
-    """Tune a LoRA adapter, or every weight, on instructions: by default for CUDA-to-ROCm migration.
+    """Tune a LoRA adapter, or every weight: on instructions, on preference pairs (DPO) or by a reward (GRPO).
 
     Args:
         model: The base: a causal model's name or folder, a run, or a model in memory. By default, one that fits
             the machine.
+        reward: A function that scores sampled answers, and is called as in TRL; several, which are added up; or
+            `FILE.py:FUNCTION`.
         build: For a model of your own, the function that builds it.
 
     Returns:
@@ -229,7 +232,9 @@ def tune(
     """
     from forge_lab.recipes.tune import tune
 
-    return _train(tune, TuneSettings, "model", model, build, flags)
+    return _train(
+        tune, TuneSettings, "model", model, build, flags | ({} if reward is None else {"reward": reward})
+    )
 
 
 def sweep(

@@ -123,9 +123,9 @@ class Lab:
         """Settle the parameters as those of `forge-lab qat`, show them, and return the job."""
         return self.job(qat.resolve(self.settings(QatSettings), self.workspace))
 
-    def tune(self) -> TrainingJob[TuneSettings]:
-        """Settle the parameters as those of `forge-lab tune`, show them, and return the job."""
-        return self.job(tune.resolve(self.settings(TuneSettings), self.workspace))
+    def tune(self, **changes: Any) -> TrainingJob[TuneSettings]:
+        """Settle the parameters and `changes`, such as a `reward`, as those of `forge-lab tune`, and return the job."""
+        return self.job(tune.resolve(self.settings(TuneSettings).replace(**changes), self.workspace))
 
     def job(self, settings: T) -> TrainingJob[T]:
         """Show settings that are settled already, and return their job."""

@@ -21,7 +21,7 @@ BOOKKEEPING = {"log_every", "save_every", "keep_last", "num_workers", "report_to
 # A fingerprint that differs is shown, unless one of these shown traits accounts for it.
 _EXPLAINED_BY = {
     "data": {"data_dir", "mix", "dataset", "synthetic", "model", "context"},
-    "code": {"build", "loss", "optimizer", "variant", "model_class", "loss_class", "init", "model"},
+    "code": {"build", "loss", "reward", "optimizer", "variant", "model_class", "loss_class", "init", "model"},
     "start": {"init", "model", "teacher"},
     "lengthened_at": {"max_steps"},
 }

@@ -6,7 +6,6 @@ As in TRL, messages get the chat template, and a text `prompt` is continued as i
 import hashlib
 import json
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -184,7 +183,7 @@ class _Encoder:
         """Return the prompt's length and both rows. Without a prompt, it is the start that the answers share."""
         end = self._tokenizer.config["eos_token"]
         rows = [self._plain((prompt or "") + answer.removesuffix(end) + end) for answer in answers]
-        shared = os.path.commonprefix(answers).removesuffix(" ") if prompt is None else prompt
+        shared = answers[0][: _shared_length(*answers)].removesuffix(" ") if prompt is None else prompt
         return _shared_length(self._plain(shared), *rows), rows
 
     def _chat_pair(

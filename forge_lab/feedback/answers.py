@@ -58,7 +58,9 @@ class AnswerObjective(CrossEntropy):
                 flat = places + row * own.shape[1]
                 rows.append((flat, flat.where(wanted[places], -1)))
         inputs, scored = (pad_sequence([*x], True, -1).to(targets.device) for x in zip(*rows, strict=True))
-        found = self._log_probs(input_ids.flatten()[inputs], F.pad(targets.flatten(), (0, 1), value=IGNORE)[scored])
+        found = self._log_probs(
+            input_ids.flatten()[inputs], F.pad(targets.flatten(), (0, 1), value=IGNORE)[scored]
+        )
         return found.new_zeros(targets.numel() + 1).index_put((scored,), found)[:-1].view_as(targets)
 
     def cross_entropy(self, input_ids: Tensor, targets: Tensor, branches: Tensor, **_: Tensor) -> Tensor:  # type: ignore[override]
@@ -82,9 +84,9 @@ class AnswerObjective(CrossEntropy):
 
         def logits(fork: Fork, masked: bool) -> Tensor:
             ids, branches = (torch.tensor(x, device=engine.accelerator.device)[None] for x in fork[:3:2])
-            call = partial(logits_of, self.model, ids, **self._layout(branches) if masked else {})
+            options: dict[str, Any] = self._layout(branches) if masked else {}
             with engine.strategy.recovering(), engine.accelerator.autocast():
-                return engine.strategy.call(call)[0, -3:].float()
+                return engine.strategy.call(partial(logits_of, self.model, ids, **options))[0, -3:].float()
 
         with engine.evaluating():
             expected = logits(forks[1], False)
@@ -100,7 +102,9 @@ class AnswerObjective(CrossEntropy):
         """Return the mask under which a token sees the prompt and its own answer, and the positions that go with it."""
         keys = branches[:, None, :]
         visible = ((keys == 0) | (keys == branches[:, :, None])).tril()
-        last = min(as_model(self.model).context, branches.shape[1]) - 1  # padding may reach beyond the context
+        last = (
+            min(as_model(self.model).context, branches.shape[1]) - 1
+        )  # padding may reach beyond the context
         return {"positions": (visible.sum(-1) - 1).clamp(max=last), "visible": visible}
 
     def _log_probs(self, input_ids: Tensor, targets: Tensor, **options: Any) -> Tensor:

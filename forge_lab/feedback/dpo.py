@@ -45,7 +45,9 @@ class DPO(AnswerObjective):
         super().__init__(model)
         self.beta = settings.beta
 
-    def forward(self, input_ids: Tensor, targets: Tensor, branches: Tensor, scores: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, input_ids: Tensor, targets: Tensor, branches: Tensor, scores: Tensor
+    ) -> dict[str, Tensor]:
         chosen, rejected = (self.beta * (self.answer_log_probs(input_ids, targets, branches) - scores)).T
         margins = chosen - rejected
         terms = {"loss": self.pair_losses(margins), "accuracy": margins > 0, "margin": margins}
@@ -73,8 +75,10 @@ class _Pairs(Feed):
     the trained weights, so that a lengthened run can score them too.
     """
 
+    _objective: Any
+
     def check(self, resumed: bool) -> None:
-        self._objective: Any = self.engine.objective
+        self._objective = self.engine.objective
         self._objective.choose_layout(self.engine, getattr(self.engine.settings, "context", 0) or 0)
         self._scores: dict[bytes, np.ndarray] = {}  # by the pair's content
         self.has_val_loss = bool(self.val_count)
@@ -83,7 +87,9 @@ class _Pairs(Feed):
         size, resumed = self.engine.settings.examples_per_step, steps.start > 0
         if resumed:
             stored = _read(run.path / SCORES_FILE)
-            self._scores = dict(zip(map(bytes, stored["pairs"].numpy()), stored["scores"].numpy(), strict=True))
+            self._scores = dict(
+                zip(map(bytes, stored["pairs"].numpy()), stored["scores"].numpy(), strict=True)
+            )
         epoch = math.ceil(len(self.data.train) / size)
         reached = [self._step(step) for step in steps[: epoch - steps.start % epoch + epoch * resumed]]
         if due := [pairs for pairs in (self._held_out(), *reached) if self._lacks(pairs)]:
@@ -99,9 +105,9 @@ class _Pairs(Feed):
         if unfinished and not resumed:
             self._write(run.path / WEIGHTS_FILE, self.engine.strategy.gather(self._trained()))
         if due:
-            pairs = np.frombuffer(b"".join(self._scores), np.uint8).reshape(len(self._scores), -1)
+            keys = np.frombuffer(b"".join(self._scores), np.uint8).reshape(len(self._scores), -1)
             scores = np.stack([*self._scores.values()])
-            self._write(run.path / SCORES_FILE, {"pairs": torch.tensor(pairs), "scores": torch.tensor(scores)})
+            self._write(run.path / SCORES_FILE, {"pairs": torch.tensor(keys), "scores": torch.tensor(scores)})
         if not (unfinished or self.engine.group.rank):
             (run.path / WEIGHTS_FILE).unlink(missing_ok=True)
 
@@ -126,7 +132,9 @@ class _Pairs(Feed):
         return [pair for pair in pairs if len(pair.input_ids)]
 
     def _held_out(self) -> list[Any]:
-        return sorted((self.data.val[i] for i in range(self.val_count)), key=lambda pair: -len(pair.input_ids))
+        return sorted(
+            (self.data.val[i] for i in range(self.val_count)), key=lambda pair: -len(pair.input_ids)
+        )
 
     def _lacks(self, pairs: list[Any]) -> bool:
         return any(content_of(pair) not in self._scores for pair in pairs)
@@ -141,9 +149,15 @@ class _Pairs(Feed):
     def _passes(self, pairs: list[Any], function: Callable[[dict[str, Tensor]], Any]) -> list[Any]:
         """Call `function` on each of this rank's micro-batches, without gradients. They are those of a step."""
         engine, device = self.engine, self.engine.accelerator.device
-        micro_batches = engine.rank_slice.split(self._batch(pairs), engine.settings.batch_size, len(pairs), device)
+        micro_batches = engine.rank_slice.split(
+            self._batch(pairs), engine.settings.batch_size, len(pairs), device
+        )
         check_validation(engine, micro_batches, True)
-        with engine.evaluating(), engine.fast_path.active(True, compiled=False), engine.accelerator.autocast():
+        with (
+            engine.evaluating(),
+            engine.fast_path.active(True, compiled=False),
+            engine.accelerator.autocast(),
+        ):
             return [function(inputs) for inputs in micro_batches]
 
     def _score(self, pairs: list[Any]) -> None:
@@ -152,7 +166,7 @@ class _Pairs(Feed):
             return torch.cat([inputs["scores"], found], dim=1)[(inputs["targets"] != IGNORE).any(1)].cpu()
 
         # Each row carries its place in the list, since the ranks take turns.
-        numbered = [pair._replace(scores=np.float32([place])) for place, pair in enumerate(pairs)]
+        numbered = [pair._replace(scores=np.array([place], np.float32)) for place, pair in enumerate(pairs)]
         for row in torch.cat(self.engine.group.gather(torch.cat(self._passes(numbered, score)))).numpy():
             self._scores.setdefault(content_of(pairs[int(row[0])]), row[1:])
 

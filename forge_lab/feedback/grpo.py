@@ -32,7 +32,9 @@ from forge_lab.training.loop import Batch, Engine
 
 logger = logging.getLogger(__name__)
 DECODED_ROWS = {"cpu": 64, "cuda": 256}  # answers that are sampled together
-ROW_TOKENS = 256  # of the answers in one row, unless their prompt is longer. Attention costs the square of a row
+ROW_TOKENS = (
+    256  # of the answers in one row, unless their prompt is longer. Attention costs the square of a row
+)
 WATCHED_STEPS = 5  # over which groups with equal rewards are counted
 KEPT_CHARACTERS = 4000  # of a text in answers.json
 
@@ -79,12 +81,15 @@ class _Rollouts(Feed):
     Validation samples one answer to each held-out prompt. Its `val_loss` is minus the mean reward.
     """
 
+    _objective: Any
+    _settings: Any
+
     def digest(self) -> str:
         return digest_of(self._held_out(), describe_values({"reward": self.engine.objective.rewards}))
 
     def check(self, resumed: bool) -> None:
-        self._objective: Any = self.engine.objective
-        self._settings: Any = self.engine.settings
+        self._objective = self.engine.objective
+        self._settings = self.engine.settings
         self._objective.choose_layout(self.engine, self._settings.context + self._settings.gen_length)
         sampler_of(self.engine)
 
@@ -103,7 +108,7 @@ class _Rollouts(Feed):
             self._step = step + 1
             self._fields = _summary(answers, metrics) | {"equal_groups": float((~weights.any(1)).mean())}
             self._report(repeated, answers)
-            rows = [
+            rows: list[Any] = [
                 row
                 for number, question in enumerate(asked)
                 for row in self._rows(question, answers[number * group :][:group], weights[number])
@@ -126,7 +131,9 @@ class _Rollouts(Feed):
     def _held_out(self) -> list[Any]:
         return [self.data.val[index] for index in range(self.val_count)]
 
-    def _answer(self, questions: Sequence[Question], step: int) -> tuple[list[_Answer], dict[str, list[float]]]:
+    def _answer(
+        self, questions: Sequence[Question], step: int
+    ) -> tuple[list[_Answer], dict[str, list[float]]]:
         """Sample and judge an answer to each question. The ranks share the work, and all get every result."""
         (rank, world), settings = self.engine.group, self._settings
         own = range(len(questions) * rank // world, len(questions) * (rank + 1) // world)
@@ -177,7 +184,7 @@ class _Rollouts(Feed):
             row.append(index)
         for row in rows:
             fork = Fork.of(question.input_ids.tolist(), [answers[index].ids for index in row])
-            yield fork._replace(scores=np.float32([0, *weights[row]])[fork.branches])
+            yield fork._replace(scores=np.array([0, *weights[row]], np.float32)[fork.branches])
 
     def _report(self, questions: list[Question], answers: list[_Answer]) -> None:
         """Store the step's answers for the dashboard, and warn once if most recent groups taught nothing."""
@@ -185,7 +192,9 @@ class _Rollouts(Feed):
             return
         shown = [
             {
-                "prompt": (q.prompt if isinstance(q.prompt, str) else q.prompt[-1]["content"])[-KEPT_CHARACTERS:],
+                "prompt": (q.prompt if isinstance(q.prompt, str) else q.prompt[-1]["content"])[
+                    -KEPT_CHARACTERS:
+                ],
                 "answer": answer.text[:KEPT_CHARACTERS],
                 "reward": None if math.isnan(answer.reward) else answer.reward,
                 "cut_off": answer.cut_off,

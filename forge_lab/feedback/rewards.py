@@ -33,14 +33,20 @@ def load_reward(reward: str) -> Reward:
     for each in reward.split(","):
         source, _, name = each.strip().rpartition(":")
         if not (source and name):
-            raise ForgeError(f"reward cannot be {each!r}. Name a file and its function, as in rewards.py:score.")
+            raise ForgeError(
+                f"reward cannot be {each!r}. Name a file and its function, as in rewards.py:score."
+            )
         try:
             module = modules(source) if source.endswith(".py") else pkgutil.resolve_name(source)
         except (Exception, SystemExit) as error:  # the user's code may raise anything
-            raise ForgeError(f"Cannot load the reward {each}: {_describe(error)}. Fix that file, or the name.") from None
+            raise ForgeError(
+                f"Cannot load the reward {each}: {_describe(error)}. Fix that file, or the name."
+            ) from None
         if not callable(function := getattr(module, name, None)):
             known = [key for key, value in vars(module).items() if callable(value)]
-            raise ForgeError(f"{source} has no function {name}. {suggestion(name, known) if known else 'Add it.'}")
+            raise ForgeError(
+                f"{source} has no function {name}. {suggestion(name, known) if known else 'Add it.'}"
+            )
         functions.append(function)
     return Reward.of(functions, reward)
 
@@ -98,10 +104,14 @@ class Judgement:
             raise self._error(function, f"raised {_describe(error)}", culprit) from None
         if not isinstance(returned, list) or len(returned) != count:
             found = f"{len(returned)} rewards" if isinstance(returned, list) else repr(returned)[:80]
-            raise self._error(function, f"returned {found}, and must return a list of {count}, one for each answer", 0)
+            raise self._error(
+                function, f"returned {found}, and must return a list of {count}, one for each answer", 0
+            )
         for index, value in enumerate(returned):
             if not _is_reward(value):
-                raise self._error(function, f"returned {repr(value)[:80]}, and must return a finite number or None", index)
+                raise self._error(
+                    function, f"returned {repr(value)[:80]}, and must return a finite number or None", index
+                )
         return [math.nan if value is None else float(value) for value in returned]
 
     def _raises(self, function: Callable[..., Any], index: int, kind: type[BaseException]) -> bool:
@@ -118,11 +128,14 @@ class Judgement:
         columns.pop("completion", None)
         columns["prompts"] = [each.prompt for each, _ in asked]
         columns["completions"] = [
-            text if isinstance(each.prompt, str) else [{"role": "assistant", "content": text}] for each, text in asked
+            text if isinstance(each.prompt, str) else [{"role": "assistant", "content": text}]
+            for each, text in asked
         ]
         columns["completion_ids"] = [self._ids[index] for index in indices]
         # Copied one by one, so that a function which edits a value changes no other answer's and no later step's.
-        keywords: dict[str, Any] = {name: list(map(copy.deepcopy, values)) for name, values in columns.items()}
+        keywords: dict[str, Any] = {
+            name: list(map(copy.deepcopy, values)) for name, values in columns.items()
+        }
         keywords |= {
             "trainer_state": self._state,
             "log_metric": lambda name, value: self.metrics[str(name)].append(float(value)),
@@ -132,7 +145,9 @@ class Judgement:
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             keywords = {name: value for name, value in keywords.items() if name in parameters}
         if inspect.isawaitable(returned := function(**keywords)):
-            with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread is running an event loop already
+            with ThreadPoolExecutor(
+                1
+            ) as thread:  # in a notebook, this thread is running an event loop already
                 returned = thread.submit(_event_loop().run_until_complete, returned).result()
         returned = returned.tolist() if hasattr(returned, "tolist") else returned
         is_list = isinstance(returned, Iterable) and not isinstance(returned, str | bytes | Mapping | set)
@@ -163,6 +178,8 @@ def _is_reward(value: Any) -> bool:
 def _describe(error: BaseException) -> str:
     """Return an exception's type and message, and the line of the user's own function at which it arose."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    own = [frame for frame in frames if not frame.filename.startswith((sys.base_prefix, sys.prefix, "<frozen"))]
+    own = [
+        frame for frame in frames if not frame.filename.startswith((sys.base_prefix, sys.prefix, "<frozen"))
+    ]
     where = f" in {own[-1].filename}, line {own[-1].lineno}" if own else ""
     return f"{type(error).__name__} ({first_line(error)}){where}"

@@ -63,6 +63,11 @@ def head_cross_entropy(
     return _loss(hidden, head, targets, weights, triton, teacher)
 
 
+def head_log_probs(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """Return each row's log-probability of its target, [rows]. The arguments are those of `head_cross_entropy`."""
+    return -_loss(hidden, head, targets, None, False, None, summed=False)
+
+
 def reference(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
     """Compute `head_cross_entropy` from the full logits."""
     return summed_cross_entropy(F.linear(hidden, head), targets, weights)
@@ -86,6 +91,7 @@ def _loss(
     weights: Tensor | None,
     triton: bool,
     teacher: Teacher | None,
+    summed: bool = True,
 ) -> Tensor:
     """Give ignored rows a weight of 0, and run the chunks, with gradients if autograd needs them."""
     dtype = autocast_type(head) or hidden.dtype
@@ -93,9 +99,10 @@ def _loss(
     weights = counted if weights is None else counted * weights.float()
     hidden, targets = hidden.to(dtype), torch.where(targets == IGNORE, 0, targets)
     if not (torch.is_grad_enabled() and (hidden.requires_grad or head.requires_grad)):
-        return _loss_in_chunks(hidden, head, targets, weights, triton, None, (False, False))[0]
+        losses = _loss_in_chunks(hidden, head, targets, weights, triton, None, (False, False))[0]
+        return losses.sum() if summed else losses
     needs_grad = (hidden.requires_grad, head.requires_grad)
-    return _ChunkedLoss.apply(hidden, head, targets, weights, triton, teacher, needs_grad)
+    return _ChunkedLoss.apply(hidden, head, targets, weights, triton, teacher, needs_grad, summed)
 
 
 def _loss_in_chunks(
@@ -107,7 +114,7 @@ def _loss_in_chunks(
     teacher: Teacher | None,
     needs_grad: tuple[bool, bool],
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return the loss, and the gradients of `hidden` and `head` if the two flags in `needs_grad` ask for them."""
+    """Return each row's loss, and their sum's gradients of `hidden` and `head` if `needs_grad` asks for them."""
     compiler = None if torch.compiler.is_compiling() else _compile
     most = _chunk_logits(hidden.device, fused=triton or compiler is not None)
     rows = MIN_CHUNK_ROWS * max(most // len(head) // MIN_CHUNK_ROWS, 1)  # a multiple fills the matmuls' tiles
@@ -135,7 +142,7 @@ def _loss_in_chunks(
             exact = torch.promote_types(part.dtype, torch.float32)
             grad_head = part.to(exact) if grad_head is None else grad_head.add_(part)
         del grad_logits  # before the next chunk's are allocated
-    return torch.cat(losses).sum(), torch.cat(grad_hidden) if needs_grad[0] else None, grad_head
+    return torch.cat(losses), torch.cat(grad_hidden) if needs_grad[0] else None, grad_head
 
 
 def _chunk_logits(device: torch.device, fused: bool) -> int:
@@ -198,7 +205,8 @@ _row_losses_kernel = operation("cross_entropy", "cross_entropy.rows", test_input
 class _ChunkedLoss(torch.autograd.Function):
     """The chunked loss, which computes its gradients in the forward pass.
 
-    In fp16 they are deferred to the backward pass, because without the loss scale they would underflow.
+    In fp16 they are deferred to the backward pass, because without the loss scale they would underflow. So
+    they are if the head trains and the rows' losses are not `summed`, since each row then has its own upstream factor.
     """
 
     @staticmethod
@@ -211,13 +219,15 @@ class _ChunkedLoss(torch.autograd.Function):
         triton: bool,
         teacher: Teacher | None,
         needs_grad: tuple[bool, bool],
+        summed: bool,
     ) -> Tensor:
-        ctx.deferred, ctx.triton, ctx.needs_grad = hidden.dtype == torch.float16, triton, needs_grad
+        ctx.deferred = hidden.dtype == torch.float16 or (needs_grad[1] and not summed)
+        ctx.triton, ctx.needs_grad = triton, needs_grad
         ctx.teacher = teacher if ctx.deferred else None
         now = (False, False) if ctx.deferred else needs_grad
         loss, *gradients = _loss_in_chunks(hidden, head, targets, weights, triton, teacher, now)
         ctx.save_for_backward(*((hidden, head, targets, weights) if ctx.deferred else gradients))
-        return loss
+        return loss.sum() if summed else loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -227,8 +237,8 @@ class _ChunkedLoss(torch.autograd.Function):
                 hidden, head, targets, weights * upstream, ctx.triton, ctx.teacher, ctx.needs_grad
             )
         else:
-            factor = upstream.view(1, 1)  # as a scalar it would be rounded to bf16
+            factor = upstream.reshape(-1, 1)  # as a scalar it would be rounded to bf16
             grad_hidden, grad_head = (
                 None if saved is None else saved * factor for saved in ctx.saved_tensors
             )
-        return grad_hidden, grad_head, None, None, None, None, None
+        return grad_hidden, grad_head, None, None, None, None, None, None

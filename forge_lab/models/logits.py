@@ -175,19 +175,21 @@ def logits_at(
 
 
 def factors_at(
-    model: nn.Module, input_ids: Tensor, targets: Tensor, places: Tensor
+    model: nn.Module, input_ids: Tensor, targets: Tensor, places: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Call the model, and return its states [places, width] and the head's weight, whose product is its logits.
 
     If the logits are more than that product, return those at `places` of the flattened batch, and None.
     """
     if not delegates(model, "places"):
-        logits = logits_of(model, input_ids, lazy=True, **training_inputs(model, input_ids, targets))
+        logits = logits_of(
+            model, input_ids, lazy=True, **training_inputs(model, input_ids, targets), **options
+        )
         states, weight = matmul_of(logits) or (logits.flatten(0, 1), None)
         return states[places], weight
     head: Any = getattr(model, "head", None)
     if not _is_bare(head):
-        return model(input_ids, places=places), None
+        return model(input_ids, places=places, **options), None
 
     def lazily(hidden: Tensor) -> Tensor:  # a transformers model has no `lazy`, so its head is stood in for
         del head.forward
@@ -195,7 +197,7 @@ def factors_at(
 
     head.forward = lazily
     try:
-        logits = model(input_ids)
+        logits = model(input_ids, **options)
     finally:
         uncalled = vars(head).pop("forward", None)  # some models use the head's weight without calling it
     return matmul_of(logits) or (logits.flatten(0, 1)[places] if uncalled else logits[0], None)

@@ -19,6 +19,7 @@ T = TypeVar("T", bound=TrainSettings)
 _NOT_OF_THE_DATA = (
     TrainSettings.model_fields.keys() - {"seed", "batch_size", "grad_accum"}
     | DistillSettings.model_fields.keys()
+    | {"beta", "reward", "group_size", "gen_length", "temperature"}
 )
 
 
@@ -68,18 +69,20 @@ def train(objective: nn.Module, data: TrainingData, settings: TrainSettings, **o
     objective = as_objective(objective)
     if isinstance(settings, QatSettings):
         return qat.train(objective, data, settings, **options)
-    if isinstance(settings, TuneSettings) and type(objective) is CrossEntropy:
-        objective = tune.AnswerLoss(objective.model)
+    if isinstance(settings, TuneSettings):
+        objective = tune.objective_for(objective, settings)
     return distillation.train(objective, data, settings, **options)
 
 
 def run(
     settings: TrainSettings,
     build: Builder | None = None,
-    loss: Callable[[nn.Module], CrossEntropy] | None = None,
+    loss: Callable[..., CrossEntropy] | None = None,
     optimizer: OptimizerFactory | None = None,
 ) -> FitResult:
     """Train the run of resolved `settings`, with any model, loss or optimizer of the user's."""
     data = recipe_of(settings).load_data(settings)
     objective = as_objective(build_model(settings, data, build))
-    return train(loss(objective.model) if loss else objective, data, settings, optimizer=optimizer)
+    if loss:  # DPO and GRPO read the settings
+        objective = loss(objective.model, *[settings] * hasattr(loss, "feed"))
+    return train(objective, data, settings, optimizer=optimizer)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from forge_lab.data.examples import IGNORE, Example, Row, TrainingData
+from forge_lab.data.feedback import Fork
 from forge_lab.data.mix import mixed_data
 from forge_lab.data.old_rules import ALL_RULES
 from forge_lab.data.shards import Shards
@@ -111,6 +112,11 @@ class _Conversations:
         """Return the held-out text. With `given` shards, none unless the run trained on them."""
         if given and given.fingerprint != self.fingerprint:
             return []
+        if self.run.settings().get("method") == "grpo":
+            raise ForgeError(
+                f"{self.run.path} learnt from a reward, so it has no answers to score, and its log has the held-out "
+                "reward. Give data_dir, tasks or code."
+            )
         if not (rows := self._unseen()):
             raise ForgeError(
                 f"{self.run.path} trained on all of {self.source}, and held nothing out. Give data_dir other "
@@ -142,11 +148,13 @@ class _Conversations:
 
     def _trained(self) -> Iterator[Row]:
         examples = (self.data.train[index] for index in range(len(self.data.train)))
-        return (row_of(example) for example in examples if len(example.input_ids))
+        return (row_of(example) for example in examples if (example.targets != IGNORE).any())
 
 
-def row_of(example: Example) -> Row:
-    """Return a next-token example as a labelled row, which ends with its last target."""
+def row_of(example: Example | Fork) -> Row:
+    """Return a next-token example as a labelled row, which ends with its last target. Of a pair, the chosen."""
+    if isinstance(example, Fork):
+        example = Example(*(part[example.branches < 2] for part in example[:2]))
     ids = np.r_[example.input_ids, example.targets[-1:][example.targets[-1:] != IGNORE]]
     return Row(ids, np.r_[IGNORE, example.targets][: len(ids)])
 

@@ -1,4 +1,4 @@
-"""Instruction tuning of a LoRA adapter or of every weight: builds the data, model and objective from settings."""
+"""Tuning a LoRA adapter or of every weight: builds the data, model and objective from settings."""
 
 import logging
 import math
@@ -13,19 +13,21 @@ import torch
 from forge_lab import hardware, presets
 from forge_lab.data.conversations.chat import exchange, with_taught_end_ids
 from forge_lab.data.examples import TrainingData
+from forge_lab.data.feedback import preference_data, question_data
 from forge_lab.data.instructions import check_embedding, settle_layout
 from forge_lab.data.old_rules import Rules, as_recorded
 from forge_lab.data.text.corpus import Corpus
 from forge_lab.data.text.records import Conversation, Document
 from forge_lab.data.tokenizer import tokenizer_in
-from forge_lab.errors import ForgeError
+from forge_lab.errors import ForgeError, differences
+from forge_lab.feedback.rewards import load_reward
 from forge_lab.hardware import processes
 from forge_lab.kernels.transformers_calls import without_hub_kernels
 from forge_lab.migration import pairs
 from forge_lab.models import ModelConfig, Transformer, as_model
 from forge_lab.models.adapter import Adapter
 from forge_lab.models.causal import ROTARY_CONTEXT, CausalModel, load_network, longest_context, read_config
-from forge_lab.models.files import ModelFiles
+from forge_lab.models.files import ADAPTER_CONFIG, ModelFiles
 from forge_lab.models.interface import Builder
 from forge_lab.models.lora import LoraModel, find_targets
 from forge_lab.paths import user_path
@@ -33,16 +35,28 @@ from forge_lab.recipes import distillation, origins
 from forge_lab.recipes.generate import Answerer, answerer
 from forge_lab.recipes.loading import absolute_source, add_taught_end_ids, own_config
 from forge_lab.recipes.shape import stored_shape
-from forge_lab.recipes.tune_base import base_for, default_model, untrained_tokens
+from forge_lab.recipes.tune_base import adapter_to_continue, base_for, default_model, untrained_tokens
+from forge_lab.recipes.tune_methods import PROMPTS_A_STEP, RATE_SHARES, AnswerLoss, objective_for, with_method
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import run_of
 from forge_lab.settings import NotebookSettings, TuneSettings
+from forge_lab.storage import read_json
 from forge_lab.training import CrossEntropy, FitResult, memory
 from forge_lab.training.accelerator import Accelerator
 from forge_lab.training.plan import make_plan
 from forge_lab.training.resume import recorded_fingerprint, resumed_checkpoint, settle
 
-__all__ = ["AnswerLoss", "Answerer", "answerer", "build_model", "load_data", "resolve", "schedule", "tune"]
+__all__ = [
+    "AnswerLoss",
+    "Answerer",
+    "answerer",
+    "build_model",
+    "load_data",
+    "objective_for",
+    "resolve",
+    "schedule",
+    "tune",
+]
 
 logger = logging.getLogger(__name__)
 RUN_NAME, FULL_RUN_NAME = "lora", "tuned"
@@ -57,16 +71,15 @@ WIDE = 2048  # about a billion weights
 WEIGHTS_GB, BF16_NEEDS_GB, ACTIVATIONS_NEED_GB = 15, 23, 39
 
 
-class AnswerLoss(CrossEntropy):
-    """The objective of tuning: the cross-entropy of the answers, since only they have targets."""
-
-
 def tune(settings: TuneSettings, build: Builder | None = None) -> FitResult:
     """Tune a model as `settings` say, or resume doing so. Notebook 06 takes the same steps one at a time."""
     settings = resolve(settings)
+    if settings.reward:  # a fault in its file then shows before the model is loaded
+        settings = settings.replace(reward=load_reward(settings.reward))
     data = load_data(settings)
     settings = schedule(settings, data)
-    return distillation.train(AnswerLoss(build_model(settings, data, build)), data, settings, build)
+    objective = objective_for(build_model(settings, data, build), settings)
+    return distillation.train(objective, data, settings, build)
 
 
 def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneSettings:
@@ -90,10 +103,12 @@ def resolve(settings: TuneSettings, workspace: Workspace | None = None) -> TuneS
 
 def load_data(settings: TuneSettings) -> TrainingData:
     """Tokenise `dataset`, or the kit's training pairs, with the base's tokenizer. `settings` are resolved."""
-    folder = resumed_checkpoint(settings) or base_for(settings).folder
+    folder = resumed_checkpoint(settings) or adapter_to_continue(settings) or base_for(settings).folder
     if (tokenizer := tokenizer_in(folder, settings.trust_remote_code)) is None:
         raise ForgeError(f"{settings.model} has no tokenizer. Save one in its folder.")
     settle_layout(tokenizer, settings)
+    if settings.method in ("dpo", "grpo"):
+        return (preference_data if settings.method == "dpo" else question_data)(tokenizer, settings)
 
     def tokenised(rules: Rules) -> TrainingData:
         train, val = _conversations(settings.dataset, rules) if settings.dataset else _migration_pairs(rules)
@@ -162,6 +177,7 @@ def _with_base_defaults(settings: TuneSettings, workspace: Workspace | None) -> 
     """Choose the base if none is set, and add the defaults that follow from it and from the data set's size."""
     recorded = run_of(settings).settings()
     _check_settings(settings, recorded)
+    settings = with_method(settings, in_notebook=workspace is not None)
     settings = distillation.with_teacher(settings)
     fitted: dict[str, Any] = {}
     if settings.model is None:
@@ -175,6 +191,8 @@ def _with_base_defaults(settings: TuneSettings, workspace: Workspace | None) -> 
         settings = settings.replace(dataset=path.resolve())
 
     base = base_for(settings)
+    if adapter := adapter_to_continue(settings):
+        settings = _with_shape_of(Adapter.open(adapter), settings)
     if config := _config_for_full_tuning(settings, base):
         longest, width = max(config.max_position_embeddings, ROTARY_CONTEXT), config.hidden_size
     else:
@@ -188,7 +206,7 @@ def _with_base_defaults(settings: TuneSettings, workspace: Workspace | None) -> 
         fitted["save_every"] = FULL_SAVE_EVERY
     if settings.full and width >= WIDE:  # each new lowest loss is saved too
         fitted["val_every"] = FULL_SAVE_EVERY
-    settings = settings.with_defaults(fitted | {"max_lr": _default_rate(width, full=settings.full)})
+    settings = settings.with_defaults(fitted | {"max_lr": _default_rate(width, settings)})
     settings = settings.with_defaults({"min_lr": settings.max_lr / 10})
     settings = settings.replace(context=settings.context or min(longest, CONTEXT))
     if not config:
@@ -208,17 +226,34 @@ def _check_settings(settings: TuneSettings, recorded: dict[str, Any]) -> None:
             raise ForgeError(f"{name} is for adapters, and full trains every weight. Leave one of them out.")
 
 
-def _default_rate(width: int, *, full: bool) -> float:
+def _with_shape_of(adapter: Adapter, settings: TuneSettings) -> TuneSettings:
+    """Give `settings` the rank, scale and precision of the adapter that they continue. Refuse others."""
+    stored = read_json(adapter.folder / ADAPTER_CONFIG)
+    own = {"lora_rank": stored["r"], "lora_alpha": stored["lora_alpha"], "use_4bit": adapter.use_4bit}
+    if changes := differences(own | {"lora_targets": "all"}, settings.given()):
+        raise ForgeError(
+            f"{settings.model} is an adapter, which trains on in its own shape:{changes}\nLeave that out, or merge "
+            "it with `forge-lab export`, and give what that writes."
+        )
+    return settings.with_defaults(own)
+
+
+def _default_rate(width: int, settings: TuneSettings) -> float:
     """Return the usual rate at 7B, scaled to the model's width: Adam's best rate falls as the width grows."""
-    rate = 2e-5 * (4096 / width) if full else 2e-4 * (4096 / width) ** 0.75
-    return float(f"{rate:.1e}")
+    rate = 2e-5 * (4096 / width) if settings.full else 2e-4 * (4096 / width) ** 0.75
+    return float(f"{rate * RATE_SHARES[str(settings.method)][settings.full]:.1e}")
 
 
 def _default_step(settings: TuneSettings, batch_size: int) -> dict[str, int]:
     """Return `batch_size` and `grad_accum` for steps of 2, 4, 8 or 16 examples, by the size of the data set."""
     count = enough = LARGEST_STEP * STEPS_AN_EPOCH
-    if settings.dataset:
-        count = sum(1 for _ in islice(Corpus([settings.dataset]), enough))
+    if settings.method == "grpo":
+        count = PROMPTS_A_STEP * STEPS_AN_EPOCH
+    elif settings.dataset:
+        corpus = Corpus([settings.dataset])
+        count = sum(
+            1 for _ in islice(corpus.records("train") if settings.method == "dpo" else corpus, enough)
+        )
     examples = 2 ** int(math.log2(max(count / STEPS_AN_EPOCH, 2)))
     return {"batch_size": min(batch_size, examples), "grad_accum": max(examples // batch_size, 1)}
 
@@ -301,7 +336,9 @@ def _full_model(
     if isinstance(model, Transformer):
         # Its context grows to the longest example, whose positions tuning teaches it.
         examples = (part[index] for part in (data.train, data.val) for index in range(len(part)))
-        longest = max(len(example.input_ids) + 1 for example in examples)
+        longest = min(max(len(example.input_ids) + 1 for example in examples), settings.context or CONTEXT)
+        if settings.method == "grpo":
+            longest = min(longest + settings.gen_length, max(config.max_position_embeddings, ROTARY_CONTEXT))
         model.update_config(max_position_embeddings=max(config.max_position_embeddings, longest))
     return model
 
@@ -321,7 +358,8 @@ def _transformers_model(base: ModelFiles, settings: TuneSettings) -> CausalModel
 def _lora_model(
     base: ModelFiles, settings: TuneSettings, data: TrainingData, checkpoint: Path | None
 ) -> LoraModel:
-    """Load the base with an adapter on the same weights as `checkpoint`'s, or else with a new one."""
+    """Load the base with an adapter on the same weights as `checkpoint`'s, or the one to continue, or a new one."""
+    continued = adapter_to_continue(settings)
     if checkpoint:
         Adapter.open(checkpoint).checked(base)
     accelerator = Accelerator.choose(settings.replace(compile=False))
@@ -334,5 +372,9 @@ def _lora_model(
     network = load_network(
         base, device, dtype, use_4bit=settings.use_4bit, trust_remote_code=settings.trust_remote_code
     )
-    tokens = [] if checkpoint else untrained_tokens(CausalModel(network), data)
-    return LoraModel(base, settings, device, dtype, network, tokens=tokens, like=checkpoint)
+    like = checkpoint or continued
+    tokens = [] if like else untrained_tokens(CausalModel(network), data)
+    model = LoraModel(base, settings, device, dtype, network, tokens=tokens, like=like)
+    if continued:
+        model.load_weights(continued)
+    return model

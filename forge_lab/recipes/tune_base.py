@@ -69,8 +69,8 @@ def _is_next_token_model(run: Run) -> bool:
 def base_for(settings: TuneSettings) -> ModelFiles:
     """Return the model that `settings.model` names, or the one that a resumed run continues from.
 
-    A LoRA run continues from its adapter's base, unless the user gives a new location. A full run continues from
-    its own checkpoint.
+    If it names an adapter that the kit saved, that is the adapter's base. A LoRA run continues from its adapter's
+    base, unless the user gives a new location. A full run continues from its own checkpoint.
     """
     run = run_of(settings)
     record = run.record()
@@ -83,11 +83,20 @@ def base_for(settings: TuneSettings) -> ModelFiles:
                 f"{run.path} was tuned from {recorded}. Leave model out to resume it, or choose a new {run.chosen_by}."
             )
     base = find_model(str(settings.model))
-    if base.is_adapter:
+    if not base.is_adapter:
+        return base
+    if settings.full or not (adapter := Adapter.open(base.folder)).fingerprint:
         raise ForgeError(
             f"{settings.model} is an adapter. Merge it with `forge-lab export`, and give what that writes."
         )
-    return base
+    return base_of(adapter)
+
+
+def adapter_to_continue(settings: TuneSettings) -> Path | None:
+    """Return the folder of the adapter that `settings.model` names, if it is one and the run has no checkpoint yet."""
+    if run_of(settings).checkpoints() or not (files := find_model(str(settings.model))).is_adapter:
+        return None
+    return files.folder
 
 
 def untrained_tokens(base: CausalModel, data: TrainingData) -> list[int]:

@@ -1,10 +1,29 @@
-"""Settings of instruction tuning."""
+"""Settings of tuning on instructions, preferences or a reward."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
 
 from forge_lab.settings.training import DistillSettings, TrainSettings
+
+
+class Reward(str):
+    """The setting `reward` with its `functions`. It is their name as text, and a run stores nothing else."""
+
+    functions: list[Callable[..., Any]]
+
+    @classmethod
+    def of(cls, functions: Sequence[Callable[..., Any]], name: str = "") -> "Reward":
+        reward = cls(name or ",".join(map(name_of, functions)))
+        reward.functions = list(functions)
+        return reward
+
+
+def name_of(function: Any) -> str:
+    """Return the name of a function, of the one in a `functools.partial`, or of a callable object's class."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _default(name: str, value: float, **limits: Any) -> Any:
@@ -15,8 +34,8 @@ def _default(name: str, value: float, **limits: Any) -> Any:
 class TuneSettings(DistillSettings, TrainSettings):
     """Settings of `forge-lab tune` and notebook 06."""
 
-    # Never read trust_remote_code from run.json: a run's files can come from anyone.
-    PER_START: ClassVar[frozenset[str]] = TrainSettings.PER_START | {"trust_remote_code"}
+    # Never read these from run.json: they run code, and a run's files can come from anyone.
+    PER_START: ClassVar[frozenset[str]] = TrainSettings.PER_START | {"trust_remote_code", "reward"}
     # The base model, the data and the teacher are identified by their content, so their paths may change on resume.
     CHANGEABLE: ClassVar[frozenset[str]] = (
         TrainSettings.CHANGEABLE | PER_START | {"model", "dataset", "epochs", "teacher"}
@@ -30,10 +49,31 @@ class TuneSettings(DistillSettings, TrainSettings):
     dataset: str | None = Field(
         None,
         min_length=1,
-        description="instructions or conversations: a file, folder or data set; if none, the built-in migration pairs",
+        description="instructions, preference pairs or prompts: a file, folder or data set; if none, the built-in "
+        "migration pairs",
+    )
+    method: Literal["sft", "dpo", "grpo"] | None = Field(
+        None,
+        description="sft, dpo or grpo; if none, grpo with a reward, dpo on preference pairs, and otherwise sft",
+    )
+    beta: float = Field(
+        0.1, gt=0, description="with dpo: a higher one keeps the model closer to the starting one"
+    )
+    reward: str | None = Field(
+        None, min_length=1, description="FILE.py:FUNCTION, which scores sampled answers; several are added up"
+    )
+    group_size: int = Field(
+        8, ge=2, le=4096, description="with a reward: the answers sampled for each prompt"
+    )
+    gen_length: int = Field(256, ge=0, description="with a reward: the most tokens in an answer")
+    temperature: float = Field(1.0, ge=0, description="with a reward: that of the samples, above 0")
+    chat: bool = Field(
+        False, description="with dpo or grpo: send a text prompt as a user's turn, in the chat template"
     )
     epochs: int = Field(
-        3, ge=1, description="passes over the examples, unless max_steps is set; a tiny data set gets more"
+        3,
+        ge=1,
+        description="passes over the examples, unless max_steps is set; 1 with dpo or grpo; a tiny data set gets more",
     )
     full: bool = Field(False, description="train every weight instead of an adapter")
     use_4bit: bool = Field(False, description="QLoRA: hold the base in NF4, with double quantisation")
@@ -84,3 +124,11 @@ class TuneSettings(DistillSettings, TrainSettings):
     log_every: int = _default("log_every", 1, ge=1)
     save_every: int = _default("save_every", 50, ge=1)
     val_every: int = _default("val_every", 50, ge=1)
+
+    @field_validator("reward", mode="wrap")
+    @classmethod
+    def _take_functions(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        functions = value if isinstance(value, list | tuple) else [value]
+        if functions and all(map(callable, functions)):
+            return Reward.of(functions)
+        return value if isinstance(value, Reward) else validate(value)

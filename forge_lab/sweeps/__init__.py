@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from forge_lab.errors import ForgeError
+from forge_lab.feedback.rewards import load_reward
 from forge_lab.launch.queue import cards_for, run_queue
 from forge_lab.models.custom_code import describe_values
 from forge_lab.recipes import any_job, llm, origins
@@ -53,6 +54,8 @@ def sweep(
                     )
                 code = code if "build" in vary else code | {"build": build}
         settings = any_job.resolve(kind(**given, run_dir=run_dir, resume=True), own_model=own_model)
+        if reward := getattr(settings, "reward", None):
+            described |= describe_values({"reward": load_reward(reward).functions})
         return Trial(values, settings, partial(any_job.run, **code), described)
 
     trials, folders = [], run_dirs(folder, [values for values, _ in points])

@@ -53,7 +53,7 @@ def train_steps(
     with closing(batches):
         for step, batch in zip(steps, batches, strict=False):
             metrics = before_step(step + 1)
-            yield batch, engine.update(batch, learning_rate(step + 1, settings), step), metrics
+            yield batch, engine.update(batch, learning_rate(step + 1, engine.settings), step), metrics
 
 
 class Update(NamedTuple):

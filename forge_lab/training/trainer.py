@@ -66,7 +66,9 @@ class FitResult:
 
     def __str__(self) -> str:
         rewarded = self.run.settings().get("method") == "grpo"  # its validation loss is minus its reward
-        name, best, sign = ("held-out reward", "highest", -1) if rewarded else ("validation loss", "lowest", 1)
+        name, best, sign = (
+            ("held-out reward", "highest", -1) if rewarded else ("validation loss", "lowest", 1)
+        )
         loss = "" if self.val_loss is None else f", {name} {sign * self.val_loss + 0:.3f}"
         dropped = f", {self.dropped_steps} non-finite updates dropped" if self.dropped_steps else ""
         ended = f"{self.state.capitalize()} at step {self.step}{loss}{dropped}. Checkpoint: {self.checkpoint}"
@@ -218,7 +220,9 @@ class _Trainer:
             if not self.group.rank:
                 amend_state(self._result().checkpoint, code=None)
             self.group.wait()
-            raise RewardError(f"{error}\nStep {step} is saved in {self.run.path}. Fix the reward, and resume.") from None
+            raise RewardError(
+                f"{error}\nStep {step} is saved in {self.run.path}. Fix the reward, and resume."
+            ) from None
 
     def _log_start(self) -> None:
         settings, rank_slice, world = self.settings, self.engine.rank_slice, self.group.size
