@@ -49,7 +49,8 @@ class _StraightThroughRound(torch.autograd.Function):
         rounded = codes.mul_(scale) if is_weight else codes.div_(scale)
         if blend is not None:
             rounded = torch.lerp(value.float(), rounded, blend)
-        return rounded.to(autocast_type(value) or value.dtype)
+        # Compiled by torch 2.11, a result that an earlier operation also returned would pass back a gradient of 0.
+        return rounded.to(autocast_type(value) or value.dtype, copy=torch.compiler.is_compiling())
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
