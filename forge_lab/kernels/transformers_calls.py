@@ -1,8 +1,9 @@
 """Calling a transformers model on a GPU: with safe strides, without waits, and without kernels from the Hub."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -26,8 +27,12 @@ def without_hub_kernels() -> Iterator[None]:
     """
     unset = HUB_KERNELS not in os.environ
     os.environ.setdefault(HUB_KERNELS, "NO")
+    hub = sys.modules.get("transformers.integrations.hub_kernels")
+    # transformers 5.17 reads the variable only once, on import.
+    stale = getattr(hub, "_kernels_enabled", None) is True and not wants_hub_kernels()
     try:
-        yield
+        with patch.object(hub, "_kernels_enabled", False) if stale else nullcontext():
+            yield
     finally:
         if unset:
             os.environ.pop(HUB_KERNELS, None)

@@ -58,8 +58,15 @@ def test_keys_and_values_have_equal_strides_on_every_path(pretend, monkeypatch, 
     assert pretend.counts["unequal strides"] == 0
 
 
+@pytest.mark.parametrize("read_on_import", [False, True])
 @pytest.mark.parametrize(("value", "wanted"), [(None, False), ("0", False), ("YES", True)])
-def test_kernels_come_from_the_hub_only_for_a_user_who_asks(pretend, monkeypatch, tmp_path, value, wanted):
+def test_kernels_come_from_the_hub_only_for_a_user_who_asks(
+    pretend, monkeypatch, tmp_path, value, wanted, read_on_import
+):
+    def enabled():
+        switch = hub_kernels._kernels_enabled
+        return switch() if callable(switch) else switch
+
     transformers.GraniteForCausalLM(transformers.GraniteConfig(**SHAPE)).save_pretrained(tmp_path)
     asked, allowed = [], []
     monkeypatch.setattr(
@@ -69,8 +76,10 @@ def test_kernels_come_from_the_hub_only_for_a_user_who_asks(pretend, monkeypatch
     if value:
         monkeypatch.setenv("USE_HUB_KERNELS", value)
     model, _ = load_model(tmp_path)
+    if read_on_import or not callable(hub_kernels._kernels_enabled):  # as in transformers 5.17
+        monkeypatch.setattr(hub_kernels, "_kernels_enabled", True)
     # Some layers fetch a kernel when they are first called.
-    model.head.register_forward_hook(lambda *_: allowed.append(hub_kernels._kernels_enabled()))
+    model.head.register_forward_hook(lambda *_: allowed.append(enabled()))
     model(torch.tensor([[5]], device="cuda"))
     generate_batch(model, [[5]], GenerateSettings(gen_length=1))
     assert asked == [wanted] and set(allowed) == {wanted}
