@@ -2,14 +2,18 @@
 
 import os
 import sys
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.fsdp import FSDPModule
 
 sys.path.append(str(Path(__file__).parents[1]))
 
+from forge_lab import ForgeError
 from forge_lab.data.shards import Shards
 from forge_lab.data.windows import next_token_data
 from forge_lab.decoding import generate
@@ -84,11 +88,7 @@ with process_group("cpu") as group:
             "scaled_dot_product_attention",
             wrong_attention,
         )
-        compare(
-            lambda compiled, parallel=parallel: train(parallel, compiled),
-            {"compiling"},
-            torch,
-            "compile",
-            failing_compiler,
-        )
+        recovers = parallel == "ddp" or hasattr(FSDPModule, "reset_iter_state")
+        with nullcontext() if recovers else pytest.raises(ForgeError, match="FSDP cannot try again"):
+            compare(partial(train, parallel), {"compiling"}, torch, "compile", failing_compiler)
     compare(lambda _: decode(), {"flash attention"}, F, "scaled_dot_product_attention", wrong_attention)

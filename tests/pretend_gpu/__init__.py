@@ -200,6 +200,8 @@ def _patch_cuda(patch, pretend, card):
     }
     for name, part in parts.items():
         patch.setattr(torch.cuda, name, part)
+    # A CUDA build would take its answer from the patches above, and the tracer would then ask the driver.
+    patch.setattr(torch.accelerator, "is_available", lambda: False)
     patch.setattr(torch.version, "hip", card.hip)
     patch.setattr(torch.version, "cuda", None if card.hip else "13.0")
 
