@@ -1,6 +1,12 @@
 import json
+import linecache
+import warnings
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from forge_lab.decoding import graphs
 from forge_lab.selfcheck.fallback import LOG_VARIABLE
@@ -13,6 +19,29 @@ def no_decoding_of_an_earlier_test(monkeypatch):
     graphs._compiler.cache_clear()
     yield
     graphs._compiler.cache_clear()
+
+
+@pytest.fixture
+def card(request, card_for_a_gpu_test, monkeypatch):
+    """The card of a test marked `gpu`. A real one also counts its `waits` by line, and its graphs' replays."""
+    if "pretend" in request.fixturenames:
+        yield request.getfixturevalue("pretend")
+        return
+    real, replay = SimpleNamespace(waits=Counter(), counts=Counter()), torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "replay", lambda graph: real.counts.update(["replays"]) or replay(graph)
+    )
+
+    def count(message, category, path, number, *_):
+        if "called a synchronizing" in str(message):
+            real.waits[f"{'/'.join(Path(path).parts[-2:])}:{number} {linecache.getline(path, number)}"] += 1
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", "called a synchronizing")
+        warnings.showwarning = count
+        torch.cuda.set_sync_debug_mode("warn")
+        yield real
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Each job on the pretend GPU: how often it waits, and how it fits a card."""
+"""Each job on a GPU: how often it waits, and how it fits a card."""
 
 import itertools
 from collections import Counter
@@ -47,20 +47,19 @@ def inputs(shards, tmp_path_factory):
     }
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", JOBS)
 def test_a_job_waits_once_a_step_and_its_model_decodes_and_is_scored(
-    pretend, inputs, cli, tmp_path, monkeypatch, checks, name
+    card, inputs, cli, tmp_path, monkeypatch, checks, name
 ):
     if name == "qlora":
         pytest.importorskip("bitsandbytes")
     so_far, update = [], Engine.update
-    monkeypatch.setattr(
-        Engine, "update", lambda *call: so_far.append(Counter(pretend.waits)) or update(*call)
-    )
+    monkeypatch.setattr(Engine, "update", lambda *call: so_far.append(Counter(card.waits)) or update(*call))
     cli(*(word.format(**inputs) for word in f"{JOBS[name]} {BRIEF}".split()), "--run_dir", tmp_path / "run")
     for before, after in itertools.pairwise(so_far[1:]):  # the first step has the check
         [line] = (after - before).elements()
-        assert line.startswith("training/loop.py") and line.endswith("tolist")
+        assert line.startswith("training/loop.py") and "tolist" in line
 
     assert cli("generate", tmp_path / "run", "--prompt", "def ", "--gen_length", 12).startswith("def ")
     assert "perplexity" in cli(
@@ -68,8 +67,8 @@ def test_a_job_waits_once_a_step_and_its_model_decodes_and_is_scored(
     )
     assert {check["work"] for check in checks()} == {"a validation", "a training step", "decoding", "scoring"}
     assert all(check["off"] == [] and check["detail"].endswith("%") for check in checks())
-    assert len(so_far) == 5 and not pretend.counts["unequal strides"]
-    assert pretend.counts["replays"] or "lora" in name  # an adapter decodes through transformers
+    assert len(so_far) == 5 and not card.counts["unequal strides"]
+    assert card.counts["replays"] or "lora" in name  # an adapter decodes through transformers
 
 
 @pytest.mark.parametrize(
