@@ -183,8 +183,9 @@ class _Encoder:
         """Return the prompt's length and both rows. Without a prompt, it is the start that the answers share."""
         end = self._tokenizer.config["eos_token"]
         rows = [self._plain((prompt or "") + answer.removesuffix(end) + end) for answer in answers]
-        shared = answers[0][: _shared_length(*answers)].removesuffix(" ") if prompt is None else prompt
-        return _shared_length(self._plain(shared), *rows), rows
+        if prompt is None:  # each answer keeps a character, and the space before it
+            prompt = answers[0][: _shared_length(*(answer[:-1] for answer in answers))].removesuffix(" ")
+        return _shared_length(self._plain(prompt), *rows), rows
 
     def _chat_pair(
         self, prompt: Conversation, answers: list[Conversation], fields: dict[str, Any], place: str

@@ -37,6 +37,11 @@ JOBS = {
     "taught_lora": "tune --model {dense} --dataset {pairs} --val_fraction 0.3 --teacher {ternary} --batch_size 1",
     # Its experts get adapters, and the rows of its end token train.
     "experts": "tune --model {mixtral} --dataset {pairs} --val_fraction 0.3",
+    # Nine pairs train, so the third step has one.
+    "dpo": "tune --model {dense} --dataset {preferences} --val_fraction 0.3",
+    "dpo_experts": "tune --model {mixtral} --dataset {preferences} --val_fraction 0.3",
+    "grpo": "tune --model {dense} --dataset {preferences} --val_fraction 0.3 --reward {reward} --gen_length 6",
+    "grpo_full": "tune --model {dense} --dataset {preferences} --reward {reward} --gen_length 6 --full --group_size 3",
     # Text never reaches the adapter of its vision tower.
     "multimodal": "tune --model {gemma} --dataset {pairs} --val_fraction 0.3",
 }
@@ -72,6 +77,12 @@ def runs(on_two, shards, tmp_path_factory):
     shards.tokenizer.save_pretrained(places["mixtral"])
     pairs = [{"instruction": "a", "output": "self " * (1 + n % 4) + str(n)} for n in range(10)]
     places["pairs"] = write_jsonl(root / "pairs.jsonl", pairs)
+    preferences = [
+        {"prompt": f"a{n}", "chosen": " self" * (1 + n % 4), "rejected": f" {n}"} for n in range(12)
+    ]
+    places["preferences"] = write_jsonl(root / "preferences.jsonl", preferences)
+    (root / "reward.py").write_text("def even(completion_ids): return [ids[0] % 2 for ids in completion_ids]")
+    places["reward"] = f"{root / 'reward.py'}:even"
     convert([places["pairs"]], places["rows"], ConvertSettings(tokenizer=shards.path, val_fraction=0))
 
     def command(job, folder, *more):

@@ -96,3 +96,13 @@ def tuned(settings, tmp_path_factory):
     """A run that knows its examples by heart."""
     chosen = {"epochs": 80, "batch_size": 7, "grad_accum": 1}
     return tune(settings(tmp_path_factory.mktemp("tuned"), **chosen))
+
+
+@pytest.fixture(scope="session")
+def chat_base(make_base):
+    """Has a chat template that ends each turn with the end token and a line end, and grouped keys."""
+    template = (
+        "{{ bos_token }}{% for m in messages %}{{ m.role + ':\\n' + m.content + eos_token + '\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+    )
+    return make_base(tokenizer={"chat_template": template}, num_key_value_heads=2, vocab_size=400)

@@ -305,10 +305,12 @@ def test_mistakes_get_one_message(tuned, base, dataset, tmp_path, cli):
         (base, empty, "holds no example"),
         (base, tmp_path / "absent.jsonl", "is not a file or a folder"),
         (tmp_path / "absent", dataset, "is not a folder"),
-        (tuned.run.path, dataset, "is an adapter. Merge it"),
         (torn, dataset, "Cannot read"),
     ]:
         assert message in cli(
             "tune", "--run_dir", tmp_path / "run", "--model", model, "--dataset", data, status=1
         )
+    continued = ("tune", "--run_dir", tmp_path / "run", "--model", tuned.run.path, "--dataset", dataset)
+    assert "is an adapter. Merge it" in cli(*continued, "--full", status=1)
+    assert "lora_rank: was 16, now 4" in cli(*continued, "--lora_rank", 4, status=1)
     assert not (tmp_path / "run").exists()
