@@ -12,7 +12,7 @@ from typing import Any
 from forge_lab.checksums import stored_code
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
-from forge_lab.runs import STAGE_2_DIR, Run, runs_under
+from forge_lab.runs import STAGE_2_DIR, Run, goal_of, runs_under
 from forge_lab.scores import Score, latest_scores, scores_in_brief
 from forge_lab.storage import is_number
 
@@ -57,6 +57,16 @@ def traits_of(entry: dict[str, Any]) -> dict[str, Any]:
     return {"job": entry["job"], **entry["varied"], **settings} | entry["varied"] | entry["fingerprints"]
 
 
+def main_measure(entry: dict[str, Any]) -> str:
+    """Return what a run is ranked by: `val_loss` or `val_reward`. Its entry has the best value as `best_NAME`."""
+    return f"val_{goal_of(entry['settings'])}"
+
+
+def main_measures(entries: Iterable[dict[str, Any]]) -> list[str]:
+    """Return each `main_measure` that some of these runs have."""
+    return sorted(set(map(main_measure, entries))) or ["val_loss"]
+
+
 def differing(traits: Sequence[dict[str, Any]], chosen: Sequence[Iterable[str]]) -> list[dict[str, Any]]:
     """Return the traits in which each run differs from another of the same job and stage.
 
@@ -85,6 +95,7 @@ def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[l
     """Return a header and a row of text for each entry of `list_runs(folder)`."""
     root = user_path(folder).resolve()
     scored = any(entry["scores"] for entry in entries)
+    bests = [f"best_{name}" for name in main_measures(entries)]
 
     def row(entry: dict[str, Any]) -> list[str]:
         place = Path(entry["path"]).relative_to(root)
@@ -97,7 +108,7 @@ def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[l
             str(place) if place.name == entry["name"] else f"{place} ({entry['name']})",
             entry["state"],
             f"{entry['step']:,}" + (f" / {entry['max_steps']:,}" if entry["max_steps"] else ""),
-            "-" if entry["best_val_loss"] is None else f"{entry['best_val_loss']:.3f}",
+            *("-" if entry[name] is None else f"{entry[name]:.3f}" for name in bests),
             "-" if entry["tok_per_sec"] is None else f"{entry['tok_per_sec']:,.0f}",
             *([_format_scores(entry)] if scored else []),
             str(entry["error"]) if entry["state"] == "unreadable" else " ".join(differs),
@@ -107,7 +118,7 @@ def runs_table(entries: Sequence[dict[str, Any]], folder: str | Path) -> tuple[l
         "run",
         "state",
         "steps",
-        "best val loss",
+        *(name.replace("_", " ") for name in bests),
         "tokens/s",
         *["scores"] * scored,
         "settings that differ",
@@ -125,7 +136,7 @@ def _summary(run: Run) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": run.path.name, "path": str(run.path), "job": None, "state": "unreadable"}
     entry |= {"error": None, "step": 0, "max_steps": None, "settings": {}}
     entry |= {"chosen": [], "varied": {}, "fingerprints": {}, "scores": [], "scored_step": None}
-    entry |= {"best_val_loss": None, "best_step": None, "tok_per_sec": None}
+    entry |= {"best_val_loss": None, "best_val_reward": None, "best_step": None, "tok_per_sec": None}
     try:
         entry |= _log_summary(run, validated := run.validations())
         scored_step, scores = latest_scores(run.path)
@@ -135,6 +146,8 @@ def _summary(run: Run) -> dict[str, Any]:
         in_code = _code_choices(record)
         if (state := run.outcome_state(status, validated)) == "diverged":
             entry |= {"best_val_loss": None, "best_step": None}
+        elif goal_of(record["settings"]) == "reward" and entry["best_step"]:
+            entry |= {"best_val_loss": None, "best_val_reward": 0 - entry["best_val_loss"]}
         return entry | {
             "name": run.name,
             "job": record["job"],

@@ -184,7 +184,7 @@ class Run:
             return "diverged"
         validations = [row["val_loss"] for row in (self.validations() if validated is None else validated)]
         recent = [row["loss"] for row in self.last_rows() if is_number(row.get("loss"))][-5:]
-        if not (validations and recent) or self.settings().get("method") == "grpo":  # a reward has any scale
+        if not (validations and recent) or goal_of(self.settings()) != "loss":  # a reward has any scale
             return status["state"]
         rise = min(validations[-1], sum(recent) / len(recent)) - min(validations)
         learnt = validations[0] - min(validations)
@@ -262,6 +262,15 @@ def run_of(settings: TrainSettings) -> Run:
     if settings.run_dir is None:
         raise ForgeError("There is no run_dir. Name a folder for the run's log and checkpoints.")
     return Run(settings.run_dir)
+
+
+def goal_of(settings: Mapping[str, Any]) -> str:
+    """Return the figure of the log by which a run with these stored settings is judged: `loss` or `reward`.
+
+    A run that learns from a reward logs both losses too, but no view shows them. Its `loss` stays near 0, and its
+    `val_loss` is only minus `val_reward`.
+    """
+    return "reward" if settings.get("method") == "grpo" else "loss"
 
 
 def runs_under(folder: Path) -> list[Run]:

@@ -15,6 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from forge_lab.comparison.groups import (
+    MAIN_MEASURES,
     Entry,
     Group,
     count_states,
@@ -38,6 +39,8 @@ _TITLES = {
     "elapsed_s": "time (s)",
     "val_loss": "validation loss",
     "loss": "training loss",
+    "val_reward": "held-out reward",
+    "reward": "training reward",
     "val_bpb": "bits per byte",
 }
 
@@ -60,6 +63,9 @@ def plot(runs: Any, x: str, y: str, out: str | Path | None = None) -> Figure:
     if not (groups := group_runs([entry for entry in entries if entry["state"] != "unreadable"])):
         raise ForgeError("There is no run to plot. Check the folder.")
     root = Path(os.path.commonpath([entry["path"] for entry in entries]))
+    if y in MAIN_MEASURES:  # a loss and a reward share no axis
+        groups = [group for group in groups if group.main_measure == y] or groups
+        y = groups[0].main_measure if y == "val_loss" else y
     if len({group.validation for group in groups} - {None}) > 1 and y.startswith("val_"):
         for group in groups:
             group.differs["validation set"] = group.validation
@@ -154,6 +160,8 @@ def _finals(axes: Axes, groups: Sequence[Group], x: str, y: str, root: Path) -> 
 
 def _scaling_law(axes: Axes, groups: Sequence[Group], y: str, root: Path) -> Legend:
     """Draw the final values against training FLOPs, and fit a power law to the lowest at each amount of compute."""
+    if y.endswith("reward"):
+        raise ForgeError("A power law fits a loss, not a reward. Plot these runs against step, or a setting.")
     finals = [(group, values) for group in groups if (values := _final_values(group, y))]
     if not finals:
         raise ForgeError(_nothing_logged(groups, y))

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from forge_lab.run_list import BOOKKEEPING, differing, format_setting, traits_of
+from forge_lab.run_list import BOOKKEEPING, differing, format_setting, main_measure, traits_of
 from forge_lab.scores import LOWER_IS_BETTER
 
 VAL_LOSS = "val_loss"
+MAIN_MEASURES = (VAL_LOSS, "val_reward")  # asked for either, a table ranks each run by the one that it has
 CONFIDENCE = 0.95
 Entry = dict[str, Any]  # of `list_runs`
 
@@ -31,6 +32,10 @@ class Group:
     differs: dict[str, Any] = field(default_factory=dict)
     validation: int | None = None
 
+    @property
+    def main_measure(self) -> str:
+        return main_measure(self.entries[0])
+
     def complete(self) -> list[Entry]:
         """Return the runs that count: those that finished, or that had no last step and were stopped."""
         return [
@@ -40,8 +45,8 @@ class Group:
         ]
 
     def measures(self) -> dict[str, list[float]]:
-        """Return each complete run's value of the best validation loss, and of each stored score."""
-        found: dict[str, list[float]] = {VAL_LOSS: []}
+        """Return each complete run's best value of the main measure, and of each stored score."""
+        found: dict[str, list[float]] = {self.main_measure: []}
         for entry in self.complete():
             for name, value in measures_of(entry).items():
                 found.setdefault(name, []).append(value)
@@ -92,12 +97,17 @@ def group_runs(entries: Sequence[Entry]) -> list[Group]:
 
 
 def measures_of(entry: Entry) -> dict[str, float]:
-    """Return a run's best validation loss, and the scores of its last or best checkpoint as `task/metric`."""
-    found = {} if entry["best_val_loss"] is None else {VAL_LOSS: entry["best_val_loss"]}
+    """Return a run's best validation loss or reward, and the scores of its last or best checkpoint as `task/metric`."""
+    found = {name: best for name in MAIN_MEASURES if (best := entry[f"best_{name}"]) is not None}
     for score in entry["scores"] if entry["scored_step"] in (entry["step"], entry["best_step"]) else ():
         settings = f" ({score['settings']})" if score["settings"] else ""
         found[f"{score['task']}/{score['metric']}{settings}"] = score["value"]
     return found
+
+
+def ranked_by(entry: Entry, measure: str) -> str:
+    """Return the measure that ranks a run when `measure` is asked for."""
+    return main_measure(entry) if measure in MAIN_MEASURES else measure
 
 
 def sign_of(measure: str) -> int:
@@ -114,12 +124,13 @@ def mean_and_deviation(values: Sequence[float]) -> tuple[float | None, float | N
 def describe(groups: Sequence[Group], measure: str = VAL_LOSS) -> list[dict[str, Any]]:
     """Return JSON values for each group. It is compared in `measure` with the best on the same validation examples."""
     measured = [group.measures() for group in groups]
+    ranking = [ranked_by(group.entries[0], measure) for group in groups]
     rivals: dict[int | None, list[list[float]]] = {}
-    for group, values in zip(groups, measured, strict=True):
-        if values.get(measure):
-            rivals.setdefault(group.validation, []).append(values[measure])
+    for group, values, own in zip(groups, measured, ranking, strict=True):
+        if values.get(own):
+            rivals.setdefault(group.validation, []).append(values[own])
     rows = []
-    for group, values in zip(groups, measured, strict=True):
+    for group, values, own in zip(groups, measured, ranking, strict=True):
         row: dict[str, Any] = {"differs": group.differs, "runs": [entry["path"] for entry in group.entries]}
         row |= {"states": group.states(), "validation": group.validation}
         for name in dict.fromkeys(name for each in measured for name in each):
@@ -129,8 +140,8 @@ def describe(groups: Sequence[Group], measure: str = VAL_LOSS) -> list[dict[str,
                 f"{name}_std": deviation,
                 f"{name}_count": len(values.get(name, [])),
             }
-        row |= _against_best(values.get(measure), rivals.get(group.validation, []), sign_of(measure))
-        if values.get(measure) and (lost := row["states"].get("diverged")):  # the mean flatters it
+        row |= _against_best(values.get(own), rivals.get(group.validation, []), sign_of(own))
+        if values.get(own) and (lost := row["states"].get("diverged")):  # the mean flatters it
             row["verdict"] += f", leaving out {lost} that diverged"
         rows.append(row)
     return rows

@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forge_lab.comparison.groups import (
+    MAIN_MEASURES,
     VAL_LOSS,
     count_states,
     describe,
     group_runs,
     measures_of,
+    ranked_by,
     sign_of,
     sort_key,
 )
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.paths import user_path
-from forge_lab.run_list import csv_cell, format_setting, list_runs, runs_table, traits_of
+from forge_lab.run_list import csv_cell, format_setting, list_runs, main_measures, runs_table, traits_of
 from forge_lab.storage import atomic_write
 
 if TYPE_CHECKING:
@@ -59,7 +61,9 @@ class Listing:
         """Read the runs. The arguments are those of `forge_lab.list_runs`."""
         path = output_path(out, (".csv", ".md", ".tex")) if out is not None else None
         entries = list_runs(folder)
-        measures = {VAL_LOSS: None} | dict.fromkeys(name for entry in entries for name in measures_of(entry))
+        measures = dict.fromkeys(
+            [*MAIN_MEASURES, *(name for entry in entries for name in measures_of(entry))]
+        )
         traits = [
             traits_of(entry) | {name: entry[name] for name in _RUN_COLUMNS if not group} for entry in entries
         ]
@@ -69,15 +73,16 @@ class Listing:
         if group:
             groups = group_runs(entries)
             rows, traits = describe(groups, measure), [each.traits for each in groups]
-            values = [row.get(f"{measure}_mean") for row in rows]
+            ranking = [ranked_by(each.entries[0], measure) for each in groups]
+            values = [row.get(f"{own}_mean") for row, own in zip(rows, ranking, strict=True)]
         else:
-            rows = entries
-            values = [measures_of(entry).get(measure) for entry in entries]
+            rows, ranking = entries, [ranked_by(entry, measure) for entry in entries]
+            values = [measures_of(entry).get(own) for entry, own in zip(entries, ranking, strict=True)]
 
         def place(index: int) -> Any:
             if sort != measure:
                 return sort_key(traits[index].get(sort)) if sort else 0
-            return values[index] is None, sign_of(measure) * (values[index] or 0)
+            return values[index] is None, sign_of(ranking[index]) * (values[index] or 0)
 
         # Rows stay with those of their validation examples, so that the order ranks nothing across them.
         sets = [each.get("validation") if group or sort == measure else None for each in traits]
@@ -106,12 +111,12 @@ class Listing:
             return runs_table(self.rows, self.folder)
         names = list(dict.fromkeys(name for row in self.rows for name in row["differs"]))
         measures = [name[:-5] for name in (self.rows[0] if self.rows else ()) if name.endswith("_mean")]
-        measures.sort(key=lambda name: name != self.measure)
+        firsts = main_measures(self.entries) if self.measure in MAIN_MEASURES else [self.measure]
+        others = [name for name in measures if name not in firsts]
         several = self._validation_sets() > 1
 
         def cells(row: dict[str, Any]) -> list[str]:
             differs, interval = row["differs"], row["interval"]
-            first, *others = (_mean(row, name) for name in measures)
             gap = (
                 f"{row['difference']:+.4f}"
                 if row["difference"] is not None and not row["verdict"].startswith("best")
@@ -123,21 +128,21 @@ class Listing:
                 str(len(row["runs"]))
                 if row["states"].keys() == {"finished"}
                 else count_states(row["states"]),
-                first,
+                *(_mean(row, name) for name in firsts),
                 gap + (f" [{interval[0]:+.4f}, {interval[1]:+.4f}]" if interval else ""),
                 row["verdict"],
-                *others,
+                *(_mean(row, name) for name in others),
             ]
 
-        first, *others = ("best val loss" if name == VAL_LOSS else name for name in measures or [VAL_LOSS])
+        titles = {name: f"best {name.replace('_', ' ')}" for name in MAIN_MEASURES}
         header = [
             *["validation set"] * several,
             *names,
             "runs",
-            first,
+            *(titles.get(name, name) for name in firsts),
             "from the best [95%]",
             "verdict",
-            *others,
+            *(titles.get(name, name) for name in others),
         ]
         return header, [cells(row) for row in self.rows]
 
@@ -150,7 +155,7 @@ class Listing:
             for entry in self.entries
             if (reason := (entry["error"] or "").removeprefix("ForgeError: "))
         ]
-        apart = "These runs were validated on different examples. Each validation set is ranked on its own."
+        apart = "These runs were validated on different examples or rewards. Each validation set is ranked on its own."
         return notes + [apart] * (self._validation_sets() > 1)
 
     def save(self, path: Path) -> None:
@@ -186,7 +191,7 @@ def output_path(out: str | Path, suffixes: tuple[str, ...]) -> Path:
 
 def _full_name(sort: str, measures: Collection[str], settings: Collection[str]) -> str:
     """Return the measure or setting that `sort` names. A score may be named by its start, such as its task."""
-    name = sort.removesuffix("_mean").replace("best_val_loss", VAL_LOSS)
+    name = sort.removesuffix("_mean").replace("best_val_", "val_")
     if name in measures or name in settings:
         return name
     if found := next((each for each in measures if each.startswith((f"{name}/", f"{name} ("))), None):
@@ -196,11 +201,15 @@ def _full_name(sort: str, measures: Collection[str], settings: Collection[str]) 
 
 def _mean(row: dict[str, Any], name: str) -> str:
     """Format a measure as mean ± deviation. A score that only some of the runs have says how many."""
-    mean, deviation, count = (row[f"{name}_{part}"] for part in ("mean", "std", "count"))
+    mean, deviation, count = (row.get(f"{name}_{part}") for part in ("mean", "std", "count"))
     if mean is None:
         return "-"
     text = f"{mean:.4f}" + ("" if deviation is None else f" ± {deviation:.4f}")
-    return text if count == row[f"{VAL_LOSS}_count"] else f"{text} (of {count})"
+    return (
+        text
+        if count == sum(row.get(f"{main}_count", 0) for main in MAIN_MEASURES)
+        else f"{text} (of {count})"
+    )
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:

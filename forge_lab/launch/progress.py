@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from forge_lab.errors import ForgeError
-from forge_lab.runs import Run
+from forge_lab.runs import Run, goal_of
 from forge_lab.storage import is_number
 
 POLL_S = 0.25
@@ -33,14 +33,15 @@ class ProgressDisplay:
         running = status["state"] == "running"
         if self._bar is None and not running:
             return False
-        rows = [row for row in self._run.last_rows() if is_number(row.get("loss"))]
+        goal = goal_of(settings := self._run.settings())
+        rows = [row for row in self._run.last_rows() if is_number(row.get(goal))]
         row = rows[-1] if rows else {}
-        step, loss = max(status.get("step", 0), row.get("step", 0)), row.get("loss")
-        stop, name = self._run.settings().get("max_steps"), self._run.name
+        step, value = max(status.get("step", 0), row.get("step", 0)), row.get(goal)
+        stop, name = settings.get("max_steps"), self._run.name
         name = name if name.isprintable() else repr(name)
         if self._bar is None:
             self._bar = tqdm(desc=name, total=stop, initial=step, unit="step", disable=None)
-        detail = "compiling" if status.get("compiling") else "" if loss is None else f"loss {loss:.3f}"
+        detail = "compiling" if status.get("compiling") else "" if value is None else f"{goal} {value:.3f}"
         if not self._bar.disable:
             self._bar.set_postfix_str(detail, refresh=False)
             if not self._bar.update(step - self._bar.n):

@@ -7,10 +7,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from forge_lab.widgets.display import literal_legend
-from forge_lab.widgets.history import History
+from forge_lab.widgets.history import History, goals_of
 
 _TITLES = {
     "loss": "loss (nats / token)",
+    "reward": "reward",
+    "reward_std": "reward's deviation",
+    "length": "length (tokens)",
+    "cut_off": "share cut off",
+    "equal_groups": "share of equal groups",
+    "accuracy": "accuracy",
+    "margin": "margin",
+    "chosen_reward": "chosen reward",
+    "rejected_reward": "rejected reward",
     "lr": "learning rate",
     "grad_norm": "gradient norm",
     "tok_per_sec": "tokens / s",
@@ -18,8 +27,8 @@ _TITLES = {
     "ram_gb": "RAM (GB)",
     "lambda": "λ (1 is ternary)",
 }
-# Keys that get no panel: they are x axes, or the loss's panel or the table shows them already.
-_WITHOUT_PANEL = {"step", "tokens", "elapsed_s", "val_loss", "val_bpb", "mfu", "dropped_steps"}
+# Keys that get no panel: they are x axes, or another panel or the table shows them already.
+_WITHOUT_PANEL = {"step", "tokens", "elapsed_s", "val_bpb", "mfu", "dropped_steps"}
 _COLUMNS = 4
 _X_TITLES = {"step": "step", "tokens": "tokens", "elapsed_s": "time (s)"}
 _COLOURS = (  # matplotlib's ten, and ten that lie between them
@@ -50,31 +59,39 @@ def log_panels(histories: Sequence[History]) -> list[str]:
 
 
 def panels(histories: Sequence[History]) -> dict[str, str]:
-    """Return the title of each metric that gets a panel: the loss, the loop's own metrics, then any others."""
-    logged = {key: None for history in histories for key in history.metrics if key not in _WITHOUT_PANEL}
+    """Return the title of each metric that gets a panel: the goal, the package's metrics, then any others.
+
+    A metric's panel also shows its `val_NAME`.
+    """
+    logged = dict.fromkeys([*goals_of(histories), *(key for history in histories for key in history.metrics)])
+    hidden = _WITHOUT_PANEL | {f"val_{key}" for key in logged}
     if all("vram_gb" in history.metrics for history in histories if "ram_gb" in history.metrics):
-        logged.pop("ram_gb", None)
-    known = {key: title for key, title in _TITLES.items() if key in logged or key == "loss"}
-    return known | {key: key for key in logged if key not in known} if histories else {}
+        hidden.add("ram_gb")
+    titles = {
+        key: _TITLES.get(key, key) for key in (*_TITLES, *logged) if key in logged and key not in hidden
+    }
+    if any(history.record["settings"].get("method") == "dpo" for history in histories):
+        titles["loss"] = "loss"  # of a pair, not of a token
+    return titles if histories else {}
 
 
 def curves(histories: Sequence[History], x: str = "step", log: bool | None = None) -> Figure:
-    """Plot the loss in a large panel and each other metric in a small one, against `x`. `log` sets every y axis."""
+    """Plot the goal in a large panel and each other metric in a small one, against `x`. `log` sets every y axis."""
     titles = panels(histories)
     logs = log_panels(histories) if log is None else list(titles) if log else []
-    rows = max(2, (len(titles) + 2) // _COLUMNS + 1)  # the loss takes four cells
+    rows = max(2, (len(titles) + 2) // _COLUMNS + 1)  # the goal takes four cells
     figure = Figure(figsize=(11, 2.2 * rows), dpi=96, layout="constrained")
     grid = figure.add_gridspec(rows, _COLUMNS)
     small = (grid[row, column] for row in range(rows) for column in range(2 if row < 2 else 0, _COLUMNS))
-    loss = figure.add_subplot(grid[:2, :2])
+    goal, main = goals_of(histories)[0], figure.add_subplot(grid[:2, :2])
     lines, labels = [], []
     styles: list[dict[str, Any]] = [
         {"color": colour, "linestyle": (0, dashes) if dashes else "-"}
         for colour, dashes in map(line_style, histories)
     ]
     for history, style in zip(histories, styles, strict=True):
-        lines += loss.plot(*history.train.points("loss", x), alpha=0.45, linewidth=1, **style)
-        lines += loss.plot(*history.val.points("val_loss", x), marker="o", markersize=4, **style)
+        lines += main.plot(*history.train.points(goal, x), alpha=0.45, linewidth=1, **style)
+        lines += main.plot(*history.val.points(f"val_{goal}", x), marker="o", markersize=4, **style)
         labels += [f"{history.label}: training", f"{history.label}: validation"]
     legend: dict[str, Any] = {"fontsize": 9, "title_fontsize": 9}
     if len(labels) > 4 or sum(map(len, labels)) > 100:  # two entries a run would cover the curves
@@ -85,17 +102,21 @@ def curves(histories: Sequence[History], x: str = "step", log: bool | None = Non
         figure.set_figheight(figure.get_figheight() + 0.2 * (len(labels) // columns + 3))
         literal_legend(figure, lines, labels, loc="outside lower center", ncols=columns, **legend)
     else:
-        literal_legend(loss, lines, labels, loc="best", **legend)
-        loss.get_legend().set_in_layout(False)  # type: ignore[union-attr]  # a long name would squeeze the panels
+        literal_legend(main, lines, labels, loc="best", **legend)
+        main.get_legend().set_in_layout(False)  # type: ignore[union-attr]  # a long name would squeeze the panels
 
     for key, label in titles.items():
-        axes = loss if key == "loss" else figure.add_subplot(next(small), sharex=loss)
-        for history, style in zip(histories, styles, strict=True) if key != "loss" else ():
+        axes = main if key == goal else figure.add_subplot(next(small), sharex=main)
+        for history, style in zip(histories, styles, strict=True) if key != goal else ():
             for series in history.series:
-                steps, values = series.points(key, x)
+                held_out = series is history.val and f"val_{key}" in history.metrics
+                steps, values = series.points(f"val_{key}" if held_out else key, x)
                 if steps:
                     marker = "." if series is history.val or len(steps) == 1 else ""
-                    axes.plot(steps, values, marker=marker, linewidth=1.2, **style)
+                    faint = series is history.train and f"val_{key}" in history.metrics
+                    axes.plot(
+                        steps, values, marker=marker, linewidth=1.2, alpha=0.45 if faint else 1, **style
+                    )
         axes.set_ylabel(label, parse_math=False)
         axes.set_xlabel(_X_TITLES[x], fontsize=9, labelpad=1)
         axes.grid(alpha=0.25)
@@ -105,8 +126,8 @@ def curves(histories: Sequence[History], x: str = "step", log: bool | None = Non
             axes.set_yscale("log", nonpositive="mask")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.4)))
-        elif key != "loss":
+        elif key != goal:
             axes.yaxis.set_major_locator(MaxNLocator(4))
             axes.yaxis.set_major_formatter(EngFormatter(sep="") if key == "tok_per_sec" else "{x:g}")
-    loss.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    main.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return figure

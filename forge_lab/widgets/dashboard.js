@@ -1,13 +1,13 @@
-// The browser's half of dashboard.py: it shows what the kernel sends, with chart.js and listing.js.
+// The browser's half of live.py: it shows what the kernel sends, with chart.js and listing.js.
 
 const VIEW = "application/vnd.jupyter.widget-view+json";
 const SILENT_MS = 5000; // the kernel sends a beat every second
 const NOT_SMOOTHED = new Set(["lr", "lambda", "ram_gb", "vram_gb", "dropped_steps"]);
 
-/** A metric's series: for each run its line, and its validations as dots. The loss's panel has val_loss too. */
+/** A metric's series: for each run its line, and its validations as dots. Those are its val_NAME, if it has one. */
 function seriesOf(key, runs, view) {
   return runs.flatMap((run) => run.rows.map((rows, kind) => {
-    const dots = kind === 1, field = dots && key === "loss" ? "val_loss" : key;
+    const dots = kind === 1, field = dots && rows.some((row) => Object.hasOwn(row, `val_${key}`)) ? `val_${key}` : key;
     const points = rows
       .filter((row) => Object.hasOwn(row, field) && Object.hasOwn(row, view.x))
       .map((row) => ({ x: row[view.x], y: row[field], step: row.step }));
@@ -54,7 +54,7 @@ async function initialize({ model: charts }) {
 async function render({ model: widget, el }) {
   const model = await stateOf(widget);
   const view = { x: "step", log: null, smoothing: 0, zoom: null }, charts = new Map(); // until `log` is set, the kernel chooses
-  const [table, buttons, legend, grid] = ["table", "buttons", "legend", "grid"].map((name) => make("div", { className: `forge-${name}` }));
+  const [table, buttons, legend, grid, answers] = ["table", "buttons", "legend", "grid", "answers"].map((name) => make("div", { className: `forge-${name}` }));
   const notice = make("div", { className: "forge-notice", hidden: true, role: "status" },
     "This view is no longer live: its kernel has restarted or does not answer. Run the cell again to see the run as it is now.");
   let older = [], frame = { runs: [], panels: [], logs: [] }, heardAt = Date.now();
@@ -71,7 +71,7 @@ async function render({ model: widget, el }) {
       type: "range", min: 0, max: 0.99, step: 0.01, value: view.smoothing, oninput: (e) => change({ smoothing: +e.target.value }),
     })),
     reset, make("span", { className: "forge-hint" }, "Drag across a chart to zoom. Dots are validations."));
-  const root = make("div", { className: "forge-dashboard tex2jax_ignore mathjax_ignore" }, notice, list.node, table, buttons, controls, legend, grid);
+  const root = make("div", { className: "forge-dashboard tex2jax_ignore mathjax_ignore" }, notice, list.node, table, buttons, controls, legend, grid, answers);
   el.append(root);
 
   function draw() {
@@ -95,6 +95,7 @@ async function render({ model: widget, el }) {
     const before = frame;
     frame = JSON.parse(model.get("frame"));
     if (frame.table !== before.table) table.innerHTML = frame.table; // escaped by the kernel
+    if (frame.answers !== before.answers) answers.innerHTML = frame.answers; // and so are these
     if (JSON.stringify(frame.buttons) !== JSON.stringify(before.buttons)) {
       buttons.replaceChildren(...frame.buttons.map(({ label, path, disabled }) => make("button", {
         disabled, title: "The trainer finishes its step and saves it.", onclick: () => model.send({ stop: path }),

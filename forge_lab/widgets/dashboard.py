@@ -1,12 +1,9 @@
-"""A live view of one or more runs. The kernel sends rows of the log, and dashboard.js draws them in the browser."""
+"""A view of runs, which a thread keeps up to date. live.py has what it sends, and still.py what it saves."""
 
 from __future__ import annotations
 
 import atexit
-import base64
-import json
 import os
-import shlex
 import threading
 import time
 from collections.abc import Iterable
@@ -16,8 +13,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import ipywidgets
-import traitlets
 from IPython import get_ipython
 from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
@@ -25,46 +20,18 @@ from matplotlib.figure import Figure
 from forge_lab.errors import ForgeError
 from forge_lab.paths import user_path
 from forge_lab.runs import ALIVE, STAGE_2_DIR, Run
-from forge_lab.widgets.curves import curves, line_style, log_panels, panels
-from forge_lab.widgets.display import Table, picture, png
+from forge_lab.widgets.answers import recent_answers
+from forge_lab.widgets.curves import curves
+from forge_lab.widgets.display import Table, picture
 from forge_lab.widgets.history import History, status_table, tell_apart
 from forge_lab.widgets.listing import RunList
+from forge_lab.widgets.live import LiveState
 from forge_lab.widgets.reloads import answer_reloads
+from forge_lab.widgets.still import bundle, busy_still, encode, still_of
 
 POLL_S = 0.5
-BEAT_S = 1.0  # dashboard.js says that the view is no longer live when these beats stop
-RECENT_ROWS = 32  # a frame holds fewer rows than this of each series; the earlier ones are sent once
 STILL_S = 60.0  # the saved picture of a live run is redrawn this often
-# dashboard.css hides the still. Where JupyterLab cannot load the view, this shows it in place of the error.
-_STILL_STYLE = """<style>
-.jp-OutputArea-child:not(:has(.forge-dashboard)):has(+ * .forge-still) { display: none; }
-.jp-OutputArea-child:not(:has(.forge-dashboard)) + * .forge-still { display: block; }
-</style>"""
-_BUSY = (
-    "If this cell is still running, so is training: <code>forge-lab runs {}</code> in a terminal follows it. "
-)
-_NOT_LIVE = (
-    "<p>This view is not live. {}If the kernel has ended, run the cell again. In a Jupyter that run.sh did not start, "
-    "run <code>./run.sh kernel</code> and reload the page.</p>"
-)
 _shown: set[Dashboard] = set()  # those whose threads are running
-
-
-class LiveState(ipywidgets.Widget):
-    """The data that dashboard.js draws. It is all widget state, so a reloaded page gets the whole curve again."""
-
-    # JSON: the table, the buttons, the panels, and each run's latest rows.
-    frame = traitlets.Unicode().tag(sync=True)
-    # The rows before those, as [run][series][row].
-    older: Any = traitlets.List().tag(sync=True, to_json=lambda rows, _: json.dumps(rows))
-    beat = traitlets.Int().tag(sync=True)
-    choices = traitlets.Dict().tag(sync=True)  # the list of `compare_runs`
-    ticked: Any = traitlets.List().tag(sync=True)
-    view_id = traitlets.Unicode().tag(sync=True)  # the model id of the `Charts` widget that draws this
-    # The id of the cell that shows it, during a `with` block.
-    running_cell = traitlets.Unicode().tag(sync=True)
-    still = traitlets.Dict().tag(sync=True)  # the output under the view, which a saved notebook shows instead
-    final: Any = traitlets.List().tag(sync=True)  # the outputs that replace the view
 
 
 class Dashboard:
@@ -131,19 +98,15 @@ class Dashboard:
         """Stop following, and replace the live view with a table and a picture."""
         if self._static:
             self._static, curves = False, picture(self.figure())
-            display(status_table(self._histories), curves)
+            display(*self._tables(), curves)
         if not (self._thread and self._view):
             return
         self._halt()
         try:
-            image = _encode(self.figure())
+            image = encode(self.figure())
         finally:
             self._thread, self._lingering = None, False
-        table = status_table(self._histories)
-        outputs = [
-            {"text/html": table.html(), "text/plain": repr(table)},
-            {"image/png": image, "text/plain": "The runs' curves"},
-        ]
+        outputs = [bundle(self._tables()), {"image/png": image, "text/plain": "The runs' curves"}]
         for handle, output in zip(self._handles, outputs, strict=True):
             if handle:
                 handle.update(output, raw=True)
@@ -155,7 +118,7 @@ class Dashboard:
         for run in (history.run for history in self._histories):
             if not run.exists():
                 raise ForgeError(f"{run.path.resolve()} holds no run. Check the path or the name.")
-        display(status_table(self._histories), image)
+        display(*self._tables(), image)
 
     def figure(self) -> Figure:
         """Read the runs, and plot their curves as they are now."""
@@ -239,6 +202,10 @@ class Dashboard:
     def _alive(self) -> list[History]:
         return [history for history in self._histories if history.status["state"] in ALIVE]
 
+    def _tables(self) -> list[Table]:
+        """Return the tables that stand above the picture when the view is not live."""
+        return [status_table(self._histories), *recent_answers(self._histories)]
+
     def _table(self) -> Table:
         """Tabulate the runs' latest figures. Under a list, leave out the state and the step, which that shows."""
         table = status_table(self._histories, preparing=self._in_block)
@@ -256,25 +223,13 @@ class Dashboard:
                 table = self._table().html()
             except (ForgeError, OSError) as error:  # say so, and try again: the disk may come back
                 table = escape(str(error))
-            older, runs = [], []
-            for history in self._histories:
-                earlier, recent = zip(*(_split(series.rows()) for series in history.series), strict=True)
-                older.append(earlier)
-                colour, dashes = line_style(history)
-                runs.append({"name": history.label, "colour": colour, "dashes": dashes, "recent": recent})
-            frame = {
-                "table": (table if self._histories else "") + escape(self._stop_error),
-                # A click may not arrive while a cell runs. There, the interrupt is the stop button.
-                "buttons": [] if self._in_block else [_stop_button(history) for history in self._alive()],
-                "panels": list(panels(self._histories).items()),
-                "logs": log_panels(self._histories),
-                "runs": runs,
-            }
+            # A click may not arrive while a cell runs. There, the interrupt is the stop button.
+            stoppable = [] if self._in_block else self._alive()
+            table = (table if self._histories else "") + escape(self._stop_error)
             with self._view.hold_sync():
-                self._view.older, self._view.frame = older, json.dumps(frame)
+                self._view.draw(self._histories, table, stoppable)
                 self._view.choices = self._list.for_browser() if self._list else {}
                 self._view.running_cell = self._cell_id if self._in_block else ""
-                self._view.beat = int(time.monotonic() / BEAT_S)
 
     def _update_still(self) -> None:
         """Redraw the still if it is out of date. In a block it is only a note, as drawing would slow training."""
@@ -286,18 +241,9 @@ class Dashboard:
             if (key := (subject, drawn and self._alive() and time.monotonic() // STILL_S)) == self._pictured:
                 return
             if self._in_block:
-                folder = os.path.commonpath([history.run.path.resolve() for history in self._histories])
-                html = _NOT_LIVE.format(_BUSY.format(escape(shlex.quote(folder))))
-                still = {"text/plain": "Training had not ended when this was saved."}
+                still = busy_still(self._histories)
             else:
-                table = self._list.table if self._list else self._table()
-                html, still = _NOT_LIVE.format("") + table.html(), {"text/plain": repr(table)}
-            if drawn:
-                still["image/png"] = _encode(curves(drawn))
-                html += f'<img alt="The runs\' curves" src="data:image/png;base64,{still["image/png"]}">'
-            still["text/html"] = (
-                f'{_STILL_STYLE}<div class="forge-still tex2jax_ignore mathjax_ignore">{html}</div>'
-            )
+                still = still_of(self._list.table if self._list else self._table(), drawn)
             self._pictured, self._view.still = key, still
             if self._handles and (handle := self._handles[1]):
                 handle.update(still, raw=True)
@@ -310,7 +256,7 @@ class Dashboard:
             assert self._view
             self._read()
             self._view.send(
-                {"figure": _encode(curves(self._histories, message["x"], message["log"]), dpi=200)}
+                {"figure": encode(curves(self._histories, message["x"], message["log"]), dpi=200)}
             )
 
     def _stop(self, path: str) -> None:
@@ -366,26 +312,8 @@ def _flatten(given: Iterable[Any]) -> list[str | Path]:
     return found
 
 
-def _encode(figure: Figure, dpi: int | None = None) -> str:
-    """Render a figure as a PNG in base64."""
-    return base64.b64encode(png(figure, dpi)).decode()
-
-
 def _can_be_live() -> bool:
     """Return whether anywidget is installed, which it may not be for a batch job. If it is not, print that."""
     if not (found := find_spec("anywidget")):
         print("This view is not live, because anywidget is not installed (`pip install anywidget`).")
     return found is not None
-
-
-def _split(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Split a series into a long start that rarely changes and a short end, so that most updates stay small."""
-    cut = max(len(rows) - 1, 0) // RECENT_ROWS * RECENT_ROWS
-    return rows[:cut], rows[cut:]
-
-
-def _stop_button(history: History) -> dict[str, Any]:
-    """Describe a run's stop button for dashboard.js."""
-    asked = history.run.stop_path.exists()
-    label = f"{'Stopping' if asked else 'Stop'} {history.label}"
-    return {"label": label, "path": str(history.run.path), "disabled": asked}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forge_lab.errors import ForgeError
-from forge_lab.runs import Run, find_run, parse_row
+from forge_lab.runs import Run, find_run, goal_of, parse_row
 from forge_lab.storage import is_number
 from forge_lab.upgrade import upgrade
 from forge_lab.widgets.display import Table
@@ -18,7 +18,7 @@ MOST_POINTS = 1000
 MOST_DOTS = 200  # validations are drawn as dots, and more would merge into a band
 READ_WHOLE = 1 << 18  # bytes; more than this at once is skimmed
 # Thinning keeps the rows with these extremes, so a curve has the outline that all its rows would give it.
-_EXTREMES = {"loss": (min, max), "val_loss": (min, max), "grad_norm": (max,)}
+_EXTREMES = dict.fromkeys(("loss", "val_loss", "reward", "val_reward"), (min, max)) | {"grad_norm": (max,)}
 
 
 class Thinned:
@@ -109,6 +109,11 @@ class History:
         """The step at which the run stops, if it has one."""
         return self.record["settings"].get("max_steps")
 
+    @property
+    def goal(self) -> str:
+        """The metric by which the run is judged: `loss` or `reward`."""
+        return goal_of(self.record["settings"])
+
     def refresh(self) -> None:
         """Read the status and the new rows."""
         # A name's run may begin after the view does, and a new folder of that name comes first.
@@ -145,7 +150,8 @@ class History:
         """Add a row's finite numbers to the series that the row belongs to."""
         series = self.val if "val_loss" in row else self.train if "loss" in row else self.other
         row = upgrade("log row", row, self.record)
-        numbers = {key: value for key, value in row.items() if is_number(value)}
+        hidden = () if self.goal == "loss" else ("loss", "val_loss")
+        numbers = {key: value for key, value in row.items() if is_number(value) and key not in hidden}
         self.metrics |= dict.fromkeys(numbers)
         series.add(numbers)
 
@@ -189,9 +195,24 @@ def tell_apart(histories: Sequence[History], others: Mapping[Path, str]) -> None
         history.place = os.path.relpath(path, os.path.commonpath(parents)) if len(parents) > 1 else ""
 
 
+def goals_of(histories: Sequence[History]) -> list[str]:
+    """Return the runs' goals, with the loss first. A run that has not begun has none, unless no run has."""
+    return sorted({history.goal for history in histories if history.record["job"]}) or ["loss"]
+
+
 def status_table(histories: Sequence[History], *, preparing: bool = False) -> Table:
     """Tabulate each run's latest figures. With `preparing`, an empty folder is shown as a run yet to begin."""
-    header = ["run", "state", "step", "loss", "val loss", "tokens / s", "MFU", "memory"]
+    figures = [key for goal in goals_of(histories) for key in (goal, f"val_{goal}")]
+    figures += ["val_accuracy"] * any("val_accuracy" in history.metrics for history in histories)
+    header = [
+        "run",
+        "state",
+        "step",
+        *(key.replace("_", " ") for key in figures),
+        "tokens / s",
+        "MFU",
+        "memory",
+    ]
     rows, notes, listings = [], [], []
     for history in histories:
         train, val, status = history.train.latest, history.val.latest, history.status
@@ -207,8 +228,7 @@ def status_table(histories: Sequence[History], *, preparing: bool = False) -> Ta
                 history.label,
                 state,
                 f"{history.step:,}" + (f" / {stop:,}" if stop else ""),
-                _number(train.get("loss"), "{:.3f}"),
-                _number(val.get("val_loss"), "{:.3f}"),
+                *(_number((val if key.startswith("val_") else train).get(key), "{:.3f}") for key in figures),
                 _number(train.get("tok_per_sec"), "{:,.0f}"),
                 _number(train.get("mfu"), "{:.1%}"),
                 _number(train.get("vram_gb", train.get("ram_gb")), "{:.1f} GB"),

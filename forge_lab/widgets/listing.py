@@ -12,7 +12,12 @@ from forge_lab.widgets.display import Table
 
 LIST_S = 2.0
 _CPU_SHARE = 0.02  # a listing reads every log, so a large folder is listed less often
-_NUMBERS = {"steps": "step", "best val loss": "best_val_loss", "tokens/s": "tok_per_sec"}  # by column
+_NUMBERS = {  # by column
+    "steps": "step",
+    "best val loss": "best_val_loss",
+    "best val reward": "best_val_reward",
+    "tokens/s": "tok_per_sec",
+}
 
 
 class RunList:

@@ -10,8 +10,9 @@ from matplotlib.image import imread
 from forge_lab.launch.notebooks import find_notebooks
 from forge_lab.run_writer import RunWriter
 from forge_lab.runs import ALIVE, Run, checkpoint_step
-from forge_lab.widgets.dashboard import RECENT_ROWS
+from forge_lab.storage import write_json
 from forge_lab.widgets.history import MOST_POINTS, Thinned
+from forge_lab.widgets.live import RECENT_ROWS
 
 from support import losses, outputs, wait_until
 
@@ -323,4 +324,31 @@ ChatBox(Chat(model, Shards({str(shards.path)!r}).tokenizer, ChatSettings(gen_len
     assert_text_stayed_text(lab, panel)
     panel.get_by_role("button", name="New chat").click()
     expect(output.locator(".mathjax_ignore div")).to_have_count(0)
+    lab.shut_down_kernel()
+
+
+def test_a_reward_is_the_main_curve_and_its_answers_are_live_text(lab):
+    (folder := lab.root / "rewarded").mkdir()
+    writer = RunWriter(Run(folder))
+    writer.begin({"job": "tune", "settings": {"method": "grpo", "group_size": 2}, "data": {}}, 0)
+
+    def take_step(step):
+        writer.log({"step": step, "loss": 0, "reward": step / 4, "length": 9})
+        writer.log({"step": step, "val_loss": -0.5, "val_reward": 0.5, "val_length": 8})
+        answer = {"prompt": HOSTILE, "answer": f"{HOSTILE} {step}", "cut_off": False, "extras": {HOSTILE: ""}}
+        write_json(
+            writer.run.answers_path, {"step": step, "answers": [answer | {"reward": r} for r in (0, 1)]}
+        )
+
+    take_step(1)
+    panel = run_cells(lab, "rewarded.ipynb", "from forge_lab.widgets import Dashboard\nDashboard('rewarded')")
+    for step in (2, 3):
+        view = panel.locator(".forge-dashboard")
+        expect(view.locator(".forge-title")).to_have_text(["reward", "length (tokens)"])
+        take_step(step)
+        expect(view.get_by_role("cell", name=f"{HOSTILE} {step}")).to_have_count(2)
+        for metric in ("reward", "length"):
+            expect(view.locator(f"[data-metric={metric}] circle")).to_have_count(step)
+        assert_text_stayed_text(lab, panel)
+        panel = lab.save_and_reload("rewarded.ipynb")
     lab.shut_down_kernel()

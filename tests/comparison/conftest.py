@@ -6,7 +6,10 @@ from forge_lab.runs import Run
 
 @pytest.fixture
 def write(tmp_path):
-    """Writes a run whose validation loss falls from 7 to `loss` at step 2, and is `last` at step 4."""
+    """Writes a run whose validation loss falls from 7 to `loss` at step 2, and is `last` at step 4.
+
+    With grpo, that is minus its reward.
+    """
 
     def run(name, loss, *, last=None, state="finished", validation="v", flops=0, chosen=None, **settings):
         (folder := tmp_path / "runs" / name).mkdir(parents=True)
@@ -21,6 +24,8 @@ def write(tmp_path):
                     "tokens": 100 * step,
                     "elapsed_s": step * (1 + settings.get("seed", 0)),
                 }
+                if settings.get("method") == "grpo":
+                    totals |= {"val_reward": -value}
                 if step:
                     writer.log({"loss": value} | totals)
                 writer.log({"val_loss": value} | totals)

@@ -15,7 +15,7 @@ from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, Run, name_runs_in
 from forge_lab.settings import LaunchSettings, TrainSettings
 from forge_lab.training import CrossEntropy, fit
-from forge_lab.widgets import dashboard
+from forge_lab.widgets import still
 
 from support import losses, small_model, wait_until
 
@@ -25,7 +25,7 @@ DATA = TrainingData(SyntheticExamples(400, 8, [0, 0]), SyntheticExamples(400, 8,
 @pytest.fixture
 def named(tmp_path, monkeypatch):
     """The settings of a notebook's run with some name."""
-    monkeypatch.setattr(dashboard, "png", lambda *_: b"")  # most of a short run's time
+    monkeypatch.setattr(still, "png", lambda *_: b"")  # most of a short run's time
     name_runs_in(tmp_path)
     small = {"max_steps": 3, "batch_size": 2, "grad_accum": 1, "val_examples": 2, "log_every": 1}
     small |= {"num_workers": 0, "device": "cpu", "resume": True}

@@ -17,6 +17,7 @@ from forge_lab import ForgeError
 from forge_lab.run_writer import RunWriter
 from forge_lab.runs import Run, name_runs_in
 from forge_lab.widgets import dashboard
+from forge_lab.widgets.answers import recent_answers
 from forge_lab.widgets.dashboard import Dashboard, compare_runs
 from forge_lab.widgets.history import MOST_POINTS, History, status_table
 from forge_lab.widgets.tokens import token_view
@@ -26,10 +27,11 @@ from support import edit_json, wait_until
 HOSTILE = "<script>alert(1)</script> $\\frac$"
 
 
-def begin(folder, name=None, step=0):
+def begin(folder, name=None, step=0, **settings):
     writer = RunWriter(Run(folder))
     folder.mkdir(parents=True, exist_ok=True)
-    writer.begin({"job": "pretrain", "settings": {"run_name": name, "max_steps": 100}, "data": {}}, step)
+    settings |= {"run_name": name, "max_steps": 100}
+    writer.begin({"job": "pretrain", "settings": settings, "data": {}}, step)
     return writer
 
 
@@ -424,3 +426,79 @@ def test_users_text_stays_text(tmp_path, shards):
 def test_a_snapshot_of_no_run_is_refused(tmp_path):
     with pytest.raises(ForgeError, match="holds no run"):
         Dashboard(tmp_path / "typo").snapshot()
+
+
+def rewarded(folder, answers=()):
+    """A GRPO run of two steps with groups of three. `answers` are (prompt, answer, reward)."""
+    writer = begin(folder, method="grpo", group_size=3)
+    writer.log({"step": 0, "val_reward": 0.125, "val_length": 30, "val_loss": -0.125})
+    for step, reward in ((1, 0.25), (2, None), (3, 0.5)):
+        writer.log(row(step) | {"reward": reward, "reward_std": 0.1, "length": 20, "cut_off": 0.5})
+    writer.log({"step": 3, "val_reward": 0.75, "val_length": 10, "val_loss": -0.75})
+    shown = [{"prompt": p, "answer": a, "reward": r, "cut_off": r == 0, "extras": {}} for p, a, r in answers]
+    if shown:
+        writer.run.answers_path.write_text(json.dumps({"step": 3, "answers": shown}))
+    return writer.run
+
+
+def drawn_in(*folders):
+    figure = Dashboard(*folders).figure()
+    return {axes.get_ylabel(): [list(line.get_ydata()) for line in axes.lines] for axes in figure.axes}
+
+
+def test_a_reward_is_the_main_curve_and_its_losses_are_not_shown(tmp_path):
+    rewarded(tmp_path / "grpo")
+    drawn = drawn_in(tmp_path / "grpo", tmp_path / "not begun")
+    assert list(drawn)[:4] == ["reward", "reward's deviation", "length (tokens)", "share cut off"]
+    assert drawn["reward"] == [[0.25, 0.5], [0.125, 0.75], [], []]
+    assert drawn["length (tokens)"] == [[20] * 3, [30, 10]]
+    assert not [title for title in drawn if "loss" in title or "val" in title]
+    table = status_table([refreshed(tmp_path / "grpo")])
+    assert (table.header[3:5], table.rows[0][3:5]) == (["reward", "val reward"], ["0.500", "0.750"])
+
+    begin(tmp_path / "text").log(row(1))
+    drawn = drawn_in(tmp_path / "grpo", tmp_path / "text")
+    assert drawn["loss (nats / token)"] == [[], [], [9], []] and drawn["reward"] == [
+        [0.25, 0.5],
+        [0.125, 0.75],
+    ]
+
+
+def test_preferences_show_the_accuracy_and_the_margin_beside_a_loss_that_is_not_per_token(tmp_path):
+    writer = begin(tmp_path, method="dpo")
+    writer.log(row(9) | {"accuracy": 0.5, "margin": 0.25})
+    writer.log({"step": 9, "val_loss": 0.4, "val_accuracy": 0.875, "val_margin": 2})
+    assert list(drawn_in(tmp_path).items())[:3] == [
+        ("loss", [[1], [0.4]]),
+        ("accuracy", [[0.5], [0.875]]),
+        ("margin", [[0.25], [2]]),
+    ]
+    table = status_table([refreshed(tmp_path)])
+    assert dict(zip(table.header, table.rows[0], strict=True))["val accuracy"] == "0.875"
+
+
+def test_the_best_and_worst_answers_of_the_most_unequal_groups_are_shown_as_text_and_saved(tmp_path, board):
+    groups = {"equal": (1, 1, 1), "near": (0.5, None, 0.75), "far": (0.5, 0, 1)}
+    run = rewarded(tmp_path, [(p, f"{HOSTILE} {r}", r) for p, rewards in groups.items() for r in rewards])
+    [table] = recent_answers([refreshed(tmp_path)])
+    assert table.rows == [
+        ["far", "1.000", f"{HOSTILE} 1"],
+        ["", "0.000", f"{HOSTILE} 0 [cut off]"],
+        ["near", "0.750", f"{HOSTILE} 0.75"],
+        ["", "0.500", f"{HOSTILE} 0.5"],
+    ]
+    live = board(tmp_path)
+    assert json.loads(live._view.frame)["answers"] == table.html() and "<script>" not in table.html()
+    assert table.html() in live._view.still["text/html"]
+    live.close()
+    assert table.html() in live._view.final[0]["text/html"]
+
+    for damaged in ("{", '{"answers": 3}', '{"answers": [{"reward": "x"}]}'):
+        run.answers_path.write_text(damaged)
+        assert recent_answers([refreshed(tmp_path)]) == []
+
+
+def test_skipped_answers_and_long_texts_keep_the_table_short(tmp_path):
+    rewarded(tmp_path, [("x" * 999 + " Why?", "line\n" * 99, None)] * 3)
+    [[prompt, reward, answer], _] = recent_answers([refreshed(tmp_path)])[0].rows
+    assert (prompt, reward, answer) == ("…" + "x" * 295 + " Why?", "skipped", "line\n" * 5 + "line…")
