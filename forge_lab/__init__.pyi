@@ -12,6 +12,7 @@ from forge_lab.data.shards import Shards
 from forge_lab.decoding import Generation
 from forge_lab.errors import ForgeError as ForgeError
 from forge_lab.lab import Lab as Lab
+from forge_lab.recipes.answers import Answers
 from forge_lab.recipes.chat import Chat
 from forge_lab.recipes.evaluate import Evaluation
 from forge_lab.recipes.export import Export
@@ -385,6 +386,8 @@ def generate(
     prompt: str | None = ...,
     *,
     prompt_ids: Sequence[int] | None = ...,
+    dataset: str | Path | None = ...,
+    out: str | Path | None = ...,
     suffix: str | None = ...,
     input: str | None = ...,
     stop: str | Sequence[str] = ...,
@@ -409,10 +412,17 @@ def generate(
     lookup: bool = ...,
     graph: bool = ...,
     compile: bool | None = ...,
-) -> Generation:
-    """Continue a prompt with a trained model, or fill in text between it and a suffix.
+    samples: int = ...,
+    batch_size: int | None = ...,
+) -> Generation | Answers:
+    """Continue a prompt with a trained model, fill in text before a suffix, or answer a data set's prompts.
 
-    This is `load(model).complete(prompt)`, which describe the arguments. `prompt_ids` take the place of `prompt`."""
+    For one prompt, this is `load(model).complete(prompt)`, which describe the other arguments.
+
+    Args:
+        prompt_ids: Take the place of `prompt`.
+        dataset: Takes its place too: a file, folder or data set with a prompt in each row.
+        out: The .jsonl file for those rows and their answers. One that was interrupted is continued."""
 
 def eval(
     model: str | Path | LLM | nn.Module,

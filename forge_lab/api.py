@@ -17,6 +17,7 @@ from forge_lab.errors import ForgeError, suggestion
 from forge_lab.paths import user_path
 from forge_lab.runs import Run, run_of
 from forge_lab.settings import (
+    AnswerSettings,
     ChatSettings,
     ConvertSettings,
     DoctorSettings,
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from forge_lab import hardware, migration
     from forge_lab.data.shards import Shards
     from forge_lab.decoding import Generation
+    from forge_lab.recipes.answers import Answers
     from forge_lab.recipes.chat import Chat
     from forge_lab.recipes.evaluate import Evaluation
     from forge_lab.recipes.export import Export
@@ -286,31 +288,51 @@ def export(model: str | Path, *, out: str | Path, **flags: Any) -> Export:
     return export(model, out, ExportSettings(**flags))
 
 
-@takes_flags(GenerateSettings)
+@takes_flags(GenerateSettings, AnswerSettings)
 def generate(
     model: str | Path | LLM | nn.Module,
     prompt: str | None = None,
     *,
     prompt_ids: Sequence[int] | None = None,
+    dataset: str | Path | None = None,
+    out: str | Path | None = None,
     suffix: str | None = None,
     input: str | None = None,
     stop: str | Sequence[str] = (),
     build: Callable[..., nn.Module] | None = None,
     trust_remote_code: bool = False,
     **flags: Any,
-) -> Generation:
-    """Continue a prompt with a trained model, or fill in text between it and a suffix.
+) -> Generation | Answers:
+    """Continue a prompt with a trained model, fill in text before a suffix, or answer a data set's prompts.
 
-    This is `load(model).complete(prompt)`, which describe the arguments. `prompt_ids` take the place of `prompt`.
+    For one prompt, this is `load(model).complete(prompt)`, which describe the other arguments.
+
+    Args:
+        prompt_ids: Take the place of `prompt`.
+        dataset: Takes its place too: a file, folder or data set with a prompt in each row.
+        out: The .jsonl file for those rows and their answers. One that was interrupted is continued.
     """
     from forge_lab.recipes.llm import load
 
-    if len(given := [each for each in (prompt, prompt_ids) if each is not None]) != 1:
-        raise ForgeError("Give prompt or prompt_ids, and not both.")
-    llm = load(
-        model, build=build, device=GenerateSettings(**flags).device, trust_remote_code=trust_remote_code
+    how = AnswerSettings(**{name: flags.pop(name) for name in AnswerSettings.model_fields if name in flags})
+    settings, prompts = GenerateSettings(**flags), [each for each in (prompt, prompt_ids) if each is not None]
+    if len(prompts) + (dataset is not None) != 1:
+        raise ForgeError("Give prompt or prompt_ids, or else dataset, and only one of them.")
+    loaded = partial(load, model, build=build, device=settings.device, trust_remote_code=trust_remote_code)
+    if dataset is None:
+        if out is not None or how.given():
+            raise ForgeError(
+                "out, samples and batch_size are for a dataset. Give one in place of the prompt."
+            )
+        return loaded().complete(prompts[0], suffix=suffix, input=input, stop=stop, **flags)
+    if suffix is not None or input is not None:
+        raise ForgeError("suffix and input are for one prompt. A data set's rows may have a field input.")
+    from forge_lab.recipes.answers import answer_dataset, checked_out
+
+    path, llm = checked_out(dataset, out), loaded()
+    return answer_dataset(
+        llm, dataset, path, settings, how, stop, in_memory=not isinstance(model, str | PathLike)
     )
-    return llm.complete(given[0], suffix=suffix, input=input, stop=stop, **flags)
 
 
 @takes_flags(EvalSettings)

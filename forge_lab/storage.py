@@ -157,13 +157,18 @@ def lock_folder(folder: Path) -> Iterator[None]:
         raise ForgeError(f"{folder} is a file. Give the path of a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / LOCK).open("a") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise ForgeError(
-                    f"Another process is writing to {folder}. Wait for it, stop it, or choose another folder."
-                ) from None
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS):  # some cluster file systems have no locks
-                raise
+        lock_file(file, folder)
         yield
+
+
+def lock_file(file: IO[Any], name: Path) -> None:
+    """Lock an open file until it is closed. Raise if another process holds the lock, and so is writing to `name`."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            raise ForgeError(
+                f"Another process is writing to {name}. Wait for it, stop it, or choose another."
+            ) from None
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS):  # some cluster file systems have no locks
+            raise

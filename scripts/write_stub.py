@@ -26,6 +26,7 @@ from forge_lab.data.shards import Shards
 from forge_lab.decoding import Generation
 from forge_lab.errors import ForgeError as ForgeError
 from forge_lab.lab import Lab as Lab
+from forge_lab.recipes.answers import Answers
 from forge_lab.recipes.chat import Chat
 from forge_lab.recipes.evaluate import Evaluation
 from forge_lab.recipes.export import Export

@@ -14,7 +14,7 @@ from forge_lab import api
 from forge_lab.comparison.tables import Listing
 from forge_lab.errors import ForgeError
 from forge_lab.scores import scores_table
-from forge_lab.settings import NotebookSettings
+from forge_lab.settings import AnswerSettings, NotebookSettings
 
 if TYPE_CHECKING:
     from forge_lab.training import FitResult
@@ -105,7 +105,13 @@ def export(arguments: Namespace) -> None:
 
 
 def generate(arguments: Namespace) -> None:
-    """Print the prompt, and then the new text as it is written."""
+    """Print the prompt, and then the new text as it is written. For a data set, print where the answers are."""
+    if arguments.dataset is not None or arguments.out or arguments.flags.keys() & AnswerSettings.model_fields:
+        names = ("prompt", "dataset", "out", "suffix", "input", "stop", "trust_remote_code")
+        given = {name: getattr(arguments, name) for name in names}
+        answers = api.generate(arguments.model, **given, **arguments.flags)
+        print(json.dumps(asdict(answers), default=str) if arguments.json else answers)
+        return
     from forge_lab.kernels import cpu
     from forge_lab.launch.rank import as_rank
     from forge_lab.recipes.generate import MASK

@@ -161,6 +161,14 @@ def _parser() -> argparse.ArgumentParser:
     prompt = generate.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT")
     prompt.add_argument(*_spellings("prompt_ids"), dest="prompt", type=_ids, metavar="1,2,3")
+    prompt.add_argument(
+        "--dataset",
+        metavar="FILE",
+        help="answer each row's prompt; a tuned model then gets chat, and a gen_length of 512, by default",
+    )
+    generate.add_argument(
+        "--out", type=Path, metavar="FILE", help="with dataset: a .jsonl file, new or interrupted"
+    )
     generate.add_argument(
         "--stop", action="append", default=[], metavar="TEXT", help="stop before this text; may be repeated"
     )

@@ -29,12 +29,14 @@ class Prompt(NamedTuple):
         text: The text of a field `prompt` or `text`, which TRL continues as it is. None for any other row.
         row: The row's columns as they are stored. A bare text or list of messages is the column `prompt`.
         place: Its file and line, for error messages.
+        key: The field that holds the prompt.
     """
 
     turns: Conversation
     text: str | None
     row: dict[str, Any]
     place: str
+    key: str = "prompt"
 
     def messages(self) -> list[dict[str, Any]]:
         """Return the turns in OpenAI's format."""
@@ -77,7 +79,7 @@ def prompt_of(record: Any, place: str) -> Prompt:
     if not any(turn.content.strip() for turn in turns):
         raise ForgeError(f"{place} has an empty prompt. Fill it, or remove that row.")
     is_text = key in ("prompt", *TEXT_KEYS) and len(turns) == 1 and not holds_turns(fields[key])
-    return Prompt(turns, turns[0].content if is_text else None, row, place)
+    return Prompt(turns, turns[0].content if is_text else None, row, place, key)
 
 
 def _corpus_of(source: str | Path) -> Corpus:

@@ -57,20 +57,25 @@ def complete(
         ids = Layout(tokenizer).prompt(prompt, input)[0]
     else:
         ids = prompt_ids(model, tokenizer, prompt, chat=chat)
-    end_ids = stop_ids(model, tokenizer, chat=chat)
-    if tokenizer and isinstance(prompt, str):
-        with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
-            end_ids = [*end_ids, *Sentinels.find(tokenizer)[:3]]
+    endings = text_endings(model, tokenizer if isinstance(prompt, str) else None, chat=chat)
     return decoding.generate_batch(
         model,
         [ids],
         settings,
         tokenizer=tokenizer,
-        end_ids=end_ids,
         stop=stop,
-        read=Layout(tokenizer).message if chat and tokenizer else str,
         on_text=on_text if tokenizer else None,
+        **endings,
     )[0]
+
+
+def text_endings(model: nn.Module, tokenizer: Tokenizer | None, *, chat: bool) -> dict[str, Any]:
+    """Return `generate_batch`'s `end_ids` and `read` for prompts that `tokenizer` encoded."""
+    end_ids = stop_ids(model, tokenizer, chat=chat)
+    if tokenizer:
+        with suppress(ForgeError):  # after training on infilling, a sentinel is where a plain text stops
+            end_ids = [*end_ids, *Sentinels.find(tokenizer)[:3]]
+    return {"end_ids": end_ids, "read": Layout(tokenizer).message if chat and tokenizer else str}
 
 
 def stop_ids(model: nn.Module, tokenizer: Tokenizer | None, *, chat: bool = False) -> list[int]:

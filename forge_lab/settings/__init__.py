@@ -6,7 +6,7 @@ from forge_lab.settings.convert import ConvertSettings, ReadSettings
 from forge_lab.settings.doctor import DoctorSettings
 from forge_lab.settings.evaluate import ChatSettings, EvalSettings, ReplySettings
 from forge_lab.settings.fim import FimSettings
-from forge_lab.settings.generate import GenerateSettings, SampleSettings
+from forge_lab.settings.generate import AnswerSettings, GenerateSettings, SampleSettings
 from forge_lab.settings.launch import LaunchSettings
 from forge_lab.settings.migrate import MigrateSettings
 from forge_lab.settings.notebook import NotebookSettings
@@ -15,6 +15,7 @@ from forge_lab.settings.training import PretrainSettings, TrainSettings
 from forge_lab.settings.tune import TuneSettings
 
 __all__ = [
+    "AnswerSettings",
     "BenchmarkSettings",
     "ChatSettings",
     "ConvertSettings",

@@ -92,6 +92,21 @@ class GenerateSettings(DrawSettings):
         return self
 
 
+class AnswerSettings(Settings):
+    """The further settings of `forge-lab generate --dataset`."""
+
+    samples: int = Field(
+        1,
+        ge=1,
+        description="with dataset: answers to each prompt; several are drawn at temperature 1 by default",
+    )
+    batch_size: int | None = Field(
+        None,
+        ge=1,
+        description="with dataset: prompts that are decoded together; if none, as many as suit the device",
+    )
+
+
 class SampleSettings(DrawSettings):
     """Settings for the text samples at the end of a training notebook."""
 

@@ -16,7 +16,7 @@ from forge_lab.data.splits import split_named
 from forge_lab.data.text import files, stdlib
 from forge_lab.data.text.files import SourceFile
 from forge_lab.data.text.folders import assign_splits, files_in, total_size, without_credentials
-from forge_lab.data.text.marks import MAYBE_CLASSES, holds_classes
+from forge_lab.data.text.marks import CUT_OFF, MAYBE_CLASSES, holds_classes
 from forge_lab.data.text.parsers import MAX_RECORD_CHARS
 from forge_lab.data.text.private import holds_private_key
 from forge_lab.data.text.records import (
@@ -274,6 +274,10 @@ class Corpus:
         """Return the document with no loss on its bad turns, or None if it is bad itself or holds a private key."""
         if self._is_bad(part, marks_on(record, self._settings.text_key)):
             reason = "answers marked as bad"
+        elif (
+            isinstance(document, list) and isinstance(record, dict) and record.get("finish_reason") in CUT_OFF
+        ):
+            reason = "answers that were cut off"
         elif (
             isinstance(part, SourceFile) and isinstance(record, str) and self._is_table_with_bad_answers(part)
         ):

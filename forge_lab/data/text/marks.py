@@ -17,6 +17,10 @@ _MARK = re.compile(f"(?:is_?)?({'|'.join((*_GOOD, *_BAD, *_ON, *_ON_LOSS, *_OFF)
 _match_mark = lru_cache(maxsize=1024)(_MARK.fullmatch)  # every record has the same few keys
 # These may hold a class, the number of an option or a count of votes instead.
 MAYBE_CLASSES = frozenset({"label", "labels", "correct", "incorrect", "wrong", "good", "bad"})
+CUT_OFF = (
+    "gen_length",
+    "context",
+)  # the values of `finish_reason` with which `generate` marks half an answer
 _GRADES = 10  # the most values that a scale such as good, fair and bad may have
 _WORDINGS = 3  # the most ways in which the answers of one class may name it
 
@@ -30,6 +34,11 @@ def bad_marks(fields: Mapping[str, Any], *, has_answer: bool = True) -> set[str]
         and (has_answer or name[1] in (*_GOOD, *_BAD))
         and any(map(_is_true if name[1] in (*_BAD, *_OFF) else _is_false, _values(value)))
     }
+
+
+def is_mark(key: str) -> bool:
+    """Return whether a field with this normalised key may judge a record's answer."""
+    return bool(_match_mark(key))
 
 
 def is_flag(value: Any) -> bool:

@@ -28,6 +28,16 @@ _PAIRS = (
 )
 _PREFERENCE = ("chosen", "rejected")
 _ANSWERED_IN = (*_TURN_KEYS, *_ANSWER_KEYS, "conversation", "completions", "solution")
+# Beside `prompt` and `completion`, the fields that would be read in their place, and those that add to the prompt.
+READ_AS_ANSWER = (
+    *_TURN_KEYS,
+    *TEXT_KEYS,
+    *_ANSWER_KEYS[:3],
+    "conversation",
+    "input_ids",
+    "reasoning_content",
+)
+READ_AS_PROMPT = ("system", "system_prompt", "history", "input", "context")
 _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
