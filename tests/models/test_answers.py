@@ -70,6 +70,13 @@ def test_each_row_gets_the_answer_that_it_would_get_alone(make_model, dataset, c
     ]
 
 
+@pytest.mark.gpu
+def test_a_gpu_answers_every_row(model, dataset, tmp_path):
+    flags = {"dataset": dataset, "gen_length": 3, "samples": 2, "device": "cuda"}
+    rows = read(fl.generate(model, out=tmp_path / "out.jsonl", **flags).path)
+    assert [row["id"] for row in rows] == sorted([*range(11)] * 2)
+
+
 def test_samples_and_equal_prompts_differ(model, tmp_path):
     dataset = write_jsonl(tmp_path / "equal.jsonl", [{"prompt": "def"}] * 3)
     rows = read(fl.generate(model, dataset=dataset, out=tmp_path / "a.jsonl", samples=3, gen_length=30).path)
