@@ -155,7 +155,7 @@ class Steps(_Forward):
         self._next.copy_(torch.tensor(lengths)[:, None])
         if len(prompts) > 1 and not graphs.own_code(self.model):
             tree = Tree([np.array(prompt) for prompt in prompts], [np.array([n - 1]) for n in lengths])
-            if tree.suits(self.model):
+            if tree.suits(self.model, padded=self.taped):  # on a CPU, padding costs as much as text
                 with cpu.fusing(self.taped):
                     return self._begin_shared(tree)
         # Padding on the right needs no mask: no token sees a later one, and the steps overwrite its keys.

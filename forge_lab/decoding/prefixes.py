@@ -42,10 +42,14 @@ class Tree:
             most = min(len(rows[before]), wanted[row].min())
             self._shared[row] = int(np.append(rows[before][:most] != rows[row][:most], True).argmax())
 
-    def suits(self, model: Transformer) -> bool:
-        """Return whether the rows share enough, and the model attends to all of each."""
+    def suits(self, model: Transformer, *, padded: bool = False) -> bool:
+        """Return whether a tree saves enough tokens, and the model attends to all of each row.
+
+        With `padded`, it also saves those that would pad the rows to the longest.
+        """
         lengths, window = [len(row) for row in self._rows], model.config.sliding_window
-        saves = sum(lengths) - sum(self._shared) < WORTHWHILE * sum(lengths)
+        otherwise = len(lengths) * max(lengths) if padded else sum(lengths)
+        saves = sum(lengths) - sum(self._shared) < WORTHWHILE * otherwise
         return saves and not model.is_diffusion and not (window and max(lengths) > window)
 
     def passes(self, model: Transformer) -> Iterator[tuple[list[Branch], Tensor, nn.Module, KVCache]]:
