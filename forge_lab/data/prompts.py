@@ -66,7 +66,10 @@ def prompt_of(record: Any, place: str) -> Prompt:
     """Convert a record to a `Prompt`. `place` is its file and line."""
     row = record if isinstance(record, dict) else {"prompt": record}
     fields = fields_of(row, place)
+    empty = ForgeError(f"{place} has an empty prompt. Fill it, or remove that row.")
     if not (key := next((key for key in _KEYS if fields.get(key) not in (None, "", [])), None)):
+        if fields.keys() & _KEYS:
+            raise empty
         raise ForgeError(
             f"{place} has no prompt; its fields are {', '.join(map(str, row)) or 'none'}. "
             "Give it a field prompt, with a text or a list of messages."
@@ -77,7 +80,7 @@ def prompt_of(record: Any, place: str) -> Prompt:
     while turns and turns[-1].role == "assistant":
         turns.pop()
     if not any(turn.content.strip() for turn in turns):
-        raise ForgeError(f"{place} has an empty prompt. Fill it, or remove that row.")
+        raise empty
     is_text = key in ("prompt", *TEXT_KEYS) and len(turns) == 1 and not holds_turns(fields[key])
     return Prompt(turns, turns[0].content if is_text else None, row, place, key)
 

@@ -57,6 +57,7 @@ class Continuation:
         endings: End tokens, stop strings and the tokenizer.
         on_text: Called with each new piece of text. The pieces add up to the result's `text`.
         seed: Of its samples.
+        on_end: Called when a token ends it.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Continuation:
         endings: Endings,
         on_text: Callable[[str], Any] | None = None,
         seed: int = 0,
+        on_end: Callable[[], Any] | None = None,
     ) -> None:
         self.prompt, self.seed = [int(token) for token in prompt], seed
         self.limit, self.endings = min(gen_length, room), endings
@@ -74,7 +76,7 @@ class Continuation:
         self.guessed = 0  # of those tokens, the ones that needed no pass of their own
         self._at_limit: FinishReason = "gen_length" if gen_length <= room else "context"
         self.reason: FinishReason | None = None if self.limit else self._at_limit
-        self._on_text, self._sent = on_text, 0
+        self._on_text, self._on_end, self._sent = on_text, on_end, 0
         self.is_watched = bool(
             on_text or len(endings.end_ids) or endings.stop
         )  # whether tokens are needed soon
@@ -102,6 +104,8 @@ class Continuation:
         if self._on_text and len(text := self._settled_text()) > self._sent:
             self._on_text(text[self._sent :])
             self._sent = len(text)
+        if self.reason and self._on_end:
+            self._on_end()
 
     def result(self) -> Generation:
         assert self.reason

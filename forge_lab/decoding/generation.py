@@ -1,6 +1,7 @@
 """`generate_batch`, the one function that decodes with any model, and its short forms."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -43,7 +44,7 @@ def generate_batch(
         seeds: One for each prompt, in place of `settings.seed`. Without them, equal prompts get equal samples.
         batch_size: The most prompts in one pass. Those of similar lengths go together. If a batch would
             change the model's logits, as padding does in a recurrent one, each prompt runs alone.
-        progress: Called after each batch with its number of prompts.
+        progress: Called with a number of prompts as they are finished: singly, or for diffusion by the batch.
         read: Maps the text written so far to the part that is the result's `text`, and in which `stop` is sought.
         on_text: For one prompt: called with each new piece of its text. The pieces add up to the result's `text`,
             and none holds half a character or the start of a stop string. A diffusion model gives each piece once
@@ -69,7 +70,7 @@ def generate_batch(
     try:
         with inferring(model), diffusion.using_block_size(model, settings.block_size):
             rows = [
-                _row(model, prompt, seed, settings, endings, on_text)
+                _row(model, prompt, seed, settings, endings, on_text, progress and partial(progress, 1))
                 for prompt, seed in zip(prompts, seeds, strict=True)
             ]
             decode: Any = diffusion.fill if model.is_diffusion else autoregressive.extend
@@ -79,7 +80,7 @@ def generate_batch(
                 chosen = checked(model, settings, len(batch), plain=plain)
                 found = decode(model, [rows[i] for i in batch], chosen, cache, plain=plain)
                 results.update(zip(batch, found, strict=True))
-                if progress:
+                if progress and (model.is_diffusion or not settings.gen_length):  # no token ends these rows
                     progress(len(batch))
     except torch.OutOfMemoryError:
         batched = min(batch_size, len(prompts)) > 1
@@ -149,9 +150,11 @@ def _row(
     settings: GenerateSettings,
     endings: Endings,
     on_text: Callable[[str], Any] | None,
+    on_end: Callable[[], Any] | None,
 ) -> Continuation | DiffusionRow:
     """Check a prompt, and return its state before the first pass."""
     if model.is_diffusion:
         return DiffusionRow(prompt, model.config, settings, endings, seed, model.device, on_text)
     check_prompt(prompt, model.vocab_size, model.context - 1)
-    return Continuation(prompt, settings.gen_length, model.context - len(prompt), endings, on_text, seed)
+    room = model.context - len(prompt)
+    return Continuation(prompt, settings.gen_length, room, endings, on_text, seed, on_end)

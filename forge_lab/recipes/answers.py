@@ -3,7 +3,9 @@
 import hashlib
 import json
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from forge_lab.data.answer_file import AnswerFile
 from forge_lab.data.conversations.chat import Layout
@@ -34,6 +36,7 @@ Encode = Callable[[Prompt], tuple[list[int], bool]]
 LARGEST_BATCH = {"cpu": 32, "cuda": 128}
 BATCHES_A_WINDOW = 4  # a window's prompts are sorted by length, and its answers are written together
 CPU_CACHE_BYTES = 2e9
+LINE_EVERY_S = 30.0
 _ROUNDING_ONLY = {"device", "lookup", "graph", "compile"}  # these may change when a file is continued
 
 
@@ -117,13 +120,30 @@ def answer_dataset(
             )
             start = done - done % size
             left = islice(tasks(), start, None)
-            with tqdm(total=count, initial=start, unit="answer", disable=None, smoothing=0) as bar:
+            with _progress(start, count) as progress:
                 while window := list(islice(left, size)):
-                    found = _answer(llm, window, encode, settings, how.batch_size, stop, bar.update)
+                    found = _answer(llm, window, encode, settings, how.batch_size, stop, progress)
                     lines = [(*answered(task), *answer) for task, answer in zip(window, found, strict=True)]
                     file.append(lines[max(done - start, 0) :])
                     start += size
         return Answers(out, dict(file.reasons))
+
+
+@contextmanager
+def _progress(done: int, total: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts answers: on a bar in a terminal or a notebook, and elsewhere in a few log lines."""
+    logged_at = time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal done, logged_at
+        done += count
+        bar.update(count)
+        if bar.disable and time.monotonic() >= logged_at + LINE_EVERY_S:
+            logger.info("Decoded %s of %s answers.", f"{done:,}", f"{total:,}")
+            logged_at = time.monotonic()
+
+    with tqdm(total=total, initial=done, unit="answer", disable=None, smoothing=0, miniters=1) as bar:
+        yield advance
 
 
 def _with_defaults(llm: LLM, settings: GenerateSettings, how: AnswerSettings) -> GenerateSettings:

@@ -77,6 +77,13 @@ def test_a_gpu_answers_every_row(model, dataset, tmp_path):
     assert [row["id"] for row in rows] == sorted([*range(11)] * 2)
 
 
+def test_a_log_shows_progress_within_a_batch(model, dataset, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(answers, "LINE_EVERY_S", 0)
+    with caplog.at_level("INFO", "forge_lab"):
+        fl.generate(model, dataset=dataset, out=tmp_path / "out.jsonl", gen_length=2, device="cpu")
+    assert {f"Decoded {n} of 11 answers." for n in range(1, 12)} <= set(caplog.messages)
+
+
 def test_samples_and_equal_prompts_differ(model, tmp_path):
     dataset = write_jsonl(tmp_path / "equal.jsonl", [{"prompt": "def"}] * 3)
     rows = read(fl.generate(model, dataset=dataset, out=tmp_path / "a.jsonl", samples=3, gen_length=30).path)
@@ -172,6 +179,7 @@ def test_nothing_of_the_users_is_overwritten(model, make_model, dataset, tmp_pat
         shutil.copy(tmp_path / ".out.jsonl.recipe", tmp_path / f".{name}.jsonl.recipe")
     other = write_jsonl(tmp_path / "other.jsonl", [*ROWS, {"prompt": "more"}])
     broken = write_jsonl(tmp_path / "broken.jsonl", [*ROWS, {"id": 1}])
+    blank = write_jsonl(tmp_path / "blank.jsonl", [*ROWS, {"prompt": ""}])
     before = contents(tmp_path)
     for changes, message in [
         ({"seed": 1}, "seed: was 0, now 1"),
@@ -186,7 +194,8 @@ def test_nothing_of_the_users_is_overwritten(model, make_model, dataset, tmp_pat
         ({"out": tmp_path / "noted.jsonl"}, "Line 2 "),
         ({"out": tmp_path / "a.csv"}, "ends in .jsonl"),
         ({"out": None}, "Give out"),
-        ({"out": tmp_path / "new.jsonl", "dataset": broken}, "line 12"),
+        ({"out": tmp_path / "new.jsonl", "dataset": broken}, "line 12 has no prompt"),
+        ({"out": tmp_path / "new.jsonl", "dataset": blank}, "line 12 has an empty prompt"),
         ({"temperature": 0}, "would all be equal"),
         ({"prompt": "a"}, "only one of them"),
         ({"prompt": "a", "dataset": None}, "are for a dataset"),

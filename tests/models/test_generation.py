@@ -47,7 +47,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone(models, kind, draw):
     together = generate_batch(
         model, PROMPTS, chosen, end_ids=ends, seeds=seeds, batch_size=4, progress=done.append
     )
-    assert done == [4, 1]
+    assert done == ([4, 1] if kind == "diffusion" else [1] * 5)
     for prompt, seed, result in zip(PROMPTS, seeds, together, strict=True):
         [alone] = generate_batch(model, [prompt], chosen.replace(seed=seed), end_ids=ends)
         assert (result.tokens, result.finish_reason) == (alone.tokens, alone.finish_reason)
