@@ -149,11 +149,13 @@ def _tie(model: Any) -> Any:
 
 
 @contextmanager
-def stored_model(bench: Bench) -> Iterator[Path]:
-    """Yield a folder with the large model's random weights, and the tokenizer of the shards."""
+def stored_model(bench: Bench, shape: ModelConfig | None = None) -> Iterator[Path]:
+    """Yield a folder with random weights, by default the large model's, and the tokenizer of the shards."""
     assert bench.shards.tokenizer
     config = replace(
-        bench.size.large, vocab_size=bench.shards.vocab_size, eos_token_id=bench.shards.tokenizer.eos_id
+        shape or bench.size.large,
+        vocab_size=bench.shards.vocab_size,
+        eos_token_id=bench.shards.tokenizer.eos_id,
     )
     with TemporaryDirectory() as scratch:
         random_model(bench, config).save_pretrained(folder := Path(scratch))

@@ -18,7 +18,7 @@ from typing import Any, TextIO
 import torch
 
 from forge_lab import children, hardware
-from forge_lab.benchmarks import decoding, jobs, kernels, published, training
+from forge_lab.benchmarks import decoding, feedback, jobs, kernels, published, training
 from forge_lab.benchmarks.harness import OUT_OF_MEMORY, Bench, Result, explain
 from forge_lab.errors import ForgeError, suggestion
 from forge_lab.hardware.gpus import describe_gpu
@@ -51,13 +51,15 @@ CASES: dict[str, Callable[[Bench], Result]] = {
     "cpu_trainer": jobs.cpu_trainer,
     "dashboard": jobs.dashboard,
     "tune": jobs.tune,
+    "dpo": feedback.dpo,
+    "grpo": feedback.grpo,
     "eval": published.choices,
     "convert": jobs.convert,
     "convert_memory": jobs.convert_memory,
     "fim": jobs.fim,
 }
 # Slow, or of no interest on a rented GPU.
-ON_REQUEST = ("decode_packed", "tune", "eval", "convert", "convert_memory", "fim")
+ON_REQUEST = ("decode_packed", "tune", "dpo", "grpo", "eval", "convert", "convert_memory", "fim")
 USUAL = tuple(name for name in CASES if name not in ON_REQUEST)
 GROUPS = {"kernels": NAMES, "all": tuple(CASES)}
 CASE_TIMEOUT_S = 1200

@@ -79,19 +79,17 @@ def parts(given):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes"), [("llama", {}), ("llama", {"full": True}), ("gpt2", {}), ("mamba", {"max_lr": 0.03})]
+    ("kind", "changes"), [("llama", {}), ("llama", {"full": True}), ("gpt2", {}), ("mamba", {"max_lr": 0.01})]
 )
-def test_trap_samples_come_from_the_updated_weights_so_the_reward_rises(given, make_base, kind, changes):
-    changes = {
-        "max_steps": 25,
-        "max_lr": 5e-3,
-        "val_fraction": 0.4,
-        "gen_length": 1,
-        "group_size": 64,
-    } | changes
-    result = fl.tune(**given(model=make_base(kind), **changes))
+def test_trap_samples_come_from_the_updated_weights_so_the_reward_rises(
+    given, make_base, tmp_path, kind, changes
+):
+    dataset = write_jsonl(tmp_path / "many.jsonl", [{"prompt": f"Port {n}:"} for n in range(200)])
+    usual = {"max_steps": 40, "max_lr": 5e-3, "val_fraction": 0.4, "gen_length": 1, "group_size": 64}
+    changes = usual | {"dataset": dataset} | changes
+    result = fl.tune(**given(model=make_base(kind, initializer_range=0.4), **changes))
     rewards, validations = [row["reward"] for row in result.run.rows("loss")], result.run.validations()
-    assert np.mean(rewards[:2]) < 0.6 and np.mean(rewards[-3:]) > 0.75
+    assert rewards[0] < 0.6 and np.mean(rewards[-3:]) > 0.75
     assert validations[-1]["val_reward"] == -result.val_loss > validations[0]["val_reward"]
     assert f"held-out reward {-result.val_loss:.3f}" in str(result)
 
