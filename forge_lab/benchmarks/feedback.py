@@ -22,6 +22,7 @@ from forge_lab.data import Corpus
 from forge_lab.errors import ForgeError
 from forge_lab.models.files import ModelFiles
 from forge_lab.presets import BASES
+from forge_lab.settings import TuneSettings
 
 RATE, GROUP = 1e-4, 8
 Job = Callable[[str], dict[str, Any]]  # trains in a folder, and returns the last row of the log
@@ -45,7 +46,7 @@ def grpo(bench: Bench) -> Result:
     """Time GRPO on Python docstrings. The samples differ, so the answers' lengths are compared."""
     with _base(bench) as (base, name):
         steps, size, length = (5, 4, 256) if bench.on_gpu else (2, 4, 64)
-        size, length = (1, 8) if bench.smoke else (size, length)
+        size, length = (2, 8) if bench.smoke else (size, length)
         rows = [{"prompt": prompt} for prompt, _ in islice(_functions(), steps * size)]
         jobs = contenders(bench, base, rows, steps, size, length)
         work = f"{steps} steps of {size} × {GROUP} answers of up to {length} tokens, on {name}"
@@ -68,13 +69,12 @@ def contenders(
         (dataset := Path(folder, "rows.jsonl")).write_text("\n".join(map(json.dumps, rows)))
         flags: dict[str, Any] = {"reward": variety, "gen_length": length} if length else {}
         flags |= {"max_lr": RATE, "min_lr": RATE, "warmup_steps": 0, "device": bench.device.type}
-        if size != (4 if length else 16) or not (length or len(rows) >= 256):  # else that is the default
-            flags |= {"batch_size": 1, "grad_accum": size}
         result = fl.tune(
             run_dir=f"{folder}/run",
             model=base,
             dataset=str(dataset),
             max_steps=steps,
+            grad_accum=size // TuneSettings().batch_size,
             val_fraction=0,
             **flags,
         )
@@ -112,7 +112,7 @@ def contenders(
         trainer.train()
         return [row for row in trainer.state.log_history if "loss" in row][-1]
 
-    fastest = partial(theirs, batch=32 if bench.on_gpu else 8 if length else 2, gradient_checkpointing=False)
+    fastest = partial(theirs, batch=32 if bench.on_gpu else 8 if length else 1, gradient_checkpointing=False)
     return {"ours": ours, "TRL's defaults": partial(theirs, batch=8), "TRL at its fastest": fastest}
 
 
@@ -134,7 +134,8 @@ def _compare(
 
 def _functions() -> Iterator[tuple[str, str]]:
     """Yield the description and the code of the standard library's shorter functions."""
-    for question, answer in Corpus(["stdlib_functions"]):  # type: ignore[misc]
+    conversations: Any = Corpus(["stdlib_functions"])
+    for question, answer in conversations:
         if len(question.content) < 400 and len(answer.content) < 400:
             yield question.content, "\n" + answer.content
 

@@ -105,7 +105,7 @@ def run_benchmarks(
         "card": gpu and f"{gpu.name}, {gpu.architecture}, {gpu.memory_gb:.0f} GB",
         "dtype": "bf16" if gpu and gpu.bf16 else "fp32",
         "peak": gpu.peak._asdict() if gpu and gpu.peak else None,
-        "versions": installed_versions("liger-kernel"),
+        "versions": installed_versions("liger-kernel", "trl"),
         "ceilings": None,
         "cases": rows,
         "winning_kernels": [],

@@ -176,6 +176,8 @@ class _Encoder:
             raise _LeftOutError("pairs whose answers do not differ within the context")
         if max(map(len, rows)) > self._context:
             self._notes[f"pairs cut to the context of {self._context:,} tokens"] += 1
+        if start <= len(self._tokenizer.begin_ids):
+            self._notes["pairs without a prompt (it belongs in the column prompt)"] += 1
         # Where nothing precedes the answers, they follow the token that precedes every document in pretraining.
         return Fork.of(rows[0][:start] or [self._tokenizer.eos_id], [chosen, rejected])
 

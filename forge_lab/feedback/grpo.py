@@ -21,7 +21,8 @@ from forge_lab.data.feedback import Fork, Question, digest_of
 from forge_lab.errors import ForgeError, RewardError
 from forge_lab.feedback.answers import AnswerObjective
 from forge_lab.feedback.rewards import Judgement, load_reward
-from forge_lab.feedback.sampler import sampler_of
+from forge_lab.feedback.sampler import sampler_config, sampler_of
+from forge_lab.models import as_model
 from forge_lab.models.custom_code import describe_values
 from forge_lab.runs import Run
 from forge_lab.settings import TuneSettings
@@ -57,6 +58,7 @@ class GRPO(AnswerObjective):
         if not settings.reward:
             raise ForgeError("GRPO needs a reward. Set reward to a function, or to FILE.py:FUNCTION.")
         self.temperature, self.rewards = settings.temperature, load_reward(settings.reward).functions
+        self.unsharded_config = sampler_config(as_model(model))
 
     def forward(self, input_ids: Tensor, targets: Tensor, branches: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
         log_probs = self.log_probs(input_ids, targets, branches)

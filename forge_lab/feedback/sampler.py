@@ -21,9 +21,11 @@ def sampler_of(engine: Engine) -> LanguageModel:
 
     It shares the weights, but for those that are sharded or are rounded to bf16. So make a new one for each step.
     """
+    objective: Any = engine.objective
     model: Any = engine.model
-    if (config := _config_of(model)) is None:
-        if isinstance(engine.strategy, Sharded):
+    sharded = isinstance(engine.strategy, Sharded)  # FSDP's hooks would pass for a user's
+    if (config := objective.unsharded_config if sharded else sampler_config(model)) is None:
+        if sharded:
             raise ForgeError("With fsdp, a reward needs a Llama, Mistral or Qwen. Set parallel to ddp.")
         return model
     modules = dict((model.unwrapped if isinstance(model, LoraModel) else model).named_modules())
@@ -31,13 +33,13 @@ def sampler_of(engine: Engine) -> LanguageModel:
     dtype = torch.bfloat16 if in_bf16 else modules["model.norm"].weight.dtype
 
     def values(weight: Tensor) -> Tensor:
-        return full_tensor(weight.detach()).to(dtype)
+        return full_tensor(weight.detach()).to(dtype, copy=sharded)  # FSDP frees what it gathered
 
     def weight_of(name: str) -> Tensor:
         path, _, leaf = name.rpartition(".")
         return values(getattr(modules[path], leaf))  # PEFT's wrappers pass on their layer's weight and bias
 
-    with torch.no_grad():
+    with engine.evaluating():
         sampler = Transformer.from_weights(config, weight_of)
         for name, layer in modules.items():
             if hasattr(layer, "lora_B"):
@@ -48,7 +50,7 @@ def sampler_of(engine: Engine) -> LanguageModel:
     return sampler
 
 
-def _config_of(model: LanguageModel) -> ModelConfig | None:
+def sampler_config(model: LanguageModel) -> ModelConfig | None:
     """Return the config with which our `Transformer` computes what `model` does, if there is one."""
     if type(model) is Transformer:
         return None if model.custom_modules() or is_observed(model) else model.config

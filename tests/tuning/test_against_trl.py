@@ -135,7 +135,7 @@ def test_dpo(chat_base, tmp_path, form, changes):
     [(False, {}), (True, {"temperature": 0.7}), (True, {"full": True, "temperature": 1.3, "gen_length": 90})],
 )
 def test_grpo(chat_base, tmp_path, messages, changes):
-    """TRL is given our samples. It calls the same rewards, of which one skips answers, and must pass the same values."""
+    """TRL is given our samples. It calls the same rewards, one of which skips answers, with the same values."""
     from trl import GRPOConfig, GRPOTrainer
 
     calls = []

@@ -134,8 +134,9 @@ def test_trap_only_the_prompt_has_a_start_token(encode, prompt):
     assert [part.count("<s>") for part in parts] == [1, 0, 0]
 
 
-def test_trap_texts_that_differ_at_once_have_an_empty_prompt(encode):
+def test_trap_texts_that_differ_at_once_have_an_empty_prompt(encode, caplog):
     assert encode([{"chosen": "hip ", "rejected": "cuda"}]) == [["<s>", " hip </s>", " cuda</s>"]]
+    assert "1 pairs without a prompt" in caplog.text
 
 
 def test_trap_cutting_leaves_a_short_answer_whole_and_reports_empty_rows(encode, caplog):
