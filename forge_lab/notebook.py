@@ -18,6 +18,7 @@ from forge_lab import hardware, presets
 from forge_lab.comparison.tables import Listing
 from forge_lab.data.examples import TrainingData
 from forge_lab.errors import ForgeError
+from forge_lab.feedback.rewards import load_reward
 from forge_lab.launch.queue import cards_for, run_queue
 from forge_lab.launch.trainers import outcome, run_job
 from forge_lab.models import as_model
@@ -25,7 +26,7 @@ from forge_lab.models.custom_code import describe_values
 from forge_lab.recipes import any_job, origins
 from forge_lab.recipes.workspace import Workspace
 from forge_lab.runs import ALIVE, NOT_FINITE, Run, checkpoint_step, run_of
-from forge_lab.settings import LaunchSettings, TrainSettings
+from forge_lab.settings import LaunchSettings, TrainSettings, TuneSettings
 from forge_lab.settings.cells import cell_code
 from forge_lab.sweeps import grid
 from forge_lab.sweeps.trials import Trial, blaming, checked, pending
@@ -153,7 +154,7 @@ def sweep(
     points = grid.combinations(
         {**vary, "seed": vary.get("seed", seeds)}, type(settings), (*grid.CODE, "variant")
     )
-    has_code = any(callable(value) for _, given in points for value in given.values())
+    has_code = "reward" in vary or any(callable(value) for _, given in points for value in given.values())
     identity = [sorted(vary.keys() - {"seed"}), has_code and _cell_code()]
     shared, folder = _shared_settings(settings, workspace, steps, identity)
     trials = []
@@ -169,9 +170,10 @@ def sweep(
             )
         described = {"variant": f"{values['variant']} in {folder.name}"} if variant else describe_values(code)
         with blaming(run_dir):
-            trials.append(
-                Trial(values, any_job.changed(own, given), variant or partial(any_job.run, **code), described)
-            )
+            own = any_job.changed(own, given)
+            if reward := getattr(own, "reward", None):
+                described |= describe_values({"reward": load_reward(reward).functions})
+            trials.append(Trial(values, own, variant or partial(any_job.run, **code), described))
     if "variant" not in vary:  # only a variant knows its own data
         trials = checked(trials)
 
@@ -272,13 +274,15 @@ def _pause() -> NoReturn:
 
 def _short_schedule(settings: TrainSettings, steps: int) -> dict[str, Any]:
     """Return the settings that fit warm-up, decay, logging and validation into a run of `steps` steps."""
+    # With a reward, a step samples a group of answers to each example, and a validation samples one.
+    group = settings.group_size if isinstance(settings, TuneSettings) and settings.reward else 1
     return {
         "max_steps": steps,
         "schedule_steps": steps,
         "warmup_steps": settings.warmup_steps and min(settings.warmup_steps, steps // 10),
         "log_every": max(steps // 50, 1),
         "val_every": max(steps // 3, 2),
-        "val_examples": min(settings.val_examples, max(steps * settings.examples_per_step // 8, 2)),
+        "val_examples": min(settings.val_examples, max(steps * settings.examples_per_step * group // 8, 2)),
     }
 
 
