@@ -9,6 +9,7 @@
 | 06 | `porting` |
 | 07 | `diffusion`, on the tasks of `puzzles` |
 | 09 | `chat` |
+| 10 | `sums` |
 
 These names change with the notebooks. To build on one, copy it.
 """

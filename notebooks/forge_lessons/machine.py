@@ -7,8 +7,10 @@ from IPython.display import HTML
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from forge_lab.hardware import Report
+from forge_lab.hardware import Report, examine
 from forge_lab.widgets.display import literal_legend
+
+__all__ = ["diagnosis_list", "examine", "report_table", "speed_chart"]
 
 _LEFT = "text-align:left;vertical-align:top"
 _COLOURS = {"error": "#d62728", "warning": "#e69f00"}

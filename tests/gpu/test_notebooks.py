@@ -13,7 +13,7 @@ from forge_lab.selfcheck.fallback import LOG_VARIABLE
 import pretend_gpu
 from support import outputs, start
 
-NUMBERS = ("02", "04", "05", "06", "07", "09")
+NUMBERS = ("02", "04", "05", "06", "07", "09", "10")
 
 
 @pytest.fixture(scope="module")

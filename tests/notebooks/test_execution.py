@@ -189,3 +189,34 @@ def test_04_ends_with_a_sweep_whose_other_rates_follow_max_lr(series):
     assert len(runs) == 6 and len({each["max_lr"] for each in runs}) == 3
     ratios = [each["embedding_lr"] / each["max_lr"] for each in runs]
     assert ratios == pytest.approx([ratios[0]] * 6, rel=0.01)
+
+
+def test_10_learns_from_its_rewards_and_sweeps_another(series):
+    work, printed = series
+    [run] = map(Run, (work / "runs" / "smoke").glob("007_rewarded_*"))
+    assert run.settings()["reward"] == "correct,short" and all(row["grad_norm"] for row in run.rows("loss"))
+    assert re.search(r"^007: step 4 of 4, reward -?\d", printed, re.MULTILINE)
+    executed = work / "executed" / "10_preferences_and_rewards.ipynb"
+    losses_shown = [float(loss) for loss in re.findall(r"The loss is (\S+) here", printed_in(executed))]
+    assert len(losses_shown) == 2 and losses_shown[1] != pytest.approx(math.log(2), abs=1e-3)
+    assert shown_in(executed).count("best and worst answer") == 2 and "mean reward went" in shown_in(executed)
+    trials = [Run(path) for path in (work / "sweeps" / "smoke").glob("007_rewarded_*/reward=*")]
+    assert (
+        sorted(each.settings()["reward"] for each in trials) == ["correct,mine"] * 2 + ["correct,short"] * 2
+    )
+    assert {each.settings()["val_examples"] for each in trials} == {run.settings()["val_examples"]}
+
+
+def test_10_trains_anew_where_a_reward_was_edited_and_nowhere_else(tmp_path):
+    def after_editing(old, new):
+        (path := tmp_path / "10_edited.ipynb").write_text(source.replace(old, new))
+        assert old in source
+        process = start("run", path, "-p", "preset", "smoke", "-p", "work_dir", work)
+        printed = process.communicate()[0]
+        assert process.returncode == 0, printed
+        return [len(list(work.glob(f"{kind}/smoke/rewarded_*"))) for kind in ("runs", "sweeps")]
+
+    work, source = tmp_path / "work", find_notebooks(["10"])[0].read_text()
+    assert after_editing("", "") == [1, 1]
+    assert after_editing("[a-z]", "[a-z ]") == [1, 2]
+    assert after_editing("/ 200", "/ 100") == [2, 3]
