@@ -31,7 +31,7 @@ Job = Callable[[str], dict[str, Any]]  # trains in a folder, and returns the las
 def dpo(bench: Bench) -> Result:
     """Time DPO on Python functions, each preferred to another."""
     with _base(bench) as (base, name):
-        steps, size = (100 if bench.on_gpu else 2), (2 if bench.smoke else 16)
+        steps, size = (2, 2) if bench.smoke else (100, 16) if bench.on_gpu else (2, 8)
         rows = [
             {"prompt": prompt, "chosen": chosen, "rejected": "\n" + rejected.upper()}
             for (prompt, chosen), (_, rejected) in islice(pairwise(_functions()), steps * size)
@@ -45,8 +45,7 @@ def dpo(bench: Bench) -> Result:
 def grpo(bench: Bench) -> Result:
     """Time GRPO on Python docstrings. The samples differ, so the answers' lengths are compared."""
     with _base(bench) as (base, name):
-        steps, size, length = (5, 4, 256) if bench.on_gpu else (2, 4, 64)
-        size, length = (2, 8) if bench.smoke else (size, length)
+        steps, size, length = (2, 2, 8) if bench.smoke else (5, 4, 256) if bench.on_gpu else (2, 2, 48)
         rows = [{"prompt": prompt} for prompt, _ in islice(_functions(), steps * size)]
         jobs = contenders(bench, base, rows, steps, size, length)
         work = f"{steps} steps of {size} × {GROUP} answers of up to {length} tokens, on {name}"

@@ -155,7 +155,7 @@ class Listing:
             for entry in self.entries
             if (reason := (entry["error"] or "").removeprefix("ForgeError: "))
         ]
-        apart = "These runs were validated on different examples or rewards. Each validation set is ranked on its own."
+        apart = "These runs were validated on different examples or measures. Each validation set is ranked on its own."
         return notes + [apart] * (self._validation_sets() > 1)
 
     def save(self, path: Path) -> None:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -77,24 +77,24 @@ class _LeftOutError(Exception):
     """A row cannot be trained on. The message says which kind of row it is."""
 
 
-def holds_pairs(dataset: str) -> bool:
-    """Return whether the data set's first record has a chosen and a rejected answer."""
+def first_fields(dataset: str) -> dict[str, Any]:
+    """Return the fields of the data set's first record, or none if it is no object or cannot be read."""
     with suppress(ForgeError):
         for record, place in Corpus([dataset]).records("train"):
-            return isinstance(record, dict) and is_preference(fields_of(record, place))
-    return False
+            return fields_of(record, place) if isinstance(record, dict) else {}
+    return {}
 
 
 def preference_data(tokenizer: Tokenizer, settings: TuneSettings) -> TrainingData:
     """Tokenise the pairs of `settings.dataset` into `Fork`s, whose first answer is the chosen one."""
     corpus, encoder = Corpus([str(settings.dataset)]), _Encoder(tokenizer, settings)
-    return encoder.data(corpus.records, lambda found: encoder.pair(*found))
+    return encoder.data(corpus.records, lambda found: encoder.pair(*found), _prompt_in)
 
 
 def question_data(tokenizer: Tokenizer, settings: TuneSettings) -> TrainingData:
     """Tokenise the prompts of `settings.dataset` into `Question`s. A column that a row lacks is None there."""
     encoder = _Encoder(tokenizer, settings)
-    data = encoder.data(lambda split: read_prompts(str(settings.dataset), split), encoder.question)
+    data = encoder.data(lambda split: read_prompts(str(settings.dataset), split, bare=True), encoder.question)
     questions: list[Any] = [*data.train.examples, *data.val]  # type: ignore[attr-defined, misc]
     names = {name: None for question in questions for name in question.columns}
     for question in questions:
@@ -116,8 +116,16 @@ class _Encoder:
         self._backend, self._context = matching_copy(tokenizer.backend), int(settings.context or 0)
         self._notes: Counter[str] = Counter()
 
-    def data(self, rows: Callable[[str], Iterable[Any]], encode: Callable[[Any], Any]) -> TrainingData:
-        """Encode the `rows` of each split. No copy of a validation or test row is trained on."""
+    def data(
+        self,
+        rows: Callable[[str], Iterable[Any]],
+        encode: Callable[[Any], Any],
+        key: Callable[[Any], Hashable] = content_of,
+    ) -> TrainingData:
+        """Encode the `rows` of each split. No copy of a validation or test row is trained on.
+
+        If rows must be held out, those with one `key` stay on one side.
+        """
 
         def encoded(split: str) -> Iterator[Any]:
             for row in rows(split):
@@ -142,7 +150,7 @@ class _Encoder:
             )
         for note in notes:
             logger.warning("%s: %s.", self._settings.dataset, note)
-        return split_data(kept, val, self._tokenizer, self._settings)
+        return split_data(kept, val, self._tokenizer, self._settings, key)
 
     def question(self, prompt: Prompt) -> Question:
         _screen(prompt.turns)
@@ -150,7 +158,12 @@ class _Encoder:
         ids = self._layout.prompt_ids(prompt.turns) if text is None else self._plain(text)
         self._check_room(len(ids))
         columns = {str(name): value for name, value in prompt.row.items() if name != "prompt"}
-        return Question(np.array(ids), np.full(len(ids), IGNORE), text or prompt.messages(), columns)
+        shown = (
+            next(t.content for t in prompt.turns[::-1] if t.role == "user")
+            if prompt.is_text
+            else prompt.messages()
+        )
+        return Question(np.array(ids), np.full(len(ids), IGNORE), shown, columns)
 
     def pair(self, record: Any, place: str) -> Fork:
         """Return a pair's row. Each answer, with the prompt, keeps its first `context` tokens."""
@@ -166,7 +179,7 @@ class _Encoder:
             _screen([*(prompt.turns if prompt else []), *turns])
         texts = [fields[side] for side in ("chosen", "rejected")]
         is_text = all(isinstance(text, str) and not holds_turns(parse_json_cell(text)) for text in texts)
-        if is_text and not (prompt and (prompt.text is None or self._settings.chat)):
+        if is_text and not (self._settings.chat or (prompt and prompt.text is None)):
             start, rows = self._plain_pair(prompt and prompt.text, texts)
         else:
             start, rows = self._chat_pair(prompt.turns if prompt else [], answers, fields, place)
@@ -222,6 +235,12 @@ class _Encoder:
     def _check_room(self, length: int) -> None:
         if length >= self._context:
             raise _LeftOutError(f"rows whose prompt fills the context of {self._context:,} tokens")
+
+
+def _prompt_in(pair: Any) -> Hashable:
+    """Return what the pairs of one prompt have in common. A pair without a prompt has only itself."""
+    length = int((pair.branches == 0).sum()) + 1
+    return pair.input_ids[:length].tobytes() if length > 1 else content_of(pair)
 
 
 def _screen(turns: Conversation) -> None:

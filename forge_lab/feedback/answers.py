@@ -83,7 +83,10 @@ class AnswerObjective(CrossEntropy):
         forks = Fork.of(ids[:3], [ids[3:-3], ids[-3:]]), Fork.of(ids[:3], [ids[-3:]])
 
         def logits(fork: Fork, masked: bool) -> Tensor:
-            ids, branches = (torch.tensor(x, device=engine.accelerator.device)[None] for x in fork[:3:2])
+            ids, branches = (
+                torch.tensor(x, device=engine.accelerator.device)[None]
+                for x in (fork.input_ids, fork.branches)
+            )
             options: dict[str, Any] = self._layout(branches) if masked else {}
             with engine.strategy.recovering(), engine.accelerator.autocast():
                 return engine.strategy.call(partial(logits_of, self.model, ids, **options))[0, -3:].float()
@@ -102,9 +105,7 @@ class AnswerObjective(CrossEntropy):
         """Return the mask under which a token sees the prompt and its own answer, and the positions that go with it."""
         keys = branches[:, None, :]
         visible = ((keys == 0) | (keys == branches[:, :, None])).tril()
-        last = (
-            min(as_model(self.model).context, branches.shape[1]) - 1
-        )  # padding may reach beyond the context
+        last = min(as_model(self.model).context, branches.shape[1]) - 1  # padding may pass the context
         return {"positions": (visible.sum(-1) - 1).clamp(max=last), "visible": visible}
 
     def _log_probs(self, input_ids: Tensor, targets: Tensor, **options: Any) -> Tensor:

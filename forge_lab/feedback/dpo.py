@@ -1,5 +1,6 @@
 """Direct preference optimisation (Rafailov et al. 2023, arXiv:2305.18290), with the reference's scores stored."""
 
+import hashlib
 import logging
 import math
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -75,10 +76,15 @@ class _Pairs(Feed):
     the trained weights, so that a lengthened run can score them too.
     """
 
-    _objective: Any
+    @property
+    def _objective(self) -> DPO:
+        return cast(DPO, self.engine.objective)
+
+    def digest(self) -> str:
+        """Include `beta`, with which the loss of one and the same model changes."""
+        return hashlib.sha256(f"{super().digest()} {self._objective.beta}".encode()).hexdigest()
 
     def check(self, resumed: bool) -> None:
-        self._objective = self.engine.objective
         self._objective.choose_layout(self.engine, getattr(self.engine.settings, "context", 0) or 0)
         self._scores: dict[bytes, np.ndarray] = {}  # by the pair's content
         self.has_val_loss = bool(self.val_count)
@@ -91,15 +97,18 @@ class _Pairs(Feed):
                 zip(map(bytes, stored["pairs"].numpy()), stored["scores"].numpy(), strict=True)
             )
         epoch = math.ceil(len(self.data.train) / size)
-        reached = [self._step(step) for step in steps[: epoch - steps.start % epoch + epoch * resumed]]
+        rest_of_epoch = -steps.start % epoch
+        reached = [
+            self._step(step) for step in steps[: rest_of_epoch + epoch]
+        ]  # later steps repeat these pairs
         if due := [pairs for pairs in (self._held_out(), *reached) if self._lacks(pairs)]:
             logger.info("Scoring the pairs with the starting model, which is the reference.")
             hidden = True if self.engine.group.rank else None
             with self._first_weights(run) if resumed else nullcontext():
-                for done, pairs in enumerate(tqdm(due, unit="batch", disable=hidden, leave=False)):
+                for place, pairs in enumerate(tqdm(due, unit="batch", disable=hidden, leave=False)):
                     if self._lacks(pairs):
                         self._score(pairs)
-                    if done and stopping():
+                    if place and stopping():  # a stopped run still validates, and takes one step
                         break
         unfinished = any(self._lacks(self._step(step)) for step in reversed(range(epoch)))
         if unfinished and not resumed:

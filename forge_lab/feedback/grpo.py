@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -33,9 +33,8 @@ from forge_lab.training.loop import Batch, Engine
 
 logger = logging.getLogger(__name__)
 DECODED_ROWS = {"cpu": 64, "cuda": 256}  # answers that are sampled together
-ROW_TOKENS = (
-    256  # of the answers in one row, unless their prompt is longer. Attention costs the square of a row
-)
+# The answers' tokens in one row, unless their prompt is longer. Attention costs the square of a row.
+ROW_TOKENS = 256
 WATCHED_STEPS = 5  # over which groups with equal rewards are counted
 KEPT_CHARACTERS = 4000  # of a text in answers.json
 
@@ -83,16 +82,19 @@ class _Rollouts(Feed):
     Validation samples one answer to each held-out prompt. Its `val_loss` is minus the mean reward.
     """
 
-    _objective: Any
-    _settings: Any
+    @property
+    def _objective(self) -> GRPO:
+        return cast(GRPO, self.engine.objective)
+
+    @property
+    def _settings(self) -> TuneSettings:
+        return cast(TuneSettings, self.engine.settings)
 
     def digest(self) -> str:
-        return digest_of(self._held_out(), describe_values({"reward": self.engine.objective.rewards}))
+        return digest_of(self._held_out(), describe_values({"reward": self._objective.rewards}))
 
     def check(self, resumed: bool) -> None:
-        self._objective = self.engine.objective
-        self._settings = self.engine.settings
-        self._objective.choose_layout(self.engine, self._settings.context + self._settings.gen_length)
+        self._objective.choose_layout(self.engine, (self._settings.context or 0) + self._settings.gen_length)
         sampler_of(self.engine)
 
     def prepare(self, run: Run, steps: range, stopping: Callable[[], bool]) -> None:

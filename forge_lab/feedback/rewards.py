@@ -11,6 +11,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +23,7 @@ from forge_lab.paths import user_path
 from forge_lab.settings.tune import Reward, name_of
 
 SHOWN = 400  # characters of a prompt or an answer in a message
+_siblings: list[str] = []  # the modules that the last reward's file imported from beside it
 
 
 def load_reward(reward: str) -> Reward:
@@ -57,10 +59,31 @@ def _run_file(source: str) -> ModuleType:
     code = compile(path.read_bytes(), path, "exec")  # an import could take stale bytecode for a quick edit
     module = sys.modules[f"reward_{path.stem}"] = ModuleType(f"reward_{path.stem}")
     module.__file__ = str(path)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    exec(code, vars(module))
+    for name in _siblings:  # an earlier reward's may have been edited since, or share a name with this one's
+        sys.modules.pop(name, None)
+    folders = dict.fromkeys([_Folder(path.parent), *(entry for entry in sys.path if type(entry) is _Folder)])
+    sys.path[:] = [*(entry for entry in sys.path if type(entry) is not _Folder), *folders]
+    loaded = set(sys.modules)
+    try:
+        exec(code, vars(module))
+    finally:
+        _siblings[:] = [
+            n
+            for n in list(sys.modules)
+            if (top := n.split(".")[0]) not in loaded and _is_in(path.parent, top)
+        ]
     return module
+
+
+class _Folder(str):
+    """An entry of `sys.path` that is there for a reward's file."""
+
+
+def _is_in(folder: Path, module: str) -> bool:
+    """Return whether a loaded top-level module is a file or a package in `folder`."""
+    found = sys.modules.get(module)
+    places = getattr(found, "__path__", None) or [getattr(found, "__file__", None) or ""]
+    return any(Path(place).parent == folder for place in places)
 
 
 class Judgement:
@@ -92,8 +115,11 @@ class Judgement:
         self.extras: dict[str, list[Any]] = {}
         found = np.array([self._rewards_of(function) if texts else [] for function in functions])
         self.rewards = np.where(np.isnan(found).all(0), np.nan, np.nansum(found, 0))
-        for function, own in zip(functions, found, strict=True) if len(functions) > 1 else ():
-            self.metrics[f"reward_{name_of(function)}"] += own.tolist()
+        names = list(map(name_of, functions))
+        for place, name in enumerate(names) if len(names) > 1 else ():
+            self.metrics[f"reward_{name}" + f"_{place + 1}" * (names.count(name) > 1)] += found[
+                place
+            ].tolist()
 
     def _rewards_of(self, function: Callable[..., Any]) -> list[float]:
         count = len(self._texts)
@@ -138,16 +164,16 @@ class Judgement:
         }
         keywords |= {
             "trainer_state": self._state,
-            "log_metric": lambda name, value: self.metrics[str(name)].append(float(value)),
+            "log_metric": lambda name, value: self.metrics[str(name).removeprefix("val_")].append(
+                float(value)
+            ),
             "log_extra": lambda column, values: self.extras.update({str(column): list(values)}),
         }
         parameters = inspect.signature(function).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             keywords = {name: value for name, value in keywords.items() if name in parameters}
         if inspect.isawaitable(returned := function(**keywords)):
-            with ThreadPoolExecutor(
-                1
-            ) as thread:  # in a notebook, this thread is running an event loop already
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread is running an event loop
                 returned = thread.submit(_event_loop().run_until_complete, returned).result()
         returned = returned.tolist() if hasattr(returned, "tolist") else returned
         is_list = isinstance(returned, Iterable) and not isinstance(returned, str | bytes | Mapping | set)

@@ -324,7 +324,9 @@ def _own_function(value: Any) -> FunctionType | None:
 
 
 def _as_python(value: Any) -> Any:
-    """Turn numpy's numbers and a small constant tensor into Python's. A tensor is rounded, as devices differ."""
+    """Turn numpy's numbers, a pattern and a small constant tensor into plain values. Devices differ, so it rounds."""
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
     if (
         type(value) is Tensor
         and value.numel() <= _SMALL_TENSOR

@@ -122,7 +122,8 @@ def schedule(settings: TuneSettings, data: TrainingData) -> TuneSettings:
     if settings.max_steps or settings.extra_steps:
         return settings
     steps = len(data.train) // settings.examples_per_step
-    settings = settings.with_defaults({"epochs": max(settings.epochs, math.ceil(FEWEST_STEPS / steps))})
+    usual = 1 if settings.method in ("dpo", "grpo") else settings.epochs
+    settings = settings.with_defaults({"epochs": max(usual, math.ceil(FEWEST_STEPS / steps))})
     return settings.replace(max_steps=settings.epochs * steps)
 
 

@@ -4,13 +4,15 @@ from typing import Any
 
 from torch import nn
 
-from forge_lab.data.feedback import holds_pairs
+from forge_lab.data.feedback import first_fields
+from forge_lab.data.text.records import has_known_fields, is_preference
 from forge_lab.errors import ForgeError
 from forge_lab.feedback import DPO, GRPO
 from forge_lab.runs import run_of
 from forge_lab.settings import TuneSettings
 from forge_lab.training import CrossEntropy
 from forge_lab.training.objectives import as_objective
+from forge_lab.training.resume import recorded_settings
 
 # The settings that only some methods read.
 USED_BY = {
@@ -36,15 +38,7 @@ class AnswerLoss(CrossEntropy):
 
 def with_method(settings: TuneSettings, *, in_notebook: bool) -> TuneSettings:
     """Choose the method, unless it is set or the run has one, and refuse the settings of any other."""
-    method = settings.method
-    if method is None:
-        method = (
-            "grpo"
-            if settings.reward
-            else "dpo"
-            if settings.dataset and holds_pairs(settings.dataset)
-            else "sft"
-        )
+    method = settings.method or ("grpo" if settings.reward else _method_for(settings.dataset))
     if in_notebook and method == "sft":
         settings = TuneSettings(**{k: v for k, v in settings.given().items() if k not in SAMPLE_SETTINGS})
     for name, methods in USED_BY.items():
@@ -60,6 +54,11 @@ def with_method(settings: TuneSettings, *, in_notebook: bool) -> TuneSettings:
             if before
             else "grpo needs a reward. Set reward to FILE.py:FUNCTION."
         )
+    began = recorded_settings(settings).get(
+        "reward"
+    )  # `fit` compares the code of the functions that both have
+    if began and settings.reward and began.count(",") != settings.reward.count(","):
+        raise ForgeError(f"This run learns from the reward {began}. Give that, or start a new run.")
     for name in ("temperature", "gen_length") if method == "grpo" else ():
         if not getattr(settings, name):
             raise ForgeError(
@@ -69,7 +68,17 @@ def with_method(settings: TuneSettings, *, in_notebook: bool) -> TuneSettings:
         raise ForgeError(
             f"{method} needs a dataset, with {'prompts' if settings.reward else 'preference pairs'}."
         )
-    return settings.with_defaults({} if method == "sft" else {"epochs": 1}).replace(method=method)
+    return settings.replace(method=method)
+
+
+def _method_for(dataset: str | None) -> str:
+    """Return the method that the data set's first record calls for, given that there is no reward."""
+    fields = first_fields(dataset) if dataset else {}
+    if "prompt" in fields and not has_known_fields(tuple(fields), None):
+        raise ForgeError(
+            f"{dataset} has prompts without answers. Set reward to learn from a reward, or add a field completion."
+        )
+    return "dpo" if is_preference(fields) else "sft"
 
 
 def objective_for(model: nn.Module, settings: TuneSettings) -> Any:

@@ -131,4 +131,6 @@ class TuneSettings(DistillSettings, TrainSettings):
         functions = value if isinstance(value, list | tuple) else [value]
         if functions and all(map(callable, functions)):
             return Reward.of(functions)
+        if functions is value and all(isinstance(each, str) for each in value):
+            value = ",".join(value)
         return value if isinstance(value, Reward) else validate(value)

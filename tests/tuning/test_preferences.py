@@ -69,7 +69,7 @@ def test_the_default_run_learns_and_is_scored_and_exported(base, pairs, tmp_path
     first, *_, last = run.rows("loss")
     assert (first["loss"], first["margin"], last["accuracy"]) == (LN_2, 0, 1)
     assert last["margin"] == pytest.approx(last["chosen_reward"] - last["rejected_reward"], abs=1e-5)
-    assert [row["val_accuracy"] for row in run.validations()] == [0, 1]
+    assert [row["val_accuracy"] for row in run.validations()] == [0, 1] and last["step"] == 48
     assert "the 6 examples of" in cli("eval", run.path)
     cli("export", run.path, "--to", "hf", "--out", tmp_path / "merged")
     assert sorted(path.name for path in run.path.glob("reference*")) == [dpo.SCORES_FILE]
@@ -207,7 +207,25 @@ def test_each_answer_gets_its_own_log_probability(make_base, pairs, tmp_path, ki
             assert log_prob.item() == pytest.approx(-mean.item() * len(answer), abs=1e-4)
 
 
-def test_a_sweep_varies_beta_and_the_loss(base, pairs, tmp_path):
+def test_held_out_pairs_share_no_prompt_with_training(base, tmp_path):
+    rows = [pair | {"rejected": f" {n}"} for pair in PAIRS for n in range(4)]
+    given = {"model": base, "dataset": write_jsonl(tmp_path / "rows.jsonl", rows), "val_fraction": 0.2}
+    data = tune.load_data(tune.resolve(TuneSettings(run_dir=tmp_path / "run", **given)))
+    train, val = (
+        [row.input_ids[row.branches < 2].tobytes() for row in x] for x in (data.train.examples, data.val)
+    )
+    assert (len(train), len(val)) == (4 * 24, 6) and set(train).isdisjoint(val)
+
+
+def test_runs_with_another_beta_are_not_ranked_by_their_losses(train):
+    digests = [
+        train(str(n), max_steps=1, **changes).run.record()["validation"]
+        for n, changes in enumerate([{}, {"seed": 1}, {"beta": 0.5}])
+    ]
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_a_sweep_varies_the_loss(base, pairs, tmp_path):
     class Hinge(DPO):
         def pair_losses(self, margins):
             return (1 - margins).relu()
@@ -231,6 +249,11 @@ def test_mistakes_get_one_message(base, pairs, dataset, tmp_path, cli):
         ((mixed,), "line 2 lacks chosen or rejected"),
         ((same,), "leaves no row to train on: 1 pairs whose answers do not differ"),
         ((write_jsonl(tmp_path / "apart.jsonl", [apart]),), "line 1 should have one prompt"),
+        (
+            (write_jsonl(tmp_path / "texts.jsonl", [{"chosen": "a b", "rejected": "a c"}]), "--chat"),
+            "one prompt",
+        ),
+        ((write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "a"}]),), "without answers. Set reward"),
         ((dataset, "--method", "dpo"), "line 1 lacks chosen or rejected"),
         ((dataset, "--beta", 0.5), "beta is for tuning on preference pairs"),
         ((pairs, "--teacher", base), "teacher is for tuning on instructions"),

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import shutil
 import signal
 
@@ -163,11 +164,13 @@ def test_trap_each_answer_has_its_own_seed_whatever_the_batch(given, tmp_path, m
     assert samples("again") == first
 
 
-def test_trap_samples_follow_the_distribution_that_is_scored(given, tmp_path):
+@pytest.mark.parametrize(("kind", "shape"), [("llama", {}), ("granite", {"logits_scaling": 0.9})])
+def test_trap_samples_follow_the_distribution_that_is_scored(given, make_base, tmp_path, kind, shape):
     """The mean log-probability of the samples is minus the entropy only if both have the same temperature."""
     one = write_jsonl(tmp_path / "one.jsonl", ROWS[:1])
     changes = {"dataset": one, "temperature": 0.3, "gen_length": 1, "group_size": 1500, "max_steps": 1}
-    model, data, settings = parts(given(reward=(seen := Recorder()), max_lr=1e-12, **changes))
+    changes |= {"model": make_base(kind, **shape), "max_lr": 1e-12}
+    model, data, settings = parts(given(reward=(seen := Recorder()), **changes))
     fit(objective := GRPO(model, settings), data, settings)
     prompt = torch.tensor(data.train[0].input_ids)
     targets = torch.full((1500, len(prompt)), -100)
@@ -232,6 +235,8 @@ def test_a_killed_run_resumes_exactly_but_only_if_the_reward_is_named(given, rew
     reward_file.write_text(SOURCE.replace("% 2", "% 3"))
     assert "its code was edited" in cli("tune", *flags(given(**fixed)), "--resume", status=1)
     reward_file.write_text(SOURCE)
+    twice = given(**fixed | {"reward": f"{fixed['reward']},{fixed['reward']}"})
+    assert "Give that, or start a new run" in cli("tune", *flags(twice), "--resume", status=1)
     cli("tune", "--run_dir", run.path, "--resume", "--reward", fixed["reward"])
     assert losses(run.path) == losses(whole.path) and run.validations()[-1]["val_reward"]
 
@@ -288,6 +293,7 @@ def test_rewards_may_be_async_and_log_and_edit_what_they_get(given, tmp_path):
             each.append("edited")
         log_metric("seven", 7)
         log_metric("step", 0)
+        log_metric("val_loss", 9)
         log_extra("first", [ids.pop(0) for ids in completion_ids])
         return torch.zeros(len(tags), dtype=torch.bool)
 
@@ -300,6 +306,7 @@ def test_rewards_may_be_async_and_log_and_edit_what_they_get(given, tmp_path):
         (1, 7, 0),
         (2, 7, 0),
     ]
+    assert not run.validations()
     assert json.loads(run.answers_path.read_text())["answers"][0]["extras"]["first"].isdigit()
 
 
@@ -338,6 +345,55 @@ def test_a_sweep_varies_the_reward_and_the_temperature(given, tmp_path):
     assert first.record()["validation"] != second.record()["validation"]  # so they are not ranked together
 
 
+@pytest.mark.parametrize("chat", [False, True])
+def test_other_columns_reach_only_the_reward_and_texts_stay_texts(given, chat_base, tmp_path, chat):
+    rows = [
+        {"prompt": "a", "input": "HIDDEN", "context": {"tests": "HIDDEN"}, "system": ""},
+        {"prompt": "b", "input": [1, 2], "history": "HIDDEN", "system": "Be brief."},
+    ]
+    changes = {"model": chat_base, "dataset": write_jsonl(tmp_path / "rows.jsonl", rows), "chat": chat}
+    model, data, settings = parts(given(reward=(seen := Recorder()), max_steps=1, **changes))
+    fit(GRPO(model, settings), data, settings)
+    first, second = (data.tokenizer.decode_piece(each.input_ids.tolist()) for each in data.train.examples)
+    assert "HIDDEN" not in first + second and "Be brief." in second and ("user:" in first) == chat
+    [call] = seen.calls
+    assert set(zip(call["prompts"], map(str, call["input"]), strict=True)) == {
+        ("a", "HIDDEN"),
+        ("b", "[1, 2]"),
+    }
+    assert {type(each) for each in call["completions"]} == {str}
+
+
+def test_each_reward_imports_the_files_that_are_beside_it_now(given, tmp_path):
+    def rewards(name, **values):
+        for folder, value in values.items():
+            (tmp_path / folder).mkdir(exist_ok=True)
+            (tmp_path / folder / "grade.py").write_text(f"VALUE = {value}")
+            (tmp_path / folder / "r.py").write_text("import grade\nr = lambda n: [grade.VALUE] * len(n)")
+        named = [f"{tmp_path / folder / 'r.py'}:r" for folder in values]
+        return fl.tune(**given(name, reward=named, max_steps=1)).run.rows("loss")[0]
+
+    both = rewards("both", a=1, b=2)
+    assert (both["reward_<lambda>_1"], both["reward_<lambda>_2"]) == (1, 2)
+    assert [rewards(str(value), a=value)["reward"] for value in (30, 400)] == [30, 400]
+
+
+def test_an_edited_pattern_is_an_edited_reward(given):
+    def matching(pattern):
+        return lambda completions: [bool(pattern.search(text)) for text in completions]
+
+    fl.tune(**given(reward=matching(re.compile("a"))))
+    with pytest.raises(fl.ForgeError, match="other code:\n  pattern in"):
+        fl.tune(**given(reward=matching(re.compile("b")), max_steps=3, resume=True))
+
+
+def test_a_few_prompts_get_enough_steps_and_many_one_epoch(given, tmp_path):
+    for count, steps in ((3, 40), (400, 100)):
+        dataset = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": str(n)} for n in range(count)])
+        settings = tune.resolve(TuneSettings(**given(dataset=dataset, max_steps=None)))
+        assert tune.schedule(settings, tune.load_data(settings)).max_steps == steps
+
+
 def test_changed_answers_in_the_data_are_noticed(given, prompts, tmp_path):
     fl.tune(**given(dataset=shutil.copy(prompts, tmp_path / "rows.jsonl")))
     write_jsonl(tmp_path / "rows.jsonl", [row | {"n": 0} for row in ROWS])
@@ -346,6 +402,7 @@ def test_changed_answers_in_the_data_are_noticed(given, prompts, tmp_path):
 
 
 def test_mistakes_get_one_message(given, reward_file, tmp_path, cli):
+    begun = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<think>"}]
     (tmp_path / "broken.py").write_text("\nimport nothing_like_it")
     for changes, message in [
         ({"temperature": 0}, "With temperature 0"),
@@ -356,6 +413,7 @@ def test_mistakes_get_one_message(given, reward_file, tmp_path, cli):
         ({"reward": f"{tmp_path / 'broken.py'}:f"}, "broken.py, line 2"),
         ({"dataset": "none"}, "needs a dataset"),
         ({"dataset": write_jsonl(tmp_path / "x.jsonl", [{"x": 1}])}, "line 1 has no prompt"),
+        ({"dataset": write_jsonl(tmp_path / "begun.jsonl", [{"prompt": begun}])}, "ends with an assistant's"),
         ({"context": 2}, "20 rows whose prompt fills the context"),
         ({"method": "sft"}, "reward is for tuning on a reward"),
     ]:
