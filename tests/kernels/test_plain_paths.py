@@ -126,8 +126,9 @@ def test_a_model_that_changes_its_logits_is_called_for_them(kind):
 
 def test_the_floor_on_memory_counts_logits_only_where_they_exist():
     chunked = CrossEntropy(small_model()).activations_per_token()
-    for objective in (CrossEntropy(doubled("head")), Distillation(small_model(), doubled("head"), 0.5)):
-        assert objective.activations_per_token() == chunked + 3 * 400
+    assert CrossEntropy(doubled("head")).activations_per_token() == chunked + 3 * 400
+    # The student's loss stays chunked, so only the teacher's logits are held, and they have no gradient.
+    assert Distillation(small_model(), doubled("head"), 0.5).activations_per_token() == chunked + 400
     assert Distillation(small_model(), small_model(), 0.5).activations_per_token() == chunked
 
 
