@@ -234,9 +234,12 @@ def test_long_prompts_get_smaller_batches(monkeypatch):
 def test_a_small_job_imports_nothing_slow(model, dataset, tmp_path):
     script = f"""
 import sys
+import torch.utils.checkpoint  # imports sympy in torch 2.6
+
+before = set(sys.modules)
 from forge_lab.cli import main
 
 assert not main(["generate", "{model}", "--dataset", "{dataset}", "--out", "{tmp_path}/out.jsonl", "--device=cpu"])
-assert not sys.modules.keys() & {{"numba", "sympy", "torch._dynamo", "transformers"}}
+assert not sys.modules.keys() & {{"numba", "sympy", "torch._dynamo", "transformers"}} - before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
