@@ -86,6 +86,21 @@ def start(*arguments, command=COMMAND, **options):
     )
 
 
+def output_and_slow_imports(*arguments):
+    """Run the command in a new process, and return its lines of output. The last is the set of its slow imports."""
+    script = """
+import sys
+import torch.utils.checkpoint  # imports sympy in torch 2.6
+
+before = set(sys.modules)
+from forge_lab.cli import main
+
+assert not main(sys.argv[1:])
+print(sys.modules.keys() & {"numba", "sympy", "torch._dynamo", "transformers"} - before)
+"""
+    return subprocess.check_output([sys.executable, "-c", script, *arguments], text=True).splitlines()
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

@@ -23,7 +23,7 @@ from forge_lab.models import Transformer, transformer
 from forge_lab.models.ternary import pack, ternarize
 from forge_lab.settings import GenerateSettings
 
-from support import small_model
+from support import output_and_slow_imports, small_model
 
 SETTINGS = GenerateSettings(gen_length=10)
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -303,18 +303,5 @@ def test_a_global_hook_and_a_swapped_function_see_every_token():
 
 def test_a_short_job_from_the_shell_loads_no_compiler(tmp_path):
     lively().save_pretrained(tmp_path)
-    code = (
-        "import sys; from forge_lab.cli import main; main(sys.argv[1:]);"
-        "print(sys.modules.keys() & {'numba', 'sympy', 'torch._dynamo', 'transformers'} - before)"
-    )
-    command = [
-        sys.executable,
-        "-c",
-        f"import sys, torch.utils.checkpoint; before = set(sys.modules); {code}",
-        "generate",
-        tmp_path,
-    ]
-    done = subprocess.run(
-        [*command, "--prompt_ids", "5,6", "--device", "cpu"], capture_output=True, text=True
-    )
-    assert done.stdout.splitlines()[1:] == ["set()"], done.stderr
+    lines = output_and_slow_imports("generate", tmp_path, "--prompt_ids", "5,6", "--device", "cpu")
+    assert lines[1:] == ["set()"]

@@ -3,8 +3,6 @@
 import json
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -14,7 +12,7 @@ from forge_lab.data.text.corpus import Corpus
 from forge_lab.errors import ForgeError
 from forge_lab.recipes import answers
 
-from support import contents, small_model, start, wait_until, write_jsonl
+from support import contents, output_and_slow_imports, small_model, start, wait_until, write_jsonl
 
 ROWS = [{"id": n, "prompt": "def é" + " x" * (n * 7 % 5)} for n in range(11)]
 FLAGS = {"gen_length": 6, "temperature": 1, "batch_size": 2, "samples": 2, "device": "cpu"}
@@ -232,14 +230,5 @@ def test_long_prompts_get_smaller_batches(monkeypatch):
 
 
 def test_a_small_job_imports_nothing_slow(model, dataset, tmp_path):
-    script = f"""
-import sys
-import torch.utils.checkpoint  # imports sympy in torch 2.6
-
-before = set(sys.modules)
-from forge_lab.cli import main
-
-assert not main(["generate", "{model}", "--dataset", "{dataset}", "--out", "{tmp_path}/out.jsonl", "--device=cpu"])
-assert not sys.modules.keys() & {{"numba", "sympy", "torch._dynamo", "transformers"}} - before
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+    options = ["--dataset", dataset, "--out", tmp_path / "out.jsonl", "--device=cpu"]
+    assert output_and_slow_imports("generate", model, *options)[-1] == "set()"

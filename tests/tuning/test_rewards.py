@@ -198,9 +198,10 @@ def test_trap_the_sampled_ids_are_trained_and_not_their_text(given):
 
 
 def test_trap_every_stop_id_ends_an_answer(given, make_base):
-    edit_json((base := make_base()) / "generation_config.json", eos_token_id=[2, *range(100, 170)])
+    stops = {2, *range(100, 170)}
+    edit_json((base := make_base()) / "generation_config.json", eos_token_id=sorted(stops))
     run = fl.tune(**given(model=base, reward=(seen := Recorder()), max_steps=1)).run
-    stops, answers = {2, *range(100, 170)}, seen.calls[0]["completion_ids"]
+    answers = seen.calls[0]["completion_ids"]
     ended = [ids[-1] in stops for ids in answers]
     assert 4 < sum(ended) < len(ended) and not any(stops.intersection(ids[:-1]) for ids in answers)
     assert run.rows("loss")[0]["cut_off"] == pytest.approx(1 - np.mean(ended))
